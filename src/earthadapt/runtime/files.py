@@ -1,0 +1,76 @@
+"""Writing files so that none is ever seen half-written."""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from earthadapt.runtime.errors import UserError
+
+NEARLY_FULL_BYTES = 1 << 20
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """Blame the disk if it is full: HDF5 and torch report that as an obscure failure."""
+    try:
+        yield
+    except Exception as error:
+        reported = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        reported |= os.strerror(errno.ENOSPC) in str(error)
+        if not reported and not _is_nearly_full(folder):
+            raise
+        raise UserError(
+            f"the disk is full: could not write in {folder}. Finished files are whole. Free some "
+            "space (`earthadapt prune` can help) and run the same command again."
+        ) from error
+
+
+def _is_nearly_full(folder: Path) -> bool:
+    return folder.exists() and shutil.disk_usage(folder).free < NEARLY_FULL_BYTES
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name that replaces `path` if the block ends well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with naming_a_full_disk(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            _flush(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def move_into_place(finished: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    _flush(finished)
+    try:
+        finished.replace(destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with replacing(destination) as partial:
+            shutil.copyfile(finished, partial)
+        finished.unlink()
+
+
+def _flush(path: Path) -> None:
+    # Without this, a power cut can leave an empty file under the final name.
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

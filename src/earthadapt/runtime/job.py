@@ -1,0 +1,44 @@
+"""What a stage's function is given, besides its settings."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+SECONDS_BETWEEN_REPORTS = 5.0
+
+
+@dataclass
+class Job:
+    """One attempt at making one artifact.
+
+    `output` is a temporary name, which the runner moves into place after a clean finish.
+    `scratch` outlives a killed attempt, and is deleted after a successful one.
+    """
+
+    label: str
+    key: str
+    inputs: Mapping[str, Path]
+    output: Path
+    scratch: Path
+    curves: Path
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    started: float = field(default_factory=monotonic)
+    _last_report: float = field(default_factory=monotonic)
+
+    def staged(self, destination: Path) -> Path:
+        """The temporary name for an output that has a stable name, such as a figure."""
+        path = self.output.parent / destination
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def say(self, message: str) -> None:
+        print(f"[{self.label}] {message}", file=sys.stderr, flush=True)
+        self._last_report = monotonic()
+
+    def progress(self, done: int, total: int, unit: str, detail: str = "") -> None:
+        """Report in whole lines, which stay readable when parallel jobs share a terminal."""
+        if done == total or monotonic() - self._last_report >= SECONDS_BETWEEN_REPORTS:
+            self.say(f"{unit} {done}/{total} {detail}".rstrip())
