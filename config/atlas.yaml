@@ -1,0 +1,25 @@
+# The default study: small enough for two CPU cores. Every setting is in docs/studies.md.
+extends: atlas_data
+
+tasks: [ndvi_min, population]
+
+encoders:
+  small_cnn:
+    kind: cnn
+    input: rgb
+  resnet18:
+    kind: timm
+    model: resnet18.a1_in1k
+    revision: 491b427b45c94c7fb0e78b5474cc919aff584bbf
+    stage: 1
+    input: rgb
+    full_scale: 255
+
+methods: [mean, trees, lp, ft, jt, ttt, ttt_geo]
+budgets: [5, 50, 100]
+seeds: [41]
+
+training:
+  epochs: 20
+  warmup_epochs: 2
+  peak_rate: 3.0e-3

@@ -1,0 +1,65 @@
+"""An artifact is one file, whose path holds a hash of its recipe."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from earthadapt.study.checksums import input_checksums
+from earthadapt.study.code import code_digest
+
+KEY_DIGITS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    """Made by calling `function(job, **settings)`, with `inputs` as `job.inputs`."""
+
+    folder: Path
+    suffix: str
+    function: str
+    settings: Mapping[str, Any]
+    inputs: Mapping[str, "Artifact | Path"] = field(default_factory=dict)
+    # Code that `function` loads by name, which its imports do not show.
+    also_uses: tuple[str, ...] = ()
+    # Downloads are keyed by this, raised by hand, so that no code edit repeats one.
+    recipe_number: int | None = None
+    # Files with stable names that the job writes too. The artifact is then only their stamp.
+    exports: tuple[Path, ...] = ()
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "settings": to_jsonable_python(dict(self.settings)),
+            "inputs": {
+                role: source.key if isinstance(source, Artifact) else input_checksums(source)
+                for role, source in self.inputs.items()
+            },
+            "code": self.recipe_number
+            or [self.function, code_digest((self.function, *self.also_uses))],
+        }
+
+    @cached_property
+    def key(self) -> str:
+        canonical = json.dumps(self.recipe, sort_keys=True)
+        return hashlib.sha256(canonical.encode()).hexdigest()[:KEY_DIGITS]
+
+    @cached_property
+    def path(self) -> Path:
+        return self.folder / f"{self.key}{self.suffix}"
+
+    @property
+    def upstream(self) -> list["Artifact"]:
+        return [source for source in self.inputs.values() if isinstance(source, Artifact)]
+
+    @property
+    def input_paths(self) -> dict[str, Path]:
+        return {
+            role: source.path if isinstance(source, Artifact) else source
+            for role, source in self.inputs.items()
+        }

@@ -1,0 +1,114 @@
+"""Reading a study file, and the files that it extends, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.study.data_settings import ATLAS_PREFIX
+from earthadapt.study.locations import SHIPPED_STUDIES
+
+LARGEST_FILE_BYTES = 1_000_000
+MOST_VALUES = 100_000
+DEEPEST_NESTING = 20
+
+
+@dataclass(frozen=True)
+class Document:
+    origin: str
+    content: dict[str, Any]
+
+    def depth_of(self, location: tuple[str, ...]) -> int:
+        """How many leading parts of `location` this document sets."""
+        node: Any = self.content
+        for depth, part in enumerate(location):
+            if not isinstance(node, Mapping) or part not in node:
+                return depth
+            node = node[part]
+        return len(location)
+
+
+def find_study(reference: str, folder: Path, named_in: str) -> Path:
+    """A shipped study by name, or any study by its path from `folder`."""
+    shipped = {path.stem: path for path in sorted(SHIPPED_STUDIES.glob("*.yaml"))}
+    if reference in shipped:
+        return shipped[reference]
+    path = folder / Path(reference).expanduser()
+    if path.is_file():
+        return path
+    if _looks_like_a_path(reference):
+        raise UserError(f"{named_in}: there is no file {path}. Check the path.")
+    raise UserError(f"{named_in}: {unknown_name('study', reference, shipped)}")
+
+
+def read_documents(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Document]:
+    """The study at `path` last, after all that it extends."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path}: extends: the study extends itself. Break the circle.")
+    content = _read_yaml(path)
+    parent = content.pop("extends", None)
+    document = as_document(str(path), content, path.parent)
+    if parent is None:
+        return [document]
+    parent_path = find_study(str(parent), path.parent, f"{path}: extends")
+    return [*read_documents(parent_path, (*extended_by, path.resolve())), document]
+
+
+def as_document(origin: str, content: Mapping[str, Any], folder: Path) -> Document:
+    """Copy `content`, with its paths anchored at `folder`."""
+    seen = 0
+
+    def copy(key: object, value: Any, depth: int) -> Any:
+        nonlocal seen
+        seen += 1
+        # YAML aliases let a short file unfold without end.
+        if seen > MOST_VALUES or depth > DEEPEST_NESTING:
+            raise _too_large(origin)
+        if isinstance(value, Mapping):
+            return {str(name): copy(name, item, depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(None, item, depth + 1) for item in value]
+        if isinstance(value, str) and _is_path_setting(key, value):
+            return folder / Path(value).expanduser()
+        return value
+
+    return Document(origin, copy(None, content, 0))
+
+
+def _is_path_setting(key: object, value: str) -> bool:
+    if key == "raster":
+        return not value.startswith(ATLAS_PREFIX)
+    return key == "weights" or (key == "hold_out" and _looks_like_a_path(value))
+
+
+def _looks_like_a_path(text: str) -> bool:
+    return "/" in text or "." in text
+
+
+def _too_large(origin: object) -> UserError:
+    return UserError(
+        f"{origin}: too large for a study. The limits are {LARGEST_FILE_BYTES:,} bytes, "
+        f"{MOST_VALUES:,} values and {DEEPEST_NESTING} levels."
+    )
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise _too_large(path)
+    try:
+        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except RecursionError as error:
+        raise _too_large(path) from error
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"line {mark.line + 1}: " if mark else ""
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise UserError(
+            f"{path}: {where}{problem}. A study is YAML, saved as UTF-8 and indented with spaces."
+        ) from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: a study holds `key: value` settings, such as `extends: atlas`.")
+    return content

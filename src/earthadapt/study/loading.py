@@ -1,0 +1,91 @@
+"""From Snakemake's `--config` values to a checked study and its grid."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.study.base import FieldError
+from earthadapt.study.documents import Document, as_document, find_study, read_documents
+from earthadapt.study.grid import Grid
+from earthadapt.study.registry import METHOD_KINDS
+from earthadapt.study.schema import Study, first_fault
+
+DEFAULT_STUDY = "atlas"
+COMMAND_LINE = "--config"
+SELECTABLE = ("tasks", "encoders", "methods")
+
+
+def load_grid(config: Mapping[str, Any]) -> Grid:
+    """`config` names a study under `study`; its other entries change that study's settings."""
+    changes = _with_nulls(config)
+    path = find_study(str(changes.pop("study", DEFAULT_STUDY)), Path(), f"{COMMAND_LINE}: study")
+    *parents, own = read_documents(path)
+    # A study never inherits its name, which would overwrite its parent's results.
+    own = Document(own.origin, {"name": re.sub(r"[^\w-]|^-", "_", path.stem)} | own.content)
+    documents = [*parents, own, as_document(COMMAND_LINE, changes, Path())]
+    merged, selected = _merge(documents)
+    try:
+        return Grid(Study.model_validate(merged), selected)
+    except ValidationError as error:
+        raise _blame(documents, *first_fault(error)) from error
+    except FieldError as error:
+        raise _blame(documents, error.location, str(error)) from error
+
+
+def _with_nulls(value: Any) -> Any:
+    # Snakemake hands nested values over as strings.
+    if isinstance(value, Mapping):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    return None if value == "null" else value
+
+
+def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Later documents win. A list of tasks, encoders or methods selects among those defined."""
+    merged: dict[str, Any] = {
+        "methods": {name: {"kind": name} for name in METHOD_KINDS},
+        "comparisons": {"adaptation": {"methods": ["ttt", "ttt_geo"], "baseline": "jt"}},
+    }
+    selected: dict[str, list[str]] = {}
+    for document in documents:
+        # A section whose lines are all commented out changes nothing.
+        content = {key: value for key, value in document.content.items() if value is not None}
+        for key in document.content:
+            if key not in Study.model_fields:
+                reference = "study" if document.origin == COMMAND_LINE else "extends"
+                message = unknown_name("key", key, [*Study.model_fields, reference])
+                raise UserError(f"{document.origin}: {key}: {message}")
+        for section in SELECTABLE:
+            entries = content.get(section)
+            if isinstance(entries, list | str):
+                del content[section]
+                names = [entries] if isinstance(entries, str) else entries
+                selected[section] = [str(name) for name in names]
+            elif isinstance(entries, dict) and section in selected:
+                kept = [name for name in selected[section] if entries.get(name, {}) is not None]
+                selected[section] = kept + [n for n in entries if entries[n] is not None]
+        merged = _overlay(merged, content)
+    return merged, selected
+
+
+def _overlay(base: Any, changes: Any) -> Any:
+    """Merge mappings key by key; `null` removes a key."""
+    if not isinstance(changes, dict):
+        return changes
+    result = dict(base) if isinstance(base, dict) else {}
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = _overlay(result.get(key), value)
+    return result
+
+
+def _blame(documents: list[Document], location: tuple[str, ...], message: str) -> UserError:
+    *files, command_line = documents
+    candidates = [command_line] if command_line.depth_of(location) else []
+    culprit = max([*candidates, *reversed(files)], key=lambda item: item.depth_of(location))
+    return UserError(f"{culprit.origin}: {'.'.join(location)}: {message}")

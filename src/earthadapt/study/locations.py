@@ -1,0 +1,37 @@
+"""Where things lie. Working folders are relative to where the workflow runs."""
+
+from pathlib import Path
+
+DATA = Path("data")
+DOWNLOADS = Path("downloads")
+LOGS = Path("logs")
+PAPER = Path("paper")
+RESULTS = Path("results")
+SCRATCH = Path("scratch")
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the Snakefile, rules and shipped studies; a checkout has them at its root.
+WORKFLOW = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
+SHIPPED_STUDIES = WORKFLOW / "config"
+CONTINENT_OUTLINES = PACKAGE / "tiles" / "continents.geojson"
+PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"
+
+
+def scores_file(study: str) -> Path:
+    return RESULTS / study / "scores.csv"
+
+
+def tests_file(study: str) -> Path:
+    return RESULTS / study / "tests.csv"
+
+
+def page_file(study: str) -> Path:
+    return RESULTS / study / "report.html"
+
+
+def figure_file(study: str, figure: str, suffix: str) -> Path:
+    return PAPER / study / "figures" / f"{figure}{suffix}"
+
+
+def table_file(study: str, table: str) -> Path:
+    return PAPER / study / "tables" / f"{table}.tex"
