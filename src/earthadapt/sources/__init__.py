@@ -1,0 +1,1 @@
+"""Where tiles come from. Each source ends in a tile store."""

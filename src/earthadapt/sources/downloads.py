@@ -1,0 +1,73 @@
+"""Jobs that fetch one file each."""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import sha256_of
+from earthadapt.runtime.job import Job
+
+RETRIES = 2
+TIMEOUT_SECONDS = 60
+
+
+def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
+    """Through pip, so that the user's own index, proxy and certificates apply."""
+    job.say(f"downloading {requirement}")
+    with TemporaryDirectory(dir=job.scratch) as folder:
+        # Binary only: preparing a source distribution would run its code.
+        options = ["--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--dest", folder]
+        command = [sys.executable, "-m", "pip", "download", "--quiet", *options, requirement]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2]
+            raise UserError(
+                f"could not download {requirement}: {cause}. Check that pip reaches its index, "
+                "then run again."
+            )
+        (wheel,) = Path(folder).glob("*.whl")
+        _verify(wheel, requirement, sha256)
+        wheel.replace(job.output)
+
+
+def fetch_url(job: Job, url: str, sha256: str) -> None:
+    import pooch
+
+    job.say(f"downloading {url}")
+    fetcher = pooch.create(job.output.parent, "", retry_if_failed=RETRIES)
+    fetcher.registry[job.output.name] = None
+    fetcher.urls[job.output.name] = url
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        fetcher.fetch(job.output.name, downloader=pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS))
+    except OSError as error:
+        raise UserError(f"could not download {url}: {error}. Check it, then run again.") from error
+    _verify(job.output, url, sha256)
+
+
+def fetch_weights(job: Job, repository: str, revision: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    job.say(f"downloading {repository} at {revision}")
+    try:
+        file = hf_hub_download(
+            repository, "model.safetensors", revision=revision, local_dir=job.scratch / "hub"
+        )
+    except Exception as error:  # its errors derive from several HTTP libraries' classes
+        raise UserError(
+            f"could not download {repository} at revision {revision}: "
+            f"{' '.join(str(error).split())} Check the network and the revision, or give the "
+            "encoder a local file under `weights`."
+        ) from error
+    Path(file).replace(job.output)
+
+
+def _verify(file: Path, origin: str, expected: str) -> None:
+    found = sha256_of(file)
+    if found != expected:
+        raise UserError(
+            f"{origin}: sha256 is {found}, not the pinned {expected}. The file was discarded; "
+            "run again, or change the pin if the file was meant to change."
+        )

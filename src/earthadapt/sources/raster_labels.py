@@ -1,0 +1,67 @@
+"""A task's labels from a raster."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.sources.lattice import Lattice
+from earthadapt.sources.warping import WarpedRaster
+from earthadapt.study.data_settings import Task
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.store import LABEL
+
+
+class RasterLabels:
+    def __init__(self, task: Task, path: Path, lattice: Lattice, opened: ExitStack) -> None:
+        self._kind, self._settings, self._lattice = task.kind, task.label, lattice
+        self._codes = sorted(task.label.classes)
+        names = tuple(task.label.classes[code] for code in self._codes) or (LABEL,)
+        per_pixel = task.kind == "pixel_regression"
+        self.modality = StoredModality(
+            LABEL, len(names), per_pixel, bands=names, units=task.label.units
+        )
+        resampling = task.label.resampling or ("nearest" if self._codes else "bilinear")
+        if task.label.summary == "density":
+            resampling = "sum"
+        self._raster = WarpedRaster(path, LABEL, lattice, resampling, opened)
+        if self._raster.band_count != 1:
+            raise UserError(f"{self._raster.origin}: give a raster with one band.")
+
+    def read(self, cells: np.ndarray, modalities: Mapping[str, np.ndarray]) -> np.ndarray:
+        """NaN where there is no label."""
+        values = self._raster.read(cells)[:, 0]
+        within = self._settings.within
+        inside = np.full(values.shape, True)
+        if within:
+            inside = np.isin(modalities[within.modality], within.classes)
+        counted = inside & ~np.isnan(values)
+        if self._kind == "multilabel":
+            return self._presence(values, counted)
+        if self._kind == "pixel_regression":
+            labels = np.where(counted, values, np.nan)
+        elif self._settings.summary == "density":
+            # Every count is kept: a coastal town often falls in a water pixel.
+            labels = _ratio(np.nan_to_num(values), counted * self._lattice.pixel_km2(cells))
+        else:
+            labels = _ratio(np.where(counted, values, 0), counted)
+        return self._logarithm(labels) if self._settings.log else labels
+
+    def _presence(self, values: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        cover = np.stack([_ratio(counted & (values == c), counted) for c in self._codes], axis=1)
+        return np.where(np.isnan(cover), np.nan, (cover > 0) & (cover >= self._settings.min_cover))
+
+    def _logarithm(self, labels: np.ndarray) -> np.ndarray:
+        if (labels <= -1).any():
+            raise UserError(
+                f"{self._raster.origin}.log: log10(1 + x) is undefined for {np.nanmin(labels):g}. "
+                "Remove `log`, or set the raster's no-data value."
+            )
+        return np.log10(1 + labels)
+
+
+def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    above, below = numerator.sum(axis=(1, 2)), denominator.sum(axis=(1, 2))
+    return np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0)

@@ -1,0 +1,75 @@
+"""The job that harmonises local rasters into a task's tile store."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+
+import numpy as np
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+from earthadapt.sources.lattice import Lattice
+from earthadapt.sources.layers import LOCATION_MODALITY, Layer, encode_location
+from earthadapt.sources.raster_labels import RasterLabels
+from earthadapt.study.data_settings import LOCATION, RasterSource, Task
+from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.writer import write_store
+
+PIXELS_PER_BLOCK = 250_000
+
+
+def cut_tiles(job: Job, source: RasterSource, task: Task) -> None:
+    lattice = Lattice.of(source.grid)
+    with ExitStack() as opened:
+        # By name, because the order in the study file is no part of the key.
+        layers = {
+            name: Layer(name, source.modalities[name], job.inputs[name], lattice, opened)
+            for name in sorted(source.modalities)
+        }
+        labels = RasterLabels(task, job.inputs[LABEL], lattice, opened)
+        cells = _kept_cells(source, lattice, layers)
+        modalities = [layer.modality for layer in layers.values()]
+        if source.location:
+            modalities.append(LOCATION_MODALITY)
+
+        def blocks() -> Iterator[dict[str, np.ndarray]]:
+            done, without_values = 0, set(layers) | {LABEL}
+            for part in _in_blocks(cells, lattice):
+                block = {name: layer.read(part) for name, layer in layers.items()}
+                block[LABEL] = labels.read(part, block)
+                block[LOCATION] = encode_location(*lattice.centres(part))
+                without_values = {name for name in without_values if np.isnan(block[name]).all()}
+                done += len(part)
+                job.progress(done, len(cells), "tile")
+                yield block
+            for name in sorted(without_values):
+                raise UserError(
+                    f"{job.inputs[name]}: {name}: the raster has no value on any tile. Check its "
+                    "CRS and no-data value, and grid.bounds."
+                )
+
+        placement = lattice.placement(cells)
+        write_store(job.output, task.kind, placement, modalities, labels.modality, blocks())
+
+
+def _kept_cells(source: RasterSource, lattice: Lattice, layers: Mapping[str, Layer]) -> np.ndarray:
+    cells = lattice.cells()
+    _, lat = lattice.centres(cells)
+    south, north = source.grid.centre_latitudes
+    cells = cells[(lat >= south) & (lat <= north)]
+    for rule in source.keep:
+        cover = np.array(
+            [
+                share
+                for part in _in_blocks(cells, lattice)
+                for share in np.isin(layers[rule.modality].read(part), rule.classes).mean((1, 2))
+            ]
+        )
+        cells = cells[(cover >= rule.at_least) & (cover < (rule.below or np.inf))]
+    if not len(cells):
+        raise UserError("keep: no tile is left. Loosen `keep` or grid.centre_latitudes.")
+    return cells
+
+
+def _in_blocks(cells: np.ndarray, lattice: Lattice) -> list[np.ndarray]:
+    size = max(1, PIXELS_PER_BLOCK // lattice.tile_size**2)
+    return [cells[start : start + size] for start in range(0, len(cells), size)]

@@ -1,0 +1,69 @@
+"""Reading any raster as if it lay on the tiles' own grid."""
+
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from rasterio.enums import ColorInterp, Resampling
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.vrt import WarpedVRT
+from rasterio.windows import Window
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.sources.lattice import Lattice
+
+# In source pixels. GDAL's own 0.125 shifts class boundaries visibly.
+REPROJECTION_TOLERANCE = 1e-4
+
+
+class WarpedRaster:
+    """Values come in source units (scale and offset applied), with NaN where there are none."""
+
+    def __init__(
+        self, path: Path, field: str, lattice: Lattice, resampling: str, opened: ExitStack
+    ) -> None:
+        self.origin = f"{path}: {field}"
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", NotGeoreferencedWarning)
+                source = opened.enter_context(rasterio.open(path))
+        except RasterioError as error:
+            raise UserError(f"{self.origin}: not a raster that GDAL reads ({error})") from error
+        if source.crs is None or source.transform.is_identity:
+            raise UserError(
+                f"{self.origin}: the raster is not georeferenced. Give it a CRS and bounds, "
+                "with `rio edit-info` or `gdal_edit` for instance."
+            )
+        self._tile_size = lattice.tile_size
+        self._bands = [i for i in source.indexes if source.colorinterp[i - 1] != ColorInterp.alpha]
+        self.band_count = len(self._bands)
+        self._scale = np.array([source.scales[i - 1] for i in self._bands])[:, None, None]
+        self._offset = np.array([source.offsets[i - 1] for i in self._bands])[:, None, None]
+        untagged_floats = source.nodata is None and np.dtype(source.dtypes[0]).kind == "f"
+        self._view = opened.enter_context(
+            WarpedVRT(
+                source,
+                crs=lattice.crs,
+                transform=lattice.transform,
+                width=lattice.columns * lattice.tile_size,
+                height=lattice.rows * lattice.tile_size,
+                resampling=Resampling[resampling],
+                tolerance=REPROJECTION_TOLERANCE,
+                src_nodata=np.nan if untagged_floats else source.nodata,
+                nodata=np.nan,
+                dtype="float64",
+            )
+        )
+
+    def read(self, cells: np.ndarray) -> np.ndarray:
+        """(n, band, y, x)"""
+        size = self._tile_size
+        windows = (Window(column * size, row * size, size, size) for row, column in cells)
+        try:
+            values = np.stack([self._view.read(self._bands, window=each) for each in windows])
+        except RasterioError as error:
+            cause = error.__cause__ or error
+            raise UserError(f"{self.origin}: the raster is damaged ({cause})") from error
+        return np.where(np.isfinite(values), values * self._scale + self._offset, np.nan)

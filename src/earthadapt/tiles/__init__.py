@@ -1,0 +1,1 @@
+"""Modalities, the tile store, splits and band statistics."""

@@ -1,0 +1,58 @@
+"""Held-out regions, and the tiles that touch them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import shapely
+import shapely.affinity
+import shapely.geometry
+from pyproj import Transformer
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.store import TileStore
+
+
+def read_continents(path: Path) -> dict[str, shapely.Geometry]:
+    features = json.loads(path.read_bytes())["features"]
+    return {f["properties"]["continent"]: shapely.geometry.shape(f["geometry"]) for f in features}
+
+
+def read_polygons(path: Path) -> shapely.Geometry:
+    import geopandas  # slow to import, and continents do without it
+
+    try:
+        table = geopandas.read_file(path)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(f"{path}: splits.hold_out: not a readable vector file ({error})") from error
+    if (
+        not isinstance(table, geopandas.GeoDataFrame)
+        or not (shapely.area(table.geometry) > 0).any()
+    ):
+        raise UserError(f"{path}: splits.hold_out: the file holds no polygon.")
+    if table.crs is None:
+        raise UserError(f"{path}: splits.hold_out: the file has no CRS. Save it with one.")
+    return shapely.union_all(table.geometry.dropna().to_crs("EPSG:4326").make_valid().to_numpy())
+
+
+def footprints(store: TileStore) -> np.ndarray:
+    """Each tile's bounding box in WGS 84. One across the date line reaches past 180."""
+    crs_of_tile, transforms = store.grids()
+    to_degrees = {
+        crs: Transformer.from_crs(crs, "EPSG:4326", always_xy=True) for crs in set(crs_of_tile)
+    }
+    boxes = []
+    for crs, (width, _, left, _, height, top) in zip(crs_of_tile, transforms, strict=True):
+        right, bottom = left + width * store.tile_size, top + height * store.tile_size
+        west, south, east, north = to_degrees[crs].transform_bounds(left, bottom, right, top)
+        boxes.append(shapely.box(west, south, east + 360 * (east < west), north))
+    return np.array(boxes)
+
+
+def touching(boxes: np.ndarray, region: shapely.Geometry) -> np.ndarray:
+    found = np.zeros(len(boxes), dtype=bool)
+    for turn in (-360, 0, 360):
+        copy = shapely.affinity.translate(region, turn)
+        shapely.prepare(copy)
+        found |= shapely.intersects(copy, boxes)
+    return found

@@ -1,0 +1,57 @@
+"""The splits artifact: row sets, budget membership, band statistics and positions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from earthadapt.runtime.formats import read_archive, write_archive
+from earthadapt.tiles.statistics import Moments
+
+FORMAT, FORMAT_VERSION = "splits file", 1
+TRAIN, VAL = "train", "val"
+RANDOM_TEST, GEOGRAPHIC_TEST = "random_test", "geographic_test"
+# All are stored, so that asking for another budget changes no existing key.
+EVERY_BUDGET = range(1, 101)
+
+
+@dataclass(frozen=True)
+class Splits:
+    rows: dict[str, np.ndarray]
+    # For each training row, the smallest budget that includes it.
+    joins_at_budget: np.ndarray
+    # For each continuous modality and the label: (budget - 1, mean or deviation, band).
+    moments: dict[str, np.ndarray]
+    lon: np.ndarray
+    lat: np.ndarray
+
+    @property
+    def test_splits(self) -> list[str]:
+        return [name for name in self.rows if name not in (TRAIN, VAL)]
+
+    def training_rows(self, budget: int) -> np.ndarray:
+        return self.rows[TRAIN][self.joins_at_budget <= budget]
+
+    def statistics(self, budget: int) -> dict[str, Moments]:
+        return {name: Moments(*table[budget - 1]) for name, table in self.moments.items()}
+
+    def write(self, path: Path) -> None:
+        header = {"splits": list(self.rows), "variables": list(self.moments)}
+        arrays = (
+            {"joins_at_budget": self.joins_at_budget, "lon": self.lon, "lat": self.lat}
+            | {f"rows.{name}": rows for name, rows in self.rows.items()}
+            | {f"moments.{name}": table for name, table in self.moments.items()}
+        )
+        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        header, arrays = read_archive(path, FORMAT, FORMAT_VERSION)
+        return cls(
+            rows={name: arrays[f"rows.{name}"] for name in header["splits"]},
+            joins_at_budget=arrays["joins_at_budget"],
+            moments={name: arrays[f"moments.{name}"] for name in header["variables"]},
+            lon=arrays["lon"],
+            lat=arrays["lat"],
+        )

@@ -1,0 +1,33 @@
+"""Band statistics of nested training budgets, from one pass over the tiles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Mean and population standard deviation of each band."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+
+def tile_moments(values: np.ndarray) -> np.ndarray:
+    """(tiles, bands, ...) to (tiles, bands, 3): count, mean and squared deviations from it."""
+    flat = values.reshape(*values.shape[:2], -1).astype(np.float64)
+    valid = np.isfinite(flat)
+    count = valid.sum(axis=2)
+    mean = np.where(valid, flat, 0).sum(axis=2) / np.maximum(count, 1)
+    deviations = np.where(valid, flat - mean[..., None], 0)
+    return np.stack([count, mean, (deviations**2).sum(axis=2)], axis=2)
+
+
+def pooled(per_tile: np.ndarray) -> Moments:
+    """A band without values gets mean 0, and one without spread gets deviation 1."""
+    count, mean, squares = np.moveaxis(per_tile, 2, 0)
+    total = np.maximum(count.sum(axis=0), 1)
+    grand_mean = (count * mean).sum(axis=0) / total
+    std = np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
+    has_spread = std > 1e-9 * np.abs(grand_mean)
+    return Moments(grand_mean, np.where(has_spread, std, 1.0))

@@ -1,0 +1,104 @@
+"""Writing a tile store."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import netCDF4
+import numpy as np
+
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.store import FORMAT_VERSION, LABEL
+
+NO_CLASS = np.iinfo(np.int32).min
+TILES_PER_CHUNK_OF_SCALARS = 1024
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the tiles lie: centres in WGS 84, and each tile's own CRS and affine transform."""
+
+    tile_size: int
+    lon: np.ndarray
+    lat: np.ndarray
+    crs: Sequence[str]
+    transforms: np.ndarray
+
+
+def write_store(
+    path: Path,
+    task_kind: str,
+    placement: Placement,
+    modalities: Sequence[StoredModality],
+    label: StoredModality,
+    blocks: Iterable[Mapping[str, np.ndarray]],
+) -> None:
+    """`blocks` hold consecutive tiles: every modality and `label`, in source units with NaN."""
+    with netCDF4.Dataset(path, "w") as file:
+        file.format_version = FORMAT_VERSION
+        file.task_kind = task_kind
+        file.modalities = " ".join(modality.name for modality in modalities)
+        _write_placement(file, placement)
+        variables = {m.name: _define(file, m, banded=not m.categorical) for m in modalities}
+        variables[LABEL] = _define(file, label, banded=task_kind == "multilabel")
+        written = 0
+        for block in blocks:
+            count = len(block[LABEL])
+            for name, variable in variables.items():
+                values = block[name].reshape(count, *variable.shape[1:])
+                if variable.dtype == np.int32:
+                    values = np.where(np.isnan(values), NO_CLASS, values)
+                variable[written : written + count] = values.astype(variable.dtype)
+            written += count
+    # Tiles that were never written would read as missing data.
+    if written != len(placement.lon):
+        raise RuntimeError(f"{written} of {len(placement.lon)} tiles were written")
+
+
+def _write_placement(file: netCDF4.Dataset, placement: Placement) -> None:
+    file.createDimension("tile", len(placement.lon))
+    file.createDimension("y", placement.tile_size)
+    file.createDimension("x", placement.tile_size)
+    file.createDimension("affine", 6)
+    for name, values, units in (
+        ("lon", placement.lon, "degrees_east"),
+        ("lat", placement.lat, "degrees_north"),
+    ):
+        variable = file.createVariable(name, "f8", ("tile",), fill_value=np.nan)
+        variable.units = units
+        variable[:] = values
+    file.createVariable("crs", str, ("tile",))[:] = np.array(placement.crs, dtype=object)
+    file.createVariable("transform", "f8", ("tile", "affine"))[:] = placement.transforms
+
+
+def _define(file: netCDF4.Dataset, modality: StoredModality, banded: bool) -> netCDF4.Variable:
+    dimensions = ["tile"]
+    if banded:
+        band = f"{modality.name}_band"
+        file.createDimension(band, modality.channels)
+        file.createVariable(band, str, (band,))[:] = np.array(modality.bands, dtype=object)
+        dimensions.append(band)
+    if modality.per_pixel:
+        chunks = [1] * len(dimensions) + [len(file.dimensions["x"])] * 2
+        dimensions += ["y", "x"]
+    else:
+        chunks = [min(len(file.dimensions[n]), TILES_PER_CHUNK_OF_SCALARS) for n in dimensions]
+    variable = file.createVariable(
+        modality.name,
+        "i4" if modality.categorical else "f4",
+        dimensions,
+        compression="zlib",
+        complevel=1,
+        shuffle=True,
+        chunksizes=chunks,
+        fill_value=NO_CLASS if modality.categorical else np.nan,
+    )
+    variable.setncatts({"coordinates": "lon lat"})
+    if modality.categorical:
+        variable.flag_values = np.array(modality.codes, dtype=np.int32)
+        variable.flag_meanings = " ".join("_".join(n.split()) or "_" for n in modality.bands)
+    if modality.units:
+        variable.units = modality.units
+    if modality.encodes:
+        variable.encodes = modality.encodes
+    return variable
