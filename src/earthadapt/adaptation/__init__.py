@@ -1,0 +1,1 @@
+"""Test-time training with multimodal reconstruction (TTT-MMR)."""

@@ -1,0 +1,53 @@
+"""Which tiles are adapted to together.
+
+Both schemes make batches of `size` tiles, and the remainder joins the last.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+ROOT_PADDING = 0.05
+LON, LAT = 0, 1
+
+
+def random_batches(count: int, size: int, seed: int) -> list[np.ndarray]:
+    order = np.random.default_rng(seed).permutation(count)
+    return np.split(order, size * np.arange(1, count // size)) if count else []
+
+
+def geographic_batches(lon: ArrayLike, lat: ArrayLike, size: int = 8) -> list[np.ndarray]:
+    """Index arrays of neighbouring points, from the paper's k-d tree on plain degrees."""
+    axes = np.asarray(lon, dtype=np.float64), np.asarray(lat, dtype=np.float64)
+    if axes[LON].ndim != 1 or axes[LON].shape != axes[LAT].shape:
+        shapes = " and ".join(str(axis.shape) for axis in axes)
+        raise ValueError(f"lon and lat must be one-dimensional and equally long; got {shapes}")
+    if size < 1:
+        raise ValueError(f"size must be at least 1; got {size}")
+    points = np.stack(axes, axis=1)
+    if unplaced := np.sum(~np.isfinite(points).all(axis=1)):
+        raise ValueError(f"geographic batches need positions, and {unplaced} points have none")
+    if not len(points):
+        return []
+    padding = ROOT_PADDING * np.ptp(points, axis=0)
+    low, high = points.min(axis=0) - padding, points.max(axis=0) + padding
+    return _divide(points, np.arange(len(points)), low, high, size)
+
+
+def _divide(
+    points: np.ndarray, members: np.ndarray, low: np.ndarray, high: np.ndarray, size: int
+) -> list[np.ndarray]:
+    count = len(members)
+    if count < 2 * size:
+        return [members]
+    width, height = high - low
+    axis = LON if width > height else LAT
+    members = members[np.argsort(points[members, axis], kind="stable")]
+    whole_or_part_batches = -(-count // size)
+    on_low_side = max(size, min(size * (whole_or_part_batches // 2), count - size))
+    # Children inherit the cut cell, not the tight box around their points.
+    below_cut, above_cut = high.copy(), low.copy()
+    below_cut[axis] = above_cut[axis] = points[members[on_low_side - 1 :][:2], axis].mean()
+    return [
+        *_divide(points, members[:on_low_side], low, below_cut, size),
+        *_divide(points, members[on_low_side:], above_cut, high, size),
+    ]

@@ -1,0 +1,94 @@
+"""The TTT-MMR update, and the context that undoes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from math import isfinite
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from earthadapt.models.decoder import ModalityDecoder
+
+NORM_EPSILON = 1e-6
+
+
+@contextmanager
+def adapted(
+    encoder: nn.Module,
+    decoder: ModalityDecoder,
+    inputs: Any,
+    targets: Mapping[str, Tensor],
+    steps: int = 5,
+    step_size: float = 0.01,
+) -> Iterator[None]:
+    """Adapt all of `encoder`'s parameters to one batch, for the length of the block.
+
+    Each step lowers the reconstruction loss of every modality in `targets` that at least one tile
+    has. Both modules are in eval mode inside the block. On leaving it, also by an exception, they
+    get back their modes, and the encoder its weights, buffers, `requires_grad` and gradients.
+    """
+    if steps < 0 or not (isfinite(step_size) and step_size >= 0):
+        raise ValueError(f"steps and step_size cannot be negative; got {steps} and {step_size}")
+    with restored_afterwards(encoder, decoder):
+        # Callers often predict with gradients turned off.
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs, targets = _fit_for_autograd(inputs), _fit_for_autograd(dict(targets))
+            for _ in range(steps):
+                take_step(encoder, decoder.losses(encoder(inputs), targets), step_size)
+        yield
+
+
+def take_step(encoder: nn.Module, losses: Mapping[str, Tensor], step_size: float) -> None:
+    """Move against the mean of the modalities' gradients, each scaled to unit length."""
+    parameters = [p for p in encoder.parameters() if p.requires_grad]
+    present = [loss.nanmean() for loss in losses.values() if not loss.isnan().all()]
+    if not present or not parameters:
+        return
+    # A running sum, where the reference keeps every modality's gradient.
+    direction = [torch.zeros_like(parameter) for parameter in parameters]
+    for loss in present:
+        gradients = torch.autograd.grad(
+            loss, parameters, retain_graph=loss is not present[-1], materialize_grads=True
+        )
+        length = nn.utils.get_total_norm(gradients) + NORM_EPSILON
+        for total, gradient in zip(direction, gradients, strict=True):
+            total.addcdiv_(gradient, length)
+    with torch.no_grad():
+        for parameter, total in zip(parameters, direction, strict=True):
+            parameter.sub_(total, alpha=step_size / len(present))
+
+
+@contextmanager
+def restored_afterwards(encoder: nn.Module, decoder: nn.Module) -> Iterator[None]:
+    """Put both modules in eval mode and unfreeze the encoder; then undo everything."""
+    modes = [(module, module.training) for module in (*encoder.modules(), *decoder.modules())]
+    parameters = [(p, p.requires_grad, p.grad) for p in encoder.parameters()]
+    values = [(t, t.detach().clone()) for t in (*encoder.parameters(), *encoder.buffers())]
+    try:
+        encoder.eval()
+        decoder.eval()
+        for parameter, _, _ in parameters:
+            parameter.requires_grad_(parameter.is_floating_point())
+            parameter.grad = None
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, value in values:
+                tensor.copy_(value)
+        for parameter, requires_grad, gradient in parameters:
+            parameter.requires_grad_(requires_grad)
+            parameter.grad = gradient
+        for module, training in modes:
+            module.training = training
+
+
+def _fit_for_autograd(value: Any) -> Any:
+    """Tensors made in inference mode cannot be saved for a backward pass, but their copies can."""
+    if isinstance(value, Tensor):
+        return value.clone() if value.is_inference() else value
+    if type(value) is dict:
+        return {key: _fit_for_autograd(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_fit_for_autograd, value))
+    return value

@@ -1,0 +1,1 @@
+"""Per-tile records, and the scores and statistics computed from them."""

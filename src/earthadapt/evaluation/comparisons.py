@@ -1,0 +1,106 @@
+"""Paired comparisons between methods: the rows of tests.csv."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from scipy.stats import wilcoxon
+from statsmodels.stats.multitest import multipletests
+
+from earthadapt.evaluation.bootstrap import block_weights, percentile_interval, spatial_blocks
+from earthadapt.evaluation.metrics import main_metric, metrics_of
+from earthadapt.evaluation.results import Results
+from earthadapt.runtime.errors import UserError
+from earthadapt.study.grid import Run, paired_runs
+from earthadapt.study.schema import Bootstrap, Comparison
+
+ALPHA = 0.05
+COLUMNS = [
+    *("family", "task", "split", "method", "baseline"),
+    *("n", "mean_gain", "p", "p_holm", "ci_low", "ci_high"),
+]
+
+
+def compare(
+    results: Results, comparisons: Mapping[str, Comparison], bootstrap: Bootstrap
+) -> pd.DataFrame:
+    rows = []
+    for (family, comparison), task in product(sorted(comparisons.items()), results.splits):
+        for split, method in product(results.splits[task].test_splits, comparison.methods):
+            pairs = paired_runs(results.records, task, method, comparison.baseline)
+            if pairs:
+                _require_same_checkpoints(results, pairs)
+                test = _test(results, pairs, split, bootstrap)
+                rows.append((family, task, split, method, comparison.baseline, *test))
+    table = pd.DataFrame(rows, columns=[name for name in COLUMNS if name != "p_holm"])
+    table["p_holm"] = table.groupby("family")["p"].transform(holm) if rows else []
+    return table[COLUMNS]
+
+
+def wilcoxon_p(gains: np.ndarray) -> float:
+    """One-sided, for gains above zero. Zeros are dropped, and with nothing left p is 1."""
+    nonzero = gains[np.isfinite(gains) & (gains != 0)]
+    if not len(nonzero):
+        return 1.0
+    return float(wilcoxon(nonzero, alternative="greater", correction=False).pvalue)
+
+
+def holm(p_values: Iterable[float]) -> np.ndarray:
+    return multipletests(list(p_values), method="holm")[1]
+
+
+def power_warnings(tests: pd.DataFrame) -> list[str]:
+    """A sentence for each family whose pairs are too few to be significant, whatever the gains."""
+    sentences = []
+    for family, rows in tests.groupby("family"):
+        pairs = int(rows["n"].max())
+        lowest = min(1.0, len(rows) * 0.5**pairs)
+        if lowest > ALPHA:
+            needed = int(np.ceil(np.log2(len(rows) / ALPHA)))
+            sentences.append(
+                f"n = {pairs} is too small to reach {ALPHA} in the family '{family}': over its "
+                f"{len(rows)} tests, Holm's p cannot fall below {lowest:.3g}. That takes at least "
+                f"{needed} pairs (encoders times seeds)."
+            )
+    return sentences
+
+
+def _test(
+    results: Results, pairs: Sequence[tuple[Run, Run]], split: str, bootstrap: Bootstrap
+) -> tuple[int, float, float, float, float]:
+    first = pairs[0][0]
+    kind = results.records[first].task_kind
+    metric = metrics_of(kind)[main_metric(kind)]
+
+    def gains(weights: np.ndarray) -> np.ndarray:
+        """(pairs, resamples)"""
+        scores = [[metric(results.records[r].splits[split], weights) for r in p] for p in pairs]
+        return np.array([method - baseline for method, baseline in scores])
+
+    splits = results.splits[first.task]
+    rows = splits.rows[split]
+    observed = gains(np.ones((1, len(rows))))[:, 0]
+    blocks = spatial_blocks(splits.lon[rows], splits.lat[rows], bootstrap.block_degrees)
+    interval = (np.nan, np.nan)  # one block resamples to itself, which would look like certainty
+    if blocks.max() > 0:
+        draws = block_weights(blocks, bootstrap.resamples, bootstrap.seed)
+        interval = percentile_interval(np.concatenate([gains(w).mean(axis=0) for w in draws]))
+    return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
+
+
+def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]) -> None:
+    """One recipe can give other weights on other hardware, and that difference is no gain."""
+    for run, baseline in pairs:
+        ours, theirs = (results.records[r].provenance.get("checkpoint") for r in (run, baseline))
+        if ours and theirs and ours["key"] == theirs["key"] and ours["digest"] != theirs["digest"]:
+            stale = [
+                str(results.paths[other])
+                for other, record in results.records.items()
+                if record.provenance.get("checkpoint", {}).get("key") == ours["key"]
+            ]
+            raise UserError(
+                f"{results.paths[run]}: {run.method} and {baseline.method} were scored with "
+                "different weights, from two trainings of one checkpoint, so their difference is "
+                f"no gain. Delete these records and run again: {' '.join(stale)}"
+            )

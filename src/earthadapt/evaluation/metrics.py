@@ -1,0 +1,67 @@
+"""Metrics from a record's columns.
+
+`weights` is (resamples, tiles), and says how often each tile counts. A metric gives one value a
+resample, so a score and its bootstrap are the same code.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from earthadapt.evaluation.records import Columns, regression_sums
+
+Metric = Callable[[Columns, np.ndarray], np.ndarray]
+
+
+def r2(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    """About the split's own mean, pooling all labelled pixels. NaN if the labels do not vary."""
+    sums = _sums(columns)
+    count = sums["count"]
+    # Centred first, or labels far from zero would cancel badly.
+    offset = sums["label_mean"] - sums["label_mean"][0]
+    around_first = weights @ (sums["label_squared_deviation"] + count * offset**2)
+    variation = around_first - (weights @ (count * offset)) ** 2 / (weights @ count)
+    varies = variation > 1e-12 * around_first
+    return 1 - weights @ sums["squared_error"] / np.where(varies, variation, np.nan)
+
+
+def rmse(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    sums = _sums(columns)
+    return np.sqrt(weights @ sums["squared_error"] / (weights @ sums["count"]))
+
+
+def mean_average_precision(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    """Macro and not interpolated. A class without positives counts as 0, as in torchmetrics."""
+    pairs = zip(columns["label"].T, columns["prediction"].T, strict=True)
+    return np.mean([_average_precision(*pair, weights) for pair in pairs], axis=0)
+
+
+def _average_precision(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    order = np.argsort(-scores)
+    # Tiles with equal scores cross the threshold together.
+    thresholds = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
+    ranked = weights[:, order]
+    found = np.cumsum(ranked * labels[order], axis=1)[:, thresholds]
+    precision = found / np.maximum(np.cumsum(ranked, axis=1)[:, thresholds], 1)
+    return (np.diff(found, prepend=0) * precision).sum(axis=1) / np.maximum(found[:, -1], 1)
+
+
+def _sums(columns: Columns) -> Columns:
+    if "count" in columns:
+        return columns
+    return regression_sums(columns["label"], columns["prediction"])
+
+
+def metrics_of(task_kind: str) -> dict[str, Metric]:
+    """The task's main metric comes first."""
+    if task_kind == "multilabel":
+        return {"map": mean_average_precision}
+    return {"r2": r2, "rmse": rmse}
+
+
+def main_metric(task_kind: str) -> str:
+    return next(iter(metrics_of(task_kind)))
+
+
+def score(metric: Metric, columns: Columns) -> float:
+    return metric(columns, np.ones((1, len(columns["row"])))).item()

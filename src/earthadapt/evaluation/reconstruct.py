@@ -1,0 +1,49 @@
+"""The job that reconstructs example tiles with a jointly trained checkpoint."""
+
+import numpy as np
+import torch
+
+from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.methods.trained import TrainedModel
+from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.models.scaling import as_tensors
+from earthadapt.runtime.job import Job
+from earthadapt.study.schema import Examples
+from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.store import TileStore
+
+MOST_MODALITIES = 3  # when the study names none
+MOST_BANDS = 3
+
+
+def make_examples(job: Job, settings: Examples) -> None:
+    store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
+    rows = np.concatenate(
+        [_spread(splits.rows[split], settings.tiles_per_split) for split in splits.test_splits]
+    )
+    trained = TrainedModel(job)
+    encoder, statistics = trained.model.encoder, trained.model.spec.statistics
+    decoder = Reconstruction.restored(trained.checkpoint, trained.model).decoder
+    inputs = as_tensors({name: store.read(name, rows) for name in encoder.inputs}, trained.device)
+    with torch.no_grad():
+        outputs = decoder.to(trained.device)(encoder(inputs))
+
+    maps = [name for name, modality in store.modalities.items() if modality.per_pixel]
+    names = settings.modalities or maps[:MOST_MODALITIES]
+    observed, reconstructed = {}, {}
+    for name in names:
+        truth, output = store.read(name, rows), outputs[name].cpu().numpy()
+        if store.modalities[name].categorical:
+            observed[name], reconstructed[name] = truth, output.argmax(axis=1)
+        else:
+            moments = statistics[name]
+            in_source_units = output * moments.std[:, None, None] + moments.mean[:, None, None]
+            observed[name] = truth[:, :MOST_BANDS]
+            reconstructed[name] = in_source_units[:, :MOST_BANDS].astype(np.float32)
+    modalities = [store.modalities[name] for name in observed]
+    ExampleTiles(rows, modalities, observed, reconstructed).write(job.output)
+
+
+def _spread(rows: np.ndarray, count: int) -> np.ndarray:
+    """Evenly spaced through the split, so that nobody picks the flattering ones."""
+    return np.unique(rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)])

@@ -1,0 +1,60 @@
+"""Per-tile records: what every metric and its bootstrap need from one run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from earthadapt.runtime.formats import read_archive, write_archive
+from earthadapt.tiles.statistics import tile_moments
+
+FORMAT, FORMAT_VERSION = "record", 1
+Columns = dict[str, np.ndarray]  # each has one row a tile
+
+
+@dataclass(frozen=True)
+class Record:
+    task_kind: str
+    splits: dict[str, Columns]
+    provenance: dict[str, Any]
+
+    def write(self, path: Path) -> None:
+        header = {
+            "task_kind": self.task_kind,
+            "columns": {split: list(columns) for split, columns in self.splits.items()},
+            "provenance": self.provenance,
+        }
+        arrays = {
+            f"{split}.{name}": values
+            for split, columns in self.splits.items()
+            for name, values in columns.items()
+        }
+        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        header, arrays = read_archive(path, FORMAT, FORMAT_VERSION)
+        splits = {
+            split: {name: arrays[f"{split}.{name}"] for name in names}
+            for split, names in header["columns"].items()
+        }
+        return cls(header["task_kind"], splits, header["provenance"])
+
+
+def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:
+    """Tile labels are kept with their predictions; maps are reduced to sums."""
+    if labels.ndim == 2:
+        return {"label": labels, "prediction": predictions.astype(np.float32)}
+    return regression_sums(labels, predictions)
+
+
+def regression_sums(labels: np.ndarray, predictions: np.ndarray) -> Columns:
+    count, mean, squared_deviation = tile_moments(labels)[:, 0].T
+    errors = np.where(np.isfinite(labels), predictions.astype(np.float64) - labels, 0)
+    return {
+        "count": count,
+        "label_mean": mean,
+        "label_squared_deviation": squared_deviation,
+        "squared_error": (errors**2).reshape(len(errors), -1).sum(axis=1),
+    }

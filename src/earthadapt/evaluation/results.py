@@ -1,0 +1,39 @@
+"""A study's records and splits, read together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from earthadapt.evaluation.metrics import metrics_of, score
+from earthadapt.evaluation.records import Record
+from earthadapt.study.grid import Run
+from earthadapt.tiles.splits import Splits
+
+
+@dataclass(frozen=True)
+class Results:
+    records: dict[Run, Record]
+    paths: dict[Run, Path]
+    splits: dict[str, Splits]
+
+    @classmethod
+    def read(cls, runs: Sequence[Run], inputs: Mapping[str, Path]) -> Self:
+        paths = {run: inputs[f"record {run.slot}"] for run in runs}
+        tasks = dict.fromkeys(run.task for run in runs)
+        return cls(
+            records={run: Record.read(path) for run, path in paths.items()},
+            paths=paths,
+            splits={task: Splits.read(inputs[f"splits {task}"]) for task in tasks},
+        )
+
+    def scores(self) -> pd.DataFrame:
+        rows = [
+            (*run, split, name, score(metric, columns))
+            for run, record in self.records.items()
+            for split, columns in record.splits.items()
+            for name, metric in metrics_of(record.task_kind).items()
+        ]
+        return pd.DataFrame(rows, columns=[*Run._fields, "split", "metric", "value"])

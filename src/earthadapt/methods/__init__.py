@@ -1,0 +1,1 @@
+"""How each method predicts on unlabelled tiles, behind one interface."""

@@ -1,0 +1,32 @@
+"""What the workflow asks of a method.
+
+A method is a function `(settings, context) -> Predictor`, registered in
+earthadapt.study.registry. Test tiles reach it without their labels.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from earthadapt.runtime.job import Job
+from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.training_data import TrainingData
+
+# Positions within the tiles, in any order, and predictions for them, shaped like labels.
+Predictions = Iterable[tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    data: TrainingData
+    seed: int
+
+
+@dataclass(frozen=True)
+class Predictor:
+    predict: Callable[[Tiles], Predictions]
+    device: str = "cpu"
+    notes: dict[str, Any] = field(default_factory=dict)  # kept in the record

@@ -1,0 +1,1 @@
+"""Encoders, task heads, the modality decoder and checkpoints."""

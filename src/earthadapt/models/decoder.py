@@ -1,0 +1,103 @@
+"""The modality decoder."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from earthadapt.models.upsampling import mean_of_upsampled, upsample
+from earthadapt.runtime.errors import unknown_name
+from earthadapt.tiles.modality import MISSING_CLASS, Modality
+
+
+class ModalityDecoder(nn.Module):
+    """Reconstructs every modality from an encoder's feature map, with one linear layer.
+
+    The paper upsamples the features to the tile and then maps them to all channels. Both steps
+    are linear, so this maps first, upsamples the per-pixel channels alone, and takes the per-tile
+    channels from a weighted mean of the features. The results are the same.
+
+    `weight` is (all channels, width) and `bias` (all channels,), in the order of `modalities`.
+    """
+
+    def __init__(self, width: int, modalities: Sequence[Modality], tile_size: int) -> None:
+        super().__init__()
+        self.modalities = tuple(modalities)
+        self.tile_size = tile_size
+        names = [modality.name for modality in self.modalities]
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"give at least one modality, each under its own name; got {names}")
+        if width < 1 or tile_size < 1:
+            raise ValueError(f"width and tile_size must be positive; got {width} and {tile_size}")
+        # Started as the paper's 1x1 convolution is.
+        layer = nn.Linear(width, sum(modality.channels for modality in self.modalities))
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """(B, C, H, W) or (B, C) for each modality; logits for a categorical one."""
+        width = self.weight.shape[1]
+        if not isinstance(features, Tensor) or features.ndim != 4 or features.shape[1] != width:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
+            raise ValueError(f"the encoder must return (B, {width}, h, w); got {found}")
+        channels = [modality.channels for modality in self.modalities]
+        pooled = mean_of_upsampled(features, self.tile_size)
+        outputs = {}
+        # A separate product each, so that one modality's backward pass skips all the others.
+        for modality, weight, bias in zip(
+            self.modalities, self.weight.split(channels), self.bias.split(channels), strict=True
+        ):
+            if modality.per_pixel:
+                coarse = torch.einsum("cd,bdhw->bchw", weight, features) + bias[:, None, None]
+                outputs[modality.name] = upsample(coarse, self.tile_size)
+            else:
+                outputs[modality.name] = functional.linear(pooled, weight, bias)
+        return outputs
+
+    def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Each tile's loss for each modality, (B,), and NaN where the tile lacks the modality.
+
+        Continuous targets are float, (B, C, H, W) or (B, C), with NaN where missing. Categorical
+        ones are int64, (B, H, W) or (B,), with -1. A modality left out is missing from all tiles.
+        """
+        outputs = self(features)
+        for name in targets.keys() - outputs.keys():
+            raise ValueError(unknown_name("modality", name, outputs))
+        results = {}
+        for modality in self.modalities:
+            output, target = outputs[modality.name], targets.get(modality.name)
+            if target is None:
+                count = total = output.new_zeros(len(output))
+            else:
+                _check_target(modality, output, target)
+                error = _cross_entropy if modality.categorical else _squared_error
+                total, count = (x.reshape(len(output), -1).sum(1) for x in error(output, target))
+            results[modality.name] = torch.where(count > 0, total / count.clamp(min=1), torch.nan)
+        return results
+
+
+def _squared_error(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    valid = target.isfinite()
+    # Masked before squaring: afterwards the loss would be finite and its gradient NaN.
+    return torch.where(valid, output - target, 0).square(), valid
+
+
+def _cross_entropy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    losses = functional.cross_entropy(output, target, ignore_index=MISSING_CLASS, reduction="none")
+    return losses, target != MISSING_CLASS
+
+
+def _check_target(modality: Modality, output: Tensor, target: Tensor) -> None:
+    shape = (len(output), *output.shape[2:]) if modality.categorical else tuple(output.shape)
+    dtype_fits = target.dtype == torch.int64 if modality.categorical else target.is_floating_point()
+    if tuple(target.shape) != shape or not dtype_fits:
+        expected = "int64" if modality.categorical else "float"
+        raise ValueError(
+            f"target {modality.name!r} must be {expected} with shape {shape}; "
+            f"got {target.dtype} with shape {tuple(target.shape)}"
+        )
+    if modality.categorical and ((target < MISSING_CLASS) | (target >= modality.channels)).any():
+        raise ValueError(
+            f"target {modality.name!r} must hold classes 0 to {modality.channels - 1}, or -1 "
+            f"where missing; got {int(target.min())} to {int(target.max())}"
+        )

@@ -1,0 +1,1 @@
+"""One file an encoder kind, each registered in earthadapt.study.registry."""

@@ -1,0 +1,25 @@
+"""A small convolutional network, trained from scratch."""
+
+from math import gcd
+from pathlib import Path
+
+from torch import nn
+
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, band_positions
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.run_settings import CnnSettings
+
+MOST_GROUPS = 8
+
+
+def build(settings: CnnSettings, spec: ModelSpec, weights: Path | None) -> Encoder:
+    layers: list[nn.Module] = []
+    channels = len(band_positions(spec))
+    for width, stride in zip(settings.widths, settings.strides, strict=True):
+        layers += [
+            nn.Conv2d(channels, width, kernel_size=3, stride=stride, padding=1),
+            nn.GroupNorm(gcd(width, MOST_GROUPS), width),
+            nn.ReLU(),
+        ]
+        channels = width
+    return ImageEncoder(spec, nn.Sequential(*layers), channels)

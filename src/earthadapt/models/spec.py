@@ -1,0 +1,47 @@
+"""Everything but the weights that it takes to rebuild a model. Checkpoints carry it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from earthadapt.study.registry import ENCODER_KINDS
+from earthadapt.study.run_settings import EncoderSettings
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.statistics import Moments
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    encoder: EncoderSettings
+    task_kind: str
+    tile_size: int
+    modalities: dict[str, StoredModality]
+    label: StoredModality
+    statistics: dict[str, Moments]
+    standardise_labels: bool
+    seed: int
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "encoder": self.encoder.model_dump(mode="json"),
+            "modalities": [modality.to_json() for modality in self.modalities.values()],
+            "label": self.label.to_json(),
+            "statistics": {
+                name: [moments.mean.tolist(), moments.std.tolist()]
+                for name, moments in self.statistics.items()
+            },
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        encoder = fields["encoder"]
+        parsed = {
+            "encoder": ENCODER_KINDS[encoder["kind"]].settings.model_validate(encoder),
+            "modalities": {m["name"]: StoredModality.from_json(m) for m in fields["modalities"]},
+            "label": StoredModality.from_json(fields["label"]),
+            "statistics": {
+                name: Moments(*np.array(pair)) for name, pair in fields["statistics"].items()
+            },
+        }
+        return cls(**fields | parsed)

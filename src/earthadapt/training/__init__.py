@@ -1,0 +1,1 @@
+"""Training with Lightning. Each method's job ends in a checkpoint."""

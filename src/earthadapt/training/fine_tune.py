@@ -1,0 +1,31 @@
+"""`ft`: the encoder and the task head train together."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from earthadapt.models.model import TaskModel
+from earthadapt.runtime.job import Job
+from earthadapt.study.run_settings import EncoderSettings, Training
+from earthadapt.training.data import TileBatches
+from earthadapt.training.fit import TrainingRun
+from earthadapt.training.objective import Objective
+
+
+class FineTuning(Objective):
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        self.encoder, self.head = model.encoder, model.head
+
+    def features(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.encoder(batch)
+
+
+def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
+    run = TrainingRun(job, encoder, training, budget, seed)
+    inputs = run.model.encoder.inputs
+    run.fit(
+        FineTuning(run.model),
+        TileBatches(run.data.train, inputs),
+        TileBatches(run.data.val, inputs),
+    )

@@ -1,0 +1,99 @@
+"""The Lightning module that all training methods share."""
+
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric, R2Score
+from torchmetrics.classification import MultilabelAveragePrecision
+
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.run_settings import Training
+from earthadapt.tiles.store import LABEL
+from earthadapt.training.objective import Objective
+from earthadapt.training.schedule import learning_rate
+
+
+class TrainingModule(LightningModule):
+    """Counts its own epochs and keeps the best one's weights, so that `state` is all of a run."""
+
+    def __init__(
+        self, objective: Objective, spec: ModelSpec, training: Training, steps_per_epoch: int
+    ) -> None:
+        super().__init__()
+        self.objective = objective
+        self.settings, self.seed, self.steps_per_epoch = training, spec.seed, steps_per_epoch
+        self.multilabel = spec.task_kind == "multilabel"
+        self.score_name = "val_map" if self.multilabel else "val_r2"
+        self.score: Metric = (
+            MultilabelAveragePrecision(spec.label.channels)
+            if self.multilabel
+            else R2Score().set_dtype(torch.float64)
+        )
+        self.train_loss = MeanMetric(nan_strategy="disable")
+        self.curve: list[dict[str, float]] = []
+        self.best_epoch = 0
+        self.best_weights: dict[str, Tensor] = {}
+        self._resumed_optimizer: dict[str, Any] | None = None
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        decay = self.settings.weight_decay
+        self.adamw = torch.optim.AdamW(self.objective.parameters(), weight_decay=decay)
+        if self._resumed_optimizer:
+            self.adamw.load_state_dict(self._resumed_optimizer)
+        return self.adamw
+
+    def on_train_epoch_start(self) -> None:
+        # Dropout then draws the same numbers in a resumed run.
+        (seed,) = np.random.SeedSequence([self.seed, len(self.curve)]).generate_state(1)
+        torch.manual_seed(int(seed))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        step = len(self.curve) * self.steps_per_epoch + batch_idx
+        self.adamw.param_groups[0]["lr"] = learning_rate(step, self.steps_per_epoch, self.settings)
+
+    def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
+        loss = self.objective.loss(batch)
+        self.train_loss.update(loss.detach(), len(batch[LABEL]))
+        return loss
+
+    def validation_step(self, batch: Mapping[str, Tensor]) -> None:
+        predictions = self.objective.head.predict(self.objective.features(batch))
+        labels = batch[LABEL]
+        if self.multilabel:
+            self.score.update(predictions, labels.long())
+        else:
+            labelled = labels.isfinite()
+            self.score.update(predictions[labelled].double(), labels[labelled].double())
+
+    def on_validation_epoch_end(self) -> None:
+        score, loss = self.score.compute().item(), self.train_loss.compute().item()
+        self.score.reset()
+        self.train_loss.reset()
+        rate = self.adamw.param_groups[0]["lr"]
+        epoch = len(self.curve) + 1
+        self.curve.append({"epoch": epoch, "rate": rate, "loss": loss, self.score_name: score})
+        best = self.curve[self.best_epoch - 1][self.score_name] if self.best_epoch else -np.inf
+        if isfinite(loss) and score > best:
+            self.best_epoch = epoch
+            weights = self.objective.state_dict()
+            self.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": self.objective.state_dict(),
+            "optimizer": self.adamw.state_dict(),
+            "curve": self.curve,
+            "best_epoch": self.best_epoch,
+            "best_weights": self.best_weights,
+        }
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        self.objective.load_state_dict(state["weights"])
+        self._resumed_optimizer = state["optimizer"]
+        self.curve, self.best_epoch = state["curve"], state["best_epoch"]
+        self.best_weights = state["best_weights"]
