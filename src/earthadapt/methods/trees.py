@@ -80,6 +80,8 @@ def _fit(
         return lambda rows: np.full(len(rows), labels[0])
     options = {
         "max_iter": settings.iterations,
+        # scikit-learn's 20 would leave a few dozen tiles with no split at all.
+        "min_samples_leaf": min(20, max(1, len(table) // 4)),
         "early_stopping": False,
         "random_state": context.seed,
     }

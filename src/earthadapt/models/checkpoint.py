@@ -35,7 +35,7 @@ class Checkpoint:
         digest = hashlib.sha256()
         for name in sorted(self.tensors):
             digest.update(name.encode())
-            digest.update(self.tensors[name].reshape(-1).view(torch.uint8).numpy())
+            digest.update(self.tensors[name].reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def part(self, prefix: str) -> dict[str, Tensor]:

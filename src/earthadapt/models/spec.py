@@ -36,7 +36,7 @@ class ModelSpec:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         encoder = fields["encoder"]
-        parsed = {
+        parsed: dict[str, Any] = {
             "encoder": ENCODER_KINDS[encoder["kind"]].settings.model_validate(encoder),
             "modalities": {m["name"]: StoredModality.from_json(m) for m in fields["modalities"]},
             "label": StoredModality.from_json(fields["label"]),

@@ -8,8 +8,8 @@ from typing import Any
 def load(import_path: str) -> Any:
     """Resolve `module:attribute` with the garbage collector out of the way.
 
-    Its passes over torch's and Lightning's objects, during import and again at exit, are a third
-    of a short job's start-up cost.
+    Its passes over torch's and Lightning's objects, during import and again at exit, are a large
+    part of a job's start-up cost.
     """
     was_enabled = gc.isenabled()
     gc.disable()

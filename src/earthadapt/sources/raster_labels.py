@@ -23,7 +23,7 @@ class RasterLabels:
         self.modality = StoredModality(
             LABEL, len(names), per_pixel, bands=names, units=task.label.units
         )
-        resampling = task.label.resampling or ("nearest" if self._codes else "bilinear")
+        resampling: str = task.label.resampling or ("nearest" if self._codes else "bilinear")
         if task.label.summary == "density":
             resampling = "sum"
         self._raster = WarpedRaster(path, LABEL, lattice, resampling, opened)

@@ -171,6 +171,8 @@ class Task(Settings):
             raise FieldError("label.classes", "multilabel tasks need classes; no others take them.")
         if self.label.summary == "density" and self.kind != "tile_regression":
             raise FieldError("label.summary", "density needs a tile_regression task.")
+        if self.label.summary == "density" and self.label.resampling:
+            raise FieldError("label.resampling", "counts are summed. Remove this setting.")
         if self.label.log and self.kind == "multilabel":
             raise FieldError("label.log", "classes have no logarithm. Remove this setting.")
         return self

@@ -39,13 +39,18 @@ def paired_runs(
 
 
 class Grid:
-    """A study, narrowed to the selected tasks, encoders and methods. Baselines always run."""
+    """A study, narrowed to the selected tasks, encoders and methods.
+
+    The baselines always run, and so does any method that a selected one starts from.
+    """
 
     def __init__(self, study: Study, selected: Mapping[str, Sequence[str]]) -> None:
         self.study = study
         self.tasks = _select("tasks", study.tasks, selected)
         self.encoders = _select("encoders", study.encoders, selected)
         chosen = _select("methods", study.methods, selected)
+        entries = [study.methods[name] for name in chosen]
+        chosen += [each.starts_from for each in entries if isinstance(each, AdaptationSettings)]
         self.methods = [name for name in study.methods if name in chosen or self.is_baseline(name)]
         if not self.tasks:
             raise FieldError("tasks", "the list is empty. Name at least one task.")

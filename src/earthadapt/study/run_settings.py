@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,6 +16,10 @@ from pydantic import (
 from earthadapt.study.base import ExistingFile, FieldError, Settings
 
 
+def _as_list(given: object) -> object:
+    return [given] if isinstance(given, int | str) else given
+
+
 def _sorted_once(values: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(values)))
 
@@ -23,11 +28,13 @@ Budgets = Annotated[
     tuple[Annotated[int, Field(ge=1, le=100)], ...],
     Field(min_length=1),
     AfterValidator(_sorted_once),
+    BeforeValidator(_as_list),
 ]
 Seeds = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=2**32)], ...],
     Field(min_length=1),
     AfterValidator(_sorted_once),
+    BeforeValidator(_as_list),
 ]
 # Changes to the study's training settings; the key holds the merged result instead.
 TrainingChanges = Annotated[dict[str, Any], Field(exclude=True)]

@@ -34,4 +34,5 @@ class StoredModality(Modality):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"bands": tuple(fields["bands"]), "codes": tuple(fields["codes"])})
+        tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("bands", "codes")}
+        return cls(**fields | tuples)

@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric, Metric, R2Score
 from torchmetrics.classification import MultilabelAveragePrecision
 
 from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.errors import UserError
 from earthadapt.study.run_settings import Training
 from earthadapt.tiles.store import LABEL
 from earthadapt.training.objective import Objective
@@ -57,7 +58,15 @@ class TrainingModule(LightningModule):
         self.adamw.param_groups[0]["lr"] = learning_rate(step, self.steps_per_epoch, self.settings)
 
     def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
-        loss = self.objective.loss(batch)
+        try:
+            loss = self.objective.loss(batch)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise UserError(
+                "training.batch_size: the last batch is one tile, and batch normalisation cannot "
+                "train on its single feature pixel. Change batch_size, or use an earlier stage."
+            ) from error
         self.train_loss.update(loss.detach(), len(batch[LABEL]))
         return loss
 

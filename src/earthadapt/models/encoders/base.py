@@ -37,7 +37,7 @@ class ImageEncoder(Encoder):
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         image = self.normalise(batch[self.inputs[0]][:, self.bands]).nan_to_num(0, 0, 0)
-        # Convolutions in this layout train a ResNet about 1.6 times as fast on a CPU.
+        # A ResNet trains markedly faster in this layout on a CPU.
         return self.network(image.contiguous(memory_format=torch.channels_last))
 
 

@@ -16,9 +16,11 @@ def build(settings: CnnSettings, spec: ModelSpec, weights: Path | None) -> Encod
     layers: list[nn.Module] = []
     channels = len(band_positions(spec))
     for width, stride in zip(settings.widths, settings.strides, strict=True):
+        # A group of one channel would erase a tile's brightness.
+        groups = gcd(width, min(MOST_GROUPS, max(1, width // 2)))
         layers += [
             nn.Conv2d(channels, width, kernel_size=3, stride=stride, padding=1),
-            nn.GroupNorm(gcd(width, MOST_GROUPS), width),
+            nn.GroupNorm(groups, width),
             nn.ReLU(),
         ]
         channels = width

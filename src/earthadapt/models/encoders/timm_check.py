@@ -1,6 +1,7 @@
 """Says whether timm knows a model and its stage. Run by earthadapt.study.preflight."""
 
 import sys
+from typing import Any
 
 import timm
 import torch
@@ -16,9 +17,8 @@ def fault(model: str, stage: int, needs_download: bool) -> str | None:
         return f"model: {unknown_name(what, model, tagged or known)}"
     try:
         with torch.device("meta"):
-            timm.create_model(
-                model, features_only=True, out_indices=(stage,)
-            ).feature_info.channels()
+            network: Any = timm.create_model(model, features_only=True, out_indices=(stage,))
+        network.feature_info.channels()
     except (IndexError, AssertionError):
         return f"stage: {model} has no stage {stage}. Stages count from 0, and -1 is the last."
     except RuntimeError:

@@ -28,7 +28,7 @@ class FeatureMap(nn.Module):
 
 def build(settings: TimmSettings, spec: ModelSpec, weights: Path | None) -> Encoder:
     """Without `weights` the network starts at random, or is about to be given a checkpoint."""
-    defaults = timm.get_pretrained_cfg(settings.model)
+    defaults: Any = timm.get_pretrained_cfg(settings.model)
     bands = len(band_positions(spec))
     options: dict[str, Any] = {"in_chans": bands}
     if defaults.fixed_input_size:
@@ -55,9 +55,9 @@ def build(settings: TimmSettings, spec: ModelSpec, weights: Path | None) -> Enco
 
 
 def _require_matching_weights(model: str, weights: Path, options: dict[str, Any]) -> None:
-    # timm loads whole classifiers strictly, but some feature extractors leniently.
+    # timm loads strictly only into the whole model, with its own classifier.
     try:
-        timm.create_model(model, num_classes=0, **options)
+        timm.create_model(model, **options)
     except (RuntimeError, KeyError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(
