@@ -1,0 +1,1 @@
+"""One module a figure. Each draws from stored records alone."""

@@ -1,0 +1,103 @@
+"""Example tiles beside their reconstructions."""
+
+import matplotlib as mpl
+import numpy as np
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patches import Patch
+
+from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.report.content import Content
+from earthadapt.report.style import INK, PAGE_WIDTH, Plate, look
+from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
+
+# Tol's muted set; rarer classes share the grey.
+CLASS_COLOURS = (
+    *("#88CCEE", "#117733", "#DDCC77", "#882255", "#44AA99"),
+    *("#CC6677", "#332288", "#999933", "#AA4499"),
+)
+OTHER_COLOUR, NO_DATA_COLOUR = "#DDDDDD", "#FFFFFF"
+LARGEST_SIDE = 0.9  # inches
+
+
+def draw(content: Content, task: str) -> Plate:
+    by_encoder = {
+        run.encoder: ExampleTiles.read(content.inputs[f"examples {run.slot}"])
+        for run in content.settings.example_runs
+        if run.task == task
+    }
+    first, splits = next(iter(by_encoder.values())), content.results.splits[task]
+    strips, legend = [], []
+    for modality in first.modalities:
+        observed = first.observed[modality.name]
+        versions = {"observed": observed} | {
+            encoder: tiles.reconstructed[modality.name] for encoder, tiles in by_encoder.items()
+        }
+        if modality.categorical:
+            palette, keys = _class_palette(modality, np.stack(list(versions.values())))
+            pictures = [palette[values] for values in versions.values()]
+            legend += keys
+        else:
+            pictures = [_stretched(values, observed) for values in versions.values()]
+        for place, (source, picture) in enumerate(zip(versions, pictures, strict=True)):
+            colour = look(source, content.settings.encoders)["color"] if place else INK
+            strips.append((f"{modality.name}\n{source}", colour, picture))
+
+    side = min(LARGEST_SIDE, (PAGE_WIDTH - 0.9) / len(first.rows))
+    height = side * len(strips) + 0.4 + 0.19 * np.ceil(len(legend) / 4)
+    layout = ConstrainedLayoutEngine(w_pad=0.015, h_pad=0.015, wspace=0, hspace=0)
+    figure = Figure((PAGE_WIDTH, height), layout=layout)
+    axes = figure.subplots(len(strips), len(first.rows), squeeze=False)
+    for row, (title, colour, pictures) in zip(axes, strips, strict=True):
+        for panel, picture in zip(row, pictures, strict=True):
+            panel.imshow(picture, interpolation="none")
+            panel.set(xticks=[], yticks=[])
+            sns.despine(ax=panel, left=True, bottom=True)
+        row[0].set_ylabel(title, color=colour, rotation=0, ha="right", va="center")
+    for panel, tile in zip(axes[0], first.rows, strict=True):
+        split = next(name for name, rows in splits.rows.items() if tile in rows)
+        position = _position(splits.lon[tile], splits.lat[tile])
+        panel.set_title(
+            f"{split.removesuffix('_test')}\n{position}", fontsize=7, fontweight="normal"
+        )
+    if legend:
+        figure.legend(
+            handles=legend, loc="outside lower center", ncols=4, frameon=False, fontsize=7
+        )
+    return Plate(
+        figure,
+        f"Test tiles of {task}, and what each encoder reconstructs from its input after joint "
+        "training, before any adaptation. The tiles are evenly spaced through each split, not "
+        "chosen by eye. Continuous layers share one linear stretch; classes show the likeliest.",
+    )
+
+
+def _position(lon: float, lat: float) -> str:
+    return f"{abs(lat):.0f}°{'NS'[int(lat < 0)]} {abs(lon):.0f}°{'EW'[int(lon < 0)]}"
+
+
+def _stretched(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """(tiles, y, x, 3): three bands as colour, and otherwise the first through a colour map."""
+    bands = slice(3 if values.shape[1] == 3 else 1)
+    known = observed[:, bands][np.isfinite(observed[:, bands])]
+    low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
+    scaled = np.moveaxis(np.clip((values[:, bands] - low) / (high - low or 1), 0, 1), 1, -1)
+    if scaled.shape[-1] == 3:
+        return np.nan_to_num(scaled, nan=1)
+    return mpl.colormaps["cividis"].with_extremes(bad=NO_DATA_COLOUR)(scaled[..., 0])[..., :3]
+
+
+def _class_palette(modality: StoredModality, shown: np.ndarray) -> tuple[np.ndarray, list[Patch]]:
+    """A colour for each class, then one for -1; and the legend of those that are shown."""
+    counts = np.bincount(shown[shown != MISSING_CLASS], minlength=modality.channels)
+    present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    coloured = dict(zip(sorted(present[: len(CLASS_COLOURS)]), CLASS_COLOURS, strict=False))
+    colours = [coloured.get(c, OTHER_COLOUR) for c in range(modality.channels)] + [NO_DATA_COLOUR]
+    keys = [
+        Patch(color=colour, label=modality.bands[c].replace("_", " "))
+        for c, colour in coloured.items()
+    ]
+    if len(present) > len(coloured):
+        keys.append(Patch(color=OTHER_COLOUR, label=f"other {modality.name}"))
+    return mpl.colors.to_rgba_array(colours)[:, :3], keys

@@ -1,0 +1,36 @@
+"""Mean rank of each method."""
+
+import numpy as np
+
+from earthadapt.report.content import Content, summarise
+from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, panels
+
+
+def draw(content: Content) -> Plate:
+    ranks = summarise(content.ranks, ["split", "encoder", "method"])
+    methods = list(
+        ranks.groupby("method", sort=False)["mean"].mean().sort_values(kind="stable").index
+    )
+    height = 1.1 + (0.16 + 0.05 * len(content.encoders)) * len(methods)
+    figure, axes = panels(1, len(content.splits), height, sharex=True, sharey=True)
+    for panel, split in zip(axes[0], content.splits, strict=True):
+        groups = ranks[ranks["split"] == split].groupby("encoder", sort=False)
+        for offset, (encoder, group) in zip(dodge(groups.ngroups), groups, strict=True):
+            y = np.array([methods.index(method) for method in group["method"]]) + offset
+            style = look(str(encoder), content.settings.encoders)
+            panel.errorbar(group["mean"], y, xerr=group["sem"].fillna(0), linestyle="none", **style)
+        panel.set(title=content.split_title(split), xlabel="Mean rank (1 is best)")
+        panel.set(xticks=range(1, len(methods) + 1), xlim=(0.6, len(methods) + 0.4))
+        panel.grid(False, axis="y")
+    axes[0, 0].set_yticks(range(len(methods)), methods)
+    axes[0, 0].set_ylim(len(methods) - 0.4, -0.6)
+    add_legend(figure, encoder_keys(content.encoders, content.settings.encoders))
+    return Plate(figure, describe(content))
+
+
+def describe(content: Content) -> str:
+    return (
+        f"Mean rank of each method with {content.budgets[-1]}% of the labels. An encoder's methods "
+        "and the baselines are ranked for each task and seed; ties share the better rank. The "
+        "spread is the standard error over those ranks."
+    )

@@ -1,0 +1,89 @@
+"""The look that all figures share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from earthadapt.study.registry import NO_ENCODER
+
+PAGE_WIDTH = 6.9  # inches: the text width of a two-column paper
+# Okabe and Ito's colour-blind safe set, then Tol's. Markers repeat the distinction.
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"),
+    *("#56B4E9", "#332288", "#882255", "#999933", "#44AA99"),
+)
+MARKERS = "osD^vP<>Xph"
+INK, GREY = "#222222", "#8C8C8C"
+
+
+@dataclass(frozen=True)
+class Plate:
+    figure: Figure
+    caption: str
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    sizes = {"font.size": 8, "axes.titlesize": 8.5, "axes.labelsize": 8, "legend.fontsize": 8}
+    ticks = {
+        f"{axis}tick.{name}": value
+        for axis in "xy"
+        for name, value in (("labelsize", 7.5), ("major.size", 3), ("major.width", 0.7))
+    }
+    details: dict[Any, Any] = {
+        **sizes,
+        **ticks,
+        "font.sans-serif": ["DejaVu Sans"],  # ships with matplotlib, so all machines draw alike
+        "grid.color": "#E6E6E6",
+        "axes.grid": True,
+        "axes.linewidth": 0.7,
+        "axes.titleweight": "bold",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "lines.markersize": 4.5,
+        "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+        "text.parse_math": False,  # a $ in a name is a dollar sign
+    }
+    with mpl.rc_context(sns.axes_style("ticks") | sns.plotting_context("paper")):
+        mpl.rcParams.update(details)
+        yield
+
+
+def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure((PAGE_WIDTH, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def look(encoder: str, all_encoders: Sequence[str]) -> dict[str, Any]:
+    """An encoder's colour and marker, by its place in the study."""
+    if encoder == NO_ENCODER:
+        return {"color": INK, "marker": "o"}
+    place = all_encoders.index(encoder)
+    return {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)]}
+
+
+def key(label: str, **style: Any) -> Line2D:
+    defaults: dict[str, Any] = {"linestyle": "none", "color": INK}
+    return Line2D([], [], label=label, **defaults | style)
+
+
+def encoder_keys(shown: Sequence[str], all_encoders: Sequence[str]) -> list[Line2D]:
+    return [key(encoder, **look(encoder, all_encoders)) for encoder in shown]
+
+
+def add_legend(figure: Figure, keys: Sequence[Line2D], most_columns: int = 6) -> None:
+    if keys:
+        columns = min(len(keys), most_columns)
+        figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False)
+
+
+def dodge(count: int, spread: float = 0.6) -> np.ndarray:
+    """Offsets that set `count` marks side by side around a tick."""
+    return (np.arange(count) - (count - 1) / 2) * spread / max(count, 1)
