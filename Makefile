@@ -1,11 +1,15 @@
-PYTHON ?= python3.11
+PYTHON ?= $(if $(shell command -v python3.11),python3.11,python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint envs/constraints.txt --editable
 
-.PHONY: study test lint benchmark
+.PHONY: study figures test lint benchmark
 
 study: $(VENV)/.installed
+	$(BIN)/snakemake --cores all
+
+figures: $(VENV)/.installed
+	$(BIN)/dvc pull
 	$(BIN)/snakemake --cores all
 
 test: $(VENV)/.installed-dev

@@ -1,0 +1,102 @@
+"""The `earthadapt` command."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from earthadapt.cli import jobs, launcher
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
+from earthadapt.storage import pruning, published, tracking
+from earthadapt.storage.lock import folder_claimed
+from earthadapt.study.loading import load_grid
+from earthadapt.study.plan import Plan
+
+app = typer.Typer(
+    help="Measure and narrow the geographic generalisation gap of Earth-observation models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Config = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="As for `run`, such as study=mine.yaml. Repeatable."),
+]
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run() -> None:
+    """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH."""
+    # Not the parsed arguments, from which `--` has been dropped.
+    launcher.launch(sys.argv[sys.argv.index("run", 1) + 1 :])
+
+
+@app.command()
+def snapshot() -> None:
+    """Track new files of data/ in data.dvc. Every run ends with this."""
+    with folder_claimed():
+        typer.echo(tracking.snapshot())
+
+
+@app.command()
+def prune(
+    config: Config = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
+) -> None:
+    """List a study's superseded artifacts, then delete them."""
+    plan = _plan(config)
+    with folder_claimed():
+        files = pruning.superseded(plan)
+        for file in files:
+            typer.echo(file)
+        megabytes = sum(file.stat().st_size for file in files) / 1e6
+        summary = f"{len(files)} superseded files ({megabytes:,.1f} MB)"
+        if files and not yes and not _confirmed(f"Delete {summary}?"):
+            typer.echo("Nothing was deleted. Pass --yes to delete without being asked.")
+            return
+        pruning.prune(plan, files)
+        typer.echo(f"Deleted {summary}." if files else "Nothing is superseded.")
+
+
+@app.command()
+def publish(
+    config: Config = None,
+    check: Annotated[bool, typer.Option("--check", help="Verify it, and write nothing.")] = False,
+) -> None:
+    """Replace the record in published/, and data.dvc, with a finished study's."""
+    plan = _plan(config)
+    if check:
+        for warning in published.check(plan):
+            typer.echo(f"warning: {warning}", err=True)
+        typer.echo(f"{published.REMOTE}/ holds exactly what {tracking.POINTER} lists.")
+        return
+    with folder_claimed():
+        typer.echo(published.publish(plan))
+
+
+@app.command(hidden=True)
+def job(config_json: str, output: Path) -> None:
+    """Make one artifact. The workflow's rules call this."""
+    jobs.make(Plan(load_grid(json.loads(config_json))).find(output))
+
+
+def _plan(config: list[str] | None) -> Plan:
+    return Plan(load_grid(launcher.parse_config(config or [])))
+
+
+def _confirmed(question: str) -> bool:
+    try:
+        return typer.confirm(question)
+    except typer.Abort:
+        return False
+
+
+def main() -> None:
+    try:
+        app(prog_name="earthadapt")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_STATUS)

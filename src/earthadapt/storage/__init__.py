@@ -1,0 +1,1 @@
+"""Looking after data/: DVC tracking, pruning and the published record."""

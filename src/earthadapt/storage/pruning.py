@@ -1,0 +1,35 @@
+"""Removing artifacts that a newer recipe has replaced."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
+from earthadapt.storage.tracking import untrack
+from earthadapt.study.plan import Plan
+
+
+def superseded(plan: Plan) -> list[Path]:
+    """Files that this study once asked for, now has another key for, and no other study claims.
+
+    Runs outside the plan, such as a seed that was tried once, have no successor and are kept.
+    """
+    return sorted(
+        path
+        for path in _replaced_claims(plan) - claims_of_others(plan.grid.study.name)
+        if path.is_file()
+    )
+
+
+def prune(plan: Plan, files: Sequence[Path]) -> None:
+    for file in files:
+        file.unlink()
+    study = plan.grid.study.name
+    if replaced := _replaced_claims(plan):
+        untrack(sorted(replaced - claims_of_others(study)))
+        set_claims(study, claims_of(study) - replaced)
+
+
+def _replaced_claims(plan: Plan) -> set[Path]:
+    current = plan.data_files
+    folders = {path.parent for path in current}
+    return {path for path in claims_of(plan.grid.study.name) - current if path.parent in folders}

@@ -1,0 +1,32 @@
+RUN_FOLDER = "{task}/{encoder}/{method}/budget{budget}-seed{seed}"
+
+DOWNLOAD = "downloads/{origin}/{key}.{extension}"
+LAYER = "data/layers/{layer}/{key}.tif"
+TILES = "data/tiles/{task}/{key}.nc"
+SPLITS = "data/splits/{task}/{key}.npz"
+CHECKPOINT = "data/checkpoints/" + RUN_FOLDER + "/{key}.safetensors"
+RECORD = "data/records/" + RUN_FOLDER + "/{key}.npz"
+EXAMPLES = "data/examples/" + RUN_FOLDER + "/{key}.npz"
+
+# Every rule runs this. The path names the artifact, and the plan knows how it is made.
+MAKE = "{RUN.command} {output[0]:q} 2>&1 | tee {log:q} >&2"
+MAKE_WITH_TORCH = MAKE.replace("RUN.command", "RUN.preloaded_command")
+
+
+wildcard_constraints:
+    key="[0-9a-f]{12}",
+    budget=r"\d+",
+    seed=r"\d+",
+    task="[^/]+",
+    encoder="[^/]+",
+    method="[^/]+",
+
+
+def inputs_of(pattern):
+    """Keys decide what is out of date, so timestamps, which git and DVC reset, must not."""
+    return ancient(RUN.inputs(pattern))
+
+
+def outputs_of(artifact):
+    """A stamp, then the files with stable names. `update` keeps those if the job fails."""
+    return [str(artifact.path), *(update(str(path)) for path in artifact.exports)]
