@@ -1,0 +1,1 @@
+"""Speed measurements, each a ratio of two timings from one run."""
