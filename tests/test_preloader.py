@@ -1,0 +1,60 @@
+"""Jobs forked from the preloader behave as any other process would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from earthadapt.cli import preloader
+from earthadapt.models.checkpoint import Checkpoint
+from tests.tiny import build, checkpoint_of, plan_of, splits_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there is no preloader elsewhere")
+
+
+def job(path, **changes):
+    config = json.dumps({"study": "tiny.yaml", **changes})
+    return [sys.executable, "-m", preloader.__name__, "job", config, str(path)]
+
+
+@pytest.fixture
+def server(tiny, monkeypatch):
+    build(splits_of(plan_of()))
+    monkeypatch.setenv(preloader.ADDRESS_VARIABLE, "restored afterwards")
+    process = preloader.start()
+    yield process
+    process.communicate()
+    assert not Path(os.environ[preloader.ADDRESS_VARIABLE]).parent.exists()
+
+
+def test_a_forked_job_equals_one_that_starts_without_a_preloader(server):
+    path, digests, imported_torch = checkpoint_of(plan_of(), "jt").path, [], []
+    for address in (os.environ[preloader.ADDRESS_VARIABLE], "gone"):
+        variables = {preloader.ADDRESS_VARIABLE: address, "PYTHONPROFILEIMPORTTIME": "1"}
+        result = subprocess.run(
+            job(path), env=os.environ | variables, capture_output=True, text=True
+        )
+        assert result.returncode == 0 and "epoch 3/3" in result.stderr
+        imported_torch.append("torch.nn" in result.stderr)
+        digests.append(Checkpoint.read(path).digest)
+        path.unlink()
+    assert imported_torch == [False, True] and digests[0] == digests[1]
+    refused = subprocess.run(job("data/unknown"), capture_output=True, text=True)
+    assert refused.returncode == 2 and "does not make this file" in refused.stderr
+
+
+def test_a_forked_job_dies_with_its_caller(server):
+    changes = {"training": {"epochs": 100_000}}
+    caller = subprocess.Popen(job(checkpoint_of(plan_of(**changes), "ft").path, **changes))
+    while not (states := list(Path("scratch/jobs").glob("*/last_epoch.pt"))):
+        assert caller.poll() is None
+        time.sleep(0.02)
+    caller.kill()
+    caller.wait()
+    with FileLock(states[0].parent.with_suffix(".lock"), timeout=30) as lock:
+        assert lock.is_locked

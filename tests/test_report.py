@@ -1,0 +1,90 @@
+"""Figures, tables and the page, for grids of several shapes."""
+
+import re
+from pathlib import Path
+
+import pytest
+from matplotlib.colors import to_hex
+
+from earthadapt.report import latex, tables
+from earthadapt.report.content import Content
+from earthadapt.report.figures import budgets, gains, random_vs_geographic, ranks
+from tests.tiny import OTHER_TASKS, build, plan_of
+
+TWO_ENCODERS = {"second": {"kind": "cnn", "input": "image", "widths": [8], "strides": [2]}}
+
+
+def content_of(plan):
+    build(plan.report)
+    return Content.read(plan.report.settings["settings"], plan.report.input_paths)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"encoders": []},
+        {"budgets": [5, 50]},
+        {"methods": ["ttt"], "tasks": OTHER_TASKS},
+        {"comparisons": {"trees": {"methods": ["ft", "mean"], "baseline": "trees"}}},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
+    plan = plan_of(**changes)
+    settings = content_of(plan).settings
+    assert all(path.stat().st_size > 300 for path in plan.report.exports)
+    page = Path("results/tiny/report.html").read_text()
+    assert page.count("<figcaption>") == len(settings.figures) + len(settings.tables)
+    assert {link[:15] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png;"}
+    for table in Path("paper/tiny/tables").iterdir():
+        cells = {cell.strip() for cell in re.split(r"&|\n|\\\\", table.read_text())}
+        assert {"mean", "trees"} <= cells, table
+
+
+def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
+    changes = {"seeds": [1, 2, 3], "encoders": TWO_ENCODERS, "training": {"epochs": 1}}
+    content = content_of(plan_of(**changes))
+    values = content.scores.query("method == 'ft' and encoder == 'cnn' and split == 'random_test'")[
+        "value"
+    ]
+    (row,) = (row for row in tables.scores(content).rows if row[:2] == ["ft", "cnn"])
+    assert (
+        row[2].replace("\N{MINUS SIGN}", "-")
+        == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
+    )
+
+    field = content.ranks.query("encoder == 'second' and split == 'random_test' and seed == 2")
+    scores = content.scores.query("encoder != 'cnn' and split == 'random_test' and seed == 2")
+    assert (
+        list(field.sort_values("value")["method"])
+        == list(scores.sort_values("value")["method"])[::-1]
+    )
+
+    def colours(shown):
+        legends = [
+            module.draw(shown).figure.legends[0]
+            for module in (budgets, gains, random_vs_geographic, ranks)
+        ]
+        keys = [key for legend in legends for key in legend.legend_handles]
+        return [to_hex(key.get_color()) for key in keys if key.get_label() == "second"]
+
+    (tiny / "wider.yaml").write_text(f"extends: tiny.yaml\nencoders: {TWO_ENCODERS}")
+    alone = content_of(plan_of(**changes | {"study": "wider.yaml", "encoders": ["second"]}))
+    assert colours(content) == colours(alone) == ["#d55e00"] * 4
+
+
+def test_too_few_pairs_are_called_out_and_users_text_stays_text(tiny):
+    text = r"<script>50% & $\undefined$ {{ 7 * 7 }}"
+    content_of(
+        plan_of(
+            description=text, tasks={"height": {"description": text, "label": {"credit": text}}}
+        )
+    )
+    page = Path("results/tiny/report.html").read_text()
+    assert "<script>" not in page and page.count(r"&lt;script&gt;50% &amp; $\undefined$ {{ 7") == 3
+    assert "n = 1 is too small to reach 0.05" in page
+    assert "n = 1 is too small to reach 0.05" in Path("paper/tiny/tables/tests.tex").read_text()
+
+
+def test_latex_special_characters_are_escaped():
+    assert latex.escape(r"a_b 5% \x{$}&#") == r"a\_b 5\% \textbackslash{}x\{\$\}\&\#"

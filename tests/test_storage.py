@@ -1,0 +1,95 @@
+"""DVC tracking, pruning and the published record."""
+
+import shutil
+
+import pytest
+
+pytestmark = pytest.mark.xdist_group("project")
+
+MORE_TREES = "methods={trees: {iterations: 7}}"
+
+
+@pytest.fixture
+def published(project):
+    project.earthadapt("publish")
+    project.commit()
+    return project
+
+
+def test_a_clone_draws_every_figure_from_the_published_record(published, tmp_path):
+    clone = published.clone(tmp_path / "clone")
+    clone.tool("dvc", "pull")
+    assert {file.split("/")[1] for file in clone.files()} == {"records", "splits", "examples"}
+    assert "warning" not in clone.earthadapt("publish", "--check")
+    shutil.rmtree(clone.root / "paper")
+    assert clone.pending() == {"score": 1, "report": 1}
+    clone.run()
+    assert clone.call("git", "status", "--porcelain") == ""
+    # Remaking tiles that were not pulled must not drag their finished dependants along.
+    assert clone.pending(MORE_TREES) == {"harmonise": 1, "evaluate": 1, "score": 1, "report": 1}
+
+
+@pytest.mark.parametrize("with_git", [True, False], ids=["clone", "source archive"])
+def test_a_run_keeps_the_entries_that_were_not_pulled(published, tmp_path, with_git):
+    clone, listed = published.clone(tmp_path / "clone"), published.tracked()
+    if not with_git:
+        (clone.root / ".git").rename(tmp_path / "git")
+    clone.run("methods=[mean]", "seeds=[1, 2]", options=["records"])
+    if not with_git:
+        (tmp_path / "git").rename(clone.root / ".git")
+    assert listed - clone.files() and clone.files() - listed
+    assert clone.tracked() == listed | clone.files()
+    assert clone.call("git", "status", "--porcelain", "published") == ""
+
+
+def test_publishing_replaces_the_record_and_the_check_tells_stale_from_broken(published):
+    first = published.files("published")
+    published.edit(
+        "tiny.yaml",
+        "methods: [ft, jt, ttt_geo]",
+        "methods: {ft: null, lp: null, ttt: {budgets: [5]}, trees: {iterations: 7}}",
+    )
+    assert "warning: the published record is stale" in published.earthadapt("publish", "--check")
+    assert "Run the study, then publish" in published.earthadapt("publish", status=2)
+    published.run()
+    assert published.files("published") == first
+    assert "which published/ lacks" in published.earthadapt("publish", "--check", status=2)
+    published.earthadapt("publish")
+    second = published.files("published")
+    assert first - second and len(second) == len(published.tracked()) + 1
+    (published.root / next(file for file in second if not file.endswith(".dir"))).unlink()
+    assert "which published/ lacks" in published.earthadapt("publish", "--check", status=2)
+
+
+def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project):
+    (original,) = (file for file in project.files() if "/trees/" in file)
+    (project.root / "data/notes.txt").write_text("the user's own")
+    (project.root / "other.yaml").write_text(
+        "extends: tiny.yaml\nmethods: {trees: {iterations: 8}}"
+    )
+
+    def run_and_find_new(*changes):
+        before = project.files()
+        project.run(*changes, options=["records"])
+        return project.files() - before
+
+    (superseded,) = run_and_find_new(MORE_TREES)
+    (shared,) = run_and_find_new("methods={trees: {iterations: 8}}")
+    extra_seed = run_and_find_new("methods=[mean]", "seeds=[2]")
+    project.run("study=other.yaml")
+    before = project.files()
+
+    listing = project.earthadapt("prune")
+    assert superseded in listing and "Nothing was deleted" in listing and project.files() == before
+    project.earthadapt("prune", "--yes")
+    assert project.files() == project.tracked() == before - {superseded}
+    assert {original, shared, "data/notes.txt", *extra_seed} <= project.files()
+    assert "Nothing is superseded" in project.earthadapt("prune")
+
+
+def test_a_failed_run_still_tracks_what_it_finished(project):
+    change = "methods={ft: {training: {peak_rate: 1e30, floor_rate: 1e30}}, trees: {iterations: 7}}"
+    before = project.files()
+    assert "training diverged" in project.run(change, options=["--keep-going"], status=1)
+    assert len(project.files() - before) == 1 and project.tracked() == project.files()
+    assert project.call("git", "status", "--porcelain", "paper", "results/tiny/scores.csv") == ""
