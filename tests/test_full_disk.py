@@ -16,6 +16,16 @@ from tests.tiny import build, checkpoint_of, plan_of, record_of, splits_of, tile
 MOUNT = "mount -t tmpfs -o size=8m tmpfs"
 
 
+@pytest.fixture
+def disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("disk")
+    if subprocess.run(
+        ["sh", "-c", f"unshare -rm {MOUNT} {folder}"], capture_output=True
+    ).returncode:
+        pytest.skip("this system does not let a user mount a small disk")
+    return folder
+
+
 def test_a_failed_write_keeps_the_earlier_file(tmp_path):
     path = tmp_path / "scores.csv"
     path.write_text("whole")
@@ -33,10 +43,7 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path):
         ("record", {}, 0),
     ],
 )
-def test_on_a_really_full_disk(tiny, tmp_path_factory, stage, changes, spare_kilobytes):
-    disk = tmp_path_factory.mktemp("disk")
-    if subprocess.run(["sh", "-c", f"unshare -rm {MOUNT} {disk}"], capture_output=True).returncode:
-        pytest.skip("this system does not let a user mount a small disk")
+def test_on_a_really_full_disk(tiny, disk, stage, changes, spare_kilobytes):
     build(splits_of(plan_of()))
     plan = plan_of(**changes)
     artifacts = {"tiles": tiles_of(plan), "checkpoint": checkpoint_of(plan, "ft")}
@@ -53,3 +60,17 @@ def test_on_a_really_full_disk(tiny, tmp_path_factory, stage, changes, spare_kil
     output = Project(tiny).call("unshare", "-rm", "sh", "-c", script)
     assert "error: the disk is full" in output and "Traceback" not in output
     assert "status 2\nintact\n" in output and output.endswith("recovered\n")
+
+
+def test_a_snapshot_that_fills_the_disk_leaves_data_dvc_as_it_was(tmp_path, disk):
+    tool = f"{shlex.quote(sys.executable)} -m"
+    script = f"""
+        {MOUNT} {disk} && cd {disk} && {tool} dvc init --quiet --no-scm && mkdir data || exit 9
+        echo first > data/a; {tool} earthadapt snapshot; cp data.dvc before
+        head -c 5m /dev/urandom > data/b; {tool} earthadapt snapshot; echo "status $?"
+        cmp data.dvc before && echo intact
+        echo smaller > data/b; {tool} earthadapt snapshot; {tool} dvc status
+    """
+    output = Project(tmp_path).call("unshare", "-rm", "sh", "-c", script)
+    assert "error: the disk is full" in output and "status 2\nintact\n" in output
+    assert output.endswith("(1 files new or changed).\nData and pipelines are up to date.\n")

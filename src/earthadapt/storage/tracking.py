@@ -1,14 +1,16 @@
 """Keeping data.dvc in step with data/."""
 
+import errno
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import naming_a_full_disk
-from earthadapt.study.locations import DATA
+from earthadapt.runtime.files import move_into_place, naming_a_full_disk, write_text
+from earthadapt.study.locations import DATA, SCRATCH
 
 POINTER = Path("data.dvc")
 
@@ -25,6 +27,7 @@ def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
     config = {} if in_git else {"core": {"no_scm": True}}
     try:
         with naming_a_full_disk(root), Repo(str(root), config=config) as repository:
+            repository.scm_context.quiet = True  # its advice to commit data.dvc is often wrong here
             yield repository
     except DvcException as error:
         raise UserError(
@@ -48,13 +51,13 @@ def snapshot() -> str:
         return f"{DATA}/ holds nothing to track."
     with dvc_repository() as repository:
         if POINTER.exists():
-            changes = repository.data_status(granular=True)["uncommitted"]
-            listed = {Path(name) for kind in changes.values() for name in kind}
-            targets = present = sorted(listed.intersection(present))
+            status = repository.data_status(granular=True)
+            kinds = [*status["uncommitted"].values(), status["not_in_cache"]]
+            changed = {Path(name) for kind in kinds for name in kind}
+            targets = present = sorted(changed.intersection(present))
         else:
             targets = [DATA]
-        if targets:
-            repository.add([str(path) for path in targets], relink=False)
+        _add(repository, targets)
     return f"{POINTER} tracks {DATA}/ ({len(present)} files new or changed)."
 
 
@@ -64,9 +67,40 @@ def untrack(deleted: Sequence[Path]) -> None:
         return
     with dvc_repository() as repository:
         tracked = tracked_files(repository)
-        if targets := [str(path) for path in deleted if path in tracked]:
-            DATA.mkdir(exist_ok=True)
-            repository.add(targets, relink=False)
+        DATA.mkdir(exist_ok=True)
+        _add(repository, [path for path in deleted if path in tracked])
+
+
+def _add(repository: Any, targets: Sequence[Path]) -> None:
+    """DVC rewrites data.dvc in place, and also when it failed to store what the file lists."""
+    if not targets:
+        return
+    earlier = SCRATCH / "earlier_pointer.yaml"
+    earlier.unlink(missing_ok=True)
+    if POINTER.exists():
+        write_text(earlier, POINTER.read_text("utf-8"))
+    try:
+        repository.add([str(path) for path in targets], relink=False)
+        _require_stored(repository, set(targets))
+    except BaseException:
+        if earlier.exists():
+            move_into_place(earlier, POINTER)
+        else:
+            POINTER.unlink(missing_ok=True)
+        raise
+
+
+def _require_stored(repository: Any, targets: set[Path]) -> None:
+    """DVC only logs a failed copy into its cache."""
+    cache = repository.cache.local
+    for path, digest in tracked_files(repository).items():
+        if targets & {path, DATA} and not cache.exists(digest):
+            if shutil.disk_usage(cache.path).free < path.stat().st_size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise UserError(
+                f"{path}: DVC could not copy it to {cache.path}. Check that folder's permissions "
+                "and quota, then run `earthadapt snapshot`."
+            )
 
 
 def tracked_files(repository: Any) -> dict[Path, str]:
