@@ -15,7 +15,11 @@ encoders:
     input: rgb
     full_scale: 255
 
-methods: [mean, trees, lp, ft, jt, ttt, ttt_geo]
+# Every built-in method runs: mean, trees, lp, ft, jt, ttt and ttt_geo.
+methods:
+  lp:
+    training: {peak_rate: 3.0e-2}  # where the mean validation score levels off
+
 budgets: [5, 50, 100]
 seeds: [41]
 
