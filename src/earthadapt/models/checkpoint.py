@@ -64,7 +64,10 @@ class Checkpoint:
             "spec": json.dumps(self.spec.to_json()),
             "notes": json.dumps(self.notes),
         }
+        path.touch()
+        mode = path.stat().st_mode
         save_file({name: t.contiguous() for name, t in self.tensors.items()}, path, metadata)
+        path.chmod(mode)  # safetensors makes its files private, whatever the umask
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -75,6 +75,7 @@ class TrainingRun:
         with warnings.catch_warnings():
             # Its advice on loader workers, and its own use of deprecated torch calls.
             warnings.filterwarnings("ignore", module="lightning")
+            warnings.filterwarnings("ignore", "No positive samples")  # such a class scores 0
             Trainer(
                 accelerator=self.device.type,
                 devices=1,

@@ -1,0 +1,83 @@
+"""Files of each released format, made once from the tiny study, open in every later release."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.records import Record, tile_columns
+from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.store import TileStore
+
+FIRST = Path(__file__).parent / "formats" / "1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("pixel", 0.32270975), ("tile", 0.74766306), ("multilabel", 0.63307952)]
+)
+def test_records_give_their_scores(kind, expected):
+    record = Record.read(FIRST / f"{kind}_record.npz")
+    metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+    assert score(metric, record.splits["geographic_test"]) == pytest.approx(expected)
+
+
+def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
+    store, splits = TileStore(FIRST / "tiles.nc"), Splits.read(FIRST / "splits.npz")
+    checkpoint, record = (
+        Checkpoint.read(FIRST / "jt.safetensors"),
+        Record.read(FIRST / "pixel_record.npz"),
+    )
+    examples, model = ExampleTiles.read(FIRST / "examples.npz"), checkpoint.model(None)
+    assert checkpoint.digest == record.provenance["checkpoint"]["digest"]
+    assert checkpoint.spec.modalities == store.modalities
+    np.testing.assert_array_equal(
+        splits.statistics(100)["image"].std, checkpoint.spec.statistics["image"].std
+    )
+
+    def features(rows):
+        return model.encoder({"image": torch.from_numpy(store.read("image", rows))})
+
+    rows = splits.rows["geographic_test"]
+    predictions = model.head.predict(features(rows)).detach().numpy()
+    for name, values in tile_columns(store.read_labels(rows), predictions).items():
+        np.testing.assert_allclose(values, record.splits["geographic_test"][name], rtol=1e-4)
+    logits = Reconstruction.restored(checkpoint, model).decoder(features(examples.rows))["cover"]
+    np.testing.assert_array_equal(logits.argmax(dim=1), examples.reconstructed["cover"])
+
+
+def test_newer_formats_are_refused_by_name(tmp_path):
+    np.savez(
+        tmp_path / "r.npz", header=np.bytes_(json.dumps({"format": "record", "format_version": 2}))
+    )
+    save_file({}, tmp_path / "c.safetensors", {"format_version": "2"})
+    for reader, file in ((Record, "r.npz"), (Checkpoint, "c.safetensors")):
+        with pytest.raises(UserError, match=f"{file}: .*format_version 2"):
+            reader.read(tmp_path / file)
+
+
+@pytest.mark.parametrize(
+    ("read", "file"),
+    [
+        (Record.read, "pixel_record.npz"),
+        (Checkpoint.read, "jt.safetensors"),
+        (TileStore, "tiles.nc"),
+    ],
+)
+def test_a_truncated_file_is_named(tmp_path, read, file):
+    (tmp_path / file).write_bytes((FIRST / file).read_bytes()[:2000])
+    with pytest.raises(UserError, match=f"{file}: not a readable"):
+        read(tmp_path / file)
+
+
+def test_a_pickled_array_is_never_loaded(tmp_path):
+    np.savez(tmp_path / "r.npz", header=np.array([{"any": "object"}]))
+    with pytest.raises(UserError, match="not a readable record"):
+        Record.read(tmp_path / "r.npz")
