@@ -30,3 +30,8 @@ def inputs_of(pattern):
 def outputs_of(artifact):
     """A stamp, then the files with stable names. `update` keeps those if the job fails."""
     return [str(artifact.path), *(update(str(path)) for path in artifact.exports)]
+
+
+def longest_first(wildcards):
+    """Short runs then fill the end, and no core waits for a long one."""
+    return int(wildcards.budget)

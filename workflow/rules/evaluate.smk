@@ -6,6 +6,7 @@ rule evaluate:
         RECORD,
     log:
         "logs/records/" + RUN_FOLDER + "/{key}.log",
+    priority: longest_first
     shell:
         MAKE_WITH_TORCH
 

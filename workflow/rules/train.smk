@@ -6,5 +6,6 @@ rule train:
         CHECKPOINT,
     log:
         "logs/checkpoints/" + RUN_FOLDER + "/{key}.log",
+    priority: longest_first
     shell:
         MAKE_WITH_TORCH
