@@ -157,6 +157,48 @@ def test_adapts_when_the_caller_has_turned_gradients_off(mode):
         assert torch.equal(flat(encoder), found)
 
 
+def test_adapts_and_restores_under_autocast():
+    encoder, decoder, inputs, targets = setting(dtype=torch.float32)
+    encoder = nn.Conv2d(2, WIDTH, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        before = encoder(inputs)
+        with adapted(encoder, decoder, inputs, targets, step_size=0.1):
+            assert (encoder(inputs) - before).abs().max() > 0.05
+        assert torch.equal(encoder(inputs), before)
+
+
+def test_half_precision_does_not_overflow_into_a_missing_modality():
+    decoder = ModalityDecoder(WIDTH, [Modality("bands", 12, per_pixel=True)], 128).half()
+    features, target = torch.randn(2, WIDTH, 4, 4).half(), torch.randn(2, 12, 128, 128).half()
+    assert decoder.losses(features, {"bands": target})["bands"].isfinite().all()
+
+
+def test_caches_and_unusual_buffers_are_restored():
+    class Unusual(nn.Conv2d):
+        def __init__(self):
+            super().__init__(2, WIDTH, 1)
+            self.register_buffer("wide", torch.ones(1).expand(4))
+            self.register_buffer("calls", torch.zeros(()))
+            self.table = None
+
+        def train(self, mode=True):  # as timm's TinyViT and LeViT do
+            self.table = None if mode else self.table
+            return super().train(mode)
+
+        def forward(self, inputs):
+            self.calls = self.calls + 1
+            self.table = 2 * self.bias if self.table is None else self.table
+            return super().forward(inputs) * self.table[:, None, None] * self.wide
+
+    _, decoder, inputs, targets = setting(dtype=torch.float32)
+    encoder = Unusual().eval()
+    before = encoder(inputs)
+    with adapted(encoder, decoder, inputs, targets), torch.no_grad():
+        assert not torch.equal(encoder(inputs), before)
+        assert torch.equal(encoder.table, 2 * encoder.bias)
+    assert encoder.calls == 1 and torch.equal(encoder(inputs), before)
+
+
 def test_an_encoder_may_take_a_dictionary_and_leave_parameters_unused():
     class Wrapper(nn.Module):
         def __init__(self, inner):

@@ -57,6 +57,7 @@ def take_step(encoder: nn.Module, losses: Mapping[str, Tensor], step_size: float
     with torch.no_grad():
         for parameter, total in zip(parameters, direction, strict=True):
             parameter.sub_(total, alpha=step_size / len(present))
+    _drop_cached_weights(encoder, training=False)
 
 
 @contextmanager
@@ -64,23 +65,37 @@ def restored_afterwards(encoder: nn.Module, decoder: nn.Module) -> Iterator[None
     """Put both modules in eval mode and unfreeze the encoder; then undo everything."""
     modes = [(module, module.training) for module in (*encoder.modules(), *decoder.modules())]
     parameters = [(p, p.requires_grad, p.grad) for p in encoder.parameters()]
+    buffers = [(m, *named) for m in encoder.modules() for named in m.named_buffers(recurse=False)]
     values = [(t, t.detach().clone()) for t in (*encoder.parameters(), *encoder.buffers())]
+    was_training = encoder.training
     try:
-        encoder.eval()
+        _drop_cached_weights(encoder, training=False)
         decoder.eval()
         for parameter, _, _ in parameters:
             parameter.requires_grad_(parameter.is_floating_point())
             parameter.grad = None
         yield
     finally:
+        _drop_cached_weights(encoder, was_training)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
         with torch.no_grad():
             for tensor, value in values:
-                tensor.copy_(value)
+                # An expanded buffer cannot be written to, and so cannot have changed.
+                if 0 not in tensor.stride() or not torch.equal(tensor, value):
+                    tensor.copy_(value)
         for parameter, requires_grad, gradient in parameters:
             parameter.requires_grad_(requires_grad)
             parameter.grad = gradient
         for module, training in modes:
             module.training = training
+
+
+def _drop_cached_weights(encoder: nn.Module, training: bool) -> None:
+    """Autocast keeps its casts of the weights, and some layers keep tables until `train()`."""
+    torch.clear_autocast_cache()
+    encoder.train()
+    encoder.train(training)
 
 
 def _fit_for_autograd(value: Any) -> Any:

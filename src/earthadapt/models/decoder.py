@@ -66,6 +66,8 @@ class ModalityDecoder(nn.Module):
         results = {}
         for modality in self.modalities:
             output, target = outputs[modality.name], targets.get(modality.name)
+            # A tile's sum overflows half precision, and the NaN would pass for a missing modality.
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
             if target is None:
                 count = total = output.new_zeros(len(output))
             else:
