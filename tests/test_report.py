@@ -43,10 +43,11 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
 
 def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     changes = {"seeds": [1, 2, 3], "encoders": TWO_ENCODERS, "training": {"epochs": 1}}
+    changes |= {"budgets": [50, 100]}
     content = content_of(plan_of(**changes))
-    values = content.scores.query("method == 'ft' and encoder == 'cnn' and split == 'random_test'")[
-        "value"
-    ]
+    values = content.at_top_budget.query(
+        "method == 'ft' and encoder == 'cnn' and split == 'random_test'"
+    )["value"]
     (row,) = (row for row in tables.scores(content).rows if row[:2] == ["ft", "cnn"])
     assert (
         row[2].replace("\N{MINUS SIGN}", "-")
@@ -54,7 +55,9 @@ def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     )
 
     field = content.ranks.query("encoder == 'second' and split == 'random_test' and seed == 2")
-    scores = content.scores.query("encoder != 'cnn' and split == 'random_test' and seed == 2")
+    scores = content.at_top_budget.query(
+        "encoder != 'cnn' and split == 'random_test' and seed == 2"
+    )
     assert (
         list(field.sort_values("value")["method"])
         == list(scores.sort_values("value")["method"])[::-1]

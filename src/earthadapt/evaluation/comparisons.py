@@ -59,7 +59,7 @@ def power_warnings(tests: pd.DataFrame) -> list[str]:
         if lowest > ALPHA:
             needed = int(np.ceil(np.log2(len(rows) / ALPHA)))
             sentences.append(
-                f"n = {pairs} is too small to reach {ALPHA} in the family '{family}': over its "
+                f"n = {pairs} is too small to reach {ALPHA} in the {family} family: over its "
                 f"{len(rows)} tests, Holm's p cannot fall below {lowest:.3g}. That takes at least "
                 f"{needed} pairs (encoders times seeds)."
             )

@@ -73,7 +73,11 @@ def _embedded(figure: Figure) -> str:
 def _remove_outdated(settings: ReportSettings) -> None:
     """Files that a wider grid left would pass for this one's. The user's own files stay."""
     study = settings.study
-    optional = [figure_file(study, n, e) for n in ("gains", "examples_*") for e in FIGURE_SUFFIXES]
+    optional = [
+        figure_file(study, n, e)
+        for n in ("budgets", "gains", "examples_*")
+        for e in FIGURE_SUFFIXES
+    ]
     optional += [table_file(study, name) for name in ("tests", "budgets_*")]
     for pattern in optional:
         for path in set(pattern.parent.glob(pattern.name)) - set(settings.files):

@@ -37,7 +37,7 @@ def render(table: Table, label: str) -> str:
         r"\begin{table*}",
         r"\centering\small",
         rf"\caption{{{escape(table.caption)}}}",
-        rf"\label{{tab:{label}}}",
+        rf"\label{{tab:{label}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",

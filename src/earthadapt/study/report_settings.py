@@ -55,7 +55,7 @@ class ReportSettings:
     def figures(self) -> list[str]:
         return [
             "split_map",
-            "budgets",
+            *(["budgets"] if len({run.budget for run in self.runs}) > 1 else []),
             "random_vs_geographic",
             *(["gains"] if self.has_tests else []),
             "ranks",

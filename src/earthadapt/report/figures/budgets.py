@@ -39,7 +39,11 @@ def draw(content: Content) -> Plate:
         for (method, encoder), line in here.groupby(["method", "encoder"], sort=False):
             style = look(str(encoder), content.settings.encoders) | styles[method]
             panel.errorbar(line["budget"], line["mean"], line["sem"].fillna(0), **style)
-        panel.set(xscale="log", ylabel=content.metric_title(task))
+        panel.set(
+            xscale="log",
+            xlim=(content.budgets[0] / 1.2, content.budgets[-1] * 1.2),
+            ylabel=content.metric_title(task),
+        )
         panel.set_xticks(content.budgets, map(str, content.budgets))
         panel.xaxis.set_minor_locator(NullLocator())
         if split == content.splits[-1]:
