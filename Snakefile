@@ -1,6 +1,6 @@
 from earthadapt.cli.workflow import WorkflowRun
 
-RUN = WorkflowRun(config, workflow.config_settings.configfiles)
+RUN = WorkflowRun(workflow)
 
 
 include: "workflow/rules/common.smk"
@@ -27,7 +27,7 @@ rule records:
 
 
 onstart:
-    RUN.start(jobs_run_here=workflow.local_exec)
+    RUN.start()
 
 
 onsuccess:

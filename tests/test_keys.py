@@ -78,13 +78,17 @@ def test_an_input_counts_by_its_content_and_not_by_its_place_or_time(tiny):
 
 
 def test_sidecars_and_the_members_of_a_virtual_raster_count(tiny):
+    Path("inner.vrt").write_text(
+        '<V><SourceDataset relativeToVRT="1">rasters/rain.tif</SourceDataset></V>'
+    )
+    listed = (f"<SourceFilename>{name}</SourceFilename>" for name in ("inner.vrt", "all.vrt"))
     virtual = Path("all.vrt")
-    virtual.write_text('<V><SourceFilename relativeToVRT="1">rasters/rain.tif</SourceFilename></V>')
+    virtual.write_text(f"<V>{''.join(listed)}</V>")
     seen = [checksums.input_checksums(virtual)]
-    for touched in ("rasters/rain.tif", "all.vrt.aux.xml"):
+    for touched in ("rasters/rain.tif", "rasters/rain.tfw", "all.vrt.aux.xml"):
         Path(touched).write_text("changed")
         seen.append(checksums.input_checksums(virtual))
-    assert len({tuple(each) for each in seen}) == 3
+    assert len({tuple(each) for each in seen}) == 4
 
 
 def test_a_remembered_checksum_lapses_when_the_file_changes(tiny, monkeypatch):

@@ -25,6 +25,9 @@ def test_a_clone_draws_every_figure_from_the_published_record(published, tmp_pat
     assert clone.pending() == {"score": 1, "report": 1}
     clone.run()
     assert clone.call("git", "status", "--porcelain") == ""
+    assert "harmonise" in clone.run(options=["--dry-run", "--forcerun", "evaluate"])
+    clone.earthadapt("prune", "--config=training={epochs: 9}")
+    assert clone.call("git", "status", "--porcelain") == ""
     # Remaking tiles that were not pulled must not drag their finished dependants along.
     assert clone.pending(MORE_TREES) == {"harmonise": 1, "evaluate": 1, "score": 1, "report": 1}
 
@@ -85,6 +88,15 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     assert project.files() == project.tracked() == before - {superseded}
     assert {original, shared, "data/notes.txt", *extra_seed} <= project.files()
     assert "Nothing is superseded" in project.earthadapt("prune")
+
+
+def test_another_study_file_cannot_take_the_name_and_prune_the_first(project):
+    (project.root / "trial").mkdir()
+    (project.root / "trial/tiny.yaml").write_text("extends: ../tiny.yaml\nsplits: {seed: 7}")
+    before, other = project.files(), "study=trial/tiny.yaml"
+    assert "belongs to the study tiny.yaml" in project.run(other, status=2)
+    assert "belongs to" in project.earthadapt("prune", "--config", other, "--yes", status=2)
+    assert project.files() == before
 
 
 def test_a_failed_run_still_tracks_what_it_finished(project):

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from earthadapt.cli.preflight import check_unfinished_runs
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.loading import load_grid
-from earthadapt.study.preflight import check_timm_encoders
 from tests.tiny import OTHER_TASKS, STUDY, plan_of
 
 
@@ -26,6 +26,13 @@ from tests.tiny import OTHER_TASKS, STUDY, plan_of
         ({"seeds": list(range(5000))}, "the limit is 20,000"),
         ({"encoders": ["cn"]}, "encoders: unknown encoder 'cn'. Did you mean 'cnn'?"),
         ({"methods": ["ttt-geo"]}, "Did you mean 'ttt_geo'?"),
+        ({"budgets": [5], "methods": ["ttt"]}, "the budgets [5] give no run of jt, ttt"),
+        ({"methods": {"trees": None}}, "methods.trees: baselines stand in every table"),
+        ({"comparisons": {"c": {"methods": ["jt"], "baseline": "jt"}}}, "and not the baseline"),
+        ({"sources": {"local": {"grid": {"bounds": [0, 0, 50, 156]}}}}, "latitudes end at 90"),
+        ({"sources": {"local": {"grid": {"centre_latitudes": [50, 20]}}}}, "southern one first"),
+        ({"splits": {"hold_out": "~nobody/a.gpkg"}}, "there is no file ~nobody/a.gpkg"),
+        ({"tasks": {"height": {"kind": "multilabel", "label": {"classes": {"1": "a"}}}}}, "two"),
         ({"tasks": []}, "tasks: the list is empty"),
         ({"encoders": {"new": {"kind": "tim"}}}, "encoders.new.kind: unknown encoder kind 'tim'"),
         ({"encoders": {"cnn": {"width": [1]}}}, "encoders.cnn.width: unknown key"),
@@ -133,13 +140,27 @@ def test_the_default_study():
     assert load_grid({"tasks": ["cci", "dense_vegetation"]}).tasks == ["dense_vegetation", "cci"]
 
 
+def test_removing_a_method_removes_it_from_the_papers_comparison(tiny):
+    assert plan_of(methods={"ttt": None}).grid.study.comparisons["adaptation"].methods == (
+        "ttt_geo",
+    )
+    assert plan_of(methods={"ttt": None, "ttt_geo": None}).grid.study.comparisons == {}
+
+
+def timm_encoder(**settings):
+    return {"encoders": {"t": {"kind": "timm", "input": "image", **settings}}}
+
+
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("changes", "message"),
     [
-        ({"model": "resnt18.a1_in1k"}, "encoders.t.model: .*Did you mean 'resnet18.a1_in1k'"),
-        ({"model": "resnet18", "pretrained": False, "stage": 9}, "encoders.t.stage: .*no stage 9"),
+        (timm_encoder(model="resnt18.a1_in1k"), "t.model: .*Did you mean 'resnet18.a1_in1k'"),
+        (timm_encoder(model="resnet18.a1_in1k", stage=9), "t.stage: .*no feature map at stage 9"),
+        (timm_encoder(model="convnextv2_atto", pretrained=False), "t.stage: .*for 8 px tiles"),
+        ({"sources": {"local": {"modalities": {"image": {"bands": ["a", "b"]}}}}}, "has 3 bands"),
+        ({"splits": {"hold_out": "tiny.yaml"}}, "not a readable vector file"),
     ],
 )
-def test_timm_settings_are_checked_before_any_job(tiny, settings, message):
+def test_models_and_files_are_checked_before_any_job(tiny, changes, message):
     with pytest.raises(UserError, match=message):
-        check_timm_encoders(plan_of(encoders={"t": {"kind": "timm", "input": "image", **settings}}))
+        check_unfinished_runs(plan_of(**changes))

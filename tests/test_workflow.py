@@ -24,7 +24,7 @@ def test_one_command_gives_scores_figures_and_tracked_artifacts(finished):
     tests = finished.read("results/tiny/tests.csv").decode().splitlines()
     assert tests[0] == "family,task,split,method,baseline,n,mean_gain,p,p_holm,ci_low,ci_high"
     assert tests[2].startswith("adaptation,height,geographic_test,ttt_geo,jt,1,")
-    assert len(finished.files("paper/tiny/figures")) == 12
+    assert len(finished.files("paper/tiny/figures")) == 10
     assert len(finished.files()) == 10 and finished.tracked() == finished.files()
 
 
@@ -46,6 +46,9 @@ def test_a_slice_reports_what_was_asked_and_going_back_restores_the_rest(project
     project.run("methods=[ft]")
     assert b",jt," not in project.read("results/tiny/scores.csv")
     assert "paper/tiny/figures/gains.pdf" not in project.files("paper")
+    project.call("git", "restore", "results", "paper")
+    assert project.pending("methods=[ft]") == REPORTING, "git has replaced its files"
+    project.run("methods=[ft]")
     assert project.pending() == REPORTING
     project.run()
     assert project.call("git", "status", "--porcelain") == "?? paper/tiny/figures/teaser.png\n"

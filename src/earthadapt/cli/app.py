@@ -10,6 +10,7 @@ import typer
 from earthadapt.cli import jobs, launcher
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.storage import pruning, published, tracking
+from earthadapt.storage.claims import require_own_name
 from earthadapt.storage.lock import folder_claimed
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
@@ -84,7 +85,9 @@ def job(config_json: str, output: Path) -> None:
 
 
 def _plan(config: list[str] | None) -> Plan:
-    return Plan(load_grid(launcher.parse_config(config or [])))
+    grid = load_grid(launcher.parse_config(config or []))
+    require_own_name(grid)
+    return Plan(grid)
 
 
 def _confirmed(question: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from earthadapt.cli import stamps
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import move_into_place, naming_a_full_disk
 from earthadapt.runtime.importing import load
@@ -30,7 +31,7 @@ def make(artifact: Artifact) -> None:
 def _attempt(artifact: Artifact, scratch: Path) -> None:
     for path in artifact.input_paths.values():
         if not path.exists():
-            raise UserError(f"{path} is missing. Delete {artifact.path} and run the study again.")
+            raise UserError(f"{path} has gone since the run began. Start the run again.")
     folder = artifact.folder
     label = folder.relative_to(DATA) if folder.is_relative_to(DATA) else Path(folder.name)
     staging = scratch / "output"
@@ -49,16 +50,7 @@ def _attempt(artifact: Artifact, scratch: Path) -> None:
         with naming_a_full_disk(scratch):
             load(artifact.function)(job, **artifact.settings)
             if artifact.exports:
-                _export(artifact, job)
+                stamps.export(artifact, job)
             move_into_place(job.output, artifact.path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def _export(artifact: Artifact, job: Job) -> None:
-    job.output.touch()
-    # Only one stamp can be true of files with stable names.
-    for stamp in artifact.folder.glob(f"*{artifact.suffix}"):
-        stamp.unlink()
-    for destination in artifact.exports:
-        move_into_place(job.staged(destination), destination)

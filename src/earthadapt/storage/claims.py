@@ -1,17 +1,20 @@
 """Which files under data/ each study has asked for. Pruning never touches another study's."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.study.locations import RESULTS
+from earthadapt.study.grid import Grid
+from earthadapt.study.locations import RESULTS, SHIPPED_STUDIES
 
 FILE_NAME = "artifacts.txt"
+OWNER = "# study: "  # the first line: a shipped study's name, or a file's path
 
 
 def claims_of(study: str) -> set[Path]:
-    file = RESULTS / study / FILE_NAME
-    return set(map(Path, file.read_text("utf-8").split())) if file.exists() else set()
+    return set(map(Path, _lines(study)[1:]))
 
 
 def claims_of_others(study: str) -> set[Path]:
@@ -19,6 +22,28 @@ def claims_of_others(study: str) -> set[Path]:
     return {path for other in others for path in claims_of(other)}
 
 
-def set_claims(study: str, paths: Iterable[Path]) -> None:
-    lines = sorted(f"{path.as_posix()}\n" for path in paths)
-    write_text(RESULTS / study / FILE_NAME, "".join(lines))
+def set_claims(grid: Grid, paths: Iterable[Path]) -> None:
+    shipped = grid.file.resolve().parent == SHIPPED_STUDIES
+    owner = grid.file.stem if shipped else Path(os.path.relpath(grid.file)).as_posix()
+    lines = [OWNER + owner, *sorted(path.as_posix() for path in paths)]
+    write_text(RESULTS / grid.study.name / FILE_NAME, "\n".join(lines) + "\n")
+
+
+def require_own_name(grid: Grid) -> None:
+    """Two study files under one name would overwrite each other's results, and prune each other."""
+    name = grid.study.name
+    for line in _lines(name)[:1]:
+        owner = line.removeprefix(OWNER)
+        file = next(
+            (f for f in (SHIPPED_STUDIES / f"{owner}.yaml", Path(owner)) if f.is_file()), None
+        )
+        if file and not file.samefile(grid.file):
+            raise UserError(
+                f"{grid.file}: name: {RESULTS / name} belongs to the study {owner}. Give this one "
+                "another `name`."
+            )
+
+
+def _lines(study: str) -> list[str]:
+    file = RESULTS / study / FILE_NAME
+    return file.read_text("utf-8").splitlines() if file.exists() else []

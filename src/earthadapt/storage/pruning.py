@@ -23,10 +23,11 @@ def superseded(plan: Plan) -> list[Path]:
 def prune(plan: Plan, files: Sequence[Path]) -> None:
     for file in files:
         file.unlink()
+    untrack(files)
     study = plan.grid.study.name
-    if replaced := _replaced_claims(plan):
-        untrack(sorted(replaced - claims_of_others(study)))
-        set_claims(study, claims_of(study) - replaced)
+    # Shared ones are let go too, or two studies would spare them for each other for ever.
+    if released := {*files, *_replaced_claims(plan) & claims_of_others(study)}:
+        set_claims(plan.grid, claims_of(study) - released)
 
 
 def _replaced_claims(plan: Plan) -> set[Path]:

@@ -41,7 +41,7 @@ def publish(plan: Plan) -> str:
             move_into_place(staging / path, path)
         for path in _files_in(REMOTE) - fresh:
             path.unlink()
-    set_claims(plan.grid.study.name, plan.data_files)
+    set_claims(plan.grid, plan.data_files)
     return f"{REMOTE}/ and {POINTER} now hold {len(files)} files ({size:,} bytes). Commit both."
 
 

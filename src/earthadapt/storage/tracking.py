@@ -63,11 +63,10 @@ def snapshot() -> str:
 
 def untrack(deleted: Sequence[Path]) -> None:
     """Drop deleted files from data.dvc, so that `dvc pull` does not bring them back."""
-    if not (uses_dvc() and POINTER.exists()):
+    if not (deleted and uses_dvc() and POINTER.exists()):
         return
     with dvc_repository() as repository:
         tracked = tracked_files(repository)
-        DATA.mkdir(exist_ok=True)
         _add(repository, [path for path in deleted if path in tracked])
 
 

@@ -16,23 +16,31 @@ SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
 
 
 def input_checksums(path: Path) -> list[str]:
-    """Of the file, its sidecars and, for a virtual raster, the files that it lists."""
-    sidecars = [path.with_suffix(suffix) for suffix in SIDECAR_SUFFIXES]
-    sidecars += [path.with_name(path.name + ending) for ending in SIDECAR_ENDINGS]
-    files = [path, *sidecars, *_listed_files(path)]
-    return [_checksum(file) for file in files if file.is_file()]
+    """Of the file, its sidecars and, for a virtual raster, all that it draws on."""
+    return [_checksum(file) for file in _files_read_with(path, listed_by=()) if file.is_file()]
+
+
+def _files_read_with(path: Path, listed_by: tuple[Path, ...]) -> list[Path]:
+    if path.resolve() in listed_by or not path.is_file():
+        return []
+    files = [path, *(path.with_suffix(suffix) for suffix in SIDECAR_SUFFIXES)]
+    files += [path.with_name(path.name + ending) for ending in SIDECAR_ENDINGS]
+    for member in dict.fromkeys(_listed_files(path)):
+        files += _files_read_with(member, (*listed_by, path.resolve()))
+    return files
 
 
 def _listed_files(path: Path) -> list[Path]:
     if path.suffix.lower() != ".vrt":
         return []
     try:
-        entries = ElementTree.parse(path).iter("SourceFilename")
+        entries = ElementTree.parse(path).iter()
     except ElementTree.ParseError as error:
         raise UserError(f"{path}: not a readable virtual raster ({error}).") from error
     return [
         (path.parent if entry.get("relativeToVRT") == "1" else Path()) / (entry.text or "")
         for entry in entries
+        if entry.tag in ("SourceFilename", "SourceDataset")
     ]
 
 

@@ -21,6 +21,7 @@ from earthadapt.study.base import (
 TaskKind = Literal["tile_regression", "pixel_regression", "multilabel"]
 ATLAS_PREFIX = "atlas:"
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
+WGS84 = "EPSG:4326"
 LOCATION = "location"
 RESERVED_NAMES = ("tile", "x", "y", "lon", "lat", "label", "crs", "transform", "affine", LOCATION)
 LARGEST_TILE = 1024
@@ -53,7 +54,7 @@ def _region(given: Any) -> str | Path:
 
 
 def _known_crs(text: str) -> str:
-    if text != "EPSG:4326":
+    if text != WGS84:
         import pyproj  # every job plans again, and most need no more than the default
 
         try:
@@ -103,6 +104,12 @@ class TileFilter(ClassSelection):
     at_least: Share = 0
     below: Annotated[float, Field(gt=0, le=1)] | None = None
 
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.below and self.below <= self.at_least:
+            raise FieldError("below", f"must be more than at_least ({self.at_least}).")
+        return self
+
 
 class Label(RasterLayer):
     within: ClassSelection | None = None
@@ -112,7 +119,7 @@ class Label(RasterLayer):
 
 
 class TileGrid(Settings):
-    crs: Annotated[str, AfterValidator(_known_crs)] = "EPSG:4326"
+    crs: Annotated[str, AfterValidator(_known_crs)] = WGS84
     bounds: Bounds
     resolution: PositiveFloat
     tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
@@ -121,6 +128,10 @@ class TileGrid(Settings):
     @model_validator(mode="after")
     def _holds_some_tiles(self) -> Self:
         west, south, east, north = self.bounds
+        if self.crs == WGS84 and (south < -90 or north > 90):
+            raise FieldError("bounds", "latitudes end at 90. Give west, south, east, north.")
+        if self.centre_latitudes[0] > self.centre_latitudes[1]:
+            raise FieldError("centre_latitudes", "give the southern one first.")
         side = self.resolution * self.tile_size * (1 - 1e-9)
         if min(east - west, north - south) < side:
             raise FieldError("bounds", "no whole tile fits. Give west, south, east, north.")
@@ -169,6 +180,8 @@ class Task(Settings):
     def _label_suits_the_kind(self) -> Self:
         if (self.kind == "multilabel") != bool(self.label.classes):
             raise FieldError("label.classes", "multilabel tasks need classes; no others take them.")
+        if len(self.label.classes) == 1:
+            raise FieldError("label.classes", "a multilabel task needs at least two classes.")
         if self.label.summary == "density" and self.kind != "tile_regression":
             raise FieldError("label.summary", "density needs a tile_regression task.")
         if self.label.summary == "density" and self.label.resampling:

@@ -36,7 +36,7 @@ def find_study(reference: str, folder: Path, named_in: str) -> Path:
     shipped = {path.stem: path for path in sorted(SHIPPED_STUDIES.glob("*.yaml"))}
     if reference in shipped:
         return shipped[reference]
-    path = folder / Path(reference).expanduser()
+    path = _anchored(reference, folder)
     if path.is_file():
         return path
     if _looks_like_a_path(reference):
@@ -72,10 +72,14 @@ def as_document(origin: str, content: Mapping[str, Any], folder: Path) -> Docume
         if isinstance(value, list | tuple):
             return [copy(None, item, depth + 1) for item in value]
         if isinstance(value, str) and _is_path_setting(key, value):
-            return folder / Path(value).expanduser()
+            return _anchored(value, folder)
         return value
 
     return Document(origin, copy(None, content, 0))
+
+
+def _anchored(path: str, folder: Path) -> Path:
+    return folder / (Path(path).expanduser() if path.startswith("~/") else path)
 
 
 def _is_path_setting(key: object, value: str) -> bool:

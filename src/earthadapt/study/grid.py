@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from earthadapt.runtime.errors import unknown_name
@@ -44,8 +45,8 @@ class Grid:
     The baselines always run, and so does any method that a selected one starts from.
     """
 
-    def __init__(self, study: Study, selected: Mapping[str, Sequence[str]]) -> None:
-        self.study = study
+    def __init__(self, study: Study, selected: Mapping[str, Sequence[str]], file: Path) -> None:
+        self.study, self.file = study, file
         self.tasks = _select("tasks", study.tasks, selected)
         self.encoders = _select("encoders", study.encoders, selected)
         chosen = _select("methods", study.methods, selected)
@@ -63,8 +64,17 @@ class Grid:
             for encoder in ([NO_ENCODER] if self.is_baseline(method) else self.encoders)
             for budget, seed in product(self.budgets_of(method), study.seeds)
         ]
-        if not self.runs:
-            raise FieldError("methods", "no method is left to run. Add one.")
+        self.idle_methods = [name for name in self.methods if not self.budgets_of(name)]
+        busy = {run.method for run in self.runs}
+        if self.idle_methods and all(map(self.is_baseline, busy)):
+            raise FieldError("budgets", self.idle_note() + " Add a budget.")
+
+    def idle_note(self) -> str:
+        return (
+            f"the budgets {list(self.study.budgets)} give no run of "
+            f"{', '.join(self.idle_methods)}. Joint training and adaptation take {FULL_BUDGET} "
+            "alone, unless their own `budgets` say otherwise."
+        )
 
     def is_baseline(self, method: str) -> bool:
         return METHOD_KINDS[self.study.methods[method].kind].baseline

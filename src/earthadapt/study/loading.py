@@ -16,6 +16,7 @@ from earthadapt.study.schema import Study, first_fault
 
 DEFAULT_STUDY = "atlas"
 COMMAND_LINE = "--config"
+PAPERS_COMPARISON = {"methods": ["ttt", "ttt_geo"], "baseline": "jt"}
 SELECTABLE = ("tasks", "encoders", "methods")
 
 
@@ -29,7 +30,7 @@ def load_grid(config: Mapping[str, Any]) -> Grid:
     documents = [*parents, own, as_document(COMMAND_LINE, changes, Path())]
     merged, selected = _merge(documents)
     try:
-        return Grid(Study.model_validate(merged), selected)
+        return Grid(Study.model_validate(merged), selected, path)
     except ValidationError as error:
         raise _blame(documents, *first_fault(error)) from error
     except FieldError as error:
@@ -47,7 +48,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
     """Later documents win. A list of tasks, encoders or methods selects among those defined."""
     merged: dict[str, Any] = {
         "methods": {name: {"kind": name} for name in METHOD_KINDS},
-        "comparisons": {"adaptation": {"methods": ["ttt", "ttt_geo"], "baseline": "jt"}},
+        "comparisons": {"adaptation": PAPERS_COMPARISON},
     }
     selected: dict[str, list[str]] = {}
     for document in documents:
@@ -68,7 +69,19 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
                 kept = [name for name in selected[section] if entries.get(name, {}) is not None]
                 selected[section] = kept + [n for n in entries if entries[n] is not None]
         merged = _overlay(merged, content)
-    return merged, selected
+    return _fit_the_papers_comparison(merged), selected
+
+
+def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
+    """The user never wrote it, so it must not stand in the way of removing a method."""
+    comparisons, methods = merged["comparisons"], merged["methods"]
+    if not (isinstance(comparisons, dict) and isinstance(methods, dict)):
+        return merged
+    if comparisons.get("adaptation") is not PAPERS_COMPARISON:
+        return merged
+    left = [name for name in PAPERS_COMPARISON["methods"] if name in methods]
+    fitted = {"methods": left} if left and PAPERS_COMPARISON["baseline"] in methods else None
+    return _overlay(merged, {"comparisons": {"adaptation": fitted}})
 
 
 def _overlay(base: Any, changes: Any) -> Any:

@@ -36,6 +36,12 @@ class Comparison(Settings):
     methods: Annotated[tuple[str, ...], Field(min_length=1)]
     baseline: str
 
+    @model_validator(mode="after")
+    def _methods_differ(self) -> Self:
+        if len({*self.methods, self.baseline}) <= len(self.methods):
+            raise FieldError("methods", "name each method once, and not the baseline.")
+        return self
+
 
 class Bootstrap(Settings):
     block_degrees: Annotated[float, Field(ge=1e-6, le=180)] = 10
@@ -103,6 +109,9 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _methods_name_known_methods(self) -> Self:
+        for name, kind in METHOD_KINDS.items():
+            if kind.baseline and name not in self.methods:
+                raise FieldError(f"methods.{name}", "baselines stand in every table. Keep it.")
         joint = [name for name, m in self.methods.items() if METHOD_KINDS[m.kind].trains_decoder]
         for name, method in self.methods.items():
             if isinstance(method, AdaptationSettings) and method.starts_from not in joint:

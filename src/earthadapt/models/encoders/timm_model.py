@@ -16,9 +16,10 @@ from earthadapt.tiles.statistics import Moments
 
 
 class FeatureMap(nn.Module):
-    def __init__(self, backbone: nn.Module) -> None:
+    def __init__(self, backbone: Any) -> None:
         super().__init__()
         self.backbone = backbone
+        self.width = backbone.feature_info.channels()[-1]
         self.channels_come_last = getattr(backbone, "output_fmt", "NCHW") == "NHWC"
 
     def forward(self, image: Tensor) -> Tensor:
@@ -30,28 +31,26 @@ def build(settings: TimmSettings, spec: ModelSpec, weights: Path | None) -> Enco
     """Without `weights` the network starts at random, or is about to be given a checkpoint."""
     defaults: Any = timm.get_pretrained_cfg(settings.model)
     bands = len(band_positions(spec))
-    options: dict[str, Any] = {"in_chans": bands}
-    if defaults.fixed_input_size:
-        options["img_size"] = spec.tile_size
+    options = {"in_chans": bands, **size_options(settings.model, spec.tile_size)}
     if weights:
         overlay = {"file": str(weights), "custom_load": False}
         options |= {"pretrained": True, "pretrained_cfg_overlay": overlay}
         _require_matching_weights(settings.model, weights, options)
-    try:
-        backbone: Any = timm.create_model(
-            settings.model, features_only=True, out_indices=(settings.stage,), **options
-        )
-        width = backbone.feature_info.channels()[-1]
-    except (RuntimeError, IndexError, AssertionError, TypeError) as error:
-        raise UserError(
-            f"encoders: timm's {settings.model} gives no feature map at stage {settings.stage} for "
-            f"{spec.tile_size} px tiles ({error}). Choose another `stage` or `model`."
-        ) from error
+    network = cut_off(settings.model, settings.stage, **options)
     moments = None
     if settings.full_scale:
         mean, std = (np.resize(x, bands) for x in (defaults.mean, defaults.std))
         moments = Moments(mean * settings.full_scale, std * settings.full_scale)
-    return ImageEncoder(spec, FeatureMap(backbone), width, moments)
+    return ImageEncoder(spec, network, network.width, moments)
+
+
+def cut_off(model: str, stage: int, **options: Any) -> FeatureMap:
+    return FeatureMap(timm.create_model(model, features_only=True, out_indices=(stage,), **options))
+
+
+def size_options(model: str, tile_size: int) -> dict[str, Any]:
+    defaults: Any = timm.get_pretrained_cfg(model)
+    return {"img_size": tile_size} if defaults.fixed_input_size else {}
 
 
 def _require_matching_weights(model: str, weights: Path, options: dict[str, Any]) -> None:
