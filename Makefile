@@ -1,9 +1,10 @@
 PYTHON ?= $(if $(shell command -v python3.11),python3.11,python3)
 VENV ?= .venv
+STUDY ?= atlas
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint envs/constraints.txt --editable
 
-.PHONY: study figures test lint benchmark
+.PHONY: study figures encoders manuscript test test-slurm lint benchmark
 
 study: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
@@ -12,8 +13,18 @@ figures: $(VENV)/.installed
 	$(BIN)/dvc pull
 	$(BIN)/snakemake --cores all
 
+encoders: $(VENV)/.installed-encoders
+
+# Twice, for the citations.
+manuscript:
+	cd paper && for pass in 1 2; do pdflatex -interaction=nonstopmode -halt-on-error \
+		-output-directory='$(STUDY)' '\def\study{$(STUDY)}\input{manuscript}' || exit; done
+
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-slurm: $(VENV)/.installed-dev
+	tests/slurm/with-cluster $(BIN)/pytest tests/slurm/on_cluster.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -22,8 +33,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile workflow
 
-benchmark: $(VENV)/.installed
+benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.decoder_speed
+	$(BIN)/python -m benchmarks.import_memory
+	$(BIN)/python -m benchmarks.store_reads
+	$(BIN)/python -m benchmarks.training_memory
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +46,10 @@ $(VENV)/.installed: pyproject.toml envs/constraints.txt | $(BIN)/python
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev]'
+$(VENV)/.installed-encoders: pyproject.toml envs/constraints.txt | $(BIN)/python
+	$(INSTALL) '.[encoders]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,encoders]'
+	touch $@ $(VENV)/.installed $(VENV)/.installed-encoders

@@ -26,6 +26,12 @@ rule records:
         RUN.records,
 
 
+rule prefetch:
+    """Download all that the study still needs, and nothing else."""
+    input:
+        RUN.downloads,
+
+
 onstart:
     RUN.start()
 

@@ -19,6 +19,9 @@ encoders:
 methods:
   lp:
     training: {peak_rate: 3.0e-2}  # where the mean validation score levels off
+  # As in the paper, at least one step is taken.
+  ttt: {min_steps: 1}
+  ttt_geo: {min_steps: 1}
 
 budgets: [5, 50, 100]
 seeds: [41]

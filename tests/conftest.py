@@ -4,7 +4,9 @@ import os
 os.environ.update(
     DVC_NO_ANALYTICS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
     AWS_EC2_METADATA_DISABLED="true",
+    NO_ALBUMENTATIONS_UPDATE="1",
     OMP_NUM_THREADS="1",
 )
 
@@ -16,6 +18,10 @@ from tests.tiny import write_tiny_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="test encoders at the paper's sizes")
 
 
 @pytest.fixture

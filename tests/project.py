@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.tiny import write_tiny_study
 
 REPOSITORY = Path(__file__).parents[1]
-COPIED = ("src", "workflow", "config", "profiles")
+COPIED = ("src", "workflow", "config", "profiles", "envs")
 COPIED_FILES = (
     "Snakefile",
     ".gitignore",

@@ -46,4 +46,6 @@ def test_links():
         assert target.exists(), (page, link)
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+            assert anchor in [
+                re.sub("[^\\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+            ], link

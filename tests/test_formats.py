@@ -35,7 +35,7 @@ def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
         Checkpoint.read(FIRST / "jt.safetensors"),
         Record.read(FIRST / "pixel_record.npz"),
     )
-    examples, model = ExampleTiles.read(FIRST / "examples.npz"), checkpoint.model(None)
+    examples, model = ExampleTiles.read(FIRST / "examples.npz"), checkpoint.model({})
     assert checkpoint.digest == record.provenance["checkpoint"]["digest"]
     assert checkpoint.spec.modalities == store.modalities
     np.testing.assert_array_equal(

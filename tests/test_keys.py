@@ -40,7 +40,7 @@ TRAINED = JOINT | {"checkpoints/ft", "records/ft"}
         ({"methods": {"jt": {"training": {"epochs": 4}}}}, JOINT),
         ({"training": {"peak_rate": 0.1}}, TRAINED),
         ({"encoders": {"cnn": {"widths": [8, 16]}}}, TRAINED),
-        ({"splits": {"hold_out": "Europe"}}, {"splits"} | BASELINES | TRAINED),
+        ({"splits": {"hold_out": "Europe"}}, {"splits", "summaries"} | BASELINES | TRAINED),
         ({"examples": {"tiles_per_split": 2}}, {"examples/jt"}),
         ({"bootstrap": {"seed": 5}}, set()),
         ({"tasks": {"height": {"description": "new", "label": {"credit": "new"}}}}, set()),

@@ -80,7 +80,7 @@ def test_the_workflows_predictions_equal_the_literal_method(tiny):
                 shape
             )
             targets[name] = torch.from_numpy(scaled).float()
-        model = checkpoint.model(None)
+        model = checkpoint.model({})
         decoder = Reconstruction.restored(checkpoint, model).decoder
         for _ in range(record.provenance["steps"]):
             literal_ttt_step(model.encoder, decoder, batch, targets, 0.1)

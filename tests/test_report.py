@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from matplotlib.colors import to_hex
 
-from earthadapt.report import latex, tables
+from earthadapt.report import latex
 from earthadapt.report.content import Content
 from earthadapt.report.figures import budgets, gains, random_vs_geographic, ranks
+from earthadapt.report.tables.scores import scores as scores_table
 from tests.tiny import OTHER_TASKS, build, plan_of
 
 TWO_ENCODERS = {"second": {"kind": "cnn", "input": "image", "widths": [8], "strides": [2]}}
@@ -37,18 +38,20 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
     assert page.count("<figcaption>") == len(settings.figures) + len(settings.tables)
     assert {link[:15] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png;"}
     for table in Path("paper/tiny/tables").iterdir():
+        if not table.name.startswith(("scores", "tests", "ranks", "budgets", "seeds")):
+            continue
         cells = {cell.strip() for cell in re.split(r"&|\n|\\\\", table.read_text())}
         assert {"mean", "trees"} <= cells, table
 
 
 def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     changes = {"seeds": [1, 2, 3], "encoders": TWO_ENCODERS, "training": {"epochs": 1}}
-    changes |= {"budgets": [50, 100]}
+    changes |= {"budgets": [50, 100], "methods": {"ttt_geo": {"min_steps": 1}}}
     content = content_of(plan_of(**changes))
     values = content.at_top_budget.query(
         "method == 'ft' and encoder == 'cnn' and split == 'random_test'"
     )["value"]
-    (row,) = (row for row in tables.scores(content).rows if row[:2] == ["ft", "cnn"])
+    (row,) = (row for row in scores_table(content).rows if row[:2] == ["ft", "cnn"])
     assert (
         row[2].replace("\N{MINUS SIGN}", "-")
         == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
@@ -64,10 +67,8 @@ def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     )
 
     def colours(shown):
-        legends = [
-            module.draw(shown).figure.legends[0]
-            for module in (budgets, gains, random_vs_geographic, ranks)
-        ]
+        plates = [module.draw(shown) for module in (gains, random_vs_geographic, ranks)]
+        legends = [plate.figure.legends[0] for plate in (*plates, budgets.draw(shown, "ft"))]
         keys = [key for legend in legends for key in legend.legend_handles]
         return [to_hex(key.get_color()) for key in keys if key.get_label() == "second"]
 

@@ -15,6 +15,7 @@ from earthadapt.evaluation.records import Record
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders.base import ImageEncoder
 from earthadapt.models.heads import MultilabelHead, PixelLayers, RegressionHead, TileLayers
+from earthadapt.models.model import TaskModel
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.study.run_settings import Training
@@ -69,7 +70,7 @@ def test_every_method_runs_on_every_kind_of_task_and_training_beats_the_mean(tin
     assert np.isfinite(list(scores.values())).all()
     assert min(scores[m] for m in ("trees", "ft", "jt", "ttt")) > scores["mean"] + 0.15, scores
     provenance = record.provenance
-    assert 1 <= provenance["steps"] <= 5 and provenance["recipe"]["settings"]["seed"] == 1
+    assert 0 <= provenance["steps"] <= 5 and provenance["recipe"]["settings"]["seed"] == 1
     assert (
         provenance["checkpoint"]["digest"]
         == Checkpoint.read(checkpoint_of(plan, "jt", task).path).digest
@@ -91,7 +92,7 @@ def test_the_best_epoch_is_kept_and_the_curve_is_logged(tiny):
     curve = [float(row["val_r2"]) for row in csv.DictReader(log.read_text().splitlines())]
     assert len(curve) == 12 and checkpoint.notes["best_epoch"] == np.argmax(curve) + 1 < 12
     store, splits = TileStore(tiles_of(plan_of()).path), Splits.read(splits_of(plan_of()).path)
-    model, rows = checkpoint.model(None), splits.rows["val"]
+    model, rows = checkpoint.model({}), splits.rows["val"]
     with torch.no_grad():
         features = model.encoder({"image": torch.from_numpy(store.read("image", rows))})
         errors = model.head.predict(features).numpy() - store.read_labels(rows)
@@ -102,7 +103,13 @@ def test_the_best_epoch_is_kept_and_the_curve_is_logged(tiny):
 
 @pytest.mark.parametrize(
     "change",
-    [{"standardise_labels": False}, {"weight_decay": 0.5}, {"batch_size": 8}, {"warmup_epochs": 0}],
+    [
+        {"precision": "bfloat16"},
+        {"standardise_labels": False},
+        {"weight_decay": 0.5},
+        {"batch_size": 8},
+        {"warmup_epochs": 0},
+    ],
     ids=str,
 )
 def test_each_training_setting_takes_effect(tiny, change):
@@ -113,7 +120,8 @@ def test_an_encoder_sees_its_bands_by_name_standardised_and_without_gaps(tiny):
     spec = trained(encoders={"cnn": {"bands": ["blue", "red"]}}).spec
     rows = Splits.read(splits_of(plan_of()).path).training_rows(100)
     store = TileStore(tiles_of(plan_of()).path)
-    passing_on = ImageEncoder(spec, torch.nn.Identity(), 2)
+    passing_on = TaskModel(spec, {}).encoder
+    passing_on.network = torch.nn.Identity()
     image = store.read("image", rows)
     seen = passing_on({"image": torch.from_numpy(image)}).numpy()
     np.testing.assert_allclose(
@@ -138,7 +146,7 @@ def test_a_probe_computes_features_once_and_stores_only_its_head(tiny, monkeypat
     assert {name.split(".")[0] for name in checkpoint.tensors} == {"head"}
     checkpoint.notes["frozen_encoder"] *= 1.001
     with pytest.raises(UserError, match="not the one that this linear probe was trained on"):
-        checkpoint.model(None)
+        checkpoint.model({})
 
 
 def timm_entry(**settings):
@@ -185,7 +193,7 @@ def test_local_timm_weights_are_loaded_strictly_and_are_part_of_the_key(tiny):
     weights = timm.create_model("resnet10t").state_dict()
     save_file(weights, "w.safetensors")
     encoders = timm_entry(model="resnet10t", weights="w.safetensors", stage=1, full_scale=3000)
-    encoder = trained("lp", encoders=encoders).model(Path("w.safetensors")).encoder
+    encoder = trained("lp", encoders=encoders).model({"weights": Path("w.safetensors")}).encoder
     assert torch.equal(
         encoder.network.backbone.layer1[0].conv1.weight, weights["layer1.0.conv1.weight"]
     )
@@ -213,4 +221,4 @@ def test_pretrained_weights_are_downloaded_by_their_own_job(tiny):
     encoders = timm_entry(model="timm/resnet18.a1_in1k", stage=1)
     checkpoint = trained("lp", encoders=encoders)
     (download,) = Path("downloads").rglob("*.safetensors")
-    assert checkpoint.model(download).encoder.width == 64
+    assert checkpoint.model({"weights": download}).encoder.width == 64

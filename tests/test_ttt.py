@@ -238,10 +238,10 @@ def test_decoder_weights_are_in_the_documented_layout():
 def test_validation_scores_each_step_after_its_update():
     encoder, decoder, inputs, targets = setting()
     losses = task_loss_by_step(encoder, decoder, inputs, targets, torch.mean, 3, 0.1)
-    for steps, loss in enumerate(losses, start=1):
+    for steps, loss in enumerate(losses):
         with adapted(encoder, decoder, inputs, targets, steps, 0.1):
             assert loss == pytest.approx(encoder(inputs).mean().item(), rel=1e-12)
-    assert len(losses) == 3
+    assert len(losses) == 4
 
 
 @pytest.mark.parametrize(
@@ -254,4 +254,6 @@ def test_validation_scores_each_step_after_its_update():
     ],
 )
 def test_step_count(losses, steps):
-    assert choose_step_count(losses) == steps
+    best_without_a_step = [[0, *batch] for batch in losses]
+    assert choose_step_count(best_without_a_step, min_steps=1) == steps
+    assert choose_step_count(best_without_a_step, min_steps=0) == 0

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("project")
 
 REPORTING = {"score": 1, "report": 1}
 TRAINING = {"train": 2, "evaluate": 3, "reconstruct": 1} | REPORTING
-EVERYTHING = TRAINING | {"harmonise": 1, "split": 1, "evaluate": 5}
+EVERYTHING = TRAINING | {"harmonise": 1, "split": 1, "summarise": 1, "baseline": 2}
 
 
 def test_one_command_gives_scores_figures_and_tracked_artifacts(finished):
@@ -24,8 +24,8 @@ def test_one_command_gives_scores_figures_and_tracked_artifacts(finished):
     tests = finished.read("results/tiny/tests.csv").decode().splitlines()
     assert tests[0] == "family,task,split,method,baseline,n,mean_gain,p,p_holm,ci_low,ci_high"
     assert tests[2].startswith("adaptation,height,geographic_test,ttt_geo,jt,1,")
-    assert len(finished.files("paper/tiny/figures")) == 10
-    assert len(finished.files()) == 10 and finished.tracked() == finished.files()
+    assert len(finished.files("paper/tiny/figures")) == 18
+    assert len(finished.files()) == 11 and finished.tracked() == finished.files()
 
 
 def test_a_second_run_does_nothing(finished):
@@ -57,7 +57,7 @@ def test_a_slice_reports_what_was_asked_and_going_back_restores_the_rest(project
 @pytest.mark.parametrize(
     ("change", "jobs"),
     [
-        ("seeds=[1, 2]", {"train": 2, "evaluate": 5} | REPORTING),
+        ("seeds=[1, 2]", {"train": 2, "evaluate": 3, "baseline": 2} | REPORTING),
         ("encoders={wide: {kind: cnn, input: image}}", TRAINING),
         ("methods={bold: {kind: ttt, step_size: 1e-1}}", {"evaluate": 1} | REPORTING),
         ("training={peak_rate: 3e-3}", TRAINING),
@@ -95,7 +95,7 @@ def test_code_edits_in_a_fresh_clone_rerun_their_own_stage_and_what_follows(pull
             "methods/trees.py",
             '"early_stopping": False',
             '"early_stopping": True',
-            {"evaluate": 1} | REPORTING,
+            {"baseline": 1} | REPORTING,
         ),
         ("evaluation/metrics.py", "1e-12", "1e-11", REPORTING),
         ("training/joint.py", "min=1", "min=2", TRAINING | {"train": 1, "evaluate": 2}),

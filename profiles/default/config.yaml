@@ -2,6 +2,8 @@ cores: all
 # Keys in the paths say what is out of date; Snakemake's record of code and parameters is not needed.
 rerun-triggers: mtime
 rerun-incomplete: true
+# One failed run stops no others.
+keep-going: true
 # The workflow takes a lock of its own, which a killed run does not leave behind.
 nolock: true
 # The default scheduler starts a solver after every job, which costs more than it saves here.

@@ -1,9 +1,12 @@
 rule download:
-    """Fetch a pinned archive, raster or set of weights."""
+    """Fetch a file of the release, or a pinned archive, raster or set of weights."""
     output:
         DOWNLOAD,
     log:
         "logs/downloads/{origin}/{key}.{extension}.log",
+    localrule: True  # compute nodes may have no network
+    conda:
+        RUN.environment
     shell:
         MAKE
 
@@ -16,5 +19,7 @@ rule unpack:
         LAYER,
     log:
         "logs/layers/{layer}/{key}.log",
+    conda:
+        RUN.environment
     shell:
         MAKE

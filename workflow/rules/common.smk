@@ -4,6 +4,7 @@ DOWNLOAD = "downloads/{origin}/{key}.{extension}"
 LAYER = "data/layers/{layer}/{key}.tif"
 TILES = "data/tiles/{task}/{key}.nc"
 SPLITS = "data/splits/{task}/{key}.npz"
+SUMMARY = "data/summaries/{task}/{key}.npz"
 CHECKPOINT = "data/checkpoints/" + RUN_FOLDER + "/{key}.safetensors"
 RECORD = "data/records/" + RUN_FOLDER + "/{key}.npz"
 EXAMPLES = "data/examples/" + RUN_FOLDER + "/{key}.npz"
@@ -35,3 +36,8 @@ def outputs_of(artifact):
 def longest_first(wildcards):
     """Short runs then fill the end, and no core waits for a long one."""
     return int(wildcards.budget)
+
+
+def before_training(wildcards):
+    """A checkpoint is scored, and may be dropped, before another is made."""
+    return 100 + longest_first(wildcards)

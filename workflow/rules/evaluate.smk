@@ -6,9 +6,22 @@ rule evaluate:
         RECORD,
     log:
         "logs/records/" + RUN_FOLDER + "/{key}.log",
-    priority: longest_first
+    priority: before_training
+    conda:
+        RUN.environment
+    threads: RUN.threads_of_a_run
     shell:
         MAKE_WITH_TORCH
+
+
+use rule evaluate as baseline with:
+    wildcard_constraints:
+        encoder="none",
+    priority: longest_first
+    threads: 1
+
+
+ruleorder: baseline > evaluate
 
 
 rule reconstruct:
@@ -19,5 +32,9 @@ rule reconstruct:
         EXAMPLES,
     log:
         "logs/examples/" + RUN_FOLDER + "/{key}.log",
+    priority: before_training
+    conda:
+        RUN.environment
+    threads: RUN.threads_of_a_run
     shell:
         MAKE_WITH_TORCH

@@ -6,6 +6,8 @@ rule score:
         outputs_of(RUN.plan.scores),
     log:
         f"logs/reports/{RUN.plan.grid.study.name}/score.log",
+    conda:
+        RUN.environment
     shell:
         MAKE
 
@@ -18,5 +20,7 @@ rule report:
         outputs_of(RUN.plan.report),
     log:
         f"logs/reports/{RUN.plan.grid.study.name}/report.log",
+    conda:
+        RUN.environment
     shell:
         MAKE

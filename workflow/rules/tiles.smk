@@ -1,11 +1,13 @@
 rule harmonise:
-    """Resample a task's rasters onto its tiles."""
+    """Make a task's tile store, from the release or from rasters."""
     input:
         inputs_of(TILES),
     output:
         TILES,
     log:
         "logs/tiles/{task}/{key}.log",
+    conda:
+        RUN.environment
     shell:
         MAKE
 
@@ -18,5 +20,21 @@ rule split:
         SPLITS,
     log:
         "logs/splits/{task}/{key}.log",
+    conda:
+        RUN.environment
+    shell:
+        MAKE
+
+
+rule summarise:
+    """Describe a task's modalities and labels for the report."""
+    input:
+        inputs_of(SUMMARY),
+    output:
+        SUMMARY,
+    log:
+        "logs/summaries/{task}/{key}.log",
+    conda:
+        RUN.environment
     shell:
         MAKE

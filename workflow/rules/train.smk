@@ -7,5 +7,19 @@ rule train:
     log:
         "logs/checkpoints/" + RUN_FOLDER + "/{key}.log",
     priority: longest_first
+    conda:
+        RUN.environment
+    threads: RUN.threads_of_a_run
     shell:
         MAKE_WITH_TORCH
+
+
+# For `machine.checkpoints`: Snakemake deletes these once every job that reads them has finished.
+use rule train as train_for_now with:
+    output:
+        temp(CHECKPOINT),
+    wildcard_constraints:
+        method=RUN.dropping_methods,
+
+
+ruleorder: train_for_now > train

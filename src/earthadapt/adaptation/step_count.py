@@ -20,10 +20,10 @@ def task_loss_by_step(
     steps: int,
     step_size: float,
 ) -> list[float]:
-    """One batch's task loss after each of the steps 1 to `steps`."""
-    losses = []
+    """One batch's task loss after 0 to `steps` steps."""
     with restored_afterwards(encoder, decoder), torch.enable_grad():
         features = encoder(inputs)
+        losses = [task_loss(features.detach()).item()]
         for _ in range(steps):
             take_step(encoder, decoder.losses(features, targets), step_size)
             # One forward pass scores this step and starts the next.
@@ -32,7 +32,7 @@ def task_loss_by_step(
     return losses
 
 
-def choose_step_count(losses_by_batch: Sequence[Sequence[float]]) -> int:
+def choose_step_count(losses_by_batch: Sequence[Sequence[float]], min_steps: int) -> int:
     """The mean of each batch's best step (the first on a tie), rounded half to even."""
-    losses = np.nan_to_num(np.array(losses_by_batch), nan=np.inf)
-    return round(float(np.mean(losses.argmin(axis=1) + 1)))
+    losses = np.nan_to_num(np.array(losses_by_batch)[:, min_steps:], nan=np.inf)
+    return round(float(np.mean(losses.argmin(axis=1) + min_steps)))

@@ -7,12 +7,17 @@ from typing import Annotated
 
 import typer
 
-from earthadapt.cli import jobs, launcher
+from earthadapt.cli import jobs, launcher, stamps
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
+from earthadapt.runtime.files import replacing
+from earthadapt.runtime.job import Job
 from earthadapt.storage import pruning, published, tracking
-from earthadapt.storage.claims import require_own_name
+from earthadapt.storage.claims import claims_of, require_own_name, set_claims
+from earthadapt.storage.folders import link_folders
 from earthadapt.storage.lock import folder_claimed
+from earthadapt.study import release
 from earthadapt.study.loading import load_grid
+from earthadapt.study.locations import page_file
 from earthadapt.study.plan import Plan
 
 app = typer.Typer(
@@ -33,6 +38,55 @@ def run() -> None:
     """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH."""
     # Not the parsed arguments, from which `--` has been dropped.
     launcher.launch(sys.argv[sys.argv.index("run", 1) + 1 :])
+
+
+@app.command()
+def status(
+    config: Config = None,
+    every_run: Annotated[bool, typer.Option("--all", help="List every run and its log.")] = False,
+) -> None:
+    """Show a study's done, running, waiting and failed runs, and the disk that it still needs."""
+    from earthadapt.cli.status import show
+
+    show(_plan(config), every_run)
+
+
+@app.command()
+def report(config: Config = None) -> None:
+    """Report the runs that have finished, and name the others. It works during a run too."""
+    plan = Plan(_plan(config).grid, finished_only=True)
+    name, missing = plan.grid.study.name, len(plan.report.settings["settings"].missing)
+    set_claims(plan.grid, claims_of(name) | plan.data_files)
+    for artifact in (plan.scores, plan.report):
+        stamps.discard_if_untrue(artifact)
+        jobs.make(artifact)
+    typer.echo(f"{page_file(name)}: {len(plan.records) - missing:,} runs, {missing:,} missing.")
+
+
+@app.command("import")
+def import_release(
+    folder: Annotated[Path, typer.Argument(help="Holds ID/ID.h5 and its JSON files.")],
+    task: Annotated[str, typer.Option(metavar="ID", help=", ".join(release.LABELS))],
+    out: Annotated[Path, typer.Option(metavar="FILE.nc")],
+) -> None:
+    """Turn one task of MMEarth-Bench's release into a tile store."""
+    from earthadapt.sources.release import import_task
+
+    try:
+        inputs = release.local_files(folder, task)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    if out.is_dir() or any(out.resolve() == path.resolve() for path in inputs.values()):
+        raise UserError(f"{out}: --out must name a new file, such as {task}.nc.")
+    try:
+        with replacing(out) as partial:
+            job = Job(task, "", inputs, partial, partial.parent, partial)
+            import_task(job, task, release.LABELS[task], [*release.MODALITIES.items()])
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise UserError(
+            f"{error.filename}: {error.strerror}. Check the path and its rights."
+        ) from error
+    typer.echo(out)
 
 
 @app.command()
@@ -87,6 +141,7 @@ def job(config_json: str, output: Path) -> None:
 def _plan(config: list[str] | None) -> Plan:
     grid = load_grid(launcher.parse_config(config or []))
     require_own_name(grid)
+    link_folders(grid.study.machine)
     return Plan(grid)
 
 

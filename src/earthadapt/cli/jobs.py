@@ -2,30 +2,48 @@
 
 import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from earthadapt.cli import stamps
+from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import move_into_place, naming_a_full_disk
+from earthadapt.runtime.files import move_into_place, naming_a_full_disk, sha256_of, write_text
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.study.artifact import Artifact
-from earthadapt.study.locations import DATA, LOGS, SCRATCH
+from earthadapt.study.code import code_digest, keyed_files, read_code_again
+from earthadapt.study.locations import DATA, DOWNLOADS, LOGS, SCRATCH
 
 JOBS = SCRATCH / "jobs"
 
 
+def scratch_of(artifact: Artifact) -> Path:
+    """It exists from the first attempt until one succeeds."""
+    return JOBS / hashlib.sha256(artifact.path.as_posix().encode()).hexdigest()[:16]
+
+
+def lock_of(artifact: Artifact) -> FileLock:
+    return FileLock(scratch_of(artifact).with_suffix(".lock"))
+
+
+def log_of(artifact: Artifact) -> Path:
+    """As the rules name it."""
+    if artifact.path.is_relative_to(DATA):
+        return LOGS / artifact.path.relative_to(DATA).with_suffix(".log")
+    return LOGS / f"{artifact.path}.log"
+
+
 def make(artifact: Artifact) -> None:
-    name = hashlib.sha256(artifact.path.as_posix().encode()).hexdigest()[:16]
     with naming_a_full_disk(SCRATCH):
         JOBS.mkdir(parents=True, exist_ok=True)
         # A job can outlive a killed Snakemake. Its successor then waits for it.
-        with FileLock(JOBS / f"{name}.lock"):
+        with lock_of(artifact):
             if not all(path.exists() for path in (artifact.path, *artifact.exports)):
-                _attempt(artifact, JOBS / name)
-            shutil.rmtree(JOBS / name, ignore_errors=True)
+                _attempt(artifact, scratch_of(artifact))
+            shutil.rmtree(scratch_of(artifact), ignore_errors=True)
 
 
 def _attempt(artifact: Artifact, scratch: Path) -> None:
@@ -45,12 +63,33 @@ def _attempt(artifact: Artifact, scratch: Path) -> None:
         scratch=scratch,
         curves=LOGS / label / f"{artifact.key}.csv",
         recipe=artifact.recipe,
+        workers=artifact.workers,
     )
     try:
         with naming_a_full_disk(scratch):
+            if not artifact.recipe_number:
+                _import_keyed_code(artifact)
             load(artifact.function)(job, **artifact.settings)
             if artifact.exports:
                 stamps.export(artifact, job)
+            if folder.is_relative_to(DOWNLOADS):
+                line = f"{sha256_of(job.output)}  {artifact.path.name}\n"
+                write_text(Path(f"{artifact.path}.sha256"), line)
             move_into_place(job.output, artifact.path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _import_keyed_code(artifact: Artifact) -> None:
+    """All of it now, so that a later edit cannot reach the job, and an earlier one is noticed."""
+    for plugin in artifact.plugins:
+        plugins.allow(plugin)
+    for module in sorted(keyed_files(*artifact.code)):
+        # A plug-in may guard an import, and one that is needed fails again when it is used.
+        with suppress(ImportError):
+            load(module)
+    read_code_again()
+    if code_digest(*artifact.code) != artifact.recipe["code"][1]:
+        raise UserError(
+            f"{artifact.path}: its code was edited as the job began. Start the run again."
+        )

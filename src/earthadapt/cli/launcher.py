@@ -11,7 +11,7 @@ from earthadapt.study.locations import WORKFLOW
 
 def launch(arguments: Sequence[str]) -> NoReturn:
     snakefile = str(WORKFLOW / "Snakefile")
-    os.execv(sys.executable, [sys.executable, "-m", "snakemake", "-s", snakefile, *arguments])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", "-s", snakefile, *arguments])
 
 
 def parse_config(entries: Sequence[str]) -> dict[str, Any]:

@@ -4,32 +4,55 @@ import hashlib
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.files import write_text
+from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS
+from earthadapt.study.code import code_digest
 from earthadapt.study.data_settings import RasterSource, Task
+from earthadapt.study.encoder_settings import TimmSettings
+from earthadapt.study.grid import Run
 from earthadapt.study.locations import SCRATCH
 from earthadapt.study.plan import Plan
-from earthadapt.study.run_settings import TimmSettings
+from earthadapt.study.run_settings import PluginSettings
+from earthadapt.study.schema import Study
 
 
 def check_unfinished_runs(plan: Plan) -> None:
     study = plan.grid.study
     unfinished = [run for run, record in plan.records.items() if not record.path.exists()]
-    for task in dict.fromkeys(run.task for run in unfinished):
-        _check_local_rasters(study.source_of(task), study.tasks[task])
+    for name in dict.fromkeys(run.task for run in unfinished):
+        source, task = study.source_of(name), study.tasks[name]
+        if isinstance(source, RasterSource) and isinstance(task, Task):
+            _check_local_rasters(source, task)
     if unfinished and isinstance(study.splits.hold_out, Path):
         from earthadapt.tiles.regions import read_polygons
 
         read_polygons(study.splits.hold_out)
-    sizes = {(run.encoder, study.source_of(run.task).grid.tile_size) for run in unfinished}
-    for name, tile_size in sorted(sizes):
-        settings = study.encoders.get(name)
-        if isinstance(settings, TimmSettings) and (fault := _timm_fault(settings, tile_size)):
-            raise UserError(f"{plan.grid.file}: encoders.{name}.{fault}")
+    if study.report.published_scores:
+        from earthadapt.report.published_scores import read_published_scores
+
+        read_published_scores(study.report.published_scores, plan.grid.runs)
+    for field, fault in _faults_of_entries(study, unfinished):
+        if fault:
+            raise UserError(f"{plan.grid.file}: {field}.{fault}")
+
+
+def _faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str | None]]:
+    for name, size in sorted({(run.encoder, study.source_of(run.task).tile_size) for run in runs}):
+        encoder = study.encoders.get(name)
+        if isinstance(encoder, TimmSettings):
+            yield f"encoders.{name}", _timm_fault(encoder, size)
+        elif isinstance(encoder, PluginSettings):
+            yield f"encoders.{name}", _plugin_fault(encoder, ENCODER_ARGUMENTS)
+    for name in sorted({run.method for run in runs}):
+        if isinstance(method := study.methods[name], PluginSettings):
+            yield f"methods.{name}", _plugin_fault(method, METHOD_ARGUMENTS)
 
 
 def _check_local_rasters(source: RasterSource, task: Task) -> None:
@@ -48,19 +71,31 @@ def _check_local_rasters(source: RasterSource, task: Task) -> None:
 
 
 def _timm_fault(settings: TimmSettings, tile_size: int) -> str | None:
-    """Asked of another process, which keeps torch out of this one. A pass is remembered."""
-    question = json.dumps(
-        {
-            "model": settings.model,
-            "stage": settings.stage,
-            "tile_size": tile_size,
-            "needs_download": settings.pretrained and not settings.weights,
-        }
-    )
-    digest = hashlib.sha256((metadata.version("timm") + question).encode()).hexdigest()
-    passed = SCRATCH / "checked" / digest
+    question = {
+        "model": settings.model,
+        "stage": settings.stage,
+        "tile_size": tile_size,
+        "needs_download": settings.pretrained and not settings.weights,
+    }
+    return _ask("earthadapt.models.encoders.timm_check", question, metadata.version("timm"))
+
+
+def _plugin_fault(settings: PluginSettings, arguments: tuple[str, ...]) -> str | None:
+    question = {
+        "kind": settings.kind,
+        "folder": str(settings.folder),
+        "arguments": arguments,
+        "options": settings.model_dump(mode="json")["options"],
+    }
+    return _ask("earthadapt.cli.plugin_check", question, code_digest((), (settings.plugin,)))
+
+
+def _ask(module: str, question: dict[str, Any], version: str) -> str | None:
+    """Another process answers, which keeps torch out of this one. A pass is remembered."""
+    text = json.dumps(question)
+    passed = SCRATCH / "checked" / hashlib.sha256((version + text).encode()).hexdigest()
     if not passed.exists():
-        command = [sys.executable, "-m", "earthadapt.models.encoders.timm_check", question]
+        command = [sys.executable, "-P", "-m", module, text]
         answer = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
         if answer.returncode == USER_ERROR_STATUS:
             return answer.stdout.strip()

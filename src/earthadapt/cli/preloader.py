@@ -44,7 +44,7 @@ def start() -> subprocess.Popen[bytes] | None:
         listener.listen(socket.SOMAXCONN)
         code = f"from {__name__} import serve; serve({listener.fileno()})"
         process = subprocess.Popen(
-            [sys.executable, "-c", code],
+            [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             env=os.environ | SINGLE_THREADED,
@@ -128,4 +128,4 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if (exit_status := _hand_over()) is not None:
         sys.exit(exit_status)
-    os.execv(sys.executable, [sys.executable, "-m", "earthadapt", *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "earthadapt", *sys.argv[1:]])

@@ -6,16 +6,19 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import ceil
 from pathlib import Path
 from typing import Any
 
-from earthadapt.cli import preloader, stamps
+from earthadapt.cli import conda, departure, preloader, stamps
 from earthadapt.cli.preflight import check_unfinished_runs
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.storage.claims import claims_of, require_own_name, set_claims
+from earthadapt.storage.folders import link_folders
 from earthadapt.storage.lock import claim_folder
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.loading import load_grid
+from earthadapt.study.locations import CONDA_ENVIRONMENT
 from earthadapt.study.plan import Plan
 
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
@@ -35,17 +38,36 @@ class WorkflowRun:
                     "--configfile would merge that file over the default study. "
                     f"Use --config study={shlex.quote(str(configfiles[0]))}"
                 )
-            self.plan = Plan(load_grid(config))
-            require_own_name(self.plan.grid)
-            check_unfinished_runs(self.plan)
-            for artifact in (self.plan.scores, self.plan.report):
-                stamps.discard_if_untrue(artifact)
+            grid = load_grid(config)
+            link_folders(grid.study.machine)
+            self.plan = Plan(grid)
+            # On a cluster, each job reads the Snakefile again.
+            if not workflow.remote_exec:
+                require_own_name(grid)
+                check_unfinished_runs(self.plan)
+                for artifact in (self.plan.scores, self.plan.report):
+                    stamps.discard_if_untrue(artifact)
             self.records = [str(record.path) for record in self.plan.records.values()]
-        # Each job plans again, and so refuses a key that edits have since made wrong.
+            self.downloads = [str(download.path) for download in self.plan.downloads]
+            methods = workflow.deployment_settings.deployment_method
+            self._uses_conda = any(str(method).lower() == "conda" for method in methods)
+            self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
+            python = conda.python_command() if self._uses_conda else [sys.executable]
+        # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
+        # file in the current folder stands in for a library.
         self.command, self.preloaded_command = (
-            shlex.join([sys.executable, "-m", module, "job", json.dumps(config)])
+            shlex.join([*python, "-P", "-m", module, "job", json.dumps(config)])
             for module in ("earthadapt", preloader.__name__)
         )
+        # As a regular expression, which matches nothing if there is none.
+        self.dropping_methods = "|".join(grid.methods_dropping_checkpoints) or "(?!)"
+
+    @property
+    def threads_of_a_run(self) -> int:
+        """Sharing out the cores limits how many runs use the GPU at once."""
+        runs = self.plan.grid.study.machine.parallel_runs
+        local = self._workflow.local_exec and not self._workflow.remote_exec
+        return ceil((self._workflow.resource_settings.cores or 1) / runs) if runs and local else 1
 
     def inputs(self, pattern: str) -> Callable[[Any], list[str]]:
         """An input function for the rule whose output is `pattern`."""
@@ -66,11 +88,18 @@ class WorkflowRun:
         with _one_message():
             self._lock = claim_folder()
             grid = self.plan.grid
+            outputs = {
+                Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
+            }
+            if not self._uses_conda:
+                departure.require_libraries(self.plan, outputs)
+            departure.announce_downloads(self.plan, outputs)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
         if grid.idle_methods:
             print(f"note: {grid.idle_note()}", file=sys.stderr)
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
-        self._preloader = preloader.start() if self._workflow.local_exec else None
+        forks = self._workflow.local_exec and not self._uses_conda
+        self._preloader = preloader.start() if forks else None
 
     def finish(self) -> None:
         if self._preloader:

@@ -7,6 +7,7 @@ resample, so a score and its bootstrap are the same code.
 from collections.abc import Callable
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from earthadapt.evaluation.records import Columns, regression_sums
 
@@ -33,17 +34,23 @@ def rmse(columns: Columns, weights: np.ndarray) -> np.ndarray:
 def mean_average_precision(columns: Columns, weights: np.ndarray) -> np.ndarray:
     """Macro and not interpolated. A class without positives counts as 0, as in torchmetrics."""
     pairs = zip(columns["label"].T, columns["prediction"].T, strict=True)
-    return np.mean([_average_precision(*pair, weights) for pair in pairs], axis=0)
+    by_tile = np.ascontiguousarray(weights.T)
+    return np.mean([_average_precision(*pair, by_tile) for pair in pairs], axis=0)
 
 
-def _average_precision(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    order = np.argsort(-scores)
-    # Tiles with equal scores cross the threshold together.
-    thresholds = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
-    ranked = weights[:, order]
-    found = np.cumsum(ranked * labels[order], axis=1)[:, thresholds]
-    precision = found / np.maximum(np.cumsum(ranked, axis=1)[:, thresholds], 1)
-    return (np.diff(found, prepend=0) * precision).sum(axis=1) / np.maximum(found[:, -1], 1)
+def _average_precision(labels: np.ndarray, scores: np.ndarray, by_tile: np.ndarray) -> np.ndarray:
+    # Only the scores of positives are thresholds that count, and equal scores cross together.
+    thresholds = np.unique(-scores[labels > 0])
+    crossing = np.searchsorted(thresholds, -scores)
+    crossed, hits = (
+        csr_array(
+            (np.ones(len(tiles)), (crossing[tiles], tiles)), shape=(len(thresholds), len(scores))
+        )
+        @ by_tile
+        for tiles in (np.flatnonzero(crossing < len(thresholds)), np.flatnonzero(labels > 0))
+    )
+    precision = hits.cumsum(axis=0) / np.maximum(crossed.cumsum(axis=0), 1)
+    return (hits * precision).sum(axis=0) / np.maximum(hits.sum(axis=0), 1)
 
 
 def _sums(columns: Columns) -> Columns:

@@ -38,8 +38,10 @@ def make_examples(job: Job, settings: Examples) -> None:
         else:
             moments = statistics[name]
             in_source_units = output * moments.std[:, None, None] + moments.mean[:, None, None]
-            observed[name] = truth[:, :MOST_BANDS]
-            reconstructed[name] = in_source_units[:, :MOST_BANDS].astype(np.float32)
+            stored = store.modalities[name].bands
+            shown = [stored.index(band) for band in settings.bands.get(name, stored[:MOST_BANDS])]
+            observed[name] = truth[:, shown]
+            reconstructed[name] = in_source_units[:, shown].astype(np.float32)
     modalities = [store.modalities[name] for name in observed]
     ExampleTiles(rows, modalities, observed, reconstructed).write(job.output)
 

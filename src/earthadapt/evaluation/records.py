@@ -1,6 +1,6 @@
 """Per-tile records: what every metric and its bootstrap need from one run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,12 +18,15 @@ class Record:
     task_kind: str
     splits: dict[str, Columns]
     provenance: dict[str, Any]
+    # By split: `reconstruction` scores, and for maps `residuals` in bins of the label.
+    summaries: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         header = {
             "task_kind": self.task_kind,
             "columns": {split: list(columns) for split, columns in self.splits.items()},
             "provenance": self.provenance,
+            "summaries": self.summaries,
         }
         arrays = {
             f"{split}.{name}": values
@@ -39,7 +42,7 @@ class Record:
             split: {name: arrays[f"{split}.{name}"] for name in names}
             for split, names in header["columns"].items()
         }
-        return cls(header["task_kind"], splits, header["provenance"])
+        return cls(header["task_kind"], splits, header["provenance"], header.get("summaries", {}))
 
 
 def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:

@@ -30,3 +30,5 @@ class Predictor:
     predict: Callable[[Tiles], Predictions]
     device: str = "cpu"
     notes: dict[str, Any] = field(default_factory=dict)  # kept in the record
+    # Called after each test split, for what the record should say of it.
+    describe_split: Callable[[], dict[str, Any]] = dict

@@ -1,4 +1,4 @@
-"""`lp`, `ft` and `jt`: predictions of a checkpoint as it is."""
+"""`lp` and `ft`: predictions of a checkpoint as it is."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.device import device_name, prepare_device
+from earthadapt.models.encoders.base import weights_of
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Job
 from earthadapt.study.run_settings import MethodSettings
@@ -24,7 +25,7 @@ class TrainedModel:
     def __init__(self, job: Job) -> None:
         self.device = prepare_device()
         self.checkpoint = Checkpoint.read(job.inputs["checkpoint"])
-        self.model = self.checkpoint.model(job.inputs.get("weights")).to(self.device)
+        self.model = self.checkpoint.model(weights_of(job)).to(self.device)
 
     @torch.no_grad()
     def predict(self, batch: Mapping[str, Tensor]) -> np.ndarray:

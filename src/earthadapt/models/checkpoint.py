@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.base import Weights
 from earthadapt.models.model import TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
@@ -45,7 +46,7 @@ class Checkpoint:
             if name.startswith(f"{prefix}.")
         }
 
-    def model(self, weights: Path | None) -> TaskModel:
+    def model(self, weights: Weights) -> TaskModel:
         """A probe stores no encoder, so it is rebuilt from `weights` or from the seed."""
         model = TaskModel(self.spec, weights)
         model.head.load_state_dict(self.part("head"))

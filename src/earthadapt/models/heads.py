@@ -38,6 +38,9 @@ class Head(nn.Module):
         super().__init__()
         self.layers = layers
 
+    def forward(self, features: Tensor) -> Tensor:
+        return self.predict(features)
+
     def predict(self, features: Tensor) -> Tensor:
         raise NotImplementedError
 

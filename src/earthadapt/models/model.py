@@ -1,22 +1,21 @@
 """An encoder with its task head."""
 
-from pathlib import Path
 from pkgutil import resolve_name
 
 import torch
 from torch import nn
 
-from earthadapt.models.encoders.base import Encoder
+from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.heads import build_head
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.registry import ENCODER_KINDS
+from earthadapt.study.registry import encoder_kind
 
 
 class TaskModel(nn.Module):
-    def __init__(self, spec: ModelSpec, weights: Path | None) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         super().__init__()
         self.spec = spec
-        build = resolve_name(ENCODER_KINDS[spec.encoder.kind].build)
+        build = resolve_name(encoder_kind(spec.encoder.kind).build)
         # Every method with this seed starts from the same encoder and head.
         torch.manual_seed(spec.seed)
         self.encoder: Encoder = build(spec.encoder, spec, weights)

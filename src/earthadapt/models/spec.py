@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from earthadapt.study.registry import ENCODER_KINDS
-from earthadapt.study.run_settings import EncoderSettings
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.registry import encoder_kind
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.statistics import Moments
 
@@ -37,7 +37,7 @@ class ModelSpec:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         encoder = fields["encoder"]
         parsed: dict[str, Any] = {
-            "encoder": ENCODER_KINDS[encoder["kind"]].settings.model_validate(encoder),
+            "encoder": encoder_kind(encoder["kind"]).settings.model_validate(encoder),
             "modalities": {m["name"]: StoredModality.from_json(m) for m in fields["modalities"]},
             "label": StoredModality.from_json(fields["label"]),
             "statistics": {

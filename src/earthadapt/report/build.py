@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 
@@ -9,58 +10,92 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from earthadapt.evaluation.comparisons import power_warnings
-from earthadapt.report import latex, tables
+from earthadapt.report import latex, macros
 from earthadapt.report.content import Content
 from earthadapt.report.figures import (
     budgets,
     examples,
     gains,
+    labels,
+    leave_one_out,
+    missing_values,
+    published,
     random_vs_geographic,
     ranks,
+    residuals,
     split_map,
 )
 from earthadapt.report.style import Plate, paper_style
+from earthadapt.report.tables import adaptation, data, ranking, scores
+from earthadapt.report.tables.base import Table
 from earthadapt.runtime.job import Job
-from earthadapt.study.locations import figure_file, page_file, table_file
+from earthadapt.study.locations import figure_file, macros_file, page_file, table_file
 from earthadapt.study.report_settings import FIGURE_SUFFIXES, ReportSettings
 
-PRINT_DPI, PAGE_DPI = 250, 160
+PRINT_DPI, PAGE_DPI = 250, 140
+# Each takes the content, and then the subjects of its item.
+FIGURES: dict[str, Callable[..., Plate]] = {
+    "split_map": split_map.draw,
+    "budgets": budgets.draw,
+    "gap": random_vs_geographic.draw_encoders,
+    "multimodal": budgets.draw_twins,
+    "random_vs_geographic": random_vs_geographic.draw,
+    "gains": gains.draw,
+    "relative_gains": partial(gains.draw, relative=True),
+    "ranks": ranks.draw,
+    "residuals": residuals.draw,
+    "leave_one_out": leave_one_out.draw,
+    "published_scores": published.draw,
+    "labels": labels.draw,
+    "missing_values": missing_values.draw,
+    "examples": examples.draw,
+}
+TABLES: dict[str, Callable[..., Table]] = {
+    "scores": scores.scores,
+    "tests": scores.tests,
+    "ranks": scores.mean_ranks,
+    "adaptation_ranks": adaptation.adaptation_ranks,
+    "relative_gains": adaptation.relative_gains,
+    "steps": adaptation.steps,
+    "reconstruction": adaptation.reconstruction,
+    "encoder_ranking": ranking.encoder_ranking,
+    "splits": data.splits,
+    "modalities": data.modalities,
+    "budgets": scores.budgets,
+    "seeds": scores.seeds,
+}
 
 
 def write_report(job: Job, settings: ReportSettings) -> None:
-    content = Content.read(settings, job.inputs)
-    drawers: dict[str, Callable[[Content], Plate]] = {
-        "split_map": split_map.draw,
-        "budgets": budgets.draw,
-        "random_vs_geographic": random_vs_geographic.draw,
-        "gains": gains.draw,
-        "ranks": ranks.draw,
-    } | {f"examples_{task}": partial(examples.draw, task=task) for task in settings.tasks}
-    makers: dict[str, Callable[[Content], tables.Table]] = {
-        "scores": tables.scores,
-        "tests": tables.tests,
-        "ranks": tables.mean_ranks,
-    } | {f"budgets_{task}": partial(tables.budgets, task=task) for task in settings.tasks}
-
-    figures = {}
+    content, study = Content.read(settings, job.inputs), settings.study
+    caveat = f" Incomplete: {len(settings.missing):,} runs are missing." * bool(settings.missing)
+    pictures, captions, tables = {}, {}, {}
     with paper_style():
-        for name in settings.figures:
-            plate = drawers[name](content)
-            pdf, png = (job.staged(figure_file(settings.study, name, e)) for e in FIGURE_SUFFIXES)
+        for item in settings.figures:
+            plate = FIGURES[item.kind](content, *item.subjects)
+            pdf, png = (job.staged(figure_file(study, item.name, end)) for end in FIGURE_SUFFIXES)
+            pictures[item.name] = _embedded(plate.figure)
+            plate.figure.set_layout_engine("none")  # laying out is most of the cost of drawing
             # Without a date, the same records give the same bytes.
             plate.figure.savefig(pdf, metadata={"CreationDate": None})
             plate.figure.savefig(png, dpi=PRINT_DPI)
-            figures[name] = _embedded(plate.figure), plate.caption
-    made = {name: makers[name](content) for name in settings.tables}
-    for name, table in made.items():
-        text = latex.render(table, label=f"{settings.study}-{name}")
-        job.staged(table_file(settings.study, name)).write_text(text, encoding="utf-8")
+            captions[item.name] = plate.caption + caveat
+    for item in settings.tables:
+        table = TABLES[item.kind](content, *item.subjects)
+        tables[item.name] = replace(table, caption=table.caption + caveat)
+        text = latex.render(tables[item.name], label=f"{study}-{item.name}")
+        job.staged(table_file(study, item.name)).write_text(text, encoding="utf-8")
+    job.staged(macros_file(study)).write_text(macros.render(content, captions, tables), "utf-8")
 
     pages = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     page = pages.from_string(job.inputs["template"].read_text("utf-8")).render(
-        settings=settings, figures=figures, tables=made, warnings=power_warnings(content.tests)
+        settings=settings,
+        pictures=pictures,
+        captions=captions,
+        tables=tables,
+        warnings=power_warnings(content.tests),
     )
-    job.staged(page_file(settings.study)).write_text(page + "\n", encoding="utf-8")
+    job.staged(page_file(study)).write_text(page + "\n", encoding="utf-8")
     _remove_outdated(settings)
 
 
@@ -73,12 +108,8 @@ def _embedded(figure: Figure) -> str:
 def _remove_outdated(settings: ReportSettings) -> None:
     """Files that a wider grid left would pass for this one's. The user's own files stay."""
     study = settings.study
-    optional = [
-        figure_file(study, n, e)
-        for n in ("budgets", "gains", "examples_*")
-        for e in FIGURE_SUFFIXES
-    ]
-    optional += [table_file(study, name) for name in ("tests", "budgets_*")]
-    for pattern in optional:
-        for path in set(pattern.parent.glob(pattern.name)) - set(settings.files):
-            path.unlink()
+    figures, tables = (macros.listed(macros_file(study), what) for what in ("figure", "table"))
+    earlier = {figure_file(study, name, end) for name in figures for end in FIGURE_SUFFIXES}
+    earlier |= {table_file(study, name) for name in tables}
+    for path in earlier - set(settings.files):
+        path.unlink(missing_ok=True)

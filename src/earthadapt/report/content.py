@@ -1,8 +1,9 @@
 """What figures and tables are made from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import nan
 from pathlib import Path
 from typing import Self
 
@@ -10,10 +11,12 @@ import pandas as pd
 
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results
+from earthadapt.study.grid import Run, paired_runs
 from earthadapt.study.locations import tests_file
 from earthadapt.study.registry import NO_ENCODER
 from earthadapt.study.report_settings import ReportSettings
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST
+from earthadapt.tiles.summary import Summary
 
 METRIC_TITLES = {"r2": "R²", "map": "mAP"}
 NUMBERS_IN_TESTS = ("mean_gain", "p", "p_holm", "ci_low", "ci_high")
@@ -36,10 +39,52 @@ class Content:
         return cls(settings, Results.read(settings.runs, inputs), tests, inputs)
 
     @cached_property
-    def scores(self) -> pd.DataFrame:
+    def all_scores(self) -> pd.DataFrame:
         """Each run's main metric."""
         scores = self.results.scores()
         return scores[scores["metric"] == scores["task"].map(self.metrics)]
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """Without the methods that leave a modality out, which have a figure of their own."""
+        ablated = {run.method for run, _ in self.settings.ablated_pairs}
+        return self.all_scores[~self.all_scores["method"].isin(ablated)]
+
+    @cached_property
+    def _score_of(self) -> dict:
+        return self.all_scores.set_index([*Run._fields, "split"])["value"].to_dict()
+
+    def score(self, run: Run, split: str) -> float:
+        return self._score_of[(*run, split)]
+
+    def rows_of(self, runs: Iterable[Run]) -> pd.DataFrame:
+        scores = self.all_scores
+        return scores[pd.MultiIndex.from_frame(scores[list(Run._fields)]).isin(set(runs))]
+
+    @cached_property
+    def adaptation_runs(self) -> list[Run]:
+        """Runs that adapt and those that they start from, in the study's order."""
+        paired = {run for pair in self.settings.adapted_pairs for run in pair}
+        return [run for run in self.settings.runs if run in paired]
+
+    @cached_property
+    def gains(self) -> pd.DataFrame:
+        """A row for each pair behind tests.csv."""
+        rows = []
+        tests = self.tests[["task", "split", "method", "baseline"]].drop_duplicates()
+        for task, split, method, baseline in tests.itertuples(index=False):
+            for run, partner in paired_runs(self.results.records, task, method, baseline):
+                start = self.score(partner, split)
+                gain = self.score(run, split) - start
+                relative = gain / (1 - start) if start < 1 else nan
+                rows.append((*run, split, baseline, gain, relative))
+        return pd.DataFrame(rows, columns=[*Run._fields, "split", "baseline", "gain", "relative"])
+
+    @cached_property
+    def summaries(self) -> dict[str, Summary]:
+        return {
+            task: Summary.read(self.inputs[f"summary {task}"]) for task in self.settings.summarised
+        }
 
     @cached_property
     def metrics(self) -> dict[str, str]:
@@ -55,7 +100,8 @@ class Content:
 
     @property
     def encoders(self) -> list[str]:
-        return [name for name in self.scores["encoder"].unique() if name != NO_ENCODER]
+        present = set(self.scores["encoder"])
+        return [name for name in self.settings.encoders if name in present]
 
     @property
     def budgets(self) -> list[int]:
@@ -73,8 +119,14 @@ class Content:
             scores[scores["encoder"].isin([encoder, NO_ENCODER])].assign(encoder=encoder)
             for encoder in self.encoders or [NO_ENCODER]
         ).reset_index(drop=True)
-        groups = fields.groupby(["encoder", "task", "split", "seed"])["value"]
-        return fields.assign(value=groups.rank(ascending=False, method="min"))
+        return self.ranked(fields)
+
+    def ranked(self, scores: pd.DataFrame) -> pd.DataFrame:
+        """By encoder, task, split and seed. A field that lacks a run would flatter the rest."""
+        groups = scores.groupby(["encoder", "task", "split", "seed"])["value"]
+        sizes = groups.transform("size")
+        whole = sizes == sizes.groupby(scores["encoder"]).transform("max")
+        return scores.assign(value=groups.rank(ascending=False, method="min"))[whole]
 
     def metric_title(self, task: str) -> str:
         return METRIC_TITLES[self.metrics[task]]

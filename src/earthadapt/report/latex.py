@@ -1,6 +1,8 @@
 """Tables as LaTeX. They need the packages booktabs and graphicx."""
 
-from earthadapt.report.tables import Table
+from earthadapt.report.tables.base import Table
+
+MOST_ROWS_AT_FULL_SIZE = 44
 
 ESCAPES = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -14,6 +16,8 @@ ESCAPES = str.maketrans(
         "[": "{[}",  # after a line break, LaTeX would read a length
         "\n": " ",
         "²": r"\textsuperscript{2}",
+        "°": r"\textdegree{}",
+        "≥": r"$\geq$",
         "±": r"$\pm$",
         "\N{MINUS SIGN}": "$-$",
         "\N{EN DASH}": "--",
@@ -39,6 +43,7 @@ def render(table: Table, label: str) -> str:
         rf"\caption{{{escape(table.caption)}}}",
         rf"\label{{tab:{label}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\scalebox{{{min(1, MOST_ROWS_AT_FULL_SIZE / max(1, len(table.rows))):.2f}}}{{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         " & ".join(groups) + r" \\",
@@ -47,7 +52,7 @@ def render(table: Table, label: str) -> str:
         r"\midrule",
         *map(_row, table.rows),
         r"\bottomrule",
-        r"\end{tabular}}",
+        r"\end{tabular}}}",
         r"\end{table*}",
     ]
     return "\n".join(lines) + "\n"

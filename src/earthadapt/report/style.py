@@ -1,8 +1,9 @@
 """The look that all figures share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import matplotlib as mpl
@@ -12,14 +13,26 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from earthadapt.study.registry import NO_ENCODER
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, TRAIN, VAL
 
 PAGE_WIDTH = 6.9  # inches: the text width of a two-column paper
 # Okabe and Ito's colour-blind safe set, then Tol's. Markers repeat the distinction.
 COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"),
     *("#56B4E9", "#332288", "#882255", "#999933", "#44AA99"),
+    *("#AA4499", "#117733"),
 )
-MARKERS = "osD^vP<>Xph"
+MARKERS = "osD^vP<>XphdH*"
+# Apart in lightness as well as hue, and none is an encoder's colour.
+SPLIT_COLOURS = {
+    TRAIN: "#D0D0D0",
+    VAL: "#DDAA33",
+    RANDOM_TEST: "#222255",
+    GEOGRAPHIC_TEST: "#BB5566",
+}
+METHOD_COLOURS = ("#8C8C8C", "#DDAA33", "#222255", "#BB5566", "#225522")
+MOST_LARGE_MARKS = 5
+LEGEND_ROW_HEIGHT = 0.19
 INK, GREY = "#222222", "#8C8C8C"
 
 
@@ -61,12 +74,25 @@ def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figu
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
-def look(encoder: str, all_encoders: Sequence[str]) -> dict[str, Any]:
-    """An encoder's colour and marker, by its place in the study."""
+def look(encoder: str, twins: Mapping[str, str | None]) -> dict[str, Any]:
+    """An encoder's colour and marker, by its place in the study. Twins share the colour."""
     if encoder == NO_ENCODER:
         return {"color": INK, "marker": "o"}
-    place = all_encoders.index(encoder)
-    return {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)]}
+    families = list(dict.fromkeys(twin or name for name, twin in twins.items()))
+    return {
+        "color": COLOURS[families.index(twins[encoder] or encoder) % len(COLOURS)],
+        "marker": MARKERS[list(twins).index(encoder) % len(MARKERS)],
+    }
+
+
+def method_look(place: int) -> dict[str, Any]:
+    colour, marker = METHOD_COLOURS[place % len(METHOD_COLOURS)], MARKERS[place % len(MARKERS)]
+    return {"color": colour, "marker": marker, "markersize": 3.2, "linewidth": 0.9}
+
+
+def mark_size(neighbours: int, small: float = 3) -> dict[str, Any]:
+    crowded = {"markersize": small, "markeredgewidth": 0.6, "linewidth": 0.8}
+    return crowded if neighbours > MOST_LARGE_MARKS else {}
 
 
 def key(label: str, **style: Any) -> Line2D:
@@ -74,13 +100,14 @@ def key(label: str, **style: Any) -> Line2D:
     return Line2D([], [], label=label, **defaults | style)
 
 
-def encoder_keys(shown: Sequence[str], all_encoders: Sequence[str]) -> list[Line2D]:
-    return [key(encoder, **look(encoder, all_encoders)) for encoder in shown]
+def encoder_keys(shown: Sequence[str], twins: Mapping[str, str | None]) -> list[Line2D]:
+    return [key(encoder, **look(encoder, twins)) for encoder in shown]
 
 
-def add_legend(figure: Figure, keys: Sequence[Line2D], most_columns: int = 6) -> None:
+def add_legend(figure: Figure, keys: Sequence[Line2D], most_columns: int = 5) -> None:
     if keys:
         columns = min(len(keys), most_columns)
+        figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * ceil(len(keys) / columns))
         figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False)
 
 

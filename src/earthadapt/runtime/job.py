@@ -25,6 +25,7 @@ class Job:
     scratch: Path
     curves: Path
     recipe: Mapping[str, Any] = field(default_factory=dict)
+    workers: int = 0
     started: float = field(default_factory=monotonic)
     _last_report: float = field(default_factory=monotonic)
 

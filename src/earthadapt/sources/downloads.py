@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import sha256_of
 from earthadapt.runtime.job import Job
+from earthadapt.sources.transfer import download
 
-RETRIES = 2
-TIMEOUT_SECONDS = 60
+PARTIAL_DOWNLOAD = "download.partial"
 
 
 def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
@@ -32,36 +32,34 @@ def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
         wheel.replace(job.output)
 
 
-def fetch_url(job: Job, url: str, sha256: str) -> None:
-    import pooch
-
+def fetch_url(job: Job, url: str, sha256: str | None = None) -> None:
     job.say(f"downloading {url}")
-    fetcher = pooch.create(job.output.parent, "", retry_if_failed=RETRIES)
-    fetcher.registry[job.output.name] = None
-    fetcher.urls[job.output.name] = url
-    pooch.get_logger().setLevel("WARNING")
-    try:
-        fetcher.fetch(job.output.name, downloader=pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS))
-    except OSError as error:
-        raise UserError(f"could not download {url}: {error}. Check it, then run again.") from error
-    _verify(job.output, url, sha256)
+    partial = job.scratch / PARTIAL_DOWNLOAD
+    download(job, url, partial)
+    partial.replace(job.output)
+    if sha256:
+        _verify(job.output, url, sha256)
 
 
-def fetch_weights(job: Job, repository: str, revision: str) -> None:
+def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import GatedRepoError
 
-    job.say(f"downloading {repository} at {revision}")
+    job.say(f"downloading {file} of {repository} at {revision}")
+    instead = "give the encoder a local file under `weights`"
     try:
-        file = hf_hub_download(
-            repository, "model.safetensors", revision=revision, local_dir=job.scratch / "hub"
-        )
+        found = hf_hub_download(repository, file, revision=revision, local_dir=job.scratch / "hub")
+    except GatedRepoError as error:
+        raise UserError(
+            f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`, "
+            f"or {instead}."
+        ) from error
     except Exception as error:  # its errors derive from several HTTP libraries' classes
         raise UserError(
-            f"could not download {repository} at revision {revision}: "
-            f"{' '.join(str(error).split())} Check the network and the revision, or give the "
-            "encoder a local file under `weights`."
+            f"could not download {file} of {repository} at revision {revision}: "
+            f"{' '.join(str(error).split())} Check the network and the revision, or {instead}."
         ) from error
-    Path(file).replace(job.output)
+    Path(found).replace(job.output)
 
 
 def _verify(file: Path, origin: str, expected: str) -> None:

@@ -79,7 +79,10 @@ def _add(repository: Any, targets: Sequence[Path]) -> None:
     if POINTER.exists():
         write_text(earlier, POINTER.read_text("utf-8"))
     try:
-        repository.add([str(path) for path in targets], relink=False)
+        if DATA.is_symlink():
+            _add_through_the_link(repository, targets)
+        else:
+            repository.add([str(path) for path in targets], relink=False)
         _require_stored(repository, set(targets))
     except BaseException:
         if earlier.exists():
@@ -87,6 +90,19 @@ def _add(repository: Any, targets: Sequence[Path]) -> None:
         else:
             POINTER.unlink(missing_ok=True)
         raise
+
+
+def _add_through_the_link(repository: Any, targets: Sequence[Path]) -> None:
+    """`dvc add` refuses a linked folder, though every other command follows the link."""
+    from dvc.repo import lock_repo
+
+    if not POINTER.exists():
+        write_text(POINTER, f"outs:\n- path: {DATA}\n  hash: md5\n")
+    with lock_repo(repository):
+        (stage,) = repository.stage.collect(str(POINTER))
+        for path in targets:
+            stage.add_outs(str(path.absolute()), relink=False)
+        stage.dump()
 
 
 def _require_stored(repository: Any, targets: set[Path]) -> None:

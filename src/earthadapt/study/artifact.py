@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from earthadapt.runtime.plugins import Plugin
 from earthadapt.study.checksums import input_checksums
 from earthadapt.study.code import code_digest
 
@@ -27,10 +28,19 @@ class Artifact:
     inputs: Mapping[str, "Artifact | Path"] = field(default_factory=dict)
     # Code that `function` loads by name, which its imports do not show.
     also_uses: tuple[str, ...] = ()
+    plugins: tuple[Plugin, ...] = ()
     # Downloads are keyed by this, raised by hand, so that no code edit repeats one.
     recipe_number: int | None = None
     # Files with stable names that the job writes too. The artifact is then only their stamp.
     exports: tuple[Path, ...] = ()
+    # These three stay out of the key.
+    workers: int = 0
+    expected_bytes: int | None = None
+    licence: str = ""  # shown before a download
+
+    @property
+    def code(self) -> tuple[tuple[str, ...], tuple[Plugin, ...]]:
+        return (self.function, *self.also_uses), self.plugins
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
@@ -40,8 +50,7 @@ class Artifact:
                 role: source.key if isinstance(source, Artifact) else input_checksums(source)
                 for role, source in self.inputs.items()
             },
-            "code": self.recipe_number
-            or [self.function, code_digest((self.function, *self.also_uses))],
+            "code": self.recipe_number or [self.function, code_digest(*self.code)],
         }
 
     @cached_property

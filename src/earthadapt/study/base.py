@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from earthadapt.runtime.errors import unknown_name
 
@@ -47,6 +47,10 @@ def _plain_name(name: str) -> str:
     return name
 
 
+def as_list(given: object) -> object:
+    return [given] if isinstance(given, int | str) else given
+
+
 def existing_file(path: Path) -> Path:
     if not path.is_file():
         raise ValueError(f"there is no file {path}. Paths are relative to the study file.")
@@ -55,7 +59,10 @@ def existing_file(path: Path) -> Path:
 
 Name = Annotated[str, AfterValidator(_plain_name)]
 ExistingFile = Annotated[Path, AfterValidator(existing_file)]
+# Where something lies is no part of a key; its content is.
+OptionalFile = Annotated[ExistingFile | None, Field(exclude=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 # For the report only, so rewording one reruns nothing else.
 Caption = Annotated[str, Field(exclude=True)]

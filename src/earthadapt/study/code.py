@@ -3,11 +3,14 @@
 import ast
 import hashlib
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import grimp
 
+from earthadapt.runtime.plugins import Plugin
 from earthadapt.study.locations import PACKAGE
+from earthadapt.study.plugin_code import plugin_code
 
 # Settings are keyed by their values, and plumbing changes no result.
 UNKEYED_PACKAGES = ("earthadapt.study", "earthadapt.runtime")
@@ -15,10 +18,22 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @cache
-def code_digest(import_paths: tuple[str, ...]) -> str:
-    """Hash the modules that `import_paths` name, and all that those import from this package."""
-    modules = sorted(keyed_modules(import_paths))
-    return _sha256(" ".join(f"{module}={_module_digest(module)}" for module in modules))
+def code_digest(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...] = ()) -> str:
+    """Hash the modules that are named, and all that those import from this package or a plug-in."""
+    files = sorted(keyed_files(import_paths, plugins).items())
+    return _sha256(" ".join(f"{module}={_file_digest(file)}" for module, file in files))
+
+
+def read_code_again() -> None:
+    code_digest.cache_clear()
+    _file_digest.cache_clear()
+
+
+def keyed_files(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...]) -> dict[str, Path]:
+    theirs = [plugin_code(plugin) for plugin in plugins]
+    borrowed = [name for code in theirs for name in code.borrowed if name in _imports().modules]
+    files = {module: _file_of(module) for module in keyed_modules((*import_paths, *borrowed))}
+    return files | {module: file for code in theirs for module, file in code.files.items()}
 
 
 def keyed_modules(import_paths: tuple[str, ...]) -> set[str]:
@@ -32,6 +47,7 @@ def keyed_modules(import_paths: tuple[str, ...]) -> set[str]:
     return found
 
 
+@cache
 def source_digest(source: bytes) -> str:
     """A hash that ignores comments, docstrings and layout, on every Python version."""
     return _sha256(ascii(_canonical(ast.parse(source))))
@@ -57,10 +73,13 @@ def _imports() -> grimp.ImportGraph:
     return grimp.build_graph("earthadapt", exclude_type_checking_imports=True, cache_dir=None)
 
 
-@cache
-def _module_digest(module: str) -> str:
+def _file_of(module: str) -> Path:
     path = PACKAGE.joinpath(*module.split(".")[1:])
-    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+@cache
+def _file_digest(file: Path) -> str:
     return source_digest(file.read_bytes())
 
 

@@ -23,7 +23,9 @@ ATLAS_PREFIX = "atlas:"
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
 WGS84 = "EPSG:4326"
 LOCATION = "location"
-RESERVED_NAMES = ("tile", "x", "y", "lon", "lat", "label", "crs", "transform", "affine", LOCATION)
+# Encoders may read these beside the modalities: degrees, and days since 1970. NaN where unknown.
+COORDINATES = ("lon", "lat", "date")
+RESERVED_NAMES = (*COORDINATES, "tile", "x", "y", "label", "crs", "transform", "affine", LOCATION)
 LARGEST_TILE = 1024
 MOST_GRID_TILES = 1_000_000
 
@@ -160,6 +162,10 @@ class RasterSource(Settings):
             self.check_selection(rule, f"keep.{index}")
         return self
 
+    @property
+    def tile_size(self) -> int:
+        return self.grid.tile_size
+
     def check_selection(self, selection: ClassSelection, field: str) -> None:
         maps = {n: m for n, m in self.modalities.items() if m.classes and m.per_pixel}
         if selection.modality not in maps:
@@ -175,6 +181,10 @@ class Task(Settings):
     kind: TaskKind
     label: Label
     description: Caption = ""
+
+    @property
+    def credit(self) -> str:
+        return self.label.credit
 
     @model_validator(mode="after")
     def _label_suits_the_kind(self) -> Self:
@@ -192,6 +202,7 @@ class Task(Settings):
 
 
 class SplitSettings(Settings):
+    prescribed: bool = False
     hold_out: Annotated[str | Path, PlainValidator(_region), Field(exclude=True)] = "Africa"
     train_percent: Annotated[int, Field(ge=1, le=98)] = 70
     val_percent: Annotated[int, Field(ge=1, le=98)] = 15
@@ -201,4 +212,7 @@ class SplitSettings(Settings):
     def _leaves_a_test_split(self) -> Self:
         if self.train_percent + self.val_percent >= 100:
             raise ValueError("train_percent and val_percent must add up to less than 100.")
+        for name, field in type(self).model_fields.items():
+            if self.prescribed and name != "prescribed" and getattr(self, name) != field.default:
+                raise FieldError(name, "the source's own splits are in use. Set prescribed: false.")
         return self

@@ -8,12 +8,17 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.plugins import is_import_path
 from earthadapt.study.data_settings import ATLAS_PREFIX
 from earthadapt.study.locations import SHIPPED_STUDIES
 
 LARGEST_FILE_BYTES = 1_000_000
 MOST_VALUES = 100_000
 DEEPEST_NESTING = 20
+PATH_KEYS = (
+    *("weights", "embeddings", "folder", "published_scores"),
+    *("data_folder", "downloads_folder", "scratch_folder"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,31 +66,34 @@ def as_document(origin: str, content: Mapping[str, Any], folder: Path) -> Docume
     """Copy `content`, with its paths anchored at `folder`."""
     seen = 0
 
-    def copy(key: object, value: Any, depth: int) -> Any:
+    def copy(keys: tuple[str, ...], value: Any) -> Any:
         nonlocal seen
         seen += 1
         # YAML aliases let a short file unfold without end.
-        if seen > MOST_VALUES or depth > DEEPEST_NESTING:
+        if seen > MOST_VALUES or len(keys) > DEEPEST_NESTING:
             raise _too_large(origin)
         if isinstance(value, Mapping):
-            return {str(name): copy(name, item, depth + 1) for name, item in value.items()}
+            copied = {str(name): copy((*keys, str(name)), item) for name, item in value.items()}
+            names_plugin = len(keys) == 2 and is_import_path(str(value.get("kind")))
+            return {"folder": folder} | copied if names_plugin else copied
         if isinstance(value, list | tuple):
-            return [copy(None, item, depth + 1) for item in value]
-        if isinstance(value, str) and _is_path_setting(key, value):
+            return [copy((*keys, ""), item) for item in value]
+        # A plug-in's options are its own, and none is taken for a path.
+        if isinstance(value, str) and keys[2:3] != ("options",) and _is_path(keys[-1], value):
             return _anchored(value, folder)
         return value
 
-    return Document(origin, copy(None, content, 0))
+    return Document(origin, copy((), content))
 
 
 def _anchored(path: str, folder: Path) -> Path:
     return folder / (Path(path).expanduser() if path.startswith("~/") else path)
 
 
-def _is_path_setting(key: object, value: str) -> bool:
+def _is_path(key: str, value: str) -> bool:
     if key == "raster":
         return not value.startswith(ATLAS_PREFIX)
-    return key == "weights" or (key == "hold_out" and _looks_like_a_path(value))
+    return key in PATH_KEYS or (key == "hold_out" and _looks_like_a_path(value))
 
 
 def _looks_like_a_path(text: str) -> bool:

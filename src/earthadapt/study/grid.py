@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.base import FieldError
-from earthadapt.study.registry import FULL_BUDGET, METHOD_KINDS, NO_ENCODER
-from earthadapt.study.run_settings import AdaptationSettings
+from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER, method_kind
+from earthadapt.study.run_settings import AdaptationSettings, PluginSettings
 from earthadapt.study.schema import Study
+from earthadapt.study.suitability import check_task
 
 MOST_RUNS = 20_000
+MOST_EXAMPLE_ENCODERS = 3
 
 
 class Run(NamedTuple):
@@ -52,16 +54,17 @@ class Grid:
         chosen = _select("methods", study.methods, selected)
         entries = [study.methods[name] for name in chosen]
         chosen += [each.starts_from for each in entries if isinstance(each, AdaptationSettings)]
+        chosen += [whole for name in chosen if (whole := study.with_every_modality(name))]
         self.methods = [name for name in study.methods if name in chosen or self.is_baseline(name)]
         if not self.tasks:
             raise FieldError("tasks", "the list is empty. Name at least one task.")
         self._check_size()
         for task in self.tasks:
-            self._check_modalities(task)
+            check_task(study, task, self.encoders, self.methods)
         self.runs = [
             Run(task, encoder, method, budget, seed)
             for task, method in product(self.tasks, self.methods)
-            for encoder in ([NO_ENCODER] if self.is_baseline(method) else self.encoders)
+            for encoder in self.encoders_of(method)
             for budget, seed in product(self.budgets_of(method), study.seeds)
         ]
         self.idle_methods = [name for name in self.methods if not self.budgets_of(name)]
@@ -77,11 +80,22 @@ class Grid:
         )
 
     def is_baseline(self, method: str) -> bool:
-        return METHOD_KINDS[self.study.methods[method].kind].baseline
+        return method_kind(self.study.methods[method].kind).baseline
+
+    def encoders_of(self, method: str) -> list[str]:
+        if self.is_baseline(method):
+            return [NO_ENCODER]
+        allowed = self.study.methods[method].encoders
+        return [
+            name
+            for name in self.encoders
+            if (allowed is None or name in allowed)
+            and ((taken := self.study.encoders[name].methods) is None or method in taken)
+        ]
 
     def budgets_of(self, method: str) -> list[int]:
         settings = self.study.methods[method]
-        allowed = settings.budgets or METHOD_KINDS[settings.kind].budgets or self.study.budgets
+        allowed = settings.budgets or method_kind(settings.kind).budgets or self.study.budgets
         return [budget for budget in self.study.budgets if budget in allowed]
 
     def starting_point(self, run: Run) -> Run | None:
@@ -89,33 +103,44 @@ class Grid:
         settings = self.study.methods[run.method]
         if isinstance(settings, AdaptationSettings):
             return run._replace(method=settings.starts_from)
-        return run if METHOD_KINDS[settings.kind].train else None
+        return run if method_kind(settings.kind).train else None
+
+    @property
+    def methods_dropping_checkpoints(self) -> list[str]:
+        policy = self.study.machine.checkpoints
+        kinds = {name: method_kind(self.study.methods[name].kind) for name in self.methods}
+        return [
+            name
+            for name, kind in kinds.items()
+            if kind.train
+            and kind.stores_encoder
+            and (policy == "drop" or (policy == "keep_joint" and not kind.trains_decoder))
+        ]
+
+    @property
+    def example_runs(self) -> list[Run]:
+        """A run with a modality decoder for each task: of the first few encoders, and plug-ins."""
+        chosen: dict[tuple[str, str], Run] = {}
+        by_falling_budget = sorted(self.runs, key=lambda run: -run.budget)
+        for run in filter(None, map(self.starting_point, by_falling_budget)):
+            if method_kind(self.study.methods[run.method].kind).trains_decoder:
+                chosen.setdefault((run.task, run.encoder), run)
+        first = list(dict.fromkeys(encoder for _, encoder in chosen))[:MOST_EXAMPLE_ENCODERS]
+        return [
+            run
+            for run in chosen.values()
+            if run.encoder in first or isinstance(self.study.encoders[run.encoder], PluginSettings)
+        ]
 
     def _check_size(self) -> None:
         per_task_and_seed = sum(
-            len(self.budgets_of(method)) * (1 if self.is_baseline(method) else len(self.encoders))
-            for method in self.methods
+            len(self.budgets_of(method)) * len(self.encoders_of(method)) for method in self.methods
         )
         size = per_task_and_seed * len(self.tasks) * len(self.study.seeds)
         if size > MOST_RUNS:
             raise FieldError(
                 "seeds", f"the grid has {size:,} runs; the limit is {MOST_RUNS:,}. Split the study."
             )
-
-    def _check_modalities(self, task: str) -> None:
-        layers = self.study.source_of(task).modalities
-        images = [name for name, layer in layers.items() if layer.per_pixel and not layer.classes]
-        for name in self.encoders:
-            encoder = self.study.encoders[name]
-            if encoder.input not in images:
-                message = unknown_name("continuous per-pixel modality", encoder.input, images)
-                raise FieldError(f"encoders.{name}.input", message)
-            bands = layers[encoder.input].bands or (encoder.input,)
-            for band in set(encoder.bands) - set(bands):
-                raise FieldError(f"encoders.{name}.bands", unknown_name("band", band, bands))
-        maps = [name for name, layer in layers.items() if layer.per_pixel]
-        for name in set(self.study.examples.modalities) - set(maps):
-            raise FieldError("examples.modalities", unknown_name("per-pixel modality", name, maps))
 
 
 def _select(

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.plugins import is_import_path
 from earthadapt.study.base import FieldError
 from earthadapt.study.documents import Document, as_document, find_study, read_documents
 from earthadapt.study.grid import Grid
@@ -69,7 +70,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
                 kept = [name for name in selected[section] if entries.get(name, {}) is not None]
                 selected[section] = kept + [n for n in entries if entries[n] is not None]
         merged = _overlay(merged, content)
-    return _fit_the_papers_comparison(merged), selected
+    return _compare_plugins(_fit_the_papers_comparison(merged)), selected
 
 
 def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +83,21 @@ def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
     left = [name for name in PAPERS_COMPARISON["methods"] if name in methods]
     fitted = {"methods": left} if left and PAPERS_COMPARISON["baseline"] in methods else None
     return _overlay(merged, {"comparisons": {"adaptation": fitted}})
+
+
+def _compare_plugins(merged: dict[str, Any]) -> dict[str, Any]:
+    """A plug-in method that no family names gets its own, and leaves the others' tests alone."""
+    comparisons, methods = merged["comparisons"], merged["methods"]
+    if not (isinstance(comparisons, dict) and isinstance(methods, dict)):
+        return merged
+    listed = [each.get("methods") for each in comparisons.values() if isinstance(each, dict)]
+    named = [name for names in listed if isinstance(names, list) for name in names]
+    own = {
+        name: {"methods": [name], "baseline": entry.get("starts_from", "jt")}
+        for name, entry in methods.items()
+        if isinstance(entry, dict) and is_import_path(str(entry.get("kind"))) and name not in named
+    }
+    return merged | {"comparisons": own | comparisons}
 
 
 def _overlay(base: Any, changes: Any) -> Any:

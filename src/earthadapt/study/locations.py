@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the Snakefile, rules and shipped studies; a checkout has them at its root.
 WORKFLOW = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
 SHIPPED_STUDIES = WORKFLOW / "config"
+CONDA_ENVIRONMENT = WORKFLOW / "envs" / "environment.yaml"
 CONTINENT_OUTLINES = PACKAGE / "tiles" / "continents.geojson"
 PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"
 
@@ -27,6 +28,10 @@ def tests_file(study: str) -> Path:
 
 def page_file(study: str) -> Path:
     return RESULTS / study / "report.html"
+
+
+def macros_file(study: str) -> Path:
+    return PAPER / study / "results.tex"
 
 
 def figure_file(study: str, figure: str, suffix: str) -> Path:

@@ -1,6 +1,7 @@
 """Every artifact of a study, from its downloads to its report."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from earthadapt.runtime.errors import UserError
@@ -9,6 +10,7 @@ from earthadapt.study.grid import Grid
 from earthadapt.study.locations import (
     CONTINENT_OUTLINES,
     DATA,
+    DOWNLOADS,
     PAGE_TEMPLATE,
     SCRATCH,
     scores_file,
@@ -19,17 +21,39 @@ from earthadapt.study.report_settings import ReportSettings
 
 
 class Plan:
-    """Keys are hashed on first use, so a job that wants one artifact pays for little else."""
+    """Keys are hashed on first use, so a job that wants one artifact pays for little else.
 
-    def __init__(self, grid: Grid) -> None:
+    With `finished_only`, the scores and the report are planned from the files that exist.
+    """
+
+    def __init__(self, grid: Grid, finished_only: bool = False) -> None:
         self.grid, study, recipes = grid, grid.study, Recipes(grid)
+
+        def usable(artifact: Artifact) -> bool:
+            return not finished_only or artifact.path.exists()
+
         self.records = {run: recipes.record(run) for run in grid.runs}
-        results = {f"record {run.slot}": record for run, record in self.records.items()}
-        results |= {f"splits {task}": recipes.splits(task) for task in grid.tasks}
-        settings = ReportSettings.of(grid)
-        examples = {f"examples {run.slot}": recipes.examples(run) for run in settings.example_runs}
+        tasks = [task for task in grid.tasks if usable(recipes.splits(task))]
+        runs = [run for run, each in self.records.items() if run.task in tasks and usable(each)]
+        if not runs:
+            raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
+        tasks = list(dict.fromkeys(run.task for run in runs))
+        settings = ReportSettings.of(
+            grid,
+            runs,
+            [
+                run
+                for run in grid.example_runs
+                if run.task in tasks and usable(recipes.examples(run))
+            ],
+            [task for task in tasks if usable(recipes.summary(task))],
+        )
+        results = {f"record {run.slot}": self.records[run] for run in runs}
+        results |= {f"splits {task}": recipes.splits(task) for task in tasks}
+        extras = {f"examples {run.slot}": recipes.examples(run) for run in settings.example_runs}
+        extras |= {f"summary {task}": recipes.summary(task) for task in settings.summarised}
         # All that the scores and figures are made from.
-        self.report_inputs = [*results.values(), *examples.values()]
+        self.report_inputs = [*results.values(), *extras.values()]
 
         stamps = SCRATCH / "stamps" / study.name
         self.scores = Artifact(
@@ -38,13 +62,14 @@ class Plan:
             "earthadapt.evaluation.scoring:write_scores",
             {
                 "study": study.name,
-                "runs": grid.runs,
+                "runs": runs,
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
             },
             results,
             exports=(scores_file(study.name), tests_file(study.name)),
         )
+        published = study.report.published_scores
         self.report = Artifact(
             stamps / "report",
             ".stamp",
@@ -52,7 +77,8 @@ class Plan:
             {"settings": settings},
             {
                 **results,
-                **examples,
+                **extras,
+                **({"published scores": published} if published else {}),
                 "scores": self.scores,
                 "continents": CONTINENT_OUTLINES,
                 "template": PAGE_TEMPLATE,
@@ -60,17 +86,21 @@ class Plan:
             exports=settings.files,
         )
         self._by_folder: dict[Path, list[Artifact]] = defaultdict(list)
-        for artifact in _with_all_upstream(self.report):
+        for artifact in _with_upstream([self.report], lambda _: True):
             self._by_folder[artifact.folder].append(artifact)
 
     @property
     def artifacts(self) -> list[Artifact]:
-        unique = {each.path: each for group in self._by_folder.values() for each in group}
-        return list(unique.values())
+        return _once_each(each for group in self._by_folder.values() for each in group)
 
     @property
     def data_files(self) -> set[Path]:
         return {each.path for each in self.artifacts if each.path.is_relative_to(DATA)}
+
+    @property
+    def downloads(self) -> list[Artifact]:
+        """Those that it takes to finish the study."""
+        return [each for each in to_make(self.report_inputs) if each.path.is_relative_to(DOWNLOADS)]
 
     def find(self, path: Path) -> Artifact:
         for artifact in self._by_folder.get(path.parent, []):
@@ -82,10 +112,20 @@ class Plan:
         )
 
 
-def _with_all_upstream(last: Artifact) -> list[Artifact]:
-    found, waiting = {last: None}, [last]
+def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:
+    """What is missing of `wanted`, and of all that it takes to make that."""
+    return _once_each(_with_upstream(wanted, lambda artifact: not artifact.path.exists()))
+
+
+def _with_upstream(last: Iterable[Artifact], follow: Callable[[Artifact], bool]) -> list[Artifact]:
+    found = dict.fromkeys(filter(follow, last))
+    waiting = list(found)
     while waiting:
-        new = [artifact for artifact in waiting.pop().upstream if artifact not in found]
+        new = [each for each in waiting.pop().upstream if each not in found and follow(each)]
         found |= dict.fromkeys(new)
         waiting += new
     return list(found)
+
+
+def _once_each(artifacts: Iterable[Artifact]) -> list[Artifact]:
+    return list({artifact.path: artifact for artifact in artifacts}.values())

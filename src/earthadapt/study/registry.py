@@ -5,14 +5,20 @@ Code is named by import path, so registering a kind imports nothing and changes 
 
 from dataclasses import dataclass
 
-from earthadapt.study.run_settings import (
-    AdaptationSettings,
+from earthadapt.runtime.plugins import is_import_path
+from earthadapt.study import paper_encoders
+from earthadapt.study.encoder_settings import (
     CnnSettings,
     EncoderSettings,
-    MethodSettings,
+    PluginEncoderSettings,
     TimmSettings,
+)
+from earthadapt.study.run_settings import (
+    MethodSettings,
+    PluginMethodSettings,
     TrainedSettings,
     TreeSettings,
+    TttSettings,
 )
 
 FULL_BUDGET = 100
@@ -36,10 +42,24 @@ class MethodKind:
     trains_decoder: bool = False
 
 
+def _encoder(settings: type[EncoderSettings], module: str) -> EncoderKind:
+    return EncoderKind(settings, f"earthadapt.models.encoders.{module}:build")
+
+
 ENCODER_KINDS = {
-    "cnn": EncoderKind(CnnSettings, "earthadapt.models.encoders.cnn:build"),
-    "timm": EncoderKind(TimmSettings, "earthadapt.models.encoders.timm_model:build"),
+    "cnn": _encoder(CnnSettings, "cnn"),
+    "timm": _encoder(TimmSettings, "timm_model"),
+    "convnextv2": _encoder(paper_encoders.ConvNextSettings, "convnextv2"),
+    "convnextv2_mm": _encoder(paper_encoders.MultimodalConvNextSettings, "convnextv2_mm"),
+    "scale_mae": _encoder(paper_encoders.ScaleMaeSettings, "scale_mae"),
+    "dinov3": _encoder(paper_encoders.Dinov3Settings, "dinov3"),
+    "satlas": _encoder(paper_encoders.SatlasSettings, "satlas"),
+    "mpmae": _encoder(paper_encoders.MpmaeSettings, "mpmae"),
+    "terramind": _encoder(paper_encoders.TerraMindSettings, "terramind"),
+    "copernicus_fm": _encoder(paper_encoders.CopernicusSettings, "copernicus_fm"),
+    "galileo": _encoder(paper_encoders.GalileoSettings, "galileo"),
 }
+PLUGIN_ENCODER = _encoder(PluginEncoderSettings, "plugin")
 
 _AS_TRAINED = "earthadapt.methods.trained:predictor"
 METHOD_KINDS = {
@@ -51,15 +71,26 @@ METHOD_KINDS = {
     "ft": MethodKind(TrainedSettings, _AS_TRAINED, "earthadapt.training.fine_tune:train"),
     "jt": MethodKind(
         TrainedSettings,
-        _AS_TRAINED,
+        "earthadapt.methods.joint:predictor",
         "earthadapt.training.joint:train",
         budgets=(FULL_BUDGET,),
         trains_decoder=True,
     ),
     "ttt": MethodKind(
-        AdaptationSettings, "earthadapt.methods.ttt:random_predictor", budgets=(FULL_BUDGET,)
+        TttSettings, "earthadapt.methods.ttt:random_predictor", budgets=(FULL_BUDGET,)
     ),
     "ttt_geo": MethodKind(
-        AdaptationSettings, "earthadapt.methods.ttt:geographic_predictor", budgets=(FULL_BUDGET,)
+        TttSettings, "earthadapt.methods.ttt:geographic_predictor", budgets=(FULL_BUDGET,)
     ),
 }
+PLUGIN_METHOD = MethodKind(
+    PluginMethodSettings, "earthadapt.methods.plugin:predictor", budgets=(FULL_BUDGET,)
+)
+
+
+def encoder_kind(kind: str) -> EncoderKind:
+    return PLUGIN_ENCODER if is_import_path(kind) else ENCODER_KINDS[kind]
+
+
+def method_kind(kind: str) -> MethodKind:
+    return PLUGIN_METHOD if is_import_path(kind) else METHOD_KINDS[kind]

@@ -1,16 +1,35 @@
 """What a study's report holds. The plan needs this to name the report's files beforehand."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from earthadapt.study.grid import Grid, Run, paired_runs
-from earthadapt.study.locations import figure_file, page_file, table_file
-from earthadapt.study.registry import METHOD_KINDS
+from earthadapt.study.locations import figure_file, macros_file, page_file, table_file
+from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER
+from earthadapt.study.report_options import RANKED_METHOD, ReportOptions
+from earthadapt.study.run_settings import AdaptationSettings, TrainedSettings, TttSettings
 from earthadapt.study.schema import Bootstrap
 
 FIGURE_SUFFIXES = (".pdf", ".png")
-MOST_EXAMPLE_ENCODERS = 3
+
+
+class Item(NamedTuple):
+    """A figure or a table: what it shows, and of which method or task."""
+
+    kind: str
+    subjects: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "_".join((self.kind, *self.subjects))
+
+
+class Ablation(NamedTuple):
+    whole: str  # the same method with every modality
+    without: str
 
 
 @dataclass(frozen=True)
@@ -21,71 +40,152 @@ class ReportSettings:
     tasks: dict[str, str]  # with their descriptions
     credits: list[tuple[str, str]]
     # All that the study defines, so that an encoder keeps its colour in a slice of the grid.
-    encoders: list[str]
+    # One that is another on fewer modalities names that twin.
+    encoders: dict[str, str | None]
+    trained: list[str]
+    starting_points: dict[str, str]
+    ablations: dict[str, Ablation]
+    step_choosers: list[str]
     runs: list[Run]
+    missing: list[Run]
     example_runs: list[Run]
+    summarised: list[str]  # tasks
     bootstrap: Bootstrap
+    options: ReportOptions
     has_tests: bool
+    order: list[str]  # of encoders and tasks, which a key would miss in a mapping
+    has_published_scores: bool
 
     @classmethod
-    def of(cls, grid: Grid) -> Self:
-        study, runs = grid.study, dict.fromkeys(grid.runs)
+    def of(cls, grid: Grid, runs: list[Run], examples: list[Run], summarised: list[str]) -> Self:
+        study, present = grid.study, dict.fromkeys(runs)
+        tasks = list(dict.fromkeys(run.task for run in runs))
+        methods = {run.method: study.methods[run.method] for run in grid.runs}
         hold_out = study.splits.hold_out
-        layers = [pair for task in grid.tasks for pair in study.source_of(task).modalities.items()]
+        layers = [pair for task in tasks for pair in study.source_of(task).modalities.items()]
         credited = {name: layer.credit for name, layer in layers}
-        credited |= {task: study.tasks[task].label.credit for task in grid.tasks}
+        credited |= {task: study.tasks[task].credit for task in tasks}
+
+        def of_type(wanted: type) -> list[str]:
+            return [name for name, method in methods.items() if isinstance(method, wanted)]
+
         return cls(
             study=study.name,
             description=study.description,
             hold_out=hold_out.stem if isinstance(hold_out, Path) else hold_out,
-            tasks={task: study.tasks[task].description for task in grid.tasks},
+            tasks={task: study.tasks[task].description for task in tasks},
             credits=[(name, credit) for name, credit in credited.items() if credit],
-            encoders=list(study.encoders),
-            runs=grid.runs,
-            example_runs=_example_runs(grid),
+            encoders={name: each.twin_of for name, each in study.encoders.items()},
+            trained=of_type(TrainedSettings),
+            starting_points={
+                name: method.starts_from
+                for name, method in methods.items()
+                if isinstance(method, AdaptationSettings)
+            },
+            ablations={
+                name: Ablation(whole, ", ".join(method.without))
+                for name, method in methods.items()
+                if isinstance(method, TttSettings) and (whole := study.with_every_modality(name))
+            },
+            step_choosers=of_type(TttSettings),
+            runs=runs,
+            missing=[run for run in grid.runs if run not in present],
+            example_runs=examples,
+            summarised=summarised,
+            order=[*study.encoders, *tasks],
             bootstrap=study.bootstrap,
+            options=study.report,
             has_tests=any(
-                paired_runs(runs, grid.tasks[0], method, comparison.baseline)
-                for comparison in study.comparisons.values()
+                paired_runs(present, task, method, comparison.baseline)
+                for task, comparison in product(tasks, study.comparisons.values())
                 for method in comparison.methods
             ),
+            has_published_scores=bool(study.report.published_scores),
         )
 
     @property
-    def figures(self) -> list[str]:
+    def figures(self) -> list[Item]:
+        plain = {
+            "random_vs_geographic": True,
+            "gains": self.has_tests,
+            "relative_gains": self.has_tests,
+            "ranks": True,
+            "residuals": bool(self.adapted_pairs),
+            "leave_one_out": bool(self.ablated_pairs),
+            "published_scores": self.has_published_scores,
+            "labels": bool(self.summarised),
+            "missing_values": bool(self.summarised),
+        }
+        swept = [name for name in self.trained if len(self._distinct("budget", name)) > 1]
+        only_baselines = not swept and len({run.budget for run in self.runs}) > 1
         return [
-            "split_map",
-            *(["budgets"] if len({run.budget for run in self.runs}) > 1 else []),
-            "random_vs_geographic",
-            *(["gains"] if self.has_tests else []),
-            "ranks",
-            *dict.fromkeys(f"examples_{run.task}" for run in self.example_runs),
+            Item("split_map"),
+            *([Item("budgets")] if only_baselines else []),
+            *(Item("budgets", (method,)) for method in swept),
+            *(Item("gap", (method,)) for method in swept),
+            *(Item("multimodal", (m,)) for m in swept or self.trained if self.twin_pairs(m)),
+            *(Item(kind) for kind, wanted in plain.items() if wanted),
+            *dict.fromkeys(Item("examples", (run.task,)) for run in self.example_runs),
         ]
 
     @property
-    def tables(self) -> list[str]:
+    def tables(self) -> list[Item]:
+        ranked = self._distinct("encoder", RANKED_METHOD, lambda run: run.budget == FULL_BUDGET)
+        plain = {
+            "scores": True,
+            "tests": self.has_tests,
+            "ranks": True,
+            "adaptation_ranks": bool(self.adapted_pairs),
+            "relative_gains": self.has_tests,
+            "steps": any(run.method in self.step_choosers for run, _ in self.adapted_pairs),
+            "reconstruction": bool(self.adapted_pairs),
+            "encoder_ranking": len(ranked) > 1,
+            "splits": bool(self.summarised),
+            "modalities": bool(self.summarised),
+        }
         return [
-            "scores",
-            *(["tests"] if self.has_tests else []),
-            "ranks",
-            *(f"budgets_{task}" for task in self.tasks),
+            *(Item(kind) for kind, wanted in plain.items() if wanted),
+            *(Item("budgets", (task,)) for task in self.tasks),
+            *self._per_seed_tables(),
         ]
 
     @property
     def files(self) -> tuple[Path, ...]:
+        figures = product(self.figures, FIGURE_SUFFIXES)
         return (
             page_file(self.study),
-            *(figure_file(self.study, n, end) for n in self.figures for end in FIGURE_SUFFIXES),
-            *(table_file(self.study, name) for name in self.tables),
+            macros_file(self.study),
+            *(figure_file(self.study, item.name, suffix) for item, suffix in figures),
+            *(table_file(self.study, item.name) for item in self.tables),
         )
 
+    @property
+    def adapted_pairs(self) -> list[tuple[Run, Run]]:
+        """Runs that adapt with every modality, each with the run that it starts from."""
+        starts = {m: start for m, start in self.starting_points.items() if m not in self.ablations}
+        return self._pairs(lambda run: run._replace(method=starts.get(run.method, "")))
 
-def _example_runs(grid: Grid) -> list[Run]:
-    """For each task and the first few encoders, one run that trains a modality decoder."""
-    chosen: dict[tuple[str, str], Run] = {}
-    by_falling_budget = sorted(grid.runs, key=lambda run: -run.budget)
-    for run in filter(None, map(grid.starting_point, by_falling_budget)):
-        has_decoder = METHOD_KINDS[grid.study.methods[run.method].kind].trains_decoder
-        if has_decoder and run.encoder in grid.encoders[:MOST_EXAMPLE_ENCODERS]:
-            chosen.setdefault((run.task, run.encoder), run)
-    return list(chosen.values())
+    @property
+    def ablated_pairs(self) -> list[tuple[Run, Run]]:
+        wholes = {name: ablation.whole for name, ablation in self.ablations.items()}
+        return self._pairs(lambda run: run._replace(method=wholes.get(run.method, "")))
+
+    def twin_pairs(self, method: str) -> list[tuple[Run, Run]]:
+        pairs = self._pairs(lambda run: run._replace(encoder=self.encoders.get(run.encoder) or ""))
+        return [pair for pair in pairs if pair[0].method == method]
+
+    def _pairs(self, partner_of: Callable[[Run], Run]) -> list[tuple[Run, Run]]:
+        present = set(self.runs)
+        return [(run, partner) for run in self.runs if (partner := partner_of(run)) in present]
+
+    def _distinct(
+        self, field: str, method: str, wanted: Callable[[Run], bool] = lambda run: True
+    ) -> set[object]:
+        return {getattr(run, field) for run in self.runs if run.method == method and wanted(run)}
+
+    def _per_seed_tables(self) -> Iterator[Item]:
+        seeds: dict[tuple[str, str], set[int]] = {}
+        for run in self.runs:
+            if run.encoder != NO_ENCODER and run.method not in self.ablations:
+                seeds.setdefault((run.method, run.task), set()).add(run.seed)
+        return (Item("seeds", subjects) for subjects, found in seeds.items() if len(found) > 1)

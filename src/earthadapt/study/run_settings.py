@@ -1,6 +1,7 @@
-"""Settings that describe runs: training, encoders and methods."""
+"""Settings that describe runs: training and methods."""
 
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,11 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from earthadapt.study.base import ExistingFile, FieldError, Settings
-
-
-def _as_list(given: object) -> object:
-    return [given] if isinstance(given, int | str) else given
+from earthadapt.runtime.plugins import Plugin
+from earthadapt.study.base import FieldError, Names, Settings, as_list
 
 
 def _sorted_once(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -28,13 +26,13 @@ Budgets = Annotated[
     tuple[Annotated[int, Field(ge=1, le=100)], ...],
     Field(min_length=1),
     AfterValidator(_sorted_once),
-    BeforeValidator(_as_list),
+    BeforeValidator(as_list),
 ]
 Seeds = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=2**32)], ...],
     Field(min_length=1),
     AfterValidator(_sorted_once),
-    BeforeValidator(_as_list),
+    BeforeValidator(as_list),
 ]
 # Changes to the study's training settings; the key holds the merged result instead.
 TrainingChanges = Annotated[dict[str, Any], Field(exclude=True)]
@@ -50,6 +48,8 @@ class Training(Settings):
     warmup_epochs: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.05
     standardise_labels: bool = True
+    precision: Literal["float32", "bfloat16"] = "float32"
+    accumulation_steps: PositiveInt = 1
 
     @model_validator(mode="after")
     def _schedule_is_possible(self) -> Self:
@@ -59,49 +59,29 @@ class Training(Settings):
                 f"{self.epochs} is less than warmup_epochs ({self.warmup_epochs}). "
                 "Lower warmup_epochs too.",
             )
+        if self.accumulation_steps > self.batch_size:
+            raise FieldError("accumulation_steps", f"is at most batch_size ({self.batch_size}).")
         if self.floor_rate > self.peak_rate:
             raise FieldError("peak_rate", f"must be at least floor_rate ({self.floor_rate}).")
         return self
 
 
-class EncoderSettings(Settings):
-    kind: str
-    input: str
-    bands: tuple[str, ...] = ()
-    training: TrainingChanges = {}
+class PluginSettings(Settings):
+    """`kind` is an import path, `module:function`."""
 
+    kind: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*:[^\W\d]\w*$")]
+    options: dict[str, Any] = {}
+    folder: Annotated[Path, Field(exclude=True)] = Path()
 
-class CnnSettings(EncoderSettings):
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (16, 32, 64, 64)
-    strides: tuple[PositiveInt, ...] = (1, 2, 2, 1)
-
-    @model_validator(mode="after")
-    def _one_stride_a_layer(self) -> Self:
-        if len(self.strides) != len(self.widths):
-            raise FieldError("strides", f"give one stride for each of {len(self.widths)} widths.")
-        return self
-
-
-class TimmSettings(EncoderSettings):
-    model: Annotated[str, AfterValidator(lambda name: name.removeprefix("timm/"))]
-    pretrained: bool = True
-    revision: Annotated[str, Field(exclude=True)] = "main"
-    weights: Annotated[ExistingFile | None, Field(exclude=True)] = None
-    stage: int = -1
-    full_scale: PositiveFloat | None = None
-
-    @model_validator(mode="after")
-    def _weights_are_usable(self) -> Self:
-        if self.weights and not self.pretrained:
-            raise FieldError("weights", "would be ignored, because pretrained is false.")
-        if self.weights and self.weights.suffix != ".safetensors":
-            raise FieldError("weights", "give a .safetensors file.")
-        return self
+    @property
+    def plugin(self) -> Plugin:
+        return Plugin(self.kind, self.folder)
 
 
 class MethodSettings(Settings):
     kind: str
     budgets: Annotated[Budgets | None, Field(exclude=True)] = None
+    encoders: Annotated[Names | None, Field(exclude=True)] = None
 
 
 class TrainedSettings(MethodSettings):
@@ -111,8 +91,23 @@ class TrainedSettings(MethodSettings):
 class AdaptationSettings(MethodSettings):
     starts_from: Annotated[str, Field(exclude=True)] = "jt"
     batch_size: PositiveInt = 8
+
+
+class TttSettings(AdaptationSettings):
     step_size: PositiveFloat = 0.01
+    min_steps: NonNegativeInt = 0
     max_steps: PositiveInt = 5
+    without: Names = ()
+
+    @model_validator(mode="after")
+    def _some_step_count_is_allowed(self) -> Self:
+        if self.min_steps > self.max_steps:
+            raise FieldError("min_steps", f"must be at most max_steps ({self.max_steps}).")
+        return self
+
+
+class PluginMethodSettings(PluginSettings, AdaptationSettings):
+    batching: Literal["random", "geographic"] = "random"
 
 
 class TreeSettings(MethodSettings):

@@ -1,35 +1,76 @@
 """A whole study, with the checks that span its sections."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainValidator, ValidationError, model_validator
+from pydantic import Field, PlainValidator, ValidationError, ValidationInfo, model_validator
 
 from earthadapt.runtime.errors import unknown_name
-from earthadapt.study.base import FieldError, Name, Settings
+from earthadapt.runtime.plugins import is_import_path
+from earthadapt.study.base import FieldError, Name, Names, Settings
 from earthadapt.study.data_settings import RasterSource, SplitSettings, Task
-from earthadapt.study.registry import ENCODER_KINDS, METHOD_KINDS, NO_ENCODER
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.machine import Machine
+from earthadapt.study.plugin_code import module_file
+from earthadapt.study.registry import (
+    ENCODER_KINDS,
+    METHOD_KINDS,
+    NO_ENCODER,
+    encoder_kind,
+    method_kind,
+)
+from earthadapt.study.release import ReleasedTask, ReleaseSource
+from earthadapt.study.report_options import ReportOptions
 from earthadapt.study.run_settings import (
     AdaptationSettings,
     Budgets,
-    EncoderSettings,
     MethodSettings,
+    PluginSettings,
     Seeds,
     TrainedSettings,
     Training,
+    TttSettings,
 )
 
+SOURCE_KINDS: dict[str, type[Settings]] = {"rasters": RasterSource, "release": ReleaseSource}
 
-def _by_kind(what: str, kinds: Mapping[str, Any]) -> PlainValidator:
+
+def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any]) -> PlainValidator:
     def validate(entry: Any) -> Settings:
-        if not isinstance(entry, Mapping):
-            raise ValueError("expected settings, such as {kind: ...}.")
-        kind = str(entry.get("kind"))
-        if kind not in kinds:
-            raise FieldError("kind", unknown_name(f"{what} kind", kind, kinds))
-        return kinds[kind].settings.model_validate(entry)
+        kind = str(_as_mapping(entry).get("kind"))
+        if kind not in kinds and not is_import_path(kind):
+            message = unknown_name(f"{what} kind", kind, kinds)
+            raise FieldError("kind", f"{message} Your own code goes by module:function.")
+        settings = look_up(kind).settings.model_validate(entry)
+        if isinstance(settings, PluginSettings):
+            try:
+                module_file(settings.plugin)
+            except ValueError as error:
+                raise FieldError("kind", str(error)) from error
+        return settings
 
     return PlainValidator(validate)
+
+
+def _source(entry: Any) -> Settings:
+    kind = str(_as_mapping(entry).get("kind", "rasters"))
+    if kind not in SOURCE_KINDS:
+        raise FieldError("kind", unknown_name("source kind", kind, SOURCE_KINDS))
+    return SOURCE_KINDS[kind].model_validate(entry)
+
+
+def _task(entry: Any, so_far: ValidationInfo) -> Settings:
+    sources, name = (so_far.data or {}).get("sources", {}), _as_mapping(entry).get("source")
+    if name is not None and str(name) not in sources:
+        raise FieldError("source", unknown_name("source", name, sources))
+    released = isinstance(sources.get(str(name)), ReleaseSource)
+    return (ReleasedTask if released else Task).model_validate(entry)
+
+
+def _as_mapping(entry: Any) -> Mapping[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise ValueError("expected settings, such as {kind: ...}.")
+    return entry
 
 
 class Comparison(Settings):
@@ -51,6 +92,7 @@ class Bootstrap(Settings):
 
 class Examples(Settings):
     modalities: tuple[str, ...] = ()
+    bands: dict[str, Annotated[Names, Field(min_length=1, max_length=3)]] = {}  # by modality
     tiles_per_split: Annotated[int, Field(ge=1, le=8)] = 4
 
 
@@ -59,34 +101,60 @@ class Study(Settings):
 
     name: Annotated[str, Field(pattern=r"^\w[\w-]*$")]
     description: str = ""
-    sources: dict[Name, RasterSource]
-    tasks: Annotated[dict[Name, Task], Field(min_length=1)]
+    sources: dict[Name, Annotated[RasterSource | ReleaseSource, PlainValidator(_source)]]
+    tasks: Annotated[
+        dict[Name, Annotated[Task | ReleasedTask, PlainValidator(_task)]], Field(min_length=1)
+    ]
     splits: SplitSettings = SplitSettings()
-    encoders: dict[Name, Annotated[EncoderSettings, _by_kind("encoder", ENCODER_KINDS)]] = {}
-    methods: dict[Name, Annotated[MethodSettings, _by_kind("method", METHOD_KINDS)]]
+    encoders: dict[
+        Name, Annotated[EncoderSettings, _by_kind("encoder", ENCODER_KINDS, encoder_kind)]
+    ] = {}
+    methods: dict[Name, Annotated[MethodSettings, _by_kind("method", METHOD_KINDS, method_kind)]]
     budgets: Budgets = (5, 50, 100)
     seeds: Seeds = (41, 42, 43)
     training: Training = Training()
     comparisons: dict[Name, Comparison] = {}
     bootstrap: Bootstrap = Bootstrap()
     examples: Examples = Examples()
+    report: ReportOptions = ReportOptions()
+    machine: Machine = Machine()
 
-    def source_of(self, task: str) -> RasterSource:
+    def source_of(self, task: str) -> RasterSource | ReleaseSource:
         return self.sources[self.tasks[task].source]
 
     def training_of(self, encoder: str, method: TrainedSettings) -> Training:
         changes = self.encoders[encoder].training | method.training
         return Training.model_validate(self.training.model_dump() | changes)
 
+    def with_every_modality(self, method: str) -> str | None:
+        """For a method that leaves modalities out, the entry that differs in nothing else."""
+        settings = self.methods[method]
+        if not isinstance(settings, TttSettings) or not settings.without:
+            return None
+        whole = settings.model_dump() | {"without": ()}
+        for name, other in self.methods.items():
+            same_start = getattr(other, "starts_from", None) == settings.starts_from
+            if same_start and other.model_dump() == whole:
+                return name
+        return None
+
     @model_validator(mode="after")
     def _tasks_fit_their_sources(self) -> Self:
         for name, task in self.tasks.items():
-            if task.source not in self.sources:
-                message = unknown_name("source", task.source, self.sources)
-                raise FieldError(f"tasks.{name}.source", message)
-            if task.label.within:
-                field = f"tasks.{name}.label.within"
-                self.source_of(name).check_selection(task.label.within, field)
+            source = self.source_of(name)
+            if isinstance(source, RasterSource) and isinstance(task, Task) and task.label.within:
+                source.check_selection(task.label.within, f"tasks.{name}.label.within")
+        return self
+
+    @model_validator(mode="after")
+    def _entries_name_known_entries(self) -> Self:
+        for name, encoder in self.encoders.items():
+            _require(f"encoders.{name}.methods", "method", encoder.methods, self.methods)
+            twins = [encoder.twin_of] if encoder.twin_of else []
+            others = [other for other in self.encoders if other != name]
+            _require(f"encoders.{name}.twin_of", "encoder", twins, others)
+        for name, method in self.methods.items():
+            _require(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
         return self
 
     @model_validator(mode="after")
@@ -112,17 +180,21 @@ class Study(Settings):
         for name, kind in METHOD_KINDS.items():
             if kind.baseline and name not in self.methods:
                 raise FieldError(f"methods.{name}", "baselines stand in every table. Keep it.")
-        joint = [name for name, m in self.methods.items() if METHOD_KINDS[m.kind].trains_decoder]
+        joint = [name for name, m in self.methods.items() if method_kind(m.kind).trains_decoder]
         for name, method in self.methods.items():
             if isinstance(method, AdaptationSettings) and method.starts_from not in joint:
                 message = unknown_name("jointly trained method", method.starts_from, joint)
                 raise FieldError(f"methods.{name}.starts_from", message)
         for family, comparison in self.comparisons.items():
-            for name in (*comparison.methods, comparison.baseline):
-                if name not in self.methods:
-                    message = unknown_name("method", name, self.methods)
-                    raise FieldError(f"comparisons.{family}", message)
+            names = (*comparison.methods, comparison.baseline)
+            _require(f"comparisons.{family}", "method", names, self.methods)
         return self
+
+
+def _require(field: str, what: str, names: Iterable[str] | None, defined: Collection[str]) -> None:
+    for name in names or ():
+        if name not in defined:
+            raise FieldError(field, unknown_name(what, name, defined))
 
 
 def first_fault(error: ValidationError) -> tuple[tuple[str, ...], str]:

@@ -45,6 +45,22 @@ def make_splits(job: Job, settings: SplitSettings, continent: str | None) -> Non
     )
 
 
+def copy_splits(job: Job) -> None:
+    """The source's own rows and statistics. Only the label's are measured here."""
+    store = TileStore(job.inputs["tiles"])
+    given = store.prescription()
+    moments = {}
+    for name, table in given.moments.items():
+        mean, std = table[:, 0], table[:, 1]
+        moments[name] = np.full((len(EVERY_BUDGET), *table.shape[1:]), np.nan)
+        usable = np.nan_to_num(mean), np.where(std > 0, std, 1)
+        moments[name][given.budgets - 1] = np.stack(usable, axis=1)
+    labels = _moments(store.read_labels, given.rows[TRAIN])
+    moments[LABEL] = _by_budget(labels, given.joins_at_budget)
+    Splits(given.rows, given.joins_at_budget, moments, store.lon, store.lat).write(job.output)
+    job.say(", ".join(f"{name} {len(members):,}" for name, members in given.rows.items()))
+
+
 def divide(rows: np.ndarray, settings: SplitSettings) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Train, validation and random test rows, and the budget at which each training row joins."""
     shuffled = np.random.default_rng(settings.seed).permutation(rows)

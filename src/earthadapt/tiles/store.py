@@ -1,14 +1,14 @@
 """Reading a tile store: one NetCDF-4 file a task."""
 
-import os
 from pathlib import Path
-from typing import Any
 
 import netCDF4
 import numpy as np
 
 from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.tiles.handles import shared_handle
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
+from earthadapt.tiles.prescription import Prescription
 
 FORMAT_VERSION = 1
 LABEL = "label"
@@ -19,14 +19,16 @@ class TileStore:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._handle: tuple[int, netCDF4.Dataset] | None = None
         try:
+            self._handle = shared_handle(path)
             file = self._file
             require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)
             self.task_kind: str = file.task_kind
             self.tile_size = len(file.dimensions["x"])
             self.lon: np.ndarray = file["lon"][:]
             self.lat: np.ndarray = file["lat"][:]
+            # Days since 1970.
+            self.date = file["date"][:] if "date" in file.variables else np.full(len(self), np.nan)
             self.modalities = {name: self._describe(name) for name in file.modalities.split()}
             self.label = self._describe(LABEL)
         except (OSError, AttributeError, KeyError, IndexError) as error:
@@ -35,11 +37,10 @@ class TileStore:
     def __len__(self) -> int:
         return len(self.lon)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_handle": None}
-
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """(rows, bands, y, x) or (rows, bands); class maps have no band axis."""
+        """(rows, bands, y, x) or (rows, bands); class maps, lon, lat and date have no band axis."""
+        if name not in self.modalities:
+            return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
         values = self._read_rows(name, rows)
         codes = np.array(self.modalities[name].codes)
         if not len(codes):
@@ -56,6 +57,9 @@ class TileStore:
         """Each tile's CRS, and the six coefficients of its affine transform."""
         return self._file["crs"][:], self._file["transform"][:]
 
+    def prescription(self) -> Prescription:
+        return Prescription.read(self._file)
+
     def _read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         variable = self._file[name]
         wanted, order = np.unique(rows, return_inverse=True)
@@ -64,12 +68,7 @@ class TileStore:
 
     @property
     def _file(self) -> netCDF4.Dataset:
-        # An HDF5 handle inherited across a fork gives wrong values.
-        if self._handle is None or self._handle[0] != os.getpid():
-            file = netCDF4.Dataset(self.path)
-            file.set_auto_mask(False)
-            self._handle = os.getpid(), file
-        return self._handle[1]
+        return self._handle.file
 
     def _describe(self, name: str) -> StoredModality:
         variable = self._file[name]

@@ -1,12 +1,15 @@
 """Writing a tile store."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import netCDF4
 import numpy as np
 
+from earthadapt.tiles.handles import CHUNK_CACHE_BYTES
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.store import FORMAT_VERSION, LABEL
 
@@ -23,6 +26,48 @@ class Placement:
     lat: np.ndarray
     crs: Sequence[str]
     transforms: np.ndarray
+    date: np.ndarray | None = None  # days since 1970
+
+
+class StoreWriter:
+    def __init__(self, file: netCDF4.Dataset, variables: Mapping[str, netCDF4.Variable]) -> None:
+        self.file, self._variables = file, variables
+        self.unwritten = {name: prod(variable.shape) for name, variable in variables.items()}
+
+    def put(self, name: str, start: int, values: np.ndarray, band: int | None = None) -> None:
+        """Consecutive tiles in source units with NaN: all their bands, or one."""
+        variable = self._variables[name]
+        rows = slice(start, start + len(values))
+        if variable.dtype == np.int32:
+            values = np.where(np.isnan(values), NO_CLASS, values)
+        values = values.astype(variable.dtype, copy=False)
+        if band is None:
+            variable[rows] = values.reshape(len(values), *variable.shape[1:])
+        else:
+            variable[rows, band] = values
+        self.unwritten[name] -= values.size
+
+
+@contextmanager
+def writing(
+    path: Path,
+    task_kind: str,
+    placement: Placement,
+    modalities: Sequence[StoredModality],
+    label: StoredModality,
+) -> Iterator[StoreWriter]:
+    with netCDF4.Dataset(path, "w") as file:
+        file.format_version = FORMAT_VERSION
+        file.task_kind = task_kind
+        file.modalities = " ".join(modality.name for modality in modalities)
+        _write_placement(file, placement)
+        variables = {m.name: _define(file, m, banded=not m.categorical) for m in modalities}
+        variables[LABEL] = _define(file, label, banded=task_kind == "multilabel")
+        writer = StoreWriter(file, variables)
+        yield writer
+    # Tiles that were never written would read as missing data.
+    if incomplete := [name for name, count in writer.unwritten.items() if count]:
+        raise RuntimeError(f"not every tile of {', '.join(incomplete)} was written once")
 
 
 def write_store(
@@ -34,25 +79,12 @@ def write_store(
     blocks: Iterable[Mapping[str, np.ndarray]],
 ) -> None:
     """`blocks` hold consecutive tiles: every modality and `label`, in source units with NaN."""
-    with netCDF4.Dataset(path, "w") as file:
-        file.format_version = FORMAT_VERSION
-        file.task_kind = task_kind
-        file.modalities = " ".join(modality.name for modality in modalities)
-        _write_placement(file, placement)
-        variables = {m.name: _define(file, m, banded=not m.categorical) for m in modalities}
-        variables[LABEL] = _define(file, label, banded=task_kind == "multilabel")
+    with writing(path, task_kind, placement, modalities, label) as writer:
         written = 0
         for block in blocks:
-            count = len(block[LABEL])
-            for name, variable in variables.items():
-                values = block[name].reshape(count, *variable.shape[1:])
-                if variable.dtype == np.int32:
-                    values = np.where(np.isnan(values), NO_CLASS, values)
-                variable[written : written + count] = values.astype(variable.dtype)
-            written += count
-    # Tiles that were never written would read as missing data.
-    if written != len(placement.lon):
-        raise RuntimeError(f"{written} of {len(placement.lon)} tiles were written")
+            for name in writer.unwritten:
+                writer.put(name, written, block[name])
+            written += len(block[LABEL])
 
 
 def _write_placement(file: netCDF4.Dataset, placement: Placement) -> None:
@@ -63,7 +95,10 @@ def _write_placement(file: netCDF4.Dataset, placement: Placement) -> None:
     for name, values, units in (
         ("lon", placement.lon, "degrees_east"),
         ("lat", placement.lat, "degrees_north"),
+        ("date", placement.date, "days since 1970-01-01"),
     ):
+        if values is None:
+            continue
         variable = file.createVariable(name, "f8", ("tile",), fill_value=np.nan)
         variable.units = units
         variable[:] = values
@@ -93,6 +128,7 @@ def _define(file: netCDF4.Dataset, modality: StoredModality, banded: bool) -> ne
         chunksizes=chunks,
         fill_value=NO_CLASS if modality.categorical else np.nan,
     )
+    variable.set_var_chunk_cache(size=CHUNK_CACHE_BYTES)
     variable.setncatts({"coordinates": "lon lat"})
     if modality.categorical:
         variable.flag_values = np.array(modality.codes, dtype=np.int32)

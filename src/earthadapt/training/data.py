@@ -15,6 +15,8 @@ from earthadapt.tiles.subset import LabelledTiles
 class TileBatches(Dataset):
     """Indexed by an array of positions, so that one item is a whole batch."""
 
+    worth_workers = True
+
     def __init__(self, tiles: LabelledTiles, modalities: Sequence[str]) -> None:
         self.tiles, self.modalities = tiles, modalities
 
@@ -34,6 +36,8 @@ class EpochBatches(LightningDataModule):
     batch_size: int
     seed: int
     current_epoch: Callable[[], int]
+    workers: int = 0
+    start_method: str | None = None  # of the workers; None is the platform's
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -47,5 +51,15 @@ class EpochBatches(LightningDataModule):
 
     def _loader(self, dataset: TileBatches, order: np.ndarray) -> DataLoader:
         batches = np.split(order, range(self.batch_size, len(order), self.batch_size))
+        workers = self.workers * dataset.worth_workers
+        if workers:
+            dataset[order[:1]]  # what stays in memory is read now, and not by each worker
         # Its own generator, or every loader would draw from the stream that dropout uses.
-        return DataLoader(dataset, batch_size=None, sampler=batches, generator=torch.Generator())
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=batches,
+            generator=torch.Generator(),
+            num_workers=workers,
+            multiprocessing_context=self.start_method if workers else None,
+        )

@@ -6,26 +6,29 @@ from torch import Tensor
 
 from earthadapt.models.model import TaskModel
 from earthadapt.runtime.job import Job
-from earthadapt.study.run_settings import EncoderSettings, Training
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.run_settings import Training
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.objective import Objective
+from earthadapt.training.precision import encode
 
 
 class FineTuning(Objective):
-    def __init__(self, model: TaskModel) -> None:
+    def __init__(self, model: TaskModel, precision: str) -> None:
         super().__init__()
         self.encoder, self.head = model.encoder, model.head
+        self.precision = precision
 
     def features(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return self.encoder(batch)
+        return encode(self.encoder, batch, self.precision)
 
 
 def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
     run = TrainingRun(job, encoder, training, budget, seed)
     inputs = run.model.encoder.inputs
     run.fit(
-        FineTuning(run.model),
+        FineTuning(run.model, training.precision),
         TileBatches(run.data.train, inputs),
         TileBatches(run.data.val, inputs),
     )

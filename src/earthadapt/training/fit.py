@@ -2,6 +2,8 @@
 
 import csv
 import logging
+import signal
+import sys
 import warnings
 from math import ceil
 from typing import Any
@@ -9,16 +11,19 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.device import device_name, prepare_device
+from earthadapt.models.encoders.base import weights_of
 from earthadapt.models.model import TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.provenance import provenance
-from earthadapt.study.run_settings import EncoderSettings, Training
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.run_settings import Training
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.training_data import TrainingData
@@ -47,7 +52,7 @@ class TrainingRun:
             standardise_labels=training.standardise_labels,
             seed=seed,
         )
-        self.model = TaskModel(spec, job.inputs.get("weights"))
+        self.model = TaskModel(spec, weights_of(job))
 
     def fit(self, objective: Objective, train: TileBatches, val: TileBatches, **notes: Any) -> None:
         """Train, or go on from the last whole epoch, and store the best epoch's weights."""
@@ -57,10 +62,14 @@ class TrainingRun:
             module.resume(torch.load(job.scratch / RESUME_FILE, "cpu", weights_only=True))
             job.say(f"resuming after epoch {len(module.curve)}")
         batches = EpochBatches(
-            train, val, training.batch_size, spec.seed, lambda: len(module.curve)
+            train, val, training.batch_size, spec.seed, lambda: len(module.curve), job.workers
         )
         if remaining := training.epochs - len(module.curve):
-            self._run_epochs(module, batches, remaining)
+            try:
+                self._run_epochs(module, batches, remaining)
+            except SIGTERMException:  # it would end the process as a success
+                job.say(f"told to stop; the next attempt resumes after epoch {len(module.curve)}")
+                sys.exit(128 + signal.SIGTERM)
         if not module.best_epoch:
             raise UserError("training.peak_rate: training diverged at once. Lower the rate.")
         notes |= {

@@ -8,23 +8,33 @@ from torch import Tensor
 from earthadapt.models.model import TaskModel
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.job import Job
-from earthadapt.study.run_settings import EncoderSettings, Training
-from earthadapt.tiles.store import LABEL
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.run_settings import Training
+from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fine_tune import FineTuning
 from earthadapt.training.fit import TrainingRun
+from earthadapt.training.objective import Batch, share
 
 
 class JointTraining(FineTuning):
-    def __init__(self, model: TaskModel) -> None:
-        super().__init__(model)
+    def __init__(self, model: TaskModel, precision: str) -> None:
+        super().__init__(model, precision)
         reconstruction = Reconstruction(model)
         self.decoder, self.targets = reconstruction.decoder, reconstruction.targets
 
-    def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
-        features = self.features(batch)
-        losses = self.decoder.losses(features, self.targets(batch))
-        return self.head.loss(features, batch[LABEL]) + mean_of_defined(losses)
+    def loss(self, part: Batch, whole: Batch) -> Tensor:
+        features = self.features(part)
+        losses = self.decoder.losses(features, self.targets(part))
+        weight = share(self._defined_losses, part, whole)
+        return self.task_loss(features, part, whole) + weight * mean_of_defined(losses)
+
+    def _defined_losses(self, batch: Batch) -> Tensor:
+        present = [
+            batch[m.name] != MISSING_CLASS if m.categorical else batch[m.name].isfinite()
+            for m in self.decoder.modalities
+        ]
+        return torch.stack([each.reshape(len(each), -1).any(dim=1) for each in present]).sum()
 
 
 def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
@@ -35,8 +45,9 @@ def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
 
 def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
     run = TrainingRun(job, encoder, training, budget, seed)
+    inputs = run.model.encoder.inputs
     run.fit(
-        JointTraining(run.model),
-        TileBatches(run.data.train, list(run.model.spec.modalities)),
-        TileBatches(run.data.val, run.model.encoder.inputs),
+        JointTraining(run.model, training.precision),
+        TileBatches(run.data.train, list(dict.fromkeys([*run.model.spec.modalities, *inputs]))),
+        TileBatches(run.data.val, inputs),
     )

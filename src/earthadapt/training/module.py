@@ -1,7 +1,7 @@
 """The Lightning module that all training methods share."""
 
 from collections.abc import Mapping
-from math import isfinite
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class TrainingModule(LightningModule):
         self, objective: Objective, spec: ModelSpec, training: Training, steps_per_epoch: int
     ) -> None:
         super().__init__()
+        # Lightning's own accumulation weighs parts alike, however few labels one holds.
+        self.automatic_optimization = False
         self.objective = objective
         self.settings, self.seed, self.steps_per_epoch = training, spec.seed, steps_per_epoch
         self.multilabel = spec.task_kind == "multilabel"
@@ -57,9 +59,22 @@ class TrainingModule(LightningModule):
         step = len(self.curve) * self.steps_per_epoch + batch_idx
         self.adamw.param_groups[0]["lr"] = learning_rate(step, self.steps_per_epoch, self.settings)
 
-    def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
+    def training_step(self, batch: Mapping[str, Tensor]) -> None:
+        optimizer: Any = self.optimizers()
+        optimizer.zero_grad()
+        loss = sum(self._backward(part, batch) for part in self._parts(batch))
+        optimizer.step()
+        self.train_loss.update(loss, len(batch[LABEL]))
+
+    def _parts(self, batch: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
+        size = ceil(self.settings.batch_size / self.settings.accumulation_steps)
+        starts = range(0, len(batch[LABEL]), size)
+        parts = [{name: each[i : i + size] for name, each in batch.items()} for i in starts]
+        return [batch] if len(parts) == 1 else [*parts]
+
+    def _backward(self, part: Mapping[str, Tensor], whole: Mapping[str, Tensor]) -> Tensor:
         try:
-            loss = self.objective.loss(batch)
+            loss = self.objective.loss(part, whole)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -67,8 +82,8 @@ class TrainingModule(LightningModule):
                 "training.batch_size: the last batch is one tile, and batch normalisation cannot "
                 "train on its single feature pixel. Change batch_size, or use an earlier stage."
             ) from error
-        self.train_loss.update(loss.detach(), len(batch[LABEL]))
-        return loss
+        self.manual_backward(loss)
+        return loss.detach()
 
     def validation_step(self, batch: Mapping[str, Tensor]) -> None:
         predictions = self.objective.head.predict(self.objective.features(batch))

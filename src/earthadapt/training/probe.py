@@ -1,6 +1,7 @@
 """`lp`: only the task head trains, on features that are computed once."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,11 +11,13 @@ from earthadapt.models.checkpoint import fingerprint
 from earthadapt.models.heads import Head
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Job
-from earthadapt.study.run_settings import EncoderSettings, Training
+from earthadapt.study.encoder_settings import EncoderSettings
+from earthadapt.study.run_settings import Training
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.objective import Objective
+from earthadapt.training.precision import encode
 
 FEATURES = "features"
 
@@ -29,27 +32,32 @@ class Probing(Objective):
 
 
 class FrozenFeatures(TileBatches):
-    def __init__(self, tiles: LabelledTiles, run: TrainingRun) -> None:
+    """In a file, because a large encoder's maps of a pixel task take gigabytes."""
+
+    worth_workers = False
+
+    def __init__(self, tiles: LabelledTiles, run: TrainingRun, file: Path) -> None:
         super().__init__(tiles, modalities=())
         encoder = run.model.encoder.to(run.device).eval()
-        parts = []
-        with torch.no_grad():
+        with torch.no_grad(), file.open("wb") as stream:
             for positions in tiles.batches(run.training.batch_size):
-                features = encoder(as_tensors(tiles.read(encoder.inputs, positions), run.device))
+                batch = as_tensors(tiles.read(encoder.inputs, positions), run.device)
+                features = encode(encoder, batch, run.training.precision)
                 if not run.data.label.per_pixel:
                     features = features.mean(dim=(2, 3), keepdim=True)  # all that the head uses
-                parts.append(features.cpu().numpy())
-        self.features = np.concatenate(parts)
+                stream.write(features.cpu().numpy().tobytes())
+                run.job.progress(positions[-1] + 1, len(tiles), "features of tile")
+        self.features = np.memmap(file, np.float32, "r", shape=(len(tiles), *features.shape[1:]))
 
     def __getitem__(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        return super().__getitem__(positions) | {FEATURES: self.features[positions]}
+        return super().__getitem__(positions) | {FEATURES: np.array(self.features[positions])}
 
 
 def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
     run = TrainingRun(job, encoder, training, budget, seed)
     run.fit(
         Probing(run.model.head),
-        FrozenFeatures(run.data.train, run),
-        FrozenFeatures(run.data.val, run),
+        FrozenFeatures(run.data.train, run, job.scratch / "train_features"),
+        FrozenFeatures(run.data.val, run, job.scratch / "val_features"),
         frozen_encoder=fingerprint(run.model.encoder),
     )

@@ -1,13 +1,24 @@
-"""What the workflow asks of an encoder."""
+"""What the workflow asks of an encoder.
+
+A kind is a function `build(settings, spec, weights) -> Encoder`. Without `weights` the network
+starts at random: the study said so, or a checkpoint is about to be loaded into it.
+"""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from earthadapt.models.scaling import Standardise
+from earthadapt.models.encoders.inputs import Bands, ZScores
 from earthadapt.models.spec import ModelSpec
-from earthadapt.tiles.statistics import Moments
+from earthadapt.runtime.job import Job
+
+Weights = Mapping[str, Path]  # by role
+
+
+def weights_of(job: Job) -> Weights:
+    return {role: job.inputs[role] for role in ("weights", "embeddings") if role in job.inputs}
 
 
 class Encoder(nn.Module):
@@ -18,29 +29,23 @@ class Encoder(nn.Module):
 
 
 class ImageEncoder(Encoder):
-    """Feeds chosen bands of one modality, normalised and with 0 for no data, to a network.
+    """Feeds bands of one modality to a network, through `normalise`, which leaves no NaN."""
 
-    Without `moments`, the bands are z-scored with the training budget's statistics.
-    """
-
-    def __init__(
-        self, spec: ModelSpec, network: nn.Module, width: int, moments: Moments | None = None
-    ) -> None:
+    def __init__(self, bands: Bands, normalise: nn.Module, network: nn.Module, width: int) -> None:
         super().__init__()
-        self.inputs, self.width = (spec.encoder.input,), width
-        self.bands = band_positions(spec)
-        measured = spec.statistics[spec.encoder.input]
-        self.normalise = Standardise(
-            moments or Moments(measured.mean[self.bands], measured.std[self.bands])
-        )
-        self.network = network
+        self.inputs, self.width = (bands.modality,), width
+        self.bands, self.normalise, self.network = bands, normalise, network
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        image = self.normalise(batch[self.inputs[0]][:, self.bands]).nan_to_num(0, 0, 0)
+        image = self.normalise(self.bands(batch))
         # A ResNet trains markedly faster in this layout on a CPU.
-        return self.network(image.contiguous(memory_format=torch.channels_last))
+        return self.feature_map(image.contiguous(memory_format=torch.channels_last))
+
+    def feature_map(self, image: Tensor) -> Tensor:
+        return self.network(image)
 
 
-def band_positions(spec: ModelSpec) -> list[int]:
-    stored = spec.modalities[spec.encoder.input].bands
-    return [stored.index(band) for band in spec.encoder.bands or stored]
+def measured_z_scores(spec: ModelSpec, bands: Bands) -> ZScores:
+    """With the training budget's statistics."""
+    measured = spec.statistics[bands.modality]
+    return ZScores(measured.mean[bands.positions], measured.std[bands.positions])

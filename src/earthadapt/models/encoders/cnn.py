@@ -1,20 +1,21 @@
 """A small convolutional network, trained from scratch."""
 
 from math import gcd
-from pathlib import Path
 
 from torch import nn
 
-from earthadapt.models.encoders.base import Encoder, ImageEncoder, band_positions
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
+from earthadapt.models.encoders.inputs import Bands
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.run_settings import CnnSettings
+from earthadapt.study.encoder_settings import CnnSettings
 
 MOST_GROUPS = 8
 
 
-def build(settings: CnnSettings, spec: ModelSpec, weights: Path | None) -> Encoder:
+def build(settings: CnnSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     layers: list[nn.Module] = []
-    channels = len(band_positions(spec))
+    bands = Bands(spec, settings.input, settings.bands)
+    channels = len(bands.positions)
     for width, stride in zip(settings.widths, settings.strides, strict=True):
         # A group of one channel would erase a tile's brightness.
         groups = gcd(width, min(MOST_GROUPS, max(1, width // 2)))
@@ -24,4 +25,4 @@ def build(settings: CnnSettings, spec: ModelSpec, weights: Path | None) -> Encod
             nn.ReLU(),
         ]
         channels = width
-    return ImageEncoder(spec, nn.Sequential(*layers), channels)
+    return ImageEncoder(bands, measured_z_scores(spec, bands), nn.Sequential(*layers), channels)

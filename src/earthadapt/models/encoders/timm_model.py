@@ -8,11 +8,11 @@ import timm
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from earthadapt.models.encoders.base import Encoder, ImageEncoder, band_positions
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
+from earthadapt.models.encoders.inputs import Bands, ZScores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.run_settings import TimmSettings
-from earthadapt.tiles.statistics import Moments
+from earthadapt.study.encoder_settings import TimmSettings
 
 
 class FeatureMap(nn.Module):
@@ -27,21 +27,20 @@ class FeatureMap(nn.Module):
         return features.permute(0, 3, 1, 2) if self.channels_come_last else features
 
 
-def build(settings: TimmSettings, spec: ModelSpec, weights: Path | None) -> Encoder:
-    """Without `weights` the network starts at random, or is about to be given a checkpoint."""
+def build(settings: TimmSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     defaults: Any = timm.get_pretrained_cfg(settings.model)
-    bands = len(band_positions(spec))
-    options = {"in_chans": bands, **size_options(settings.model, spec.tile_size)}
-    if weights:
-        overlay = {"file": str(weights), "custom_load": False}
+    bands = Bands(spec, settings.input, settings.bands)
+    count = len(bands.positions)
+    options = {"in_chans": count, **size_options(settings.model, spec.tile_size)}
+    if path := weights.get("weights"):
+        overlay = {"file": str(path), "custom_load": False}
         options |= {"pretrained": True, "pretrained_cfg_overlay": overlay}
-        _require_matching_weights(settings.model, weights, options)
+        _require_matching_weights(settings.model, path, options)
     network = cut_off(settings.model, settings.stage, **options)
-    moments = None
-    if settings.full_scale:
-        mean, std = (np.resize(x, bands) for x in (defaults.mean, defaults.std))
-        moments = Moments(mean * settings.full_scale, std * settings.full_scale)
-    return ImageEncoder(spec, network, network.width, moments)
+    normalise = measured_z_scores(spec, bands)
+    if scale := settings.full_scale:
+        normalise = ZScores(*(scale * np.resize(x, count) for x in (defaults.mean, defaults.std)))
+    return ImageEncoder(bands, normalise, network, network.width)
 
 
 def cut_off(model: str, stage: int, **options: Any) -> FeatureMap:

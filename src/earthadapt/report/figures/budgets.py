@@ -1,59 +1,79 @@
 """Score against label budget."""
 
+from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
 
+import pandas as pd
+from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from earthadapt.report.content import Content, summarise
-from earthadapt.report.figures.facets import task_by_split
-from earthadapt.report.style import GREY, INK, Plate, add_legend, encoder_keys, key, look
+from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
+from earthadapt.report.style import GREY, INK, Plate, add_legend, key, look
 from earthadapt.study.registry import NO_ENCODER
 
-LINES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)), (0, (5, 1, 1, 1, 1, 1)))
-BASELINE_MARKERS = ("x", "*", "+", "1")
+DOTTED, DASHED = (0, (1, 1.2)), (0, (3, 1.5))
 
 
-def draw(content: Content) -> Plate:
-    means = summarise(content.scores, ["task", "split", "method", "encoder", "budget"])
-    # A method at a single budget would be a lone point, and the next figure shows it better.
-    budgets_of_method = means.groupby("method")["budget"].transform("nunique")
-    means = means[budgets_of_method >= min(2, budgets_of_method.max())]
-    is_baseline = means["encoder"] == NO_ENCODER
-    # Reversed, so that the last of lp and ft gets the solid line.
-    methods = means.loc[~is_baseline, "method"].unique()[::-1]
-    styles: dict[str, dict[str, Any]] = {
-        name: {"linestyle": line} for name, line in zip(methods, cycle(LINES))
+def draw(content: Content, method: str | None = None) -> Plate:
+    scores = content.scores
+    is_baseline = scores["encoder"] == NO_ENCODER
+    shown = scores[is_baseline | (scores["method"] == method)]
+    baselines = zip(scores.loc[is_baseline, "method"].unique(), cycle("x*+1"), cycle((GREY, INK)))
+    styles = {
+        name: _style(content, name) for name in shown["encoder"].unique() if name != NO_ENCODER
     }
-    baselines = zip(
-        means.loc[is_baseline, "method"].unique(), cycle(BASELINE_MARKERS), cycle((GREY, INK))
+    styles |= {name: {"linestyle": DOTTED, "marker": m, "color": c} for name, m, c in baselines}
+    lines = shown.assign(
+        line=shown["encoder"].where(shown["encoder"] != NO_ENCODER, shown["method"])
     )
-    styles |= {
-        name: {"linestyle": "-", "marker": m, "color": c, "linewidth": 0.8}
-        for name, m, c in baselines
-    }
+    return Plate(
+        _lines(content, lines, styles),
+        f"Score of {method or 'the baselines'} against label budget. Baselines are dotted. Smaller "
+        "budgets nest in larger ones and train for as many epochs. Each panel has its own scale. "
+        + content.seeds_note("with its standard error"),
+    )
 
-    figure, facets = task_by_split(content, row_height=1.8, share_scale=False)
+
+def draw_twins(content: Content, method: str) -> Plate:
+    pairs = content.settings.twin_pairs(method)
+    styles = {run.encoder: _style(content, run.encoder) for pair in pairs for run in pair[::-1]}
+    shown = content.rows_of(run for pair in pairs for run in pair)
+    return Plate(
+        _lines(content, shown.assign(line=shown["encoder"]), styles, legend_rows=2),
+        f"Multimodal input (solid) against the same encoder on fewer modalities (dashed), with "
+        f"{method}. Each panel has its own scale. " + content.seeds_note("with its standard error"),
+    )
+
+
+def _style(content: Content, encoder: str) -> dict[str, Any]:
+    twins = content.settings.encoders
+    fewer_modalities = {"linestyle": DASHED, "markerfacecolor": "white"}
+    return look(encoder, twins) | (fewer_modalities if twins[encoder] else {"linestyle": "-"})
+
+
+def _lines(
+    content: Content,
+    scores: pd.DataFrame,
+    styles: Mapping[str, Mapping[str, Any]],
+    legend_rows: int = 1,
+) -> Figure:
+    means = summarise(scores, ["task", "split", "line", "budget"])
+    figure, facets = task_by_split(content, row_height=1.8, sharex=True)
+    sizes: dict[str, Any] = {"linewidth": 0.9, "markersize": 3.2} if is_narrow(content) else {}
     for (task, split), panel in facets.items():
         here = means[(means["task"] == task) & (means["split"] == split)]
-        for (method, encoder), line in here.groupby(["method", "encoder"], sort=False):
-            style = look(str(encoder), content.settings.encoders) | styles[method]
+        for name, line in here.sort_values("budget").groupby("line", sort=False):
+            style = {**styles[str(name)], **sizes}
             panel.errorbar(line["budget"], line["mean"], line["sem"].fillna(0), **style)
-        panel.set(
-            xscale="log",
-            xlim=(content.budgets[0] / 1.2, content.budgets[-1] * 1.2),
-            ylabel=content.metric_title(task),
-        )
+        panel.set(xscale="log", xlim=(content.budgets[0] / 1.2, content.budgets[-1] * 1.2))
         panel.set_xticks(content.budgets, map(str, content.budgets))
         panel.xaxis.set_minor_locator(NullLocator())
+        panel.tick_params(axis="x", labelrotation=90 * is_narrow(content))
+        label_scale(content, panel, task, content.metric_title(task))
         if split == content.splits[-1]:
-            panel.set_xlabel("Training labels (%)")
-    shown = [name for name in content.encoders if name in set(means["encoder"])]
+            panel.set_xlabel("Labels (%)")
     keys = [key(name, **style) for name, style in styles.items()]
-    add_legend(figure, encoder_keys(shown, content.settings.encoders) + keys)
-    return Plate(
-        figure,
-        "Score against label budget. Colour gives the encoder and the line the method; baselines "
-        "are black and grey. Smaller budgets nest in larger ones and train for as many epochs. "
-        "Each panel has its own scale. " + content.seeds_note("with its standard error"),
-    )
+    add_legend(figure, keys, min(5, -(-len(keys) // legend_rows)))
+    return figure

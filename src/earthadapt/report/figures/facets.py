@@ -1,22 +1,43 @@
-"""A grid of panels: a column for each task, and a row for each test split."""
+"""Grids of panels with a column for each task."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from earthadapt.report.content import Content
 from earthadapt.report.style import panels
 
-MARGINS = 0.7  # inches, for the titles and the legend
+MARGINS = 0.5  # inches, for the titles and the axis below
+MOST_WIDE_PANELS = 3
+LONGEST_NARROW_TITLE = 14
+
+
+def by_task(
+    content: Content, rows: int, height: float, **options: Any
+) -> tuple[Figure, np.ndarray]:
+    figure, axes = panels(rows, len(content.tasks), height, **options)
+    for panel, task in zip(axes[0], content.tasks, strict=True):
+        title = task
+        if is_narrow(content) and len(task) > LONGEST_NARROW_TITLE:
+            cut = task.rfind("_", 1, LONGEST_NARROW_TITLE) + 1 or LONGEST_NARROW_TITLE
+            title = f"{task[:cut]}\n{task[cut:]}"
+        panel.set_title(title)
+    for panel in axes.flat:
+        panel.xaxis.set_major_locator(MaxNLocator(3 if is_narrow(content) else 6, steps=[1, 2, 5]))
+        panel.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5]))
+    return figure, axes
 
 
 def task_by_split(
-    content: Content, row_height: float, share_scale: bool
+    content: Content, row_height: float, **sharing: Any
 ) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    splits, tasks = content.splits, content.tasks
-    height = row_height * len(splits) + MARGINS
-    figure, axes = panels(len(splits), len(tasks), height, sharex=True, sharey=share_scale)
-    for panel, task in zip(axes[0], tasks, strict=True):
-        panel.set_title(task)
+    """A row for each test split."""
+    splits = content.splits
+    figure, axes = by_task(content, len(splits), row_height * len(splits) + MARGINS, **sharing)
     for panel, split in zip(axes[:, -1], splits, strict=True):
         title = content.split_title(split).replace(" (", "\n(")
         panel.text(
@@ -25,5 +46,23 @@ def task_by_split(
     return figure, {
         (task, split): axes[row, column]
         for row, split in enumerate(splits)
-        for column, task in enumerate(tasks)
+        for column, task in enumerate(content.tasks)
     }
+
+
+def is_narrow(content: Content) -> bool:
+    return len(content.tasks) > MOST_WIDE_PANELS
+
+
+def label_scale(content: Content, panel: Axes, task: str, text: str) -> None:
+    """Narrow panels do not repeat their neighbour's label."""
+    place = content.tasks.index(task)
+    neighbour = content.tasks[place - 1]
+    if not (place and is_narrow(content) and content.metrics[neighbour] == content.metrics[task]):
+        panel.set_ylabel(text)
+
+
+def name_rows(panel: Axes, names: Sequence[str]) -> None:
+    panel.set_yticks(range(len(names)), names)
+    panel.set_ylim(len(names) - 0.4, -0.6)
+    panel.grid(False, axis="y")

@@ -1,65 +1,100 @@
 """Paired gains of each method over its baseline."""
 
+import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.cbook import boxplot_stats
 
 from earthadapt.report.content import Content
-from earthadapt.report.figures.facets import task_by_split
-from earthadapt.report.style import INK, Plate, add_legend, dodge, encoder_keys, key, look
-from earthadapt.study.grid import Run, paired_runs
+from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
+from earthadapt.report.style import (
+    GREY,
+    INK,
+    Plate,
+    add_legend,
+    dodge,
+    encoder_keys,
+    key,
+    look,
+    mark_size,
+)
 
-FEWEST_PAIRS_FOR_A_BOX = 6
-MEAN_OFFSET = 0.3
+FEWEST_ENCODERS_FOR_A_BOX = 5
+MEAN_OFFSET = 0.4
+BOX_STATISTICS = ("whislo", "q1", "med", "q3", "whishi")
 
 
-def draw(content: Content) -> Plate:
-    figure, facets = task_by_split(content, row_height=1.45, share_scale=True)
-    for (task, split), panel in facets.items():
-        tests = content.tests[(content.tests["task"] == task) & (content.tests["split"] == split)]
-        panel.axhline(0, color=INK, linewidth=0.7)
-        for x, test in enumerate(tests.to_dict("records")):
-            _draw_pairs(panel, x, _gains(content, test), content)
-            panel.plot([x + MEAN_OFFSET] * 2, [test["ci_low"], test["ci_high"]], color=INK)
-            panel.plot(x + MEAN_OFFSET, test["mean_gain"], marker="_", markersize=8, color=INK)
-        panel.set_xticks(range(len(tests)), tests["method"] + " over " + tests["baseline"])
-        panel.set(
-            xlim=(-0.5, len(tests) - 0.4), xlabel="", ylabel=f"Gain in {content.metric_title(task)}"
-        )
-        panel.grid(False, axis="x")
-        if len(tests) * len(content.tasks) > 5:
-            panel.tick_params(axis="x", labelrotation=45, labelrotation_mode="xtick")
-    mean_key = key("Mean, with 95% interval", marker="+", markersize=8)
-    add_legend(figure, [*encoder_keys(content.encoders, content.settings.encoders), mean_key])
-    return Plate(
-        figure,
-        "Gain of each method over its baseline with all labels: one point for each encoder and "
-        "seed. The interval of the mean is a paired bootstrap over "
-        f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles, and covers test sampling "
-        "only.",
+def draw(content: Content, relative: bool = False) -> Plate:
+    gains = (
+        content.gains.assign(gain=100 * content.gains["relative"]) if relative else content.gains
     )
+    compared = list(dict.fromkeys(zip(gains["method"], gains["baseline"], strict=True)))
+    baselines = list(gains["baseline"].unique())
+    names = [m if len(baselines) == 1 else f"{m} over {baseline}" for m, baseline in compared]
+    figure, facets = task_by_split(
+        content, row_height=1.6, sharex=True, sharey=not is_narrow(content)
+    )
+    for (task, split), panel in facets.items():
+        panel.axhline(0, color=INK, linewidth=0.7)
+        for x, comparison in enumerate(compared):
+            _draw_pairs(panel, x, _of(gains, task, split, *comparison), content)
+            tests = _of(content.tests, task, split, *comparison).head(0 if relative else 1)
+            for test in tests.to_dict("records"):
+                panel.plot([x + MEAN_OFFSET] * 2, [test["ci_low"], test["ci_high"]], color=INK)
+                panel.plot(x + MEAN_OFFSET, test["mean_gain"], marker="_", markersize=6, color=INK)
+        panel.set_xticks(range(len(names)), names)
+        panel.set_xlim(-0.5, len(names) - 0.4)
+        panel.grid(False, axis="x")
+        scale = "Relative gain (%)" if relative else f"Gain in {content.metric_title(task)}"
+        if not relative or task == content.tasks[0]:
+            label_scale(content, panel, task, scale)
+        if sum(map(len, names)) * len(content.tasks) > 60:
+            panel.tick_params(axis="x", labelrotation=45, labelrotation_mode="xtick")
+    keys = encoder_keys(list(gains["encoder"].unique()), content.settings.encoders)
+    mean_key = key("Mean, 95% interval", marker="+", markersize=8)
+    add_legend(figure, keys if relative else [*keys, mean_key])
+    return Plate(figure, _caption(content, baselines, relative))
 
 
-def _gains(content: Content, test: dict) -> pd.DataFrame:
-    in_split = content.scores[content.scores["split"] == test["split"]]
-    score = in_split.set_index(list(Run._fields))["value"].to_dict()
-    pairs = paired_runs(content.results.records, test["task"], test["method"], test["baseline"])
-    gains = [(run.encoder, score[run] - score[baseline]) for run, baseline in pairs]
-    return pd.DataFrame(gains, columns=["encoder", "gain"])
+def _of(table: pd.DataFrame, *wanted: str) -> pd.DataFrame:
+    return table[(table[["task", "split", "method", "baseline"]] == list(wanted)).all(axis=1)]
 
 
 def _draw_pairs(panel: Axes, x: int, gains: pd.DataFrame, content: Content) -> None:
-    if len(gains) >= FEWEST_PAIRS_FOR_A_BOX:
-        sns.boxplot(
-            x=[x] * len(gains),
-            y=gains["gain"],
-            native_scale=True,
-            width=0.45,
-            color="#EEEEEE",
+    groups = gains.dropna(subset="gain").groupby("encoder", sort=False)["gain"]
+    if groups.ngroups >= FEWEST_ENCODERS_FOR_A_BOX:
+        seeds = [
+            values.to_numpy() for _, values in gains.dropna(subset="gain").groupby("seed")["gain"]
+        ]
+        box = {
+            name: np.mean([each[name] for each in boxplot_stats(seeds)]) for name in BOX_STATISTICS
+        }
+        lines = {f"{part}props": {"color": GREY, "linewidth": 0.7} for part in ("whisker", "cap")}
+        panel.bxp(
+            [box],
+            [x],
+            widths=0.6,
             showfliers=False,
-            ax=panel,
+            patch_artist=True,
+            manage_ticks=False,
+            boxprops={"facecolor": "#EEEEEE", "edgecolor": GREY, "linewidth": 0.7},
+            medianprops={"color": INK},
+            **lines,  # type: ignore[arg-type]
         )
-    groups = gains.groupby("encoder", sort=False)["gain"]
-    for offset, (encoder, values) in zip(dodge(groups.ngroups, 0.35), groups, strict=True):
-        style = look(str(encoder), content.settings.encoders)
+    for offset, (encoder, values) in zip(dodge(groups.ngroups, 0.5), groups, strict=True):
+        style = look(str(encoder), content.settings.encoders) | mark_size(groups.ngroups, 2.2)
         panel.plot([x + offset] * len(values), values, linestyle="none", zorder=3, **style)
+
+
+def _caption(content: Content, baselines: list[str], relative: bool) -> str:
+    over = baselines[0] if len(baselines) == 1 else "its baseline"
+    text = f"Gain of each method over {over} with all labels: one point for each encoder and seed."
+    if content.gains["encoder"].nunique() >= FEWEST_ENCODERS_FOR_A_BOX:
+        text += " Boxes are made over the encoders for each seed, and then averaged."
+    if relative:
+        return f"{text} Here it is a share of what the baseline left to a perfect score."
+    return (
+        f"{text} The interval of the mean is a paired bootstrap over "
+        f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles, and covers test sampling "
+        "only."
+    )

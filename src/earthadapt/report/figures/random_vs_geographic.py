@@ -1,40 +1,64 @@
-"""How much each method loses in the held-out region."""
+"""How much is lost in the held-out region."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.figure import Figure
 
 from earthadapt.report.content import Content, summarise
-from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, key, look, panels
+from earthadapt.report.figures.facets import by_task, name_rows
+from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, key, look, mark_size
 from earthadapt.study.registry import NO_ENCODER
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST
 
 
 def draw(content: Content) -> Plate:
-    means = summarise(content.at_top_budget, ["task", "method", "encoder", "split"])
-    methods, encoders = list(means["method"].unique()), content.encoders
-    offsets = dict(zip(encoders, dodge(len(encoders), 0.75), strict=True)) | {NO_ENCODER: 0}
-    row_height = 0.16 + 0.07 * len(encoders)
-    figure, axes = panels(1, len(content.tasks), 1.1 + row_height * len(methods), sharey=True)
+    """A row for each method."""
+    scores, encoders = content.at_top_budget, content.encoders
+    offsets = dict(zip(encoders, dodge(len(encoders), 0.8), strict=True))
+    row_height = 0.2 + 0.05 * len(encoders)
+    figure = _gaps(content, scores.assign(row=scores["method"]), offsets, row_height)
+    return Plate(figure, _caption(content, "Every method"))
+
+
+def draw_encoders(content: Content, method: str) -> Plate:
+    """A row for each encoder."""
+    scores = content.at_top_budget
+    is_baseline = scores["encoder"] == NO_ENCODER
+    rows = scores.assign(row=scores["encoder"].where(~is_baseline, scores["method"]))
+    figure = _gaps(content, rows[is_baseline | (rows["method"] == method)], {}, row_height=0.18)
+    return Plate(figure, _caption(content, method))
+
+
+def _gaps(
+    content: Content, scores: pd.DataFrame, offsets: Mapping[str, float], row_height: float
+) -> Figure:
+    means = summarise(scores, ["task", "row", "encoder", "split"])
+    rows = list(means["row"].unique())
+    figure, axes = by_task(content, 1, 0.8 + row_height * len(rows), sharey=True)
     for panel, task in zip(axes[0], content.tasks, strict=True):
         here = means[means["task"] == task]
-        for (method, encoder), pair in here.groupby(["method", "encoder"], sort=False):
+        for (row, encoder), pair in here.groupby(["row", "encoder"], sort=False):
             score = pair.set_index("split")["mean"]
-            y = methods.index(method) + offsets[str(encoder)]
-            style = look(str(encoder), content.settings.encoders)
-            panel.plot(
-                score[[RANDOM_TEST, GEOGRAPHIC_TEST]], [y, y], color=style["color"], alpha=0.5
-            )
+            y = rows.index(row) + offsets.get(str(encoder), 0)
+            style = look(str(encoder), content.settings.encoders) | mark_size(len(offsets))
+            ends = score[[RANDOM_TEST, GEOGRAPHIC_TEST]]
+            panel.plot(ends, [y, y], color=style["color"], alpha=0.5)
             panel.plot(score[RANDOM_TEST], y, markerfacecolor="white", **style)
             panel.plot(score[GEOGRAPHIC_TEST], y, **style)
-        panel.set(title=task, xlabel=content.metric_title(task))
-        panel.grid(False, axis="y")
-    axes[0, 0].set_yticks(range(len(methods)), methods)
-    axes[0, 0].set_ylim(len(methods) - 0.4, -0.6)
+        panel.set(xlabel=content.metric_title(task))
+        name_rows(panel, rows)
     split_keys = [
         key(content.split_title(RANDOM_TEST), marker="o", markerfacecolor="white"),
         key(content.split_title(GEOGRAPHIC_TEST), marker="o"),
     ]
-    add_legend(figure, split_keys + encoder_keys(encoders, content.settings.encoders), 4)
-    return Plate(
-        figure,
-        f"Random test (hollow) against geographic test (filled) with {content.budgets[-1]}% of the "
-        "labels. The line between them is the generalisation gap. Baselines are black. "
-        + content.seeds_note("without error bars"),
+    add_legend(figure, split_keys + encoder_keys(list(offsets), content.settings.encoders), 4)
+    return figure
+
+
+def _caption(content: Content, subject: str) -> str:
+    return (
+        f"{subject} on the random test (hollow) and the geographic test (filled), with "
+        f"{content.budgets[-1]}% of the labels. The line between them is the generalisation gap. "
+        "Baselines are black. " + content.seeds_note("without error bars")
     )

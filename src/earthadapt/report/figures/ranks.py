@@ -3,7 +3,8 @@
 import numpy as np
 
 from earthadapt.report.content import Content, summarise
-from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, panels
+from earthadapt.report.figures.facets import name_rows
+from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, mark_size, panels
 
 
 def draw(content: Content) -> Plate:
@@ -11,19 +12,17 @@ def draw(content: Content) -> Plate:
     methods = list(
         ranks.groupby("method", sort=False)["mean"].mean().sort_values(kind="stable").index
     )
-    height = 1.1 + (0.16 + 0.05 * len(content.encoders)) * len(methods)
+    height = 0.8 + (0.18 + 0.04 * len(content.encoders)) * len(methods)
     figure, axes = panels(1, len(content.splits), height, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         groups = ranks[ranks["split"] == split].groupby("encoder", sort=False)
-        for offset, (encoder, group) in zip(dodge(groups.ngroups), groups, strict=True):
+        for offset, (encoder, group) in zip(dodge(groups.ngroups, 0.8), groups, strict=True):
             y = np.array([methods.index(method) for method in group["method"]]) + offset
-            style = look(str(encoder), content.settings.encoders)
+            style = look(str(encoder), content.settings.encoders) | mark_size(groups.ngroups)
             panel.errorbar(group["mean"], y, xerr=group["sem"].fillna(0), linestyle="none", **style)
         panel.set(title=content.split_title(split), xlabel="Mean rank (1 is best)")
         panel.set(xticks=range(1, len(methods) + 1), xlim=(0.6, len(methods) + 0.4))
-        panel.grid(False, axis="y")
-    axes[0, 0].set_yticks(range(len(methods)), methods)
-    axes[0, 0].set_ylim(len(methods) - 0.4, -0.6)
+        name_rows(panel, methods)
     add_legend(figure, encoder_keys(content.encoders, content.settings.encoders))
     return Plate(figure, describe(content))
 

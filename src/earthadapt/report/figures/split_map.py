@@ -7,19 +7,13 @@ from matplotlib.collections import LineCollection
 from scipy.spatial import KDTree
 
 from earthadapt.report.content import Content
-from earthadapt.report.style import PAGE_WIDTH, Plate, add_legend, key, panels
+from earthadapt.report.style import PAGE_WIDTH, SPLIT_COLOURS, Plate, add_legend, key, panels
 from earthadapt.tiles.regions import read_continents
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, TRAIN, VAL, Splits
+from earthadapt.tiles.splits import TRAIN, VAL, Splits
 
-# Apart in lightness as well as hue, and none is one of the first encoders' colours.
-SPLIT_COLOURS = {
-    TRAIN: "#D0D0D0",
-    VAL: "#DDAA33",
-    RANDOM_TEST: "#222255",
-    GEOGRAPHIC_TEST: "#BB5566",
-}
 TITLES = {TRAIN: "Train", VAL: "Validation"}
 PANEL_HEIGHT = 2.75
+LARGEST_MARK = 9  # points
 
 
 def draw(content: Content) -> Plate:
@@ -32,11 +26,15 @@ def draw(content: Content) -> Plate:
     outlines = shapely.get_rings(
         shapely.get_parts(list(read_continents(content.inputs["continents"]).values()))
     )
-    figure, axes = panels(len(tasks_by_layout), 1, PANEL_HEIGHT * len(tasks_by_layout) + 0.65)
+    columns = 1 if len(tasks_by_layout) <= 2 else 2
+    rows = -(-len(tasks_by_layout) // columns)
+    figure, axes = panels(rows, columns, (PANEL_HEIGHT / columns + 0.45) * rows)
+    for spare in axes.flat[len(tasks_by_layout) :]:
+        spare.remove()
     counts = []
-    for panel, tasks in zip(axes[:, 0], tasks_by_layout.values(), strict=True):
+    for panel, tasks in zip(axes.flat, tasks_by_layout.values(), strict=False):
         splits = content.results.splits[tasks[0]]
-        _draw_tiles(panel, splits)
+        _draw_tiles(panel, splits, 1 / columns)
         lines = [shapely.get_coordinates(ring) for ring in outlines]
         panel.add_collection(
             LineCollection(lines, colors="#555555", linewidths=0.35), autolim=False
@@ -59,17 +57,25 @@ def draw(content: Content) -> Plate:
     )
 
 
-def _draw_tiles(panel: Axes, splits: Splits) -> None:
+def _draw_tiles(panel: Axes, splits: Splits, scale: float) -> None:
     points = np.stack([splits.lon, splits.lat], axis=1)
     placed = points[np.isfinite(points).all(axis=1)]
     spacing = np.median(KDTree(placed).query(placed, k=2)[0][:, 1])
     margin = 0.01 * np.ptp(placed, axis=0).max() + spacing
     low, high = placed.min(axis=0) - margin, placed.max(axis=0) + margin
     inches_per_degree = min(np.array([PAGE_WIDTH - 0.6, PANEL_HEIGHT - 0.3]) / (high - low))
-    side = max(1.2, 0.95 * 72 * inches_per_degree * spacing)
+    side = np.clip(0.95 * 72 * scale * inches_per_degree * spacing, 1.2, LARGEST_MARK)
     for name, rows in splits.rows.items():
         lon, lat = points[rows].T
-        panel.scatter(lon, lat, s=side**2, marker="s", linewidths=0, c=SPLIT_COLOURS[name])
+        panel.scatter(
+            lon,
+            lat,
+            s=side**2,
+            marker="s",
+            linewidths=0,
+            c=SPLIT_COLOURS[name],
+            rasterized=len(points) > 5000,
+        )
     panel.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     panel.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
     panel.grid(False)

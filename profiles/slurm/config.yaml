@@ -1,0 +1,40 @@
+# snakemake --workflow-profile slurm --config study=paper
+# This replaces profiles/default. Add your slurm_account and slurm_partition to default-resources.
+executor: slurm
+jobs: 50
+local-cores: 4
+
+rerun-triggers: mtime
+rerun-incomplete: true
+nolock: true
+scheduler: greedy
+quiet: [rules, host, reason]
+
+# Training goes on from its last whole epoch, after pre-emption and after a time limit alike.
+slurm-requeue: true
+retries: 3
+keep-going: true
+# A shared file system may take a while to show another node's file.
+latency-wait: 60
+
+# Runtimes are in minutes, and those of training and adaptation are the authors' limits.
+default-resources:
+  mem_mb: 8000 * attempt
+  runtime: 240 * attempt
+set-threads:
+  train: &threads 5
+  train_for_now: *threads
+  evaluate: 2
+set-resources:
+  train: &training
+    gpu: 1
+    mem_mb: 16000 + 8000 * attempt
+    runtime: 1440
+  train_for_now: *training
+  evaluate:
+    gpu: 1
+    mem_mb: 8000 + 8000 * attempt
+    runtime: 360 * attempt
+  reconstruct:
+    gpu: 1
+    runtime: 30

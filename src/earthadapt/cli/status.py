@@ -1,0 +1,93 @@
+"""How far a study has come."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from filelock import Timeout
+from rich.console import Console
+from rich.table import Table
+
+from earthadapt.cli.jobs import lock_of, log_of, scratch_of
+from earthadapt.storage.space import gigabytes, space_to_finish
+from earthadapt.study.artifact import Artifact
+from earthadapt.study.grid import Run
+from earthadapt.study.locations import DATA
+from earthadapt.study.plan import Plan, to_make
+
+STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
+MOST_NAMED = 3
+LOG_TAIL_BYTES = 4000
+
+
+def show(plan: Plan, every_run: bool) -> None:
+    state_of = cache(_state)
+    states: dict[Run, str] = {}
+    logs: dict[Run, Path] = {}
+    stopped: dict[Path, list[Run]] = defaultdict(list)
+    for run, record in plan.records.items():
+        begun = {state_of(artifact): artifact for artifact in to_make([record])}
+        states[run] = next((s for s in (FAILED, RUNNING, WAITING) if s in begun), DONE)
+        logs[run] = log_of(begun.get(states[run], record))
+        if states[run] == FAILED:
+            stopped[logs[run]].append(run)
+    for artifact in to_make(plan.report_inputs):
+        if state_of(artifact) == FAILED:
+            stopped.setdefault(log_of(artifact), [])
+    totals = Counter(states.values())
+    counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
+    print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
+    Console(highlight=False).print(_by_task(states))
+    listed = [run for run, state in states.items() if every_run or state == RUNNING]
+    for run in listed:
+        print(f"{states[run]:8} {run.slot}" + (f"  {logs[run]}" if logs[run].exists() else ""))
+    for line in (*_failures(stopped), "", _disk(plan)):
+        print(line)
+
+
+def _state(artifact: Artifact) -> str:
+    """Of an artifact that is missing."""
+    if not scratch_of(artifact).exists():
+        return WAITING
+    try:
+        with lock_of(artifact).acquire(blocking=False):
+            return FAILED
+    except Timeout:
+        return RUNNING
+
+
+def _by_task(states: dict[Run, str]) -> Table:
+    counts = Counter((run.task, state) for run, state in states.items())
+    table = Table("task", box=None, pad_edge=False)
+    for state in STATES:
+        table.add_column(state, justify="right")
+    for task in dict.fromkeys(run.task for run in states):
+        table.add_row(task, *(f"{counts[task, state]:,}" for state in STATES))
+    return table
+
+
+def _failures(stopped: dict[Path, list[Run]]) -> Iterator[str]:
+    for log, runs in stopped.items():
+        named = ", ".join(run.slot for run in runs[:MOST_NAMED]) or "a part of the report"
+        more = f" and {len(runs) - MOST_NAMED:,} more" if len(runs) > MOST_NAMED else ""
+        yield from ("", f"failed: {named}{more}", f"  log: {log}", f"  {_last_words(log)}")
+
+
+def _last_words(log: Path) -> str:
+    tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
+    last = tail.strip().rpartition("\n")[2]
+    if not last or last.startswith("["):  # progress, so nothing was said about the end
+        return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
+    return last
+
+
+def _disk(plan: Plan) -> str:
+    needs, unknown = space_to_finish(plan)
+    parts = [f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size]
+    total = f"about {gigabytes(sum(needs.values()))} ({', '.join(parts)})" if parts else "none"
+    if unknown:
+        total = f"{total}, and " * bool(parts) + f"{unknown:,} files of unknown size"
+    free = shutil.disk_usage(DATA if DATA.exists() else Path()).free
+    return f"Disk still needed: {total}. Free for {DATA}/: {gigabytes(free)}."

@@ -1,0 +1,16 @@
+"""The batches that a method adapts to."""
+
+import numpy as np
+
+from earthadapt.adaptation.batching import geographic_batches, random_batches
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.subset import Tiles
+
+
+def batches_of(tiles: Tiles, batching: str, size: int, seed: int) -> list[np.ndarray]:
+    if batching == "random":
+        return random_batches(len(tiles), size, seed)
+    try:
+        return geographic_batches(tiles.lon, tiles.lat, size)
+    except ValueError as error:
+        raise UserError(f"methods: {error}. Use random batches, as ttt does.") from error

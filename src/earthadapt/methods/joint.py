@@ -1,0 +1,50 @@
+"""`jt`: predictions of a jointly trained checkpoint as it is, and what adaptation starts from."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earthadapt.methods.interface import Context, Predictions, Predictor
+from earthadapt.methods.quality import ReconstructionQuality
+from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
+from earthadapt.models.device import device_name
+from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.models.scaling import as_tensors
+from earthadapt.runtime.job import Job
+from earthadapt.study.run_settings import MethodSettings
+from earthadapt.tiles.subset import Tiles
+
+Batch = dict[str, Tensor]
+
+
+class JointModel(TrainedModel):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.encoder, self.head = self.model.encoder, self.model.head
+        self._reconstruction = Reconstruction.restored(self.checkpoint, self.model)
+        self.decoder = self._reconstruction.to(self.device).requires_grad_(False).decoder
+        self.quality = ReconstructionQuality(self.decoder.modalities)
+
+    def load(self, tiles: Tiles, positions: np.ndarray) -> tuple[Batch, Batch]:
+        """The encoder's inputs, and the decoder's targets."""
+        names = dict.fromkeys([*tiles.modalities, *self.encoder.inputs])
+        batch = as_tensors(tiles.read(names, positions), self.device)
+        return batch, self._reconstruction.targets(batch)
+
+    @torch.no_grad()
+    def predict_and_reconstruct(self, inputs: Batch, targets: Mapping[str, Tensor]) -> np.ndarray:
+        features = self.encoder(inputs)
+        self.quality.add(self.decoder(features), targets)
+        return self.head.predict(features).cpu().numpy()
+
+
+def predictor(settings: MethodSettings, context: Context) -> Predictor:
+    joint = JointModel(context.job)
+
+    def predict(tiles: Tiles) -> Predictions:
+        for positions in tiles.batches(BATCH_SIZE):
+            yield positions, joint.predict_and_reconstruct(*joint.load(tiles, positions))
+
+    return Predictor(predict, device_name(joint.device), joint.notes(), joint.quality.take)

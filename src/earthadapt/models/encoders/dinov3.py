@@ -1,0 +1,45 @@
+"""DINOv3 Web and DINOv3 Sat: ViTs for RGB, from timm's files or Meta's."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.models.eva import checkpoint_filter_fn
+from torch import Tensor, nn
+
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
+from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores
+from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.paper_encoders import Dinov3Settings
+
+
+class Dinov3(ImageEncoder):
+    network: Any
+
+    def feature_map(self, image: Tensor) -> Tensor:
+        options = {"indices": 1, "norm": True, "intermediates_only": True}
+        return self.network.forward_intermediates(image, **options)[0]
+
+
+def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
+    name = f"vit_{settings.size}_patch16_dinov3_qkvb.{settings.tag}"
+    network: Any = timm.create_model(name, num_classes=0)
+    # Meta's model rescales positions at random while it trains.
+    network.rope.rescale_coords, network.rope.aug_active = 2, True
+    if path := weights.get("weights"):
+        found = dict(read_weights(path))
+        if "storage_tokens" in found:
+            found = checkpoint_filter_fn(found, network)
+        # timm's copies leave out these biases, which are zero in the originals.
+        biases = {n: p for n, p in network.named_parameters() if n.endswith((".q_bias", ".v_bias"))}
+        if not biases.keys() & found.keys():
+            found |= {n: torch.zeros_like(bias) for n, bias in biases.items()}
+        load_strictly(network, found, path, f"DINOv3 {settings.size}")
+    defaults = network.pretrained_cfg
+    normalise = nn.Sequential(
+        UnitRange(settings.full_scale), ZScores(defaults["mean"], defaults["std"])
+    )
+    return Dinov3(
+        Bands(spec, settings.input, settings.bands), normalise, network, network.embed_dim
+    )

@@ -1,0 +1,131 @@
+"""Galileo: a ViT over groups of bands from many sensors, here at one time step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from earthadapt.models.encoders.base import Encoder, Weights
+from earthadapt.models.encoders.inputs import Bands, RadarPass, as_map
+from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.errors import UserError
+from earthadapt.study.data_settings import COORDINATES
+from earthadapt.study.paper_encoders import GalileoSettings
+
+PATCH_SIZE = 16
+SIZES = {"base": (768, 12, 12), "tiny": (192, 12, 3), "nano": (128, 4, 8)}  # width, depth, heads
+
+
+class Input(nn.Module):
+    """One of Galileo's four inputs, with its mask. A group without a given band is masked."""
+
+    mean: Tensor
+    shift: Tensor
+    divisor: Tensor
+
+    def __init__(self, library: Any, bands: list[str], groups: Mapping[str, list[int]]) -> None:
+        super().__init__()
+        self.bands, self.groups = bands, list(groups.values())
+        # The library tells its inputs apart by their number of bands.
+        scaling = library.Normalizer().shift_div_dict[len(bands)]
+        mean = library.NORMALIZING_DICT[str(len(bands))]["mean"]
+        for name, values in (
+            ("mean", mean),
+            ("shift", scaling["shift"]),
+            ("divisor", scaling["div"]),
+        ):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+
+    def forward(self, given: Mapping[str, Tensor], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        absent = self.mean.new_full(tuple(shape), torch.nan)
+        values = torch.stack([given.get(band, absent).reshape(shape) for band in self.bands], -1)
+        filled = torch.where(values.isfinite(), values, self.mean)
+        masked = [not any(self.bands[band] in given for band in group) for group in self.groups]
+        return (filled - self.shift) / self.divisor, values.new_tensor(masked).expand(*shape, -1)
+
+
+class Galileo(Encoder):
+    def __init__(self, settings: GalileoSettings, spec: ModelSpec) -> None:
+        from rslearn.models.galileo import single_file_galileo as library
+
+        super().__init__()
+        self.width, depth, heads = SIZES[settings.size]
+        self.network = library.Encoder(
+            embedding_size=self.width, depth=depth, num_heads=heads, mlp_ratio=4, drop_path=0.1
+        )
+        self.space_time = Input(
+            library, library.SPACE_TIME_BANDS, library.SPACE_TIME_BANDS_GROUPS_IDX
+        )
+        self.space = Input(library, library.SPACE_BANDS, library.SPACE_BAND_GROUPS_IDX)
+        self.time = Input(library, library.TIME_BANDS, library.TIME_BAND_GROUPS_IDX)
+        self.static = Input(library, library.STATIC_BANDS, library.STATIC_BAND_GROUPS_IDX)
+        self.default_month, self.cover_names = library.DEFAULT_MONTH, library.DW_BANDS
+        self.names = [*library.S2_BANDS]
+        self.readers = nn.ModuleList([Bands(spec, settings.input, settings.bands)])
+        self.inputs = tuple(dict.fromkeys(need.modality for need in settings.needs()))
+        self.land_cover = None if settings.sentinel2_only else settings.land_cover
+        if self.land_cover:
+            if spec.modalities[self.land_cover].channels != len(self.cover_names):
+                raise UserError(
+                    f"land_cover: {self.land_cover} lacks Dynamic World's nine classes."
+                )
+            self.inputs += COORDINATES
+            self.names += [*library.S1_BANDS, *library.SRTM_BANDS, *library.ERA5_BANDS]
+            self.readers += [
+                RadarPass(spec, settings),
+                Bands(spec, settings.terrain, ["elevation", "slope"]),
+                *(
+                    Bands(spec, m, [band])
+                    for m, band in (settings.temperature, settings.precipitation)
+                ),
+            ]
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        inputs, masks, months = self.prepare(batch)
+        tokens = self.network(*inputs, *masks, months, patch_size=PATCH_SIZE)
+        return as_map(self.network.apply_mask_and_average_tokens_per_patch(*tokens[:8]))
+
+    def prepare(self, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        bands = [band for read in self.readers for band in read(batch).unbind(1)]
+        given = dict(zip(self.names, bands, strict=True))
+        total = given["B8"] + given["B4"]
+        given["NDVI"] = torch.where(total <= 0, 0, (given["B8"] - given["B4"]) / total)
+        count, height, width = total.shape
+        months = np.full(count, self.default_month)
+        if self.land_cover:
+            given |= self._cover(batch[self.land_cover]) | _unit_vector(batch["lon"], batch["lat"])
+            dates = batch["date"].cpu().numpy().astype("f8").astype("datetime64[D]")
+            months = np.where(
+                np.isnat(dates), months, dates.astype("datetime64[M]").astype(int) % 12
+            )
+        pairs = [
+            self.space_time(given, (count, height, width, 1)),
+            self.space(given, (count, height, width)),
+            self.time(given, (count, 1)),
+            self.static(given, (count,)),
+        ]
+        month_column = torch.from_numpy(months)[:, None].to(total.device)
+        return [values for values, _ in pairs], [mask for _, mask in pairs], month_column
+
+    def _cover(self, classes: Tensor) -> dict[str, Tensor]:
+        one_hot = functional.one_hot(classes.clamp(min=0), len(self.cover_names))
+        maps = torch.where(classes[..., None] < 0, torch.nan, one_hot).unbind(-1)
+        named = dict(zip(self.cover_names, maps, strict=True))
+        return named | {f"{name}_static": each.nanmean(dim=(1, 2)) for name, each in named.items()}
+
+
+def _unit_vector(lon: Tensor, lat: Tensor) -> dict[str, Tensor]:
+    lon, lat = lon.deg2rad(), lat.deg2rad()
+    return {"x": lat.cos() * lon.cos(), "y": lat.cos() * lon.sin(), "z": lat.sin()}
+
+
+def build(settings: GalileoSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    encoder = Galileo(settings, spec)
+    if path := weights.get("weights"):
+        found = {name.replace(".backbone", ""): each for name, each in read_weights(path).items()}
+        load_strictly(encoder.network, found, path, f"Galileo {settings.size}")
+    return encoder

@@ -1,0 +1,71 @@
+"""Steps that several encoders take between a batch and their network."""
+
+from collections.abc import Mapping, Sequence
+from math import isqrt
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from earthadapt.models.scaling import Standardise
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.paper_encoders import MultisensorSettings
+from earthadapt.tiles.statistics import Moments
+
+
+class Bands(nn.Module):
+    """Bands of one modality, by name. Without names, all of them."""
+
+    def __init__(self, spec: ModelSpec, modality: str, names: Sequence[str] = ()) -> None:
+        super().__init__()
+        stored = spec.modalities[modality].bands
+        self.modality = modality
+        self.positions = [stored.index(name) for name in names or stored]
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return batch[self.modality][:, self.positions]
+
+
+class ZScores(Standardise):
+    """No data becomes 0."""
+
+    def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
+        super().__init__(Moments(np.asarray(mean), np.asarray(std)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return super().forward(values).nan_to_num(0, 0, 0)
+
+
+class UnitRange(nn.Module):
+    """From 0 to `full_scale`, or else from each tile and band's least value to its greatest."""
+
+    def __init__(self, full_scale: float | None) -> None:
+        super().__init__()
+        self.full_scale = full_scale
+
+    def forward(self, image: Tensor) -> Tensor:
+        if self.full_scale:
+            return (image / self.full_scale).clamp(0, 1)
+        least = image.nan_to_num(torch.inf).amin(dim=(2, 3), keepdim=True)
+        span = image.nan_to_num(-torch.inf).amax(dim=(2, 3), keepdim=True) - least
+        return (image - least) / torch.where(span > 0, span, 1)
+
+
+class RadarPass(nn.Module):
+    """VV and VH of each tile's pass with the most values, and of the first on a tie."""
+
+    def __init__(self, spec: ModelSpec, settings: MultisensorSettings) -> None:
+        super().__init__()
+        self.passes = nn.ModuleList(Bands(spec, settings.radar, p) for p in settings.radar_passes)
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        passes = torch.stack([bands(batch) for bands in self.passes], dim=1)
+        best = passes.isfinite().flatten(2).sum(dim=2).argmax(dim=1)
+        return passes[torch.arange(len(passes), device=best.device), best]
+
+
+def as_map(tokens: Tensor) -> Tensor:
+    """(B, patches, width) to (B, width, h, w)."""
+    side = isqrt(tokens.shape[1])
+    return tokens.transpose(1, 2).unflatten(2, (side, side))

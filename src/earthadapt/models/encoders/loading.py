@@ -1,0 +1,72 @@
+"""Reading pretrained weights, and loading them strictly."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from earthadapt.runtime.errors import UserError
+
+REMEDY = "Give the official file under `weights`; if it was downloaded, delete it and run again"
+
+
+def read_weights(path: Path) -> Mapping[str, Any]:
+    """Tensors and plain containers only. Training scripts often store their arguments too."""
+    content: Any
+    try:
+        if path.suffix == ".safetensors":
+            content = load_file(path)
+        else:
+            with torch.serialization.safe_globals([Namespace]):
+                content = torch.load(path, map_location="cpu", weights_only=True)
+    except UnpicklingError as error:
+        raise UserError(
+            f"{path}: weights: not a checkpoint, or one with Python objects, which are never "
+            f"loaded. {REMEDY}."
+        ) from error
+    except Exception as error:  # a damaged archive fails in many ways
+        cause = " ".join(str(error).split())[:100]
+        raise UserError(f"{path}: weights: not readable ({cause}). {REMEDY}.") from error
+    for wrapper in ("state_dict", "model"):
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    if not isinstance(content, Mapping) or not all(isinstance(name, str) for name in content):
+        raise UserError(f"{path}: weights: the file holds no named tensors. {REMEDY}.")
+    return content
+
+
+def load_strictly(
+    network: nn.Module, found: Mapping[str, Any], path: Path, what: str, spare: tuple[str, ...] = ()
+) -> None:
+    """Every tensor of `network` must be there, and none of its parts may have more in the file.
+
+    Other parts, such as a pretraining decoder, are passed over, and so are the `spare` prefixes.
+    """
+    wanted = network.state_dict()
+    parts = {name.partition(".")[0] for name in wanted}
+    faults = {
+        "missing": [name for name in wanted if not isinstance(found.get(name), Tensor)],
+        "of another shape": [
+            name
+            for name, tensor in wanted.items()
+            if isinstance(found.get(name), Tensor) and found[name].shape != tensor.shape
+        ],
+        "left over": [
+            name
+            for name in found
+            if name not in wanted and name.partition(".")[0] in parts and not name.startswith(spare)
+        ],
+    }
+    listed = [
+        f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names
+    ]
+    if listed:
+        raise UserError(
+            f"{path}: weights: these tensors do not fit {what}: {'; '.join(listed)}. {REMEDY}."
+        )
+    network.load_state_dict({name: found[name] for name in wanted})

@@ -1,0 +1,82 @@
+"""MP-MAE: MMEarth's ConvNeXt V2 Atto, with a stem that keeps the resolution."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from math import isqrt
+from typing import Any
+
+import timm
+from timm.layers import LayerNorm2d
+from timm.layers.grn import GlobalResponseNorm
+from torch import Tensor, nn
+
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
+from earthadapt.models.encoders.inputs import Bands, ZScores
+from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.paper_encoders import MpmaeSettings
+
+STEM_WIDTH, WIDTH = 40, 320
+MEAN = (
+    *(1349.4, 1480.0, 1720.4, 1899.2, 2253.9, 2808.2),
+    *(3003.4, 3149.5, 3110.8, 3213.8, 2399.1, 1811.8),
+)
+STD = (
+    *(2340.3, 2375.9, 2256.9, 2354.2, 2293.0, 2033.2),
+    *(1920.2, 1816.6, 1988.2, 1947.9, 1473.2, 1390.7),
+)
+# From the sparse network that was pretrained to timm's, in this order.
+RENAMINGS: list[tuple[str, Any]] = [
+    (r"\.(ln|linear)\.", "."),
+    (r"^stem\.(\d)", lambda found: f"stem.{int(found[1]) + 3}"),
+    (r"^initial_conv", "stem"),
+    (r"^stages\.(\d)\.(\d)", r"stages.\1.blocks.\2"),
+    (r"^downsample_layers\.(\d)", lambda found: f"stages.{int(found[1]) + 1}.downsample"),
+    ("dwconv", "conv_dw"),
+    ("pwconv", "mlp.fc"),
+    (r"grn\.gamma", "mlp.grn.weight"),
+    (r"grn\.beta", "mlp.grn.bias"),
+    ("kernel$", "weight"),
+]
+
+
+def build(settings: MpmaeSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    stem = nn.Sequential(
+        nn.Conv2d(len(MEAN), STEM_WIDTH, 3),
+        LayerNorm2d(STEM_WIDTH),
+        nn.GELU(),
+        nn.Conv2d(STEM_WIDTH, STEM_WIDTH, 1, groups=STEM_WIDTH),
+        LayerNorm2d(STEM_WIDTH),
+    )
+    atto: Any = timm.create_model("convnextv2_atto", conv_mlp=False)
+    network = nn.Sequential(OrderedDict(stem=stem, stages=atto.stages))
+    for module in network.modules():
+        if isinstance(module, GlobalResponseNorm):
+            module.eps = 1e-4
+    if path := weights.get("weights"):
+        load_strictly(network, _dense(read_weights(path)), path, "MP-MAE")
+    bands = Bands(spec, settings.input, settings.bands)
+    return ImageEncoder(bands, ZScores(MEAN, STD), network, WIDTH)
+
+
+def _dense(sparse: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    dense = {}
+    for full_name, tensor in sparse.items():
+        name = full_name.removeprefix("encoder.")
+        if name == full_name:
+            continue
+        for pattern, replacement in RENAMINGS:
+            name = re.sub(pattern, replacement, name)
+        if full_name.endswith("kernel"):
+            dense[name] = _convolution_weight(tensor)
+        else:
+            dense[name] = tensor.flatten() if name.endswith(("bias", "grn.weight")) else tensor
+    return dense
+
+
+def _convolution_weight(kernel: Tensor) -> Tensor:
+    """From (positions, in, out), or (positions, channels) if depthwise. Rows run fastest."""
+    side = isqrt(len(kernel))
+    by_position = kernel[:, None] if kernel.ndim == 2 else kernel
+    return by_position.unflatten(0, (side, side)).permute(3, 2, 1, 0)

@@ -1,0 +1,36 @@
+"""Scale-MAE: a ViT-L/16 for RGB, whose positions know the ground resolution."""
+
+from typing import Any
+
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
+from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores, as_map
+from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.spec import ModelSpec
+from earthadapt.study.paper_encoders import ScaleMaeSettings
+
+
+class ScaleMae(ImageEncoder):
+    network: Any
+
+    def feature_map(self, image: Tensor) -> Tensor:
+        return as_map(self.network.forward_features(image)[:, 1:])
+
+
+def build(settings: ScaleMaeSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    from torchgeo.models import scalemae_large_patch16
+
+    network = scalemae_large_patch16(
+        res=settings.resolution, img_size=spec.tile_size, num_classes=0
+    )
+    network.pos_embed = None  # stored for 224 px, and never used
+    if path := weights.get("weights"):
+        load_strictly(network, read_weights(path), path, "Scale-MAE")
+    normalise = nn.Sequential(
+        UnitRange(settings.full_scale), ZScores(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    )
+    return ScaleMae(
+        Bands(spec, settings.input, settings.bands), normalise, network, network.embed_dim
+    )

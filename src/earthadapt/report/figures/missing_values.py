@@ -1,0 +1,32 @@
+"""How much of each modality is missing."""
+
+import pandas as pd
+import seaborn as sns
+
+from earthadapt.report.content import Content
+from earthadapt.report.style import Plate, panels
+
+TITLES = ("Tiles without the modality (%)", "Missing values (%)")
+
+
+def draw(content: Content) -> Plate:
+    shares = [
+        pd.DataFrame(
+            {
+                task: {name: 100 * pair[place] for name, pair in summary.missing.items()}
+                for task, summary in content.summaries.items()
+            }
+        )
+        for place in range(len(TITLES))
+    ]
+    slanted = len(content.summaries) > 2
+    figure, axes = panels(1, 2, 0.6 + 0.6 * slanted + 0.19 * len(shares[0]), sharey=True)
+    for panel, table, title in zip(axes[0], shares, TITLES, strict=True):
+        options = {"cmap": "Greys", "vmin": 0, "vmax": 100, "cbar": False, "linewidths": 0.4}
+        sns.heatmap(table, annot=True, fmt=".1f", linecolor="#E6E6E6", ax=panel, **options)
+        panel.set_title(title)
+        panel.grid(False)
+        panel.tick_params(length=0, labelrotation=0)
+        if slanted:
+            panel.tick_params(axis="x", labelrotation=35, labelrotation_mode="xtick")
+    return Plate(figure, "Gaps in each modality, over all of a task's tiles and bands.")

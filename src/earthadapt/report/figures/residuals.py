@@ -1,0 +1,101 @@
+"""Where along the label's range adaptation helps."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from earthadapt.evaluation.metrics import mean_average_precision, score
+from earthadapt.evaluation.records import Record
+from earthadapt.report.content import Content
+from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
+from earthadapt.report.style import INK, Plate, add_legend, dodge, key, method_look
+
+CLASS_GROUP_ENDS = (0, 0.4, 0.6, 0.8, 1)  # as shares of the classes, commonest first
+
+
+def draw(content: Content) -> Plate:
+    runs = content.adaptation_runs
+    seeds = content.settings.options.residual_seeds or ()
+    runs = [run for run in runs if run.seed in seeds] or runs
+    methods = list(dict.fromkeys(run.method for run in runs))
+    figure, facets = task_by_split(content, row_height=2 if is_narrow(content) else 1.7)
+    for (task, split), panel in facets.items():
+        by_classes = content.metrics[task] == "map"
+        for offset, method in zip(dodge(len(methods), 0.7), methods, strict=True):
+            records = [
+                content.results.records[r] for r in runs if (r.task, r.method) == (task, method)
+            ]
+            if not records:
+                continue
+            groups = (_by_frequency if by_classes else _by_label)(content, task, split, records)
+            x, style = np.arange(len(groups)) + offset, method_look(methods.index(method))
+            panel.errorbar(x, groups["mean"], groups["std"], linestyle="none", **style)
+            panel.set_xticks(range(len(groups)), groups.index)
+        panel.axhline(0, color=INK, linewidth=0.7)
+        panel.grid(False, axis="x")
+        if is_narrow(content):
+            panel.tick_params(axis="x", labelrotation=55, labelrotation_mode="xtick")
+        label_scale(content, panel, task, "Average precision" if by_classes else "Residual")
+        if split == content.splits[-1]:
+            panel.set_xlabel("Classes" if by_classes else "Label")
+    figure.align_xlabels()
+    add_legend(figure, [key(name, **method_look(place)) for place, name in enumerate(methods)])
+    used = ", ".join(map(str, sorted({run.seed for run in runs})))
+    return Plate(
+        figure,
+        "Prediction minus label, in bins of the label: mean and standard deviation. A multi-label "
+        "task shows average precision instead, with its classes numbered from the commonest. "
+        f"Encoders are pooled; seeds: {used}.",
+    )
+
+
+def _by_label(content: Content, task: str, split: str, records: Sequence[Record]) -> pd.DataFrame:
+    labels, count, total, squares = np.concatenate([_sums(each, split) for each in records]).T
+    edges = content.settings.options.label_bins.get(task, {}).get(split) or tuple(
+        MaxNLocator(4, steps=[1, 2, 5]).tick_values(labels.min(), labels.max())[:-1]
+    )
+    bins = np.searchsorted(edges, labels, side="right")
+    sums = pd.DataFrame({"count": count, "total": total, "squares": squares}).groupby(bins).sum()
+    names = [
+        f"< {edges[0]:g}",
+        *(f"{a:g} to {b:g}" for a, b in pairwise(edges)),
+        f"≥ {edges[-1]:g}",
+    ]
+    mean = sums["total"] / sums["count"]
+    std = (sums["squares"] / sums["count"] - mean**2).clip(lower=0) ** 0.5
+    return pd.DataFrame({"mean": mean, "std": std}).rename(index=dict(enumerate(names)))
+
+
+def _sums(record: Record, split: str) -> np.ndarray:
+    """Rows of a label, a count, and the sums of residuals and of their squares."""
+    columns = record.splits[split]
+    if "label" not in columns:
+        return np.reshape(record.summaries[split]["residuals"], (-1, 4))
+    residuals = columns["prediction"].astype(np.float64) - columns["label"]
+    return np.hstack([columns["label"], residuals**0, residuals, residuals**2])
+
+
+def _by_frequency(
+    content: Content, task: str, split: str, records: Sequence[Record]
+) -> pd.DataFrame:
+    summary = content.summaries.get(task)
+    labels = summary.tile_labels if summary else records[0].splits[split]["label"]
+    order = np.argsort(-np.nansum(labels, axis=0), kind="stable")
+    groups = {}
+    for start, end in pairwise(np.unique(np.round(np.multiply(CLASS_GROUP_ENDS, len(order))))):
+        precisions = [
+            score(mean_average_precision, _one_class(record, split, column))
+            for record in records
+            for column in order[int(start) : int(end)]
+        ]
+        name = f"{start + 1:.0f} to {end:.0f}" if end > start + 1 else f"{end:.0f}"
+        groups[name] = {"mean": np.mean(precisions), "std": np.std(precisions)}
+    return pd.DataFrame(groups).T
+
+
+def _one_class(record: Record, split: str, column: int) -> dict[str, np.ndarray]:
+    columns = record.splits[split]
+    return columns | {name: columns[name][:, [column]] for name in ("label", "prediction")}

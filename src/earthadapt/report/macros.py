@@ -1,0 +1,60 @@
+"""results.tex: the captions and the numbers that paper/manuscript.tex draws on."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from earthadapt.evaluation.comparisons import ALPHA, power_warnings
+from earthadapt.report.content import Content
+from earthadapt.report.latex import escape
+from earthadapt.report.ranking import agreement, encoder_order, fine_tuning_scores
+from earthadapt.report.tables.base import number, short
+from earthadapt.study.report_options import ALL_TASKS
+
+
+def render(content: Content, captions: Mapping[str, str], tables: Iterable[str]) -> str:
+    lines = [
+        *(rf"\defineresult{{{key}}}{{{escape(str(value))}}}" for key, value in _results(content)),
+        *(rf"\definefigure{{{name}}}{{{escape(text)}}}" for name, text in captions.items()),
+        *(rf"\definetable{{{name}}}" for name in tables),
+    ]
+    return "\n".join(["% Written by earthadapt's report; edits are lost.", *lines, ""])
+
+
+def listed(path: Path, what: str) -> list[str]:
+    """The figures or the tables of an earlier report."""
+    text = path.read_text("utf-8") if path.exists() else ""
+    return re.findall(rf"^\\define{what}{{([\w-]+)}}", text, re.MULTILINE)
+
+
+def _results(content: Content) -> Iterator[tuple[str, object]]:
+    settings, tests = content.settings, content.tests
+    yield from {
+        "study": settings.study,
+        "description": settings.description,
+        "hold-out": settings.hold_out,
+        "runs": f"{len(settings.runs):,}",
+        "tasks": ", ".join(content.tasks),
+        "encoders": ", ".join(content.encoders) or "none",
+        "seeds": ", ".join(map(str, sorted(content.scores["seed"].unique()))),
+        "budgets": ", ".join(f"{budget}%" for budget in content.budgets),
+        "top-budget": f"{content.budgets[-1]}%",
+    }.items()
+    if settings.missing:
+        yield "missing", f"{len(settings.missing):,}"
+    for (method, split), score in content.at_top_budget.groupby(["method", "split"])["value"]:
+        yield f"score/{method}/{short(str(split))}", number(score.mean(), 2)
+    for split in content.splits:
+        if order := encoder_order(fine_tuning_scores(content), split, ALL_TASKS):
+            yield f"best/{short(split)}", order[0]
+        if found := agreement(content, split, ALL_TASKS):
+            yield f"tau/{short(split)}", number(found.tau, 2)
+    for (method, baseline, split), rows in tests.groupby(["method", "baseline", "split"]):
+        yield f"gain/{method}/{baseline}/{short(str(split))}", number(rows["mean_gain"].mean())
+    if len(tests):
+        yield from {
+            "tests": len(tests),
+            "significant": (tests["p_holm"] < ALPHA).sum(),
+            "alpha": ALPHA,
+            "power": " ".join(power_warnings(tests)),
+        }.items()

@@ -1,0 +1,78 @@
+"""Reading the user's CSV of published scores."""
+
+import codecs
+import csv
+from collections.abc import Sequence
+from io import StringIO
+from math import isfinite
+from pathlib import Path
+from typing import NamedTuple
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.study.grid import Run
+from earthadapt.study.registry import FULL_BUDGET
+
+REQUIRED = ("task", "encoder", "method", "split", "value")
+MAIN_METRICS = ("", "r2", "r²", "map")
+NO_VALUE = ("", "na", "n/a", "nan", "null", "-", "\N{EN DASH}")
+LARGEST_FILE_BYTES = 10_000_000
+
+
+class PublishedScore(NamedTuple):
+    task: str
+    encoder: str
+    method: str
+    budget: int
+    split: str
+    value: float
+
+
+def read_published_scores(path: Path, runs: Sequence[Run]) -> tuple[list[PublishedScore], int]:
+    """Scores of the main metric that match one of `runs`, and how many others there are."""
+
+    def refuse(cause: str) -> UserError:
+        return UserError(f"{path}: report.published_scores: {cause}")
+
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise refuse(f"the limit is {LARGEST_FILE_BYTES:,} bytes.")
+    try:
+        (_, header), *lines = _rows(path) or [(0, [])]
+    except csv.Error as error:
+        raise refuse(f"not a CSV file ({error}).") from error
+    if absent := [name for name in REQUIRED if name not in header]:
+        raise refuse(f"no column {absent[0]}. It takes {', '.join(REQUIRED)}, as in scores.csv.")
+    known = {tuple(str(part).lower() for part in run[:4]): run[:4] for run in runs}
+    scores, unmatched = [], 0
+    for line, cells in lines:
+        if any(cells[len(header) :]):
+            raise refuse(f"line {line} has more cells than the header.")
+        row = dict(zip(header, cells, strict=False))
+        if row.get("value", "") in NO_VALUE or row.get("metric", "") not in MAIN_METRICS:
+            continue
+        try:
+            value = float(row["value"].replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+            budget = round(float(row.get("budget", "").rstrip("%") or FULL_BUDGET))
+        except (ValueError, OverflowError) as error:
+            raise refuse(f"line {line}: the value and the budget must be numbers.") from error
+        if not isfinite(value) or value > 1:
+            raise refuse(f"line {line}: {value:g} is no R² or mAP. Give shares, not percentages.")
+        split = row.get("split", "").replace(" ", "_").removesuffix("_test") + "_test"
+        if run := known.get((*(row.get(name, "") for name in REQUIRED[:3]), str(budget))):
+            scores.append(PublishedScore(*run, split, value))
+        else:
+            unmatched += 1
+    return scores, unmatched
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Numbered and in lower case, without empty ones."""
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError:
+        text = content.decode("cp1252", errors="replace")
+    header = next(iter(text.strip().splitlines()), "")
+    reader = csv.reader(StringIO(text, newline=""), delimiter=max(",;\t", key=header.count))
+    rows = [(reader.line_num, [cell.strip().lower() for cell in row]) for row in reader]
+    return [(line, cells) for line, cells in rows if any(cells)]

@@ -1,0 +1,67 @@
+"""Tables about test-time training."""
+
+import pandas as pd
+
+from earthadapt.report.content import Content
+from earthadapt.report.tables.base import Table, arrange, pivot
+
+
+def adaptation_ranks(content: Content) -> Table:
+    runs = content.rows_of(content.adaptation_runs)
+    ranks = content.ranked(runs[runs["budget"] == runs["budget"].max()])
+    return pivot(
+        ranks.assign(group=ranks["split"].map(content.split_title), column=ranks["method"]),
+        ["encoder"],
+        "Mean rank of joint training and of the methods that adapt it (1 is best), with the "
+        "standard error over tasks and seeds. Ties share the better rank.",
+        digits=1,
+    )
+
+
+def relative_gains(content: Content) -> Table:
+    gains = content.gains
+    return pivot(
+        gains.assign(
+            value=100 * gains["relative"],
+            group=gains["split"].map(content.split_title),
+            column=gains["method"] + " over " + gains["baseline"],
+        ),
+        ["encoder"],
+        "Relative gain in percent: the gain as a share of what the baseline left to a perfect "
+        "score. Mean and standard error over tasks and seeds.",
+        digits=1,
+    )
+
+
+def steps(content: Content) -> Table:
+    chosen = pd.DataFrame(
+        {**run._asdict(), "text": str(content.results.records[run].provenance["steps"])}
+        for run in content.adaptation_runs
+        if run.method in content.settings.step_choosers
+    )
+    cells = chosen.groupby(["encoder", "task", "method"], sort=False)["text"].agg(", ".join)
+    return arrange(
+        cells.reset_index().rename(columns={"task": "group", "method": "column"}),
+        ["encoder"],
+        "The number of adaptation steps that validation chose, for each seed in turn.",
+    )
+
+
+def reconstruction(content: Content) -> Table:
+    scores = pd.DataFrame(
+        [
+            (modality, content.split_title(split), run.method, value)
+            for run in content.adaptation_runs
+            for split, summary in content.results.records[run].summaries.items()
+            for modality, value in summary.get("reconstruction", {}).items()
+        ],
+        columns=["modality", "group", "column", "value"],
+    )
+    return pivot(
+        scores,
+        ["modality"],
+        "Reconstruction of the test tiles, after joint training and after adaptation to those same "
+        "tiles: R² of a continuous modality's z-scores, or the mean accuracy of the classes that "
+        "occur. Mean and standard error over tasks, encoders and seeds.",
+        digits=2,
+    )

@@ -1,0 +1,48 @@
+"""Tables about the tiles."""
+
+from math import isnan
+
+from earthadapt.report.content import Content
+from earthadapt.report.tables.base import ABSENT, Table, short
+from earthadapt.tiles.splits import TRAIN
+from earthadapt.tiles.summary import STATISTICS
+
+
+def splits(content: Content) -> Table:
+    rows = []
+    for task, summary in content.summaries.items():
+        members = content.results.splits[task]
+        for split, statistics in summary.labels_by_split.items():
+            budgets = content.budgets if split == TRAIN else []
+            sizes = [len(members.training_rows(budget)) for budget in budgets]
+            tiles = " / ".join(f"{size:,}" for size in sizes or [len(members.rows[split])])
+            rows.append([task, short(split), tiles, *map(_value, statistics)])
+    columns = [("", title) for title in ("Task", "Split", "Tiles")]
+    budgets_text = " / ".join(f"{budget}%" for budget in content.budgets)
+    return Table(
+        columns + [("Label", name) for name in STATISTICS],
+        rows,
+        2,
+        f"Tiles and labels of each split; training tiles at {budgets_text}. Maps pool their "
+        "labelled pixels, and a multi-label task counts the classes of a tile.",
+    )
+
+
+def modalities(content: Content) -> Table:
+    cells: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for task, summary in content.summaries.items():
+        for modality in (each for each in summary.modalities if not each.categorical):
+            for band, statistics in zip(modality.bands, summary.bands[modality.name], strict=True):
+                cells.setdefault((modality.name, band), {})[task] = [*map(_value, statistics[:2])]
+    rows = [
+        [*name, *(text for task in content.summaries for text in row.get(task, [ABSENT] * 2))]
+        for name, row in cells.items()
+    ]
+    columns = [(task, name) for task in content.summaries for name in STATISTICS[:2]]
+    caption = "Each band over all of a task's tiles, in the units of its source."
+    return Table([("", "Modality"), ("", "Band"), *columns], rows, 2, caption)
+
+
+def _value(value: float) -> str:
+    text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
+    return ABSENT if isnan(value) else text.replace("-", "\N{MINUS SIGN}")

@@ -1,0 +1,89 @@
+"""Tables of scores, ranks and tests."""
+
+from math import nan
+
+from earthadapt.evaluation.comparisons import power_warnings
+from earthadapt.report.content import Content
+from earthadapt.report.figures import ranks
+from earthadapt.report.tables.base import Table, number, pivot, short
+from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER
+
+
+def scores(content: Content) -> Table:
+    table = content.at_top_budget
+    return pivot(
+        table.assign(
+            group=[f"{task} ({content.metric_title(task)})" for task in table["task"]],
+            column=table["split"].map(short),
+        ),
+        ["method", "encoder"],
+        f"Scores with {content.budgets[-1]}% of the labels, on the random test and on the "
+        f"geographic test ({content.settings.hold_out}). {content.seeds_note('± standard error')}",
+    )
+
+
+def budgets(content: Content, task: str) -> Table:
+    table = content.scores[content.scores["task"] == task]
+    table = table.sort_values("budget", kind="stable")
+    order = content.scores[["method", "encoder"]].drop_duplicates()
+    return pivot(
+        order.merge(table).assign(
+            group=lambda rows: rows["split"].map(content.split_title),
+            column=lambda rows: rows["budget"].astype(str) + "%",
+        ),
+        ["method", "encoder"],
+        f"{content.metric_title(task)} on {task} by label budget. "
+        + content.seeds_note("± standard error"),
+    )
+
+
+def seeds(content: Content, method: str, task: str) -> Table:
+    scores = content.scores[content.scores["task"] == task]
+    own = scores["method"] == method
+    beside = (scores["encoder"] == NO_ENCODER) & scores["budget"].isin(scores.loc[own, "budget"])
+    table = scores[own | beside].sort_values(["split", "budget"], ascending=[False, True])
+    return pivot(
+        table.assign(
+            group=table["split"].map(short) + ", " + table["budget"].astype(str) + "%",
+            column=table["seed"].astype(str),
+        ),
+        ["method", "encoder"],
+        f"{content.metric_title(task)} of {method} on {task}, for each split, budget and seed.",
+    )
+
+
+def mean_ranks(content: Content) -> Table:
+    table = content.ranks
+    grouped = table.assign(group=table["split"].map(content.split_title), column=table["method"])
+    return pivot(grouped, ["encoder"], ranks.describe(content), digits=1)
+
+
+def tests(content: Content) -> Table:
+    scores = content.all_scores[content.all_scores["budget"] == FULL_BUDGET]
+    names = list(scores.loc[scores["encoder"] == NO_ENCODER, "method"].unique())
+    means = scores.groupby(["task", "split", "method"])["value"].mean()
+    rows = [
+        [
+            *(test["task"], short(test["split"]), f"{test['method']} over {test['baseline']}"),
+            *(str(test["n"]), number(test["mean_gain"])),
+            f"[{number(test['ci_low'])}, {number(test['ci_high'])}]",
+            *(f"{test[p]:.2g}" for p in ("p", "p_holm")),
+            *(
+                number(means.get((test["task"], test["split"], m), nan), 2)
+                for m in (test["method"], *names)
+            ),
+        ]
+        for test in content.tests.to_dict("records")
+    ]
+    columns = [
+        *(("", title) for title in ("Task", "Split", "Comparison", "n")),
+        *(("Gain", title) for title in ("Mean", "95% interval", "p", "Holm")),
+        *(("Mean score", title) for title in ("Method", *names)),
+    ]
+    caption = (
+        "Paired gains in each task's main metric, with all labels. p is the one-sided Wilcoxon "
+        "signed-rank test over n pairs of an encoder and a seed, taken as independent; Holm's "
+        "correction applies within a family. The interval is a spatial block bootstrap, and covers "
+        "test sampling only."
+    )
+    return Table(columns, rows, 3, " ".join([caption, *power_warnings(content.tests)]))

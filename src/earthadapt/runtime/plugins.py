@@ -1,0 +1,78 @@
+"""Calling the user's own code. Only a study can name it: a stored file never decides what runs."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from earthadapt.runtime.errors import UserError, unknown_name
+
+ENCODER_ARGUMENTS = ("channels",)
+METHOD_ARGUMENTS = ("encoder", "head", "decoder", "inputs", "targets")
+_allowed: set[str] = set()
+
+
+class Plugin(NamedTuple):
+    import_path: str
+    folder: Path
+
+
+def is_import_path(kind: str) -> bool:
+    return ":" in kind
+
+
+def allow(plugin: Plugin) -> None:
+    _allowed.add(plugin.import_path)
+    # Last, so that a file beside the study cannot stand in for a library.
+    if (folder := str(plugin.folder.resolve())) not in sys.path:
+        sys.path.append(folder)
+
+
+def with_options(
+    import_path: str, arguments: Sequence[str], options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """The function, waiting for `arguments` by position."""
+    if import_path not in _allowed:
+        raise UserError(
+            f"kind: a checkpoint asks for {import_path}, which the study does not name."
+        )
+    try:
+        function = resolve_name(import_path)
+        parameters = inspect.signature(function).parameters
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UserError(f"kind: cannot load {import_path}: {error}.") from error
+    own = list(parameters)[len(arguments) :]
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for name in sorted(options.keys() - own):
+            raise UserError(f"options: {unknown_name('option', name, own)}")
+    typed = {name: _typed(function, parameters.get(name), value) for name, value in options.items()}
+    try:
+        inspect.signature(function).bind(*arguments, **typed)
+    except TypeError as error:
+        raise UserError(
+            f"options: {import_path} cannot take ({', '.join([*arguments, *typed])}): {error}."
+        ) from error
+    return partial(function, **typed)
+
+
+def _typed(function: Any, parameter: inspect.Parameter | None, value: Any) -> Any:
+    """Values from `--config` arrive as text, so the annotation or the default gives the type."""
+    if parameter is None:
+        return value
+    try:
+        hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
+    except (NameError, TypeError):
+        hints = {}
+    by_default = type(parameter.default) if type(parameter.default) in (bool, float, int) else Any
+    wanted = hints.get(parameter.name, by_default if isinstance(value, str) else Any)
+    try:
+        adapter = TypeAdapter(list[wanted], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
+        return adapter.validate_python([value])[0]
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise UserError(f"options.{parameter.name}: {reason}, not {value!r}.") from error

@@ -1,0 +1,95 @@
+"""HTTP downloads that go on from where they stopped."""
+
+import re
+import time
+from http import HTTPStatus
+from pathlib import Path
+
+import requests
+from urllib3.exceptions import HTTPError
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+
+RETRIES = 5  # in a row, without getting any further
+FIRST_PAUSE_SECONDS = 2.0
+TIMEOUT_SECONDS = 60
+BLOCK_BYTES = 1 << 20
+WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+# Ranges count the bytes of the file itself.
+UNCOMPRESSED = {"Accept-Encoding": "identity"}
+
+
+def remote_size(url: str) -> int | None:
+    try:
+        with requests.get(url, headers=UNCOMPRESSED, stream=True, timeout=10) as response:
+            return _extent(response)[1] if response.ok else None
+    except requests.RequestException:  # the download will say what is wrong
+        return None
+
+
+def download(job: Job, url: str, partial: Path) -> None:
+    """`partial` stays after a failure, and the next attempt adds to it."""
+    failures, furthest = 0, _size(partial)
+    while True:
+        try:
+            return _go_on(job, url, partial)
+        except (requests.RequestException, HTTPError) as error:
+            failures = 0 if _size(partial) > furthest else failures + 1
+            furthest = max(furthest, _size(partial))
+            if failures > RETRIES:
+                raise UserError(
+                    f"could not download {url}: {error}. Check the network and run again; the "
+                    f"{_size(partial) / 1e6:,.0f} MB so far are kept."
+                ) from error
+            pause = FIRST_PAUSE_SECONDS * 2 ** max(0, failures - 1)
+            job.say(f"{type(error).__name__}; trying again in {pause:g} s")
+            time.sleep(pause)
+
+
+def _go_on(job: Job, url: str, partial: Path) -> None:
+    version_file = partial.with_suffix(".version")
+    version = version_file.read_text() if version_file.exists() else None
+    have = _size(partial) if version is not None else 0
+    headers = UNCOMPRESSED | ({"Range": f"bytes={have}-"} if have else {})
+    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
+        status = response.status_code
+        resumed = status == HTTPStatus.PARTIAL_CONTENT
+        start, total = _extent(response)
+        if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and have == total:
+            return
+        found = f"{total} {response.headers.get('ETag')} {response.headers.get('Last-Modified')}"
+        unfit = resumed and (start, found) != (have, version)
+        if have and (unfit or status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
+            partial.unlink()
+            raise requests.RequestException("the file has changed on the server")
+        if 400 <= status < 500 and status not in WORTH_RETRYING:
+            raise UserError(f"could not download {url}: {status} {response.reason}. Check the URL.")
+        response.raise_for_status()
+        if resumed:
+            job.say(f"resuming at {have / 1e6:,.0f} MB")
+        with partial.open("ab" if resumed else "wb") as file:
+            version_file.write_text(found)
+            # Whatever has arrived is kept, where `iter_content` would drop a broken block.
+            while block := response.raw.read1(BLOCK_BYTES, decode_content=True):
+                file.write(block)
+                if total and file.tell() < total:
+                    job.progress(file.tell() // 10**6, total // 10**6 + 1, "MB")
+    if total and _size(partial) < total:
+        raise requests.RequestException(
+            f"the server stopped at {_size(partial):,} of {total:,} bytes"
+        )
+
+
+def _extent(response: requests.Response) -> tuple[int, int | None]:
+    """Where the body starts in the file, and the size of the whole file."""
+    if match := re.fullmatch(
+        r"bytes (?:(\d+)-\d+|\*)/(\d+)", response.headers.get("Content-Range", "")
+    ):
+        return int(match[1] or 0), int(match[2])
+    length = response.headers.get("Content-Length", "")
+    return 0, int(length) if length.isdigit() else None
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

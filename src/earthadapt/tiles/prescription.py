@@ -1,0 +1,48 @@
+"""The splits and band statistics that a source prescribes, as a tile store holds them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import netCDF4
+import numpy as np
+
+from earthadapt.tiles.splits import TRAIN
+
+IN_NO_SPLIT = -1
+
+
+@dataclass(frozen=True)
+class Prescription:
+    rows: dict[str, np.ndarray]
+    joins_at_budget: np.ndarray  # for each training row
+    budgets: np.ndarray
+    # For each measured modality: (budget, mean or deviation, band). NaN where the source has none.
+    moments: dict[str, np.ndarray]
+
+    def write(self, file: netCDF4.Dataset) -> None:
+        split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)
+        for code, rows in enumerate(self.rows.values()):
+            split[rows] = code
+        joins[self.rows[TRAIN]] = self.joins_at_budget
+        for name, values in (("split", split), ("joins_at_budget", joins)):
+            file.createVariable(name, "i1", ("tile",), fill_value=IN_NO_SPLIT)[:] = values
+        file["split"].flag_values = np.arange(len(self.rows), dtype=np.int8)
+        file["split"].flag_meanings = " ".join(self.rows)
+        file.createDimension("budget", len(self.budgets))
+        file.createVariable("budget", "i4", ("budget",))[:] = self.budgets
+        for name, table in self.moments.items():
+            for ending, values in (("mean", table[:, 0]), ("std", table[:, 1])):
+                shape = ("budget", f"{name}_band")
+                file.createVariable(f"{name}_{ending}", "f8", shape, fill_value=np.nan)[:] = values
+
+    @classmethod
+    def read(cls, file: netCDF4.Dataset) -> Self:
+        split, names = file["split"][:], file["split"].flag_meanings.split()
+        rows = {name: np.flatnonzero(split == code) for code, name in enumerate(names)}
+        moments = {
+            name: np.stack([file[f"{name}_mean"][:], file[f"{name}_std"][:]], axis=1)
+            for name in file.modalities.split()
+            if f"{name}_mean" in file.variables
+        }
+        joins = file["joins_at_budget"][:][rows[TRAIN]].astype(np.uint8)
+        return cls(rows, joins, file["budget"][:], moments)

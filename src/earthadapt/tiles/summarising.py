@@ -1,0 +1,60 @@
+"""The job that describes a task's tiles and labels."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from earthadapt.runtime.job import Job
+from earthadapt.tiles.modality import MISSING_CLASS
+from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.statistics import tile_moments
+from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.summary import Summary
+
+TILES_PER_READ = 64
+
+
+def make_summary(job: Job) -> None:
+    store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
+    missing, bands = {}, {}
+    for done, (name, modality) in enumerate(store.modalities.items(), start=1):
+        table = _per_tile(partial(_with_nan, store, name), len(store))
+        counts, values_a_band = table[..., 0], store.tile_size**2 if modality.per_pixel else 1
+        missing[name] = np.array([np.mean(~counts.any(axis=1)), 1 - counts.mean() / values_a_band])
+        if not modality.categorical:
+            bands[name] = _statistics(table)
+        job.progress(done, len(store.modalities), "modality")
+    table = _per_tile(store.read_labels, len(store))
+    tile_labels = np.where(table[..., 0] > 0, table[..., 1], np.nan).astype(np.float32)
+    if store.task_kind == "multilabel":
+        table = _per_tile(lambda rows: tile_labels[rows].sum(axis=1, keepdims=True), len(store))
+    by_split = {name: _statistics(table[rows])[0] for name, rows in splits.rows.items()}
+    modalities = list(store.modalities.values())
+    Summary(modalities, store.label, missing, bands, by_split, tile_labels).write(job.output)
+
+
+def _with_nan(store: TileStore, name: str, rows: np.ndarray) -> np.ndarray:
+    values = store.read(name, rows)
+    if store.modalities[name].categorical:
+        return np.where(values == MISSING_CLASS, np.nan, values)[:, None]
+    return values
+
+
+def _per_tile(read: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
+    """(tiles, bands, 5): count, mean, squared deviations, least and greatest."""
+    parts = []
+    for rows in np.array_split(np.arange(count), -(-count // TILES_PER_READ)):
+        values = read(rows)
+        flat = values.reshape(*values.shape[:2], -1)
+        ends = [extreme.reduce(flat, axis=2)[..., None] for extreme in (np.fmin, np.fmax)]
+        parts.append(np.concatenate([tile_moments(values), *ends], axis=2))
+    return np.concatenate(parts)
+
+
+def _statistics(per_tile: np.ndarray) -> np.ndarray:
+    count, mean, squares, least, greatest = np.moveaxis(per_tile, 2, 0)
+    total = np.where(count.any(axis=0), count.sum(axis=0), np.nan)
+    grand_mean = (count * mean).sum(axis=0) / total
+    std = np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
+    return np.stack([grand_mean, std, np.fmin.reduce(least), np.fmax.reduce(greatest)], axis=1)
