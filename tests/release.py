@@ -115,8 +115,7 @@ def _grids(lon, lat, size):
     return {"crs": _text(crs), "transform": np.array(transforms, dtype=np.float64)}
 
 
-def split_data(arrays):
-    count = len(arrays["id"])
+def split_lists(count):
     outside = count - count // 4
     shuffled = np.random.default_rng(42).permutation(outside).tolist()
     held = max(2, outside // 6)
@@ -130,8 +129,14 @@ def split_data(arrays):
     data["val_indices"] = sorted(shuffled[:held])
     data["random_test_indices"] = sorted(shuffled[held : 2 * held])
     data["geographic_test_indices"] = list(range(outside, count))
+    return data
+
+
+def split_data(arrays):
+    data = split_lists(len(arrays["id"]))
     for name in MEASURED:
-        for budget, rows in budgets.items():
+        for budget in (100, 50, 5):
+            rows = data[f"train_{budget}%_indices"]
             bands = [band[band != NO_DATA[name]] for band in arrays[name][rows].swapaxes(0, 1)]
             for ending, measure in (("means", np.mean), ("stds", np.std)):
                 values = [float(measure(band)) if band.size else None for band in bands]

@@ -19,7 +19,8 @@ def published(project):
 def test_a_clone_draws_every_figure_from_the_published_record(published, tmp_path):
     clone = published.clone(tmp_path / "clone")
     clone.tool("dvc", "pull")
-    assert {file.split("/")[1] for file in clone.files()} == {"records", "splits", "examples"}
+    stages = {file.split("/")[1] for file in clone.files()}
+    assert stages == {"records", "splits", "summaries", "examples"}
     assert "warning" not in clone.earthadapt("publish", "--check")
     shutil.rmtree(clone.root / "paper")
     assert clone.pending() == {"score": 1, "report": 1}
