@@ -6,5 +6,3 @@ tasks: [soil_nitrogen]
 encoders: [ConvNeXtV2A, MPMAE]
 methods: [lp, ft, jt, ttt, ttt_geo]
 seeds: [41]
-report:
-  residual_seeds: [41]

@@ -16,7 +16,7 @@ import torch
 
 from earthadapt.evaluation.records import Record
 from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.encoders import convnextv2_mm
+from earthadapt.models.encoders import convnextv2_mm, terramind
 from earthadapt.models.encoders.inputs import RadarPass, UnitRange
 from earthadapt.models.encoders.loading import read_weights
 from earthadapt.models.encoders.terramind import TrueColour
@@ -304,13 +304,20 @@ def test_absent_and_truncated_weights_are_refused():
         plan_with("MPMAE", weights="absent.pth")
 
 
-def test_the_extra_is_imported_only_when_asked_for_and_leaves_precision_alone():
+def test_the_extra_is_imported_only_when_asked_for():
     script = (
-        "import sys, torch\n"
+        "import sys\n"
         "from earthadapt.models.encoders import copernicus_fm, galileo, satlas, scale_mae\n"
         "from earthadapt.models.encoders import terramind\n"
-        "assert not {'torchgeo', 'terratorch', 'rslearn'} & set(sys.modules)\n"
-        "terramind._terramind()\n"
-        "print(torch.get_float32_matmul_precision())"
+        "print({'torchgeo', 'terratorch', 'rslearn'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "highest"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_importing_terratorch_leaves_the_precision_alone(monkeypatch):
+    monkeypatch.setattr(
+        terramind, "import_module", lambda _: torch.set_float32_matmul_precision("medium")
+    )
+    before = torch.get_float32_matmul_precision()
+    terramind._terramind()
+    assert torch.get_float32_matmul_precision() == before != "medium"

@@ -16,6 +16,7 @@ from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.summary import Summary
 
 FIRST = Path(__file__).parent / "formats" / "1"
 
@@ -51,6 +52,17 @@ def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
         np.testing.assert_allclose(values, record.splits["geographic_test"][name], rtol=1e-4)
     logits = Reconstruction.restored(checkpoint, model).decoder(features(examples.rows))["cover"]
     np.testing.assert_array_equal(logits.argmax(dim=1), examples.reconstructed["cover"])
+
+
+def test_an_imported_store_gives_its_splits_statistics_dates_and_summary():
+    store, summary = TileStore(FIRST / "imported.nc"), Summary.read(FIRST / "summary.npz")
+    given = store.prescription()
+    assert given.rows["geographic_test"].tolist() == [9, 10, 11]
+    assert given.budgets.tolist() == [5, 50, 100] and np.isfinite(store.date).all()
+    measured = np.nanmean(store.read("Sentinel2", given.rows["train"]), axis=(0, 2, 3))
+    np.testing.assert_allclose(given.moments["Sentinel2"][-1, 0], measured, rtol=1e-5)
+    assert summary.modalities == list(store.modalities.values())
+    np.testing.assert_array_equal(summary.tile_labels, store.read_labels(np.arange(12)))
 
 
 def test_newer_formats_are_refused_by_name(tmp_path):

@@ -63,6 +63,8 @@ def test_the_quirks_are_the_paper_studys_alone():
     )
     assert (paper.encoders["TerraMind"].rgb_offset, other.encoders["t"].rgb_offset) == (1000, 0)
     assert (paper.methods["ttt"].min_steps, other.methods["plain"].min_steps) == (1, 0)
+    changed = load_grid({"study": "paper", "methods": {"ttt": {"step_size": 1}}})
+    assert "not in the leave-one-out figure" in changed.notes()[0]
     assert not paper.training.standardise_labels and load_grid({}).study.training.standardise_labels
 
 

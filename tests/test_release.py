@@ -143,6 +143,7 @@ def test_the_summary_describes_the_store(folder):
         ({"encoders": {"MPMAE": {"bands": ["B2"]}}}, "bands: give your names for B1, B2"),
         ({"encoders": {"Galileo": {"radar": "biome"}}}, "radar: unknown continuous per-pixel"),
         ({"encoders": {"TerraMind": {"size": "tiny"}}}, "revision: none is pinned"),
+        ({"report": {"label_bins": {"biomass": {"random": [1]}}}}, "Did you mean 'random_test'"),
         ({"encoders": {"GalileoS2": {"twin_of": "Galilei"}}}, "Did you mean 'Galileo'"),
     ],
 )

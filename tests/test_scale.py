@@ -1,6 +1,8 @@
 """Settings for large studies: workers, accumulation, folders, dropped checkpoints and status."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 from earthadapt.cli import departure, jobs, status
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.runtime.errors import UserError
+from earthadapt.storage import pruning
+from earthadapt.storage.claims import set_claims
 from earthadapt.storage.folders import link_folders
 from earthadapt.storage.space import space_to_finish
 from earthadapt.study.loading import load_grid
@@ -91,7 +95,7 @@ def test_a_failed_run_stops_no_others_and_status_and_a_partial_report_name_it(tm
     assert "no run has finished" in project.earthadapt("report", status=2)
     assert "5 runs: 0 done, 0 running, 5 waiting, 0 failed" in project.earthadapt("status")
     project.run(status=1)
-    shown = project.earthadapt("status")
+    shown = project.tool("earthadapt", "status", "--config", "seeds=1", "study=tiny.yaml")
     assert "5 runs: 4 done, 0 running, 0 waiting, 1 failed" in shown
     assert "failed: height/cnn/broken/budget100-seed1" in shown
     assert b"training diverged" in project.read(re.search("log: (.*)", shown)[1])
@@ -107,6 +111,19 @@ def test_a_failed_run_stops_no_others_and_status_and_a_partial_report_name_it(tm
     assert project.pending() == {"train_for_now": 1, "evaluate": 1, "score": 1, "report": 1}
 
 
+def test_dropping_spares_another_studys_checkpoints_and_prune_catches_up(tiny):
+    kept, dropping = plan_of(name="other"), plan_of(machine={"checkpoints": "drop"})
+    for method in ("ft", "jt"):
+        build(record_of(kept, method))
+    assert pruning.superseded(dropping) == [checkpoint_of(kept, "ft").path], "ttt_geo needs jt's"
+    set_claims(kept.grid, kept.data_files)
+    assert pruning.superseded(dropping) == []
+    command = [sys.executable, "-m", "earthadapt", "run", record_of(kept, "ttt_geo").path]
+    changes = ["--config", "study=tiny.yaml", "machine={checkpoints: drop}"]
+    subprocess.run([*command, checkpoint_of(kept, "ft").path, *changes], check=True)
+    assert record_of(kept, "ttt_geo").path.exists() and checkpoint_of(kept, "jt").path.exists()
+
+
 def test_status_tells_a_running_job_from_a_killed_one(tiny, capsys):
     plan = plan_of()
     build(record_of(plan, "ft"))
@@ -114,7 +131,7 @@ def test_status_tells_a_running_job_from_a_killed_one(tiny, capsys):
     jobs.scratch_of(checkpoint).mkdir()
     with jobs.lock_of(checkpoint):
         status.show(plan, every_run=False)
-    assert "1 done, 2 running, 2 waiting, 0 failed" in capsys.readouterr().out
+    assert "1 done, 1 running, 3 waiting, 0 failed" in capsys.readouterr().out
     status.show(plan, every_run=True)
     shown = capsys.readouterr().out
     assert "0 running, 2 waiting, 2 failed" in shown and "out of time or memory" in shown

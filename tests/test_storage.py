@@ -30,7 +30,7 @@ def test_a_clone_draws_every_figure_from_the_published_record(published, tmp_pat
     clone.earthadapt("prune", "--config=training={epochs: 9}")
     assert clone.call("git", "status", "--porcelain") == ""
     # Remaking tiles that were not pulled must not drag their finished dependants along.
-    assert clone.pending(MORE_TREES) == {"harmonise": 1, "evaluate": 1, "score": 1, "report": 1}
+    assert clone.pending(MORE_TREES) == {"harmonise": 1, "baseline": 1, "score": 1, "report": 1}
 
 
 @pytest.mark.parametrize("with_git", [True, False], ids=["clone", "source archive"])
@@ -103,6 +103,6 @@ def test_another_study_file_cannot_take_the_name_and_prune_the_first(project):
 def test_a_failed_run_still_tracks_what_it_finished(project):
     change = "methods={ft: {training: {peak_rate: 1e30, floor_rate: 1e30}}, trees: {iterations: 7}}"
     before = project.files()
-    assert "training diverged" in project.run(change, options=["--keep-going"], status=1)
+    assert "training diverged" in project.run(change, status=1)
     assert len(project.files() - before) == 1 and project.tracked() == project.files()
     assert project.call("git", "status", "--porcelain", "paper", "results/tiny/scores.csv") == ""

@@ -17,7 +17,7 @@ keep-going: true
 # A shared file system may take a while to show another node's file.
 latency-wait: 60
 
-# Runtimes are in minutes, and those of training and adaptation are the authors' limits.
+# Runtimes are in minutes, and follow the authors' limits for fine-tuning and adaptation.
 default-resources:
   mem_mb: 8000 * attempt
   runtime: 240 * attempt

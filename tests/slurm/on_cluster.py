@@ -59,7 +59,7 @@ def test_a_study_survives_pre_emption_and_a_killed_job(tmp_path):
     project = Project.create(tmp_path / "project")
     with running(project, "methods=[ttt_geo]", "training={epochs: 300}") as process:
         wait_for(lambda: epochs_done(project) > 1, process)
-        assert "2 running" in project.earthadapt(
+        assert "1 running" in project.earthadapt(
             "status", "--config=methods=[ttt_geo]", "--config=training={epochs: 300}"
         )
         slurm(

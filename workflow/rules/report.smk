@@ -5,7 +5,7 @@ rule score:
     output:
         outputs_of(RUN.plan.scores),
     log:
-        f"logs/reports/{RUN.plan.grid.study.name}/score.log",
+        f"logs/reports/{RUN.plan.grid.study.name}/scores.log",
     conda:
         RUN.environment
     shell:

@@ -19,7 +19,7 @@ use rule train as train_for_now with:
     output:
         temp(CHECKPOINT),
     wildcard_constraints:
-        method=RUN.dropping_methods,
+        key=RUN.dropped_keys,
 
 
 ruleorder: train_for_now > train

@@ -29,7 +29,7 @@ app = typer.Typer(
 
 Config = Annotated[
     list[str] | None,
-    typer.Option(metavar="KEY=VALUE", help="As for `run`, such as study=mine.yaml. Repeatable."),
+    typer.Option(metavar="KEY=VALUE", help="As for `run`, such as study=mine.yaml."),
 ]
 
 
@@ -154,7 +154,7 @@ def _confirmed(question: str) -> bool:
 
 def main() -> None:
     try:
-        app(prog_name="earthadapt")
+        app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(USER_ERROR_STATUS)

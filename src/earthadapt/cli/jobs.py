@@ -33,6 +33,8 @@ def log_of(artifact: Artifact) -> Path:
     """As the rules name it."""
     if artifact.path.is_relative_to(DATA):
         return LOGS / artifact.path.relative_to(DATA).with_suffix(".log")
+    if artifact.exports:
+        return LOGS / "reports" / artifact.folder.parent.name / f"{artifact.folder.name}.log"
     return LOGS / f"{artifact.path}.log"
 
 

@@ -14,6 +14,16 @@ def launch(arguments: Sequence[str]) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", "-s", snakefile, *arguments])
 
 
+def with_each_entry_flagged(arguments: Sequence[str]) -> list[str]:
+    """Snakemake takes several entries after one `--config`, and so should every command."""
+    flagged: list[str] = []
+    for argument in arguments:
+        if flagged[-2:-1] == ["--config"] and not argument.startswith("-"):
+            flagged.append("--config")
+        flagged.append(argument)
+    return flagged
+
+
 def parse_config(entries: Sequence[str]) -> dict[str, Any]:
     """KEY=VALUE entries, read exactly as Snakemake's `--config` reads them."""
     if not entries:

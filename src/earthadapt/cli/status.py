@@ -28,21 +28,30 @@ def show(plan: Plan, every_run: bool) -> None:
     logs: dict[Run, Path] = {}
     stopped: dict[Path, list[Run]] = defaultdict(list)
     for run, record in plan.records.items():
-        begun = {state_of(artifact): artifact for artifact in to_make([record])}
-        states[run] = next((s for s in (FAILED, RUNNING, WAITING) if s in begun), DONE)
-        logs[run] = log_of(begun.get(states[run], record))
-        if states[run] == FAILED:
+        missing = to_make([record])
+        failed = [each for each in missing if state_of(each) == FAILED]
+        # A run that waits for a download, or for another run's checkpoint, is not running.
+        own = [
+            each for each in missing if each.folder.match(run.slot) and state_of(each) == RUNNING
+        ]
+        states[run] = FAILED if failed else RUNNING if own else WAITING if missing else DONE
+        logs[run] = log_of((*failed, *own, record)[0])
+        if failed:
             stopped[logs[run]].append(run)
-    for artifact in to_make(plan.report_inputs):
+    running = []
+    for artifact in to_make([*plan.report_inputs, plan.report]):
         if state_of(artifact) == FAILED:
             stopped.setdefault(log_of(artifact), [])
+        elif state_of(artifact) == RUNNING:
+            running.append(log_of(artifact))
     totals = Counter(states.values())
     counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
     print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
     Console(highlight=False).print(_by_task(states))
-    listed = [run for run, state in states.items() if every_run or state == RUNNING]
-    for run in listed:
+    for run in states if every_run else ():
         print(f"{states[run]:8} {run.slot}" + (f"  {logs[run]}" if logs[run].exists() else ""))
+    for log in running:
+        print(f"in progress: {log}")
     for line in (*_failures(stopped), "", _disk(plan)):
         print(line)
 

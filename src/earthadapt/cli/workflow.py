@@ -13,7 +13,7 @@ from typing import Any
 from earthadapt.cli import conda, departure, preloader, stamps
 from earthadapt.cli.preflight import check_unfinished_runs
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
-from earthadapt.storage.claims import claims_of, require_own_name, set_claims
+from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
 from earthadapt.storage.folders import link_folders
 from earthadapt.storage.lock import claim_folder
 from earthadapt.storage.tracking import snapshot
@@ -41,14 +41,15 @@ class WorkflowRun:
             grid = load_grid(config)
             link_folders(grid.study.machine)
             self.plan = Plan(grid)
+            self.downloads = []
             # On a cluster, each job reads the Snakefile again.
             if not workflow.remote_exec:
                 require_own_name(grid)
                 check_unfinished_runs(self.plan)
                 for artifact in (self.plan.scores, self.plan.report):
                     stamps.discard_if_untrue(artifact)
+                self.downloads = [str(download.path) for download in self.plan.downloads]
             self.records = [str(record.path) for record in self.plan.records.values()]
-            self.downloads = [str(download.path) for download in self.plan.downloads]
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
             self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
@@ -59,8 +60,14 @@ class WorkflowRun:
             shlex.join([*python, "-P", "-m", module, "job", json.dumps(config)])
             for module in ("earthadapt", preloader.__name__)
         )
-        # As a regular expression, which matches nothing if there is none.
-        self.dropping_methods = "|".join(grid.methods_dropping_checkpoints) or "(?!)"
+        self.dropped_keys = self._dropped_keys()
+
+    def _dropped_keys(self) -> str:
+        """A regular expression for the checkpoints to delete. Another study's are spared."""
+        claimed = claims_of_others(self.plan.grid.study.name)
+        paths = (each.path for each in self.plan.passing_checkpoints)
+        keys = [path.stem for path in paths if not (path in claimed and path.exists())]
+        return "|".join(keys) or "(?!)"
 
     @property
     def threads_of_a_run(self) -> int:
@@ -95,8 +102,8 @@ class WorkflowRun:
                 departure.require_libraries(self.plan, outputs)
             departure.announce_downloads(self.plan, outputs)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
-        if grid.idle_methods:
-            print(f"note: {grid.idle_note()}", file=sys.stderr)
+        for note in grid.notes():
+            print(f"note: {note}", file=sys.stderr)
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
         forks = self._workflow.local_exec and not self._uses_conda
         self._preloader = preloader.start() if forks else None

@@ -1,6 +1,7 @@
 """Paired comparisons between methods: the rows of tests.csv."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.stats import wilcoxon
 from statsmodels.stats.multitest import multipletests
 
 from earthadapt.evaluation.bootstrap import block_weights, percentile_interval, spatial_blocks
-from earthadapt.evaluation.metrics import main_metric, metrics_of
+from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.results import Results
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.grid import Run, paired_runs
@@ -23,16 +24,24 @@ COLUMNS = [
 
 
 def compare(
-    results: Results, comparisons: Mapping[str, Comparison], bootstrap: Bootstrap
+    results: Results,
+    comparisons: Mapping[str, Comparison],
+    bootstrap: Bootstrap,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> pd.DataFrame:
-    rows = []
-    for (family, comparison), task in product(sorted(comparisons.items()), results.splits):
-        for split, method in product(results.splits[task].test_splits, comparison.methods):
-            pairs = paired_runs(results.records, task, method, comparison.baseline)
-            if pairs:
-                _require_same_checkpoints(results, pairs)
-                test = _test(results, pairs, split, bootstrap)
-                rows.append((family, task, split, method, comparison.baseline, *test))
+    wanted = [
+        (family, task, split, method, comparison.baseline)
+        for (family, comparison), task in product(sorted(comparisons.items()), results.splits)
+        for split, method in product(results.splits[task].test_splits, comparison.methods)
+    ]
+    rows, resampled = [], cache(partial(_Resampled, results, bootstrap=bootstrap))
+    for done, (family, task, split, method, baseline) in enumerate(wanted, start=1):
+        if pairs := paired_runs(results.records, task, method, baseline):
+            _require_same_checkpoints(results, pairs)
+            rows.append(
+                (family, task, split, method, baseline, *resampled(task, split).test(pairs))
+            )
+        progress(done, len(wanted))
     table = pd.DataFrame(rows, columns=[name for name in COLUMNS if name != "p_holm"])
     table["p_holm"] = table.groupby("family")["p"].transform(holm) if rows else []
     return table[COLUMNS]
@@ -66,27 +75,30 @@ def power_warnings(tests: pd.DataFrame) -> list[str]:
     return sentences
 
 
-def _test(
-    results: Results, pairs: Sequence[tuple[Run, Run]], split: str, bootstrap: Bootstrap
-) -> tuple[int, float, float, float, float]:
-    first = pairs[0][0]
-    kind = results.records[first].task_kind
-    metric = metrics_of(kind)[main_metric(kind)]
+class _Resampled:
+    """Each run's main metric on one split, as observed and then on every resample."""
 
-    def gains(weights: np.ndarray) -> np.ndarray:
-        """(pairs, resamples)"""
-        scores = [[metric(results.records[r].splits[split], weights) for r in p] for p in pairs]
-        return np.array([method - baseline for method, baseline in scores])
+    def __init__(self, results: Results, task: str, split: str, bootstrap: Bootstrap) -> None:
+        self._records, self._split = results.records, split
+        splits = results.splits[task]
+        rows = splits.rows[split]
+        blocks = spatial_blocks(splits.lon[rows], splits.lat[rows], bootstrap.block_degrees)
+        # One block resamples to itself, which would look like certainty.
+        resamples = bootstrap.resamples if blocks.max() > 0 else 0
+        self._weights = partial(block_weights, blocks, resamples, bootstrap.seed)
+        self.scores = cache(self._scores)
 
-    splits = results.splits[first.task]
-    rows = splits.rows[split]
-    observed = gains(np.ones((1, len(rows))))[:, 0]
-    blocks = spatial_blocks(splits.lon[rows], splits.lat[rows], bootstrap.block_degrees)
-    interval = (np.nan, np.nan)  # one block resamples to itself, which would look like certainty
-    if blocks.max() > 0:
-        draws = block_weights(blocks, bootstrap.resamples, bootstrap.seed)
-        interval = percentile_interval(np.concatenate([gains(w).mean(axis=0) for w in draws]))
-    return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
+    def _scores(self, run: Run) -> np.ndarray:
+        record = self._records[run]
+        metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+        columns = record.splits[self._split]
+        resampled = [metric(columns, weights) for weights in self._weights()]
+        return np.concatenate([[score(metric, columns)], *resampled])
+
+    def test(self, pairs: Sequence[tuple[Run, Run]]) -> tuple[int, float, float, float, float]:
+        gains = np.array([self.scores(run) - self.scores(baseline) for run, baseline in pairs])
+        observed, interval = gains[:, 0], percentile_interval(gains[:, 1:].mean(axis=0))
+        return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
 
 
 def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.metrics import metrics_of, score
@@ -23,8 +24,17 @@ class Results:
     def read(cls, runs: Sequence[Run], inputs: Mapping[str, Path]) -> Self:
         paths = {run: inputs[f"record {run.slot}"] for run in runs}
         tasks = dict.fromkeys(run.task for run in runs)
+        labels: dict[tuple[str, str], np.ndarray] = {}
+        records = {}
+        for run, path in paths.items():
+            records[run] = Record.read(path)
+            for split, columns in records[run].splits.items():
+                # Every run of a task repeats them, and they are half of all the memory.
+                known = labels.setdefault((run.task, split), columns.get("label", columns["row"]))
+                if "label" in columns and np.array_equal(known, columns["label"]):
+                    columns["label"] = known
         return cls(
-            records={run: Record.read(path) for run, path in paths.items()},
+            records=records,
             paths=paths,
             splits={task: Splits.read(inputs[f"splits {task}"]) for task in tasks},
         )

@@ -1,6 +1,7 @@
 """The job that writes scores.csv and tests.csv."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from earthadapt.evaluation.comparisons import compare, power_warnings
 from earthadapt.evaluation.results import Results
@@ -18,7 +19,7 @@ def write_scores(
     bootstrap: Bootstrap,
 ) -> None:
     results = Results.read(runs, job.inputs)
-    tests = compare(results, comparisons, bootstrap)
+    tests = compare(results, comparisons, bootstrap, partial(job.progress, unit="test"))
     tables = {scores_file(study): results.scores(), tests_file(study): tests}
     for destination, table in tables.items():
         table.to_csv(job.staged(destination), index=False, float_format="%.9g", lineterminator="\n")

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
+from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
-from matplotlib.figure import Figure
+from PIL import Image
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.report import latex, macros
@@ -32,7 +33,7 @@ from earthadapt.runtime.job import Job
 from earthadapt.study.locations import figure_file, macros_file, page_file, table_file
 from earthadapt.study.report_settings import FIGURE_SUFFIXES, ReportSettings
 
-PRINT_DPI, PAGE_DPI = 250, 140
+PRINT_DPI = 250
 # Each takes the content, and then the subjects of its item.
 FIGURES: dict[str, Callable[..., Plate]] = {
     "split_map": split_map.draw,
@@ -71,15 +72,16 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     caveat = f" Incomplete: {len(settings.missing):,} runs are missing." * bool(settings.missing)
     pictures, captions, tables = {}, {}, {}
     with paper_style():
-        for item in settings.figures:
+        for done, item in enumerate(settings.figures, start=1):
             plate = FIGURES[item.kind](content, *item.subjects)
             pdf, png = (job.staged(figure_file(study, item.name, end)) for end in FIGURE_SUFFIXES)
-            pictures[item.name] = _embedded(plate.figure)
+            plate.figure.savefig(png, dpi=PRINT_DPI)
             plate.figure.set_layout_engine("none")  # laying out is most of the cost of drawing
             # Without a date, the same records give the same bytes.
             plate.figure.savefig(pdf, metadata={"CreationDate": None})
-            plate.figure.savefig(png, dpi=PRINT_DPI)
+            pictures[item.name] = _embedded(png)
             captions[item.name] = plate.caption + caveat
+            job.progress(done, len(settings.figures), "figure")
     for item in settings.tables:
         table = TABLES[item.kind](content, *item.subjects)
         tables[item.name] = replace(table, caption=table.caption + caveat)
@@ -99,9 +101,11 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     _remove_outdated(settings)
 
 
-def _embedded(figure: Figure) -> str:
+def _embedded(png: Path) -> str:
+    """In 256 colours, which keeps the page small."""
     picture = BytesIO()
-    figure.savefig(picture, format="png", dpi=PAGE_DPI)
+    with Image.open(png) as image:
+        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(picture, "png")
     return b64encode(picture.getvalue()).decode()
 
 

@@ -137,7 +137,8 @@ class Content:
 
     def seeds_note(self, spread: str) -> str:
         count = self.scores["seed"].nunique()
-        return "One seed." if count == 1 else f"Mean of {count} seeds, {spread}."
+        amount = f"up to {count}" if self.settings.missing else count
+        return "One seed." if count == 1 else f"Mean of {amount} seeds, {spread}."
 
 
 def summarise(scores: pd.DataFrame, by: list[str]) -> pd.DataFrame:

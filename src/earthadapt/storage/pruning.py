@@ -5,19 +5,19 @@ from pathlib import Path
 
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.tracking import untrack
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import Plan, to_make
 
 
 def superseded(plan: Plan) -> list[Path]:
     """Files that this study once asked for, now has another key for, and no other study claims.
 
     Runs outside the plan, such as a seed that was tried once, have no successor and are kept.
+    Scored checkpoints count too, if the study drops them.
     """
-    return sorted(
-        path
-        for path in _replaced_claims(plan) - claims_of_others(plan.grid.study.name)
-        if path.is_file()
-    )
+    needed = {path for each in to_make(plan.report_inputs) for path in each.input_paths.values()}
+    scored = {each.path for each in plan.passing_checkpoints} - needed
+    unwanted = (_replaced_claims(plan) | scored) - claims_of_others(plan.grid.study.name)
+    return sorted(path for path in unwanted if path.is_file())
 
 
 def prune(plan: Plan, files: Sequence[Path]) -> None:

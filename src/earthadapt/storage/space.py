@@ -23,11 +23,7 @@ def space_to_finish(plan: Plan) -> tuple[dict[str, float], int]:
     for artifact in plan.artifacts:
         if artifact.path.exists():
             finished[_likeness(artifact)].append(artifact.path.stat().st_size)
-    dropped = {
-        record.inputs.get("checkpoint")
-        for run, record in plan.records.items()
-        if run.method in plan.grid.methods_dropping_checkpoints
-    }
+    dropped = set(plan.passing_checkpoints)
     downloads, kept, passing, unknown = 0.0, 0.0, 0.0, 0
     for artifact in to_make(plan.report_inputs):
         alike = finished.get(_likeness(artifact))

@@ -72,6 +72,19 @@ class Grid:
         if self.idle_methods and all(map(self.is_baseline, busy)):
             raise FieldError("budgets", self.idle_note() + " Add a budget.")
 
+    def notes(self) -> list[str]:
+        alone = [
+            name
+            for name in self.methods
+            if getattr(self.study.methods[name], "without", ())
+            and not self.study.with_every_modality(name)
+        ]
+        on_ablations = (
+            f"no method equals {', '.join(alone)} but for `without`, so they are reported as "
+            "methods of their own, and not in the leave-one-out figure."
+        )
+        return [self.idle_note()] * bool(self.idle_methods) + [on_ablations] * bool(alone)
+
     def idle_note(self) -> str:
         return (
             f"the budgets {list(self.study.budgets)} give no run of "
@@ -105,17 +118,10 @@ class Grid:
             return run._replace(method=settings.starts_from)
         return run if method_kind(settings.kind).train else None
 
-    @property
-    def methods_dropping_checkpoints(self) -> list[str]:
-        policy = self.study.machine.checkpoints
-        kinds = {name: method_kind(self.study.methods[name].kind) for name in self.methods}
-        return [
-            name
-            for name, kind in kinds.items()
-            if kind.train
-            and kind.stores_encoder
-            and (policy == "drop" or (policy == "keep_joint" and not kind.trains_decoder))
-        ]
+    def drops_checkpoints_of(self, method: str) -> bool:
+        kind, policy = method_kind(self.study.methods[method].kind), self.study.machine.checkpoints
+        dropped = policy == "drop" or (policy == "keep_joint" and not kind.trains_decoder)
+        return dropped and bool(kind.train) and kind.stores_encoder
 
     @property
     def example_runs(self) -> list[Run]:
@@ -125,7 +131,10 @@ class Grid:
         for run in filter(None, map(self.starting_point, by_falling_budget)):
             if method_kind(self.study.methods[run.method].kind).trains_decoder:
                 chosen.setdefault((run.task, run.encoder), run)
-        first = list(dict.fromkeys(encoder for _, encoder in chosen))[:MOST_EXAMPLE_ENCODERS]
+        candidates = list(dict.fromkeys(encoder for _, encoder in chosen))
+        if any(self.drops_checkpoints_of(run.method) for run in chosen.values()):
+            candidates = list(self.study.encoders)  # or a slice would train again for a picture
+        first = candidates[:MOST_EXAMPLE_ENCODERS]
         return [
             run
             for run in chosen.values()

@@ -108,6 +108,9 @@ def _overlay(base: Any, changes: Any) -> Any:
     for key, value in changes.items():
         if value is None:
             result.pop(key, None)
+        elif key == "options" and isinstance(value, dict):  # a plug-in may well want None
+            earlier = result.get(key)
+            result[key] = (earlier if isinstance(earlier, dict) else {}) | value
         else:
             result[key] = _overlay(result.get(key), value)
     return result

@@ -102,6 +102,16 @@ class Plan:
         """Those that it takes to finish the study."""
         return [each for each in to_make(self.report_inputs) if each.path.is_relative_to(DOWNLOADS)]
 
+    @property
+    def passing_checkpoints(self) -> list[Artifact]:
+        """Those that `machine.checkpoints` drops once they are scored."""
+        return [
+            checkpoint
+            for run, record in self.records.items()
+            if self.grid.drops_checkpoints_of(run.method)
+            and isinstance(checkpoint := record.inputs["checkpoint"], Artifact)
+        ]
+
     def find(self, path: Path) -> Artifact:
         for artifact in self._by_folder.get(path.parent, []):
             if artifact.path == path:

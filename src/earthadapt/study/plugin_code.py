@@ -11,6 +11,7 @@ from typing import NamedTuple
 import earthadapt
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.plugins import Plugin
+from earthadapt.study.locations import WORKFLOW
 
 
 class PluginCode(NamedTuple):
@@ -66,7 +67,15 @@ def _in_folder(folder: Path, top: str) -> ModuleSpec | None:
 
 
 def _installed(top: str) -> ModuleSpec | None:
-    return getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
+    if top in sys.modules:
+        return getattr(sys.modules[top], "__spec__", None)
+    # Snakemake can import from these two folders, and its jobs cannot.
+    search_path, hidden = sys.path, (Path.cwd(), WORKFLOW)
+    sys.path = [entry for entry in search_path if Path(entry).resolve() not in hidden]
+    try:
+        return find_spec(top)
+    finally:
+        sys.path = search_path
 
 
 def _find(module: str, folder: Path) -> ModuleSpec | None:

@@ -10,6 +10,7 @@ from earthadapt.study.run_settings import Seeds
 
 RANKED_METHOD = "ft"
 ALL_TASKS = "all"
+TEST_SPLITS = ("random_test", "geographic_test")
 
 
 def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:

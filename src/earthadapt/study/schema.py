@@ -19,8 +19,8 @@ from earthadapt.study.registry import (
     encoder_kind,
     method_kind,
 )
-from earthadapt.study.release import ReleasedTask, ReleaseSource
-from earthadapt.study.report_options import ReportOptions
+from earthadapt.study.release import LABELS, ReleasedTask, ReleaseSource
+from earthadapt.study.report_options import ALL_TASKS, TEST_SPLITS, ReportOptions
 from earthadapt.study.run_settings import (
     AdaptationSettings,
     Budgets,
@@ -155,6 +155,14 @@ class Study(Settings):
             _require(f"encoders.{name}.twin_of", "encoder", twins, others)
         for name, method in self.methods.items():
             _require(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
+        # A study that extends the paper's may drop a task, and still inherit its entries here.
+        tasks = dict.fromkeys([*self.tasks, *LABELS])
+        _require("report.label_bins", "task", self.report.label_bins, tasks)
+        for task, by_split in self.report.label_bins.items():
+            _require(f"report.label_bins.{task}", "split", by_split, TEST_SPLITS)
+        _require("report.published_ranking", "split", self.report.published_ranking, TEST_SPLITS)
+        for split, by_task in self.report.published_ranking.items():
+            _require(f"report.published_ranking.{split}", "task", by_task, [*tasks, ALL_TASKS])
         return self
 
     @model_validator(mode="after")

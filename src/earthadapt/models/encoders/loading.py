@@ -41,11 +41,16 @@ def read_weights(path: Path) -> Mapping[str, Any]:
 
 
 def load_strictly(
-    network: nn.Module, found: Mapping[str, Any], path: Path, what: str, spare: tuple[str, ...] = ()
+    network: nn.Module,
+    found: Mapping[str, Any],
+    path: Path,
+    what: str,
+    spare: tuple[str, ...] | None = (),
 ) -> None:
     """Every tensor of `network` must be there, and none of its parts may have more in the file.
 
     Other parts, such as a pretraining decoder, are passed over, and so are the `spare` prefixes.
+    With `spare=None`, nothing is.
     """
     wanted = network.state_dict()
     parts = {name.partition(".")[0] for name in wanted}
@@ -59,7 +64,8 @@ def load_strictly(
         "left over": [
             name
             for name in found
-            if name not in wanted and name.partition(".")[0] in parts and not name.startswith(spare)
+            if name not in wanted
+            and (spare is None or (name.partition(".")[0] in parts and not name.startswith(spare)))
         ],
     }
     listed = [

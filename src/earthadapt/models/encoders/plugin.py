@@ -59,7 +59,7 @@ def build(settings: PluginEncoderSettings, spec: ModelSpec, weights: Weights) ->
         )
     encoder.width = features.shape[1]
     if path := weights.get("weights"):
-        load_strictly(encoder.network, read_weights(path), path, settings.kind)
+        load_strictly(encoder.network, read_weights(path), path, settings.kind, spare=None)
     return encoder
 
 
