@@ -142,8 +142,10 @@ class Recipes:
         return (encoder_kind(self._study.encoders[run.encoder].kind).build,)
 
     def _plugins(self, run: Run) -> tuple[Plugin, ...]:
-        entries: tuple[object, ...]
-        entries = self._study.encoders.get(run.encoder), self._study.methods[run.method]
+        entries: list[object] = [
+            self._study.encoders.get(run.encoder),
+            self._study.methods[run.method],
+        ]
         return tuple(entry.plugin for entry in entries if isinstance(entry, PluginSettings))
 
     def _weights(self, encoder: str) -> Inputs:

@@ -18,6 +18,7 @@ CLASS_COLOURS = (
     *("#CC6677", "#332288", "#999933", "#AA4499"),
 )
 OTHER_COLOUR, NO_DATA_COLOUR = "#DDDDDD", "#FFFFFF"
+MOST_WHITE_HEADROOM = 1.5
 LARGEST_SIDE = 0.9  # inches
 
 
@@ -69,7 +70,8 @@ def draw(content: Content, task: str) -> Plate:
         figure,
         f"Test tiles of {task}, and what each encoder reconstructs from its input after joint "
         "training, before any adaptation. The tiles are evenly spaced through each split, not "
-        "chosen by eye. Continuous layers share one linear stretch; classes show the likeliest.",
+        "chosen by eye. A tile and its reconstructions share one linear stretch, which brightens "
+        "dark colour images; classes show the likeliest.",
     )
 
 
@@ -82,7 +84,13 @@ def _stretched(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
     bands = slice(3 if values.shape[1] == 3 else 1)
     known = observed[:, bands][np.isfinite(observed[:, bands])]
     low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
-    scaled = np.moveaxis(np.clip((values[:, bands] - low) / (high - low or 1), 0, 1), 1, -1)
+    span = np.full((len(values), 1, 1, 1), high - low)
+    if values.shape[1] == 3:  # one snowy tile would turn all the others black
+        own = np.percentile(np.nan_to_num(observed, nan=low), 99.5, axis=(1, 2, 3), keepdims=True)
+        span = np.minimum(span, MOST_WHITE_HEADROOM * (own - low))
+    scaled = np.moveaxis(
+        np.clip((values[:, bands] - low) / np.where(span > 0, span, 1), 0, 1), 1, -1
+    )
     if scaled.shape[-1] == 3:
         return np.nan_to_num(scaled, nan=1)
     return mpl.colormaps["cividis"].with_extremes(bad=NO_DATA_COLOUR)(scaled[..., 0])[..., :3]

@@ -34,6 +34,7 @@ def draw(content: Content) -> Plate:
             x, style = np.arange(len(groups)) + offset, method_look(methods.index(method))
             panel.errorbar(x, groups["mean"], groups["std"], linestyle="none", **style)
             panel.set_xticks(range(len(groups)), groups.index)
+            panel.set_xlim(-0.5, len(groups) - 0.5)
         panel.axhline(0, color=INK, linewidth=0.7)
         panel.grid(False, axis="x")
         if is_narrow(content):
