@@ -3,6 +3,7 @@
 `pytest tests/test_encoders.py --full-size` uses the paper's sizes and every modality.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -77,6 +78,8 @@ def at_home(home, monkeypatch, full_size):
             shorten(monkeypatch, family)
         shorten(monkeypatch, "timm.models.eva.Eva")
     yield
+    gc.unfreeze()  # jobs freeze the collector, which would keep each test's models
+    gc.collect()
     for path in (*home.glob("weights.*"), *home.glob("data/checkpoints/**/*.safetensors")):
         path.unlink()
 
