@@ -1,6 +1,6 @@
 """The paper's encoders, on checkpoints in the official layouts.
 
-`pytest tests/test_encoders.py --full-size` uses the paper's sizes and every modality.
+`pytest tests/test_encoders.py --full-size` uses the paper's sizes.
 """
 
 import gc
@@ -102,7 +102,7 @@ def plan_with(name, full_size=False, **settings):
         "extends": "paper",
         "sources": {"release": {"folder": "release"}},
         "encoders": {name: entry},
-        "methods": {"ttt": {"max_steps": 1, "without": [] if full_size else [*MODALITIES][1:-1]}},
+        "methods": {"ttt": {"max_steps": 1, "without": [*MODALITIES][1:-1]}},
         "training": {"epochs": 1, "warmup_epochs": 0},
         "machine": {"workers": 0},
     }

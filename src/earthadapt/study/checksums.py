@@ -1,6 +1,7 @@
 """Checksums of the user's input files."""
 
 import hashlib
+import sys
 from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,6 +11,7 @@ from earthadapt.runtime.files import sha256_of, write_text
 from earthadapt.study.locations import SCRATCH
 
 REMEMBER_ABOVE_BYTES = 16_000_000
+ANNOUNCE_ABOVE_BYTES = 2_000_000_000
 # Files beside a raster or a shapefile that change what GDAL reads from it.
 SIDECAR_SUFFIXES = (".prj", ".dbf", ".shx", ".cpg", ".tfw", ".jgw", ".pgw", ".wld", ".hdr")
 SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
@@ -53,6 +55,8 @@ def _checksum(path: Path) -> str:
     note = SCRATCH / "checksums" / hashlib.sha256(ascii(identity).encode()).hexdigest()
     if note.is_file():
         return note.read_text()
+    if status.st_size > ANNOUNCE_ABOVE_BYTES:
+        print(f"reading {path} for its checksum, which is then remembered", file=sys.stderr)
     checksum = sha256_of(path)
     with suppress(OSError, UserError):
         write_text(note, checksum)
