@@ -17,7 +17,7 @@ extends: paper
 description: Made-up data.
 sources: {release: {url: "%s"}}
 encoders:
-  ConvNeXtV2A: {methods: [lp, ft, jt, ttt_geo, no_biome]}
+  small: {kind: cnn, input: Sentinel2, widths: [8], strides: [16], twin_of: ConvNeXtV2AMM}
   ConvNeXtV2AMM: {methods: [ft]}
 methods:
   trees: {iterations: 2, budgets: 100}
@@ -31,10 +31,10 @@ training: {epochs: 1, warmup_epochs: 0}
 bootstrap: {resamples: 100}
 report:
   published_scores: published.csv
-  published_ranking: {random_test: {biomass: [ConvNeXtV2AMM, ConvNeXtV2A]}}
-machine: {parallel_runs: null, workers: 0, checkpoints: drop}
+  published_ranking: {random_test: {biomass: [ConvNeXtV2AMM, small]}}
+machine: {parallel_runs: null, workers: 0, checkpoints: keep_joint}
 """
-SELECTION = ("encoders=[ConvNeXtV2A, ConvNeXtV2AMM]", "methods=[lp, ft, no_biome]")
+SELECTION = ("encoders=[small, ConvNeXtV2AMM]", "methods=[lp, ft, no_biome]")
 
 
 def test_the_full_grid_is_the_papers():
@@ -87,7 +87,7 @@ def test_the_dry_run_needs_no_network_and_no_torch(tmp_path):
 def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     project = Project.create(tmp_path / "project")
     (project.root / "published.csv").write_text(
-        "task,encoder,method,split,value\nbiomass,ConvNeXtV2A,ft,random_test,0.25\n"
+        "task,encoder,method,split,value\nbiomass,small,ft,random_test,0.25\n"
     )
     with serving(write_release(tmp_path / "release", count=12)) as server:
         (project.root / "tiny.yaml").write_text(MINIATURE % server.url)
@@ -110,7 +110,7 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     assert b"Kendall" in project.read("paper/tiny/tables/encoder_ranking.tex")
 
     kept = {path.split("/")[4] for path in project.files("data/checkpoints")}
-    assert kept == {"lp"} and project.pending(*SELECTION) == {}
+    assert kept == {"lp", "jt"} and project.pending(*SELECTION) == {}
     if shutil.which("pdflatex"):
         for file in ("Makefile", "paper/manuscript.tex", "paper/studyresults.sty"):
             shutil.copy(REPOSITORY / file, project.root / file)

@@ -46,6 +46,14 @@ def test_a_run_keeps_the_entries_that_were_not_pulled(published, tmp_path, with_
     assert clone.call("git", "status", "--porcelain", "published") == ""
 
 
+def test_a_new_key_with_the_bytes_of_an_absent_file_is_tracked_beside_it(project):
+    (old,) = project.files("data/splits")
+    before, new = project.tracked(), "data/splits/height/0123456789ab.npz"
+    (project.root / old).rename(project.root / new)
+    project.tool("earthadapt", "snapshot")
+    assert project.tracked() == before | {new}
+
+
 def test_publishing_replaces_the_record_and_the_check_tells_stale_from_broken(published):
     first = published.files("published")
     published.edit(
@@ -80,7 +88,7 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     (superseded,) = run_and_find_new(MORE_TREES)
     (shared,) = run_and_find_new("methods={trees: {iterations: 8}}")
     extra_seed = run_and_find_new("methods=[mean]", "seeds=[2]")
-    project.run("study=other.yaml")
+    project.run("study=other.yaml", options=["records"])
     before = project.files()
 
     listing = project.earthadapt("prune")

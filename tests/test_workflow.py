@@ -153,9 +153,10 @@ def test_planning_imports_no_torch(finished):
 
 
 def test_after_sigkill_the_same_command_resumes_and_gives_the_same_scores(project, tmp_path):
-    changes = ("methods=[jt]", "training={epochs: 150}")
+    changes = ("methods=[jt]", "training={epochs: 60}")
     twin = project.copy(tmp_path / "uninterrupted")
-    twin.run(*changes)
+    to_scores = ["--until", "score"]
+    twin.run(*changes, options=to_scores)
     before = project.files()
     process = subprocess.Popen(
         project.snakemake_command(*changes),
@@ -176,6 +177,6 @@ def test_after_sigkill_the_same_command_resumes_and_gives_the_same_scores(projec
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     assert project.files() == before
-    assert "resuming after epoch" in project.run(*changes)
+    assert "resuming after epoch" in project.run(*changes, options=to_scores)
     assert project.read("results/tiny/scores.csv") == twin.read("results/tiny/scores.csv")
     assert not list(project.root.glob("scratch/jobs/*/last_epoch.pt"))

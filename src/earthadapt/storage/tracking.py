@@ -53,7 +53,9 @@ def snapshot() -> str:
         if POINTER.exists():
             status = repository.data_status(granular=True)
             kinds = [*status["uncommitted"].values(), status["not_in_cache"]]
-            changed = {Path(name) for kind in kinds for name in kind}
+            # A new file with the bytes of one that was not pulled is listed as a renaming.
+            entries = [entry for kind in kinds for entry in kind]
+            changed = {Path(each["new"] if isinstance(each, dict) else each) for each in entries}
             targets = present = sorted(changed.intersection(present))
         else:
             targets = [DATA]
