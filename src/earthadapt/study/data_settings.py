@@ -19,7 +19,9 @@ from earthadapt.study.base import (
     existing_file,
 )
 
-TaskKind = Literal["tile_regression", "pixel_regression", "multilabel", "single_label"]
+TaskKind = Literal[
+    "tile_regression", "pixel_regression", "multilabel", "single_label", "segmentation"
+]
 ATLAS_PREFIX = "atlas:"
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
 WGS84 = "EPSG:4326"

@@ -7,6 +7,7 @@ from earthadapt.runtime.plugins import Plugin
 from earthadapt.study import acquisition, origins
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.data_settings import RasterLayer, RasterSource, Task
+from earthadapt.study.datasets import DatasetSource, DatasetTask, dataset_tiles
 from earthadapt.study.earth_engine import EarthEngineSource
 from earthadapt.study.grid import Grid, Run
 from earthadapt.study.locations import CONTINENT_OUTLINES, DATA
@@ -56,6 +57,8 @@ class Recipes:
                     STORE_TO_RELEASE * origins.released_bytes(source, settings.id)
                 ),
             )
+        if isinstance(source, DatasetSource) and isinstance(settings, DatasetTask):
+            return dataset_tiles(task, settings, source)
         if isinstance(source, EarthEngineSource) and isinstance(settings, PointTask):
             connection = self._study.machine.earth_engine
             return acquisition.earth_engine_tiles(task, settings, source, connection)

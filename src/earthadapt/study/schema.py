@@ -9,6 +9,7 @@ from earthadapt.runtime.errors import unknown_name
 from earthadapt.runtime.plugins import is_import_path
 from earthadapt.study.base import FieldError, Name, Names, Settings
 from earthadapt.study.data_settings import RasterSource, SplitSettings, Task
+from earthadapt.study.datasets import DatasetSource, DatasetTask, dataset_task
 from earthadapt.study.earth_engine import EarthEngineSource
 from earthadapt.study.encoder_settings import EncoderSettings
 from earthadapt.study.machine import Machine
@@ -34,11 +35,13 @@ from earthadapt.study.run_settings import (
     TttSettings,
 )
 
-Source = RasterSource | ReleaseSource | EarthEngineSource
+Source = RasterSource | ReleaseSource | EarthEngineSource | DatasetSource
+AnyTask = Task | ReleasedTask | PointTask | DatasetTask
 SOURCE_KINDS: dict[str, type[Settings]] = {
     "rasters": RasterSource,
     "release": ReleaseSource,
     "earth_engine": EarthEngineSource,
+    "dataset": DatasetSource,
 }
 
 
@@ -73,6 +76,8 @@ def _task(entry: Any, so_far: ValidationInfo) -> Settings:
     source = sources.get(str(name))
     if isinstance(source, ReleaseSource):
         return ReleasedTask.model_validate(entry)
+    if isinstance(source, DatasetSource):
+        return dataset_task(entry, source)
     at_points = isinstance(source, EarthEngineSource) or "points" in entry
     return (PointTask if at_points else Task).model_validate(entry)
 
@@ -113,7 +118,7 @@ class Study(Settings):
     description: str = ""
     sources: dict[Name, Annotated[Source, PlainValidator(_source)]]
     tasks: Annotated[
-        dict[Name, Annotated[Task | ReleasedTask | PointTask, PlainValidator(_task)]],
+        dict[Name, Annotated[AnyTask, PlainValidator(_task)]],
         Field(min_length=1),
     ]
     splits: SplitSettings = SplitSettings()
@@ -134,6 +139,8 @@ class Study(Settings):
         return self.sources[self.tasks[task].source]
 
     def splits_of(self, task: str) -> SplitSettings:
+        if isinstance(self.tasks[task], DatasetTask):
+            return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
         is_own = isinstance(getattr(self.tasks[task], "points", None), TablePoints)
         return self.splits.for_own_points() if is_own else self.splits
 

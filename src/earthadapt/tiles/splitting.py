@@ -102,7 +102,7 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
 
 
 def copy_splits(job: Job) -> None:
-    """The source's own rows and statistics. Only the label's are measured here."""
+    """The source's own rows and statistics. Those that it does not give are measured here."""
     store = TileStore(job.inputs["tiles"])
     given = store.prescription()
     moments = {}
@@ -111,9 +111,7 @@ def copy_splits(job: Job) -> None:
         moments[name] = np.full((len(EVERY_BUDGET), *table.shape[1:]), np.nan)
         usable = np.nan_to_num(mean), np.where(std > 0, std, 1)
         moments[name][given.budgets - 1] = np.stack(usable, axis=1)
-    labels = _moments(store.read_labels, given.rows[TRAIN])
-    moments[LABEL] = _by_budget(labels, given.joins_at_budget)
-    Splits(given.rows, given.joins_at_budget, moments, store.lon, store.lat).write(job.output)
+    _measured(store, given.rows, given.joins_at_budget, moments).write(job.output)
     job.say(", ".join(f"{name} {len(members):,}" for name, members in given.rows.items()))
 
 
@@ -155,13 +153,18 @@ def _joins(turns: np.ndarray) -> np.ndarray:
     return (1 + np.searchsorted(sizes, turns, side="right")).astype(np.uint8)
 
 
-def _measured(store: TileStore, rows: dict[str, np.ndarray], joins_at_budget: np.ndarray) -> Splits:
+def _measured(
+    store: TileStore,
+    rows: dict[str, np.ndarray],
+    joins_at_budget: np.ndarray,
+    given: Mapping[str, np.ndarray] | None = None,
+) -> Splits:
     readers = {LABEL: store.read_labels} | {
         name: partial(store.read, name)
         for name, modality in store.modalities.items()
-        if not modality.categorical and not modality.encodes
+        if not modality.categorical and not modality.encodes and name not in (given or {})
     }
-    moments = {
+    moments = dict(given or {}) | {
         name: _by_budget(_moments(read, rows[TRAIN]), joins_at_budget)
         for name, read in readers.items()
     }

@@ -10,6 +10,7 @@ from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.tiles.handles import shared_handle
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.prescription import Prescription
+from earthadapt.tiles.wavelengths import SUFFIX
 
 FORMAT_VERSION = 1
 LABEL = "label"
@@ -40,6 +41,9 @@ class TileStore:
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """(rows, bands, y, x) or (rows, bands); class maps, lon, lat and date have no band axis."""
+        if name.endswith(SUFFIX):
+            channels = self.modalities[name.removesuffix(SUFFIX)].channels
+            return np.full((len(rows), channels), np.nan, np.float32)
         if name not in self.modalities:
             return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
         values = self._read_rows(name, rows)
@@ -53,7 +57,7 @@ class TileStore:
         """(rows, outputs, y, x) or (rows, outputs), whatever the kind. Classes are 0 or 1."""
         values = self._read_rows(LABEL, rows)
         if self.label.categorical:
-            hits = values[:, None] == np.array(self.label.codes)
+            hits = np.stack([values == code for code in self.label.codes], axis=1)
             return np.where(hits.any(axis=1, keepdims=True), hits, np.nan).astype(np.float32)
         return values if self.task_kind == "multilabel" else values[:, None]
 
