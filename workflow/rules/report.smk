@@ -1,5 +1,5 @@
 rule score:
-    """Compute scores.csv and tests.csv from the records."""
+    """Compute scores.csv, tests.csv and robustness.csv from the records."""
     input:
         inputs_of(str(RUN.plan.scores.path)),
     output:

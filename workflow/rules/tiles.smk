@@ -26,6 +26,20 @@ rule split:
         MAKE
 
 
+rule shift:
+    """Make the test sets that are views, or tiles of another source."""
+    input:
+        inputs_of(SHIFTS),
+    output:
+        SHIFTS,
+    log:
+        "logs/shifts/{task}/{key}.log",
+    conda:
+        RUN.environment
+    shell:
+        MAKE
+
+
 rule summarise:
     """Describe a task's modalities and labels for the report."""
     input:

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from earthadapt.cli.shift_preflight import check_shift_files
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS
@@ -27,7 +28,9 @@ from earthadapt.study.schema import Study
 def check_unfinished_runs(plan: Plan) -> None:
     study = plan.grid.study
     unfinished = [run for run, record in plan.records.items() if not record.path.exists()]
-    for name in dict.fromkeys(run.task for run in unfinished):
+    tasks = dict.fromkeys(run.task for run in unfinished)
+    others = (shift.test_on for task in tasks for shift in study.shifts_of(task).values())
+    for name in dict.fromkeys([*tasks, *filter(None, others)]):
         source, task = study.source_of(name), study.tasks[name]
         if isinstance(source, RasterSource):
             _check_local_rasters(source, task if isinstance(task, Task) else None)
@@ -36,11 +39,13 @@ def check_unfinished_runs(plan: Plan) -> None:
             from earthadapt.sources.labels.reader import read_points
 
             read_points(settings)
+    for name in tasks:
+        check_shift_files(plan.grid, name)
     for name, region in study.splits.regions.items():
         if unfinished and isinstance(region, Path):
             from earthadapt.tiles.regions import read_polygons
 
-            read_polygons(region, name)
+            read_polygons(region, f"splits.{name}")
     if study.report.published_scores:
         from earthadapt.report.published_scores import read_published_scores
 

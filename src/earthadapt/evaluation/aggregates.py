@@ -25,12 +25,12 @@ def interquartile_mean(
 
 
 def score_within(task_kind: str, columns: Columns, members: np.ndarray) -> float:
-    """RMSE, since R² would reward a group for varying; accuracy; or mAP of the classes there."""
+    """RMSE, since R² would reward a group for varying; or the main metric of the classes there."""
     own = {name: values[members] for name, values in columns.items()}
-    if task_kind == "single_label":
-        return metrics.score(metrics.accuracy, own)
-    if task_kind != "multilabel":
+    if task_kind.endswith("regression"):
         return metrics.score(metrics.rmse, own)
+    if task_kind != "multilabel":
+        return metrics.score(metrics.metrics_of(task_kind)[metrics.main_metric(task_kind)], own)
     present = (own["label"] > 0).any(axis=0)
     own |= {name: own[name][:, present] for name in ("label", "prediction")}
     return metrics.score(metrics.mean_average_precision, own) if present.any() else nan

@@ -9,13 +9,12 @@ import pandas as pd
 from scipy.stats import wilcoxon
 from statsmodels.stats.multitest import multipletests
 
-from earthadapt.evaluation.bootstrap import block_weights, percentile_interval, spatial_blocks
+from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.results import Results
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.grid import Run, paired_runs
 from earthadapt.study.schema import Bootstrap, Comparison
-from earthadapt.tiles.splits import SPATIAL_CV
 
 ALPHA = 0.05
 COLUMNS = [
@@ -33,7 +32,7 @@ def compare(
     wanted = [
         (family, task, split, method, comparison.baseline)
         for (family, comparison), task in product(sorted(comparisons.items()), results.splits)
-        for split, method in product(results.splits[task].test_splits, comparison.methods)
+        for split, method in product(results.test_sets(task), comparison.methods)
     ]
     rows, resampled = [], cache(partial(_Resampled, results, bootstrap=bootstrap))
     for done, (family, task, split, method, baseline) in enumerate(wanted, start=1):
@@ -81,11 +80,7 @@ class _Resampled:
 
     def __init__(self, results: Results, task: str, split: str, bootstrap: Bootstrap) -> None:
         self._records, self._split = results.records, split
-        splits = results.splits[task]
-        rows = splits.rows[split]
-        blocks = spatial_blocks(splits.lon[rows], splits.lat[rows], bootstrap.block_degrees)
-        if split == SPATIAL_CV and splits.blocks is not None:
-            blocks = splits.blocks
+        blocks = results.blocks(task, split, bootstrap.block_degrees)
         # One block resamples to itself, which would look like certainty.
         resamples = bootstrap.resamples if blocks.max() > 0 else 0
         self._weights = partial(block_weights, blocks, resamples, bootstrap.seed)

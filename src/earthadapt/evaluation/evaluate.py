@@ -8,6 +8,7 @@ import numpy as np
 
 from earthadapt.evaluation.records import Columns, Record, tile_columns
 from earthadapt.evaluation.residuals import ResidualBins, bin_width
+from earthadapt.evaluation.tested import test_sets
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
@@ -19,6 +20,7 @@ from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.training_data import TrainingData
+from earthadapt.tiles.views import ViewedStore
 
 
 def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, seed: int) -> None:
@@ -27,26 +29,26 @@ def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, s
     ready: Predictor = load(predictor)(method, context)
     results, summaries = {}, {}
     label_std = context.data.statistics[LABEL].std[0]
-    for split in splits.test_splits:
-        if split == SPATIAL_CV and fold_inputs(job):
-            results[split], summaries[split] = _pooled(
-                [Record.read(job.inputs[role]) for role in fold_inputs(job)]
-            )
+    mapped = store.task_kind == "pixel_regression"
+    for name, test in test_sets(job.inputs, store, splits, context.data.statistics).items():
+        if test.by_folds and fold_inputs(job):
+            folds = [Record.read(job.inputs[role]) for role in fold_inputs(job)]
+            results[name], summaries[name] = _pooled(folds, name)
             continue
-        residuals = ResidualBins(bin_width(label_std)) if store.label.per_pixel else None
-        results[split] = _evaluate(
-            job, ready, store, split, splits.rows[split], residuals, SPATIAL_CV in splits.rows
+        residuals = ResidualBins(bin_width(label_std)) if mapped else None
+        results[name] = _evaluate(
+            job, ready, test.store, name, test.rows, residuals, SPATIAL_CV in splits.rows
         )
-        summaries[split] = ready.describe_split() | (
+        summaries[name] = ready.describe_split() | (
             {"residuals": residuals.rows()} if residuals else {}
         )
     notes = provenance(job, ready.device) | ready.notes
     Record(store.task_kind, results, notes, summaries).write(job.output)
 
 
-def _pooled(folds: list[Record]) -> tuple[Columns, dict[str, Any]]:
+def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
     """Every tile's prediction comes from the one fold that did not learn from it."""
-    described = [fold.summaries[SPATIAL_CV] for fold in folds]
+    described = [fold.summaries[split] for fold in folds]
     scores = defaultdict(list)
     for each in described:
         for modality, score in each.get("reconstruction", {}).items():
@@ -55,7 +57,7 @@ def _pooled(folds: list[Record]) -> tuple[Columns, dict[str, Any]]:
         "reconstruction": {modality: fmean(values) for modality, values in scores.items()},
         "residuals": [row for each in described for row in each.get("residuals", ())],
     }
-    return _by_row([fold.splits[SPATIAL_CV] for fold in folds]), summary
+    return _by_row([fold.splits[split] for fold in folds]), summary
 
 
 def _by_row(parts: list[Columns]) -> Columns:
@@ -74,7 +76,7 @@ def _sampled_errors(rows: np.ndarray, labels: np.ndarray, predictions: np.ndarra
 def _evaluate(
     job: Job,
     predictor: Predictor,
-    store: TileStore,
+    store: TileStore | ViewedStore,
     split: str,
     rows: np.ndarray,
     residuals: ResidualBins | None,

@@ -9,9 +9,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import csr_array
 
-from earthadapt.evaluation.records import Columns, regression_sums
+from earthadapt.evaluation.records import Columns, class_counts, regression_sums
 
 Metric = Callable[[Columns, np.ndarray], np.ndarray]
+THRESHOLD = 0.5  # of a multi-label probability
 
 
 def r2(columns: Columns, weights: np.ndarray) -> np.ndarray:
@@ -54,16 +55,45 @@ def _average_precision(labels: np.ndarray, scores: np.ndarray, by_tile: np.ndarr
 
 
 def accuracy(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    right = columns["prediction"].argmax(axis=1) == columns["label"].argmax(axis=1)
-    return weights @ right / weights.sum(axis=1)
+    hits, labelled, _ = _confusion(columns, weights)
+    return hits.sum(axis=1) / labelled.sum(axis=1)
 
 
 def macro_f1(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    hits, labelled, chosen = _confusion(columns, weights)
+    return _class_mean(2 * hits, labelled + chosen)
+
+
+def mean_iou(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    hits, labelled, chosen = _confusion(columns, weights)
+    return _class_mean(hits, labelled + chosen - hits)
+
+
+def multilabel_macro_f1(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    return macro_f1(_thresholded(columns), weights)
+
+
+def multilabel_micro_f1(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    counts = _thresholded(columns).items()
+    return macro_f1({name: each.sum(axis=1, keepdims=True) for name, each in counts}, weights)
+
+
+def _thresholded(columns: Columns) -> Columns:
+    truth, chosen = columns["label"] > 0, columns["prediction"] > THRESHOLD
+    return {"hits": truth & chosen, "labelled": truth, "chosen": chosen}
+
+
+def _confusion(columns: Columns, weights: np.ndarray) -> list[np.ndarray]:
+    """Of one confusion matrix over all tiles: its diagonal, and its two margins."""
+    counts = columns if "hits" in columns else class_counts(columns["label"], columns["prediction"])
+    return [weights @ counts[name] for name in ("hits", "labelled", "chosen")]
+
+
+def _class_mean(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """Over the classes that occur or are predicted, as in scikit-learn."""
-    truth = columns["label"]
-    chosen = columns["prediction"].argmax(axis=1)[:, None] == np.arange(truth.shape[1])
-    hits, mentions = weights @ (truth * chosen), weights @ (truth + chosen)
-    return np.nanmean(2 * hits / np.where(mentions > 0, mentions, np.nan), axis=1)
+    counted = (below > 0).sum(axis=1)
+    ratios = above / np.where(below > 0, below, 1)
+    return ratios.sum(axis=1) / np.where(counted > 0, counted, np.nan)
 
 
 def _sums(columns: Columns) -> Columns:
@@ -75,9 +105,15 @@ def _sums(columns: Columns) -> Columns:
 def metrics_of(task_kind: str) -> dict[str, Metric]:
     """The task's main metric comes first."""
     if task_kind == "multilabel":
-        return {"map": mean_average_precision}
+        return {
+            "map": mean_average_precision,
+            "f1": multilabel_macro_f1,
+            "f1_micro": multilabel_micro_f1,
+        }
     if task_kind == "single_label":
         return {"accuracy": accuracy, "f1": macro_f1}
+    if task_kind == "segmentation":
+        return {"miou": mean_iou, "accuracy": accuracy, "f1": macro_f1}
     return {"r2": r2, "rmse": rmse}
 
 

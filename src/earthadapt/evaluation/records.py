@@ -49,7 +49,17 @@ def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:
     """Tile labels are kept with their predictions; maps are reduced to sums."""
     if labels.ndim == 2:
         return {"label": labels, "prediction": predictions.astype(np.float32)}
-    return regression_sums(labels, predictions)
+    return (class_counts if labels.shape[1] > 1 else regression_sums)(labels, predictions)
+
+
+def class_counts(labels: np.ndarray, predictions: np.ndarray) -> Columns:
+    """(tiles, classes): the diagonal and both margins of each tile's confusion matrix."""
+    tiles, classes = labels.shape[:2]
+    truth = labels.reshape(tiles, classes, -1) == 1
+    chosen = predictions.argmax(axis=1).reshape(tiles, 1, -1) == np.arange(classes)[:, None]
+    chosen &= truth.any(axis=1, keepdims=True)  # ignored pixels count for nothing
+    counted = {"hits": truth & chosen, "labelled": truth, "chosen": chosen}
+    return {name: each.sum(axis=2) for name, each in counted.items()}
 
 
 def regression_sums(labels: np.ndarray, predictions: np.ndarray) -> Columns:

@@ -1,17 +1,19 @@
 """A study's records and splits, read together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from earthadapt.evaluation.bootstrap import spatial_blocks
 from earthadapt.evaluation.metrics import metrics_of, score
 from earthadapt.evaluation.records import Record
 from earthadapt.study.grid import Run
-from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.shifted import ShiftedSet, read_shifted
+from earthadapt.tiles.splits import SPATIAL_CV, Splits
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Results:
     records: dict[Run, Record]
     paths: dict[Run, Path]
     splits: dict[str, Splits]
+    shifted: dict[str, dict[str, ShiftedSet]] = field(default_factory=dict)  # by task
 
     @classmethod
     def read(cls, runs: Sequence[Run], inputs: Mapping[str, Path]) -> Self:
@@ -37,7 +40,22 @@ class Results:
             records=records,
             paths=paths,
             splits={task: Splits.read(inputs[f"splits {task}"]) for task in tasks},
+            shifted={task: read_shifted(inputs.get(f"shifts {task}")) for task in tasks},
         )
+
+    def test_sets(self, task: str) -> list[str]:
+        return list(dict.fromkeys([*self.splits[task].test_splits, *self.shifted.get(task, ())]))
+
+    def blocks(self, task: str, test_set: str, degrees: float) -> np.ndarray:
+        """Each test tile's block for the bootstrap."""
+        splits, shifted = self.splits[task], self.shifted.get(task, {}).get(test_set)
+        if shifted and not shifted.split:
+            return spatial_blocks(shifted.lon, shifted.lat, degrees)
+        split = (shifted and shifted.split) or test_set
+        if split == SPATIAL_CV and splits.blocks is not None:
+            return splits.blocks
+        rows = splits.rows[split]
+        return spatial_blocks(splits.lon[rows], splits.lat[rows], degrees)
 
     def scores(self) -> pd.DataFrame:
         rows = [

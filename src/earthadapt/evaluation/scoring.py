@@ -1,14 +1,16 @@
-"""The job that writes scores.csv and tests.csv."""
+"""The job that writes scores.csv, tests.csv and robustness.csv."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 from earthadapt.evaluation.comparisons import compare, power_warnings
 from earthadapt.evaluation.results import Results
+from earthadapt.evaluation.robustness import robustness
 from earthadapt.runtime.job import Job
 from earthadapt.study.grid import Run
-from earthadapt.study.locations import scores_file, tests_file
+from earthadapt.study.locations import robustness_file, scores_file, tests_file
 from earthadapt.study.schema import Bootstrap, Comparison
+from earthadapt.study.shifts import Gap
 
 
 def write_scores(
@@ -17,10 +19,15 @@ def write_scores(
     runs: Sequence[Run],
     comparisons: Mapping[str, Comparison],
     bootstrap: Bootstrap,
+    gaps: Sequence[Gap],
 ) -> None:
     results = Results.read(runs, job.inputs)
     tests = compare(results, comparisons, bootstrap, partial(job.progress, unit="test"))
     tables = {scores_file(study): results.scores(), tests_file(study): tests}
+    if gaps:
+        tables[robustness_file(study)] = robustness(tables[scores_file(study)], gaps)
+    else:
+        robustness_file(study).unlink(missing_ok=True)  # it would pass for this grid's
     for destination, table in tables.items():
         table.to_csv(job.staged(destination), index=False, float_format="%.9g", lineterminator="\n")
     for sentence in power_warnings(tests):

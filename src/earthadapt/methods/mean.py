@@ -15,7 +15,7 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
 
     def predict(tiles: Tiles) -> Predictions:
         size = tiles.tile_size
-        one = np.full((1, size, size), mean.item()) if context.data.label.per_pixel else mean
+        one = np.tile(mean[:, None, None], (size, size)) if context.data.label.per_pixel else mean
         for positions in tiles.batches(BATCH_SIZE):
             yield positions, np.broadcast_to(one, (len(positions), *one.shape))
 

@@ -36,10 +36,10 @@ def batch_size(tiles: Tiles) -> int:
 
 def shaped_like_labels(values: np.ndarray, count: int, context: Context) -> np.ndarray:
     """From (rows, outputs), for `count` tiles."""
-    if context.data.task_kind == "single_label":  # each class stood against the rest
-        return values / values.sum(axis=1, keepdims=True)
-    size = context.data.train.tile_size
-    return values.reshape(count, 1, size, size) if context.data.label.per_pixel else values
+    label, size = context.data.label, context.data.train.tile_size
+    if label.categorical:  # each class stood against the rest
+        values = values / values.sum(axis=1, keepdims=True)
+    return np.moveaxis(values.reshape(count, size, size, -1), 3, 1) if label.per_pixel else values
 
 
 def table_of(
@@ -70,8 +70,8 @@ def training_rows(
     for positions in train.batches(tiles_a_batch):
         labels, pixels = train.labels(positions), None
         if context.data.label.per_pixel:
-            pixels = _sample_labelled(labels, settings.pixels_per_tile, generator)
-            labels = labels.reshape(-1, 1)[pixels]
+            pixels = _sample_labelled(labels[:, 0], settings.pixels_per_tile, generator)
+            labels = np.moveaxis(labels, 1, 3).reshape(-1, labels.shape[1])[pixels]
         yield positions, pixels, labels
 
 
@@ -117,7 +117,7 @@ def _fit_one(
         "early_stopping": False,
         "random_state": context.seed,
     }
-    if context.data.task_kind in ("multilabel", "single_label"):
+    if not context.data.task_kind.endswith("regression"):
         classifier = HistGradientBoostingClassifier(**options).fit(table, labels)
         return lambda rows: classifier.predict_proba(rows)[:, 1]
     return HistGradientBoostingRegressor(**options).fit(table, labels).predict

@@ -8,11 +8,13 @@ from earthadapt.models.spec import ModelSpec
 from earthadapt.models.upsampling import upsample
 from earthadapt.tiles.store import LABEL
 
+SEGMENTATION_WIDTH = 256
+
 
 class TileLayers(nn.Module):
-    def __init__(self, width: int, outputs: int) -> None:
+    def __init__(self, width: int, outputs: int, norm: bool = True) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.norm = nn.LayerNorm(width, eps=1e-6) if norm else nn.Identity()
         self.linear = nn.Linear(width, outputs)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -31,10 +33,23 @@ class PixelLayers(nn.Module):
         return upsample(self.convolution(features), self.tile_size)
 
 
-class Head(nn.Module):
-    """Labels and predictions are (B, outputs) or (B, 1, H, W). Missing labels are NaN."""
+class SegmentationLayers(nn.Module):
+    """As in EarthShift."""
 
-    def __init__(self, layers: TileLayers | PixelLayers) -> None:
+    def __init__(self, width: int, classes: int, tile_size: int) -> None:
+        super().__init__()
+        self.hidden = nn.Conv2d(width, SEGMENTATION_WIDTH, kernel_size=3, padding=1)
+        self.convolution = nn.Conv2d(SEGMENTATION_WIDTH, classes, kernel_size=1)
+        self.tile_size = tile_size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(self.convolution(self.hidden(features).relu()), self.tile_size)
+
+
+class Head(nn.Module):
+    """Labels and predictions are (B, outputs) or (B, outputs, H, W). Missing labels are NaN."""
+
+    def __init__(self, layers: nn.Module) -> None:
         super().__init__()
         self.layers = layers
 
@@ -55,7 +70,7 @@ class Head(nn.Module):
 
 
 class RegressionHead(Head):
-    def __init__(self, layers: TileLayers | PixelLayers, mean: float, std: float) -> None:
+    def __init__(self, layers: nn.Module, mean: float, std: float) -> None:
         super().__init__(layers)
         self.mean, self.std = mean, std
 
@@ -75,6 +90,8 @@ class MultilabelHead(Head):
 
 
 class SingleLabelHead(Head):
+    """One class for each tile, or for each pixel."""
+
     def predict(self, features: Tensor) -> Tensor:
         return self.layers(features).softmax(dim=1)
 
@@ -84,11 +101,18 @@ class SingleLabelHead(Head):
 
 
 def build_head(spec: ModelSpec, width: int) -> Head:
+    outputs = spec.label.channels
+    if spec.task_kind == "segmentation":
+        return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
+    layers = (
+        PixelLayers(width, spec.tile_size)
+        if spec.label.per_pixel
+        else TileLayers(width, outputs, spec.head_norm)
+    )
     if spec.task_kind == "single_label":
-        return SingleLabelHead(TileLayers(width, spec.label.channels))
+        return SingleLabelHead(layers)
     if spec.task_kind == "multilabel":
-        return MultilabelHead(TileLayers(width, spec.label.channels))
-    layers = PixelLayers(width, spec.tile_size) if spec.label.per_pixel else TileLayers(width, 1)
+        return MultilabelHead(layers)
     if not spec.standardise_labels:
         return RegressionHead(layers, mean=0, std=1)
     moments = spec.statistics[LABEL]

@@ -21,6 +21,7 @@ class ModelSpec:
     statistics: dict[str, Moments]
     standardise_labels: bool
     seed: int
+    head_norm: bool = True
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {

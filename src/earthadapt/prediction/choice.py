@@ -77,6 +77,9 @@ def _best_constant(record: Record) -> float:
     if record.task_kind.endswith("regression"):
         return 0.0
     columns = record.splits[SPATIAL_CV]
+    if record.task_kind == "segmentation":
+        pixels = columns["labelled"].sum(axis=0)
+        return float(pixels.max() / pixels.sum() / np.count_nonzero(pixels))
     shares = np.broadcast_to(columns["label"].mean(axis=0), columns["label"].shape)
     return score(
         metrics_of(record.task_kind)[main_metric(record.task_kind)],

@@ -18,6 +18,7 @@ from earthadapt.sources.point_tiles import write_tiles
 from earthadapt.sources.points.point_set import Points
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.data_settings import UTM, RasterSource, Task, TileGrid
+from earthadapt.study.datasets import DatasetSource
 from earthadapt.study.earth_engine import PIXEL_METRES, EarthEngineSource
 
 UNLABELLED = "tile_regression"
@@ -44,7 +45,13 @@ class Cutter(Protocol):
 
 def cutter_for(model: Model, replacements: Replacements, opened: ExitStack) -> Cutter:
     source = model.plan.grid.study.source_of(model.run.task)
+    if isinstance(source, DatasetSource):
+        raise UserError(
+            f"{model.run.task} comes from a published data set, which has no other tiles."
+        )
     if isinstance(source, RasterSource):
+        if series := [name for name, layer in source.modalities.items() if layer.timeline]:
+            raise UserError(f"{series[0]} has a timeline, and `predict` takes no dates.")
         return RasterCutter(model, source, replacements, opened)
     if replacements:
         raise UserError("--layer and --without apply to a source of rasters only.")

@@ -26,10 +26,12 @@ from earthadapt.report.figures import (
     random_vs_geographic,
     ranks,
     residuals,
+    robustness,
+    shift_gaps,
     split_map,
 )
 from earthadapt.report.style import Plate, paper_style
-from earthadapt.report.tables import adaptation, aggregates, data, ranking, scores
+from earthadapt.report.tables import adaptation, aggregates, data, ranking, scores, shifts
 from earthadapt.report.tables.base import Table
 from earthadapt.runtime.job import Job
 from earthadapt.study.locations import figure_file, ledger_file, macros_file, page_file, table_file
@@ -43,6 +45,10 @@ FIGURES: dict[str, Callable[..., Plate]] = {
     "gap": random_vs_geographic.draw_encoders,
     "multimodal": budgets.draw_twins,
     "random_vs_geographic": random_vs_geographic.draw,
+    "robustness": robustness.draw_lines,
+    "shift_gaps": shift_gaps.draw_gaps,
+    "effective_robustness": robustness.draw_table,
+    "recovery": shift_gaps.draw_recovery,
     "gains": gains.draw,
     "relative_gains": partial(gains.draw, relative=True),
     "cost": cost.draw,
@@ -57,6 +63,9 @@ FIGURES: dict[str, Callable[..., Plate]] = {
 TABLES: dict[str, Callable[..., Table]] = {
     "scores": scores.scores,
     "tests": scores.tests,
+    "shift_gaps": shifts.gaps,
+    "effective_robustness": shifts.effective_robustness,
+    "recovery": shifts.recovery,
     "interquartile_means": aggregates.interquartile_means,
     "groups": aggregates.groups,
     "ranks": scores.mean_ranks,

@@ -11,6 +11,7 @@ import pandas as pd
 
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results
+from earthadapt.evaluation.robustness import robustness
 from earthadapt.study.grid import Run, paired_runs
 from earthadapt.study.locations import tests_file
 from earthadapt.study.registry import NO_ENCODER
@@ -18,7 +19,14 @@ from earthadapt.study.report_settings import ReportSettings
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV
 from earthadapt.tiles.summary import Summary
 
-METRIC_TITLES = {"r2": "R²", "map": "mAP", "accuracy": "Accuracy"}
+METRIC_TITLES = {
+    "r2": "R²",
+    "map": "mAP",
+    "accuracy": "Accuracy",
+    "miou": "mIoU",
+    "f1": "macro F1",
+    "f1_micro": "micro F1",
+}
 NUMBERS_IN_TESTS = ("mean_gain", "p", "p_holm", "ci_low", "ci_high")
 
 
@@ -41,14 +49,31 @@ class Content:
     @cached_property
     def all_scores(self) -> pd.DataFrame:
         """Each run's main metric."""
-        scores = self.results.scores()
+        scores = self._every_metric
         return scores[scores["metric"] == scores["task"].map(self.metrics)]
 
     @cached_property
+    def _every_metric(self) -> pd.DataFrame:
+        return self.results.scores()
+
+    @cached_property
     def scores(self) -> pd.DataFrame:
-        """Without the methods that leave a modality out, which have a figure of their own."""
-        ablated = {run.method for run, _ in self.settings.ablated_pairs}
-        return self.all_scores[~self.all_scores["method"].isin(ablated)]
+        """Without named shifts and methods that leave a modality out, which are shown apart."""
+        return self._unshifted(self.with_shifts)
+
+    @cached_property
+    def with_shifts(self) -> pd.DataFrame:
+        return self._unablated(self.all_scores)
+
+    @cached_property
+    def robustness(self) -> pd.DataFrame:
+        return self._unablated(robustness(self._every_metric, self.settings.gaps))
+
+    def _unablated(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table[~table["method"].isin({run.method for run, _ in self.settings.ablated_pairs})]
+
+    def _unshifted(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table[~table["split"].isin(self.settings.shifts)]
 
     @cached_property
     def _score_of(self) -> dict:
@@ -58,7 +83,7 @@ class Content:
         return self._score_of[(*run, split)]
 
     def rows_of(self, runs: Iterable[Run]) -> pd.DataFrame:
-        scores = self.all_scores
+        scores = self._unshifted(self.all_scores)
         return scores[pd.MultiIndex.from_frame(scores[list(Run._fields)]).isin(set(runs))]
 
     @cached_property
@@ -73,9 +98,11 @@ class Content:
 
     @cached_property
     def gains(self) -> pd.DataFrame:
-        """A row for each pair behind tests.csv."""
+        """A row for each pair behind tests.csv, apart from the named shifts."""
         rows = []
-        tests = self.tests[["task", "split", "method", "baseline"]].drop_duplicates()
+        tests = self._unshifted(self.tests)[
+            ["task", "split", "method", "baseline"]
+        ].drop_duplicates()
         for task, split, method, baseline in tests.itertuples(index=False):
             for run, partner in paired_runs(self.results.records, task, method, baseline):
                 start = self.score(partner, split)
@@ -136,7 +163,16 @@ class Content:
     def metric_title(self, task: str) -> str:
         return METRIC_TITLES[self.metrics[task]]
 
+    def gap_metrics(self) -> str:
+        tasks: dict[str, dict[str, None]] = {}
+        for gap in self.settings.gaps:
+            tasks.setdefault(METRIC_TITLES[gap.metric], {})[gap.task] = None
+        named = [f"{metric} for {', '.join(names)}" for metric, names in tasks.items()]
+        return f"The score is {'; '.join(named if named[1:] else tasks)}."
+
     def split_title(self, split: str) -> str:
+        if split in self.settings.shifts:
+            return split
         if split == SPATIAL_CV:
             return "Spatial cross-validation"
         title = split.replace("_", " ").capitalize()

@@ -37,9 +37,9 @@ class Inspection:
         store, console = self._store, Console(highlight=False, width=120)
         crs, transforms = store.grids()
         systems = crs[0][:40] if len(set(crs)) == 1 else f"{len(set(crs))} CRSs"
+        grid = f" at {transforms[0, 0]:.6g} in {systems}" * bool(crs[0])
         print(
-            f"{store.path}: {store.task_kind}, {len(store):,} tiles of {store.tile_size} px at "
-            f"{transforms[0, 0]:.6g} in {systems}\n"
+            f"{store.path}: {store.task_kind}, {len(store):,} tiles of {store.tile_size} px{grid}\n"
         )
         table = Table("variable", "per", "holds", box=None, pad_edge=False)
         for title in ("least", "greatest", "tiles without", "values missing"):
@@ -74,6 +74,8 @@ class Inspection:
         labels = store.read_labels(rows)
         maps = [each for each in store.modalities.values() if each.per_pixel][:MOST_SHOWN_LAYERS]
         layers = {each.name: _pictures(each, store.read(each.name, rows)) for each in maps}
+        if store.task_kind == "segmentation":
+            labels = np.where(np.isnan(labels[:, 0]), MISSING_CLASS, labels.argmax(axis=1))
         layers |= {LABEL: _pictures(store.label, labels)} if store.label.per_pixel else {}
         with paper_style():
             count = max(1, len(layers))

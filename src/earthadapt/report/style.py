@@ -1,8 +1,9 @@
 """The look that all figures share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from math import ceil
 from typing import Any
 
@@ -32,6 +33,7 @@ SPLIT_COLOURS = {
     SPATIAL_CV: "#225555",
     GEOGRAPHIC_TEST: "#BB5566",
 }
+SHIFT_COLOURS = ("#EE7733", "#33BBEE", "#AA3377", "#66AA55", "#997700")
 METHOD_COLOURS = (
     "#8C8C8C",
     "#DDAA33",
@@ -94,6 +96,13 @@ def look(encoder: str, twins: Mapping[str, str | None]) -> dict[str, Any]:
         "color": COLOURS[families.index(twins[encoder] or encoder) % len(COLOURS)],
         "marker": MARKERS[list(twins).index(encoder) % len(MARKERS)],
     }
+
+
+def split_colours(names: Iterable[str]) -> dict[str, str]:
+    """In the usual order, and then the shifts."""
+    given = dict.fromkeys(names)
+    shifts = zip((name for name in given if name not in SPLIT_COLOURS), cycle(SHIFT_COLOURS))
+    return {name: colour for name, colour in SPLIT_COLOURS.items() if name in given} | dict(shifts)
 
 
 def method_look(place: int) -> dict[str, Any]:

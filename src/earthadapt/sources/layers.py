@@ -11,6 +11,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.sources.lattice import Lattice
 from earthadapt.sources.raster_files import OpenFiles, RasterFile, Stack
 from earthadapt.sources.sampling import SampledRaster
+from earthadapt.sources.series import from_each_date
 from earthadapt.sources.warping import WarpedRaster
 from earthadapt.study.data_settings import LARGEST_CODE, LOCATION, ModalityLayer, RasterSource
 from earthadapt.tiles.modality import StoredModality
@@ -73,10 +74,10 @@ class Layer:
         self.modality = StoredModality(
             name, len(bands), settings.per_pixel, categorical, bands, codes, settings.units
         )
-        self._missing = settings.missing
+        self._missing, self._timeline = settings.missing, settings.timeline
         self.unknown_codes: set[int] | None = None  # if a set, they gather here and are no error
         expected, averaged = (
-            1 if categorical else len(bands),
+            1 if categorical else len(settings.timeline or bands),
             not (categorical or settings.per_pixel),
         )
         resampling = settings.resampling or (
@@ -93,6 +94,7 @@ class Layer:
             self._raster = SampledRaster(Stack.of(files, expected), resampling)
         if self._raster.band_count != expected:
             remedy = "A class map has one." if categorical else "Name every band under `bands`."
+            remedy = "The timeline needs a date for each." if settings.timeline else remedy
             raise UserError(
                 f"{self._raster.origin}: the raster has {self._raster.band_count} bands, and the "
                 f"study describes {expected}. {remedy}"
@@ -124,6 +126,9 @@ class Layer:
     def read(self, tiles: Placement) -> np.ndarray:
         if not self.modality.categorical:
             values = self._raster.read_at(tiles)
+            if self._timeline:
+                assert tiles.date is not None  # the study is refused without
+                values = from_each_date(values, self._timeline, tiles.date, self.modality.channels)
             return values if self.modality.per_pixel else _mean(values)
         values = self._codes(tiles)
         unlisted = ~np.isin(values, self.modality.codes) & ~np.isnan(values)

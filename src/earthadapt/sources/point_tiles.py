@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def make_store(job: Job, source: RasterSource, task_kind: str) -> None:
 
 
 def cut_points(job: Job, points: Points, source: RasterSource, task_kind: str) -> None:
-    placement = round_points(source.grid, points.lon, points.lat)
+    placement = replace(round_points(source.grid, points.lon, points.lat), date=points.days)
     with ExitStack() as opened:
         layers = open_layers(source, job.inputs, None, opened)
         modalities = [layer.modality for layer in layers.values()]

@@ -19,12 +19,18 @@ class RasterLabels:
         self._kind, self._settings, self._lattice = task.kind, task.label, lattice
         self._codes = sorted(task.label.classes)
         names = tuple(task.label.classes[code] for code in self._codes) or (LABEL,)
-        per_pixel = task.kind == "pixel_regression"
+        first_codes: dict[str, int] = {}
+        if task.kind == "segmentation":
+            # Codes that share a name are one class, under the least of them.
+            self._stored_codes = [*map(first_codes.setdefault, names, self._codes)]
+            names = tuple(first_codes)
         self.modality = StoredModality(
             LABEL,
             len(names),
-            per_pixel,
+            per_pixel=task.kind in ("pixel_regression", "segmentation"),
+            categorical=bool(first_codes),
             bands=names,
+            codes=tuple(first_codes.values()),
             units=task.label.units,
             encodes=LOGARITHM * task.label.log,
         )
@@ -45,6 +51,10 @@ class RasterLabels:
         counted = inside & ~np.isnan(values)
         if self._kind == "multilabel":
             return self._presence(values, counted)
+        if self._kind == "segmentation":
+            return np.select(
+                [counted & (values == c) for c in self._codes], self._stored_codes, np.nan
+            )
         if self._kind == "pixel_regression":
             labels = np.where(counted, values, np.nan)
         elif self._settings.summary == "density":

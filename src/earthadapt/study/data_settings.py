@@ -18,6 +18,8 @@ from earthadapt.study.base import (
     Share,
     existing_file,
 )
+from earthadapt.study.run_settings import TrainingChanges
+from earthadapt.study.timelines import Timeline
 
 TaskKind = Literal[
     "tile_regression", "pixel_regression", "multilabel", "single_label", "segmentation"
@@ -34,6 +36,7 @@ LARGEST_TILE = 1024
 LARGEST_UTM_TILE_METRES = 2_000_000
 LARGEST_CODE = 2**53
 MOST_FILES = 10_000
+MOST_STEPS = 1000
 DEFAULT_FOLDS = 5
 MOST_GRID_TILES = 1_000_000
 
@@ -125,6 +128,17 @@ class ModalityLayer(RasterLayer):
     per_pixel: bool = True
     missing: tuple[int, ...] = ()
     categorical: bool = False  # with the codes that the tiles hold, if `classes` lists none
+    # For a raster with a band a date: each tile takes `steps` of them, from its own date on.
+    timeline: Timeline | None = None
+    steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_its_steps(cls, given: Any) -> Any:
+        steps = str(given.get("steps")) if isinstance(given, Mapping) else ""
+        if not steps.isdecimal() or int(steps) > MOST_STEPS:
+            return given
+        return {"bands": [f"step{number + 1}" for number in range(int(steps))], **given}
 
     @property
     def is_class_map(self) -> bool:
@@ -134,6 +148,14 @@ class ModalityLayer(RasterLayer):
     def _bands_are_distinct(self) -> Self:
         if self.categorical and self.resampling not in (None, "nearest"):
             raise FieldError("resampling", "class codes cannot be blended. Use nearest.")
+        if bool(self.timeline) != bool(self.steps):
+            raise FieldError(
+                "steps" if self.timeline else "timeline", "give both timeline and steps."
+            )
+        if self.steps and (self.is_class_map or len(self.bands) != self.steps):
+            raise FieldError(
+                "steps", "a series is continuous, and `bands` names each step or none."
+            )
         if self.is_class_map and self.bands:
             raise FieldError("bands", "a class map has no bands. Give either bands or classes.")
         if self.missing and not self.is_class_map:
@@ -243,10 +265,15 @@ class Task(Settings):
     kind: TaskKind
     label: Label
     description: Caption = ""
+    training: TrainingChanges = {}
 
     @property
     def credit(self) -> str:
         return self.label.credit
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for _, name in sorted(self.label.classes.items())))
 
     @model_validator(mode="after")
     def _label_suits_the_kind(self) -> Self:
@@ -254,15 +281,20 @@ class Task(Settings):
             raise FieldError("kind", "single labels come from `points`, with classes: true.")
         if isinstance(self.label.raster, tuple):
             raise FieldError("label.raster", "give one file. gdalbuildvrt joins several.")
-        if (self.kind == "multilabel") != bool(self.label.classes):
-            raise FieldError("label.classes", "multilabel tasks need classes; no others take them.")
+        if self.kind.endswith("regression") == bool(self.label.classes):
+            raise FieldError(
+                "label.classes",
+                "multilabel and segmentation tasks need classes; no others take them.",
+            )
         if len(self.label.classes) == 1:
-            raise FieldError("label.classes", "a multilabel task needs at least two classes.")
+            raise FieldError("label.classes", f"a {self.kind} task needs at least two classes.")
+        if self.kind == "segmentation" and len(self.class_names) == 1:
+            raise FieldError("label.classes", "codes with one name are one class. Give two names.")
         if self.label.summary == "density" and self.kind != "tile_regression":
             raise FieldError("label.summary", "density needs a tile_regression task.")
         if self.label.summary == "density" and self.label.resampling:
             raise FieldError("label.resampling", "counts are summed. Remove this setting.")
-        if self.label.log and self.kind == "multilabel":
+        if self.label.log and self.label.classes:
             raise FieldError("label.log", "classes have no logarithm. Remove this setting.")
         return self
 

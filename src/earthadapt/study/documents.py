@@ -16,7 +16,7 @@ LARGEST_FILE_BYTES = 1_000_000
 MOST_VALUES = 100_000
 DEEPEST_NESTING = 20
 PATH_KEYS = (
-    *("weights", "embeddings", "folder", "published_scores", "key_file"),
+    *("weights", "embeddings", "folder", "published_scores", "key_file", "timeline"),
     *("data_folder", "downloads_folder", "scratch_folder"),
 )
 
@@ -94,6 +94,8 @@ def _is_path(keys: tuple[str, ...], value: str) -> bool:
     key = keys[-1]
     if keys[0] == "tasks" and keys[2:3] == ("points",):
         return keys[3:] in (("file",), ("region",))
+    if keys[0] == "shifts":
+        return keys[2:] == ("region",) and _looks_like_a_path(value)
     if key == "raster" or keys[-2:] == ("raster", ""):
         return not value.startswith(ATLAS_PREFIX)
     return key in PATH_KEYS or (key in REGIONS and _looks_like_a_path(value))

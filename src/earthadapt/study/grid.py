@@ -10,6 +10,7 @@ from earthadapt.study.base import FieldError
 from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER, method_kind
 from earthadapt.study.run_settings import AdaptationSettings, PluginSettings
 from earthadapt.study.schema import Study
+from earthadapt.study.shift_checks import check_shifts
 from earthadapt.study.suitability import check_task
 
 MOST_RUNS = 20_000
@@ -50,6 +51,8 @@ class Grid:
     def __init__(self, study: Study, selected: Mapping[str, Sequence[str]], file: Path) -> None:
         self.study, self.file = study, file
         self.tasks = _select("tasks", study.tasks, selected)
+        if "tasks" not in selected:
+            self.tasks = [task for task in self.tasks if task not in study.test_only]
         self.encoders = _select("encoders", study.encoders, selected)
         chosen = _select("methods", study.methods, selected)
         entries = [study.methods[name] for name in chosen]
@@ -61,6 +64,7 @@ class Grid:
         self._check_size()
         for task in self.tasks:
             check_task(study, task, self.encoders, self.methods)
+            check_shifts(study, task, self.encoders)
         self.runs = [
             Run(task, encoder, method, budget, seed)
             for task, method in product(self.tasks, self.methods)

@@ -26,6 +26,10 @@ def tests_file(study: str) -> Path:
     return RESULTS / study / "tests.csv"
 
 
+def robustness_file(study: str) -> Path:
+    return RESULTS / study / "robustness.csv"
+
+
 def ledger_file(study: str, task: str) -> Path:
     return RESULTS / study / f"ledger_{task}.csv"
 

@@ -13,6 +13,7 @@ from earthadapt.study.locations import (
     DOWNLOADS,
     PAGE_TEMPLATE,
     SCRATCH,
+    robustness_file,
     scores_file,
     tests_file,
 )
@@ -33,7 +34,11 @@ class Plan:
             return not finished_only or artifact.path.exists()
 
         self.records = {run: recipes.record(run, None) for run in grid.runs}
-        tasks = [task for task in grid.tasks if usable(recipes.splits(task))]
+        tasks = [
+            task
+            for task in grid.tasks
+            if all(map(usable, filter(None, [recipes.splits(task), recipes.shifts(task)])))
+        ]
         runs = [run for run, each in self.records.items() if run.task in tasks and usable(each)]
         if not runs:
             raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
@@ -52,6 +57,7 @@ class Plan:
         )
         results = {f"record {run.slot}": self.records[run] for run in runs}
         results |= {f"splits {task}": recipes.splits(task) for task in tasks}
+        results |= {f"shifts {task}": each for task in tasks if (each := recipes.shifts(task))}
         extras = {f"examples {run.slot}": recipes.examples(run) for run in settings.example_runs}
         extras |= {f"summary {task}": recipes.summary(task) for task in settings.summarised}
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
@@ -69,9 +75,14 @@ class Plan:
                 "runs": runs,
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
+                "gaps": settings.gaps,
             },
             results,
-            exports=(scores_file(study.name), tests_file(study.name)),
+            exports=(
+                scores_file(study.name),
+                tests_file(study.name),
+                *[robustness_file(study.name)] * bool(settings.gaps),
+            ),
         )
         published = study.report.published_scores
         self.report = Artifact(

@@ -27,6 +27,7 @@ from earthadapt.study.base import (
 from earthadapt.study.data_settings import Crs, TaskKind
 from earthadapt.study.locations import DOWNLOADS, SHIPPED_STUDIES
 from earthadapt.study.release import LABELS
+from earthadapt.study.run_settings import TrainingChanges
 
 MOST_POINTS = 1_000_000
 POINT_ID = "id"
@@ -64,6 +65,7 @@ class TablePoints(Settings):
     classes: bool = False
     lon: str | None = None
     lat: str | None = None
+    date: str | None = None
     crs: Crs | None = None
     sheet: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -148,6 +150,7 @@ class PointTask(Settings):
     source: str
     points: Annotated[PointSettings, PlainValidator(_points)]
     description: Caption = ""
+    training: TrainingChanges = {}
 
     @property
     def kind(self) -> TaskKind:

@@ -21,6 +21,8 @@ from earthadapt.study.release import (
     ReleaseSource,
 )
 from earthadapt.study.run_settings import PluginSettings, TrainedSettings
+from earthadapt.study.shift_checks import stand_ins
+from earthadapt.study.shifts import Selection, Shift, ShiftRecipe
 
 Inputs = dict[str, Artifact | Path]
 
@@ -32,6 +34,7 @@ class Recipes:
         # Many runs share these, and each is hashed once.
         self.tiles = cache(self._tiles)
         self.splits = cache(self._splits)
+        self.shifts = cache(self._shifts)
         self._fold = cache(self._fold_splits)
         self.summary = cache(self._summary)
         self.weights = cache(self._weights)
@@ -92,8 +95,46 @@ class Recipes:
             name: CONTINENT_OUTLINES if name in continents else Path(region)
             for name, region in settings.regions.items()
         }
-        arguments = {"settings": settings, "continents": continents}
+        own = {n: s for n, s in self._study.shifts_of(task).items() if s.selects and not s.test_on}
+        selections = {name: _selection(shift) for name, shift in own.items()}
+        arguments = {"settings": settings, "continents": continents, "selections": selections}
+        inputs |= _regions(own)
         return Artifact(folder, ".npz", "earthadapt.tiles.splitting:make_splits", arguments, inputs)
+
+    def _shifts(self, task: str) -> Artifact | None:
+        study = self._study
+        shifts = {name: shift for name, shift in study.shifts_of(task).items() if shift.alters}
+        recipes = {
+            name: ShiftRecipe(
+                shift.split
+                if shift.test_on
+                else name
+                if shift.selects
+                else study.home_test_of(task),
+                _selection(shift),
+                stand_ins(study, task, shift),
+                shift.coarsen,
+                shift.rescale,
+                shift.classes,
+            )
+            for name, shift in shifts.items()
+        }
+        if not recipes:
+            return None
+        return Artifact(
+            DATA / "shifts" / task,
+            ".npz",
+            "earthadapt.tiles.shifting:make_shifted",
+            {"recipes": recipes},
+            self._data(task) | self._other_tiles(task) | _regions(shifts),
+        )
+
+    def _other_tiles(self, task: str) -> Inputs:
+        shifts = self._study.shifts_of(task).items()
+        return {f"tiles {name}": self.tiles(each.test_on) for name, each in shifts if each.test_on}
+
+    def _shifted(self, task: str) -> dict[str, Artifact]:
+        return {"shifts": shifts} if (shifts := self.shifts(task)) else {}
 
     def _fold_splits(self, task: str, fold: int) -> Artifact:
         return Artifact(
@@ -123,13 +164,15 @@ class Recipes:
             kind.train,
             {
                 "encoder": encoder,
-                "training": self._study.training_of(run.encoder, method),
+                "training": self._study.training_of(run.task, run.encoder, method),
                 "budget": run.budget,
                 "seed": run.seed,
             },
             self._data(run.task, fold) | self.weights(run.encoder) | self._fold_records(run, fold),
             also_uses=self._builder(run),
             plugins=self._plugins(run),
+            # A shift that cannot be made stops the study before training, and changes no model.
+            unkeyed_inputs=self._shifted(run.task),
             workers=self._study.machine.workers,
             expected_bytes=round(4e6 * millions) if millions else None,
         )
@@ -139,12 +182,16 @@ class Recipes:
         predictor = method_kind(method.kind).predictor
         start = self._grid.starting_point(run)
         model = self._model(start, fold) if start else {}
+        tested = {
+            **self._shifted(run.task),
+            **(self._other_tiles(run.task) if fold is None else {}),
+        }
         return Artifact(
             DATA / "records" / run.slot,
             ".npz",
             "earthadapt.evaluation.evaluate:make_record",
             {"predictor": predictor, "method": method, "budget": run.budget, "seed": run.seed},
-            self._data(run.task, fold) | model | self._fold_records(run, fold),
+            self._data(run.task, fold) | tested | model | self._fold_records(run, fold),
             also_uses=(predictor, *(self._builder(run) if start else ())),
             plugins=self._plugins(run),
         )
@@ -187,3 +234,15 @@ class Recipes:
     def _weights(self, encoder: str) -> Inputs:
         files = self._study.encoders[encoder].weight_files()
         return {role: origins.weights(file) for role, file in files.items()}
+
+
+def _selection(shift: Shift) -> Selection:
+    return Selection(shift.region if isinstance(shift.region, str) else None, shift.dates)
+
+
+def _regions(shifts: dict[str, Shift]) -> Inputs:
+    return {
+        f"region {name}": shift.region if isinstance(shift.region, Path) else CONTINENT_OUTLINES
+        for name, shift in shifts.items()
+        if shift.region
+    }

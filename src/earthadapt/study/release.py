@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.base import Caption, Settings
 from earthadapt.study.data_settings import TaskKind
+from earthadapt.study.run_settings import TrainingChanges
 
 URL = "https://sid.erda.dk/share_redirect/cbMhbwV1yP/mmearth-bench-data/"
 TILE_SIZE = 128
@@ -187,6 +188,7 @@ class ReleasedTask(Settings):
     source: str
     id: Annotated[str, AfterValidator(known_task)]
     description: Caption = ""
+    training: TrainingChanges = {}
 
     @property
     def kind(self) -> TaskKind:

@@ -1,6 +1,7 @@
 """What a study's report holds. The plan needs this to name the report's files beforehand."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,6 +13,7 @@ from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER
 from earthadapt.study.report_options import RANKED_METHOD, ReportOptions
 from earthadapt.study.run_settings import AdaptationSettings, TrainedSettings, TttSettings
 from earthadapt.study.schema import Bootstrap
+from earthadapt.study.shifts import SHIFT_KINDS, Gap
 
 FIGURE_SUFFIXES = (".pdf", ".png")
 
@@ -58,6 +60,8 @@ class ReportSettings:
     has_tests: bool
     order: list[str]  # of encoders and tasks, which a key would miss in a mapping
     has_published_scores: bool
+    gaps: list[Gap]
+    shifts: dict[str, str]  # those that the study names, with their descriptions
 
     @classmethod
     def of(
@@ -73,9 +77,12 @@ class ReportSettings:
         methods = {run.method: study.methods[run.method] for run in grid.runs}
         regions = (study.splits_of(task).hold_out for task in tasks)
         hold_out = next(filter(None, regions), "")
-        layers = [pair for task in tasks for pair in study.source_of(task).modalities.items()]
+        shifts = {name: each for task in tasks for name, each in study.shifts_of(task).items()}
+        used = [*tasks, *(each.test_on for each in shifts.values() if each.test_on)]
+        layers = [pair for task in used for pair in study.source_of(task).modalities.items()]
         credited = {name: layer.credit for name, layer in layers}
-        credited |= {task: study.tasks[task].credit for task in tasks}
+        credited |= {task: study.tasks[task].credit for task in used}
+        gaps = [gap for task in tasks for gap in study.gaps_of(task)]
 
         def of_type(wanted: type) -> list[str]:
             return [name for name, method in methods.items() if isinstance(method, wanted)]
@@ -119,12 +126,19 @@ class ReportSettings:
                 for method in comparison.methods
             ),
             has_published_scores=bool(study.report.published_scores),
+            gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
+            shifts={
+                name: f"{each.kind.capitalize()} shift. {each.description}".strip()
+                for name, each in shifts.items()
+            },
         )
 
     @property
     def figures(self) -> list[Item]:
         plain = {
-            "random_vs_geographic": True,
+            "random_vs_geographic": bool(self.hold_out or not self.shifts),
+            "robustness": self._scores_shifts(self.runs),
+            **self._about_shifts(),
             "gains": self.has_tests,
             "relative_gains": self.has_tests,
             "ranks": True,
@@ -153,6 +167,7 @@ class ReportSettings:
         plain = {
             "scores": True,
             "tests": self.has_tests,
+            **self._about_shifts(),
             "interquartile_means": len(self.tasks) > 1,
             "ranks": True,
             "adaptation_ranks": bool(self.adapted_pairs),
@@ -199,6 +214,24 @@ class ReportSettings:
     def twin_pairs(self, method: str) -> list[tuple[Run, Run]]:
         pairs = self._pairs(lambda run: run._replace(encoder=self.encoders.get(run.encoder) or ""))
         return [pair for pair in pairs if pair[0].method == method]
+
+    def _about_shifts(self) -> dict[str, bool]:
+        """Each is a figure and a table."""
+        points = Counter(
+            (gap.shift, run.method)
+            for run in {run._replace(seed=0) for run in self.runs}
+            for gap in self.gaps
+            if (run.task, run.budget) == (gap.task, FULL_BUDGET) and run.encoder != NO_ENCODER
+        )
+        return {
+            "shift_gaps": self._scores_shifts(self.runs),
+            "effective_robustness": max(points.values(), default=0) >= 3,
+            "recovery": self._scores_shifts(run for run, _ in self.adapted_pairs),
+        }
+
+    def _scores_shifts(self, runs: Iterable[Run]) -> bool:
+        shifted = {gap.task for gap in self.gaps}
+        return any(run.task in shifted and run.budget == FULL_BUDGET for run in runs)
 
     def _pairs(self, partner_of: Callable[[Run], Run]) -> list[tuple[Run, Run]]:
         present = set(self.runs)

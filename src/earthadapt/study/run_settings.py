@@ -51,6 +51,8 @@ class Training(Settings):
     standardise_labels: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     accumulation_steps: PositiveInt = 1
+    keep: Literal["best", "last"] = "best"
+    head_norm: bool = True
 
     @model_validator(mode="after")
     def _schedule_is_possible(self) -> Self:

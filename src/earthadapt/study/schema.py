@@ -34,6 +34,7 @@ from earthadapt.study.run_settings import (
     Training,
     TttSettings,
 )
+from earthadapt.study.shifts import GAP_METRICS, Gap, Shift
 
 Source = RasterSource | ReleaseSource | EarthEngineSource | DatasetSource
 AnyTask = Task | ReleasedTask | PointTask | DatasetTask
@@ -122,6 +123,7 @@ class Study(Settings):
         Field(min_length=1),
     ]
     splits: SplitSettings = SplitSettings()
+    shifts: dict[Name, Shift] = {}
     encoders: dict[
         Name, Annotated[EncoderSettings, _by_kind("encoder", ENCODER_KINDS, encoder_kind)]
     ] = {}
@@ -144,8 +146,35 @@ class Study(Settings):
         is_own = isinstance(getattr(self.tasks[task], "points", None), TablePoints)
         return self.splits.for_own_points() if is_own else self.splits
 
-    def training_of(self, encoder: str, method: TrainedSettings) -> Training:
-        changes = self.encoders[encoder].training | method.training
+    def shifts_of(self, task: str) -> dict[str, Shift]:
+        return {
+            name: shift
+            for name, shift in self.shifts.items()
+            if (task in shift.tasks if shift.tasks else task not in self.test_only)
+        }
+
+    @property
+    def test_only(self) -> set[str]:
+        """Tasks that a shift tests on, and that none lists as trained."""
+        trained = {task for shift in self.shifts.values() for task in shift.tasks}
+        return {shift.test_on for shift in self.shifts.values() if shift.test_on} - trained
+
+    def home_test_of(self, task: str) -> str:
+        return "spatial_cv" if self.splits_of(task).folds else "random_test"
+
+    def gaps_of(self, task: str) -> list[Gap]:
+        """The held-out region is the first shift."""
+        main, inside = GAP_METRICS[self.tasks[task].kind][0], self.home_test_of(task)
+        shifts = [("geographic_test", "geographic", main)] * bool(self.splits_of(task).hold_out)
+        shifts += [(n, each.kind, each.metric or main) for n, each in self.shifts_of(task).items()]
+        kinds = [kind for _, kind, _ in shifts]
+        return [
+            Gap(kind, task + f":{name}" * (kinds.count(kind) > 1), task, inside, name, metric)
+            for name, kind, metric in shifts
+        ]
+
+    def training_of(self, task: str, encoder: str, method: TrainedSettings) -> Training:
+        changes = self.tasks[task].training | self.encoders[encoder].training | method.training
         return Training.model_validate(self.training.model_dump() | changes)
 
     def with_every_modality(self, method: str) -> str | None:
@@ -164,8 +193,15 @@ class Study(Settings):
     def _tasks_fit_their_sources(self) -> Self:
         for name, task in self.tasks.items():
             source = self.source_of(name)
+            dated = getattr(getattr(task, "points", None), "date", None)
             if not isinstance(source, RasterSource):
+                if dated:
+                    message = "Earth Engine's tiles have their scenes' dates. Remove this setting."
+                    raise FieldError(f"tasks.{name}.points.date", message)
                 continue
+            if not dated and any(layer.timeline for layer in source.modalities.values()):
+                message = "its source has a timeline, so it needs `points` with a `date` column."
+                raise FieldError(f"tasks.{name}", message)
             if isinstance(task, Task):
                 try:
                     source.grid.require_whole_tiles()
@@ -207,10 +243,27 @@ class Study(Settings):
         if NO_ENCODER in self.encoders:
             raise FieldError(f"encoders.{NO_ENCODER}", "baselines use this name. Rename it.")
         trained = {n: m for n, m in self.methods.items() if isinstance(m, TrainedSettings)}
-        for encoder_name, encoder in self.encoders.items():
-            self._check_training(f"encoders.{encoder_name}", encoder.training)
-            for name, method in trained.items():
-                self._check_training(f"methods.{name}", encoder.training | method.training)
+        by_task = {f"tasks.{n}": task.training for n, task in self.tasks.items()}
+        for owner, of_task in {repr(each): (n, each) for n, each in by_task.items()}.values():
+            self._check_training(owner, of_task)
+            for encoder_name, encoder in self.encoders.items():
+                changes = of_task | encoder.training
+                self._check_training(f"encoders.{encoder_name}", changes)
+                for name, method in trained.items():
+                    self._check_training(f"methods.{name}", changes | method.training)
+        return self
+
+    @model_validator(mode="after")
+    def _shifts_name_known_tasks(self) -> Self:
+        for name, shift in self.shifts.items():
+            if name in ("train", "val", "tuning", *TEST_SPLITS):
+                raise FieldError(f"shifts.{name}", "a split has this name. Rename it.")
+            _require(f"shifts.{name}.tasks", "task", shift.tasks, self.tasks)
+            _require(f"shifts.{name}.test_on", "task", filter(None, [shift.test_on]), self.tasks)
+            if not shift.tasks and shift.test_on and shift.test_on not in self.test_only:
+                raise FieldError(
+                    f"shifts.{name}.tasks", f"is required, because {shift.test_on} is trained too."
+                )
         return self
 
     def _check_training(self, owner: str, changes: dict[str, Any]) -> None:

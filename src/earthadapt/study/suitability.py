@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.base import FieldError
 from earthadapt.study.data_settings import COORDINATES, LOCATION, ModalityLayer
-from earthadapt.study.datasets import DatasetSource
+from earthadapt.study.datasets import DatasetTask
 from earthadapt.study.earth_engine import FIRST_GEDI_YEAR
 from earthadapt.study.encoder_settings import Need, Published
 from earthadapt.study.points import GediPoints, IucnPoints
@@ -106,7 +106,13 @@ def _check_release(study: Study, task: str) -> None:
             local_files(source.folder, getattr(settings, "id", task))
         except ValueError as error:
             raise FieldError(f"sources.{settings.source}.folder", str(error)) from error
-    if not study.splits.prescribed or isinstance(source, DatasetSource):
+    if isinstance(settings, DatasetTask):
+        if "train" not in settings.stored_splits:
+            raise FieldError(
+                f"tasks.{task}", "it has no training tiles. Name it in a shift's `test_on`."
+            )
+        return
+    if not study.splits.prescribed:
         return
     if not isinstance(source, ReleaseSource):
         raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")

@@ -18,8 +18,15 @@ def outlines(store: TileStore) -> np.ndarray:
 
 
 def outlines_of(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.ndarray:
-    """Each tile's own outline in WGS 84. One across the date line reaches past 180."""
+    """Each tile's own outline in WGS 84. One across the date line reaches past 180.
+
+    A tile without a CRS has None, which meets nothing.
+    """
     crs_of_tile = np.array(systems, dtype=object)
+    if not (placed := crs_of_tile != "").all():
+        shapes = np.full(len(placed), None)
+        shapes[placed] = outlines_of(crs_of_tile[placed], transforms[placed], size)
+        return shapes
     x = transforms[:, [2]] + transforms[:, [0]] * size * _ACROSS
     y = transforms[:, [5]] + transforms[:, [4]] * size * _DOWN
     for crs in set(crs_of_tile):

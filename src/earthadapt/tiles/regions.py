@@ -18,22 +18,20 @@ def read_continents(path: Path) -> dict[str, shapely.Geometry]:
     return {f["properties"]["continent"]: shapely.geometry.shape(f["geometry"]) for f in features}
 
 
-def read_polygons(path: Path, setting: str = "hold_out") -> shapely.Geometry:
+def read_polygons(path: Path, setting: str = "splits.hold_out") -> shapely.Geometry:
     import geopandas  # slow to import, and continents do without it
 
     try:
         table = geopandas.read_file(path)
     except (OSError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"{path}: splits.{setting}: not a readable vector file ({error})"
-        ) from error
+        raise UserError(f"{path}: {setting}: not a readable vector file ({error})") from error
     if (
         not isinstance(table, geopandas.GeoDataFrame)
         or not (shapely.area(table.geometry) > 0).any()
     ):
-        raise UserError(f"{path}: splits.{setting}: the file holds no polygon.")
+        raise UserError(f"{path}: {setting}: the file holds no polygon.")
     if table.crs is None:
-        raise UserError(f"{path}: splits.{setting}: the file has no CRS. Save it with one.")
+        raise UserError(f"{path}: {setting}: the file has no CRS. Save it with one.")
     return shapely.union_all(table.geometry.dropna().to_crs("EPSG:4326").make_valid().to_numpy())
 
 

@@ -1,6 +1,6 @@
 """The jobs that divide a tile store into splits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,11 +9,13 @@ import numpy as np
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.study.data_settings import SplitSettings
+from earthadapt.study.shifts import Selection
 from earthadapt.tiles import folds
 from earthadapt.tiles.coverage import has_values
 from earthadapt.tiles.folds import FEWEST_TILES
 from earthadapt.tiles.overlap import meeting, outlines
 from earthadapt.tiles.regions import footprints, sides
+from earthadapt.tiles.selections import select, too_few
 from earthadapt.tiles.splits import (
     EVERY_BUDGET,
     GEOGRAPHIC_TEST,
@@ -24,20 +26,25 @@ from earthadapt.tiles.splits import (
     VAL,
     Splits,
 )
-from earthadapt.tiles.statistics import pooled, tile_moments
+from earthadapt.tiles.statistics import moments_of, pooled
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
 
-TILES_PER_READ = 64
 REGION_SPLITS = {"hold_out": GEOGRAPHIC_TEST, "tune_on": TUNING}
 
 
-def make_splits(job: Job, settings: SplitSettings, continents: Mapping[str, str]) -> None:
+def make_splits(
+    job: Job,
+    settings: SplitSettings,
+    continents: Mapping[str, str],
+    selections: Mapping[str, Selection],
+) -> None:
     store = TileStore(job.inputs["tiles"])
-    labelled = _moments(store.read_labels, np.arange(len(store)))[:, :, 0].any(axis=1)
+    labelled = moments_of(store.read_labels, np.arange(len(store)))[:, :, 0].any(axis=1)
     usable = labelled & has_values(Tiles(store, np.arange(len(store))))
     shapes = outlines(store)
     home, abroad = _by_region(job, store, shapes, usable, continents)
+    home, selected = _by_selection(job, store, shapes, usable, home, abroad, selections)
     if settings.folds:
         rows, joins_at_budget = _all_for_a_refit(home, settings)
     elif settings.block_km:
@@ -46,13 +53,15 @@ def make_splits(job: Job, settings: SplitSettings, continents: Mapping[str, str]
     else:
         rows, joins_at_budget = divide(home, settings)
     rows |= {split: abroad[name] for name, split in REGION_SPLITS.items() if name in abroad}
+    rows |= selected
+    tested = np.unique(
+        [row for name in {*REGION_SPLITS.values(), *selected} for row in rows.get(name, ())]
+    )
     sizes = ", ".join(f"{name} {len(members):,}" for name, members in rows.items())
     left_out = {
         "without a label": np.sum(~labelled),
         "without a value in any layer": np.sum(labelled & ~usable),
-        "by a region, or on its boundary": usable.sum()
-        - len(home)
-        - sum(len(rows.get(split, ())) for split in REGION_SPLITS.values()),
+        "by a region, or on its boundary": usable.sum() - len(home) - len(tested),
     }
     account = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items() if count)
     if small := [name for name, members in rows.items() if len(members) < FEWEST_TILES]:
@@ -63,6 +72,8 @@ def make_splits(job: Job, settings: SplitSettings, continents: Mapping[str, str]
             and set(small).isdisjoint(REGION_SPLITS.values())
         ):
             raise UserError(f"splits.block_km: {counts}. Give smaller blocks.")
+        if selected and set(small).isdisjoint(REGION_SPLITS.values()):
+            raise UserError(f"shifts: holding their tiles out leaves {counts}. Select fewer.")
         if not abroad:
             raise UserError(f"splits: {counts}. Add plots.")
         name = "tune_on" if TUNING in small else next(iter(abroad))
@@ -77,7 +88,9 @@ def make_splits(job: Job, settings: SplitSettings, continents: Mapping[str, str]
         )
         splits = replace(splits, blocks=blocks, folds=fold_of, block_km=km)
         sizes = f"{len(home):,} tiles in {blocks.max() + 1:,} blocks of {km:,.4g} km"
-        sizes += "".join(f", {s} {len(rows[s]):,}" for s in REGION_SPLITS.values() if s in rows)
+        sizes += "".join(
+            f", {s} {len(rows[s]):,}" for s in (*REGION_SPLITS.values(), *selected) if s in rows
+        )
     splits.write(job.output)
     job.say(f"{sizes}; left out: {account or 'none'}")
 
@@ -165,7 +178,7 @@ def _measured(
         if not modality.categorical and not modality.encodes and name not in (given or {})
     }
     moments = dict(given or {}) | {
-        name: _by_budget(_moments(read, rows[TRAIN]), joins_at_budget)
+        name: _by_budget(moments_of(read, rows[TRAIN]), joins_at_budget)
         for name, read in readers.items()
     }
     return Splits(rows, joins_at_budget, moments, store.lon, store.lat)
@@ -182,16 +195,39 @@ def _by_region(
     names = [name for name in ("leave_out", *REGION_SPLITS) if name in job.inputs]
     boxes, left, abroad = footprints(store) if names else shapes, usable.copy(), {}
     for name in names:
-        inside, outside = sides(boxes, job.inputs[name], continents.get(name), name)
+        inside, outside = sides(boxes, job.inputs[name], continents.get(name), f"splits.{name}")
         abroad[name] = np.flatnonzero(left & inside)
         left &= outside
         left[left] = ~meeting(shapes[left], shapes[abroad[name]])
     return np.flatnonzero(left), dict(sorted(abroad.items()))
 
 
-def _moments(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
-    starts = range(0, len(rows), TILES_PER_READ)
-    return np.concatenate([tile_moments(read(rows[i : i + TILES_PER_READ])) for i in starts])
+def _by_selection(
+    job: Job,
+    store: TileStore,
+    shapes: np.ndarray,
+    usable: np.ndarray,
+    home: np.ndarray,
+    abroad: Mapping[str, np.ndarray],
+    selections: Mapping[str, Selection],
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The rows that are left at home, and those of each shift. Shifts may share tiles."""
+    selected, every = {}, np.arange(len(store))
+    reserved = [row for name in ("leave_out", "tune_on") for row in abroad.get(name, ())]
+    # Regions go first: a shift in time alone keeps to the ground that is left to train on.
+    by_region = sorted(name for name in selections if f"region {name}" in job.inputs)
+    on_home_ground = home
+    for name in (*by_region, *sorted(selections.keys() - by_region)):
+        inside, outside = select(job, store, name, selections[name])
+        offered = np.setdiff1d(every[usable], reserved) if name in by_region else on_home_ground
+        selected[name], home = offered[inside[offered]], home[outside[home]]
+        if len(selected[name]) < FEWEST_TILES:
+            raise too_few(store, name, len(selected[name]))
+        if not selections[name].dates:
+            home = home[~meeting(shapes[home], shapes[selected[name]])]
+        if name in by_region:
+            on_home_ground = home
+    return home, selected
 
 
 def _by_budget(per_tile: np.ndarray, joins_at_budget: np.ndarray) -> np.ndarray:

@@ -1,8 +1,11 @@
 """Band statistics of nested training budgets, from one pass over the tiles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+
+TILES_PER_READ = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ def tile_moments(values: np.ndarray) -> np.ndarray:
     mean = np.where(valid, flat, 0).sum(axis=2) / np.maximum(count, 1)
     deviations = np.where(valid, flat - mean[..., None], 0)
     return np.stack([count, mean, (deviations**2).sum(axis=2)], axis=2)
+
+
+def moments_of(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    starts = range(0, len(rows), TILES_PER_READ)
+    return np.concatenate([tile_moments(read(rows[i : i + TILES_PER_READ])) for i in starts])
 
 
 def pooled(per_tile: np.ndarray) -> Moments:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from earthadapt.tiles.store import LABEL, TileStore
+from earthadapt.tiles.views import ViewedStore
 
 KEEP_IN_MEMORY_BYTES = 64_000_000  # a variable; larger ones are read batch by batch
 
@@ -13,7 +14,7 @@ KEEP_IN_MEMORY_BYTES = 64_000_000  # a variable; larger ones are read batch by b
 class Tiles:
     """Gives modalities, never labels. Positions count from 0 within the subset."""
 
-    def __init__(self, store: TileStore, rows: np.ndarray) -> None:
+    def __init__(self, store: TileStore | ViewedStore, rows: np.ndarray) -> None:
         self._store = store
         self._rows = rows
         self._in_memory: dict[str, np.ndarray] = {}

@@ -28,7 +28,7 @@ def make_summary(job: Job, group_by: str | None) -> None:
         job.progress(done, len(store.modalities), "modality")
     table = _per_tile(store.read_labels, len(store))
     tile_labels = np.where(table[..., 0] > 0, table[..., 1], np.nan).astype(np.float32)
-    if store.task_kind in ("multilabel", "single_label"):
+    if not store.task_kind.endswith("regression"):
         table = _per_tile(lambda rows: tile_labels[rows].sum(axis=1, keepdims=True), len(store))
     by_split = {name: _statistics(table[rows])[0] for name, rows in splits.rows.items()}
     modalities = list(store.modalities.values())

@@ -30,7 +30,10 @@ class Placement:
 
     def of(self, rows: np.ndarray) -> "Placement":
         crs = [self.crs[row] for row in rows]
-        return Placement(self.tile_size, self.lon[rows], self.lat[rows], crs, self.transforms[rows])
+        date = None if self.date is None else self.date[rows]
+        return Placement(
+            self.tile_size, self.lon[rows], self.lat[rows], crs, self.transforms[rows], date
+        )
 
 
 class StoreWriter:

@@ -52,6 +52,7 @@ class TrainingRun:
             statistics=self.data.statistics,
             standardise_labels=training.standardise_labels,
             seed=seed,
+            head_norm=training.head_norm,
         )
         self.model = TaskModel(spec, weights_of(job))
 
@@ -60,6 +61,8 @@ class TrainingRun:
         job, training, spec = self.job, self.training, self.model.spec
         steps_per_epoch = ceil(len(train) / training.batch_size)
         kept_epoch = chosen_by_folds(job, "checkpoint", "best_epoch")
+        if training.keep == "last":
+            kept_epoch = training.epochs
         module = TrainingModule(objective, spec, training, steps_per_epoch, kept_epoch)
         if (job.scratch / RESUME_FILE).exists():
             module.resume(torch.load(job.scratch / RESUME_FILE, "cpu", weights_only=True))

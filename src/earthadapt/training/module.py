@@ -9,11 +9,12 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, R2Score
-from torchmetrics.classification import MultilabelAveragePrecision
+from torchmetrics.classification import MulticlassJaccardIndex, MultilabelAveragePrecision
 
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.run_settings import Training
+from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.store import LABEL
 from earthadapt.training.objective import Objective
 from earthadapt.training.schedule import learning_rate
@@ -22,7 +23,7 @@ from earthadapt.training.schedule import learning_rate
 class TrainingModule(LightningModule):
     """Counts its own epochs and keeps the best one's weights, so that `state` is all of a run.
 
-    A refit has no validation tiles of its own. It ends at `kept_epoch`, and keeps that one.
+    With `kept_epoch`, as for a refit, which has no validation tiles, it ends at that one.
     """
 
     def __init__(
@@ -95,6 +96,9 @@ class TrainingModule(LightningModule):
             self.score.update(predictions, labels.long())
         elif self.task_kind == "single_label":
             self.score.update(labels.gather(1, predictions.argmax(dim=1, keepdim=True)))
+        elif self.task_kind == "segmentation":
+            classes = torch.where(labels[:, 0].isnan(), MISSING_CLASS, labels.argmax(dim=1))
+            self.score.update(predictions.argmax(dim=1), classes)
         else:
             labelled = labels.isfinite()
             self.score.update(predictions[labelled].double(), labels[labelled].double())
@@ -133,4 +137,6 @@ def _validation_score(spec: ModelSpec) -> tuple[str, Metric]:
         return "val_map", MultilabelAveragePrecision(spec.label.channels)
     if spec.task_kind == "single_label":
         return "val_accuracy", MeanMetric()
+    if spec.task_kind == "segmentation":
+        return "val_miou", MulticlassJaccardIndex(spec.label.channels, ignore_index=MISSING_CLASS)
     return "val_r2", R2Score().set_dtype(torch.float64)

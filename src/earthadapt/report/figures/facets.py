@@ -9,17 +9,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.report.content import Content
-from earthadapt.report.style import panels
+from earthadapt.report.style import PAGE_WIDTH, panels
 
 MARGINS = 0.5  # inches, for the titles and the axis below
 MOST_WIDE_PANELS = 3
 LONGEST_NARROW_TITLE = 14
+NARROWEST_PANEL = 1.3  # inches
 
 
 def by_task(
     content: Content, rows: int, height: float, **options: Any
 ) -> tuple[Figure, np.ndarray]:
     figure, axes = panels(rows, len(content.tasks), height, **options)
+    figure.set_figwidth(max(PAGE_WIDTH, NARROWEST_PANEL * len(content.tasks)))
     for panel, task in zip(axes[0], content.tasks, strict=True):
         title = task
         if is_narrow(content) and len(task) > LONGEST_NARROW_TITLE:

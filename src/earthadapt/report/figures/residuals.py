@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from earthadapt.evaluation.metrics import mean_average_precision, score
+from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, score
 from earthadapt.evaluation.records import Record
 from earthadapt.report.content import Content
 from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
 from earthadapt.report.style import INK, Plate, add_legend, dodge, key, method_look
 
 CLASS_GROUP_ENDS = (0, 0.4, 0.6, 0.8, 1)  # as shares of the classes, commonest first
+SCALES = {"r2": "Residual", "miou": "IoU"}
 
 
 def draw(content: Content) -> Plate:
@@ -39,7 +40,7 @@ def draw(content: Content) -> Plate:
         panel.grid(False, axis="x")
         if is_narrow(content):
             panel.tick_params(axis="x", labelrotation=55, labelrotation_mode="xtick")
-        label_scale(content, panel, task, "Average precision" if by_classes else "Residual")
+        label_scale(content, panel, task, SCALES.get(content.metrics[task], "Average precision"))
         if split == content.splits[-1]:
             panel.set_xlabel("Classes" if by_classes else "Label")
     figure.align_xlabels()
@@ -48,8 +49,8 @@ def draw(content: Content) -> Plate:
     return Plate(
         figure,
         "Prediction minus label, in bins of the label: mean and standard deviation. A task with "
-        "classes shows average precision instead, with its classes numbered from the commonest. "
-        f"Encoders are pooled; seeds: {used}.",
+        "classes shows average precision or IoU instead, with its classes numbered from the "
+        f"commonest. Encoders are pooled; seeds: {used}.",
     )
 
 
@@ -82,21 +83,24 @@ def _sums(record: Record, split: str) -> np.ndarray:
 def _by_frequency(
     content: Content, task: str, split: str, records: Sequence[Record]
 ) -> pd.DataFrame:
-    summary = content.summaries.get(task)
-    labels = summary.tile_labels if summary else records[0].splits[split]["label"]
+    summary, columns = content.summaries.get(task), records[0].splits[split]
+    labels = summary.tile_labels if summary else columns.get("label", columns.get("labelled"))
+    assert labels is not None
+    metric = mean_iou if "hits" in columns else mean_average_precision
     order = np.argsort(-np.nansum(labels, axis=0), kind="stable")
     groups = {}
     for start, end in pairwise(np.unique(np.round(np.multiply(CLASS_GROUP_ENDS, len(order))))):
         precisions = [
-            score(mean_average_precision, _one_class(record, split, column))
+            score(metric, _one_class(record, split, column))
             for record in records
             for column in order[int(start) : int(end)]
         ]
         name = f"{start + 1:.0f} to {end:.0f}" if end > start + 1 else f"{end:.0f}"
-        groups[name] = {"mean": np.mean(precisions), "std": np.std(precisions)}
+        defined = pd.Series(precisions)  # a class that is absent and never predicted has no IoU
+        groups[name] = {"mean": defined.mean(), "std": defined.std(ddof=0)}
     return pd.DataFrame(groups).T
 
 
 def _one_class(record: Record, split: str, column: int) -> dict[str, np.ndarray]:
     columns = record.splits[split]
-    return columns | {name: columns[name][:, [column]] for name in ("label", "prediction")}
+    return {name: each[:, [column]] if each.ndim > 1 else each for name, each in columns.items()}

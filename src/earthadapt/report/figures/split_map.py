@@ -1,16 +1,17 @@
 """Where the tiles of each split lie."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import shapely
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
 from earthadapt.report.content import Content
-from earthadapt.report.style import PAGE_WIDTH, SPLIT_COLOURS, Plate, add_legend, key, panels
+from earthadapt.report.style import PAGE_WIDTH, Plate, add_legend, key, panels, split_colours
 from earthadapt.tiles.regions import read_continents
 from earthadapt.tiles.splits import RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL, Splits
 
@@ -22,7 +23,15 @@ LARGEST_MARK = 9  # points
 
 def draw(content: Content) -> Plate:
     tasks_by_layout: dict[bytes, list[str]] = {}
+    unplaced = [t for t, each in content.results.splits.items() if np.isnan(each.lon).all()]
+    without = f"The tiles of {', '.join(unplaced)} have no positions." * bool(unplaced)
+    if len(unplaced) == len(content.tasks):
+        figure = Figure((PAGE_WIDTH, 0.4))
+        figure.text(0.5, 0.5, "No map: the tiles have no positions.", ha="center", va="center")
+        return Plate(figure, without)
     for task, splits in content.results.splits.items():
+        if task in unplaced:
+            continue
         layout = b"|".join(
             splits.lon[r].tobytes() + splits.lat[r].tobytes() for r in splits.rows.values()
         )
@@ -36,7 +45,9 @@ def draw(content: Content) -> Plate:
     colours: dict[str, str] = {}
     for panel, tasks in zip(axes.flat, tasks_by_layout.values(), strict=False):
         splits = content.results.splits[tasks[0]]
-        groups = groups_of(splits)
+        groups = groups_of(
+            splits, (n for each in content.results.splits.values() for n in each.rows)
+        )
         draw_places(
             panel, splits.lon, splits.lat, groups, content.inputs["continents"], 1 / columns
         )
@@ -52,20 +63,21 @@ def draw(content: Content) -> Plate:
         "The random test has no spatial buffer." * (RANDOM_TEST in colours),
         "A fold's model learns from no tile that overlaps the fold." * ("fold 1" in colours),
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
+        without,
     ]
     return Plate(figure, " ".join(filter(None, sentences)))
 
 
-def groups_of(splits: Splits) -> dict[str, tuple[np.ndarray, str]]:
+def groups_of(splits: Splits, every_split: Iterable[str] = ()) -> dict[str, tuple[np.ndarray, str]]:
     """Rows and their colour, by split. Cross-validation is shown fold by fold."""
-    groups = {}
+    groups, colours = {}, split_colours([*every_split, *splits.rows])
     for name, rows in splits.shown.items():
         if name == SPATIAL_CV and splits.folds is not None:
             for fold in np.unique(splits.folds):
                 colour = FOLD_COLOURS[fold % len(FOLD_COLOURS)]
                 groups[f"fold {fold + 1}"] = rows[splits.folds == fold], colour
         else:
-            groups[name] = rows, SPLIT_COLOURS[name]
+            groups[name] = rows, colours[name]
     return groups
 
 

@@ -65,6 +65,7 @@ def reconstruction(content: Content) -> Table:
             (modality, content.split_title(split), run.method, value)
             for run in content.adaptation_runs
             for split, summary in content.results.records[run].summaries.items()
+            if split not in content.settings.shifts
             for modality, value in summary.get("reconstruction", {}).items()
         ],
         columns=["modality", "group", "column", "value"],

@@ -55,7 +55,7 @@ def intervals(content: Content) -> Table:
 
 
 def budgets(content: Content, task: str) -> Table:
-    table = content.scores[content.scores["task"] == task]
+    table = content.with_shifts[content.with_shifts["task"] == task]
     table = table.sort_values("budget", kind="stable")
     order = content.scores[["method", "encoder"]].drop_duplicates()
     return pivot(

@@ -98,10 +98,11 @@ def repeated_places(points: Points, rule: str) -> Points:
 
 
 def repeats(points: Points) -> Iterator[np.ndarray]:
-    """The rows of each place that has several."""
+    """The rows of each place that has several, on one date."""
     places = pd.DataFrame({"lon": points.lon, "lat": points.lat}).round(DECIMALS)
+    places["day"] = 0 if points.days is None else points.days
     places = places[places.duplicated(keep=False)]
-    for positions in places.groupby(["lon", "lat"], sort=False).indices.values():
+    for positions in places.groupby(["lon", "lat", "day"], sort=False).indices.values():
         yield places.index.to_numpy()[positions]
 
 

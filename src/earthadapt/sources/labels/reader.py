@@ -10,6 +10,7 @@ import pandas as pd
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.labels import merging, sheets
+from earthadapt.sources.labels.dates import read_days
 from earthadapt.sources.labels.filters import first_unmet
 from earthadapt.sources.labels.geojson import read_geojson
 from earthadapt.sources.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
@@ -90,6 +91,12 @@ def read_points(settings: TablePoints, table: Table | None = None) -> Points:
     usable = ~np.isnan(lon) & (~np.isnan(values) | (not settings.value))
     for row in np.flatnonzero(~np.isnan(lon) & ~usable):
         ledger.append(points.entry(row, DROPPED, *_lack("value", text.iloc[row])))
+    if settings.date:
+        days = np.full(len(points), np.nan)
+        days[usable] = read_days(table.only(usable), settings.date)
+        undated = np.flatnonzero(usable & np.isnan(days))
+        ledger += [points.entry(row, DROPPED, "no date") for row in undated]
+        points, usable = replace(points, days=days), ~np.isnan(days)
     points = replace(points.only(usable), ledger=tuple(ledger))
     if settings.depth:
         top, bottom = merging.depths(table.only(usable), settings, positions.numbers)

@@ -36,6 +36,7 @@ class Points:
     # For a pixel task: the measurements round each point, by ascending id.
     shots: np.ndarray = field(default_factory=lambda: np.empty(0, SHOT))
     ledger: tuple[Entry, ...] = ()
+    days: np.ndarray | None = None  # since 1970
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -63,6 +64,7 @@ class Points:
             lon=self.lon[rows],
             lat=self.lat[rows],
             labels=self.labels[rows],
+            days=None if self.days is None else self.days[rows],
         )
 
     def without_overlaps(self, side: float | None) -> Self:
@@ -86,6 +88,7 @@ class Points:
             "ledger": self.ledger,
         }
         arrays = {name: getattr(self, name) for name in ("ids", "lon", "lat", "labels", "shots")}
+        arrays |= {} if self.days is None else {"days": self.days}
         write_archive(job.output, FORMAT, FORMAT_VERSION, header, arrays)
         job.say(account)
 

@@ -1,0 +1,116 @@
+"""Scores under shifts against scores in distribution, and what lies off the line."""
+
+from itertools import product
+from math import ceil, isnan
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from earthadapt.evaluation.robustness import REFITS, fitted_line, line_band
+from earthadapt.report import shifts
+from earthadapt.report.content import Content
+from earthadapt.report.style import (
+    GREY,
+    INK,
+    Plate,
+    add_legend,
+    encoder_keys,
+    key,
+    look,
+    mark_size,
+    panels,
+)
+from earthadapt.report.tables.base import number
+
+MOST_COLUMNS = 5
+MOST_CELLS_ACROSS = 14
+
+
+def draw_lines(content: Content) -> Plate:
+    table = shifts.of_encoders(content)
+    kinds, methods = list(table["shift"].unique()), list(table["method"].unique())
+    rows_a_kind = ceil(len(methods) / MOST_COLUMNS)
+    columns, rows = ceil(len(methods) / rows_a_kind), rows_a_kind * len(kinds)
+    figure, axes = panels(rows, columns, (1.65 if columns > 3 else 2.2) * rows + 0.3)
+    by_kind = axes.reshape(len(kinds), -1)
+    for (row, kind), (place, method) in product(enumerate(kinds), enumerate(methods)):
+        panel, points = by_kind[row, place], table[table["shift"] == kind].dropna(subset="gap")
+        panel.set(xlim=_limits(points["id"]), ylim=_limits(points["ood"]))
+        _draw_points(panel, points[points["method"] == method], content)
+        panel.tick_params(labelleft=not place % columns)
+        panel.set_ylabel(f"OOD, {kind}" * (not place % columns))
+        panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5]))
+        panel.set_title(method * (not row or rows_a_kind > 1))
+    for spare in by_kind[:, len(methods) :].flat:
+        spare.remove()
+    for panel in axes[-1]:
+        panel.set_xlabel("ID")
+    keys = encoder_keys(content.encoders, content.settings.encoders)
+    lines = [key("Fitted line", linestyle="-"), key("No gap", linestyle=":", color=GREY)]
+    add_legend(figure, keys + lines)
+    return Plate(
+        figure,
+        "Score under a shift (OOD) against score in distribution (ID) with all labels: a point for "
+        "each task and encoder. The line is fitted by least squares to three points or more, and "
+        f"its 95% band comes from {REFITS:,} refits on resampled points. {content.gap_metrics()} "
+        + content.seeds_note("without errors"),
+    )
+
+
+def _limits(scores: pd.Series) -> tuple[float, float]:
+    low, high = (scores.min(), scores.max()) if len(scores) else (0, 1)
+    margin = 0.1 * (high - low) + 0.01
+    return low - margin, high + margin
+
+
+def _draw_points(panel: Axes, points: pd.DataFrame, content: Content) -> None:
+    panel.plot(panel.get_xlim(), panel.get_xlim(), linestyle=":", color=GREY, linewidth=0.9)
+    inside, outside = points["id"].to_numpy(), points["ood"].to_numpy()
+    slope, intercept = fitted_line(inside, outside)
+    if not isnan(slope):
+        at = np.linspace(inside.min(), inside.max(), 30)
+        panel.fill_between(at, *line_band(inside, outside, at), color=GREY, alpha=0.2, linewidth=0)
+        panel.plot(at, slope * at + intercept, color=INK, linewidth=0.9)
+        sign = "\N{MINUS SIGN}" if intercept < 0 else "+"
+        equation = f"{number(slope, 2)} ID {sign} {abs(intercept):.2f}"
+        paper = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
+        panel.text(0.04, 0.98, equation, transform=panel.transAxes, va="top", size=6.5, bbox=paper)
+    for encoder, own in points.groupby("encoder", sort=False):
+        style = look(str(encoder), content.settings.encoders) | mark_size(len(content.encoders))
+        panel.plot(own["id"], own["ood"], linestyle="none", zorder=4, **style)
+
+
+def draw_table(content: Content) -> Plate:
+    means = shifts.mean_robustness(content)
+    methods = list(means.index.unique("method"))
+    most_columns = min(3, MOST_CELLS_ACROSS // len(means.columns))
+    rows = ceil(len(methods) / most_columns)
+    height = 0.75 + 0.19 * means.groupby("method").size().max()
+    figure, axes = panels(rows, ceil(len(methods) / rows), height * rows)
+    reach = max(1, means.abs().fillna(0).to_numpy().max())
+    for panel, method in zip(axes.flat, methods, strict=False):
+        table = means.loc[method]
+        sns.heatmap(
+            table,
+            annot=table.map(number, digits=1),
+            annot_kws={"size": 7},
+            fmt="",
+            cmap="RdBu",
+            vmin=-reach,
+            vmax=reach,
+            cbar=False,
+            linewidths=0.4,
+            xticklabels=True,
+            yticklabels=True,
+            ax=panel,
+        )
+        panel.set(title=method, xlabel="", ylabel="")
+        panel.grid(False)
+        panel.tick_params(length=0, labelrotation=0)
+        panel.tick_params(axis="x", labelrotation=35, labelrotation_mode="xtick")
+    for spare in axes.flat[len(methods) :]:
+        spare.remove()
+    return Plate(figure, shifts.describe_robustness(content))

@@ -1,0 +1,157 @@
+"""Whether a shift suits a task, and which band stands in for which."""
+
+from collections.abc import Iterable, Mapping
+
+from earthadapt.runtime.errors import unknown_name
+from earthadapt.study.base import FieldError
+from earthadapt.study.data_settings import ModalityLayer, RasterSource
+from earthadapt.study.release import ReleasedModality, ReleaseSource
+from earthadapt.study.schema import Study
+from earthadapt.study.shifts import GAP_METRICS, NOTHING, Shift, StandIns
+
+Layer = ModalityLayer | ReleasedModality
+Layers = Mapping[str, Layer]
+RELEASED_SPLITS = ("train", "val", "random_test", "geographic_test")
+
+
+def check_shifts(study: Study, task: str, encoders: Iterable[str]) -> None:
+    read = {need.modality for name in encoders for need in study.encoders[name].needs()}
+    for name, shift in study.shifts_of(task).items():
+        try:
+            _check_metric(study, task, shift)
+            _check_selection(study, task, shift)
+            _check_coarsening(study, task, shift)
+            if shift.test_on:
+                _check_other_task(study, task, shift.test_on, shift)
+            _check_bands(study, task, shift, read)
+        except FieldError as error:
+            raise FieldError(".".join(("shifts", name, *error.location)), str(error)) from error
+
+
+def stand_ins(study: Study, task: str, shift: Shift) -> StandIns:
+    ours, theirs = (_measured(study, each) for each in (task, shift.test_on or task))
+    found: StandIns = {}
+    for modality, pairs in shift.bands.items():
+        if modality not in ours:
+            raise FieldError("bands", unknown_name("continuous modality", modality, ours))
+        bands, per_pixel = _bands(ours, modality), ours[modality].per_pixel
+        alike = {name: each for name, each in theirs.items() if each.per_pixel == per_pixel}
+        for band in pairs.keys() - set(bands):
+            raise FieldError(f"bands.{modality}", unknown_name("band", band, bands))
+        found[modality] = {band: _find(text, modality, alike) for band, text in pairs.items()}
+    return found
+
+
+def _find(text: str, modality: str, theirs: Layers) -> tuple[str, str] | None:
+    """`band` or `modality.band`. A bare name is looked for in the same modality first."""
+    every = [(name, band) for name in theirs for band in _bands(theirs, name)]
+    found = [pair for pair in every if text in (pair[1], ".".join(pair))]
+    found = [pair for pair in found if pair[0] == modality] or found
+    if len(found) == 1 or (text == NOTHING and not found):
+        return found[0] if found else None
+    names = [".".join(pair) for pair in found or every]
+    several = f"{text!r} may be {' or '.join(names)}. Write it in full."
+    raise FieldError(f"bands.{modality}", several if found else unknown_name("band", text, names))
+
+
+def _check_bands(study: Study, task: str, shift: Shift, read: set[str]) -> None:
+    other = shift.test_on or task
+    ours, theirs, named = (
+        _measured(study, task),
+        _measured(study, other),
+        stand_ins(study, task, shift),
+    )
+    served = set()
+    for modality, layer in ours.items():
+        shared = modality in theirs and theirs[modality].per_pixel == layer.per_pixel
+        if not (shared or modality in read or modality in named):
+            continue
+        pairs: dict[str, tuple[str, str] | None] = {
+            band: (modality, band) for band in (_bands(theirs, modality) if shared else ())
+        }
+        pairs |= named.get(modality, {})
+        if unmatched := [band for band in _bands(ours, modality) if band not in pairs]:
+            offered = "; ".join(f"{name}: {', '.join(_bands(theirs, name))}" for name in theirs)
+            raise FieldError(
+                "bands",
+                f"{', '.join(unmatched)} of {modality} in {task} cannot be matched in {other}, "
+                f"which has {offered or 'no bands'}. Name a stand-in for each, or {NOTHING}, as in "
+                f"bands: {{{modality}: {{{unmatched[0]}: {NOTHING}}}}}.",
+            )
+        for origin, band in filter(None, map(pairs.get, _bands(ours, modality))):
+            served.add(modality)
+            units = layer.units, theirs[origin].units
+            if len(set(units)) > 1 and (all(units) or origin != modality) and not shift.rescale:
+                raise FieldError(
+                    "bands",
+                    f"{origin}.{band} ({units[1] or 'no units'}) cannot be matched with {modality} "
+                    f"({units[0] or 'no units'}) as it is. Set rescale: true.",
+                )
+    for modality in sorted((read & ours.keys()) - served):
+        raise FieldError("bands", f"no band of {modality} is left, and an encoder reads it.")
+    layers = study.source_of(task).modalities.keys() & study.source_of(other).modalities.keys()
+    if not (served or layers - ours.keys()):
+        raise FieldError("bands", f"no band of {task} is matched in {other}. Name stand-ins.")
+
+
+def _check_other_task(study: Study, task: str, other: str, shift: Shift) -> None:
+    kinds = [study.tasks[each].kind for each in (task, other)]
+    if kinds[0] != kinds[1]:
+        raise FieldError("test_on", f"{task} is {kinds[0]}, and {other} is {kinds[1]}.")
+    if shift.classes is not None and kinds[0].endswith("regression"):
+        raise FieldError("classes", f"{task} is a regression, and has none. Remove this setting.")
+    sizes = [study.source_of(each).tile_size for each in (task, other)]
+    if sizes[0] != sizes[1]:
+        raise FieldError(
+            "test_on",
+            f"the tiles of {task} have {sizes[0]} px, and those of {other} {sizes[1]}. Give both "
+            "sources one tile_size.",
+        )
+    released = isinstance(study.source_of(other), ReleaseSource)
+    splits = getattr(study.tasks[other], "stored_splits", RELEASED_SPLITS * released)
+    if shift.split and not splits:
+        raise FieldError("split", f"{other} prescribes none. Select by region or dates instead.")
+    if shift.split and shift.split not in splits:
+        raise FieldError("split", unknown_name("split", shift.split, splits))
+
+
+def _check_selection(study: Study, task: str, shift: Shift) -> None:
+    chosen = shift.test_on or task
+    if shift.selects and not shift.test_on and study.splits_of(task).prescribed:
+        raise FieldError(
+            "region" if shift.region else "dates",
+            f"the splits of {task} are prescribed, so no tile can be held out of them. Set "
+            "splits.prescribed: false, or use `test_on`.",
+        )
+    dated = getattr(getattr(study.tasks[chosen], "points", None), "date", None)
+    if shift.dates and isinstance(study.source_of(chosen), RasterSource) and not dated:
+        raise FieldError(
+            "dates", f"the tiles of {chosen} have none. With `points`, name a column under `date`."
+        )
+
+
+def _check_coarsening(study: Study, task: str, shift: Shift) -> None:
+    maps = [name for name, layer in _measured(study, task).items() if layer.per_pixel]
+    size = study.source_of(task).tile_size
+    for modality, factor in shift.coarsen.items():
+        if modality not in maps:
+            raise FieldError(
+                "coarsen", unknown_name("continuous per-pixel modality", modality, maps)
+            )
+        if size % factor:
+            raise FieldError(f"coarsen.{modality}", f"give a divisor of the tiles' {size} px.")
+
+
+def _check_metric(study: Study, task: str, shift: Shift) -> None:
+    known = GAP_METRICS[study.tasks[task].kind]
+    if shift.metric and shift.metric not in known:
+        raise FieldError("metric", unknown_name(f"metric of {task}", shift.metric, known))
+
+
+def _measured(study: Study, task: str) -> Layers:
+    layers: Layers = study.source_of(task).modalities
+    return {name: layer for name, layer in layers.items() if not layer.is_class_map}
+
+
+def _bands(layers: Layers, modality: str) -> tuple[str, ...]:
+    return layers[modality].bands or (modality,)
