@@ -1,11 +1,11 @@
 """Band statistics of nested training budgets, from one pass over the tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-TILES_PER_READ = 64
+MOST_TILES_A_READ, MOST_VALUES_A_READ = 64, 8_000_000
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,13 @@ def tile_moments(values: np.ndarray) -> np.ndarray:
     return np.stack([count, mean, (deviations**2).sum(axis=2)], axis=2)
 
 
+def in_parts(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> Iterator[np.ndarray]:
+    count = np.clip(MOST_VALUES_A_READ // read(rows[:1]).size, 1, MOST_TILES_A_READ)
+    return (read(rows[start : start + count]) for start in range(0, len(rows), count))
+
+
 def moments_of(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
-    starts = range(0, len(rows), TILES_PER_READ)
-    return np.concatenate([tile_moments(read(rows[i : i + TILES_PER_READ])) for i in starts])
+    return np.concatenate([*map(tile_moments, in_parts(read, rows))])
 
 
 def pooled(per_tile: np.ndarray) -> Moments:

@@ -11,11 +11,9 @@ from earthadapt.tiles.folds import fold_inputs
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.overlap import meeting, outlines
 from earthadapt.tiles.splits import SPATIAL_CV, TRAIN, Splits
-from earthadapt.tiles.statistics import tile_moments
+from earthadapt.tiles.statistics import in_parts, tile_moments
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.summary import Summary
-
-TILES_PER_READ = 64
 
 
 def make_summary(job: Job, group_by: str | None) -> None:
@@ -76,8 +74,7 @@ def _with_nan(store: TileStore, name: str, rows: np.ndarray) -> np.ndarray:
 def _per_tile(read: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
     """(tiles, bands, 5): count, mean, squared deviations, least and greatest."""
     parts = []
-    for rows in np.array_split(np.arange(count), -(-count // TILES_PER_READ)):
-        values = read(rows)
+    for values in in_parts(read, np.arange(count)):
         flat = values.reshape(*values.shape[:2], -1)
         ends = [extreme.reduce(flat, axis=2)[..., None] for extreme in (np.fmin, np.fmax)]
         parts.append(np.concatenate([tile_moments(values), *ends], axis=2))
