@@ -11,6 +11,19 @@ rule download:
         MAKE
 
 
+rule obtain:
+    """Fetch a published data set, or one country of it, and leave a receipt among its files."""
+    output:
+        "downloads/datasets/{part}/{key}.json",
+    log:
+        "logs/downloads/datasets/{part}/{key}.json.log",
+    localrule: True
+    conda:
+        RUN.environment
+    shell:
+        MAKE
+
+
 rule unpack:
     """Turn an atlas layer into a GeoTIFF."""
     input:

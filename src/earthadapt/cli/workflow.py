@@ -10,7 +10,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from earthadapt.cli import conda, departure, earth_engine, halting, preloader, stamps
+from earthadapt.cli import conda, datasets, departure, earth_engine, halting, preloader, stamps
 from earthadapt.cli.preflight import check_unfinished_runs
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.halting import raise_if_announced
@@ -105,6 +105,7 @@ class WorkflowRun:
             }
             if not self._uses_conda:
                 departure.require_libraries(self.plan, outputs)
+            datasets.require_data(self.plan, outputs, check_libraries=not self._uses_conda)
             earth_engine.require_access(self.plan, outputs)
             departure.announce_downloads(self.plan, outputs)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)

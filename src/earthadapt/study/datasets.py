@@ -1,49 +1,211 @@
-"""Settings of published data sets that come as chips with labels."""
+"""Settings of published data sets that come as chips with labels, and their recipes."""
 
-from typing import Literal
+from collections.abc import Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+
+from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import Caption, Settings
-from earthadapt.study.data_settings import TaskKind
+from earthadapt.study.base import Caption, FieldError, Names, Settings, as_list
+from earthadapt.study.data_settings import LARGEST_TILE, TaskKind
+from earthadapt.study.dataset_catalogue import DATA_SETS, DataSet
+from earthadapt.study.dataset_copies import Copy
+from earthadapt.study.locations import DATA, DOWNLOADS
 from earthadapt.study.release import ReleasedModality
 from earthadapt.study.run_settings import TrainingChanges
+
+FOLDER = DOWNLOADS / "datasets"
+PACKAGE = "earthadapt.sources.datasets"
+SPLITS = ("train", "val", "random_test")
+FETCH_RECIPE = 1
 
 
 class DatasetSource(Settings):
     kind: Literal["dataset"]
     name: str
-    tile_size: int
+    tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    folder: Annotated[Path | None, Field(exclude=True)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_own_size(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or "name" not in given:
+            return given
+        if (name := str(given["name"])) not in DATA_SETS:
+            raise FieldError("name", unknown_name("data set", name, DATA_SETS))
+        return {"tile_size": DATA_SETS[name].tile_size, **given}
+
+    @property
+    def data_set(self) -> DataSet:
+        return DATA_SETS[self.name]
 
     @property
     def modalities(self) -> dict[str, ReleasedModality]:
-        raise NotImplementedError
+        return self.data_set.modalities
+
+    @property
+    def location_of_files(self) -> Path:
+        return self.folder or FOLDER / self.name
+
+    @property
+    def is_fetched(self) -> bool:
+        return not (self.folder or self.data_set.by_hand)
+
+    def copy_of(self, country: str) -> Copy:
+        """`country` is empty unless the data set comes by country."""
+        needs = tuple(name.format(country=country) for name in self.data_set.needs)
+        return Copy(self.location_of_files / country, needs, self.data_set.may_hold)
+
+    @cached_property
+    def checksums(self) -> dict[Copy, str | None]:
+        """Those taken so far, since many tasks share a source."""
+        return {}
+
+    def checksum_of(self, copy: Copy) -> str | None:
+        if copy not in self.checksums:
+            self.checksums[copy] = copy.checksum()
+        return self.checksums[copy]
+
+
+def _as_renaming(given: object) -> object:
+    names = as_list(given)
+    return {str(name): str(name) for name in names} if isinstance(names, list | tuple) else given
 
 
 class DatasetTask(Settings):
     source: str
+    # From the data set's own name to the task's.
+    classes: Annotated[
+        dict[str, Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_renaming)
+    ] = None
+    splits: str = "official"
+    only: Names = SPLITS
     description: Caption = ""
     training: TrainingChanges = {}
+    _data_set: DataSet = PrivateAttr()
 
     @property
     def kind(self) -> TaskKind:
-        raise NotImplementedError
+        return self._data_set.kind
+
+    @property
+    def renaming(self) -> dict[str, str]:
+        every = {name: name for name in self._data_set.classes}
+        return every if self.classes is None else self.classes
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        return tuple(dict.fromkeys(self.renaming.values()))
 
     @property
     def stored_splits(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        made = ("random_test",) if self.splits == "all_test" else SPLITS
+        return tuple(name for name in made if name in self.only)
 
     @property
     def credit(self) -> str:
-        raise NotImplementedError
+        return self._data_set.credit
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The folders within the data set's that are fetched, or checksummed, one by one."""
+        return ("",)
+
+    @property
+    def reader_options(self) -> dict[str, Any]:
+        return {}
+
+    def check(self) -> None:
+        _require_known("classes", "class", tuple(self.renaming), self._data_set.classes)
+        if len(self.class_names) < (fewest := 1 if self.kind == "multilabel" else 2):
+            raise FieldError("classes", f"too few are left. Keep at least {fewest}.")
+        _require_known("splits", "scheme", (self.splits,), self._schemes())
+        _require_known("only", "split", self.only, SPLITS)
+        if not self.stored_splits:
+            raise FieldError("only", "leaves no split to import. Name one, such as random_test.")
+
+    def _schemes(self) -> tuple[str, ...]:
+        return ("official", "all_test")
+
+
+class FieldsTask(DatasetTask):
+    """A task of Fields of The World."""
+
+    countries: Annotated[Names, Field(min_length=1)] = DATA_SETS["ftw"].countries
+    windows: Literal["a", "b", "both"] = "both"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self.countries)))
+
+    @property
+    def reader_options(self) -> dict[str, Any]:
+        windows = ("a", "b") if self.windows == "both" else (self.windows,)
+        return {"countries": self.parts, "windows": windows, "scheme": self.splits}
+
+    def check(self) -> None:
+        super().check()
+        _require_known("countries", "country", self.countries, self._data_set.countries)
+
+    def _schemes(self) -> tuple[str, ...]:
+        return (*super()._schemes(), "by_country", "cut_train")
+
+
+def _require_known(field: str, what: str, names: tuple[str, ...], known: tuple[str, ...]) -> None:
+    for name in names:
+        if name not in known:
+            raise FieldError(field, unknown_name(what, name, known))
 
 
 def dataset_task(entry: object, source: DatasetSource) -> DatasetTask:
-    raise NotImplementedError
+    task = (FieldsTask if source.data_set.countries else DatasetTask).model_validate(entry)
+    task._data_set = source.data_set
+    task.check()
+    return task
 
 
 def dataset_tiles(name: str, task: DatasetTask, source: DatasetSource) -> Artifact:
-    raise NotImplementedError
+    """What a job fetched is keyed by its request, and any other copy by its content."""
+    reader = f"{PACKAGE}.{source.name}:chips"
+    copies = [source.copy_of(part) for part in task.parts]
+    fetched = task.parts if source.is_fetched else ()
+    return Artifact(
+        DATA / "tiles" / name,
+        ".nc",
+        f"{PACKAGE}.importing:import_chips",
+        {
+            "reader": reader,
+            "reader_options": task.reader_options,
+            "kind": task.kind,
+            "tile_size": source.tile_size,
+            # As lists, because their order is the store's.
+            "layers": [*source.modalities.items()],
+            "classes": [(own, task.renaming.get(own)) for own in source.data_set.classes],
+            "class_names": task.class_names,
+            "all_test": task.splits == "all_test",
+            "splits": task.stored_splits,
+            "checksums": None if fetched else [source.checksum_of(copy) for copy in copies],
+        },
+        {f"receipt {part}".strip(): _receipt(source.name, part) for part in fetched},
+        also_uses=(reader,),
+        options={"folder": source.location_of_files, "copies": copies},
+    )
+
+
+@cache
+def _receipt(name: str, country: str) -> Artifact:
+    """It lies among the files, so that deleting their folder has them fetched again."""
+    data_set, folder = DATA_SETS[name], FOLDER / name / country
+    return Artifact(
+        folder,
+        ".json",
+        f"{PACKAGE}.fetching:fetch_{name}",
+        {"country": country} if country else {},
+        recipe_number=FETCH_RECIPE,
+        options={"folder": folder},
+        expected_bytes=data_set.download_bytes,
+        licence=data_set.credit,
+    )

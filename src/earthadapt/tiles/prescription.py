@@ -6,9 +6,10 @@ from typing import Self
 import netCDF4
 import numpy as np
 
-from earthadapt.tiles.splits import TRAIN
+from earthadapt.tiles.splits import EVERY_BUDGET, TRAIN
 
 IN_NO_SPLIT = -1
+NO_ROWS = np.empty(0, dtype=int)  # a store that is only tested on has no training rows
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,19 @@ class Prescription:
     # For each measured modality: (budget, mean or deviation, band). NaN where the source has none.
     moments: dict[str, np.ndarray]
 
+    @classmethod
+    def of(cls, rows: dict[str, np.ndarray], generator: np.random.Generator) -> Self:
+        """For a source that gives rows alone: every budget at random, and no statistics."""
+        turns = generator.permutation(len(rows.get(TRAIN, NO_ROWS)))
+        sizes = [max(1, round(budget * len(turns) / 100)) for budget in EVERY_BUDGET]
+        joins = 1 + np.searchsorted(sizes, turns, side="right")
+        return cls(rows, joins.astype(np.uint8), np.empty(0, dtype=int), {})
+
     def write(self, file: netCDF4.Dataset) -> None:
         split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)
         for code, rows in enumerate(self.rows.values()):
             split[rows] = code
-        joins[self.rows[TRAIN]] = self.joins_at_budget
+        joins[self.rows.get(TRAIN, NO_ROWS)] = self.joins_at_budget
         for name, values in (("split", split), ("joins_at_budget", joins)):
             file.createVariable(name, "i1", ("tile",), fill_value=IN_NO_SPLIT)[:] = values
         file["split"].flag_values = np.arange(len(self.rows), dtype=np.int8)
@@ -44,5 +53,5 @@ class Prescription:
             for name in file.modalities.split()
             if f"{name}_mean" in file.variables
         }
-        joins = file["joins_at_budget"][:][rows[TRAIN]].astype(np.uint8)
+        joins = file["joins_at_budget"][:][rows.get(TRAIN, NO_ROWS)].astype(np.uint8)
         return cls(rows, joins, file["budget"][:], moments)

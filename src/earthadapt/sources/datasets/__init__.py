@@ -1,0 +1,1 @@
+"""Published data sets of chips: a reader each, and the jobs that fetch and import them."""

@@ -1,0 +1,74 @@
+"""Fields of The World: Sentinel-2 chips in two seasons, or windows, that share one mask.
+
+torchgeo's class hides the chips that have no split or no image, which the seeded split counts.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pyarrow import parquet
+
+from earthadapt.sources.datasets.chip import OFFICIAL_SPLITS, SEED, Chip, drawn
+from earthadapt.sources.datasets.files import read_bands, read_mask, reading
+from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
+
+TRAIN_SHARE, VAL_SHARE = 0.7, 0.1
+CUT_SHARE = 200 / 612  # EarthShift tests on 200 of Germany's 612 training samples
+
+
+def chips(
+    folder: Path, countries: Sequence[str], windows: Sequence[str], scheme: str
+) -> list[Chip]:
+    """Chips are divided before their windows are taken, so both fall in one split."""
+    return [
+        Chip(
+            f"{country}/{name}/{window}",
+            split,
+            partial(_images, _image_file(folder / country, name, window)),
+            mask=partial(read_mask, folder / country / f"label_masks/semantic_3class/{name}.tif"),
+        )
+        for country in countries
+        for name, split in _splits(folder / country, scheme).items()
+        for window in windows
+    ]
+
+
+def _splits(folder: Path, scheme: str) -> dict[str, str]:
+    """By the chip's name. Some hundreds were published without an image, and are left out."""
+    table = folder / f"chips_{folder.name}.parquet"
+    with reading(table):
+        columns = parquet.read_table(table, columns=["aoi_id", "split"]).to_pydict()
+        rows = sorted(zip(columns["aoi_id"], columns["split"], strict=True), key=lambda r: r[0])
+    splits = {name: OFFICIAL_SPLITS.get(split, "") for name, split in rows}
+    if scheme == "by_country":
+        splits |= _by_country(folder.name, [name for name, _ in rows])
+    # With both windows always, so that tasks of either hold the same chips.
+    splits = {
+        name: split
+        for name, split in splits.items()
+        if all(_image_file(folder, name, window).exists() for window in "ab")
+    }
+    if scheme == "cut_train":
+        splits = {name: split for name, split in splits.items() if split != RANDOM_TEST}
+        training = [name for name, split in splits.items() if split == TRAIN]
+        splits |= {training[position]: RANDOM_TEST for position in drawn(len(training), CUT_SHARE)}
+    return splits
+
+
+def _by_country(country: str, names: Sequence[str]) -> dict[str, str]:
+    digest = hashlib.md5(f"{SEED}_{country}".encode(), usedforsecurity=False).hexdigest()
+    order = np.random.default_rng(int(digest, 16) % 2**32).permutation(len(names))
+    cuts = np.cumsum([int(len(names) * TRAIN_SHARE), int(len(names) * VAL_SHARE)])
+    parts = zip((TRAIN, VAL, RANDOM_TEST), np.split(order, cuts), strict=True)
+    return {names[position]: split for split, positions in parts for position in positions}
+
+
+def _image_file(folder: Path, name: str, window: str) -> Path:
+    return folder / "s2_images" / f"window_{window}" / f"{name}.tif"
+
+
+def _images(path: Path) -> dict[str, np.ndarray]:
+    return {"image": read_bands(path, 4)}
