@@ -28,6 +28,7 @@ from earthadapt.tiles.store import TileStore
 from tests import mini_datasets as mini
 from tests.project import Project
 from tests.server import serving
+from tests.test_docs import first_block
 from tests.tiny import build, read_raster, splits_of, tiles_of
 
 STUDY = "extends: earthshift_data\nmethods: [mean]\nbudgets: [100]\nseeds: [1]\n"
@@ -463,6 +464,13 @@ def test_a_failed_download_keeps_the_files_so_far(mirror):
         build(receipt)
     build(receipt)
     assert len(mirror.requests) == len(set(mirror.requests)) + 1
+
+
+def test_the_example_in_the_manual():
+    Path("fields.yaml").write_text(first_block("docs/datasets.md", "yaml"))
+    plan = Plan(load_grid({"study": "fields.yaml"}))
+    assert plan.grid.study.tasks["danish_fields"].class_names == ("other", "field")
+    assert [each.folder for each in plan.downloads] == [Path("downloads/datasets/ftw/denmark")]
 
 
 def test_a_dry_run_needs_no_data(tmp_path):
