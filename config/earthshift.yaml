@@ -1,0 +1,66 @@
+# EarthShift's 11 tasks (arXiv:2605.29330), with adaptation besides. See docs/shifts.md and docs/fidelity.md.
+extends: earthshift_data
+description: >-
+  EarthShift's tasks and protocol as read from its code, with the departures on the fidelity page.
+  Learning rates are not swept. RESISC45 and DeepGlobe are for non-commercial use only.
+
+shifts:
+  to_ucmerced: {kind: scale, tasks: resisc45, test_on: ucmerced, split: train}
+  to_resisc45: {kind: scale, tasks: ucmerced, test_on: resisc45, split: random_test}
+  season_b: {kind: temporal, tasks: ftw_season, test_on: ftw_season_b}
+  south_africa_season_b: {kind: temporal, tasks: ftw_south_africa_season, test_on: ftw_south_africa_season_b}
+  another_year: {kind: temporal, tasks: ftw_germany_year, test_on: ftw_germany_test}
+  denmark: {kind: geographic, tasks: ftw_germany_denmark, test_on: ftw_denmark}
+  cambodia: {kind: geographic, tasks: ftw_germany_cambodia, test_on: ftw_cambodia}
+  red_edge:
+    kind: sensor
+    tasks: eurosat
+    bands: {image: {B02: B05}}
+  bigearthnet_radar:
+    kind: sensor
+    tasks: bigearthnet
+    metric: f1_micro
+    rescale: true
+    bands:
+      image: &radar {B02: VV, B03: VV, B04: VV, B05: VV, B06: VH, B07: VH, B08: VH, B8A: VH, B11: VH, B12: VH}
+  sen1floods11_radar:
+    kind: sensor
+    tasks: sen1floods11
+    rescale: true
+    bands:
+      image: {<<: *radar, B01: VV, B09: VH, B10: VH}
+  to_dfc2022:
+    kind: source
+    tasks: deepglobe
+    test_on: dfc2022
+    classes:
+      Urban fabric: urban
+      Forests: forest
+      Water: water
+      Open spaces with little or no vegetation: barren
+
+encoders:
+  cnn: {kind: cnn, input: image}
+
+# EarthShift's frozen regime is lp, and its full one ft. Four of the data sets have no positions for ttt_geo.
+methods:
+  lp:
+    training: {peak_rate: 1.0e-3}
+  ttt_geo: null
+
+budgets: [100]
+seeds: [41, 42, 43, 44, 45]
+
+training:
+  epochs: 50  # the segmentation tasks take 100
+  warmup_epochs: 20
+  peak_rate: 1.0e-4
+  floor_rate: 0
+  weight_decay: 0
+  keep: last
+  head_norm: false
+
+machine:
+  parallel_runs: 1  # on one machine, runs would otherwise crowd its GPU
+  workers: 4
+  checkpoints: drop
