@@ -25,6 +25,7 @@ class DataSet:
     download_bytes: int | None = None
     torchgeo_fetches: bool = False
     torchgeo_lists: bool = False
+    has_positions: bool = True
 
     @property
     def credit(self) -> str:
@@ -62,6 +63,7 @@ DATA_SETS = {
         needs=("NWPU-RESISC45/", *(f"resisc45-{split}.txt" for split in _SPLITS)),
         torchgeo_fetches=True,
         torchgeo_lists=True,
+        has_positions=False,
     ),
     "ucmerced": DataSet(
         "UC Merced Land Use",
@@ -79,6 +81,7 @@ DATA_SETS = {
         needs=("UCMerced_LandUse/Images/", *(f"uc_merced-{split}.txt" for split in _SPLITS)),
         torchgeo_fetches=True,
         torchgeo_lists=True,
+        has_positions=False,
     ),
     "ftw": DataSet(
         "Fields of The World",
@@ -110,6 +113,7 @@ DATA_SETS = {
         licence="MIT",
         needs=("m-eurosat/",),
         download_bytes=276_000_000,
+        has_positions=False,
     ),
     "bigearthnet": DataSet(
         "BigEarthNet v2",
@@ -168,6 +172,7 @@ DATA_SETS = {
         by_hand="Sign in at https://www.kaggle.com/datasets/geoap96/"
         "deepglobe2018-landcover-segmentation-traindataset and download the archive",
         torchgeo_lists=True,
+        has_positions=False,
     ),
     "dfc2022": DataSet(
         "DFC2022",

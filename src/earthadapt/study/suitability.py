@@ -1,6 +1,6 @@
 """Whether a study's encoders, methods and budgets suit a task's tiles."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.base import FieldError
@@ -16,7 +16,7 @@ from earthadapt.study.schema import Study
 Layers = Mapping[str, ModalityLayer | ReleasedModality]
 
 
-def check_task(study: Study, task: str, encoders: Iterable[str], methods: Iterable[str]) -> None:
+def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterable[str]) -> None:
     source = study.source_of(task)
     layers: Layers = source.modalities
     every_modality = [*layers, *([LOCATION] if getattr(source, "location", False) else [])]
@@ -36,6 +36,9 @@ def check_task(study: Study, task: str, encoders: Iterable[str], methods: Iterab
                 f"takes multiples of {encoder.patch_size} px, and the tiles of {task} have "
                 f"{source.tile_size}. Change tile_size.",
             )
+    tested = [task, *filter(None, (shift.test_on for shift in study.shifts_of(task).values()))]
+    sets = {name: getattr(study.source_of(name), "data_set", None) for name in tested}
+    unplaced = [name for name, each in sets.items() if each and not each.has_positions]
     for name in methods:
         method = study.methods[name]
         if isinstance(method, TunedTttSettings) and not study.splits.tune_on:
@@ -43,6 +46,12 @@ def check_task(study: Study, task: str, encoders: Iterable[str], methods: Iterab
                 f"methods.{name}",
                 "it makes its choices in a region that no model trains on. Name one, as in "
                 "splits: {tune_on: Oceania}.",
+            )
+        by_place = method.kind == "ttt_geo" or getattr(method, "batching", "random") != "random"
+        if by_place and unplaced and encoders:
+            raise FieldError(
+                f"methods.{name}",
+                f"it batches tiles by place, and those of {unplaced[0]} have none. Use ttt.",
             )
         without = set(method.without if isinstance(method, TttSettings) else ())
         for modality in sorted(without - set(every_modality)):

@@ -61,6 +61,8 @@ def _overlap(store: TileStore, divisions: list[Splits]) -> dict[str, float]:
         for name in splits.test_splits:
             if not (name == SPATIAL_CV and splits.folds is not None):
                 found[name].append(meeting(shapes[splits.rows[name]], shapes[splits.rows[TRAIN]]))
+    if None in shapes:
+        return dict.fromkeys(divisions[0].test_splits, np.nan)
     return {name: float(np.concatenate(found[name]).mean()) for name in divisions[0].test_splits}
 
 

@@ -80,6 +80,8 @@ def draw(content: Content, task: str) -> Plate:
 
 
 def _position(lon: float, lat: float) -> str:
+    if np.isnan(lon):
+        return ""
     return f"{abs(lat):.0f}°{'NS'[int(lat < 0)]} {abs(lon):.0f}°{'EW'[int(lon < 0)]}"
 
 

@@ -38,7 +38,7 @@ def draw_lines(content: Content) -> Plate:
     by_kind = axes.reshape(len(kinds), -1)
     for (row, kind), (place, method) in product(enumerate(kinds), enumerate(methods)):
         panel, points = by_kind[row, place], table[table["shift"] == kind].dropna(subset="gap")
-        panel.set(xlim=_limits(points["id"]), ylim=_limits(points["ood"]))
+        panel.set(xlim=_limits(points["id"]), ylim=_limits(points["ood"], headroom=2.5))
         _draw_points(panel, points[points["method"] == method], content)
         panel.tick_params(labelleft=not place % columns)
         panel.set_ylabel(f"OOD, {kind}" * (not place % columns))
@@ -60,10 +60,10 @@ def draw_lines(content: Content) -> Plate:
     )
 
 
-def _limits(scores: pd.Series) -> tuple[float, float]:
+def _limits(scores: pd.Series, headroom: float = 1) -> tuple[float, float]:
     low, high = (scores.min(), scores.max()) if len(scores) else (0, 1)
     margin = 0.1 * (high - low) + 0.01
-    return low - margin, high + margin
+    return low - margin, high + headroom * margin
 
 
 def _draw_points(panel: Axes, points: pd.DataFrame, content: Content) -> None:

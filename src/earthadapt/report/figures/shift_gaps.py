@@ -33,7 +33,7 @@ def draw_recovery(content: Content) -> Plate:
         tasks = table[table["shift"] == kind].groupby("task", sort=False)
         for y, (_, own) in enumerate(tasks):
             if own["value"].isna().all():
-                note = f" the gap is {number(own['gap'].mean())}"
+                note = f" no gap to speak of: {number(own['gap'].mean())}"
                 panel.text(0, y, note, va="center", color=GREY, size=7)
         low, high = panel.get_xlim()
         panel.set_xlim(min(low, -10), max(high, 100))
@@ -42,7 +42,11 @@ def draw_recovery(content: Content) -> Plate:
 
 def _bars(content: Content, table: pd.DataFrame, label: str) -> tuple[Figure, dict[str, Axes]]:
     """A panel for each kind of shift, a row for each task, and a bar for each method."""
-    methods, every = list(table["method"].unique()), list(content.robustness["method"].unique())
+    methods = list(table["method"].unique())
+    every = [
+        *content.adaptation_methods,
+        *(m for m in methods if m not in content.adaptation_methods),
+    ]
     looks: dict[str, dict[str, Any]] = {name: method_look(every.index(name)) for name in methods}
     tasks = {
         str(kind): list(own["task"].unique()) for kind, own in table.groupby("shift", sort=False)

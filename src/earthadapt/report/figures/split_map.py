@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from textwrap import fill
 
 import numpy as np
 import shapely
@@ -18,6 +19,7 @@ from earthadapt.tiles.splits import RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL,
 TITLES = {TRAIN: "Train", VAL: "Validation", TUNING: "Tuning region"}
 FOLD_COLOURS = ("#332288", "#88CCEE", "#117733", "#DDCC77", "#777777", "#44AA99", "#999933")
 PANEL_HEIGHT = 2.75
+TITLE_WIDTH = 70  # letters
 LARGEST_MARK = 9  # points
 
 
@@ -51,7 +53,7 @@ def draw(content: Content) -> Plate:
         draw_places(
             panel, splits.lon, splits.lat, groups, content.inputs["continents"], 1 / columns
         )
-        panel.set_title(", ".join(tasks))
+        panel.set_title(fill(", ".join(tasks), TITLE_WIDTH // columns))
         colours |= {name: colour for name, (_, colour) in groups.items()}
         counts.append(f"{', '.join(tasks)}: {_sizes(splits)}")
     titles = {name: TITLES.get(name) or content.split_title(name) for name in colours}

@@ -6,7 +6,7 @@ from math import isnan
 import numpy as np
 
 from earthadapt.report.content import Content
-from earthadapt.report.tables.base import ABSENT, Table, short
+from earthadapt.report.tables.base import ABSENT, Table, number, short
 from earthadapt.sources.points.ledger import read_ledger
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
@@ -56,7 +56,7 @@ def overlap(content: Content) -> Table:
             task,
             short(split),
             f"{len(content.results.splits[task].rows[split]):,}",
-            f"{100 * share:.1f}",
+            number(100 * share, 1),
         ]
         for task, summary in content.summaries.items()
         for split, share in summary.overlap.items()
