@@ -309,9 +309,9 @@ def test_absent_and_truncated_weights_are_refused():
 
 def test_the_extra_is_imported_only_when_asked_for():
     script = (
-        "import sys\n"
-        "from earthadapt.models.encoders import copernicus_fm, galileo, satlas, scale_mae\n"
-        "from earthadapt.models.encoders import terramind\n"
+        "import pkgutil, sys\n"
+        "from earthadapt.study.registry import ENCODER_KINDS\n"
+        "[pkgutil.resolve_name(kind.build) for kind in ENCODER_KINDS.values()]\n"
         "print({'torchgeo', 'terratorch', 'rslearn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -6,7 +6,7 @@ Code is named by import path, so registering a kind imports nothing and changes 
 from dataclasses import dataclass
 
 from earthadapt.runtime.plugins import is_import_path
-from earthadapt.study import paper_encoders
+from earthadapt.study import earthshift_encoders, paper_encoders
 from earthadapt.study.encoder_settings import (
     CnnSettings,
     EncoderSettings,
@@ -64,6 +64,17 @@ ENCODER_KINDS = {
     "terramind": _encoder(paper_encoders.TerraMindSettings, "terramind"),
     "copernicus_fm": _encoder(paper_encoders.CopernicusSettings, "copernicus_fm"),
     "galileo": _encoder(paper_encoders.GalileoSettings, "galileo"),
+    "dofa": _encoder(earthshift_encoders.DofaSettings, "dofa"),
+    "croma": _encoder(earthshift_encoders.CromaSettings, "croma"),
+    "clay": _encoder(earthshift_encoders.ClaySettings, "clay"),
+    "prithvi": _encoder(earthshift_encoders.PrithviSettings, "prithvi"),
+    "terrafm": _encoder(earthshift_encoders.TerraFmSettings, "terrafm"),
+    "clip": _encoder(earthshift_encoders.ClipSettings, "clip"),
+    "resnet50": _encoder(earthshift_encoders.ResNetSettings, "resnet50"),
+    "vit_b": _encoder(earthshift_encoders.VitSettings, "vit_b"),
+    "dinov3_image": _encoder(earthshift_encoders.Dinov3ImageSettings, "dinov3_image"),
+    "terramind_image": _encoder(earthshift_encoders.TerraMindImageSettings, "terramind_image"),
+    "galileo_image": _encoder(earthshift_encoders.GalileoImageSettings, "galileo_image"),
 }
 PLUGIN_ENCODER = _encoder(PluginEncoderSettings, "plugin")
 
