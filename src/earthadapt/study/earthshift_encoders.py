@@ -57,7 +57,7 @@ class CromaSettings(ResizedSettings):
     def published(self) -> Published:
         revision = "387883f08af79d777167519c57cd826eda89a16f"
         return Published(
-            "torchgeo/croma", "CROMA_base-0238d814.pt", revision, "CC BY 4.0", megabytes=778
+            "torchgeo/croma", "CROMA_base-0238d814.pt", revision, "CC BY 4.0", megabytes=777
         )
 
 
