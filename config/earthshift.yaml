@@ -40,7 +40,19 @@ shifts:
       Open spaces with little or no vegetation: barren
 
 encoders:
-  cnn: {kind: cnn, input: image}
+  DOFA: {kind: dofa}
+  CROMA: {kind: croma}
+  Clay: {kind: clay, resolution: 1}  # EarthShift tells it 1 m on every task
+  Prithvi: {kind: prithvi}
+  TerraMind: {kind: terramind_image}
+  TerraFM: {kind: terrafm}
+  Galileo: {kind: galileo_image}
+  DINOv3Sat: {kind: dinov3_image, pretraining: satellite}
+  CLIP: {kind: clip}
+  ResNet50: {kind: resnet50, publisher: torchvision}
+  ViTB: {kind: vit_b, publisher: torchvision}
+  ResNet50Random: {kind: resnet50, pretrained: false}
+  ViTBRandom: {kind: vit_b, pretrained: false}
 
 # EarthShift's frozen regime is lp, and its full one ft. Four of the data sets have no positions for ttt_geo.
 methods:

@@ -1,5 +1,5 @@
-# EarthShift's data sets (arXiv:2605.29330) as sources and tasks. Extend this study, and select the
-# tasks to train: the last six are test sets only. See docs/datasets.md.
+# EarthShift's data sets (arXiv:2605.29330) as sources and tasks. The last six are test sets only.
+# On its own this study runs the baselines; `earthshift` adds the shifts and encoders. See docs/datasets.md.
 description: >-
   EarthShift's data sets. RESISC45 and DeepGlobe are for non-commercial use only.
 

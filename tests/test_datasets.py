@@ -57,7 +57,8 @@ def grid_of(files, task, source=None, **changes):
     Path("base.yaml").write_text(
         STUDY + "".join(f"{k}: {json.dumps(v)}\n" for k, v in settings.items())
     )
-    return load_grid({"study": "base.yaml", "tasks": [task]})
+    trained = task if task in mini.TRAINED else "eurosat"
+    return load_grid({"study": "base.yaml", "tasks": [trained]})
 
 
 def tiles(files, task, source=None, **changes):
@@ -339,9 +340,7 @@ def test_missing_data_and_libraries_are_refused_before_any_job(files, monkeypatc
     def start(plan):
         datasets.require_data(plan, {each.path for each in plan.artifacts})
 
-    plan = Plan(
-        load_grid({"study": "earthshift_data", "tasks": ["eurosat", "deepglobe", "dfc2022"]})
-    )
+    plan = Plan(load_grid({"study": "earthshift", "tasks": ["eurosat", "deepglobe"], "seeds": 1}))
     with pytest.raises(UserError) as refusal:
         start(plan)
     for part in (
@@ -360,8 +359,8 @@ def test_missing_data_and_libraries_are_refused_before_any_job(files, monkeypatc
     assert tiles(None, "deepglobe").key == tiles(files, "deepglobe").key
     start(Plan(grid_of(None, "deepglobe")))
     monkeypatch.setattr(datasets, "find_spec", lambda _: None)
-    start(Plan(grid_of(files, "ftw_denmark")))
-    for task in ("deepglobe", "ftw_denmark"):
+    start(Plan(grid_of(files, "ftw_germany_year")))
+    for task in ("deepglobe", "ftw_germany_year"):
         with pytest.raises(UserError, match="needs torchgeo"):
             start(Plan(grid_of(None, task)))
 
@@ -381,6 +380,7 @@ def mirror(files, tmp_path, monkeypatch):
         ("UCMerced_LandUse", "ucmerced", "UCMerced_LandUse"),
         ("m-eurosat", "eurosat", "m-eurosat"),
         ("denmark", "ftw/denmark", ""),
+        ("germany", "ftw/germany", ""),
     ):
         with zipfile.ZipFile(served / f"{name}.zip", "w") as archive:
             for file in (files / root / inner).rglob("*"):
@@ -406,7 +406,9 @@ def mirror(files, tmp_path, monkeypatch):
             },
             FieldsOfTheWorld: {
                 "base_url": url,
-                "country_to_md5": {"denmark": checksum("denmark.zip")},
+                "country_to_md5": {
+                    name: checksum(f"{name}.zip") for name in ("denmark", "germany")
+                },
             },
             fetching: {
                 "EUROSAT_URL": f"{url}m-eurosat.zip",
@@ -421,7 +423,7 @@ def mirror(files, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "task", ["resisc45", "ucmerced", "ftw_denmark", "eurosat", "bigearthnet", "sen1floods11"]
+    "task", ["resisc45", "ucmerced", "ftw_germany_year", "eurosat", "bigearthnet", "sen1floods11"]
 )
 def test_a_download_gives_the_published_files(files, mirror, task, capsys):
     plan = Plan(grid_of(None, task))

@@ -16,6 +16,7 @@ from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine.tile_files import read_tile
 from earthadapt.sources.points.point_set import Points
+from earthadapt.tiles.shifted import read_shifted
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
@@ -77,6 +78,19 @@ def test_points_give_the_labels_of_their_store_and_of_a_cross_validated_record()
     assert score(metrics_of("single_label")["accuracy"], pooled) == pytest.approx(19 / 23)
     splits = Splits.read(FIRST / "folds_splits.npz")
     assert set(splits.folds) == {0, 1} and len(splits.blocks) == len(points)
+
+
+def test_shifts_describe_the_test_sets_of_a_segmentation_record():
+    sets, record = (
+        read_shifted(FIRST / "shifts.npz"),
+        Record.read(FIRST / "segmentation_record.npz"),
+    )
+    assert (sets["coarse"].split, sets["coarse"].view.coarsen) == ("random_test", {"image": 2})
+    other = sets["theirs"]
+    assert other.view.classes == [0, -1, 2] and other.statistics["image"].mean.shape == (3,)
+    np.testing.assert_array_equal(other.rows, record.splits["theirs"]["row"])
+    miou = score(metrics_of("segmentation")["miou"], record.splits["geographic_test"])
+    assert miou == pytest.approx(1.0)
 
 
 def test_a_fetched_tile_keeps_its_grid_zeros_and_gaps():

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.study.report_settings import Item
@@ -68,7 +70,8 @@ def test_the_quirks_are_the_paper_studys_alone():
     assert not paper.training.standardise_labels and load_grid({}).study.training.standardise_labels
 
 
-def test_the_dry_run_needs_no_network_and_no_torch(tmp_path):
+@pytest.mark.parametrize("study", ["paper", "earthshift"])
+def test_the_dry_run_needs_no_network_and_no_torch(tmp_path, study):
     project = Project.create(tmp_path / "project")
     (project.root / "src/sitecustomize.py").write_text(
         "import sys\n"
@@ -80,7 +83,7 @@ def test_the_dry_run_needs_no_network_and_no_torch(tmp_path):
         "sys.addaudithook(refuse)\n"
     )
     project.call(project.snakemake_command()[0], "-c", "import torch", status=77)
-    output = project.tool("snakemake", "--dry-run", "--config", "study=paper")
+    output = project.tool("snakemake", "--dry-run", "--config", f"study={study}")
     assert int(re.search(r"^total +(\d+)", output, re.M)[1]) > 3000
 
 

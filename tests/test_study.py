@@ -45,7 +45,7 @@ from tests.tiny import OTHER_TASKS, STUDY, plan_of
         ({"splits": {"hold_out": "Afrika"}}, "Did you mean 'Africa'?"),
         ({"splits": {"train_percent": 90}}, "add up to less than 100"),
         ({"tasks": {"height": {"source": "locl"}}}, "Did you mean 'local'?"),
-        ({"tasks": {"height": {"kind": "multilabel"}}}, "multilabel tasks need classes"),
+        ({"tasks": {"height": {"kind": "multilabel"}}}, "segmentation tasks need classes"),
         ({"tasks": {"height": {"label": {"raster": "x.tif"}}}}, "there is no file x.tif"),
         ({"tasks": {"height": {"label": {"raster": "atlas:ndvi"}}}}, "Did you mean 'ndvi_min'?"),
         ({"sources": {"local": {"grid": {"resolution": 1e-5}}}}, "over 1,000,000 tiles"),

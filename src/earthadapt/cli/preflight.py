@@ -16,13 +16,14 @@ from earthadapt.runtime.files import write_text
 from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS
 from earthadapt.study.code import code_digest
 from earthadapt.study.data_settings import RasterSource, Task
+from earthadapt.study.earthshift_encoders import ResizedSettings
 from earthadapt.study.encoder_settings import TimmSettings
 from earthadapt.study.grid import Run
 from earthadapt.study.locations import SCRATCH
 from earthadapt.study.plan import Plan, to_make
 from earthadapt.study.points import TablePoints
 from earthadapt.study.run_settings import PluginSettings
-from earthadapt.study.schema import Study
+from earthadapt.study.schema import Source, Study
 
 
 def check_unfinished_runs(plan: Plan) -> None:
@@ -62,6 +63,9 @@ def _faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str
             yield f"encoders.{name}", _timm_fault(encoder, size)
         elif isinstance(encoder, PluginSettings):
             yield f"encoders.{name}", _plugin_fault(encoder, ENCODER_ARGUMENTS)
+    for task, name in dict.fromkeys((run.task, run.encoder) for run in runs):
+        if isinstance(resized := study.encoders.get(name), ResizedSettings):
+            yield f"encoders.{name}", _wavelength_fault(resized, study.source_of(task))
     for name in sorted({run.method for run in runs}):
         if isinstance(method := study.methods[name], PluginSettings):
             yield f"methods.{name}", _plugin_fault(method, METHOD_ARGUMENTS)
@@ -80,6 +84,17 @@ def _check_local_rasters(source: RasterSource, task: Task | None) -> None:
                 Layer(name, layer, files if isinstance(files, tuple) else [files], lattice, opened)
         if task and lattice and isinstance(task.label.raster, Path):
             RasterLabels(task, task.label.raster, lattice, opened)
+
+
+def _wavelength_fault(settings: ResizedSettings, source: Source) -> str | None:
+    from earthadapt.models.encoders.band_matching import wavelengths_of
+
+    bands = settings.bands or source.modalities[settings.input].bands or (settings.input,)
+    try:
+        wavelengths_of(bands, settings.wavelengths, required=settings.kind in ("dofa", "clay"))
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def _timm_fault(settings: TimmSettings, tile_size: int) -> str | None:

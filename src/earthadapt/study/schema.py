@@ -155,9 +155,13 @@ class Study(Settings):
 
     @property
     def test_only(self) -> set[str]:
-        """Tasks that a shift tests on, and that none lists as trained."""
+        """Tasks that a shift tests on and none lists as trained, or without training tiles."""
         trained = {task for shift in self.shifts.values() for task in shift.tasks}
-        return {shift.test_on for shift in self.shifts.values() if shift.test_on} - trained
+        tested = {shift.test_on for shift in self.shifts.values() if shift.test_on}
+        stored = {
+            name: getattr(task, "stored_splits", ["train"]) for name, task in self.tasks.items()
+        }
+        return (tested - trained) | {name for name in stored if "train" not in stored[name]}
 
     def home_test_of(self, task: str) -> str:
         return "spatial_cv" if self.splits_of(task).folds else "random_test"
