@@ -4,7 +4,7 @@ STUDY ?= atlas
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint envs/constraints.txt --editable
 
-.PHONY: study figures encoders manuscript test test-slurm lint benchmark
+.PHONY: study figures encoders agents manuscript test test-slurm lint benchmark
 
 study: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
@@ -14,6 +14,8 @@ figures: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
 
 encoders: $(VENV)/.installed-encoders
+
+agents: $(VENV)/.installed-agents
 
 # Twice, for the citations.
 manuscript:
@@ -55,6 +57,10 @@ $(VENV)/.installed-encoders: pyproject.toml envs/constraints.txt | $(BIN)/python
 	$(INSTALL) '.[encoders]'
 	touch $@ $(VENV)/.installed
 
+$(VENV)/.installed-agents: pyproject.toml envs/constraints.txt | $(BIN)/python
+	$(INSTALL) '.[agents]'
+	touch $@ $(VENV)/.installed
+
 $(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,encoders]'
-	touch $@ $(VENV)/.installed $(VENV)/.installed-encoders
+	$(INSTALL) '.[dev,encoders,agents]'
+	touch $@ $(VENV)/.installed $(VENV)/.installed-encoders $(VENV)/.installed-agents

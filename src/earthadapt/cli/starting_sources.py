@@ -11,7 +11,7 @@ from earthadapt.cli.point_options import (
 )
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.data_settings import UTM, RasterSource, TileGrid
-from earthadapt.study.documents import find_study, read_documents
+from earthadapt.study.documents import find_study, names_a_path, read_documents
 from earthadapt.study.earth_engine import PIXEL_METRES, EarthEngineSource
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ Draft = tuple[dict[str, Any], TileGrid, str | None]
 
 
 def over_the_atlas(size: int | None) -> Draft:
-    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"))
+    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), names_a_path)
     own = {"tile_size": size} if size else {}
     grid = checked(TileGrid, shipped.content["sources"]["atlas"]["grid"] | own, **FLAGS)
     source = {"grid": own} if own else {}

@@ -13,7 +13,7 @@ from earthadapt.study.locations import PACKAGE
 from earthadapt.study.plugin_code import plugin_code
 
 # Settings are keyed by their values, and plumbing changes no result.
-UNKEYED_PACKAGES = ("earthadapt.study", "earthadapt.runtime")
+UNKEYED_PACKAGES = ("earthadapt.study", "earthadapt.runtime", "earthadapt.agents.study")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 

@@ -46,7 +46,7 @@ class Download(Settings):
     sha256: Sha256
 
 
-def _files(pattern: Path) -> list[Path]:
+def matching_files(pattern: Path) -> list[Path]:
     """With * and ?, in the order of their names, where B2 comes before B10."""
     wild = [place for place, part in enumerate(pattern.parts) if "*" in part or "?" in part]
     if not wild or pattern.is_file():
@@ -63,7 +63,7 @@ def _raster(given: Any) -> AtlasLayer | Download | Path | tuple[Path, ...]:
         return Download.model_validate(given)
     if not str(given).startswith(ATLAS_PREFIX):
         patterns = given if isinstance(given, list | tuple) else [given]
-        files = tuple(file for pattern in patterns for file in _files(Path(str(pattern))))
+        files = tuple(file for pattern in patterns for file in matching_files(Path(str(pattern))))
         if not 0 < len(files) <= MOST_FILES:
             raise ValueError(f"give 1 to {MOST_FILES:,} files, or join them with gdalbuildvrt.")
         return files if files[1:] else files[0]

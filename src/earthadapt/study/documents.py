@@ -1,6 +1,6 @@
 """Reading a study file, and the files that it extends, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ PATH_KEYS = (
     *("weights", "embeddings", "folder", "published_scores", "key_file", "timeline"),
     *("data_folder", "downloads_folder", "scratch_folder"),
 )
+IsPath = Callable[[tuple[str, ...], str], bool]  # of the keys that lead to a text, and that text
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,27 @@ def find_study(reference: str, folder: Path, named_in: str) -> Path:
     path = _anchored(reference, folder)
     if path.is_file():
         return path
-    if _looks_like_a_path(reference):
+    if looks_like_a_path(reference):
         raise UserError(f"{named_in}: there is no file {path}. Check the path.")
     raise UserError(f"{named_in}: {unknown_name('study', reference, shipped)}")
 
 
-def read_documents(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Document]:
+def read_documents(
+    path: Path, is_path: IsPath, extended_by: tuple[Path, ...] = ()
+) -> list[Document]:
     """The study at `path` last, after all that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path}: extends: the study extends itself. Break the circle.")
     content = _read_yaml(path)
     parent = content.pop("extends", None)
-    document = as_document(str(path), content, path.parent)
+    document = as_document(str(path), content, path.parent, is_path)
     if parent is None:
         return [document]
     parent_path = find_study(str(parent), path.parent, f"{path}: extends")
-    return [*read_documents(parent_path, (*extended_by, path.resolve())), document]
+    return [*read_documents(parent_path, is_path, (*extended_by, path.resolve())), document]
 
 
-def as_document(origin: str, content: Mapping[str, Any], folder: Path) -> Document:
+def as_document(origin: str, content: Mapping[str, Any], folder: Path, is_path: IsPath) -> Document:
     """Copy `content`, with its paths anchored at `folder`."""
     seen = 0
 
@@ -79,7 +82,7 @@ def as_document(origin: str, content: Mapping[str, Any], folder: Path) -> Docume
         if isinstance(value, list | tuple):
             return [copy((*keys, ""), item) for item in value]
         # A plug-in's options are its own, and none is taken for a path.
-        if isinstance(value, str) and keys[2:3] != ("options",) and _is_path(keys, value):
+        if isinstance(value, str) and keys[2:3] != ("options",) and is_path(keys, value):
             return _anchored(value, folder)
         return value
 
@@ -90,18 +93,18 @@ def _anchored(path: str, folder: Path) -> Path:
     return folder / (Path(path).expanduser() if path.startswith("~/") else path)
 
 
-def _is_path(keys: tuple[str, ...], value: str) -> bool:
+def names_a_path(keys: tuple[str, ...], value: str) -> bool:
     key = keys[-1]
     if keys[0] == "tasks" and keys[2:3] == ("points",):
         return keys[3:] in (("file",), ("region",))
     if keys[0] == "shifts":
-        return keys[2:] == ("region",) and _looks_like_a_path(value)
+        return keys[2:] == ("region",) and looks_like_a_path(value)
     if key == "raster" or keys[-2:] == ("raster", ""):
         return not value.startswith(ATLAS_PREFIX)
-    return key in PATH_KEYS or (key in REGIONS and _looks_like_a_path(value))
+    return key in PATH_KEYS or (key in REGIONS and looks_like_a_path(value))
 
 
-def _looks_like_a_path(text: str) -> bool:
+def looks_like_a_path(text: str) -> bool:
     return "/" in text or "." in text
 
 

@@ -10,7 +10,14 @@ from pydantic import ValidationError
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.plugins import is_import_path
 from earthadapt.study.base import FieldError
-from earthadapt.study.documents import Document, as_document, find_study, read_documents
+from earthadapt.study.documents import (
+    Document,
+    IsPath,
+    as_document,
+    find_study,
+    names_a_path,
+    read_documents,
+)
 from earthadapt.study.grid import Grid
 from earthadapt.study.registry import METHOD_KINDS
 from earthadapt.study.schema import Study, first_fault
@@ -23,19 +30,31 @@ SELECTABLE = ("tasks", "encoders", "methods")
 
 def load_grid(config: Mapping[str, Any]) -> Grid:
     """`config` names a study under `study`; its other entries change that study's settings."""
-    changes = _with_nulls(config)
-    path = find_study(str(changes.pop("study", DEFAULT_STUDY)), Path(), f"{COMMAND_LINE}: study")
-    *parents, own = read_documents(path)
-    # A study never inherits its name, which would overwrite its parent's results.
-    own = Document(own.origin, {"name": re.sub(r"[^\w-]|^-", "_", path.stem)} | own.content)
-    documents = [*parents, own, as_document(COMMAND_LINE, changes, Path())]
+    path, documents = documents_of(config)
     merged, selected = _merge(documents)
     try:
         return Grid(Study.model_validate(merged), selected, path)
     except ValidationError as error:
-        raise _blame(documents, *first_fault(error)) from error
+        raise blame(documents, *first_fault(error)) from error
     except FieldError as error:
-        raise _blame(documents, error.location, str(error)) from error
+        raise blame(documents, error.location, str(error)) from error
+
+
+def documents_of(
+    config: Mapping[str, Any], is_path: IsPath = names_a_path
+) -> tuple[Path, list[Document]]:
+    """The study's file; and what it extends, itself and the command line, in that order."""
+    changes = _with_nulls(config)
+    path = find_study(str(changes.pop("study", DEFAULT_STUDY)), Path(), f"{COMMAND_LINE}: study")
+    *parents, own = read_documents(path, is_path)
+    # A study never inherits its name, which would overwrite its parent's results.
+    own = Document(own.origin, {"name": re.sub(r"[^\w-]|^-", "_", path.stem)} | own.content)
+    return path, [*parents, own, as_document(COMMAND_LINE, changes, Path(), is_path)]
+
+
+def is_about_agents(config: Mapping[str, Any]) -> bool:
+    *files, _ = documents_of(config)[1]
+    return any({"agents", "earthrecord", "eogym"} & each.content.keys() for each in files)
 
 
 def _with_nulls(value: Any) -> Any:
@@ -71,7 +90,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
             elif isinstance(entries, dict) and section in selected:
                 kept = [name for name in selected[section] if entries.get(name, {}) is not None]
                 selected[section] = kept + [n for n in entries if entries[n] is not None]
-        merged = _with_requested_methods(_overlay(merged, content), selected.get("methods", []))
+        merged = _with_requested_methods(overlay(merged, content), selected.get("methods", []))
     return _compare_added_methods(_fit_the_papers_comparison(merged)), selected
 
 
@@ -99,7 +118,7 @@ def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
         return merged
     left = [name for name in PAPERS_COMPARISON["methods"] if name in methods]
     fitted = {"methods": left} if left and PAPERS_COMPARISON["baseline"] in methods else None
-    return _overlay(merged, {"comparisons": {"adaptation": fitted}})
+    return overlay(merged, {"comparisons": {"adaptation": fitted}})
 
 
 def _is_added(kind: str) -> bool:
@@ -121,7 +140,7 @@ def _compare_added_methods(merged: dict[str, Any]) -> dict[str, Any]:
     return merged | {"comparisons": own | comparisons}
 
 
-def _overlay(base: Any, changes: Any) -> Any:
+def overlay(base: Any, changes: Any) -> Any:
     """Merge mappings key by key; `null` removes a key."""
     if not isinstance(changes, dict):
         return changes
@@ -133,11 +152,11 @@ def _overlay(base: Any, changes: Any) -> Any:
             earlier = result.get(key)
             result[key] = (earlier if isinstance(earlier, dict) else {}) | value
         else:
-            result[key] = _overlay(result.get(key), value)
+            result[key] = overlay(result.get(key), value)
     return result
 
 
-def _blame(documents: list[Document], location: tuple[str, ...], message: str) -> UserError:
+def blame(documents: list[Document], location: tuple[str, ...], message: str) -> UserError:
     *files, command_line = documents
     candidates = [command_line] if command_line.depth_of(location) else []
     culprit = max([*candidates, *reversed(files)], key=lambda item: item.depth_of(location))

@@ -58,6 +58,11 @@ def _condition(text: str) -> str:
     return text
 
 
+Conditions = Annotated[
+    tuple[Annotated[str, AfterValidator(_condition)], ...], BeforeValidator(as_list)
+]
+
+
 class TablePoints(Settings):
     kind: Literal["table"] = "table"
     file: Annotated[ExistingFile, Field(exclude=True)]
@@ -70,9 +75,7 @@ class TablePoints(Settings):
     sheet: str | None = None
     decimal: Literal[".", ","] | None = None
     missing: Names = ()
-    where: Annotated[
-        tuple[Annotated[str, AfterValidator(_condition)], ...], BeforeValidator(as_list)
-    ] = ()
+    where: Conditions = ()
     depth: tuple[float, float] | None = None
     top: str | None = None
     bottom: str | None = None

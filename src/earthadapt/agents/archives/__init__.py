@@ -1,0 +1,1 @@
+"""Archives: a site's rasters, indexed by time and sensor."""

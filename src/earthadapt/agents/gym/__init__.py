@@ -1,0 +1,1 @@
+"""EO-Gym: an agent that calls tools."""

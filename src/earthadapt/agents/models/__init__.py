@@ -1,0 +1,1 @@
+"""What plays an episode, through Inspect AI."""

@@ -1,0 +1,1 @@
+"""EarthRecord: an agent that writes code, in a sandbox."""

@@ -1,0 +1,1 @@
+"""An agent study's scores, figures and tables."""

@@ -1,0 +1,95 @@
+"""Settings of an agent, and the recipe of its episodes."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from earthadapt.runtime.plugins import Plugin
+from earthadapt.study.artifact import Artifact
+from earthadapt.study.base import Caption, FieldError, Settings, as_list
+from earthadapt.study.plugin_code import module_file
+
+LOCAL = "vlm/"  # our provider, for vision-language models that transformers runs
+LOCAL_PROVIDER = "earthadapt.agents.models.local"
+SECRET_NAME = re.compile(r"(?i)(api.?|access.?|secret.?)key|secret|password|authorization|token$")
+Benchmark = Literal["earthrecord", "eogym"]
+
+
+class Agent(Settings):
+    model: Annotated[str, Field(pattern=r"^[\w-]+/.")] | None = None
+    script: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*:[^\W\d]\w*$")] | None = None
+    base_url: str | None = None
+    options: dict[str, Any] = {}  # of the provider
+    generate: dict[str, Any] = {}
+    adapter: Annotated[str | None, Field(exclude=True)] = None
+    benchmarks: Annotated[tuple[Benchmark, ...], BeforeValidator(as_list), Field(exclude=True)] = (
+        "earthrecord",
+        "eogym",
+    )
+    parallel: Annotated[int, Field(ge=1, le=256, exclude=True)] = 4
+    description: Caption = ""
+    folder: Annotated[Path, Field(exclude=True)] = Path()
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.model and self.model.startswith(LOCAL))
+
+    @property
+    def plugins(self) -> tuple[Plugin, ...]:
+        own = self.script and not self.script.startswith("earthadapt.")
+        return (Plugin(self.script, self.folder),) if own and self.script else ()
+
+    @property
+    def loads(self) -> tuple[str, ...]:
+        """Our own code that is loaded by name."""
+        shipped = [self.script] if self.script and not self.plugins else []
+        return (*shipped, *[LOCAL_PROVIDER] * self.is_local)
+
+    @model_validator(mode="after")
+    def _is_one_kind_and_holds_no_key(self) -> Self:
+        if bool(self.model) == bool(self.script):
+            raise FieldError("model", "give either a model, as provider/name, or a script.")
+        if self.adapter and not self.is_local:
+            raise FieldError("adapter", f"only a {LOCAL} model takes one.")
+        settings = {"options": self.options, "generate": self.generate}
+        secret = [field for field, values in settings.items() if _names_a_secret(values)]
+        secret += ["base_url"] * bool(re.search(r"//[^/]*@|\?", self.base_url or ""))
+        for field in secret:
+            raise FieldError(field, "settings are stored. Give keys in environment variables.")
+        for plugin in self.plugins:
+            try:
+                module_file(plugin)
+            except ValueError as error:
+                raise FieldError("script", str(error)) from error
+        return self
+
+
+def _names_a_secret(value: Any) -> bool:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return any(SECRET_NAME.search(str(key)) or _names_a_secret(each) for key, each in items)
+
+
+def episodes_artifact(
+    folder: Path,
+    function: str,
+    agent: Agent,
+    settings: Mapping[str, Any],
+    inputs: Mapping[str, Artifact | Path],
+    also_uses: tuple[str, ...] = (),
+    plugins: tuple[Plugin, ...] = (),
+    **options: Any,
+) -> Artifact:
+    """`inputs` holds the agent's `adapter`, if it has one."""
+    return Artifact(
+        folder,
+        ".gz",
+        function,
+        {"agent": agent, **settings},
+        inputs,
+        also_uses=(*agent.loads, *also_uses),
+        plugins=(*agent.plugins, *plugins),
+        options=options,
+    )
