@@ -1,21 +1,34 @@
-"""Settings and recipes of EO-Gym."""
+"""Recipes of EO-Gym."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
 
-from earthadapt.agents.study.agent import Agent
+from earthadapt.agents.gym.trajectories import read_gold
+from earthadapt.agents.study.agent import Agent, episodes_artifact
+from earthadapt.agents.study.archives import FOLDER
+from earthadapt.agents.study.gym_detector import detector_files
+from earthadapt.agents.study.gym_settings import (
+    DETECTOR_CODE,
+    FineTuning,
+    GymSettings,
+    Rules,
+    result_files,
+)
+from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import Settings
+from earthadapt.study.base import FieldError
+from earthadapt.study.loading import load_grid
+from earthadapt.study.locations import SCRATCH
+from earthadapt.study.plan import Plan
 
-
-class GymSettings(Settings):
-    pass
-
-
-class FineTuning(Settings):
-    pass
+__all__ = ["FineTuning", "GymRecipes", "GymSettings"]
+Inputs = dict[str, Artifact | Path]
 
 
 class GymRecipes:
+    """Making one checks the settings and the trajectories."""
+
     def __init__(
         self,
         gym: GymSettings | None,
@@ -23,10 +36,120 @@ class GymRecipes:
         agents: Mapping[str, Agent],
         archives: Mapping[str, Artifact],
     ) -> None:
-        self._gym = gym
+        self._gym, self._agents, self._archives = gym, agents, archives
+        self._rules = gym.rules if gym else Rules()
+        self._tested: dict[tuple[object, ...], str] = {}
+        self._inputs: Inputs = {}
+        self.detector_plan: Plan | None = None
+        self._detector: Inputs = {}
+        self.episodes = cache(self._episodes)
+        if gym:
+            self._inputs, self._tested = self._questions("eogym", gym.trajectories, gym.archive)
+            for field, name in (("judge", gym.judge), ("describer", gym.describer)):
+                if name is not None and name not in agents:
+                    raise FieldError(f"eogym.{field}", unknown_name("agent", name, agents))
+            if gym.detector:
+                self.detector_plan = Plan(load_grid({"study": str(gym.detector.study)}))
+                self._detector = detector_files(self.detector_plan, gym.detector)
+        self._adapters = {name: self._adapter(name, each) for name, each in fine_tuning.items()}
+        for name, agent in agents.items():
+            if agent.adapter:
+                _check_base(name, agent, fine_tuning[agent.adapter])
 
     def adapter(self, agent: str) -> dict[str, Artifact]:
-        return {}
+        name = self._agents[agent].adapter
+        return {"adapter": self._adapters[name]} if name else {}
 
-    def scored(self) -> dict[str, Artifact]:
-        return {}
+    def scores(self, study: str, agents: Iterable[str]) -> Artifact:
+        """Of those among `agents` that play this benchmark."""
+        assert self._gym
+        players = [name for name in agents if self.episodes(name)]
+        inputs = {f"{n} {role}": each for n in players for role, each in self.episodes(n).items()}
+        return Artifact(
+            SCRATCH / "stamps" / study / "eogym",
+            ".stamp",
+            "earthadapt.agents.gym.scoring:write_scores",
+            {"study": study, "agents": players},
+            {"trajectories": self._gym.trajectories, **inputs},
+            exports=result_files(study),
+        )
+
+    def _episodes(self, agent: str) -> dict[str, Artifact]:
+        """`played`, and with a judge `judged`. Nothing, if the agent does not play."""
+        if not (gym := self._gym) or "eogym" not in self._agents[agent].benchmarks:
+            return {}
+        folder = FOLDER / "episodes" / "eogym" / agent
+        inputs: Inputs = {**self._inputs, **self._detector, **self.adapter(agent)}
+        describer = self._agents[gym.describer] if gym.describer else None
+        uses, plugins = (describer.loads, describer.plugins) if describer else ((), ())
+        if gym.describer:
+            inputs |= {f"describer {role}": a for role, a in self.adapter(gym.describer).items()}
+        if isinstance(checkpoint := self._detector.get("checkpoint"), Artifact):
+            uses, plugins = (
+                (*uses, DETECTOR_CODE, *checkpoint.also_uses),
+                plugins + checkpoint.plugins,
+            )
+        settings = {
+            "rules": self._rules,
+            "archive": gym.archive,
+            "rollouts": gym.rollouts,
+            "temperature": gym.temperature,
+            "describer": describer,
+            "detector": gym.detector,
+        }
+        function = "earthadapt.agents.gym.rollouts:play_questions"
+        played = episodes_artifact(
+            folder / "played", function, self._agents[agent], settings, inputs, uses, plugins
+        )
+        if not gym.judge:
+            return {"played": played}
+        function = "earthadapt.agents.gym.judging:judge_answers"
+        inputs = {"trajectories": gym.trajectories, "played": played, **self.adapter(gym.judge)}
+        judged = episodes_artifact(folder / "judged", function, self._agents[gym.judge], {}, inputs)
+        return {"played": played, "judged": judged}
+
+    def _adapter(self, name: str, settings: FineTuning) -> Artifact:
+        archive = settings.archive or (self._gym.archive if self._gym else None)
+        inputs, taught = self._questions(f"fine_tuning.{name}", settings.trajectories, archive)
+        for question, place in taught.items():
+            if question in self._tested:
+                raise FieldError(
+                    f"fine_tuning.{name}.trajectories",
+                    f"{place} is the question that is tested at {self._tested[question]}. "
+                    "Train on other questions.",
+                )
+        return Artifact(
+            FOLDER / "adapters" / name,
+            ".safetensors",
+            "earthadapt.agents.gym.fine_tuning:make_adapter",
+            {"settings": settings, "rules": self._rules, "archive": archive},
+            inputs,
+        )
+
+    def _questions(
+        self, section: str, file: Path, default: str | None
+    ) -> tuple[Inputs, dict[tuple[object, ...], str]]:
+        """What it takes to play them, and where each stands."""
+        if default is not None and default not in self._archives:
+            raise FieldError(f"{section}.archive", unknown_name("archive", default, self._archives))
+        inputs: Inputs = {"trajectories": file}
+        places: dict[tuple[object, ...], str] = {}
+        for place, each in read_gold(file).items():
+            if not (name := each.archive or default):
+                raise FieldError(f"{section}.archive", f"is required, as {place} names none.")
+            if name not in self._archives:
+                raise UserError(
+                    f"{place}: archive: {unknown_name('archive', name, self._archives)}"
+                )
+            inputs[f"archive {name}"] = self._archives[name]
+            places[name, each.images, *each.question.lower().split()] = place
+        return inputs, places
+
+
+def _check_base(name: str, agent: Agent, tuning: FineTuning) -> None:
+    if (agent.model, agent.options.get("revision")) != (tuning.model, tuning.revision):
+        raise FieldError(
+            f"agents.{name}.adapter",
+            f"it is trained on {tuning.model}, revision {tuning.revision or 'unset'}. Give the "
+            "agent that `model` and `options.revision`.",
+        )

@@ -1,0 +1,158 @@
+"""EO-Gym as a Gymnasium environment."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from string import printable
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from earthadapt.agents.archives.archive import Archive
+from earthadapt.agents.gym.answers import final_answer, matches
+from earthadapt.agents.gym.desk import Describer, Desk, Detector
+from earthadapt.agents.gym.families import TOOL_NAMES
+from earthadapt.agents.gym.pictures import Picture, picture_of
+from earthadapt.agents.gym.site import Site
+from earthadapt.agents.gym.toolbox import output_of, schema_of
+from earthadapt.agents.gym.trajectories import Trajectory, decoded, read_gold
+from earthadapt.agents.study.gym_settings import Rules
+from earthadapt.runtime.errors import UserError, unknown_name
+
+Observation = dict[str, Any]
+Transition = tuple[Observation, float, bool, bool, dict[str, Any]]
+FORM = 'a call is {"name": ..., "arguments": {...}}, in JSON.'
+SIMPLE = (
+    "You analyse satellite images. Use the tools before you answer: you have {calls} calls. "
+    "End with the line `Final Answer: <answer>`. Sensors here: {sensors}."
+)
+DETAILED = """
+Tools name images and masks by handles, which you pass on exactly as given. One handle serves as \
+an optical image and as a multispectral one. Dates are YYYY-MM-DD. Boxes start at the top left, \
+and north is up. Find the dates first, then crop to the ground in question, then measure. Leave \
+arithmetic to the calculator. After an error, correct the call. Keep the answer to a word, a \
+number or a date.
+
+About this archive: {readme}"""
+
+
+class AnyText(spaces.Text):
+    """Gymnasium's own would have to list every character."""
+
+    def __init__(self) -> None:
+        super().__init__(64, min_length=0, charset=printable)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+
+class AnyPicture(spaces.Space[Picture]):
+    def sample(self, mask: Any = None, probability: Any = None) -> Picture:
+        return self.np_random.integers(0, 256, (8, 8, 3), np.uint8)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.shape[2:] == (3,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyPicture)
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+
+class EOGym(gymnasium.Env[Observation, str]):
+    """An action is a call, as JSON text; any other text is the reply, and ends the episode.
+
+    The reward is 1 if its answer matches the gold one. A call beyond the budget truncates.
+    """
+
+    def __init__(
+        self,
+        questions: Sequence[tuple[Trajectory, Site]],
+        rules: Rules | None = None,
+        detector: Detector | None = None,
+        describer: Describer | None = None,
+    ) -> None:
+        self._questions = {question.id: (question, site) for question, site in questions}
+        self._rules, self._helpers = rules or Rules(), (detector, describer)
+        self._desk: Desk | None = None
+        self._unpacked: TemporaryDirectory[str] | None = None
+        self.action_space = AnyText()
+        self.observation_space = spaces.Dict(text=AnyText(), images=spaces.Sequence(AnyPicture()))
+
+    @classmethod
+    def open(cls, archive: str | Path, trajectories: str | Path, **options: Any) -> Self:
+        """All questions of the file, on one archive's zip."""
+        folder = TemporaryDirectory()
+        site = Site(Archive.unpack(Path(archive), Path(folder.name), with_labels=True))
+        questions = read_gold(Path(trajectories)).items()
+        opened = cls([(checked(place, each, site), site) for place, each in questions], **options)
+        opened._unpacked = folder
+        return opened
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """`options={"id": ...}` picks the question, which is otherwise drawn."""
+        super().reset(seed=seed)
+        drawn = [*self._questions][self.np_random.integers(len(self._questions))]
+        if (chosen := (options or {}).get("id", drawn)) not in self._questions:
+            raise UserError(unknown_name("question", chosen, self._questions))
+        question, site = self._questions[chosen]
+        self._desk, self._gold = Desk(site, *self._helpers), question.gt_answer
+        self._offered = (self._rules.tools == "own" and question.tools) or TOOL_NAMES
+        self._calls_left = self._rules.calls
+        unnamed = [image for image in question.images if image not in question.question]
+        text = f"Images: {', '.join(question.images)}\n" * bool(unnamed)
+        pictures = tuple(picture_of(site, self._desk.view(image)) for image in question.images)
+        prompt = (SIMPLE + DETAILED * (self._rules.prompt == "detailed")).format(
+            calls=self._rules.calls, sensors=", ".join(site.sensors), readme=site.archive.readme
+        )
+        info = {"id": chosen, "prompt": prompt, "tools": [*map(schema_of, self._offered)]}
+        observation = {"text": f"{text}Question: {question.question}", "images": pictures}
+        return observation, info | {"calls_left": self._calls_left}
+
+    def step(self, action: str) -> Transition:
+        if not (desk := self._desk):
+            raise gymnasium.error.ResetNeeded("no episode is in progress. Call reset.")
+        if isinstance(action, str) and not action.lstrip().startswith("{"):
+            self._desk, answer = None, final_answer(action)
+            return _seen(""), float(matches(answer, self._gold)), True, False, {"answer": answer}
+        if not self._calls_left:
+            self._desk = None
+            return _seen(_error("no call is left.")), 0.0, False, True, {"calls_left": 0}
+        self._calls_left -= 1
+        desk.shown.clear()
+        call, text = decoded(action) if isinstance(action, str) else action, _error(FORM)
+        if isinstance(call, Mapping) and "name" in call:
+            given = call.get("arguments")
+            arguments = decoded(given) if isinstance(given, str) else given
+            text = output_of(desk, self._offered, call["name"], arguments)
+        return _seen(text, *desk.shown), 0.0, False, False, {"calls_left": self._calls_left}
+
+    def close(self) -> None:
+        if self._unpacked:
+            self._unpacked.cleanup()
+
+
+def action_of(name: str, arguments: Mapping[str, Any] | str) -> str:
+    return json.dumps({"name": name, "arguments": arguments})
+
+
+def checked(place: str, question: Trajectory, site: Site) -> Trajectory:
+    for image in question.images:
+        if image not in site.scenes:
+            raise UserError(f"{place}: images: {unknown_name('scene', image, site.scenes)}")
+    return question
+
+
+def _seen(text: str, *pictures: Picture) -> Observation:
+    return {"text": text, "images": pictures}
+
+
+def _error(message: str) -> str:
+    return json.dumps({"error": message})

@@ -1,0 +1,162 @@
+"""EO-Gym's trajectory format: a JSON line a question, with messages in OpenAI's chat form."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from earthadapt.agents.gym.families import TOOL_NAMES
+from earthadapt.runtime.errors import UserError, unknown_name
+
+IMAGE_MARK = "<image>"
+
+
+def _as_json_text(given: Any) -> Any:
+    return json.dumps(given) if isinstance(given, dict) else given
+
+
+def _or_empty(given: Any) -> Any:
+    return () if given is None else given
+
+
+def _tool_name(given: Any) -> Any:
+    """A tool may be listed by its whole schema."""
+    inner = given.get("function", given) if isinstance(given, dict) else None
+    return inner.get("name") if isinstance(inner, dict) else given
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
+
+
+class Function(_Part):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_json_text)]
+
+
+class Call(_Part):
+    id: str
+    type: str = "function"
+    function: Function
+
+
+class Message(_Part):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Annotated[str | None, BeforeValidator(_as_json_text)] = None
+    tool_calls: Annotated[tuple[Call, ...], BeforeValidator(_or_empty)] = ()
+    tool_call_id: str | None = None
+
+
+class Step(NamedTuple):
+    name: str
+    arguments: str
+    output: str | None
+
+
+class Trajectory(_Part):
+    """Other keys, such as `data_source`, are kept as they are."""
+
+    id: Annotated[str, Field(min_length=1)]
+    images: Annotated[tuple[str, ...], BeforeValidator(_or_empty)] = ()
+    tools: Annotated[
+        tuple[Annotated[str, BeforeValidator(_tool_name)], ...], BeforeValidator(_or_empty)
+    ] = ()
+    messages: tuple[Message, ...]
+    gt_answer: Annotated[str, Field(pattern=r"\S")]
+    EO_task: str | None = None
+    archive: str | None = None  # our addition
+
+    @model_validator(mode="after")
+    def _asks_a_question(self) -> Self:
+        if not self.question:
+            raise ValueError("no message of the user holds a question")
+        return self
+
+    @property
+    def question(self) -> str:
+        asked = (message.content or "" for message in self.messages if message.role == "user")
+        text = next(asked, "").replace(IMAGE_MARK, "").strip()
+        return re.sub(r"(?i)^question:\s*", "", text)
+
+    @property
+    def steps(self) -> list[Step]:
+        """An output belongs to the latest call with its id: some models use one id throughout."""
+        steps: list[Step] = []
+        waiting: dict[str | None, list[int]] = {}
+        for message in self.messages:
+            if message.role == "assistant":
+                waiting = {}
+                for call in message.tool_calls:
+                    waiting.setdefault(call.id, []).append(len(steps))
+                    steps.append(Step(call.function.name, call.function.arguments, None))
+            elif message.role == "tool" and waiting.get(message.tool_call_id):
+                place = waiting[message.tool_call_id].pop(0)
+                steps[place] = steps[place]._replace(output=message.content)
+        return steps
+
+    @property
+    def reply(self) -> str:
+        """Empty if the episode ended among its calls."""
+        last = self.messages[-1]
+        return last.content or "" if last.role == "assistant" and not last.tool_calls else ""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:
+    lines = (json.dumps(each.to_json()) + "\n" for each in trajectories)
+    path.write_text("".join(lines), encoding="utf-8")
+
+
+def read_trajectories(path: Path) -> dict[str, Trajectory]:
+    """By where each stands, as `file: line 3`, which begins any message about it."""
+    found, lines = {}, dict[str, int]()
+    for number, line in _lines(path):
+        place = f"{path}: line {number}"
+        try:
+            trajectory = Trajectory.model_validate_json(line)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            field = ".".join(map(str, fault["loc"]))
+            cause = fault["msg"].removeprefix("Value error, ").replace("line 1 ", "")
+            raise UserError(": ".join(filter(None, (place, field, f"{cause}.")))) from None
+        if (first := lines.setdefault(trajectory.id, number)) != number:
+            raise UserError(f"{place}: id: line {first} has the id {trajectory.id!r} too.")
+        found[place] = trajectory
+    if not found:
+        raise UserError(f"{path}: it holds no trajectory. Give one JSON object a line.")
+    return found
+
+
+def read_gold(path: Path) -> dict[str, Trajectory]:
+    """Unlike a played trajectory, a gold one names real tools, and has all their outputs."""
+    found = read_trajectories(path)
+    for place, trajectory in found.items():
+        for name in (*trajectory.tools, *(step.name for step in trajectory.steps)):
+            if name not in TOOL_NAMES:
+                raise UserError(f"{place}: {unknown_name('tool', name, TOOL_NAMES)}")
+        for name, arguments, output in trajectory.steps:
+            if trajectory.tools and name not in trajectory.tools:
+                raise UserError(f"{place}: tools: {name} is called, and not listed.")
+            if not isinstance(decoded(arguments), dict):
+                raise UserError(f"{place}: messages: the arguments of {name} are no JSON object.")
+            if output is None:
+                raise UserError(f"{place}: messages: no tool message answers the call of {name}.")
+    return found
+
+
+def decoded(text: str) -> Any:
+    """The text itself, unless it is JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
