@@ -9,6 +9,7 @@ include: "workflow/rules/tiles.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/report.smk"
+include: "workflow/rules/agents.smk"
 
 
 rule all:

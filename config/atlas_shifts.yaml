@@ -4,7 +4,6 @@ extends: atlas
 tasks: [ndvi_min, population, cci]
 methods: [lp, ft, jt, ttt_geo]
 budgets: [100]
-seeds: [41, 42]
 
 # Africa, which `atlas` holds out, is the geographic shift.
 shifts:

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from earthadapt.cli import inspecting, jobs, launcher, own_data, predicting, stamps, starting
-from earthadapt.cli.study_options import Config, confirmed, plan_for
+from earthadapt.cli.study_options import Config, any_plan, any_plan_for, confirmed, plan_for
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
+from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.storage import pruning, published, tracking
 from earthadapt.storage.claims import claims_of, set_claims
 from earthadapt.storage.lock import folder_claimed
 from earthadapt.study import release
-from earthadapt.study.loading import load_grid
 from earthadapt.study.locations import page_file
 from earthadapt.study.plan import Plan
 
@@ -113,7 +113,7 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
 ) -> None:
     """List a study's superseded artifacts, then delete them."""
-    plan = plan_for(config)
+    plan = any_plan_for(config)
     with folder_claimed():
         files = pruning.superseded(plan)
         for file in files:
@@ -133,7 +133,7 @@ def publish(
     check: Annotated[bool, typer.Option("--check", help="Verify it, and write nothing.")] = False,
 ) -> None:
     """Replace the record in published/, and data.dvc, with a finished study's."""
-    plan = plan_for(config)
+    plan = any_plan_for(config)
     if check:
         for warning in published.check(plan):
             typer.echo(f"warning: {warning}", err=True)
@@ -143,10 +143,19 @@ def publish(
         typer.echo(published.publish(plan))
 
 
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    add_help_option=False,
+)
+def agents(context: typer.Context) -> None:
+    """Score agents' stored answers."""
+    load("earthadapt.agents.commands:app")(context.args, prog_name="earthadapt agents")
+
+
 @app.command(hidden=True)
 def job(config_json: str, output: Path) -> None:
     """Make one artifact. The workflow's rules call this."""
-    jobs.make(Plan(load_grid(json.loads(config_json))).find(output))
+    jobs.make(any_plan(json.loads(config_json)).find(output))
 
 
 def main() -> None:

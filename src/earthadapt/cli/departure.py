@@ -1,16 +1,41 @@
-"""What is checked and said once Snakemake knows its jobs, before it starts any."""
+"""What is checked and said before Snakemake starts any job."""
 
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from earthadapt.cli import earth_engine
+from earthadapt.cli.datasets import require_data
 from earthadapt.cli.jobs import scratch_of
+from earthadapt.cli.preflight import check_unfinished_runs
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.downloads import PARTIAL_DOWNLOAD
 from earthadapt.sources.transfer import remote_size
 from earthadapt.storage.space import require_space
 from earthadapt.study.plan import Plan
 from earthadapt.study.release import STORE_TO_RELEASE
+
+
+class StudyChecks:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def before_planning_jobs(self) -> list[Path]:
+        """Returns what there is to download."""
+        check_unfinished_runs(self._plan)
+        earth_engine.reopen_unfinished_shards(self._plan)
+        # A ledger fails if any tile did.
+        ledgers = (each for each in self._plan.ledgers if each.unkeyed_inputs)
+        return [artifact.path for artifact in (*self._plan.downloads, *ledgers)]
+
+    def before_starting_jobs(self, outputs: set[Path], check_libraries: bool) -> list[str]:
+        """Returns notes for the user."""
+        if check_libraries:
+            require_libraries(self._plan, outputs)
+        require_data(self._plan, outputs, check_libraries)
+        earth_engine.require_access(self._plan, outputs)
+        announce_downloads(self._plan, outputs)
+        return self._plan.grid.notes()
 
 
 def require_libraries(plan: Plan, outputs: set[Path]) -> None:

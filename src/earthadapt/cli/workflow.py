@@ -10,18 +10,18 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from earthadapt.cli import conda, datasets, departure, earth_engine, halting, preloader, stamps
-from earthadapt.cli.preflight import check_unfinished_runs
+from earthadapt.cli import conda, departure, halting, preloader, stamps
+from earthadapt.cli.study_options import any_plan
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.halting import raise_if_announced
+from earthadapt.runtime.importing import load
 from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
-from earthadapt.storage.folders import link_folders
 from earthadapt.storage.lock import claim_folder
 from earthadapt.storage.tracking import snapshot
-from earthadapt.study.loading import load_grid
 from earthadapt.study.locations import CONDA_ENVIRONMENT
 from earthadapt.study.plan import Plan
 
+AGENT_CHECKS = "earthadapt.agents.workflow:AgentChecks"
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -39,22 +39,18 @@ class WorkflowRun:
                     "--configfile would merge that file over the default study. "
                     f"Use --config study={shlex.quote(str(configfiles[0]))}"
                 )
-            grid = load_grid(config)
-            link_folders(grid.study.machine)
-            self.plan = Plan(grid)
-            self.downloads = []
+            self.plan = any_plan(config)
+            checks: Any = (
+                departure.StudyChecks if isinstance(self.plan, Plan) else load(AGENT_CHECKS)
+            )
+            self._checks, self.downloads = checks(self.plan), []
             # On a cluster, each job reads the Snakefile again.
             if not workflow.remote_exec:
-                require_own_name(grid)
-                check_unfinished_runs(self.plan)
+                require_own_name(self.plan.grid)
+                self.downloads = [*map(str, self._checks.before_planning_jobs())]
                 for artifact in (self.plan.scores, self.plan.report):
                     stamps.discard_if_untrue(artifact)
-                earth_engine.reopen_unfinished_shards(self.plan)
-                # A ledger fails if any tile did.
-                ledgers = (each for each in self.plan.ledgers if each.unkeyed_inputs)
-                fetched = (*self.plan.downloads, *ledgers)
-                self.downloads = [str(artifact.path) for artifact in fetched]
-            self.records = [str(record.path) for record in self.plan.records.values()]
+            self.records = [str(record.path) for record in self.plan.evaluations]
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
             self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
@@ -103,13 +99,9 @@ class WorkflowRun:
             outputs = {
                 Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
             }
-            if not self._uses_conda:
-                departure.require_libraries(self.plan, outputs)
-            datasets.require_data(self.plan, outputs, check_libraries=not self._uses_conda)
-            earth_engine.require_access(self.plan, outputs)
-            departure.announce_downloads(self.plan, outputs)
+            notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
-        for note in grid.notes():
+        for note in notes:
             print(f"note: {note}", file=sys.stderr)
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
         halting.watch()

@@ -13,8 +13,14 @@ from earthadapt.study.report_options import ALL_TASKS
 
 
 def render(content: Content, captions: Mapping[str, str], tables: Iterable[str]) -> str:
+    return definitions(_results(content), captions, tables)
+
+
+def definitions(
+    results: Iterable[tuple[str, object]], captions: Mapping[str, str], tables: Iterable[str]
+) -> str:
     lines = [
-        *(rf"\defineresult{{{key}}}{{{escape(str(value))}}}" for key, value in _results(content)),
+        *(rf"\defineresult{{{key}}}{{{escape(str(value))}}}" for key, value in results),
         *(rf"\definefigure{{{name}}}{{{escape(text)}}}" for name, text in captions.items()),
         *(rf"\definetable{{{name}}}" for name in tables),
     ]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.study.grid import Grid
 from earthadapt.study.locations import RESULTS, SHIPPED_STUDIES
+from earthadapt.study.plan import Named
 
 FILE_NAME = "artifacts.txt"
 OWNER = "# study: "  # the first line: a shipped study's name, or a file's path
@@ -22,14 +22,14 @@ def claims_of_others(study: str) -> set[Path]:
     return {path for other in others for path in claims_of(other)}
 
 
-def set_claims(grid: Grid, paths: Iterable[Path]) -> None:
+def set_claims(grid: Named, paths: Iterable[Path]) -> None:
     shipped = grid.file.resolve().parent == SHIPPED_STUDIES
     owner = grid.file.stem if shipped else Path(os.path.relpath(grid.file)).as_posix()
     lines = [OWNER + owner, *sorted(path.as_posix() for path in paths)]
     write_text(RESULTS / grid.study.name / FILE_NAME, "\n".join(lines) + "\n")
 
 
-def require_own_name(grid: Grid) -> None:
+def require_own_name(grid: Named) -> None:
     """Two study files under one name would overwrite each other's results, and prune each other."""
     name = grid.study.name
     for line in _lines(name)[:1]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.tracking import untrack
-from earthadapt.study.plan import Plan, to_make
+from earthadapt.study.plan import BasePlan, to_make
 
 
-def superseded(plan: Plan) -> list[Path]:
+def superseded(plan: BasePlan) -> list[Path]:
     """Files that this study once asked for, now has another key for, and no other study claims.
 
     Runs outside the plan, such as a seed that was tried once, have no successor and are kept.
@@ -20,7 +20,7 @@ def superseded(plan: Plan) -> list[Path]:
     return sorted(path for path in unwanted if path.is_file())
 
 
-def prune(plan: Plan, files: Sequence[Path]) -> None:
+def prune(plan: BasePlan, files: Sequence[Path]) -> None:
     for file in files:
         file.unlink()
     untrack(files)
@@ -30,7 +30,7 @@ def prune(plan: Plan, files: Sequence[Path]) -> None:
         set_claims(plan.grid, claims_of(study) - released)
 
 
-def _replaced_claims(plan: Plan) -> set[Path]:
+def _replaced_claims(plan: BasePlan) -> set[Path]:
     current = plan.data_files
     folders = {path.parent for path in current}
     return {path for path in claims_of(plan.grid.study.name) - current if path.parent in folders}

@@ -10,14 +10,14 @@ from earthadapt.runtime.files import move_into_place
 from earthadapt.storage.claims import set_claims
 from earthadapt.storage.tracking import POINTER, dvc_repository, tracked_files, uses_dvc
 from earthadapt.study.locations import DATA, SCRATCH
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import BasePlan
 
 REMOTE = Path("published")
 OBJECTS = REMOTE / "files" / "md5"
 MOST_BYTES = 3_000_000
 
 
-def publish(plan: Plan) -> str:
+def publish(plan: BasePlan) -> str:
     """Replace the remote's contents, and data.dvc, with what the plan's report is made from."""
     files = [artifact.path for artifact in plan.report_inputs]
     if not uses_dvc():
@@ -45,7 +45,7 @@ def publish(plan: Plan) -> str:
     return f"{REMOTE}/ and {POINTER} now hold {len(files)} files ({size:,} bytes). Commit both."
 
 
-def check(plan: Plan) -> list[str]:
+def check(plan: BasePlan) -> list[str]:
     """Refuse a remote that differs from data.dvc; return a warning for stale keys."""
     with dvc_repository() as repository:
         tracked = tracked_files(repository)

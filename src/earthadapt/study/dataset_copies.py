@@ -66,9 +66,8 @@ class Copy:
 
 
 def tell_jobs(checksums: Iterable[tuple[Copy, str | None]]) -> None:
-    os.environ[TOLD] = json.dumps(
-        {copy.identity: checksum for copy, checksum in checksums if checksum}
-    )
+    told = {copy.identity: checksum for copy, checksum in checksums if checksum}
+    os.environ[TOLD] = json.dumps(json.loads(os.environ.get(TOLD, "{}")) | told)
 
 
 def _files_of(entry: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_FILE_BYTES:
         raise _too_large(path)
     try:
-        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+        content = _parsed(path.read_bytes())
     except RecursionError as error:
         raise _too_large(path) from error
     except YAMLError as error:
@@ -131,4 +132,10 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(content, dict):
         raise UserError(f"{path}: a study holds `key: value` settings, such as `extends: atlas`.")
-    return content
+    return dict(content)
+
+
+@lru_cache(maxsize=16)
+def _parsed(text: bytes) -> Any:
+    """Every job reads its study twice: for its kind, and for its settings."""
+    return YAML(typ="safe", pure=True).load(text)

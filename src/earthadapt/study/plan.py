@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Protocol
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.artifact import Artifact
@@ -21,11 +23,68 @@ from earthadapt.study.recipes import Recipes
 from earthadapt.study.report_settings import ReportSettings
 
 
-class Plan:
+class Named(Protocol):
+    @property
+    def file(self) -> Path: ...
+
+    @property
+    def study(self) -> Any:
+        """It has a `name` and a `machine`."""
+
+
+class BasePlan:
+    """What the workflow and the storage ask of any study's plan."""
+
+    grid: Named
+    scores: Artifact
+    report: Artifact
+    report_inputs: list[Artifact]  # all that the scores and figures are made from
+
+    @cached_property
+    def _by_folder(self) -> dict[Path, list[Artifact]]:
+        found = defaultdict(list)
+        for artifact in _with_upstream([self.report], lambda _: True):
+            found[artifact.folder].append(artifact)
+        return found
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return _once_each(each for group in self._by_folder.values() for each in group)
+
+    @property
+    def data_files(self) -> set[Path]:
+        return {each.path for each in self.artifacts if each.path.is_relative_to(DATA)}
+
+    @property
+    def downloads(self) -> list[Artifact]:
+        """Those that it takes to finish the study."""
+        return [each for each in to_make(self.report_inputs) if each.path.is_relative_to(DOWNLOADS)]
+
+    @property
+    def evaluations(self) -> list[Artifact]:
+        return self.report_inputs
+
+    @property
+    def passing_checkpoints(self) -> list[Artifact]:
+        return []
+
+    def find(self, path: Path) -> Artifact:
+        for artifact in self._by_folder.get(path.parent, []):
+            if artifact.path == path:
+                return artifact
+        raise UserError(
+            f"{path}: the study {self.grid.study.name} does not make this file. If its settings, "
+            "inputs or code changed after the run began, start the run again."
+        )
+
+
+class Plan(BasePlan):
     """Keys are hashed on first use, so a job that wants one artifact pays for little else.
 
     With `finished_only`, the scores and the report are planned from the files that exist.
     """
+
+    grid: Grid
 
     def __init__(self, grid: Grid, finished_only: bool = False) -> None:
         self.grid, study, recipes = grid, grid.study, Recipes(grid)
@@ -62,7 +121,6 @@ class Plan:
         extras |= {f"summary {task}": recipes.summary(task) for task in settings.summarised}
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
         self.ledgers = list(ledgers.values())
-        # All that the scores and figures are made from.
         self.report_inputs = [*results.values(), *extras.values()]
 
         stamps = SCRATCH / "stamps" / study.name
@@ -100,22 +158,10 @@ class Plan:
             },
             exports=settings.files,
         )
-        self._by_folder: dict[Path, list[Artifact]] = defaultdict(list)
-        for artifact in _with_upstream([self.report], lambda _: True):
-            self._by_folder[artifact.folder].append(artifact)
 
     @property
-    def artifacts(self) -> list[Artifact]:
-        return _once_each(each for group in self._by_folder.values() for each in group)
-
-    @property
-    def data_files(self) -> set[Path]:
-        return {each.path for each in self.artifacts if each.path.is_relative_to(DATA)}
-
-    @property
-    def downloads(self) -> list[Artifact]:
-        """Those that it takes to finish the study."""
-        return [each for each in to_make(self.report_inputs) if each.path.is_relative_to(DOWNLOADS)]
+    def evaluations(self) -> list[Artifact]:
+        return list(self.records.values())
 
     @property
     def passing_checkpoints(self) -> list[Artifact]:
@@ -127,15 +173,6 @@ class Plan:
             for record in (whole, *(each for each in whole.upstream if each.folder == whole.folder))
             if isinstance(checkpoint := record.inputs["checkpoint"], Artifact)
         ]
-
-    def find(self, path: Path) -> Artifact:
-        for artifact in self._by_folder.get(path.parent, []):
-            if artifact.path == path:
-                return artifact
-        raise UserError(
-            f"{path}: the study {self.grid.study.name} does not make this file. If its settings, "
-            "inputs or code changed after the run began, start the run again."
-        )
 
 
 def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:

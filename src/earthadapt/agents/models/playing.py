@@ -90,6 +90,20 @@ def play(
     write_episodes(job.output, lines, json.loads(redacted(json.dumps(notes))))
 
 
+def transcript(state: TaskState) -> list[dict[str, Any]]:
+    """Without images."""
+    return [
+        {"role": message.role, "content": message.text}
+        | ({"error": error.message} if (error := getattr(message, "error", None)) else {})
+        | (
+            {"calls": [[c.function, c.arguments] for c in calls]}
+            if (calls := getattr(message, "tool_calls", None))
+            else {}
+        )
+        for message in state.messages
+    ]
+
+
 def _evaluate(job: Job, agent: Agent, task: inspect_ai.Task, model: Model) -> list[str]:
     """Inspect writes nothing itself, so that even a kill leaves no key in a log."""
     os.environ["INSPECT_TRACE_LEVEL"] = "CRITICAL"  # its trace, in the home folder, quotes errors

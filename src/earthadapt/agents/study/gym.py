@@ -23,7 +23,7 @@ class GymRecipes:
         agents: Mapping[str, Agent],
         archives: Mapping[str, Artifact],
     ) -> None:
-        self._gym = gym
+        self._gym, self.detector_plan = gym, None
 
     def adapter(self, agent: str) -> dict[str, Artifact]:
         return {}

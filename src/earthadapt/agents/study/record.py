@@ -1,11 +1,13 @@
 """The `earthrecord` section of an agent study."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, computed_field, model_validator
 
 from earthadapt.study.base import FieldError, Names, OptionalFile, Settings, as_list
+from earthadapt.study.dataset_copies import Copy
 
 Setting = Literal["record", "closed_book", "no_image"]
 
@@ -16,6 +18,21 @@ class Limits(Settings):
     call_seconds: PositiveInt = 1800
     memory_gb: PositiveInt = 24
     cpus: PositiveInt = 4
+
+
+class ViewFolder(Settings):
+    """A released view. It is keyed by its content, which is read when a key is first needed."""
+
+    path: Annotated[Path, Field(exclude=True)]
+
+    @property
+    def copy_of_files(self) -> Copy:
+        return Copy(self.path, (".",))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def checksum(self) -> str | None:
+        return self.copy_of_files.checksum()
 
 
 class RecordSettings(Settings):

@@ -1,0 +1,49 @@
+"""`earthadapt agents`."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field
+
+from earthadapt.agents.lines import read_lines
+from earthadapt.agents.record.questions import Published
+from earthadapt.agents.record.references import read_references
+from earthadapt.agents.record.scoring import is_right
+from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.sources.labels.text import as_cell
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+class StoredRun(Published):
+    model: str
+    question: str
+    number: Annotated[int, Field(alias="pass")]
+    answer: dict[str, Any] | None = None
+
+
+@app.callback()
+def agents() -> None:
+    """Evaluate agents. A study of them runs as any other: earthadapt run --config study=..."""
+
+
+@app.command()
+def score(
+    references: Annotated[Path, typer.Argument(metavar="REFERENCES.jsonl")],
+    runs: Annotated[Path, typer.Argument(metavar="RUNS.jsonl")],
+) -> None:
+    """Score stored EarthRecord answers, and print CSV: model,question,pass,right."""
+    known, rows = read_references(references), []
+    for line, run in read_lines(runs, StoredRun):
+        if run.question not in known:
+            raise UserError(
+                f"{runs}: line {line}: question: {unknown_name('id', run.question, known)}"
+            )
+        right = is_right(known[run.question], run.answer or {})
+        rows.append((as_cell(run.model), as_cell(run.question), run.number, int(right)))
+    csv.writer(sys.stdout, lineterminator="\n").writerows(
+        [("model", "question", "pass", "right"), *rows]
+    )

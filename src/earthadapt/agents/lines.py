@@ -1,0 +1,58 @@
+"""Reading the user's JSON Lines files."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.study.schema import first_fault
+
+LARGEST_FILE_BYTES = 500_000_000
+Line = TypeVar("Line", bound=BaseModel)
+
+
+def read_lines(path: Path, model: type[Line]) -> Iterator[tuple[int, Line]]:
+    """Each line that is not blank, with its number. The file may be gzipped."""
+    # Not splitlines(), which would break within a text at U+2028.
+    for number, line in enumerate(
+        _text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1
+    ):
+        if not line.strip():
+            continue
+        try:
+            content = json.loads(line.lstrip("\ufeff"))
+            if not isinstance(content, dict):
+                raise ValueError("it is no object")
+            yield number, model.model_validate(content)
+        except ValidationError as error:
+            location, message = first_fault(error)
+            field = f"{'.'.join(location)}: " * bool(location)
+            raise UserError(f"{path}: line {number}: {field}{message}") from error
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise UserError(
+                f"{path}: line {number}: {cause}. Write one JSON object a line."
+            ) from error
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            packed = file.peek(2)[:2] == b"\x1f\x8b"
+            content = (gzip.GzipFile(fileobj=file) if packed else file).read(LARGEST_FILE_BYTES + 1)
+        if len(content) > LARGEST_FILE_BYTES:
+            raise UserError(
+                f"{path}: it has over {LARGEST_FILE_BYTES:,} bytes, the limit. Split it."
+            )
+        return content.decode(json.detect_encoding(content))
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"{path}: {getattr(error, 'strerror', None) or error}. Check the file."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not text in UTF-8 or UTF-16. Save it as UTF-8.") from error

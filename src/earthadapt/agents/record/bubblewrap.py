@@ -1,0 +1,96 @@
+"""Bubblewrap as a sandbox of Inspect's. Files last for an episode, and processes for a call."""
+
+import errno
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from inspect_ai.util import ExecResult, SandboxEnvironment, sandboxenv, subprocess
+from pydantic import BaseModel
+
+from earthadapt.agents.record.sandboxes import bubblewrap_command
+from earthadapt.agents.study.record import Limits
+
+NAME = "bubblewrap"
+LARGEST_OUTPUT_BYTES = 10 << 20
+FILE_SECONDS = 60
+
+
+class Layout(BaseModel, frozen=True):
+    view: Path
+    scratch: Path
+    hidden: tuple[Path, ...]
+    limits: Limits
+
+
+@sandboxenv(name=NAME)
+class Bubblewrap(SandboxEnvironment):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.home = TemporaryDirectory(dir=layout.scratch, ignore_cleanup_errors=True)
+        self._prefix = bubblewrap_command(
+            layout.view, Path(self.home.name), layout.hidden, layout.limits
+        )
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> Layout:
+        return Layout(**config)
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: Any, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        return {"default": cls(config)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: Any,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            environment.as_type(cls).home.cleanup()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        """There is one user, whatever `user` says."""
+        settings = [f"{name}={value}" for name, value in (env or {}).items()]
+        ended = await self._run(["env", "-C", cwd or ".", *settings, *cmd], input, timeout)
+        stdout, stderr = (each.decode(errors="replace") for each in (ended.stdout, ended.stderr))
+        return ExecResult(ended.success, ended.returncode, stdout, stderr)
+
+    # Files too are reached from inside, where no link leads out.
+    async def write_file(self, file: str, contents: str | bytes, **_: Any) -> None:
+        script = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
+        if not (await self._run(["sh", "-c", script, "sh", file], contents, FILE_SECONDS)).success:
+            raise PermissionError(errno.EACCES, "cannot write", file)
+
+    async def read_file(self, file: str, text: bool = True, **_: Any) -> Any:
+        command = ["head", "-c", str(LARGEST_OUTPUT_BYTES), "--", file]
+        ended = await self._run(command, None, FILE_SECONDS)
+        if not ended.success:
+            raise FileNotFoundError(errno.ENOENT, "cannot read", file)
+        return ended.stdout.decode() if text else ended.stdout
+
+    async def _run(
+        self, command: list[str], given: str | bytes | None, seconds: int | None
+    ) -> ExecResult[bytes]:
+        # Without `env -i`, this process's keys would show in the sandbox's /proc/1/environ.
+        return await subprocess(
+            ["env", "-i", *self._prefix, *command],
+            text=False,
+            input=given or b"",
+            timeout=seconds,
+            output_limit=LARGEST_OUTPUT_BYTES,
+        )

@@ -1,0 +1,134 @@
+"""Which EarthRecord episodes a study asks for, and their recipes."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+
+from earthadapt.agents.record.questions import ORIGINAL, Question, read_questions
+from earthadapt.agents.record.references import read_references
+from earthadapt.agents.study.agent import episodes_artifact
+from earthadapt.agents.study.archives import FOLDER
+from earthadapt.agents.study.locations import record_files
+from earthadapt.agents.study.record import RecordSettings, ViewFolder
+from earthadapt.agents.study.schema import AgentStudy
+from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.study.artifact import Artifact
+from earthadapt.study.base import FieldError
+from earthadapt.study.locations import SCRATCH
+
+MOST_EPISODES = 200_000
+
+
+class RecordRecipes:
+    def __init__(self, study: AgentStudy, archives: Mapping[str, Artifact]) -> None:
+        assert study.earthrecord
+        self._study, self._record, self._archives = study, study.earthrecord, archives
+        self.folder = cache(self._folder)
+        given = read_questions(self._record.file("questions"))
+        _check_references(given, self._record)
+        self.questions = self._chosen([*given, *self._controls(given)])
+
+    def scores(self, adapters: Mapping[str, Mapping[str, Artifact]]) -> Artifact:
+        """`adapters` has an entry for each agent that plays."""
+        record, views = self._record, dict.fromkeys(each.view for each in self.questions)
+        played = {
+            f"{agent} {setting} {view}": (agent, setting, view)
+            for agent in adapters
+            for setting in dict.fromkeys(record.settings)
+            for view in views
+            if self._asked(setting, view)
+        }
+        count = record.passes * sum(len(self._asked(*place[1:])) for place in played.values())
+        if count > MOST_EPISODES:
+            message = (
+                f"that makes {count:,} episodes; the limit is {MOST_EPISODES:,}. Split the study."
+            )
+            raise FieldError("earthrecord.passes", message)
+        episodes = {
+            role: self._episodes(*place, adapters[place[0]]) for role, place in played.items()
+        }
+        return Artifact(
+            SCRATCH,
+            ".stamp",
+            "earthadapt.agents.record.results:write_results",
+            {"study": self._study.name, "questions": self.questions, "played": played},
+            {**episodes, "references": record.file("references")},
+            exports=record_files(self._study.name),
+        )
+
+    def _asked(self, setting: str, view: str) -> list[Question]:
+        """An altered view matters only to an agent with the whole record."""
+        here = (each for each in self.questions if each.view == view)
+        return [each for each in here if each.version == ORIGINAL or setting == "record"]
+
+    def _episodes(
+        self, agent: str, setting: str, view: str, adapter: Mapping[str, Artifact]
+    ) -> Artifact:
+        record, opened = self._record, setting != "closed_book"
+        archive = {"view": self._archives[view]} if opened and view in self._archives else {}
+        return episodes_artifact(
+            FOLDER / "episodes" / "earthrecord" / agent / setting / re.sub(r"[^\w-]", "_", view),
+            "earthadapt.agents.record.play:play_view",
+            self._study.agents[agent],
+            {
+                "questions": [each.asked() for each in self._asked(setting, view)],
+                "setting": setting,
+                "passes": record.passes,
+                "limits": record.limits,
+                "folder": self.folder(view) if opened and not archive else None,
+            },
+            {**archive, **adapter},
+            record=record,
+        )
+
+    def _folder(self, view: str) -> ViewFolder:
+        released = self._record.folder and self._record.folder / "views"
+        known = sorted(each.name for each in released.glob("*/")) if released else []
+        if not released or view not in known:
+            message = unknown_name("view", view, [*self._archives, *known])
+            remedy = f" Unpack it into {released}/, or leave it out with `only`." * bool(released)
+            raise UserError(f"{self._record.file('questions')}: view: {message}{remedy}")
+        if (released / view).resolve() in self._record.file("references").resolve().parents:
+            raise FieldError(
+                "earthrecord.references", f"the agent would find it in {view}. Move it."
+            )
+        return ViewFolder(path=released / view)
+
+    def _controls(self, given: list[Question]) -> list[Question]:
+        """Each view gets the questions about its archive, unless the file has put some to it."""
+        added = []
+        for name, view in self._study.views.items():
+            about = {q.id: q for q in given if (q.view, q.version) == (view.of, ORIGINAL)}
+            for each in set(view.questions or ()) - set(about):
+                message = unknown_name(f"question about {view.of}", each, about)
+                raise FieldError(f"views.{name}.questions", message)
+            if all(question.view != name for question in given):
+                version = "placebo" if view.placebo else "altered"
+                changes = {"view": name, "version": version, "alteration": {"pushes": view.pushes}}
+                added += [
+                    about[each].model_copy(update=changes) for each in view.questions or about
+                ]
+        return added
+
+    def _chosen(self, questions: list[Question]) -> list[Question]:
+        only, known = self._record.only, dict.fromkeys(each.reference for each in questions)
+        for name in set(only or ()) - set(known):
+            raise FieldError("earthrecord.only", unknown_name("question", name, known))
+        if not (chosen := [each for each in questions if only is None or each.reference in only]):
+            raise UserError(f"{self._record.file('questions')}: no question is left. Add one.")
+        return chosen
+
+
+def _check_references(questions: list[Question], record: RecordSettings) -> None:
+    references = read_references(record.file("references"))
+    originals = {each.reference for each in questions if each.version == ORIGINAL}
+    for question in questions:
+        origin = f"{record.file('questions')}: {question.id}"
+        if question.reference not in references:
+            raise UserError(f"{origin}: {record.file('references')} has no {question.reference!r}.")
+        if question.reference not in originals:
+            raise UserError(f"{origin}: it has no original version. Add one.")
+        asked = [field.name for field in question.fields]
+        for field in references[question.reference].deciding:
+            if field.name not in asked:
+                raise UserError(f"{origin}: fields: its conclusion needs {field.name!r}. Add it.")
