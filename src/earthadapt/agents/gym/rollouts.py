@@ -37,7 +37,8 @@ def play_questions(
 ) -> None:
     questions = questions_of(job, archive)
     # By name, so that verified episodes need no torch and keep their keys when models change.
-    detect = detector and load(DETECTOR_CODE)(job, detector, [site for _, site in questions])
+    sites = {site for _, site in questions}
+    detect = load(DETECTOR_CODE)(job, detector, sites) if detector else None
     adapter = job.inputs.get("describer adapter")
     describe = _asking(open_model(describer, adapter, temperature=0)) if describer else None
     samples = [
@@ -99,6 +100,6 @@ def _outcome(state: TaskState) -> Episode:
 def _asking(model: Model) -> Describer:
     def describe(picture: Picture, prompt: str) -> str:
         asked = ChatMessageUser(content=content_of({"text": prompt, "images": [picture]}))
-        return from_thread.run(model.generate, [asked]).completion
+        return from_thread.run(lambda: model.generate([asked])).completion
 
     return describe
