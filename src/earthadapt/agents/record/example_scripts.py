@@ -18,8 +18,8 @@ import csv, json, numpy as np, rasterio
 def mean(file):
     with rasterio.open("/data/" + file) as raster:
         values = raster.read(1)
-    return np.nanmean(values if {third} is None else np.array_split(values, 3, axis=1)[{third}])
-years = {{}}
+    return np.nanmean(values if third is None else np.array_split(values, 3, axis=1)[third])
+third, years = {third}, {{}}
 for row in csv.DictReader(open("/data/index.csv")):
     if row["band"] == "nir":
         nir, red = mean(row["file"]), mean(row["file"].replace("_nir.", "_red."))

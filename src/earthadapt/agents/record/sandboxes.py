@@ -91,8 +91,9 @@ def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: L
         *("--uid", USER, "--gid", USER, "--cap-drop", "ALL", "--clearenv", "--hostname", "sandbox"),
         *(word for pair in (environment | threads).items() for word in ("--setenv", *pair)),
         *("--proc", "/proc", "--dev", "/dev", "--bind", str(home / "tmp"), "/tmp"),
-        *(word for path, how in sorted(mounts) for word in (*how, str(path))),
         *("--ro-bind", str(view), "/data", "--bind", str(home / "work"), "/work"),
+        # Last, since Python may lie under /work or /tmp.
+        *(word for path, how in sorted(mounts) for word in (*how, str(path))),
         *("--remount-ro", "/", "--chdir", "/work"),
         *("sh", "-c", f'ulimit -d {limits.memory_gb << 20}; exec "$@"', "sh"),
     ]
