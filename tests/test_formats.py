@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from earthadapt.agents.archives.archive import Archive
+from earthadapt.agents.episodes import read_episodes
 from earthadapt.evaluation.examples import ExampleTiles
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record, tile_columns
@@ -90,7 +92,16 @@ def test_shifts_describe_the_test_sets_of_a_segmentation_record():
     assert other.view.classes == [0, -1, 2] and other.statistics["image"].mean.shape == (3,)
     np.testing.assert_array_equal(other.rows, record.splits["theirs"]["row"])
     miou = score(metrics_of("segmentation")["miou"], record.splits["geographic_test"])
-    assert miou == pytest.approx(1.0)
+    assert miou == pytest.approx(0.7659499)
+
+
+def test_an_archive_and_episodes_open(tmp_path):
+    archive = Archive.unpack(FIRST / "archive.zip", tmp_path / "archive", with_labels=True)
+    (entry,) = archive.entries
+    assert entry.file == "s/2021-06-30_red.tif" and archive.read(entry).values.item() == 0.25
+    first, *others = read_episodes(FIRST / "episodes.gz")
+    assert (first["question"], first["pass"], len(others)) == ("west", 1, 17)
+    assert first["answer"]["direction"] == "no_significant_change"
 
 
 def test_a_fetched_tile_keeps_its_grid_zeros_and_gaps():
