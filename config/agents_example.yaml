@@ -16,6 +16,10 @@ earthrecord:
   questions: agents_example/questions.jsonl
   references: agents_example/references.jsonl
 
+eogym:
+  trajectories: agents_example/trajectories.jsonl
+  archive: valley
+
 agents:
   one_sensor:
     script: earthadapt.agents.record.example_scripts:one_sensor
@@ -29,3 +33,7 @@ agents:
     script: earthadapt.agents.record.example_scripts:closed_book
     description: It never opens the record, and says that nothing changed.
     benchmarks: earthrecord
+  tool_user:
+    script: earthadapt.agents.gym.example_script:solve
+    description: It knows seven kinds of question, and solves them with the tools.
+    benchmarks: eogym

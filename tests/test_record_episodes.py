@@ -303,6 +303,8 @@ def test_the_example_moves_the_agent_that_trusts_one_sensor(tmp_path):
     page = (results / "report.html").read_text()
     assert '<figure id="controls">' in page and "Made-up archives: valley" in page
     assert '<td class="text">one_sensor</td><td>2</td><td>0</td>' in page
+    gym = pd.read_csv(results / "eogym.csv").set_index("metric")["value"]
+    assert gym["pass@1"] == 7 / 8 and '<figure id="eogym">' in page
     assert project.tracked() == project.files()
     references = project.root / "config/agents_example/references.jsonl"
     printed, _ = earthadapt("agents", "score", references, results / "earthrecord_runs.jsonl")

@@ -34,6 +34,7 @@ set-resources:
     mem_mb: 16000 + 8000 * attempt
     runtime: 1440
   train_for_now: *training
+  fine_tune: *training
   evaluate:
     gpu: 1
     mem_mb: 8000 + 8000 * attempt
