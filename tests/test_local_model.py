@@ -137,6 +137,13 @@ def tuned_recipes(folder, **gym):
     return recipes_of(agents, {"lora": lora}, **gym)
 
 
+def test_an_adapter_of_the_first_format_changes_its_model(folder):
+    network = Network(str(folder), None)
+    before = network.model.get_decoder().layers[0].mlp.up_proj.weight.clone()
+    model = adapted(network.model, Path(__file__).parent / "formats/1/adapter.safetensors")
+    assert not torch.equal(model.get_decoder().layers[0].mlp.up_proj.weight, before)
+
+
 def test_lora_lowers_the_loss_resumes_exactly_and_plays(folder, tiny, monkeypatch):
     recipes = tuned_recipes(folder, rollouts=2, temperature=1)
     artifact = recipes.adapter("tuned")["adapter"]
