@@ -13,6 +13,7 @@ from threading import Thread
 
 import pandas as pd
 import pytest
+from inspect_ai.log import list_eval_logs
 
 from earthadapt.agents.episodes import read_episodes
 from earthadapt.agents.record import sandboxes
@@ -234,6 +235,7 @@ def test_a_servers_fault_is_no_wrong_answer_and_its_key_is_written_nowhere(tmp_p
         server.refuses = False
         build(plan.scores)
         server.shutdown()
+    assert len(list_eval_logs("logs/agents")) == 2
     assert server.keys == [f"Bearer {KEY}"] * 3
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     written += [

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -124,11 +125,8 @@ def _evaluate(job: Job, agent: Agent, task: inspect_ai.Task, model: Model) -> li
         )
     except Exception as error:
         return [str(error)]
-    attempt = len(list(job.curves.parent.glob(f"{job.key}_*.json")))
-    write_text(
-        job.curves.with_name(f"{job.key}_{attempt}.json"),
-        redacted(log.model_dump_json(exclude_none=True)),
-    )
+    name = f"{datetime.now():%Y-%m-%dT%H-%M-%S-%f}_{job.key}.json"  # as Inspect's viewer expects
+    write_text(job.curves.with_name(name), redacted(log.model_dump_json(exclude_none=True)))
     errors = (log.error, *(sample.error for sample in log.samples or ()))
     return [error.message for error in errors if error]
 
