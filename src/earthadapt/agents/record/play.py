@@ -1,4 +1,4 @@
-"""The job that puts one view's questions to an agent. It is given no reference."""
+"""The job that puts one view's questions to an agent."""
 
 import json
 from collections.abc import Sequence
