@@ -37,6 +37,10 @@ def jobs_in(output):
     return {rule: int(count) for rule, count in table if rule not in ("all", "total")}
 
 
+def without_manifests(files):
+    return {file for file in files if not re.match(r"data/.*\.\w+\.json$", file)}
+
+
 @dataclass(frozen=True)
 class Project:
     root: Path
@@ -119,12 +123,13 @@ class Project:
         path.write_text(path.read_text().replace(old, new))
 
     def files(self, folder="data"):
-        paths = (self.root / folder).rglob("*")
-        return {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
+        """Without manifests, as is `tracked`."""
+        paths = (path for path in (self.root / folder).rglob("*") if path.is_file())
+        return without_manifests(path.relative_to(self.root).as_posix() for path in paths)
 
     def tracked(self):
         listing = self.tool("dvc", "list", "--recursive", "--dvc-only", ".")
-        return {line for line in listing.splitlines() if line.startswith("data/")}
+        return without_manifests(line for line in listing.splitlines() if line.startswith("data/"))
 
     def read(self, file):
         return (self.root / file).read_bytes()

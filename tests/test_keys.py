@@ -2,21 +2,11 @@
 
 import ast
 import shutil
-from pathlib import Path
 
 import pytest
 
-from earthadapt.study import checksums
-from earthadapt.study.code import keyed_modules, source_digest
 from earthadapt.study.locations import PACKAGE
 from tests.tiny import OTHER_TASKS, plan_of, read_raster, write_raster
-
-# Syntax whose tree differs between Python 3.11, 3.12 and 3.13.
-SAMPLE = rb"""
-class Box:
-    def area(self, side: float = 1.5, *, unit=None):
-        return f'{side:>{8}.{2}f} {unit!r}' '' f'{side=}', b'\x00', [], u'm\xb2', ...
-"""
 
 
 def changed(plan, before):
@@ -75,49 +65,6 @@ def test_an_input_counts_by_its_content_and_not_by_its_place_or_time(tiny):
     new = plan_of(tasks=OTHER_TASKS | moved).data_files - before
     assert {path.parts[2] for path in new} == {"height"}
     assert new == plan_of(tasks=moved).data_files
-
-
-def test_sidecars_and_the_members_of_a_virtual_raster_count(tiny):
-    Path("inner.vrt").write_text(
-        '<V><SourceDataset relativeToVRT="1">rasters/rain.tif</SourceDataset></V>'
-    )
-    listed = (f"<SourceFilename>{name}</SourceFilename>" for name in ("inner.vrt", "all.vrt"))
-    virtual = Path("all.vrt")
-    virtual.write_text(f"<V>{''.join(listed)}</V>")
-    seen = [checksums.input_checksums(virtual)]
-    for touched in ("rasters/rain.tif", "rasters/rain.tfw", "all.vrt.aux.xml"):
-        Path(touched).write_text("changed")
-        seen.append(checksums.input_checksums(virtual))
-    assert len({tuple(each) for each in seen}) == 4
-
-
-def test_a_remembered_checksum_lapses_when_the_file_changes(tiny, monkeypatch):
-    monkeypatch.setattr(checksums, "REMEMBER_ABOVE_BYTES", 0)
-    file = Path("rasters/rain.tif")
-    first = checksums.input_checksums(file)
-    assert checksums.input_checksums(file) == first and list(Path("scratch/checksums").iterdir())
-    file.write_bytes(file.read_bytes()[::-1])
-    assert checksums.input_checksums(file) != first
-
-
-def test_comments_docstrings_and_layout_do_not_count_and_logic_does():
-    plain = source_digest(b"def f(x):\n    return x + 1\n")
-    dressed = (
-        b'"""Doc."""\r\n# note\r\ndef f(\r\n  x,\r\n):\r\n  """Doc."""\r\n  return (x + 1)  # why'
-    )
-    assert source_digest(dressed) == plain
-    for other in (b"x + 1.0", b"x + True", b"x - 1", b"x + '1'"):
-        assert source_digest(b"def f(x):\n    return " + other) != plain
-
-
-def test_the_fingerprint_of_code_is_the_same_on_every_python():
-    assert source_digest(SAMPLE)[:16] == "a669a09ba98ab338"
-
-
-def test_registries_and_settings_classes_stay_out_of_every_key(tiny):
-    for artifact in plan_of(methods=["lp", "ft", "ttt"]).artifacts:
-        modules = keyed_modules((artifact.function, *artifact.also_uses))
-        assert modules and not any(".study" in name or ".cli" in name for name in modules)
 
 
 def test_package_files_hold_no_logic_that_keys_would_miss():

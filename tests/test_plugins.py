@@ -14,7 +14,7 @@ from earthadapt.evaluation.records import Record
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.code import keyed_files, read_code_again
+from earthadapt.study.code import plugin_files, read_code_again
 from tests.project import REPOSITORY
 from tests.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, record_of
 
@@ -158,7 +158,7 @@ def test_a_helper_named_like_a_folder_of_the_project_is_keyed_and_null_is_an_opt
     Path("config.py").write_text("A = 1")
     sys.path.insert(0, str(REPOSITORY))  # as under Snakemake
     record = record_of(method("import config\n" + GOOD, options={"steps": None}), "own")
-    assert keyed_files(*record.code)["config"] == tiny / "config.py"
+    assert plugin_files(record.plugins)["config"] == tiny / "config.py"
     assert record.settings["method"].options == {"steps": None}
 
 

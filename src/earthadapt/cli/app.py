@@ -9,11 +9,14 @@ import typer
 
 from earthadapt.cli import inspecting, jobs, launcher, own_data, predicting, stamps, starting
 from earthadapt.cli.study_options import Config, any_plan, any_plan_for, confirmed, plan_for
-from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
+from earthadapt.keys import revisions
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.storage import pruning, published, tracking
 from earthadapt.storage.claims import claims_of, set_claims
+from earthadapt.storage.last_run import plan_with_results
+from earthadapt.storage.listing import POINTER
 from earthadapt.storage.lock import folder_claimed
 from earthadapt.study import release
 from earthadapt.study.locations import page_file
@@ -55,11 +58,20 @@ def status(
 
 
 @app.command()
-def report(config: Config = None) -> None:
+def report(
+    config: Config = None,
+    current: Annotated[
+        bool, typer.Option("--current", help="Never fall back on the last finished run.")
+    ] = False,
+) -> None:
     """Report the runs that have finished, and name the others. It works during a run too."""
-    plan = Plan(plan_for(config).grid, finished_only=True)
+    plan, note = (plan_for(config), "") if current else plan_with_results(plan_for(config))
+    if note:
+        typer.echo(f"note: {note} --current reports only what is up to date.", err=True)
+    plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
     name, missing = plan.grid.study.name, len(plan.report.settings["settings"].missing)
-    set_claims(plan.grid, claims_of(name) | plan.data_files)
+    if not note:
+        set_claims(plan.grid, claims_of(name) | plan.data_files)
     for artifact in (plan.scores, plan.report):
         stamps.discard_if_untrue(artifact)
         jobs.make(artifact)
@@ -102,7 +114,7 @@ def check_earth_engine(
 
 @app.command()
 def snapshot() -> None:
-    """Track new files of data/ in data.dvc. Every run ends with this."""
+    """Track new files of data/ in data.dvc, and join both sides of it after a merge."""
     with folder_claimed():
         typer.echo(tracking.snapshot())
 
@@ -137,10 +149,29 @@ def publish(
     if check:
         for warning in published.check(plan):
             typer.echo(f"warning: {warning}", err=True)
-        typer.echo(f"{published.REMOTE}/ holds exactly what {tracking.POINTER} lists.")
+        typer.echo(f"{published.REMOTE}/ holds exactly what {POINTER} lists.")
         return
     with folder_claimed():
         typer.echo(published.publish(plan))
+
+
+@app.command()
+def revise(
+    changed: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STAGE]...", help="Those whose results change, or that are new."),
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="List edited stages, and fail.")] = False,
+) -> None:
+    """After editing earthadapt's code, record it, so that only the named stages run again."""
+    if not check:
+        typer.echo("\n".join(revisions.renew(changed or [])) or "No stage has been edited.")
+    elif edited := revisions.outdated():
+        typer.echo("\n".join(edited))
+        raise UserError(
+            "the stages above have been edited. Run `earthadapt revise`, and name those whose "
+            "results change."
+        )
 
 
 @app.command(
@@ -155,12 +186,15 @@ def agents(context: typer.Context) -> None:
 @app.command(hidden=True)
 def job(config_json: str, output: Path) -> None:
     """Make one artifact. The workflow's rules call this."""
-    jobs.make(any_plan(json.loads(config_json)).find(output))
+    plan = any_plan(json.loads(config_json))
+    artifact = plan.find(output)
+    jobs.make(artifact, plan.last_readers_of(artifact))
 
 
 def main() -> None:
     try:
-        app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
+        with naming_a_refusal():
+            app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(USER_ERROR_STATUS)

@@ -8,6 +8,7 @@ import typer
 from earthadapt.cli.own_data import writing_out
 from earthadapt.cli.study_options import Config, plan_for
 from earthadapt.runtime.errors import UserError
+from earthadapt.storage.damage import require_whole_files
 from earthadapt.study.locations import DATA
 
 
@@ -40,6 +41,7 @@ def inspect(
         raise UserError("the study has no tile store yet. Run it, or name a store's file.")
     for name, (tiles, its_splits) in found.items():
         folder = out or (Path() if tiles.resolve().is_relative_to(DATA.resolve()) else tiles.parent)
+        require_whole_files(filter(None, [tiles, its_splits]))
         seen = inspection.Inspection(tiles, its_splits)
         seen.print()
         for ending, draw in (("map", seen.draw_map), ("tiles", seen.draw_tiles)):

@@ -2,21 +2,28 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from earthadapt.cli import stamps
+from earthadapt.keys.logic import definitions_used_by
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import move_into_place, naming_a_full_disk, sha256_of, write_text
 from earthadapt.runtime.halting import Halt, announce
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
+from earthadapt.storage import reuse
+from earthadapt.storage.damage import require_whole
+from earthadapt.storage.digests import digest_of_file
+from earthadapt.storage.manifests import Manifest
 from earthadapt.study.acquisition import SHARDS
 from earthadapt.study.artifact import Artifact
-from earthadapt.study.code import code_digest, keyed_files, read_code_again
+from earthadapt.study.checksums import read_checksum
+from earthadapt.study.code import code_digest, plugin_files, read_code_again, stages_of
 from earthadapt.study.locations import DATA, DOWNLOADS, LOGS, SCRATCH
 
 JOBS = SCRATCH / "jobs"
@@ -40,17 +47,18 @@ def log_of(artifact: Artifact) -> Path:
     return LOGS / f"{artifact.path}.log"
 
 
-def make(artifact: Artifact) -> None:
+def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
+    """`last_readers` are given for a checkpoint that is dropped as soon as they are made."""
     with naming_a_full_disk(SCRATCH):
         JOBS.mkdir(parents=True, exist_ok=True)
         # A job can outlive a killed Snakemake. Its successor then waits for it.
         with lock_of(artifact):
             if not all(path.exists() for path in (artifact.path, *artifact.exports)):
-                _attempt(artifact, scratch_of(artifact))
+                _attempt(artifact, scratch_of(artifact), last_readers)
             shutil.rmtree(scratch_of(artifact), ignore_errors=True)
 
 
-def _attempt(artifact: Artifact, scratch: Path) -> None:
+def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]) -> None:
     for path in artifact.input_paths.values():
         if not path.exists():
             raise UserError(f"{path} has gone since the run began. Start the run again.")
@@ -74,14 +82,10 @@ def _attempt(artifact: Artifact, scratch: Path) -> None:
     )
     try:
         with naming_a_full_disk(scratch):
-            if not artifact.recipe_number:
-                _import_keyed_code(artifact)
-            load(artifact.function)(job, **artifact.settings, **artifact.options)
-            if artifact.exports:
-                stamps.export(artifact, job)
-            if folder.parent == DOWNLOADS:
-                line = f"{sha256_of(job.output)}  {artifact.path.name}\n"
-                write_text(Path(f"{artifact.path}.sha256"), line)
+            for source in artifact.upstream:
+                require_whole(source.path)
+            if manifest := _take_over(artifact, job, last_readers) or _work(artifact, job):
+                manifest.write(artifact.path)
             move_into_place(job.output, artifact.path)
     except Halt as halt:
         announce(halt)
@@ -90,13 +94,43 @@ def _attempt(artifact: Artifact, scratch: Path) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _take_over(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Manifest | None:
+    if taken := reuse.take_over(artifact, job.output):
+        twin, manifest = taken
+        job.say(f"taken over from {twin}, which has the same code, settings and input values")
+        return manifest
+    if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
+        job.say("not trained: it was scored with the same code, settings and input values")
+        job.output.touch()  # Snakemake wants a file, and deletes it when the readers are done
+        return reuse.manifest_for(artifact, digest, read_checksum(job.output, "md5"))
+    return None
+
+
+def _work(artifact: Artifact, job: Job) -> Manifest | None:
+    """Write the job's output. Only an artifact under data/ has a manifest."""
+    if not artifact.recipe_number:
+        _import_keyed_code(artifact)
+    load(artifact.function)(job, **artifact.settings, **artifact.options)
+    if artifact.exports:
+        stamps.export(artifact, job)
+    if artifact.folder.parent == DOWNLOADS:
+        line = f"{sha256_of(job.output)}  {artifact.path.name}\n"
+        write_text(Path(f"{artifact.path}.sha256"), line)
+    if not artifact.path.is_relative_to(DATA):
+        return None
+    digest, md5 = digest_of_file(job.output), read_checksum(job.output, "md5")
+    return reuse.manifest_for(artifact, digest, md5)
+
+
 def _import_keyed_code(artifact: Artifact) -> None:
     """All of it now, so that a later edit cannot reach the job, and an earlier one is noticed."""
+    load(artifact.function)
     for plugin in artifact.plugins:
         plugins.allow(plugin)
-    for module in sorted(keyed_files(*artifact.code)):
+    used = (each for stage in stages_of(*artifact.code) for each in definitions_used_by(stage))
+    for module in sorted({*(each.module for each in used), *plugin_files(artifact.plugins)}):
         # A plug-in may guard an import, and one that is needed fails again when it is used.
-        with suppress(ImportError):
+        with suppress(UserError):
             load(module)
     read_code_again()
     if code_digest(*artifact.code) != artifact.recipe["code"][1]:

@@ -1,9 +1,11 @@
 """Starting Snakemake on the installed workflow."""
 
+import errno
 import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from earthadapt.runtime.errors import UserError
@@ -20,6 +22,12 @@ MORE_ENTRIES = {
 
 
 def launch(arguments: Sequence[str]) -> NoReturn:
+    # Snakemake would end in a traceback, before it reads the Snakefile.
+    if not any(each.startswith(("-d", "--dir")) for each in arguments):
+        state = Path(".snakemake")
+        state.mkdir(exist_ok=True)
+        if not os.access(state, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(state))
     snakefile = str(WORKFLOW / "Snakefile")
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", "-s", snakefile, *arguments])
 

@@ -18,8 +18,9 @@ from earthadapt.cli.point_options import (
 )
 from earthadapt.cli.study_options import Config, confirmed, plan_for
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.checksums import input_checksums
+from earthadapt.storage.last_run import plan_with_results
 from earthadapt.study.data_settings import RasterLayer
+from earthadapt.study.input_files import input_checksums
 
 if TYPE_CHECKING:
     from earthadapt.prediction.estimate import Estimate
@@ -80,8 +81,11 @@ def predict(
     replacements = _replacements(layer or [], without or [])
     is_continent = is_map and not Path(places).is_file()
     settings = None if is_continent else table_settings(Path(places), "", reading)
-    plan = plan_for(config)
-    run = choose_run(plan, _say, task=task, method=method, encoder=encoder, seed=seed)
+    wanted = {"task": task, "method": method, "encoder": encoder, "seed": seed}
+    plan, note = plan_with_results(plan_for(config), wanted)
+    if note:
+        _say(f"note: {note}")
+    run = choose_run(plan, _say, **wanted)
     used = [
         path for each in plan.artifacts for path in each.inputs.values() if isinstance(path, Path)
     ]

@@ -61,8 +61,11 @@ def serve(descriptor: int) -> NoReturn:
     try:
         while sys.stdin not in select([listener, sys.stdin], [], [])[0]:
             with listener.accept()[0] as connection:
-                for library in LIBRARIES:
-                    import_module(library)
+                try:
+                    for library in LIBRARIES:
+                        import_module(library)
+                except (ImportError, MemoryError, OSError):
+                    break  # each job then starts by itself, and says what is wrong
                 gc.freeze()
                 if os.fork() == 0:
                     listener.close()

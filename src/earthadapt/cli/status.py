@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from earthadapt.cli.jobs import lock_of, log_of, scratch_of
+from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.grid import Run
@@ -48,11 +49,15 @@ def show(plan: Plan, every_run: bool) -> None:
     counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
     print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
     Console(highlight=False).print(_by_task(states))
+    reasons = Reasons(plan)
+    why = {run: reasons.of(plan.records[run]) for run in states if states[run] == WAITING}
     for run in states if every_run else ():
-        print(f"{states[run]:8} {run.slot}" + (f"  {logs[run]}" if logs[run].exists() else ""))
+        its_log = f"  {logs[run]}" if logs[run].exists() else ""
+        because = f"  ({'; '.join(why[run])})" if why.get(run, [NEW]) != [NEW] else ""
+        print(f"{states[run]:8} {run.slot}{its_log}{because}")
     for log in running:
         print(f"in progress: {log}")
-    for line in (*_failures(stopped), "", _disk(plan)):
+    for line in (*_reasons_to_wait(why), *_failures(stopped), "", _disk(plan)):
         print(line)
 
 
@@ -65,6 +70,28 @@ def _state(artifact: Artifact) -> str:
             return FAILED
     except Timeout:
         return RUNNING
+    except OSError:  # without the right to write, the lock can still be tried through a reader
+        return RUNNING if _is_locked(Path(lock_of(artifact).lock_file)) else FAILED
+
+
+def _is_locked(lock: Path) -> bool:
+    import fcntl
+
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _reasons_to_wait(why: dict[Run, list[str]]) -> Iterator[str]:
+    counts = Counter(reason for reasons in why.values() for reason in reasons)
+    if counts.keys() - {NEW}:
+        yield from ("", "Why runs are waiting:")
+        yield from (f"{count:>7,}  {reason}" for reason, count in counts.items())
+    if counts.keys() - {NEW, GONE}:
+        yield "A run whose code, settings and input values turn out the same is not trained again."
 
 
 def _by_task(states: dict[Run, str]) -> Table:

@@ -12,14 +12,16 @@ from typing import Any
 
 from earthadapt.cli import conda, departure, halting, preloader, stamps
 from earthadapt.cli.study_options import any_plan
-from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.halting import raise_if_announced
 from earthadapt.runtime.importing import load
 from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
+from earthadapt.storage.damage import require_whole_old_store
+from earthadapt.storage.last_run import remember
 from earthadapt.storage.lock import claim_folder
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.locations import CONDA_ENVIRONMENT
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import Plan, to_make
 
 AGENT_CHECKS = "earthadapt.agents.workflow:AgentChecks"
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
@@ -50,6 +52,9 @@ class WorkflowRun:
                 self.downloads = [*map(str, self._checks.before_planning_jobs())]
                 for artifact in (self.plan.scores, self.plan.report):
                     stamps.discard_if_untrue(artifact)
+                # With nothing to do, Snakemake calls neither `start` nor `finish`.
+                if not workflow.dryrun and not to_make(self.plan.evaluations):
+                    self._remember()
             self.records = [str(record.path) for record in self.plan.evaluations]
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
@@ -96,9 +101,10 @@ class WorkflowRun:
         with _one_message():
             self._lock = claim_folder()
             grid = self.plan.grid
-            outputs = {
-                Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
-            }
+            jobs = list(self._workflow.dag.needrun_jobs())
+            for path in {Path(file) for job in jobs for file in job.input}:
+                require_whole_old_store(path)
+            outputs = {Path(file) for job in jobs for file in job.output}
             notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
         for note in notes:
@@ -112,15 +118,21 @@ class WorkflowRun:
         if self._preloader:
             self._preloader.communicate()
         with _one_message():
+            self._remember()
             print(snapshot(), file=sys.stderr)
             self._lock.release()
             raise_if_announced()
+
+    def _remember(self) -> None:
+        if isinstance(self.plan, Plan):
+            remember(self.plan)
 
 
 @contextmanager
 def _one_message() -> Iterator[None]:
     try:
-        yield
+        with naming_a_refusal():
+            yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         # Snakemake would bury any exception, SystemExit too, under a traceback and status 1.

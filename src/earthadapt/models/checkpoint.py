@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import isclose
 from pathlib import Path
 from typing import Any, Self
@@ -30,7 +31,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     notes: dict[str, Any]
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Of the weights alone, so that an exact repeat of a run has the same one."""
         digest = hashlib.sha256()
@@ -64,6 +65,7 @@ class Checkpoint:
             "format_version": str(FORMAT_VERSION),
             "spec": json.dumps(self.spec.to_json()),
             "notes": json.dumps(self.notes),
+            "digest": self.digest,
         }
         path.touch()
         mode = path.stat().st_mode
@@ -81,7 +83,10 @@ class Checkpoint:
         except (OSError, KeyError, SafetensorError) as error:
             raise unreadable(path, "checkpoint", error) from error
         spec = ModelSpec.from_json(json.loads(metadata["spec"]))
-        return cls(spec, tensors, json.loads(metadata["notes"]))
+        checkpoint = cls(spec, tensors, json.loads(metadata["notes"]))
+        if metadata.get("digest", checkpoint.digest) != checkpoint.digest:
+            raise unreadable(path, "checkpoint", "its weights are not those that were written")
+        return checkpoint
 
 
 def fingerprint(module: nn.Module) -> float:

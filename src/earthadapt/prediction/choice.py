@@ -9,6 +9,7 @@ import numpy as np
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.storage.damage import require_whole
 from earthadapt.study.grid import Run
 from earthadapt.study.plan import Plan
 from earthadapt.study.registry import NO_ENCODER
@@ -91,6 +92,7 @@ def _scores(plan: Plan, runs: Iterable[Run]) -> tuple[str, dict[tuple[str, str],
     """The metric's name, and its mean over seeds for each method and encoder."""
     by_seed = defaultdict(list)
     for run in (run for run in runs if plan.records[run].path.exists()):
+        require_whole(plan.records[run].path)
         record = Record.read(plan.records[run].path)
         name = main_metric(record.task_kind)
         value = score(metrics_of(record.task_kind)[name], record.splits[SPATIAL_CV])

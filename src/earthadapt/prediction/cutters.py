@@ -16,7 +16,6 @@ from earthadapt.sources.layers import Layer, files_of
 from earthadapt.sources.placing import round_points
 from earthadapt.sources.point_tiles import write_tiles
 from earthadapt.sources.points.point_set import Points
-from earthadapt.study.artifact import Artifact
 from earthadapt.study.data_settings import UTM, RasterSource, Task, TileGrid
 from earthadapt.study.datasets import DatasetSource
 from earthadapt.study.earth_engine import PIXEL_METRES, EarthEngineSource
@@ -73,10 +72,9 @@ class RasterCutter:
         for name in set(replacements) - set(source.modalities):
             raise UserError(f"--layer: {unknown_name('layer', name, source.modalities)}")
         self.grid, self._modalities = source.grid, model.store.modalities
-        tiles = model.artifact.inputs["tiles"]
-        assert isinstance(tiles, Artifact)
-        files = {n: replacements.get(n, files_of(n, tiles.input_paths)) for n in source.modalities}
-        require_made(model.plan, (path for paths in files.values() for path in paths))
+        inputs = model.tiles.input_paths
+        files = {n: replacements.get(n, files_of(n, inputs)) for n in source.modalities}
+        require_made(model.plan, [path for paths in files.values() for path in paths])
         on_lattice = isinstance(model.plan.grid.study.tasks[model.run.task], Task)
         lattice = Lattice.of(source.grid) if on_lattice else None
         self._layers = {

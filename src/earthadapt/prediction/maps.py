@@ -37,6 +37,9 @@ class MapJob:
         grid = area.crs, area.transform[:6], area.span, slider.size, area.outline.wkb_hex
         recipe = (
             self._model.artifact.key,
+            # An earlier run's key does not cover today's rasters and code.
+            self._model.tiles.recipe,
+            code_digest(*self._model.artifact.code),
             grid,
             slider.water,
             layer_checksums,

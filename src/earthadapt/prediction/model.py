@@ -1,10 +1,11 @@
 """A finished run, ready to predict in the label's own units."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
 from math import isnan
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
+from earthadapt.storage.damage import require_whole_files
+from earthadapt.study.artifact import Artifact
+from earthadapt.study.code import plugin_digests
 from earthadapt.study.grid import Run
 from earthadapt.study.locations import SCRATCH
 from earthadapt.study.plan import Plan
@@ -28,15 +32,19 @@ from earthadapt.tiles.training_data import TrainingData
 UNFAMILIAR, CLASS = "unfamiliar", "class"
 
 
-def require_made(plan: Plan, paths: Iterable[Path]) -> None:
+def require_made(plan: Plan, paths: Sequence[Path]) -> None:
+    """Refuse files that are missing or damaged."""
     if absent := [str(path) for path in paths if not path.exists()]:
-        command = shlex.join(["earthadapt", "run", *absent, "--config", f"study={plan.grid.file}"])
+        targets = [] if plan.earlier_keys else absent  # only today's keys can be made
+        command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
         raise UserError(f"{absent[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
+    require_whole_files(paths)
 
 
 class Model:
     def __init__(self, plan: Plan, run: Run) -> None:
         self.plan, self.run, self.artifact = plan, run, plan.records[run]
+        self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
         inputs = self.artifact.input_paths
         require_made(plan, [*inputs.values(), self.artifact.path])
         self.job = Job("predict", self.artifact.key, inputs, SCRATCH, SCRATCH, SCRATCH)
@@ -53,6 +61,7 @@ class Model:
         """The very one that evaluation used. Trees are fitted again, to the same result."""
         for plugin in self.artifact.plugins:
             plugins.allow(plugin)
+        plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
         settings = self.artifact.settings
         context = Context(self.job, self.data, self.run.seed)
         return load(settings["predictor"])(settings["method"], context)

@@ -1,6 +1,8 @@
 """Errors that reach the user as one message and exit status 2."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
@@ -9,6 +11,20 @@ LONGEST_LISTING = 12
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
+
+
+@contextmanager
+def naming_a_refusal() -> Iterator[None]:
+    """Turn a missing right to read or write into a message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise UserError(
+            f"{error.filename or 'this folder'}: {error.strerror}. Change its permissions, or work "
+            "in a copy of your own."
+        ) from error
 
 
 def unknown_name(what: str, name: object, valid: Iterable[str]) -> str:

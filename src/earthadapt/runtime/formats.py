@@ -22,8 +22,8 @@ def require_known_format(path: Path, what: str, found: int, newest: int) -> None
 
 def unreadable(path: Path, what: str, cause: object) -> UserError:
     return UserError(
-        f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it and run "
-        "again, or fetch it with `dvc pull`."
+        f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it. Then "
+        "`dvc pull` restores it, or the next run makes it anew."
     )
 
 

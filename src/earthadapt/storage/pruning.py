@@ -4,26 +4,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
+from earthadapt.storage.last_run import earlier_keys
+from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import untrack
-from earthadapt.study.plan import BasePlan, to_make
+from earthadapt.study.plan import BasePlan, Plan, to_make
 
 
 def superseded(plan: BasePlan) -> list[Path]:
     """Files that this study once asked for, now has another key for, and no other study claims.
 
     Runs outside the plan, such as a seed that was tried once, have no successor and are kept.
-    Scored checkpoints count too, if the study drops them.
+    Scored checkpoints count too, if the study drops them. Until the study has finished again, the
+    files of its last finished run are kept, since it may yet take them over.
     """
     needed = {path for each in to_make(plan.report_inputs) for path in each.input_paths.values()}
     scored = {each.path for each in plan.passing_checkpoints} - needed
     unwanted = (_replaced_claims(plan) | scored) - claims_of_others(plan.grid.study.name)
+    if isinstance(plan, Plan) and to_make(plan.evaluations):
+        last_keys = set(earlier_keys(plan).values())
+        unwanted = {path for path in unwanted if path in scored or path.stem not in last_keys}
     return sorted(path for path in unwanted if path.is_file())
 
 
 def prune(plan: BasePlan, files: Sequence[Path]) -> None:
-    for file in files:
-        file.unlink()
-    untrack(files)
+    # The manifest of a dropped checkpoint stays, so that its records can be taken over.
+    current = plan.data_files
+    deleted = [*files, *(manifest_file(file) for file in files if file not in current)]
+    for file in deleted:
+        file.unlink(missing_ok=True)
+    untrack(deleted)
     study = plan.grid.study.name
     # Shared ones are let go too, or two studies would spare them for each other for ever.
     if released := {*files, *_replaced_claims(plan) & claims_of_others(study)}:

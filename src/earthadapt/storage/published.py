@@ -8,7 +8,10 @@ from tempfile import TemporaryDirectory
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import move_into_place
 from earthadapt.storage.claims import set_claims
-from earthadapt.storage.tracking import POINTER, dvc_repository, tracked_files, uses_dvc
+from earthadapt.storage.damage import require_whole
+from earthadapt.storage.listing import POINTER, uses_dvc
+from earthadapt.storage.manifests import manifest_file
+from earthadapt.storage.tracking import dvc_repository, tracked_files
 from earthadapt.study.locations import DATA, SCRATCH
 from earthadapt.study.plan import BasePlan
 
@@ -26,6 +29,7 @@ def publish(plan: BasePlan) -> str:
         raise UserError(
             f"{missing[0]} is missing, with {len(missing) - 1} more. Run the study, then publish."
         )
+    files += [manifest_file(path) for path in files if require_whole(path)]
     size = sum(path.stat().st_size for path in files)
     if size >= MOST_BYTES:
         raise UserError(

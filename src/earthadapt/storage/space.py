@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.storage.tracking import dvc_repository, uses_dvc
+from earthadapt.storage.listing import uses_dvc
+from earthadapt.storage.tracking import dvc_repository
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.study.plan import Plan, to_make

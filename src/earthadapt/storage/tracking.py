@@ -1,18 +1,32 @@
 """Keeping data.dvc in step with data/."""
 
-import errno
 import os
-import shutil
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import move_into_place, naming_a_full_disk, write_text
-from earthadapt.study.locations import DATA, SCRATCH
+from ruamel.yaml import YAML
 
-POINTER = Path("data.dvc")
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import naming_a_full_disk, write_text
+from earthadapt.storage.damage import damage_error, is_artifact, is_damaged
+from earthadapt.storage.listing import (
+    POINTER,
+    Listing,
+    cached_copy,
+    joined_listings,
+    listing_hashes,
+    uses_dvc,
+)
+from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
+from earthadapt.study.checksums import checksum
+from earthadapt.study.locations import DATA
+
+# Git's markers, and all between them that is not our side.
+CONFLICT = re.compile(r"^<{7}.*?\n|^[=|]{7}.*?^>{7}.*?\n", re.MULTILINE | re.DOTALL)
 
 
 @contextmanager
@@ -31,99 +45,138 @@ def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
             yield repository
     except DvcException as error:
         raise UserError(
-            f"{POINTER}: DVC failed: {error}. The files under {DATA}/ are whole. Check "
-            "that the remote holds what data.dvc lists, then run `earthadapt snapshot`."
+            f"{POINTER}: DVC failed: {error}. The files under {DATA}/ are as they were. Mend that, "
+            "then run `earthadapt snapshot`."
         ) from error
 
 
-def uses_dvc() -> bool:
-    return Path(".dvc").is_dir()
-
-
 def snapshot() -> str:
-    """Track new and changed files one by one: `dvc add data` would drop all that was not pulled."""
+    """Track new and changed files, and keep every other entry.
+
+    `dvc add data` would drop all that was not pulled, and adding files one by one writes a whole
+    listing for each.
+    """
     if not uses_dvc():
         return (
             f"{DATA}/ is not versioned, as this folder has no .dvc/. `dvc init` would start that."
         )
-    present = [path for path in DATA.rglob("[!.]*") if path.is_file()]
-    if not present:
+    if not (DATA.is_dir() and any(DATA.iterdir())) and len(listing_hashes()) < 2:
         return f"{DATA}/ holds nothing to track."
-    with dvc_repository() as repository:
-        if POINTER.exists():
-            status = repository.data_status(granular=True)
-            kinds = [*status["uncommitted"].values(), status["not_in_cache"]]
-            # A new file with the bytes of one that was not pulled is listed as a renaming.
-            entries = [entry for kind in kinds for entry in kind]
-            changed = {Path(each["new"] if isinstance(each, dict) else each) for each in entries}
-            targets = present = sorted(changed.intersection(present))
-        else:
-            targets = [DATA]
-        _add(repository, targets)
-    return f"{POINTER} tracks {DATA}/ ({len(present)} files new or changed)."
+    with _locked_repository() as repository:
+        listed, present = tracked_files(repository), _present_files(repository)
+        changed = {path: md5 for path, md5 in present.items() if listed.get(path) != md5}
+        faults = {path: fault for path in changed if (fault := _fault_of(path, changed[path]))}
+        withheld = {*faults, *map(manifest_file, faults)}
+        sound = {path: md5 for path, md5 in present.items() if path not in withheld}
+        _copy_to_cache(repository, sound)
+        _write_listing(repository, listed | sound)
+    if faults:
+        more = f" {len(faults) - 1:,} more files are damaged too." if len(faults) > 1 else ""
+        raise UserError(f"{next(iter(faults.values()))}{more} All sound files are tracked.")
+    return f"{POINTER} tracks {DATA}/ ({len(changed)} files new or changed)."
 
 
 def untrack(deleted: Sequence[Path]) -> None:
     """Drop deleted files from data.dvc, so that `dvc pull` does not bring them back."""
-    if not (deleted and uses_dvc() and POINTER.exists()):
-        return
-    with dvc_repository() as repository:
-        tracked = tracked_files(repository)
-        _add(repository, [path for path in deleted if path in tracked])
+    if deleted and listing_hashes():
+        with _locked_repository() as repository:
+            listed = dict(tracked_files(repository))
+            for path in deleted:
+                listed.pop(path, None)
+            _write_listing(repository, listed)
 
 
-def _add(repository: Any, targets: Sequence[Path]) -> None:
-    """DVC rewrites data.dvc in place, and also when it failed to store what the file lists."""
-    if not targets:
-        return
-    earlier = SCRATCH / "earlier_pointer.yaml"
-    earlier.unlink(missing_ok=True)
-    if POINTER.exists():
-        write_text(earlier, POINTER.read_text("utf-8"))
-    try:
-        if DATA.is_symlink():
-            _add_through_the_link(repository, targets)
-        else:
-            repository.add([str(path) for path in targets], relink=False)
-        _require_stored(repository, set(targets))
-    except BaseException:
-        if earlier.exists():
-            move_into_place(earlier, POINTER)
-        else:
-            POINTER.unlink(missing_ok=True)
-        raise
+def tracked_files(repository: Any) -> Listing:
+    """Return all that data.dvc lists, on both sides of a conflict. Listings are fetched."""
+    from dvc_data.hashfile.hash_info import HashInfo
 
-
-def _add_through_the_link(repository: Any, targets: Sequence[Path]) -> None:
-    """`dvc add` refuses a linked folder, though every other command follows the link."""
-    from dvc.repo import lock_repo
-
-    if not POINTER.exists():
-        write_text(POINTER, f"outs:\n- path: {DATA}\n  hash: md5\n")
-    with lock_repo(repository):
-        (stage,) = repository.stage.collect(str(POINTER))
-        for path in targets:
-            stage.add_outs(str(path.absolute()), relink=False)
-        stage.dump()
-
-
-def _require_stored(repository: Any, targets: set[Path]) -> None:
-    """DVC only logs a failed copy into its cache."""
-    cache = repository.cache.local
-    for path, digest in tracked_files(repository).items():
-        if targets & {path, DATA} and not cache.exists(digest):
-            if shutil.disk_usage(cache.path).free < path.stat().st_size:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    for md5 in listing_hashes():
+        if not cached_copy(md5).is_file():
+            with suppress(Exception):  # each kind of remote fails in its own way
+                repository.cloud.pull([HashInfo("md5", md5)])
+        if not cached_copy(md5).is_file():
             raise UserError(
-                f"{path}: DVC could not copy it to {cache.path}. Check that folder's permissions "
-                "and quota, then run `earthadapt snapshot`."
+                f"{POINTER}: its listing {md5} is in neither DVC's cache nor the default remote. "
+                "Whoever committed it must `dvc push`. Then run `earthadapt snapshot`."
             )
+    return joined_listings(listing_hashes())
 
 
-def tracked_files(repository: Any) -> dict[Path, str]:
-    """What data.dvc lists, with each file's MD5. The listing is fetched if need be."""
-    (output,) = repository.find_outs_by_path(str(Path(repository.root_dir) / DATA))
-    listing = output.get_dir_cache()
-    if listing is None:
-        raise UserError(f"{POINTER}: its listing is in neither DVC's cache nor the default remote.")
-    return {DATA.joinpath(*parts): digest.value for parts, _, digest in listing}
+@contextmanager
+def _locked_repository() -> Iterator[Any]:
+    with dvc_repository() as repository, repository.lock:
+        # DVC leaves this empty if it is killed, and then refuses to work.
+        readers_and_writers = Path(repository.tmp_dir) / "rwlock"
+        if readers_and_writers.is_file() and not readers_and_writers.stat().st_size:
+            readers_and_writers.unlink()
+        yield repository
+
+
+def _present_files(repository: Any) -> Listing:
+    """DVC remembers hashes, and reads only the files that are new to it."""
+    from dvc_data.hashfile.build import build
+
+    if not DATA.is_dir():
+        return {}
+    cache, folder = repository.cache.local, str(DATA.resolve())
+    tree: Any
+    *_, tree = build(cache, folder, cache.fs, "md5", dry_run=True, ignore=repository.dvcignore)
+    found = {DATA.joinpath(*parts): hashed.value for parts, _, hashed in tree}
+    return {path: md5 for path, md5 in found.items() if not _is_temporary(path)}
+
+
+def _is_temporary(path: Path) -> bool:
+    """A file that is being written, or the empty stand-in for a dropped checkpoint."""
+    if path.suffix == ".safetensors" and not path.stat().st_size:
+        manifest = Manifest.read(path)
+        return bool(manifest and manifest.md5 == checksum(path, "md5"))
+    return path.name.startswith(".")
+
+
+def _fault_of(path: Path, md5: str) -> UserError | None:
+    described = path.with_name(path.name.removesuffix(SUFFIX))
+    if not is_artifact(described):
+        return None
+    try:
+        manifest = Manifest.read(described)
+    except UserError as error:
+        return error if path != described else None
+    return damage_error(path) if path == described and is_damaged(path, md5, manifest) else None
+
+
+def _copy_to_cache(repository: Any, files: Listing) -> None:
+    absent = {}
+    for path, md5 in files.items():
+        copy = cached_copy(md5)
+        if not copy.is_file() or copy.stat().st_size != path.stat().st_size:
+            copy.unlink(missing_ok=True)  # a kill can leave one empty
+            absent[md5] = str(path.absolute())
+    if absent:
+        cache = repository.cache.local
+        cache.add([*absent.values()], cache.fs, [*absent], check_exists=False)
+
+
+def _write_listing(repository: Any, files: Listing) -> None:
+    """data.dvc is replaced last, and at once, so it never lists what the cache was not given."""
+    from dvc_data.hashfile.db import add_update_tree
+    from dvc_data.hashfile.tree import Tree
+
+    entries = [{"relpath": path.relative_to(DATA).as_posix(), "md5": files[path]} for path in files]
+    tree = Tree.from_list(entries, "md5")
+    tree.digest()
+    if listing_hashes() == [tree.oid]:
+        return
+    add_update_tree(repository.cache.local, tree)
+    yaml, text = YAML(), StringIO()
+    if POINTER.exists():
+        pointer = yaml.load(CONFLICT.sub("", POINTER.read_text("utf-8")))
+    else:
+        pointer = {"outs": [{"md5": "", "size": 0, "nfiles": 0, "hash": "md5", "path": str(DATA)}]}
+        repository.scm_context.ignore(str(DATA.absolute()))
+    pointer["outs"][0].update(md5=tree.oid, nfiles=len(files))
+    try:
+        pointer["outs"][0]["size"] = sum(cached_copy(md5).stat().st_size for md5 in files.values())
+    except FileNotFoundError:  # some files were not pulled, and DVC does without the size
+        pointer["outs"][0].pop("size", None)
+    yaml.dump(pointer, text)
+    write_text(POINTER, text.getvalue())

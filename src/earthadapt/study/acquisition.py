@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from earthadapt.keys.revisions import revision_of
 from earthadapt.study import earth_engine, origins
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.data_settings import RasterSource
@@ -18,6 +19,8 @@ from earthadapt.study.points import (
 
 SHARDS = earth_engine.FOLDER / "shards"
 _EARTH_ENGINE = "earthadapt.sources.earth_engine"
+_FETCH_ECOREGIONS = f"{_EARTH_ENGINE}.ecoregions:fetch_names"
+_SAMPLE_GEDI = f"{_EARTH_ENGINE}.biomass:sample_points"
 
 
 def raster_tiles(name: str, task: PointTask, source: RasterSource) -> Artifact:
@@ -32,6 +35,7 @@ def raster_tiles(name: str, task: PointTask, source: RasterSource) -> Artifact:
             "listed points": _listed_points(name, task.points, None),
             **origins.rasters(source.modalities),
         },
+        look_in="tiles/*",
     )
 
 
@@ -55,15 +59,16 @@ def earth_engine_tiles(
 ) -> Artifact:
     points = _points(name, task.points, source, connection)
     credits = dict.fromkeys(each.credit for each in source.modalities.values() if each.credit)
+    recipe = revision_of(earth_engine.FETCH_TILES)
     # How the work is divided changes no tile, so the shards are in no key below.
     shards = {
         f"shard {shard}": Artifact(
             SHARDS / name / str(shard),
             ".json",
-            f"{_EARTH_ENGINE}.shards:fetch_shard",
+            earth_engine.FETCH_TILES,
             {"source": source, "shard": shard, "shards": connection.shards},
             {"points": points},
-            recipe_number=earth_engine.RECIPE,
+            recipe_number=recipe,
             options={"connection": connection},
             expected_bytes=0,
             licence=f"Earth Engine's terms of service, and those of: {'; '.join(credits)}",
@@ -74,7 +79,7 @@ def earth_engine_tiles(
         DATA / "ledgers" / name,
         ".csv",
         f"{_EARTH_ENGINE}.accounting:make_ledger",
-        {"source": source, "recipe": earth_engine.RECIPE},
+        {"source": source, "recipe": recipe},
         {"points": points},
         unkeyed_inputs=shards,
         expected_bytes=0,
@@ -93,9 +98,9 @@ def _ecoregions(source: EarthEngineSource, connection: Connection) -> Artifact:
     return Artifact(
         DOWNLOADS / "ecoregions",
         ".json",
-        f"{_EARTH_ENGINE}.ecoregions:fetch_names",
+        _FETCH_ECOREGIONS,
         {"asset": source.assets.ecoregions},
-        recipe_number=earth_engine.RECIPE,
+        recipe_number=revision_of(_FETCH_ECOREGIONS),
         options={"connection": connection},
         expected_bytes=0,
     )
@@ -109,7 +114,7 @@ def _points(
         return Artifact(
             folder,
             ".npz",
-            f"{_EARTH_ENGINE}.biomass:sample_points",
+            _SAMPLE_GEDI,
             {
                 "settings": settings,
                 "year": source.year,
@@ -117,7 +122,7 @@ def _points(
                 "assets": source.assets,
             },
             {"ecoregions": _ecoregions(source, connection)},
-            recipe_number=earth_engine.RECIPE,
+            recipe_number=revision_of(_SAMPLE_GEDI),
             options={"connection": connection},
         )
     if isinstance(settings, IucnPoints):

@@ -2,19 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from earthadapt.keys.revisions import path_in_keys
 from earthadapt.runtime.plugins import Plugin
-from earthadapt.study.checksums import input_checksums
 from earthadapt.study.code import code_digest
+from earthadapt.study.input_files import input_checksums
 
 KEY_DIGITS = 12
+
+
+def key_of(recipe: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +34,8 @@ class Artifact:
     # Code that `function` loads by name, which its imports do not show.
     also_uses: tuple[str, ...] = ()
     plugins: tuple[Plugin, ...] = ()
-    # Downloads are keyed by this, raised by hand, so that no code edit repeats one.
-    recipe_number: int | None = None
+    # A download is keyed by its request and by this, in place of its code.
+    recipe_number: int | str | None = None
     # Files with stable names that the job writes too. The artifact is then only their stamp.
     exports: tuple[Path, ...] = ()
     # The rest stays out of the key.
@@ -39,6 +44,16 @@ class Artifact:
     workers: int = 0
     expected_bytes: int | None = None
     licence: str = ""  # shown before a download
+    fold: int | None = None
+    # The folders under data/, as a glob, where a job looks for finished work to take over. It is
+    # empty if the result depends on more than the digests of the inputs tell.
+    look_in: str = ""
+    earlier_key: str | None = None  # in the plan of a finished run, the key that it had then
+
+    @property
+    def slot(self) -> str:
+        """Its place in the study, which stays the same when its key changes."""
+        return self.folder.as_posix() + ("" if self.fold is None else f" fold {self.fold}")
 
     @property
     def code(self) -> tuple[tuple[str, ...], tuple[Plugin, ...]]:
@@ -46,7 +61,7 @@ class Artifact:
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
-        return {
+        recipe = {
             "settings": to_jsonable_python(dict(self.settings)),
             "inputs": {
                 role: source.key if isinstance(source, Artifact) else input_checksums(source)
@@ -54,11 +69,14 @@ class Artifact:
             },
             "code": self.recipe_number or [self.function, code_digest(*self.code)],
         }
+        for stage in () if self.recipe_number else self.code[0]:
+            if (former := path_in_keys(stage)) != stage:
+                recipe = json.loads(json.dumps(recipe).replace(f'"{stage}"', f'"{former}"'))
+        return recipe
 
     @cached_property
     def key(self) -> str:
-        canonical = json.dumps(self.recipe, sort_keys=True)
-        return hashlib.sha256(canonical.encode()).hexdigest()[:KEY_DIGITS]
+        return self.earlier_key or key_of(self.recipe)
 
     @cached_property
     def path(self) -> Path:
@@ -75,3 +93,19 @@ class Artifact:
             role: source.path if isinstance(source, Artifact) else source
             for role, source in {**self.inputs, **self.unkeyed_inputs}.items()
         }
+
+
+def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
+    """Return a function that gives an artifact and its inputs the earlier keys of their slots."""
+
+    @cache
+    def as_it_was(artifact: Artifact) -> Artifact:
+        inputs = {
+            role: as_it_was(source) if isinstance(source, Artifact) else source
+            for role, source in artifact.inputs.items()
+        }
+        unkeyed = {role: as_it_was(source) for role, source in artifact.unkeyed_inputs.items()}
+        key = keys.get(artifact.slot)
+        return replace(artifact, inputs=inputs, unkeyed_inputs=unkeyed, earlier_key=key)
+
+    return as_it_was if keys else lambda artifact: artifact

@@ -192,6 +192,7 @@ def dataset_tiles(name: str, task: DatasetTask, source: DatasetSource) -> Artifa
         {f"receipt {part}".strip(): _receipt(source.name, part) for part in fetched},
         also_uses=(reader,),
         options={"folder": source.location_of_files, "copies": copies},
+        look_in="tiles/*",
     )
 
 

@@ -11,8 +11,8 @@ from earthadapt.study.data_settings import LARGEST_TILE
 from earthadapt.study.locations import DOWNLOADS
 from earthadapt.study.release import MODALITIES, TILE_SIZE, ReleasedModality
 
-# Raised by hand when a change alters what a request returns. Every tile is then fetched again.
-RECIPE = 1
+# A tile's request holds this stage's revision, so under a new one every tile is fetched again.
+FETCH_TILES = "earthadapt.sources.earth_engine.shards:fetch_shard"
 FOLDER = DOWNLOADS / "earth_engine"
 URL = "https://earthengine.googleapis.com"
 MOST_REQUESTS = 40

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.study.base import FieldError
@@ -48,8 +48,11 @@ class Grid:
     The baselines always run, and so does any method that a selected one starts from.
     """
 
-    def __init__(self, study: Study, selected: Mapping[str, Sequence[str]], file: Path) -> None:
-        self.study, self.file = study, file
+    def __init__(
+        self, settings: dict[str, Any], selected: dict[str, list[str]], file: Path
+    ) -> None:
+        self.settings, self.selected, self.file = settings, selected, file
+        self.study = study = Study.model_validate(settings)
         self.tasks = _select("tasks", study.tasks, selected)
         if "tasks" not in selected:
             self.tasks = [task for task in self.tasks if task not in study.test_only]

@@ -33,7 +33,7 @@ def load_grid(config: Mapping[str, Any]) -> Grid:
     path, documents = documents_of(config)
     merged, selected = _merge(documents)
     try:
-        return Grid(Study.model_validate(merged), selected, path)
+        return Grid(merged, selected, path)
     except ValidationError as error:
         raise blame(documents, *first_fault(error)) from error
     except FieldError as error:

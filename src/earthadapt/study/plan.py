@@ -1,13 +1,14 @@
 """Every artifact of a study, from its downloads to its report."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.artifact import Artifact
+from earthadapt.study.artifact import Artifact, with_keys
 from earthadapt.study.grid import Grid
 from earthadapt.study.locations import (
     CONTINENT_OUTLINES,
@@ -68,6 +69,14 @@ class BasePlan:
     def passing_checkpoints(self) -> list[Artifact]:
         return []
 
+    def last_readers_of(self, artifact: Artifact) -> list[Artifact]:
+        """For a checkpoint that the study drops, return what is still to be made from it."""
+        if artifact not in self.passing_checkpoints:
+            return []
+        return [
+            each for each in self.artifacts if artifact in each.upstream and not each.path.exists()
+        ]
+
     def find(self, path: Path) -> Artifact:
         for artifact in self._by_folder.get(path.parent, []):
             if artifact.path == path:
@@ -81,24 +90,29 @@ class BasePlan:
 class Plan(BasePlan):
     """Keys are hashed on first use, so a job that wants one artifact pays for little else.
 
-    With `finished_only`, the scores and the report are planned from the files that exist.
+    With `finished_only`, the scores and the report are planned from the files that exist. With
+    `keys`, it is the plan of an earlier run, whose artifacts had those keys. A `note` opens the
+    report.
     """
 
     grid: Grid
 
-    def __init__(self, grid: Grid, finished_only: bool = False) -> None:
+    def __init__(
+        self, grid: Grid, finished_only: bool = False, keys: Mapping[str, str] = {}, note: str = ""
+    ) -> None:
         self.grid, study, recipes = grid, grid.study, Recipes(grid)
+        self.earlier_keys, keyed = keys, with_keys(keys)
 
         def usable(artifact: Artifact) -> bool:
-            return not finished_only or artifact.path.exists()
+            return not finished_only or keyed(artifact).path.exists()
 
-        self.records = {run: recipes.record(run, None) for run in grid.runs}
+        self.records = {run: keyed(recipes.record(run, None)) for run in grid.runs}
         tasks = [
             task
             for task in grid.tasks
             if all(map(usable, filter(None, [recipes.splits(task), recipes.shifts(task)])))
         ]
-        runs = [run for run, each in self.records.items() if run.task in tasks and usable(each)]
+        runs = [run for run in grid.runs if run.task in tasks and usable(recipes.record(run, None))]
         if not runs:
             raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
         tasks = list(dict.fromkeys(run.task for run in runs))
@@ -114,13 +128,16 @@ class Plan(BasePlan):
             [task for task in tasks if usable(recipes.summary(task))],
             list(ledgers),
         )
-        results = {f"record {run.slot}": self.records[run] for run in runs}
+        if note:
+            settings = replace(settings, description=f"{note} {settings.description}".strip())
+        results = {f"record {run.slot}": recipes.record(run, None) for run in runs}
         results |= {f"splits {task}": recipes.splits(task) for task in tasks}
         results |= {f"shifts {task}": each for task in tasks if (each := recipes.shifts(task))}
         extras = {f"examples {run.slot}": recipes.examples(run) for run in settings.example_runs}
         extras |= {f"summary {task}": recipes.summary(task) for task in settings.summarised}
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
-        self.ledgers = list(ledgers.values())
+        results, extras = ({role: keyed(each[role]) for role in each} for each in (results, extras))
+        self.ledgers = list(map(keyed, ledgers.values()))
         self.report_inputs = [*results.values(), *extras.values()]
 
         stamps = SCRATCH / "stamps" / study.name

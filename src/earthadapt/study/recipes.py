@@ -59,6 +59,7 @@ class Recipes:
                 expected_bytes=round(
                     STORE_TO_RELEASE * origins.released_bytes(source, settings.id)
                 ),
+                look_in="tiles/*",
             )
         if isinstance(source, DatasetSource) and isinstance(settings, DatasetTask):
             return dataset_tiles(task, settings, source)
@@ -75,6 +76,7 @@ class Recipes:
             "earthadapt.sources.rasters:cut_tiles",
             {"source": source, "task": settings},
             origins.rasters(layers),
+            look_in="tiles/*",
         )
 
     def ledger(self, task: str) -> Artifact | None:
@@ -87,7 +89,8 @@ class Recipes:
         settings, folder = self._study.splits_of(task), DATA / "splits" / task
         inputs: Inputs = {"tiles": self.tiles(task)}
         if settings.prescribed:
-            return Artifact(folder, ".npz", "earthadapt.tiles.splitting:copy_splits", {}, inputs)
+            function = "earthadapt.tiles.splitting:copy_splits"
+            return Artifact(folder, ".npz", function, {}, inputs, look_in="splits/*")
         continents = {
             name: each for name, each in settings.regions.items() if isinstance(each, str)
         }
@@ -99,7 +102,8 @@ class Recipes:
         selections = {name: _selection(shift) for name, shift in own.items()}
         arguments = {"settings": settings, "continents": continents, "selections": selections}
         inputs |= _regions(own)
-        return Artifact(folder, ".npz", "earthadapt.tiles.splitting:make_splits", arguments, inputs)
+        function = "earthadapt.tiles.splitting:make_splits"
+        return Artifact(folder, ".npz", function, arguments, inputs, look_in="splits/*")
 
     def _shifts(self, task: str) -> Artifact | None:
         study = self._study
@@ -143,6 +147,8 @@ class Recipes:
             "earthadapt.tiles.splitting:make_fold",
             {"settings": self._study.splits_of(task), "fold": fold},
             self._data(task),
+            fold=fold,
+            look_in="splits/*",
         )
 
     def _summary(self, task: str) -> Artifact:
@@ -175,6 +181,8 @@ class Recipes:
             unkeyed_inputs=self._shifted(run.task),
             workers=self._study.machine.workers,
             expected_bytes=round(4e6 * millions) if millions else None,
+            fold=fold,
+            look_in=_same_budget_and_seed("checkpoints", run),
         )
 
     def _record(self, run: Run, fold: int | None) -> Artifact:
@@ -194,6 +202,8 @@ class Recipes:
             self._data(run.task, fold) | tested | model | self._fold_records(run, fold),
             also_uses=(predictor, *(self._builder(run) if start else ())),
             plugins=self._plugins(run),
+            fold=fold,
+            look_in=_same_budget_and_seed("records", run),
         )
 
     def _fold_records(self, run: Run, fold: int | None) -> Inputs:
@@ -210,6 +220,7 @@ class Recipes:
             self._data(run.task) | self._model(run),
             also_uses=self._builder(run),
             plugins=self._plugins(run),
+            look_in=_same_budget_and_seed("examples", run),
         )
 
     def _data(self, task: str, fold: int | None = None) -> Inputs:
@@ -234,6 +245,11 @@ class Recipes:
     def _weights(self, encoder: str) -> Inputs:
         files = self._study.encoders[encoder].weight_files()
         return {role: origins.weights(file) for role, file in files.items()}
+
+
+def _same_budget_and_seed(stage: str, run: Run) -> str:
+    """A glob that also finds a run whose task, encoder or method had another name."""
+    return f"{stage}/{run._replace(task='*', encoder='*', method='*').slot}"
 
 
 def _selection(shift: Shift) -> Selection:

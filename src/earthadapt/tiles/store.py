@@ -1,19 +1,24 @@
 """Reading a tile store: one NetCDF-4 file a task."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import netCDF4
 import numpy as np
 
 from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.tiles.handles import shared_handle
+from earthadapt.tiles.integrity import checksums_of, digest_of_store, read_checksums
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.prescription import Prescription
 from earthadapt.tiles.wavelengths import SUFFIX
 
 FORMAT_VERSION = 1
 LABEL = "label"
+FAULTS = (OSError, RuntimeError, AttributeError, KeyError, IndexError, ValueError)
 
 
 class TileStore:
@@ -21,10 +26,11 @@ class TileStore:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with self._naming_damage():
             self._handle = shared_handle(path)
             file = self._file
             require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)
+            self._checksums = read_checksums(file)
             self.task_kind: str = file.task_kind
             self.tile_size = len(file.dimensions["x"])
             self.lon: np.ndarray = file["lon"][:]
@@ -33,8 +39,6 @@ class TileStore:
             self.date = file["date"][:] if "date" in file.variables else np.full(len(self), np.nan)
             self.modalities = {name: self._describe(name) for name in file.modalities.split()}
             self.label = self._describe(LABEL)
-        except (OSError, AttributeError, KeyError, IndexError) as error:
-            raise unreadable(path, "tile store", error) from error
 
     def __len__(self) -> int:
         return len(self.lon)
@@ -63,7 +67,12 @@ class TileStore:
 
     def grids(self) -> tuple[np.ndarray, np.ndarray]:
         """Each tile's CRS, and the six coefficients of its affine transform."""
-        return self._file["crs"][:], self._file["transform"][:]
+        with self._naming_damage():
+            return self._file["crs"][:], self._file["transform"][:]
+
+    def digest(self) -> str:
+        with self._naming_damage():
+            return digest_of_store(self._file, [*self.modalities, LABEL])
 
     @property
     def prescribes_splits(self) -> bool:
@@ -76,7 +85,18 @@ class TileStore:
         variable = self._file[name]
         wanted, order = np.unique(rows, return_inverse=True)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        return np.concatenate([variable[run[0] : run[-1] + 1] for run in runs])[order]
+        with self._naming_damage(RuntimeError):
+            values = np.concatenate([variable[run[0] : run[-1] + 1] for run in runs])
+        if self._checksums and (checksums_of(values) != self._checksums[name][wanted]).any():
+            raise unreadable(self.path, "tile store", f"values of {name} fail their checksum")
+        return values[order]
+
+    @contextmanager
+    def _naming_damage(self, faults: Any = FAULTS) -> Iterator[None]:
+        try:
+            yield
+        except faults as error:
+            raise unreadable(self.path, "tile store", error) from error
 
     @property
     def _file(self) -> netCDF4.Dataset:

@@ -11,6 +11,7 @@ import netCDF4
 import numpy as np
 
 from earthadapt.tiles.handles import CHUNK_CACHE_BYTES
+from earthadapt.tiles.integrity import checksums_of, with_plain_nan, write_checksums
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.store import FORMAT_VERSION, LABEL
 
@@ -40,14 +41,16 @@ class StoreWriter:
     def __init__(self, file: netCDF4.Dataset, variables: Mapping[str, netCDF4.Variable]) -> None:
         self.file, self._variables = file, variables
         self.unwritten = {name: prod(variable.shape) for name, variable in variables.items()}
+        self.checksums = {name: np.zeros(len(each), np.uint32) for name, each in variables.items()}
 
     def put(self, name: str, start: int, values: np.ndarray, band: int | None = None) -> None:
-        """Consecutive tiles in source units with NaN: all their bands, or one."""
+        """Consecutive tiles in source units with NaN: all their bands, or the next one."""
         variable = self._variables[name]
         rows = slice(start, start + len(values))
         if variable.dtype.kind == "i":
             values = np.where(np.isnan(values), np.iinfo(variable.dtype).min, values)
-        values = values.astype(variable.dtype, copy=False)
+        values = with_plain_nan(values.astype(variable.dtype, copy=False))
+        self.checksums[name][rows] = checksums_of(values, self.checksums[name][rows])
         if band is None:
             variable[rows] = values.reshape(len(values), *variable.shape[1:])
         else:
@@ -72,6 +75,7 @@ def writing(
         variables[LABEL] = _define(file, label, banded=task_kind == "multilabel")
         writer = StoreWriter(file, variables)
         yield writer
+        write_checksums(file, writer.checksums)
     # Tiles that were never written would read as missing data.
     if incomplete := [name for name, count in writer.unwritten.items() if count]:
         raise RuntimeError(f"not every tile of {', '.join(incomplete)} was written once")

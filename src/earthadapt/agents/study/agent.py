@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from earthadapt.runtime.plugins import Plugin
 from earthadapt.study.artifact import Artifact
 from earthadapt.study.base import Caption, FieldError, Settings, as_list
+from earthadapt.study.locations import DATA
 from earthadapt.study.plugin_code import module_file
 
 LOCAL = "vlm/"  # our provider, for vision-language models that transformers runs
@@ -92,4 +93,5 @@ def episodes_artifact(
         also_uses=(*agent.loads, *also_uses),
         plugins=(*agent.plugins, *plugins),
         options=options,
+        look_in=folder.relative_to(DATA).as_posix(),
     )

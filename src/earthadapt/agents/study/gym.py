@@ -124,6 +124,7 @@ class GymRecipes:
             "earthadapt.agents.gym.fine_tuning:make_adapter",
             {"settings": settings, "rules": self._rules, "archive": archive},
             inputs,
+            look_in="agents/adapters/*",
         )
 
     def _questions(

@@ -11,7 +11,7 @@ from earthadapt.study.earth_engine import EarthEngineSource
 from earthadapt.study.locations import LOGS
 
 
-def make_ledger(job: Job, source: EarthEngineSource, recipe: int) -> None:
+def make_ledger(job: Job, source: EarthEngineSource, recipe: int | str) -> None:
     """`recipe` is here for the key alone."""
     points = Points.read(job.inputs["points"])
     failures = failures_in(path for role, path in job.inputs.items() if role.startswith("shard"))

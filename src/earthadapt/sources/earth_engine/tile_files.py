@@ -16,13 +16,14 @@ from zipfile import BadZipFile
 import numpy as np
 import zstandard
 
+from earthadapt.keys.revisions import revision_of
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.sources.earth_engine import dates
 from earthadapt.sources.earth_engine.grids import Grid
 from earthadapt.sources.points.point_set import Points
-from earthadapt.study.earth_engine import FOLDER, RECIPE, EarthEngineSource
+from earthadapt.study.earth_engine import FETCH_TILES, FOLDER, EarthEngineSource
 
 FORMAT, FORMAT_VERSION = "Earth Engine tile", 1
 TILES = FOLDER / "tiles"
@@ -50,7 +51,8 @@ class TileRequest:
     @cached_property
     def path(self) -> Path:
         assets = self.source.assets.model_dump(exclude={"gedi", "gedi_index"})
-        request = [RECIPE, self.lon, self.lat, self.windows, self.source.tile_size, assets]
+        recipe = revision_of(FETCH_TILES)
+        request = [recipe, self.lon, self.lat, self.windows, self.source.tile_size, assets]
         digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
         return TILES / digest[:2] / f"{digest[2:24]}.zst"
 

@@ -1,0 +1,130 @@
+"""A study's last finished run, whose results stay usable after its keys have moved on."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from earthadapt.runtime.files import write_text
+from earthadapt.runtime.formats import require_known_format
+from earthadapt.storage.first_release import keys_found, settings_found, tasks_as_described
+from earthadapt.study.documents import as_document, names_a_path
+from earthadapt.study.grid import Grid, Run
+from earthadapt.study.locations import DATA, RESULTS
+from earthadapt.study.plan import Plan
+from earthadapt.study.run_settings import PluginSettings
+
+FORMAT, FORMAT_VERSION = "last run", 1
+FILE_NAME = "last_run.json"
+
+
+class LastRun(NamedTuple):
+    settings: dict[str, Any]  # the whole study, as its file would give it
+    selected: dict[str, list[str]]
+    keys: dict[str, str]  # by slot
+
+
+def remember(plan: Plan) -> None:
+    """Note the plan as the last run, unless the one that is noted is of more use."""
+    finished, keys = _finished_runs(plan), _keys_of(plan)
+    earlier = earlier_keys(plan)
+    is_whole, is_a_slice = len(finished) == len(plan.records), keys.items() < earlier.items()
+    if not finished or is_a_slice or (not is_whole and len(finished) < _records_among(earlier)):
+        return
+    settings = {name: each for name, each in plan.grid.settings.items() if name != "machine"}
+    run = LastRun(settings, plan.grid.selected, dict(sorted(keys.items())))
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **run._asdict()}
+    text, file = json.dumps(content, indent=1, default=_as_text) + "\n", _file_of(plan.grid)
+    if not file.exists() or file.read_bytes() != text.encode():
+        write_text(file, text)
+
+
+def earlier_keys(plan: Plan) -> dict[str, str]:
+    """Return the key that each slot had in the last finished run."""
+    noted = _read(plan.grid)
+    return noted.keys if noted else keys_found(plan)
+
+
+def plan_with_results(plan: Plan, wanted: Mapping[str, object] = {}) -> tuple[Plan, str]:
+    """Return the plan to read results from, and what to tell the user if it is an earlier one.
+
+    `wanted` narrows the runs that matter by some of their fields.
+    """
+
+    def among(runs: Iterable[Run]) -> set[Run]:
+        return {r for r in runs if all(v in (None, getattr(r, f)) for f, v in wanted.items())}
+
+    finished = among(_finished_runs(plan))
+    waiting = among(plan.records) - finished
+    if not waiting or not (earlier := earlier_plan(plan)):
+        return plan, ""
+    usable = among(_finished_runs(earlier))
+    if not (usable & waiting if finished else usable):
+        return plan, ""
+    return earlier, (
+        "These results are from the study's last finished run. Its settings, inputs or code have "
+        "changed since, and `earthadapt status` says which."
+    )
+
+
+def earlier_plan(plan: Plan) -> Plan | None:
+    """Return the plan of the last finished run, if it can still be laid out."""
+    present = plan.grid
+    if noted := _read(present):
+        settings = as_document(FILE_NAME, noted.settings, Path(), names_a_path).content
+        selected, keys = noted.selected, noted.keys
+    else:
+        keys = keys_found(plan)
+        settings, selected = settings_found(plan, keys), present.selected
+    own = {name: present.settings[name] for name in ("name", "machine") if name in present.settings}
+    try:
+        grid = Grid(settings | own, selected, present.file)
+    except ValueError:  # a file that it names has gone
+        return None
+    # A stored file never chooses code to run.
+    named = _plugins_of(present)
+    strange = {name for name, plugin in _plugins_of(grid).items() if plugin not in named.values()}
+    earlier = Plan(grid, keys=keys)
+    tasks = grid.tasks if noted else tasks_as_described(earlier)
+    grid.runs = [r for r in grid.runs if r.task in tasks and not strange & {r.encoder, r.method}]
+    return Plan(grid, keys=keys) if grid.runs else None
+
+
+def _plugins_of(grid: Grid) -> dict[str, tuple[str, Path]]:
+    entries = [*grid.study.encoders.items(), *grid.study.methods.items()]
+    return {n: (e.kind, e.folder.resolve()) for n, e in entries if isinstance(e, PluginSettings)}
+
+
+def _finished_runs(plan: Plan) -> list[Run]:
+    return [run for run, record in plan.records.items() if record.path.exists()]
+
+
+def _keys_of(plan: Plan) -> dict[str, str]:
+    return {each.slot: each.key for each in plan.artifacts if each.path.is_relative_to(DATA)}
+
+
+def _records_among(keys: Mapping[str, str]) -> int:
+    """Count those that exist. A fold's slot is no folder, so it is not counted."""
+    records = (slot for slot in keys if Path(slot).is_relative_to(DATA / "records"))
+    return sum(Path(slot, f"{keys[slot]}.npz").exists() for slot in records)
+
+
+def _as_text(value: object) -> str:
+    """Paths are relative, so that a clone finds its own files."""
+    return f"./{Path(os.path.relpath(value)).as_posix()}" if isinstance(value, Path) else str(value)
+
+
+def _file_of(grid: Grid) -> Path:
+    return RESULTS / grid.study.name / FILE_NAME
+
+
+def _read(grid: Grid) -> LastRun | None:
+    """A file that is unreadable counts as absent, and the next finished run writes it again."""
+    file = _file_of(grid)
+    try:
+        content = json.loads(file.read_bytes())
+        require_known_format(file, FORMAT, content["format_version"], FORMAT_VERSION)
+        return LastRun(*(content[name] for name in LastRun._fields))
+    except (FileNotFoundError, ValueError, KeyError):
+        return None

@@ -1,0 +1,50 @@
+"""What data.dvc lists, read from DVC's cache without locking it or calling a remote."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+from earthadapt.study.locations import DATA
+
+POINTER = Path("data.dvc")
+Listing = dict[Path, str]  # each file's MD5
+
+
+def uses_dvc() -> bool:
+    return Path(".dvc").is_dir()
+
+
+def listing_hashes() -> list[str]:
+    """data.dvc names one listing; after a merge with a conflict, it names ours and then theirs."""
+    text = POINTER.read_text("utf-8") if uses_dvc() and POINTER.exists() else ""
+    return re.findall(r"\b[0-9a-f]{32}\.dir\b", text)
+
+
+def cached_copy(md5: str) -> Path:
+    return _cache_folder(Path.cwd()) / "files" / "md5" / md5[:2] / md5[2:]
+
+
+def listed_files() -> Listing:
+    """Return what is known to be tracked. A listing that has not been fetched adds nothing."""
+    return joined_listings(each for each in listing_hashes() if cached_copy(each).is_file())
+
+
+def joined_listings(hashes: Iterable[str]) -> Listing:
+    """Where two list a file, the first counts."""
+    return _joined(tuple(map(cached_copy, hashes)))
+
+
+@lru_cache(maxsize=1)
+def _joined(files: tuple[Path, ...]) -> Listing:
+    entries = (entry for file in reversed(files) for entry in json.loads(file.read_bytes()))
+    return {DATA / entry["relpath"]: entry["md5"] for entry in entries}
+
+
+@lru_cache(maxsize=1)
+def _cache_folder(root: Path) -> Path:
+    from dvc.config import Config
+
+    settings = Config(str(root / ".dvc"), validate=False)
+    return Path(settings["cache"].get("dir") or root / ".dvc" / "cache")

@@ -1,0 +1,80 @@
+"""A store's checksums, one for each tile of each variable, and the digest that is made from them.
+
+A job checks the tiles that it reads, and never has to read the others.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from zlib import crc32
+
+import netCDF4
+import numpy as np
+
+GROUP = "checksums"
+Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
+# No model depends on these, so a change to them trains nothing.
+IGNORED_ATTRIBUTES = ("units", "_FillValue")
+BYTES_PER_READ = 1 << 24
+
+
+def checksums_of(values: np.ndarray, so_far: np.ndarray | None = None) -> np.ndarray:
+    """Return each tile's CRC-32. With `so_far`, the values are the tiles' next band."""
+    tiles = np.ascontiguousarray(values).reshape(len(values), -1)
+    starts = [0] * len(tiles) if so_far is None else so_far.tolist()
+    return np.array([crc32(tile.data, s) for tile, s in zip(tiles, starts, strict=True)], np.uint32)
+
+
+def with_plain_nan(values: np.ndarray) -> np.ndarray:
+    """NaN has many bit patterns, and which one a computation gives depends on the processor."""
+    if values.dtype.kind != "f":
+        return values
+    return np.where(np.isnan(values), values.dtype.type(np.nan), values)
+
+
+def write_checksums(file: netCDF4.Dataset, checksums: Checksums) -> None:
+    file.set_auto_mask(False)
+    file.digest = _digest(file, checksums)
+    group = file.createGroup(GROUP)
+    for name, values in checksums.items():
+        group.createVariable(name, "u4", ("tile",), fill_value=False)[:] = values
+
+
+def read_checksums(file: netCDF4.Dataset) -> Checksums:
+    """Also check all that is not a tile's values. A store of the first release has no checksums."""
+    if "digest" not in file.ncattrs():
+        return {}
+    checksums = {name: variable[:] for name, variable in file[GROUP].variables.items()}
+    if _digest(file, checksums) != file.digest:
+        raise ValueError("its positions, names or checksums are not those that were written")
+    return checksums
+
+
+def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:
+    """A store that has no digest is read whole, and gets the one that it would have had."""
+    if "digest" in file.ncattrs():
+        return file.digest
+    return _digest(file, {name: _read_through(file[name]) for name in variables})
+
+
+def _read_through(variable: netCDF4.Variable) -> np.ndarray:
+    step = max(1, BYTES_PER_READ // variable[:1].nbytes)
+    blocks = (variable[start : start + step] for start in range(0, len(variable), step))
+    return np.concatenate([checksums_of(with_plain_nan(block)) for block in blocks])
+
+
+def _digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
+    digest = hashlib.sha256(json.dumps([file.task_kind, file.modalities]).encode())
+    for name, variable in sorted(file.variables.items()):
+        attributes = {
+            key: np.asarray(variable.getncattr(key)).tolist()
+            for key in variable.ncattrs()
+            if key not in IGNORED_ATTRIBUTES
+        }
+        digest.update(json.dumps([name, variable.shape, attributes], sort_keys=True).encode())
+        values = np.asarray(checksums[name] if name in checksums else variable[:])
+        is_text = values.dtype.kind == "O"
+        digest.update(
+            json.dumps(values.tolist()).encode() if is_text else with_plain_nan(values).tobytes()
+        )
+    return digest.hexdigest()
