@@ -45,6 +45,8 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.import_memory
 	$(BIN)/python -m benchmarks.store_reads
 	$(BIN)/python -m benchmarks.training_memory
+	$(BIN)/python -m benchmarks.snapshot
+	$(BIN)/python -m benchmarks.digests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

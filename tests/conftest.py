@@ -18,6 +18,8 @@ from hypothesis import settings
 
 from tests.guard import sitecustomize
 from tests.project import Project
+from tests.recording import Recording
+from tests.released import unpack
 from tests.stand_in.service import standing_in
 from tests.stand_in.world import World
 from tests.tiny import write_tiny_study
@@ -28,12 +30,26 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="test encoders at the paper's sizes")
+    parser.addoption("--record-results", action="store_true", help="keep those of new revisions")
+
+
+@pytest.fixture
+def recording(request):
+    return Recording(may_write=request.config.getoption("--record-results"))
 
 
 @pytest.fixture
 def tiny(tmp_path, monkeypatch):
     """The current folder, holding tiny.yaml and its rasters."""
     write_tiny_study(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The current folder, as the first release left it after two studies."""
+    unpack(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -148,6 +148,17 @@ def test_published_weights_give_the_features_of_their_makers(kind, settings, lay
         assert count / 1e6 == pytest.approx(spec.encoder.millions_of_parameters(), rel=0.01)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_features_stay_the_same_under_one_revision(kind, full_size, recording):
+    if full_size:
+        pytest.skip("they are recorded at the small sizes")
+    spec = spec_of(kind, TEN, pretrained=False)
+    z_scores = torch.arange(len(TEN) * 64 * 64).view(1, -1, 64, 64).double().sin().float()
+    with torch.no_grad():
+        features = encoder_of(spec)(batch_of(spec, z_scores))
+    recording.check("encoders", kind, [ENCODER_KINDS[kind].build], [features])
+
+
 @pytest.mark.parametrize("kind", SMALL)
 def test_the_papers_networks_give_the_same_features_on_an_image(kind, full_size):
     width, side, bands = KINDS[kind]

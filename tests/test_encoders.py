@@ -27,6 +27,7 @@ from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
+from earthadapt.study.registry import ENCODER_KINDS
 from earthadapt.study.release import MODALITIES
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
@@ -131,7 +132,8 @@ def started(plan):
 
 
 @pytest.mark.parametrize("name", ENCODERS)
-def test_an_encoder_loads_trains_and_adapts(name, full_size):
+def test_an_encoder_loads_trains_and_adapts(name, full_size, recording):
+    torch.manual_seed(0)
     plan = plan_with(name, full_size)
     encoder, batch, spec = started(plan)
     (width, side), _, small_width = ENCODERS[name]
@@ -139,6 +141,8 @@ def test_an_encoder_loads_trains_and_adapts(name, full_size):
         features = encoder({key: batch[key] for key in encoder.inputs})
     assert features.shape == (4, width if full_size else small_width, side, side)
     assert features.isfinite().all() and encoder.width == features.shape[1]
+    if not full_size:
+        recording.check("encoders", name, [ENCODER_KINDS[spec.encoder.kind].build], [features])
     assert (encoder.inputs == ("Sentinel2",)) == (
         name not in ("ConvNeXtV2AMM", "TerraMind", "CopernicusFM", "Galileo")
     )

@@ -144,6 +144,11 @@ def test_an_adapter_of_the_first_format_changes_its_model(folder):
     assert not torch.equal(model.get_decoder().layers[0].mlp.up_proj.weight, before)
 
 
+def test_an_adapter_and_its_answers_stay_the_same_under_one_revision(folder, tiny, recording):
+    recipes = tuned_recipes(folder, temperature=0)
+    recording.check_artifacts("local_model", recipes.episodes("tuned")["played"])
+
+
 def test_lora_lowers_the_loss_resumes_exactly_and_plays(folder, tiny, monkeypatch):
     recipes = tuned_recipes(folder, rollouts=2, temperature=1)
     artifact = recipes.adapter("tuned")["adapter"]

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from tests.project import GIT, jobs_in
+
 pytestmark = pytest.mark.xdist_group("project")
 
 MORE_TREES = "methods={trees: {iterations: 7}}"
@@ -114,3 +116,34 @@ def test_a_failed_run_still_tracks_what_it_finished(project):
     assert "training diverged" in project.run(change, status=1)
     assert len(project.files() - before) == 1 and project.tracked() == project.files()
     assert project.call("git", "status", "--porcelain", "paper", "results/tiny/scores.csv") == ""
+
+
+def test_two_clones_with_different_seeds_merge_and_lose_nothing(project, tmp_path):
+    project.tool("dvc", "remote", "add", "--default", "team", tmp_path / "remote")
+    project.tool("dvc", "push")
+    project.commit()
+    ours, theirs = (project.clone(tmp_path / name) for name in ("ours", "theirs"))
+    # Both make seed 2, with other timings in its records.
+    for clone, seeds in ((ours, "seeds=[2, 3]"), (theirs, "seeds=[2, 4]")):
+        clone.tool("dvc", "pull", "data/tiles", "data/splits", "data/summaries")
+        clone.run("methods=[mean]", seeds, options=["--until", "score"])
+        clone.tool("dvc", "push")
+        clone.commit()
+    everything = ours.tracked() | theirs.tracked()
+    own = {file: ours.read(file) for file in ours.files()}
+
+    conflicts = ours.call(*GIT, "pull", "--no-rebase", theirs.root, status=1)
+    assert "conflict in data.dvc" in conflicts and "conflict in results/tiny/art" not in conflicts
+    ours.tool("earthadapt", "snapshot")
+    ours.tool("dvc", "pull")
+    assert ours.files() == ours.tracked() == everything
+    assert own == {file: ours.read(file) for file in own}
+    both = "methods=[mean]", "seeds=[1, 2, 3, 4]"
+    assert jobs_in(ours.run(*both, options=["--until", "score"])) == {"score": 1}
+    ours.tool("dvc", "push")
+    ours.commit()
+
+    theirs.call(*GIT, "pull", "--no-rebase", ours.root)
+    theirs.tool("dvc", "pull")
+    assert theirs.files() == everything and b"<<<<" not in theirs.read("results/tiny/scores.csv")
+    assert everything <= set(theirs.read("results/tiny/artifacts.txt").decode().splitlines())

@@ -12,13 +12,13 @@ from contextlib import suppress
 from functools import cache, cached_property
 from importlib.util import cache_from_source, resolve_name
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from earthadapt.keys.syntax import Logic, literal_digest, sha256_of_text
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A recipe names the kinds that it uses, so registering another one is no change to its logic.
-REGISTRIES = ("ENCODER_KINDS", "METHOD_KINDS")
+REGISTRIES = ("ENCODER_KINDS", "METHOD_KINDS", "PLUGIN_ENCODER", "PLUGIN_METHOD")
 ON_IMPORT = "<on import>"  # a module's statements that define nothing
 INSPECTED = "<inspected>"  # a module that code handles as an object, so that all its text counts
 
@@ -140,6 +140,8 @@ def _neighbours(definition: Definition) -> tuple[Definition | str, ...]:
     module = _module(definition.module)
     logic = module.logic(definition.name)
     names = module.statements if definition.name == INSPECTED else logic.used | logic.annotated
+    if definition.name == ON_IMPORT:
+        names = {*names, *(each.name for each in module.tree.body if _may_register_itself(each))}
     named = (each for name in names for each in _resolved(definition.module, name))
     return (Definition(definition.module, ON_IMPORT), *named)
 
@@ -177,6 +179,12 @@ def _names_defined_by(statement: ast.stmt) -> list[str]:
         if not any(isinstance(node, ast.Attribute | ast.Subscript) for node in nodes):
             return [node.id for node in nodes if isinstance(node, ast.Name)]
     return [] if _does_nothing(statement) else [ON_IMPORT]
+
+
+def _may_register_itself(statement: ast.stmt) -> TypeGuard[ast.FunctionDef]:
+    """A decorator such as `@modelapi(name=...)` lets a library call a function that none names."""
+    decorators = statement.decorator_list if isinstance(statement, ast.FunctionDef) else []
+    return any(isinstance(each, ast.Call) for each in decorators)
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

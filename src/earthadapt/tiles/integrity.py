@@ -5,7 +5,10 @@ A job checks the tiles that it reads, and never has to read the others.
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
 from zlib import crc32
 
 import netCDF4
@@ -15,7 +18,12 @@ GROUP = "checksums"
 Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
 # No model depends on these, so a change to them trains nothing.
 IGNORED_ATTRIBUTES = ("units", "_FillValue")
-BYTES_PER_READ = 1 << 24
+BYTES_PER_READ = 1 << 22
+# HDF5 can loop for ever on a damaged table of strings. Those lie near the ends of the file, so the
+# ends get a checksum that is read first. It follows HDF5's last byte, where other programs ignore it.
+END_BYTES = 1 << 24
+TRAILER_MARK = b"earthadapt-crc32"
+TRAILER_BYTES = len(TRAILER_MARK) + 4
 
 
 def checksums_of(values: np.ndarray, so_far: np.ndarray | None = None) -> np.ndarray:
@@ -48,6 +56,30 @@ def read_checksums(file: netCDF4.Dataset) -> Checksums:
     if _digest(file, checksums) != file.digest:
         raise ValueError("its positions, names or checksums are not those that were written")
     return checksums
+
+
+def write_trailer(path: Path) -> None:
+    with path.open("rb+") as file:
+        trailer = _trailer_of(file, file.seek(0, os.SEEK_END))
+        file.seek(0, os.SEEK_END)
+        file.write(trailer)
+
+
+def check_trailer(path: Path) -> None:
+    with path.open("rb") as file:
+        size = file.seek(max(0, path.stat().st_size - TRAILER_BYTES))
+        trailer = file.read()
+        if trailer.startswith(TRAILER_MARK) and trailer != _trailer_of(file, size):
+            raise ValueError("its bytes are not those that were written")
+
+
+def _trailer_of(file: BinaryIO, size: int) -> bytes:
+    checksum = 0
+    for start in range(0, size, BYTES_PER_READ):
+        if start < END_BYTES or start + BYTES_PER_READ > size - END_BYTES:
+            file.seek(start)
+            checksum = crc32(file.read(min(BYTES_PER_READ, size - start)), checksum)
+    return TRAILER_MARK + checksum.to_bytes(4)
 
 
 def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:

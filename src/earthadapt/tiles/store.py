@@ -11,7 +11,7 @@ import numpy as np
 
 from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.tiles.handles import shared_handle
-from earthadapt.tiles.integrity import checksums_of, digest_of_store, read_checksums
+from earthadapt.tiles.integrity import check_trailer, checksums_of, digest_of_store, read_checksums
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.prescription import Prescription
 from earthadapt.tiles.wavelengths import SUFFIX
@@ -27,6 +27,7 @@ class TileStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._naming_damage():
+            check_trailer(path)
             self._handle = shared_handle(path)
             file = self._file
             require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)

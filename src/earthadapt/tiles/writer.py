@@ -11,7 +11,7 @@ import netCDF4
 import numpy as np
 
 from earthadapt.tiles.handles import CHUNK_CACHE_BYTES
-from earthadapt.tiles.integrity import checksums_of, with_plain_nan, write_checksums
+from earthadapt.tiles.integrity import checksums_of, with_plain_nan, write_checksums, write_trailer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.store import FORMAT_VERSION, LABEL
 
@@ -76,6 +76,7 @@ def writing(
         writer = StoreWriter(file, variables)
         yield writer
         write_checksums(file, writer.checksums)
+    write_trailer(path)
     # Tiles that were never written would read as missing data.
     if incomplete := [name for name, count in writer.unwritten.items() if count]:
         raise RuntimeError(f"not every tile of {', '.join(incomplete)} was written once")
