@@ -87,7 +87,7 @@ def test_a_rescaled_view_differs_in_that_band_and_period_alone():
     ]
     assert changed == ["photo/2021-02-27_nir.tif", "photo/2021-02-28_nir.tif"]
     assert values(view, "photo", "2021-02-28", "nir") == [30] * 4
-    with ZipFile(next(Path("data/agents/archives/other").iterdir())) as packed:
+    with ZipFile(next(Path("data/agents/archives/other").glob("*.zip"))) as packed:
         assert len({member.date_time for member in packed.infolist()}) == 1
 
 

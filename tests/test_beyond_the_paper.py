@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import geopandas
-import netCDF4
 import numpy as np
 import pytest
 import shapely
@@ -28,7 +27,7 @@ from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.training_data import TrainingData
-from tests.tiny import OTHER_TASKS, build, plan_of, record_of, splits_of, tiles_of
+from tests.tiny import OTHER_TASKS, build, changed_store, plan_of, record_of, splits_of, tiles_of
 
 ADDED = ["ttt_fast", "ttt_tuned", "ttt_input", "align", "fused"]
 TUNED = {"tune_on": "north.gpkg"}
@@ -144,8 +143,7 @@ def test_fused_does_without_a_modality_that_training_always_had(lost):
     plan = plan_of(tasks=OTHER_TASKS, methods=["fused"])
     fused, _, splits = prepared(plan, "fused", "mean_height")
     source = tiles_of(plan, "mean_height").path
-    Path("gaps.nc").write_bytes(source.read_bytes())
-    with netCDF4.Dataset("gaps.nc", "r+") as file:
+    with changed_store(source, "gaps.nc") as file:
         file[lost][::2] = np.nan
     rows = splits.rows["geographic_test"]
     whole, gaps = (predicted(fused, Tiles(TileStore(p), rows)) for p in (source, Path("gaps.nc")))

@@ -109,7 +109,7 @@ def test_no_code_edit_repeats_a_download(tmp_path, server):
     project.edit("tiny.yaml", "rasters/rain.tif", f'{{url: "{address}/rain.tif", sha256: "{pin}"}}')
     project.run(options=["--until", "harmonise"])
     for file in (project.root / "src").rglob("*.py"):
-        file.write_text(file.read_text() + "\nEDITED = True\n")
+        file.write_text(file.read_text() + "\nid(True)\n")
     project.run(options=["--until", "harmonise"])
     assert len(project.files("data/tiles")) == 2 and len(server.requests) == 1
 

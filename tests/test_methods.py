@@ -1,9 +1,7 @@
 """What methods may and may not see."""
 
-import shutil
 from pathlib import Path
 
-import netCDF4
 import numpy as np
 import pytest
 import torch
@@ -17,12 +15,22 @@ from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
+from earthadapt.storage.manifests import manifest_file
 from earthadapt.tiles import subset
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.training_data import TrainingData
-from tests.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, record_of, splits_of, tiles_of
+from tests.tiny import (
+    OTHER_TASKS,
+    build,
+    changed_store,
+    checkpoint_of,
+    plan_of,
+    record_of,
+    splits_of,
+    tiles_of,
+)
 
 
 @pytest.mark.parametrize("method", ["mean", "trees", "lp", "ft", "ttt", "ttt_geo"])
@@ -56,7 +64,8 @@ def test_other_test_labels_leave_every_prediction_as_it_was(tiny):
     before = Record.read(build(record))
     for path in plan.data_files - {tiles.path}:
         path.unlink(missing_ok=True)
-    with netCDF4.Dataset(shutil.copy(tiles.path, "copy.nc"), "r+") as file:
+    manifest_file(tiles.path).unlink()
+    with changed_store(tiles.path, "copy.nc") as file:
         for columns in before.splits.values():
             file["label"][columns["row"]] = -1e6
     Path("copy.nc").replace(tiles.path)

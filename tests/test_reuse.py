@@ -1,11 +1,10 @@
-"""An edit that leaves every value as it was trains nothing, and any other trains what it touches."""
+"""An edit that changes no value trains nothing, and any other trains what it touches."""
 
 import json
 import shutil
 from pathlib import Path
 
 import geopandas
-import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +18,16 @@ from earthadapt.storage.manifests import Manifest
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
 from tests.released import finish
-from tests.tiny import build, checkpoint_of, plan_of, read_raster, record_of, tiles_of, write_raster
+from tests.tiny import (
+    build,
+    changed_store,
+    checkpoint_of,
+    plan_of,
+    read_raster,
+    record_of,
+    tiles_of,
+    write_raster,
+)
 
 pytestmark = pytest.mark.usefixtures("released")
 
@@ -169,17 +177,20 @@ def test_digests_are_of_values_and_not_of_bytes_or_provenance():
             assert digest_of_file(old) == Manifest.read(artifact.path).digest
 
 
-def test_any_changed_value_changes_a_stores_digest():
-    original = tiles_of(plan_of()).path
+def test_a_stores_digest_changes_if_and_only_if_a_value_does():
+    write_band_statistics()
+    original = build(tiles_of(plan_of()))
     digest = digest_of_file(original)
 
     @given(st.sampled_from(["image", "cover", "rain", "label", "lon", "transform"]), st.data())
     def check(name, data):
         copy = Path(f"copy{len([*Path().glob('copy*')])}.nc")
-        with netCDF4.Dataset(shutil.copy(original, copy), "a") as file:
+        with changed_store(original, copy) as file:
             place = tuple(data.draw(st.integers(0, size - 1)) for size in file[name].shape)
-            file[name][place] = 12345
-        assert digest_of_file(copy) != digest
+            is_changed = data.draw(st.booleans())
+            if is_changed:
+                file[name][place] = 12345
+        assert (digest_of_file(copy) != digest) == is_changed
 
     check()
 

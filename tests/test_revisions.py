@@ -88,18 +88,48 @@ TRAINING = {"fine_tune", "joint", "probe"}
     [
         ("study/grid.py", "append((run, partner))", "append((partner, run))", "scoring"),
         ("study/points.py", '"==" if match[2] == "="', '"!=" if match[2] == "="', "table"),
-        ("study/earthshift_encoders.py", "    stride = 8\n    millions = 92.1", "    stride = 4\n    millions = 92.1", "clay"),
-        ("study/earthshift_encoders.py", "def lender(self)", "def lender(self, edited=1)", "galileo_image"),
-        ("study/encoder_settings.py", 'Need("inputs", name, "")', 'Need("inputs", name * 2, "")', "plugin"),
-        ("study/data_settings.py", "self.categorical or bool(self.classes)", "self.categorical", "rasters"),
-        ("study/data_settings.py", "in sorted(self.label.classes.items())", "in self.label.classes.items()", "rasters"),
+        (
+            "study/earthshift_encoders.py",
+            "    stride = 8\n    millions = 92.1",
+            "    stride = 4\n    millions = 92.1",
+            "clay",
+        ),
+        (
+            "study/earthshift_encoders.py",
+            "def lender(self)",
+            "def lender(self, edited=1)",
+            "galileo_image",
+        ),
+        (
+            "study/encoder_settings.py",
+            'Need("inputs", name, "")',
+            'Need("inputs", name * 2, "")',
+            "plugin",
+        ),
+        (
+            "study/data_settings.py",
+            "self.categorical or bool(self.classes)",
+            "self.categorical",
+            "rasters",
+        ),
+        (
+            "study/data_settings.py",
+            "in sorted(self.label.classes.items())",
+            "in self.label.classes.items()",
+            "rasters",
+        ),
         ("runtime/plugins.py", "(bool, float, int)", "(bool, float)", "plugin"),
-        ("sources/earth_engine/survey.py", "CLOUDY_FROM_PERCENT = 10", "CLOUDY_FROM_PERCENT = 20", "shards"),
+        (
+            "sources/earth_engine/survey.py",
+            "CLOUDY_FROM_PERCENT = 10",
+            "CLOUDY_FROM_PERCENT = 20",
+            "shards",
+        ),
         ("agents/gym/tools/compute.py", "north is up", "south is up", "rollouts"),
         ("agents/gym/tools/compute.py", "mask_b: str", "mask_b: int", "rollouts"),
         ("tiles/splitting.py", "import numpy as np", "import jax.numpy as np", "splitting"),
     ],
-)  # fmt: skip
+)
 def test_logic_counts_wherever_it_lives_and_only_for_the_stages_that_run_it(
     edited, file, old, new, stage
 ):
@@ -128,9 +158,13 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
         ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),
         ("tiles/store.py", "self.task_kind: str =", "self.task_kind ="),
         ("runtime/files.py", "def sha256_of(", "def unused() -> None: ...\ndef sha256_of("),
-        ("study/registry.py", "ENCODER_KINDS = {", 'ENCODER_KINDS = {"new": _encoder(CnnSettings, "a"),'),
+        (
+            "study/registry.py",
+            "ENCODER_KINDS = {",
+            'ENCODER_KINDS = {"new": _encoder(CnnSettings, "a"),',
+        ),
     ],
-)  # fmt: skip
+)
 def test_messages_annotations_and_additions_do_not_count(edited, file, old, new):
     assert edited(file, old, new) == set()
 
@@ -199,6 +233,7 @@ def test_an_edit_that_keeps_a_plug_ins_size_and_time_is_what_runs(released, monk
     status = file.stat()
     file.write_text(method.replace("41", "42"))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    run = "from tests.released import finish; finish('tiny.yaml', methods={'own': {'kind': 'own:predict'}})"
+    methods = {"own": {"kind": "own:predict"}}
+    run = f"from tests.released import finish; finish('tiny.yaml', methods={methods})"
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     code.call(sys.executable, "-P", "-c", run, status=42)

@@ -70,7 +70,7 @@ def test_publishing_replaces_the_record_and_the_check_tells_stale_from_broken(pu
     assert "which published/ lacks" in published.earthadapt("publish", "--check", status=2)
     published.earthadapt("publish")
     second = published.files("published")
-    assert first - second and len(second) == len(published.tracked()) + 1
+    assert first - second and len(second) == 2 * len(published.tracked()) + 1  # manifests
     (published.root / next(file for file in second if not file.endswith(".dir"))).unlink()
     assert "which published/ lacks" in published.earthadapt("publish", "--check", status=2)
 

@@ -1,5 +1,8 @@
 """A tiny study on made-up rasters, and ways to build parts of it within the test's process."""
 
+import shutil
+
+import netCDF4
 import numpy as np
 import rasterio
 from rasterio.transform import from_bounds
@@ -77,6 +80,13 @@ def write_tiny_study(folder):
     write_raster(rasters / "cover.tif", cover)
     write_raster(rasters / "rain.tif", (50 + 10 * relief).astype(np.float32))
     (folder / "tiny.yaml").write_text(STUDY)
+
+
+def changed_store(path, copy):
+    """Open a copy for writing, without the checksums that would refuse its new values."""
+    file = netCDF4.Dataset(shutil.copy(path, copy), "r+")
+    file.renameGroup("checksums", "former_checksums")
+    return file
 
 
 def plan_of(**changes):

@@ -20,7 +20,7 @@ Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
 IGNORED_ATTRIBUTES = ("units", "_FillValue")
 BYTES_PER_READ = 1 << 22
 # HDF5 can loop for ever on a damaged table of strings. Those lie near the ends of the file, so the
-# ends get a checksum that is read first. It follows HDF5's last byte, where other programs ignore it.
+# ends get a checksum that is read first. It follows HDF5's last byte, and other programs ignore it.
 END_BYTES = 1 << 24
 TRAILER_MARK = b"earthadapt-crc32"
 TRAILER_BYTES = len(TRAILER_MARK) + 4
@@ -42,18 +42,19 @@ def with_plain_nan(values: np.ndarray) -> np.ndarray:
 
 def write_checksums(file: netCDF4.Dataset, checksums: Checksums) -> None:
     file.set_auto_mask(False)
-    file.digest = _digest(file, checksums)
+    # In a group, so that xarray does not carry them over into a changed copy.
     group = file.createGroup(GROUP)
+    group.digest = _digest(file, checksums)
     for name, values in checksums.items():
         group.createVariable(name, "u4", ("tile",), fill_value=False)[:] = values
 
 
 def read_checksums(file: netCDF4.Dataset) -> Checksums:
     """Also check all that is not a tile's values. A store of the first release has no checksums."""
-    if "digest" not in file.ncattrs():
+    if GROUP not in file.groups:
         return {}
     checksums = {name: variable[:] for name, variable in file[GROUP].variables.items()}
-    if _digest(file, checksums) != file.digest:
+    if _digest(file, checksums) != file[GROUP].digest:
         raise ValueError("its positions, names or checksums are not those that were written")
     return checksums
 
@@ -84,8 +85,8 @@ def _trailer_of(file: BinaryIO, size: int) -> bytes:
 
 def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:
     """A store that has no digest is read whole, and gets the one that it would have had."""
-    if "digest" in file.ncattrs():
-        return file.digest
+    if GROUP in file.groups:
+        return file[GROUP].digest
     return _digest(file, {name: _read_through(file[name]) for name in variables})
 
 
