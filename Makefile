@@ -4,7 +4,7 @@ STUDY ?= atlas
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint envs/constraints.txt --editable
 
-.PHONY: study figures encoders agents manuscript test test-slurm lint benchmark
+.PHONY: study figures encoders agents manuscript test test-quick test-slurm lint pictures benchmark
 
 study: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
@@ -25,8 +25,11 @@ manuscript:
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/workflow -m "not slow and not downloads"
+
 test-slurm: $(VENV)/.installed-dev
-	tests/slurm/with-cluster $(BIN)/pytest tests/slurm/on_cluster.py
+	tests/workflow/slurm/with-cluster $(BIN)/pytest tests/workflow/slurm/on_cluster.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,6 +37,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile workflow
+	$(BIN)/snakemake --lint
+
+# Needs Graphviz. `tred` leaves out each arrow that others imply.
+pictures: $(VENV)/.installed
+	dot -Tsvg docs/images/packages.dot -o docs/images/packages.svg
+	$(BIN)/snakemake --rulegraph | tred | dot -Tsvg -Grankdir=LR -Granksep=0.3 -o docs/images/rules.svg
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.decoder_speed

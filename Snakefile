@@ -1,4 +1,4 @@
-from earthadapt.cli.workflow import WorkflowRun
+from earthadapt.workflow.run import WorkflowRun
 
 RUN = WorkflowRun(workflow)
 
@@ -16,21 +16,21 @@ rule all:
     """The study's scores, figures, tables and report."""
     default_target: True
     input:
-        [str(artifact.path) for artifact in RUN.plan.report_inputs],
-        rules.score.output,
-        rules.report.output,
+        results=RUN.results,
+        scores=rules.score.output,
+        figures=rules.report.output,
 
 
 rule records:
     """Train and evaluate, and leave results/ and paper/ as they are."""
     input:
-        RUN.records,
+        records=RUN.records,
 
 
 rule prefetch:
     """Download all that the study still needs, and nothing else."""
     input:
-        RUN.downloads,
+        downloads=RUN.downloads,
 
 
 onstart:

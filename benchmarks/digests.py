@@ -18,18 +18,18 @@ from unittest.mock import patch
 
 import torch
 
+from earthadapt.runtime.locations import DOWNLOADS
 from earthadapt.study.loading import load_grid
-from earthadapt.study.locations import DOWNLOADS
 from earthadapt.study.plan import Plan
-from tests.tiny import build
+from tests.support.tiny import build
 
 MOST_SHARE = 0.05
 TIMED = {
-    "checking inputs": ["cli.jobs.require_whole"],
+    "checking inputs": ["workflow.jobs.require_whole"],
     "looking for finished work": ["storage.reuse.take_over"],
-    "digests": ["cli.jobs.digest_of_file", "models.checkpoint.Checkpoint.digest.func"],
+    "digests": ["workflow.jobs.digest_of_file", "models.checkpoint.Checkpoint.digest.func"],
     "manifests": [
-        "cli.jobs.read_checksum",
+        "workflow.jobs.hash_of",
         "storage.reuse.manifest_for",
         "storage.manifests.Manifest.write",
     ],

@@ -14,20 +14,20 @@ from tempfile import TemporaryDirectory
 
 os.environ |= {"NO_GCE_CHECK": "true", "LOOPBACK_ONLY": "1", "no_proxy": "127.0.0.1"}
 
-from earthadapt.cli.workflow import KEEP_FREED_MEMORY
-from tests.earth_engine import write_study
-from tests.origins import write_wosis
-from tests.project import REPOSITORY
-from tests.stand_in.service import standing_in
-from tests.stand_in.world import World
+from earthadapt.workflow.run import KEEP_FREED_MEMORY
+from tests.support.earth_engine import write_study
+from tests.support.label_surveys import write_wosis
+from tests.support.project import REPOSITORY
+from tests.support.stand_in.service import standing_in
+from tests.support.stand_in.world import World
 
 LATENCY, WORKERS, MOST_REQUESTS, LEAST_GAIN = 0.2, 16, 4, 8
 # The shard's whole job is timed, with its sign-in, in a process of its own as under Snakemake.
 MEASURED = """
-import time, tests.guard.sitecustomize, earthadapt.sources.earth_engine.shards
+import time, tests.support.guard.sitecustomize, earthadapt.sources.earth_engine.shards
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
-from tests.tiny import build, tiles_of
+from tests.support.tiny import build, tiles_of
 tiles = tiles_of(Plan(load_grid({"study": "live.yaml"})))
 build(tiles.inputs["points"])
 started = time.perf_counter()

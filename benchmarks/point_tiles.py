@@ -11,16 +11,16 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from earthadapt.study.points import MOST_POINTS
-from tests.plots import write_plots, write_study
-from tests.tiny import write_raster, write_tiny_study
+from earthadapt.labels.settings import MOST_POINTS
+from tests.support.plots import write_plots, write_study
+from tests.support.tiny import write_raster, write_tiny_study
 
 FEW, MANY, MOST_TIME, MOST_MEMORY = 1000, 10_000, 12, 1.5
 BOUNDS, PIXELS = (10, 45, 11, 46), 6000
 # The imports come first, so that start-up is left out.
 MEASURED = """
 import re, sys, time
-import earthadapt.sources.labels.reader, earthadapt.sources.point_tiles
+import earthadapt.labels.reader, earthadapt.sources.rasters.point_tiles
 if sys.argv[1] == "predict":
     import earthadapt.prediction.maps
 from earthadapt.cli.app import main

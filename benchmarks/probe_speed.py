@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.runtime.job import Job
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.run_settings import Training
 from earthadapt.training import probe
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
-from tests.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, write_tiny_study
+from earthadapt.training.settings import Training
+from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, write_tiny_study
 
 TARGET, RGB = 10, ["red", "green", "blue"]
 STUDY = {

@@ -11,9 +11,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+from earthadapt.runtime.files import hash_of
 from earthadapt.storage.manifests import Manifest
 from earthadapt.storage.tracking import snapshot
-from earthadapt.study.checksums import read_checksum
 
 FEW, MANY, MOST_RATIO, ROUNDS = 400, 4000, 12, 3
 FILE_BYTES = 2000
@@ -31,7 +31,7 @@ def measure(count: int) -> tuple[float, int]:
             record = Path(f"data/records/seed{number}/{number:012x}.npz")
             record.parent.mkdir(parents=True)
             record.write_bytes(os.urandom(FILE_BYTES))
-            Manifest({}, md5=read_checksum(record, "md5")).write(record)
+            Manifest({}, md5=hash_of(record, "md5")).write(record)
         started = perf_counter()
         snapshot()
         seconds = perf_counter() - started

@@ -18,7 +18,7 @@ from h5py._hl.filters import guess_chunk
 from scipy.ndimage import gaussian_filter, zoom
 
 from earthadapt.tiles.store import TileStore
-from tests.release import made_up_arrays, split_data, write_arrays
+from tests.support.release import made_up_arrays, split_data, write_arrays
 
 TASK, TILES, CHUNKED_AS, SIZE, READS = "soil_pH", 250, 2000, 128, 15
 SPEED_TARGET, SIZE_LIMIT = 40, 1.2

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from tests.release import split_lists, write_release
+from tests.support.release import split_lists, write_release
 
 
 def write_long_release(folder: Path, task: str, count: int, sparse_chunks: int = 0) -> Path:

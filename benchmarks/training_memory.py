@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from benchmarks.stretching import write_long_release
-from earthadapt.cli.workflow import KEEP_FREED_MEMORY
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
-from tests.tiny import build, checkpoint_of
+from earthadapt.workflow.run import KEEP_FREED_MEMORY
+from tests.support.tiny import build, checkpoint_of
 
 TILES, LIMIT, GROWTH_LIMIT = 300, 4e9, 1.2
 CONFIG = {

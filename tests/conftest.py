@@ -16,13 +16,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.guard import sitecustomize
-from tests.project import Project
-from tests.recording import Recording
-from tests.released import unpack
-from tests.stand_in.service import standing_in
-from tests.stand_in.world import World
-from tests.tiny import write_tiny_study
+from tests.support.guard import sitecustomize
+from tests.support.project import Project
+from tests.support.recording import Recording
+from tests.support.released import unpack
+from tests.support.stand_in.service import standing_in
+from tests.support.stand_in.world import World
+from tests.support.tiny import write_tiny_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

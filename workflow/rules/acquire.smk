@@ -1,12 +1,14 @@
 rule download:
     """Fetch a file of the release, or a pinned archive, raster or set of weights."""
     output:
-        DOWNLOAD,
+        artifact=DOWNLOAD.pattern,
     log:
-        "logs/downloads/{origin}/{key}.{extension}.log",
+        DOWNLOAD.log,
     localrule: True  # compute nodes may have no network
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -14,12 +16,14 @@ rule download:
 rule obtain:
     """Fetch a published data set, or one country of it, and leave a receipt among its files."""
     output:
-        "downloads/datasets/{part}/{key}.json",
+        artifact=DATA_SET.pattern,
     log:
-        "logs/downloads/datasets/{part}/{key}.json.log",
+        DATA_SET.log,
     localrule: True
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -27,13 +31,15 @@ rule obtain:
 rule unpack:
     """Turn an atlas layer into a GeoTIFF."""
     input:
-        inputs_of(LAYER),
+        wheel=upstream(DOWNLOAD, of=LAYER),
     output:
-        LAYER,
+        artifact=LAYER.pattern,
     log:
-        "logs/layers/{layer}/{key}.log",
+        LAYER.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -41,14 +47,16 @@ rule unpack:
 rule sample:
     """Choose a task's points, and find their labels."""
     input:
-        inputs_of(POINTS),
+        downloads=upstream(DOWNLOAD, of=POINTS),
     output:
-        POINTS,
+        artifact=POINTS.pattern,
     log:
-        "logs/points/{task}/{key}.log",
+        POINTS.log,
     localrule: True
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -56,16 +64,18 @@ rule sample:
 rule fetch:
     """Fetch one shard of a task's tiles from Earth Engine."""
     input:
-        inputs_of(SHARD),
+        points=upstream(POINTS, of=SHARD),
     output:
-        SHARD,
+        artifact=SHARD.pattern,
     log:
-        "logs/" + SHARD + ".log",
+        SHARD.log,
     localrule: True
     conda:
         RUN.environment
     resources:
         fetching_jobs=1,
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -73,13 +83,17 @@ rule fetch:
 rule account:
     """List each point that has no tile, and refuse to go on over failures."""
     input:
-        inputs_of(LEDGER),
+        points=upstream(POINTS, of=LEDGER),
+        shards=upstream(SHARD, of=LEDGER),
+        tiles=upstream(TILES, of=LEDGER),
     output:
-        LEDGER,
+        artifact=LEDGER.pattern,
     log:
-        "logs/ledgers/{task}/{key}.log",
+        LEDGER.log,
     localrule: True
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE

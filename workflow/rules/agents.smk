@@ -1,18 +1,15 @@
-ARCHIVE = "data/agents/archives/{archive}/{key}.zip"
-ADAPTER = "data/agents/adapters/{adapter}/{key}.safetensors"
-EPISODES = "data/agents/episodes/{players}/{key}.gz"
-
-
 rule archive:
     """Index a site's rasters by time and sensor, or make an altered or placebo view of them."""
     input:
-        inputs_of(ARCHIVE),
+        original=upstream(ARCHIVE, of=ARCHIVE),
     output:
-        ARCHIVE,
+        artifact=ARCHIVE.pattern,
     log:
-        "logs/agents/archives/{archive}/{key}.log",
+        ARCHIVE.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -20,28 +17,36 @@ rule archive:
 rule fine_tune:
     """Train a LoRA adapter on trajectories."""
     input:
-        inputs_of(ADAPTER),
+        archives=upstream(ARCHIVE, of=ADAPTER),
     output:
-        ADAPTER,
+        artifact=ADAPTER.pattern,
     log:
-        "logs/agents/adapters/{adapter}/{key}.log",
+        ADAPTER.log,
     conda:
         RUN.environment
     threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
 
 rule play:
-    """Put questions to an agent, and keep each episode."""
+    """Put questions to an agent and keep each episode, or judge played ones."""
     input:
-        inputs_of(EPISODES),
+        archives=upstream(ARCHIVE, of=EPISODES),
+        adapters=upstream(ADAPTER, of=EPISODES),
+        detector=upstream(CHECKPOINT, of=EPISODES),
+        weights=upstream(DOWNLOAD, of=EPISODES),
+        played=upstream(EPISODES, of=EPISODES),
     output:
-        EPISODES,
+        artifact=EPISODES.pattern,
     log:
-        "logs/agents/episodes/{players}/{key}.log",
+        EPISODES.log,
     conda:
         RUN.environment
     threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command,
     shell:
         MAKE

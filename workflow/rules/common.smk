@@ -1,21 +1,11 @@
-RUN_FOLDER = "{task}/{encoder}/{method}/budget{budget}-seed{seed}"
+from earthadapt.keys.stages import *  # the pattern of each stage's paths and logs
+from earthadapt.runtime.locations import caption_file
 
-DOWNLOAD = "downloads/{origin}/{key}.{extension}"
-POINTS = "data/points/{task}/{key}.npz"
-SHARD = "downloads/earth_engine/shards/{task}/{shard}/{key}.json"
-LEDGER = "data/ledgers/{task}/{key}.csv"
-LAYER = "data/layers/{layer}/{key}.tif"
-TILES = "data/tiles/{task}/{key}.nc"
-SPLITS = "data/splits/{task}/{key}.npz"
-SHIFTS = "data/shifts/{task}/{key}.npz"
-SUMMARY = "data/summaries/{task}/{key}.npz"
-CHECKPOINT = "data/checkpoints/" + RUN_FOLDER + "/{key}.safetensors"
-RECORD = "data/records/" + RUN_FOLDER + "/{key}.npz"
-EXAMPLES = "data/examples/" + RUN_FOLDER + "/{key}.npz"
+SCORES, REPORT = RUN.plan.scores, RUN.plan.report
+PICTURES = [path for path in REPORT.exports if path.suffix == ".png"]
 
 # Every rule runs this. The path names the artifact, and the plan knows how it is made.
-MAKE = "{RUN.command} {output[0]:q} 2>&1 | tee {log:q} >&2"
-MAKE_WITH_TORCH = MAKE.replace("RUN.command", "RUN.preloaded_command")
+MAKE = "{params.make} {output.artifact:q} 2>&1 | tee {log:q} >&2"
 
 
 wildcard_constraints:
@@ -29,14 +19,25 @@ wildcard_constraints:
     method="[^/]+",
 
 
-def inputs_of(pattern):
-    """Keys decide what is out of date, so timestamps, which git and DVC reset, must not."""
-    return ancient(RUN.inputs(pattern))
+def upstream(stage, of):
+    """Return the files of one stage that an artifact of another is made from, if there are any.
+
+    Keys decide what is out of date, so timestamps, which git and DVC reset, must not.
+    """
+    return ancient(RUN.inputs(stage, of))
 
 
-def outputs_of(artifact):
-    """A stamp, then the files with stable names. `update` keeps those if the job fails."""
-    return [str(artifact.path), *(update(str(path)) for path in artifact.exports)]
+def upstream_of(stamp, *stages):
+    return ancient(RUN.inputs_of_stamp(stamp, *stages))
+
+
+def exported(paths):
+    """Mark files with stable names, so that they are kept if the job fails."""
+    return [update(str(path)) for path in paths]
+
+
+def caption_of(figure):
+    return str(caption_file(RUN.plan.grid.study.name, figure.stem).absolute())
 
 
 def longest_first(wildcards):

@@ -1,17 +1,24 @@
 rule evaluate:
     """Predict the test splits with one method, adapting if it does."""
     input:
-        inputs_of(RECORD),
+        tiles=upstream(TILES, of=RECORD),
+        splits=upstream(SPLITS, of=RECORD),
+        shifts=upstream(SHIFTS, of=RECORD),
+        checkpoint=upstream(CHECKPOINT, of=RECORD),
+        weights=upstream(DOWNLOAD, of=RECORD),
+        folds=upstream(RECORD, of=RECORD),
     output:
-        RECORD,
+        artifact=RECORD.pattern,
     log:
-        "logs/records/" + RUN_FOLDER + "/{key}.log",
+        RECORD.log,
     priority: before_training
     conda:
         RUN.environment
     threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command_with_torch,
     shell:
-        MAKE_WITH_TORCH
+        MAKE
 
 
 use rule evaluate as baseline with:
@@ -27,14 +34,18 @@ ruleorder: baseline > evaluate
 rule reconstruct:
     """Reconstruct a few test tiles for the report."""
     input:
-        inputs_of(EXAMPLES),
+        tiles=upstream(TILES, of=EXAMPLES),
+        splits=upstream(SPLITS, of=EXAMPLES),
+        checkpoint=upstream(CHECKPOINT, of=EXAMPLES),
     output:
-        EXAMPLES,
+        artifact=EXAMPLES.pattern,
     log:
-        "logs/examples/" + RUN_FOLDER + "/{key}.log",
+        EXAMPLES.log,
     priority: before_training
     conda:
         RUN.environment
     threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command_with_torch,
     shell:
-        MAKE_WITH_TORCH
+        MAKE

@@ -1,13 +1,17 @@
 rule score:
     """Compute scores.csv, tests.csv and robustness.csv from the records."""
     input:
-        inputs_of(str(RUN.plan.scores.path)),
+        records=upstream_of(SCORES, RECORD, EPISODES),
+        splits=upstream_of(SCORES, SPLITS, SHIFTS),
     output:
-        outputs_of(RUN.plan.scores),
+        artifact=str(SCORES.path),
+        tables=exported(SCORES.exports),
     log:
-        f"logs/reports/{RUN.plan.grid.study.name}/scores.log",
+        str(SCORES.log),
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -15,12 +19,27 @@ rule score:
 rule report:
     """Draw the figures, and write the tables and report.html."""
     input:
-        inputs_of(str(RUN.plan.report.path)),
+        scores=upstream_of(REPORT, STAMP),
+        records=upstream_of(REPORT, RECORD),
+        splits=upstream_of(REPORT, SPLITS, SHIFTS),
+        about_the_tiles=upstream_of(REPORT, SUMMARY, LEDGER, EXAMPLES),
     output:
-        outputs_of(RUN.plan.report),
+        artifact=str(REPORT.path),
+        figures=[
+            report(
+                update(str(png)),
+                caption=caption_of(png),
+                category="Figures",
+                labels={"figure": png.stem},
+            )
+            for png in PICTURES
+        ],
+        others=exported(path for path in REPORT.exports if path not in PICTURES),
     log:
-        f"logs/reports/{RUN.plan.grid.study.name}/report.log",
+        str(REPORT.log),
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE

@@ -1,27 +1,37 @@
 rule harmonise:
-    """Make a task's tile store, from the release, rasters or fetched tiles."""
+    """Make a task's tile store, from the release, a data set, rasters or fetched tiles."""
     input:
-        inputs_of(TILES),
+        downloads=upstream(DOWNLOAD, of=TILES),
+        data_sets=upstream(DATA_SET, of=TILES),
+        layers=upstream(LAYER, of=TILES),
+        points=upstream(POINTS, of=TILES),
+        shards=upstream(SHARD, of=TILES),
+        ledger=upstream(LEDGER, of=TILES),
     output:
-        TILES,
+        artifact=TILES.pattern,
     log:
-        "logs/tiles/{task}/{key}.log",
+        TILES.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
 
 rule split:
-    """Hold out a region, divide the rest, and measure band statistics."""
+    """Hold out a region, divide the rest, and measure band statistics. Or make one fold."""
     input:
-        inputs_of(SPLITS),
+        tiles=upstream(TILES, of=SPLITS),
+        splits=upstream(SPLITS, of=SPLITS),
     output:
-        SPLITS,
+        artifact=SPLITS.pattern,
     log:
-        "logs/splits/{task}/{key}.log",
+        SPLITS.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -29,13 +39,16 @@ rule split:
 rule shift:
     """Make the test sets that are views, or tiles of another source."""
     input:
-        inputs_of(SHIFTS),
+        tiles=upstream(TILES, of=SHIFTS),
+        splits=upstream(SPLITS, of=SHIFTS),
     output:
-        SHIFTS,
+        artifact=SHIFTS.pattern,
     log:
-        "logs/shifts/{task}/{key}.log",
+        SHIFTS.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE
 
@@ -43,12 +56,15 @@ rule shift:
 rule summarise:
     """Describe a task's modalities and labels for the report."""
     input:
-        inputs_of(SUMMARY),
+        tiles=upstream(TILES, of=SUMMARY),
+        splits=upstream(SPLITS, of=SUMMARY),
     output:
-        SUMMARY,
+        artifact=SUMMARY.pattern,
     log:
-        "logs/summaries/{task}/{key}.log",
+        SUMMARY.log,
     conda:
         RUN.environment
+    params:
+        make=RUN.command,
     shell:
         MAKE

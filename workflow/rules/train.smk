@@ -1,23 +1,29 @@
 rule train:
     """Train one run and keep its best epoch."""
     input:
-        inputs_of(CHECKPOINT),
+        tiles=upstream(TILES, of=CHECKPOINT),
+        splits=upstream(SPLITS, of=CHECKPOINT),
+        shifts=upstream(SHIFTS, of=CHECKPOINT),
+        weights=upstream(DOWNLOAD, of=CHECKPOINT),
+        folds=upstream(RECORD, of=CHECKPOINT),
     output:
-        CHECKPOINT,
+        artifact=CHECKPOINT.pattern,
     log:
-        "logs/checkpoints/" + RUN_FOLDER + "/{key}.log",
+        CHECKPOINT.log,
     priority: longest_first
     conda:
         RUN.environment
     threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command_with_torch,
     shell:
-        MAKE_WITH_TORCH
+        MAKE
 
 
 # For `machine.checkpoints`: Snakemake deletes these once every job that reads them has finished.
 use rule train as train_for_now with:
     output:
-        temp(CHECKPOINT),
+        artifact=temp(CHECKPOINT.pattern),
     wildcard_constraints:
         key=RUN.dropped_keys,
 

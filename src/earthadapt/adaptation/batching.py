@@ -26,7 +26,7 @@ def geographic_batches(lon: ArrayLike, lat: ArrayLike, size: int = 8) -> list[np
 
 
 def great_circle_batches(lon: ArrayLike, lat: ArrayLike, size: int) -> list[np.ndarray]:
-    """Neighbours on the sphere, also near the poles and over the date line."""
+    """Return batches of neighbours on the sphere, also near the poles and over the date line."""
     east, north = np.radians(_checked(lon, lat, size)).T
     places = np.stack(
         [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], 1
@@ -48,7 +48,7 @@ def _checked(lon: ArrayLike, lat: ArrayLike, size: int) -> np.ndarray:
 
 
 def _halve(places: np.ndarray, members: np.ndarray, size: int) -> list[np.ndarray]:
-    """Across the great circle through two points that lie far apart, between whole batches."""
+    """Cut between whole batches, across the great circle through two points that lie far apart."""
     if len(members) < 2 * size:
         return [members]
     own = places[members]

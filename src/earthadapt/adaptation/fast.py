@@ -29,7 +29,7 @@ class FastUpdate:
         decoder: ModalityDecoder,
         batches: Iterable[tuple[Any, Mapping[str, Tensor]]],
     ) -> Self:
-        """Each batch, of inputs and targets, costs as much as one exact step."""
+        """Calibrate on batches of inputs and targets. Each costs as much as one exact step."""
         measured = defaultdict(list)
         with restored_afterwards(encoder, decoder), torch.enable_grad():
             parameters = [p for p in encoder.parameters() if p.requires_grad]
@@ -62,5 +62,5 @@ class FastUpdate:
 
 
 def _length_in_a_layer(pull: Tensor, features: Tensor) -> Tensor:
-    """Unlike the length of `pull`, it grows when the pixels of a batch pull the same way."""
+    """Return a length of `pull` that grows when the pixels of a batch pull the same way."""
     return torch.einsum("bchw,bdhw->cd", pull.float(), features.detach().float()).norm()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def quick_layers(encoder: nn.Module) -> Iterator[None]:
-    """A layer with a `forward` of its own, as a subclass or a wrapper gives it, is left alone."""
+    """Use quicker layers within the block. One with a `forward` of its own is left alone."""
     swapped = []
     try:
         for module in encoder.modules():
@@ -27,7 +27,7 @@ def quick_layers(encoder: nn.Module) -> Iterator[None]:
 
 
 def _response_norm(layer: Any, values: Tensor) -> Tensor:
-    """As one scale and shift, with a third of the passes over the features."""
+    """Apply the response norm as one scale and shift, with a third of the passes."""
     with torch.no_grad():
         lengths = torch.linalg.vector_norm(values, dim=layer.spatial_dim, keepdim=True)
     weight, bias = layer.weight.view(layer.wb_shape), layer.bias.view(layer.wb_shape)

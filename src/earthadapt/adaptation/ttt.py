@@ -127,14 +127,14 @@ def restored_afterwards(encoder: nn.Module, decoder: nn.Module) -> Iterator[None
 
 
 def _drop_cached_weights(encoder: nn.Module, training: bool) -> None:
-    """Autocast keeps its casts of the weights, and some layers keep tables until `train()`."""
+    """Drop the casts of the weights that autocast keeps, and tables kept until `train()`."""
     torch.clear_autocast_cache()
     encoder.train()
     encoder.train(training)
 
 
 def _fit_for_autograd(value: Any) -> Any:
-    """Tensors made in inference mode cannot be saved for a backward pass, but their copies can."""
+    """Copy tensors that were made in inference mode, which a backward pass cannot save."""
     if isinstance(value, Tensor):
         return value.clone() if value.is_inference() else value
     if type(value) is dict:

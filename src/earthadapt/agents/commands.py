@@ -9,16 +9,16 @@ import typer
 from pydantic import Field
 
 from earthadapt.agents.lines import read_lines
-from earthadapt.agents.record.questions import Published
+from earthadapt.agents.record.questions import PublishedLine
 from earthadapt.agents.record.references import read_references
 from earthadapt.agents.record.scoring import is_right
+from earthadapt.labels.text import as_cell
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.sources.labels.text import as_cell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
-class StoredRun(Published):
+class StoredRun(PublishedLine):
     model: str
     question: str
     number: Annotated[int, Field(alias="pass")]

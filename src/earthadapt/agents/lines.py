@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.schema import first_fault
+from earthadapt.runtime.settings import first_fault
 
 LARGEST_FILE_BYTES = 500_000_000
 Line = TypeVar("Line", bound=BaseModel)
@@ -31,7 +31,7 @@ def read_lines(path: Path, model: type[Line]) -> Iterator[tuple[int, Line]]:
             yield number, model.model_validate(content)
         except ValidationError as error:
             location, message = first_fault(error)
-            field = f"{'.'.join(location)}: " * bool(location)
+            field = f"{'.'.join(location)}: " if location else ""
             raise UserError(f"{path}: line {number}: {field}{message}") from error
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)

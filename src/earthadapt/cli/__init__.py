@@ -1,1 +1,1 @@
-"""Thin commands, and the glue that the Snakefile calls."""
+"""The commands."""

@@ -7,20 +7,25 @@ from typing import Annotated
 
 import typer
 
-from earthadapt.cli import inspecting, jobs, launcher, own_data, predicting, stamps, starting
-from earthadapt.cli.study_options import Config, any_plan, any_plan_for, confirmed, plan_for
+from earthadapt.cli import own_data
+from earthadapt.cli.init.command import init
+from earthadapt.cli.inspect import inspect
+from earthadapt.cli.predict import predict
+from earthadapt.cli.study_options import Config, any_plan_for, confirmed, plan_for
 from earthadapt.keys import revisions
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
-from earthadapt.runtime.importing import load
+from earthadapt.runtime.importing import load, making_lasting_objects
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import page_file
+from earthadapt.sources.release.settings import LABELS, MODALITIES, local_files
 from earthadapt.storage import pruning, published, tracking
 from earthadapt.storage.claims import claims_of, set_claims
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.listing import POINTER
 from earthadapt.storage.lock import folder_claimed
-from earthadapt.study import release
-from earthadapt.study.locations import page_file
 from earthadapt.study.plan import Plan
+from earthadapt.workflow import jobs, launcher, stamps
+from earthadapt.workflow.planning import any_plan
 
 app = typer.Typer(
     help="Measure and narrow the geographic generalisation gap of Earth-observation models.",
@@ -30,11 +35,11 @@ app = typer.Typer(
 )
 
 for command in (
-    starting.init,
+    init,
     own_data.labels,
     own_data.tiles,
-    inspecting.inspect,
-    predicting.predict,
+    inspect,
+    predict,
 ):
     app.command()(command)
 
@@ -69,7 +74,7 @@ def report(
     if note:
         typer.echo(f"note: {note} --current reports only what is up to date.", err=True)
     plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
-    name, missing = plan.grid.study.name, len(plan.report.settings["settings"].missing)
+    name, missing = plan.grid.study.name, len(plan.report_settings.missing)
     if not note:
         set_claims(plan.grid, claims_of(name) | plan.data_files)
     for artifact in (plan.scores, plan.report):
@@ -81,21 +86,21 @@ def report(
 @app.command("import")
 def import_release(
     folder: Annotated[Path, typer.Argument(help="Holds ID/ID.h5 and its JSON files.")],
-    task: Annotated[str, typer.Option(metavar="ID", help=", ".join(release.LABELS))],
+    task: Annotated[str, typer.Option(metavar="ID", help=", ".join(LABELS))],
     out: Annotated[Path, typer.Option(metavar="FILE.nc")],
 ) -> None:
     """Turn one task of MMEarth-Bench's release into a tile store."""
-    from earthadapt.sources.release import import_task
+    from earthadapt.sources.release.importing import import_task
 
     try:
-        inputs = release.local_files(folder, task)
+        inputs = local_files(folder, task)
     except ValueError as error:
         raise UserError(str(error)) from error
     if out.is_dir() or any(out.resolve() == path.resolve() for path in inputs.values()):
         raise UserError(f"{out}: --out must name a new file, such as {task}.nc.")
     with own_data.writing_out(out) as partial:
-        job = Job(task, "", inputs, partial, partial.parent, partial)
-        import_task(job, task, release.LABELS[task], [*release.MODALITIES.items()])
+        job = Job.of_command(task, inputs, partial)
+        import_task(job, task, LABELS[task], [*MODALITIES.items()])
     typer.echo(out)
 
 
@@ -106,7 +111,7 @@ def check_earth_engine(
     url: Annotated[str | None, typer.Option(help="Another endpoint of the service.")] = None,
 ) -> None:
     """Fetch one live tile, and test what the recipe assumes of Earth Engine."""
-    from earthadapt.cli.earth_engine import check_live
+    from earthadapt.cli.live_check import check_live
 
     if not check_live(project=project, key_file=key_file, url=url):
         raise typer.Exit(1)
@@ -186,8 +191,9 @@ def agents(context: typer.Context) -> None:
 @app.command(hidden=True)
 def job(config_json: str, output: Path) -> None:
     """Make one artifact. The workflow's rules call this."""
-    plan = any_plan(json.loads(config_json))
-    artifact = plan.find(output)
+    with making_lasting_objects():
+        plan = any_plan(json.loads(config_json))
+        artifact = plan.find(output)
     jobs.make(artifact, plan.last_readers_of(artifact))
 
 

@@ -24,16 +24,17 @@ from earthadapt.cli.point_options import (
     table_settings,
     taking,
 )
+from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.job import Job
-from earthadapt.study import origins
-from earthadapt.study.data_settings import UTM, RasterSource
-from earthadapt.study.points import POINT_ID, TablePoints
+from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.source import raster_inputs
+from earthadapt.tiles.settings import UTM
 
 if TYPE_CHECKING:
-    from earthadapt.sources.labels.table import Table
-    from earthadapt.sources.raster_files import Stack
+    from earthadapt.labels.table import LabelTable
+    from earthadapt.sources.rasters.files import Stack
 
 MOST_LISTED = 20
 FLAGS = {"modalities": "--layer", "tile_size": "--size", "resolution": "--resolution"}
@@ -42,8 +43,8 @@ FLAGS = {"modalities": "--layer", "tile_size": "--size", "resolution": "--resolu
 @taking(OF_POSITIONS | OF_VALUES)
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """Print a file's points as they are understood: lon,lat,value in WGS 84."""
-    from earthadapt.sources.labels.reader import read_points
-    from earthadapt.sources.labels.text import as_cell
+    from earthadapt.labels.reader import read_points
+    from earthadapt.labels.text import as_cell
 
     points = read_points(*with_its_kind(file, value, reading))
     names = [as_cell(name) for name in points.classes]
@@ -69,27 +70,29 @@ def tiles(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Cut a tile round each point from local rasters, in its UTM zone, into a tile store."""
-    from earthadapt.sources.labels.reader import read_points
-    from earthadapt.sources.point_tiles import cut_points
+    """Cut a tile around each point from local rasters, in its UTM zone, into a tile store."""
+    from earthadapt.labels.reader import read_points
+    from earthadapt.sources.rasters.point_tiles import cut_points
 
     grid = {"crs": UTM, "resolution": resolution, "tile_size": size}
     modalities = described_layers(layer or (), categorical or (), grid)
-    source = checked(RasterSource, {"grid": grid, "modalities": modalities}, **FLAGS)
-    inputs = {role: Path(str(path)) for role, path in origins.rasters(source.modalities).items()}
+    source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
+    inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
     require_new_file(out, [file, *inputs.values()])
     settings, table = with_its_kind(file, value, reading)
     points = read_points(settings, table)
     list_skipped(file, len(points), points.ledger, MOST_LISTED)
     with writing_out(out) as partial:
-        job = Job("tiles", "", inputs, partial, partial.parent, partial)
+        job = Job.of_command("tiles", inputs, partial)
         cut_points(job, points, source, settings.task_kind)
     typer.echo(out)
 
 
-def with_its_kind(file: Path, value: str, reading: dict[str, Any]) -> tuple[TablePoints, "Table"]:
-    """A study says whether the values are classes. A command sees for itself."""
-    from earthadapt.sources.labels.reader import holds_classes, read_table
+def with_its_kind(
+    file: Path, value: str, reading: dict[str, Any]
+) -> tuple[TablePoints, "LabelTable"]:
+    """Return the settings and the table, after seeing whether the values are classes."""
+    from earthadapt.labels.reader import holds_classes, read_table
 
     if not value:
         raise UserError("--value: name the column that holds the labels.")
@@ -103,8 +106,8 @@ def with_its_kind(file: Path, value: str, reading: dict[str, Any]) -> tuple[Tabl
 def described_layers(
     entries: Iterable[str], categorical: Iterable[str], grid: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """As a study has them, with the names of their bands. Names are checked before any is read."""
-    from earthadapt.sources.raster_files import OpenFiles, RasterFile, Stack
+    """Return the layers as a study has them, with their bands. Names are checked before reading."""
+    from earthadapt.sources.rasters.files import OpenFiles, RasterFile, Stack
 
     layers: dict[str, dict[str, Any]] = {n: {"raster": f} for n, f in layer_files(entries).items()}
     for name in (name for entry in categorical for name in entry.split(",")):
@@ -114,18 +117,17 @@ def described_layers(
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
     unread = {name: {"raster": __file__} for name in layers}
-    checked(RasterSource, {"grid": grid, "modalities": unread}, **FLAGS)
-    source = checked(RasterSource, {"grid": grid, "modalities": layers}, **FLAGS)
+    checked(RasterSettings, {"grid": grid, "modalities": unread}, **FLAGS)
+    source = checked(RasterSettings, {"grid": grid, "modalities": layers}, **FLAGS)
     with closing(OpenFiles()) as handles:
         for name, layer in source.modalities.items():
-            if not isinstance(layer.raster, Path | tuple):
+            if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
-            paths = layer.raster if isinstance(layer.raster, tuple) else [layer.raster]
-            files = [RasterFile(path, name, handles) for path in paths]
+            files = [RasterFile(path, name, handles) for path in layer.local_files]
             stack = Stack.of(files, 1 if layer.categorical else None)
             bands = stack.band_names
             _say_how_it_is_read(name, stack)
-            layers[name] |= {"bands": bands} if bands[1:] and not layer.categorical else {}
+            layers[name] |= {"bands": bands} if len(bands) > 1 and not layer.categorical else {}
     return layers
 
 
@@ -135,10 +137,10 @@ def _say_how_it_is_read(name: str, stack: "Stack") -> None:
         stack.band_names,
         stack.parts[0],
     )
-    if files[1:]:
-        what = f"{len(bands)} bands" if bands[1:] else "one band"
-        where = f"in a mosaic of {len(places):,} parts" if places[1:] else "of the same ground"
-        hint = " To be bands, files must cover the same ground." * (not bands[1:])
+    if len(files) > 1:
+        what = f"{len(bands)} bands" if len(bands) > 1 else "one band"
+        where = f"in a mosaic of {len(places):,} parts" if len(places) > 1 else "of the same ground"
+        hint = " To be bands, files must cover the same ground." if len(bands) == 1 else ""
         note(f"{name}: its {len(files):,} files are read as {what} {where}.{hint}")
     for file in [each for each in files if each.has_alpha][:1]:
         note(

@@ -11,11 +11,10 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic import ValidationError
 
+from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
+from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.points.ledger import DROPPED, Entry, tally
-from earthadapt.study.base import Settings
-from earthadapt.study.points import TablePoints
-from earthadapt.study.schema import first_fault
+from earthadapt.runtime.settings import Settings, first_fault
 
 Checked = TypeVar("Checked", bound=Settings)
 CHOSEN = ("filtered out", "outside the depths")
@@ -95,13 +94,13 @@ def taking(options: dict[str, Any]) -> Callable[[Command], Command]:
 
 
 def checked(settings: type[Checked], given: dict[str, Any], **flags: str) -> Checked:
-    """A fault is blamed on its flag, which `flags` gives where it is not the field's name."""
+    """Validate settings, and blame a fault on its flag. `flags` has those unlike their fields."""
     try:
         return settings.model_validate(given)
     except ValidationError as error:
         location, message = first_fault(error)
         field = next((part for part in reversed(location) if part in flags), location[0])
-        subject = f" {location[1]}" if field == "modalities" and location[1:] else ""
+        subject = f" {location[1]}" if field == "modalities" and len(location) > 1 else ""
         message = message.removesuffix(" Paths are relative to the study file.")
         raise UserError(
             f"{flags.get(field, '--' + field.replace('_', '-'))}{subject}: {message}"
@@ -115,7 +114,7 @@ def table_settings(file: Path, value: str, reading: dict[str, Any]) -> TablePoin
 
 
 def layer_files(entries: Iterable[str]) -> dict[str, list[str]]:
-    """From NAME=RASTER entries. A bare file, as a shell's * gives, joins the layer before it."""
+    """Parse NAME=RASTER entries. A bare file, as a shell's * gives, joins the layer before it."""
     layers: dict[str, list[str]] = defaultdict(list)
     name = None
     for entry in entries:
@@ -134,16 +133,17 @@ def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def list_skipped(file: Path, kept: int, ledger: Iterable[Entry], most: int | None = None) -> None:
-    """On standard error. Rows that a filter or a depth left out are only counted."""
+def list_skipped(
+    file: Path, kept: int, ledger: Iterable[LedgerEntry], most: int | None = None
+) -> None:
+    """List skipped rows on standard error. Those outside a filter or depth are only counted."""
     entries = sorted(ledger, key=lambda entry: entry.id)
     skipped = [each for each in entries if each.outcome == DROPPED and each.cause not in CHOSEN]
     lines = [
         f"row {e.id}: skipped: {', '.join(filter(None, (e.cause, e.detail)))}"
         for e in skipped[:most]
     ]
-    lines += [f"and {len(skipped) - len(lines):,} more; `earthadapt labels` lists all"] * (
-        len(lines) < len(skipped)
-    )
+    if len(lines) < len(skipped):
+        lines.append(f"and {len(skipped) - len(lines):,} more; `earthadapt labels` lists all")
     account = "; ".join(filter(None, [f"{kept:,} points", tally(entries)]))
     print(*lines, f"{file}: {account}", sep="\n", file=sys.stderr)

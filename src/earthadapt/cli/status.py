@@ -10,13 +10,13 @@ from filelock import Timeout
 from rich.console import Console
 from rich.table import Table
 
-from earthadapt.cli.jobs import lock_of, log_of, scratch_of
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.runtime.locations import DATA
 from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.grid import Run
-from earthadapt.study.locations import DATA
-from earthadapt.study.plan import Plan, to_make
+from earthadapt.study.plan import Plan
+from earthadapt.workflow.jobs import lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
 MOST_NAMED = 3
@@ -32,19 +32,18 @@ def show(plan: Plan, every_run: bool) -> None:
         missing = to_make([record])
         failed = [each for each in missing if state_of(each) == FAILED]
         # A run that waits for a download, or for another run's checkpoint, is not running.
-        own = [
-            each for each in missing if each.folder.match(run.slot) and state_of(each) == RUNNING
-        ]
-        states[run] = FAILED if failed else RUNNING if own else WAITING if missing else DONE
-        logs[run] = log_of((*failed, *own, record)[0])
+        own = [each for each in missing if each.name == run.slot and state_of(each) == RUNNING]
+        found = {FAILED: failed, RUNNING: own, WAITING: missing}
+        states[run] = next((state for state in found if found[state]), DONE)
+        logs[run] = (*failed, *own, record)[0].log
         if failed:
             stopped[logs[run]].append(run)
     running = []
     for artifact in to_make([*plan.report_inputs, plan.report]):
         if state_of(artifact) == FAILED:
-            stopped.setdefault(log_of(artifact), [])
+            stopped.setdefault(artifact.log, [])
         elif state_of(artifact) == RUNNING:
-            running.append(log_of(artifact))
+            running.append(artifact.log)
     totals = Counter(states.values())
     counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
     print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
@@ -62,7 +61,7 @@ def show(plan: Plan, every_run: bool) -> None:
 
 
 def _state(artifact: Artifact) -> str:
-    """Of an artifact that is missing."""
+    """Return the state of an artifact that is missing."""
     if not scratch_of(artifact).exists():
         return WAITING
     try:
@@ -124,6 +123,6 @@ def _disk(plan: Plan) -> str:
     parts = [f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size]
     total = f"about {gigabytes(sum(needs.values()))} ({', '.join(parts)})" if parts else "none"
     if unknown:
-        total = f"{total}, and " * bool(parts) + f"{unknown:,} files of unknown size"
+        total = (f"{total}, and " if parts else "") + f"{unknown:,} files of unknown size"
     free = shutil.disk_usage(DATA if DATA.exists() else Path()).free
     return f"Disk still needed: {total}. Free for {DATA}/: {gigabytes(free)}."

@@ -16,7 +16,7 @@ def spatial_blocks(lon: np.ndarray, lat: np.ndarray, degrees: float) -> np.ndarr
 
 
 def block_weights(blocks: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """(some resamples, tiles): how often each tile's block was drawn."""
+    """Yield weights of shape (some resamples, tiles): how often each tile's block was drawn."""
     generator = np.random.default_rng(seed)
     count = blocks.max() + 1
     for start in range(0, resamples, RESAMPLES_AT_ONCE):
@@ -26,7 +26,7 @@ def block_weights(blocks: np.ndarray, resamples: int, seed: int) -> Iterator[np.
 
 
 def percentile_interval(values: np.ndarray) -> tuple[float, float]:
-    """95%, from the resamples on which the metric is defined."""
+    """Return the 95% interval, from the resamples on which the metric is defined."""
     defined = values[np.isfinite(values)]
     low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
     return float(low), float(high)

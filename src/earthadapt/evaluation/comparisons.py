@@ -6,21 +6,19 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from scipy.stats import wilcoxon
-from statsmodels.stats.multitest import multipletests
 
 from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.results import Results
+from earthadapt.evaluation.runs import Run, paired_runs
+from earthadapt.evaluation.settings import Bootstrap, Comparison
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.grid import Run, paired_runs
-from earthadapt.study.schema import Bootstrap, Comparison
 
 ALPHA = 0.05
 COLUMNS = [
-    *("family", "task", "split", "method", "baseline"),
-    *("n", "mean_gain", "p", "p_holm", "ci_low", "ci_high"),
-]
+    "family", "task", "split", "method", "baseline",
+    "n", "mean_gain", "p", "p_holm", "ci_low", "ci_high",
+]  # fmt: skip
 
 
 def compare(
@@ -48,7 +46,9 @@ def compare(
 
 
 def wilcoxon_p(gains: np.ndarray) -> float:
-    """One-sided, for gains above zero. Zeros are dropped, and with nothing left p is 1."""
+    """Return the one-sided p of gains above zero. Zeros are dropped; with nothing left, p is 1."""
+    from scipy.stats import wilcoxon
+
     nonzero = gains[np.isfinite(gains) & (gains != 0)]
     if not len(nonzero):
         return 1.0
@@ -56,6 +56,8 @@ def wilcoxon_p(gains: np.ndarray) -> float:
 
 
 def holm(p_values: Iterable[float]) -> np.ndarray:
+    from statsmodels.stats.multitest import multipletests
+
     return multipletests(list(p_values), method="holm")[1]
 
 
@@ -100,7 +102,7 @@ class _Resampled:
 
 
 def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]) -> None:
-    """One recipe can give other weights on other hardware, and that difference is no gain."""
+    """Refuse pairs with different weights, as other hardware gives: that difference is no gain."""
     for run, baseline in pairs:
         ours, theirs = (results.records[r].provenance.get("checkpoint") for r in (run, baseline))
         if ours and theirs and ours["key"] == theirs["key"] and ours["digest"] != theirs["digest"]:

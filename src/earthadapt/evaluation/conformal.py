@@ -7,12 +7,13 @@ import numpy as np
 
 from earthadapt.evaluation.records import Columns, Record
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 PERCENT = 90
 
 
 class Interval(NamedTuple):
-    """On the scale that is modelled. Coverages are NaN where they cannot be measured."""
+    """An interval on the modelled scale. Coverages are NaN where they cannot be measured."""
 
     half_width: float
     # Of each fold's labels, by the width that the other folds give.
@@ -21,7 +22,7 @@ class Interval(NamedTuple):
 
 
 def interval_of(record: Record, splits: Splits) -> Interval | None:
-    if splits.folds is None or not record.task_kind.endswith("regression"):
+    if splits.folds is None or not TASK_KINDS[record.task_kind].is_regression:
         return None
     errors = _errors(record.splits[SPATIAL_CV])
     width = half_width(errors)
@@ -36,7 +37,7 @@ def interval_of(record: Record, splits: Splits) -> Interval | None:
 
 
 def half_width(errors: np.ndarray) -> float:
-    """A new error like these is at most this, 90% of the time. Fewer than 9 bound nothing."""
+    """Return the bound on 90% of new errors like these. Fewer than 9 bound nothing."""
     rank = ceil((len(errors) + 1) * PERCENT / 100)
     return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else inf
 

@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from earthadapt.evaluation.records import Columns, Record, tile_columns
-from earthadapt.evaluation.residuals import ResidualBins, bin_width
-from earthadapt.evaluation.tested import test_sets
+from earthadapt.evaluation.records import Columns, Record, ResidualBins, bin_width, tile_columns
+from earthadapt.evaluation.test_sets import test_sets
 from earthadapt.methods.interface import Context, Predictor
+from earthadapt.methods.settings import MethodSettings
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.runtime.provenance import provenance
-from earthadapt.study.run_settings import MethodSettings
-from earthadapt.tiles.folds import fold_inputs
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
-from earthadapt.tiles.subset import Tiles
-from earthadapt.tiles.training_data import TrainingData
+from earthadapt.tiles.subset import Tiles, TrainingData
 from earthadapt.tiles.views import ViewedStore
 
 
@@ -29,10 +26,10 @@ def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, s
     ready: Predictor = load(predictor)(method, context)
     results, summaries = {}, {}
     label_std = context.data.statistics[LABEL].std[0]
-    mapped = store.task_kind == "pixel_regression"
+    mapped = store.kind.is_regression and store.kind.per_pixel
     for name, test in test_sets(job.inputs, store, splits, context.data.statistics).items():
-        if test.by_folds and fold_inputs(job):
-            folds = [Record.read(job.inputs[role]) for role in fold_inputs(job)]
+        if test.by_folds and numbered_inputs(job.inputs, "fold"):
+            folds = [Record.read(path) for path in numbered_inputs(job.inputs, "fold")]
             results[name], summaries[name] = _pooled(folds, name)
             continue
         residuals = ResidualBins(bin_width(label_std)) if mapped else None
@@ -47,7 +44,7 @@ def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, s
 
 
 def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
-    """Every tile's prediction comes from the one fold that did not learn from it."""
+    """Pool the folds, so that each tile is predicted by the one that did not learn from it."""
     described = [fold.summaries[split] for fold in folds]
     scores = defaultdict(list)
     for each in described:
@@ -67,7 +64,7 @@ def _by_row(parts: list[Columns]) -> Columns:
 
 
 def _sampled_errors(rows: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-    """At one labelled pixel of each map, for intervals. Every method gets the same pixel."""
+    """Return the error at one labelled pixel of each map. Every method gets the same pixel."""
     errors = (predictions - labels).reshape(len(rows), -1)
     pairs = zip(rows, errors, strict=True)
     return np.array([np.random.default_rng(row).choice(e[~np.isnan(e)]) for row, e in pairs])

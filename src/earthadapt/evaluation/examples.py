@@ -14,7 +14,7 @@ FORMAT, FORMAT_VERSION = "examples file", 1
 
 @dataclass(frozen=True)
 class ExampleTiles:
-    """Values are in source units, or class positions; at most three bands are kept."""
+    """Tiles in source units, or as class positions, with at most three bands."""
 
     rows: np.ndarray
     modalities: list[StoredModality]

@@ -7,16 +7,16 @@ resample, so a score and its bootstrap are the same code.
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from earthadapt.evaluation.records import Columns, class_counts, regression_sums
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 Metric = Callable[[Columns, np.ndarray], np.ndarray]
 THRESHOLD = 0.5  # of a multi-label probability
 
 
 def r2(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    """About the split's own mean, pooling all labelled pixels. NaN if the labels do not vary."""
+    """R² about the split's own mean, over all labelled pixels. NaN if the labels do not vary."""
     sums = _sums(columns)
     count = sums["count"]
     # Centred first, or labels far from zero would cancel badly.
@@ -33,13 +33,15 @@ def rmse(columns: Columns, weights: np.ndarray) -> np.ndarray:
 
 
 def mean_average_precision(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    """Macro and not interpolated. A class without positives counts as 0, as in torchmetrics."""
+    """Macro mAP, not interpolated. A class without positives counts as 0, as in torchmetrics."""
     pairs = zip(columns["label"].T, columns["prediction"].T, strict=True)
     by_tile = np.ascontiguousarray(weights.T)
     return np.mean([_average_precision(*pair, by_tile) for pair in pairs], axis=0)
 
 
 def _average_precision(labels: np.ndarray, scores: np.ndarray, by_tile: np.ndarray) -> np.ndarray:
+    from scipy.sparse import csr_array
+
     # Only the scores of positives are thresholds that count, and equal scores cross together.
     thresholds = np.unique(-scores[labels > 0])
     crossing = np.searchsorted(thresholds, -scores)
@@ -84,13 +86,13 @@ def _thresholded(columns: Columns) -> Columns:
 
 
 def _confusion(columns: Columns, weights: np.ndarray) -> list[np.ndarray]:
-    """Of one confusion matrix over all tiles: its diagonal, and its two margins."""
+    """Return the diagonal and the two margins of one confusion matrix over all tiles."""
     counts = columns if "hits" in columns else class_counts(columns["label"], columns["prediction"])
     return [weights @ counts[name] for name in ("hits", "labelled", "chosen")]
 
 
 def _class_mean(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """Over the classes that occur or are predicted, as in scikit-learn."""
+    """Average a ratio over the classes that occur or are predicted, as scikit-learn does."""
     counted = (below > 0).sum(axis=1)
     ratios = above / np.where(below > 0, below, 1)
     return ratios.sum(axis=1) / np.where(counted > 0, counted, np.nan)
@@ -103,22 +105,22 @@ def _sums(columns: Columns) -> Columns:
 
 
 def metrics_of(task_kind: str) -> dict[str, Metric]:
-    """The task's main metric comes first."""
-    if task_kind == "multilabel":
-        return {
-            "map": mean_average_precision,
-            "f1": multilabel_macro_f1,
-            "f1_micro": multilabel_micro_f1,
-        }
-    if task_kind == "single_label":
-        return {"accuracy": accuracy, "f1": macro_f1}
-    if task_kind == "segmentation":
-        return {"miou": mean_iou, "accuracy": accuracy, "f1": macro_f1}
-    return {"r2": r2, "rmse": rmse}
+    """Return a kind's metrics by name. The main one comes first."""
+    kind = TASK_KINDS[task_kind]
+    by_name: dict[str, Metric] = {
+        "r2": r2,
+        "rmse": rmse,
+        "map": mean_average_precision,
+        "accuracy": accuracy,
+        "miou": mean_iou,
+        "f1": multilabel_macro_f1 if kind.has_several_classes else macro_f1,
+        "f1_micro": multilabel_micro_f1,
+    }
+    return {name: by_name[name] for name in (*kind.metrics, *kind.errors)}
 
 
 def main_metric(task_kind: str) -> str:
-    return next(iter(metrics_of(task_kind)))
+    return TASK_KINDS[task_kind].main_metric
 
 
 def score(metric: Metric, columns: Columns) -> float:

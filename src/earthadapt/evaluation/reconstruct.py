@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.evaluation.settings import Examples
 from earthadapt.methods.trained import TrainedModel
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Job
-from earthadapt.study.schema import Examples
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.subset import Tiles
 
 MOST_MODALITIES = 3  # when the study names none
 MOST_BANDS = 3
@@ -25,7 +26,9 @@ def make_examples(job: Job, settings: Examples) -> None:
     trained = TrainedModel(job)
     encoder, statistics = trained.model.encoder, trained.model.spec.statistics
     decoder = Reconstruction.restored(trained.checkpoint, trained.model).decoder
-    inputs = as_tensors({name: store.read(name, rows) for name in encoder.inputs}, trained.device)
+    inputs = as_tensors(
+        Tiles(store, rows).read(encoder.inputs, np.arange(len(rows))), trained.device
+    )
     with torch.no_grad():
         outputs = decoder.to(trained.device)(encoder(inputs))
 
@@ -48,5 +51,5 @@ def make_examples(job: Job, settings: Examples) -> None:
 
 
 def _spread(rows: np.ndarray, count: int) -> np.ndarray:
-    """Evenly spaced through the split, so that nobody picks the flattering ones."""
+    """Choose evenly spaced rows of the split, so that nobody picks flattering ones."""
     return np.unique(rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)])

@@ -11,8 +11,8 @@ import pandas as pd
 from earthadapt.evaluation.bootstrap import spatial_blocks
 from earthadapt.evaluation.metrics import metrics_of, score
 from earthadapt.evaluation.records import Record
-from earthadapt.study.grid import Run
-from earthadapt.tiles.shifted import ShiftedSet, read_shifted
+from earthadapt.evaluation.runs import Run
+from earthadapt.tiles.shifted_sets import ShiftedSet, read_shifted
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 
 

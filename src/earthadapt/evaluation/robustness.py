@@ -6,8 +6,8 @@ from math import nan
 import numpy as np
 import pandas as pd
 
-from earthadapt.study.registry import FULL_BUDGET
-from earthadapt.study.shifts import Gap
+from earthadapt.evaluation.settings import Gap
+from earthadapt.methods.registry import FULL_BUDGET
 
 COLUMNS = ["shift", "task", "encoder", "method", "id", "ood", "gap", "effective_robustness"]
 FEWEST_POINTS = 3
@@ -15,7 +15,7 @@ REFITS, BAND_SEED = 1000, 42  # as in EarthShift
 
 
 def robustness(scores: pd.DataFrame, gaps: Sequence[Gap]) -> pd.DataFrame:
-    """From the rows of scores.csv."""
+    """Compute the rows of robustness.csv from those of scores.csv."""
     rows = []
     for gap in gaps:
         own = scores[

@@ -6,11 +6,10 @@ from functools import partial
 from earthadapt.evaluation.comparisons import compare, power_warnings
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.robustness import robustness
+from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap
 from earthadapt.runtime.job import Job
-from earthadapt.study.grid import Run
-from earthadapt.study.locations import robustness_file, scores_file, tests_file
-from earthadapt.study.schema import Bootstrap, Comparison
-from earthadapt.study.shifts import Gap
+from earthadapt.runtime.locations import robustness_file, scores_file, tests_file
 
 
 def write_scores(

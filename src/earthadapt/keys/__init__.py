@@ -1,1 +1,1 @@
-"""What a stage's code puts into a key: a hash of its logic, or the revision that stands for it."""
+"""Artifacts, their stages and keys, and the revisions of the code that makes them."""

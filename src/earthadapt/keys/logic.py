@@ -181,10 +181,12 @@ def _names_defined_by(statement: ast.stmt) -> list[str]:
     return [] if _does_nothing(statement) else [ON_IMPORT]
 
 
-def _may_register_itself(statement: ast.stmt) -> TypeGuard[ast.FunctionDef]:
-    """A decorator such as `@modelapi(name=...)` lets a library call a function that none names."""
-    decorators = statement.decorator_list if isinstance(statement, ast.FunctionDef) else []
-    return any(isinstance(each, ast.Call) for each in decorators)
+def _may_register_itself(statement: ast.stmt) -> TypeGuard[ast.FunctionDef | ast.ClassDef]:
+    """Whether a decorator such as `@modelapi(name=...)` may let a library call this by itself."""
+    if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return False
+    calls = (each for each in statement.decorator_list if isinstance(each, ast.Call))
+    return any(ast.unparse(each.func) != "dataclass" for each in calls)
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

@@ -18,7 +18,7 @@ FIRST = 1
 ALWAYS_RAISED = ":write_report"
 
 
-class Stage(NamedTuple):
+class Revision(NamedTuple):
     path: str  # `module:function`, or a module that plug-ins may import
     revision: int
     hash: str
@@ -62,7 +62,7 @@ def renew(changed: Iterable[str]) -> list[str]:
             table[path] = moved._replace(path=path, former_path=path_in_keys(path))
             report.append(f"{path}: moved from {moved.path}")
         else:
-            table[path] = Stage(path, FIRST, logic_hash(path))
+            table[path] = Revision(path, FIRST, logic_hash(path))
             report.append(f"{path}: added")
     for path, stage in table.items():
         _require_code(path)
@@ -73,16 +73,16 @@ def renew(changed: Iterable[str]) -> list[str]:
             verb = "is now at" if path in raised else "stays at"
             report.append(f"{path} {verb} revision {table[path].revision}")
     with replacing(TABLE) as partial, partial.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([Stage._fields, *sorted(table.values())])
+        csv.writer(file, lineterminator="\n").writerows([Revision._fields, *sorted(table.values())])
     stages.cache_clear()
     return report
 
 
 @cache
-def stages() -> dict[str, Stage]:
+def stages() -> dict[str, Revision]:
     try:
         _, *rows = csv.reader(TABLE.read_text().splitlines())
-        return {path: Stage(path, int(revision), *rest) for path, revision, *rest in rows}
+        return {path: Revision(path, int(revision), *rest) for path, revision, *rest in rows}
     except (ValueError, TypeError) as error:
         raise UserError(
             f"{TABLE}: not a table of revisions ({error}). After a merge, keep the higher revision "
@@ -90,7 +90,7 @@ def stages() -> dict[str, Stage]:
         ) from error
 
 
-def _entry_of(path: str) -> Stage | None:
+def _entry_of(path: str) -> Revision | None:
     """Find a stage by its path; or by its hash, if its module has only been moved."""
     if path in stages():
         return stages()[path]
@@ -99,7 +99,7 @@ def _entry_of(path: str) -> Stage | None:
 
 
 def _full_path(name: str) -> str:
-    """A stage may be named by any part of its path that no other has."""
+    """Return the path of the one stage that holds `name` as a part."""
     matches = [path for path in stages() if name in path]
     if name in stages() or name.startswith("earthadapt."):
         return name

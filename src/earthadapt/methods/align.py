@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earthadapt.methods.batches import batches_of
 from earthadapt.methods.interface import Context, Predictions, Predictor
+from earthadapt.methods.joint import batches_of
+from earthadapt.methods.settings import AlignSettings
 from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
 from earthadapt.models.device import device_name
 from earthadapt.models.scaling import as_tensors
-from earthadapt.study.run_settings import AlignSettings
 from earthadapt.tiles.subset import Tiles
 
 VARIANCE_EPSILON = 1e-5

@@ -13,11 +13,12 @@ from scipy.special import expit, logit
 from earthadapt.methods import trees
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.joint import JointModel
-from earthadapt.methods.summaries import across_bands, usable
+from earthadapt.methods.settings import FusedSettings
+from earthadapt.methods.tree_features import across_bands, usable
 from earthadapt.models.device import device_name
-from earthadapt.study.run_settings import FusedSettings
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 COLUMNS_PER_SPLIT = 0.3  # a share, so that the two sets of trees err differently
 BLANKED_COPIES, BLANKED_SHARE = 3, 0.3
@@ -44,7 +45,7 @@ class Fusion:
         self._settings, self._context, train = settings, context, context.data.train
         self.joint, self._modalities = JointModel(context.job), usable(train.modalities)
         self.batch_size = min(settings.batch_size, trees.batch_size(train))
-        self._of_classes = not context.data.task_kind.endswith("regression")
+        self._of_classes = not TASK_KINDS[context.data.task_kind].is_regression
         parts, extras, labels = [], [], []
         for positions, pixels, values in trees.training_rows(settings, context, self.batch_size):
             parts.append(self._blocks(train, positions, pixels))
@@ -65,7 +66,7 @@ class Fusion:
     def predict(
         self, tiles: Tiles, positions: np.ndarray, shares: Iterable[float]
     ) -> list[np.ndarray]:
-        """For each share that the encoder might have."""
+        """Return the predictions for each share that the encoder might have."""
         blocks, (encoded, extras) = self._blocks(tiles, positions), self._encode(tiles, positions)
         tile_of, table = self._tile_of(positions), _joined(blocks.values())
         lacks = {
@@ -88,7 +89,7 @@ class Fusion:
         ]
 
     def validated_share(self) -> float:
-        """By the squared error on validation tiles, which neither the trees nor the encoder fit."""
+        """Choose the share by the squared error on validation tiles, which no member has fitted."""
         val, shares = self._context.data.val, np.linspace(0, self._settings.max_encoder_share, 5)
         errors = np.zeros(len(shares))
         for positions in val.batches(self.batch_size):
@@ -118,7 +119,7 @@ class Fusion:
         return lambda rows: self._linear(model(rows))
 
     def _linear(self, values: np.ndarray) -> np.ndarray:
-        """Logits are averaged, or else the least sure member would rank the rare classes."""
+        """Return logits to average, or the least sure member would rank the rare classes."""
         values = values.astype(np.float64)
         return (
             logit(values.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY))

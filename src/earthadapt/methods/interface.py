@@ -1,7 +1,7 @@
 """What the workflow asks of a method.
 
 A method is a function `(settings, context) -> Predictor`, registered in
-earthadapt.study.registry. Test tiles reach it without their labels.
+earthadapt.methods.registry. Test tiles reach it without their labels.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.subset import Tiles
-from earthadapt.tiles.training_data import TrainingData
+from earthadapt.tiles.subset import Tiles, TrainingData
 
 # Positions within the tiles, in any order, and predictions for them, shaped like labels.
 Predictions = Iterable[tuple[np.ndarray, np.ndarray]]

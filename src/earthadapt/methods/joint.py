@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earthadapt.adaptation.batching import geographic_batches, great_circle_batches, random_batches
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.quality import ReconstructionQuality
+from earthadapt.methods.settings import MethodSettings
 from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
 from earthadapt.models.device import device_name
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.models.scaling import as_tensors
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.study.run_settings import MethodSettings
 from earthadapt.tiles.subset import Tiles
 
 Batch = dict[str, Tensor]
@@ -48,3 +50,13 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
             yield positions, joint.predict_and_reconstruct(*joint.load(tiles, positions))
 
     return Predictor(predict, device_name(joint.device), joint.notes(), joint.quality.take)
+
+
+def batches_of(tiles: Tiles, batching: str, size: int, seed: int) -> list[np.ndarray]:
+    if batching == "random":
+        return random_batches(len(tiles), size, seed)
+    try:
+        by_place = great_circle_batches if batching == "great_circle" else geographic_batches
+        return by_place(tiles.lon, tiles.lat, size)
+    except ValueError as error:
+        raise UserError(f"methods: {error}. Use random batches, as ttt does.") from error

@@ -3,7 +3,7 @@
 import numpy as np
 
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.study.run_settings import MethodSettings
+from earthadapt.methods.settings import MethodSettings
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.subset import Tiles
 

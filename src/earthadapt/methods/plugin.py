@@ -4,13 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from earthadapt.adaptation.ttt import restored_afterwards
-from earthadapt.methods.batches import batches_of
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import JointModel
+from earthadapt.methods.joint import JointModel, batches_of
+from earthadapt.methods.settings import PluginMethodSettings
 from earthadapt.models.device import device_name
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.plugins import METHOD_ARGUMENTS, with_options
-from earthadapt.study.run_settings import PluginMethodSettings
 from earthadapt.tiles.subset import Tiles
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from earthadapt.methods.interface import Context, Predictions, Predictor
+from earthadapt.methods.settings import MethodSettings
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.device import device_name, prepare_device
 from earthadapt.models.encoders.base import weights_of
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Job
-from earthadapt.study.run_settings import MethodSettings
 from earthadapt.tiles.subset import Tiles
 
 BATCH_SIZE = 64

@@ -6,10 +6,11 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.summaries import pixel_features, tile_summaries, usable
-from earthadapt.study.run_settings import TreeSettings
+from earthadapt.methods.settings import TreeSettings
+from earthadapt.methods.tree_features import pixel_features, tile_summaries, usable
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 PIXELS_PER_BATCH = 65_536
 
@@ -35,7 +36,7 @@ def batch_size(tiles: Tiles) -> int:
 
 
 def shaped_like_labels(values: np.ndarray, count: int, context: Context) -> np.ndarray:
-    """From (rows, outputs), for `count` tiles."""
+    """Reshape (rows, outputs) to the labels' shape, for `count` tiles."""
     label, size = context.data.label, context.data.train.tile_size
     if label.categorical:  # each class stood against the rest
         values = values / values.sum(axis=1, keepdims=True)
@@ -82,7 +83,7 @@ def fit(
     context: Context,
     columns_per_split: float = 1,
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Each output on its own. The model gives (rows, outputs)."""
+    """Fit each output on its own. The model that is returned gives (rows, outputs)."""
     observed = ~np.isnan(table).all(axis=0)
     models = [
         _fit_one(table[:, observed], column, settings, context, columns_per_split)
@@ -117,7 +118,7 @@ def _fit_one(
         "early_stopping": False,
         "random_state": context.seed,
     }
-    if not context.data.task_kind.endswith("regression"):
+    if not TASK_KINDS[context.data.task_kind].is_regression:
         classifier = HistGradientBoostingClassifier(**options).fit(table, labels)
         return lambda rows: classifier.predict_proba(rows)[:, 1]
     return HistGradientBoostingRegressor(**options).fit(table, labels).predict

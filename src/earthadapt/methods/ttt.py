@@ -9,12 +9,11 @@ import torch
 
 from earthadapt.adaptation.step_count import choose_step_count, task_loss_by_step
 from earthadapt.adaptation.ttt import Update, adapted_by, exact_update
-from earthadapt.methods.batches import batches_of
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import Batch, JointModel
+from earthadapt.methods.joint import Batch, JointModel, batches_of
+from earthadapt.methods.settings import TttSettings
 from earthadapt.models.device import device_name
 from earthadapt.models.scaling import as_tensors
-from earthadapt.study.run_settings import TttSettings
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import LabelledTiles, Tiles
 
@@ -44,7 +43,7 @@ class Adapter:
         return {name: target for name, target in targets.items() if name in wanted}
 
     def validated(self) -> Predictor:
-        """With the paper's choice of a step count."""
+        """Return a predictor with the paper's choice of a step count."""
         job, settings = self.context.job, self.settings
         steps = chosen_by_folds(job, "steps")
         if steps is None:

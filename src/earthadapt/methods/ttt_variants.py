@@ -6,8 +6,8 @@ from earthadapt.adaptation.fast import FastUpdate
 from earthadapt.adaptation.step_count import choose_steps_and_size
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.methods.joint import JointModel
+from earthadapt.methods.settings import FastTttSettings, TttVariantSettings, TunedTttSettings
 from earthadapt.methods.ttt import Adapter
-from earthadapt.study.run_settings import FastTttSettings, TttVariantSettings, TunedTttSettings
 
 
 def fast_predictor(settings: FastTttSettings, context: Context) -> Predictor:

@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`tensors` holds what was trained, under the prefixes `encoder`, `head` and `decoder`."""
+    """A trained model. `tensors` has the prefixes `encoder`, `head` and `decoder`."""
 
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
@@ -33,7 +33,7 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Of the weights alone, so that an exact repeat of a run has the same one."""
+        """A hash of the weights alone, so that an exact repeat of a run has the same one."""
         digest = hashlib.sha256()
         for name in sorted(self.tensors):
             digest.update(name.encode())
@@ -48,7 +48,7 @@ class Checkpoint:
         }
 
     def model(self, weights: Weights) -> TaskModel:
-        """A probe stores no encoder, so it is rebuilt from `weights` or from the seed."""
+        """Rebuild the model. A probe's encoder comes from `weights` or from the seed."""
         model = TaskModel(self.spec, weights)
         model.head.load_state_dict(self.part("head"))
         if self.part("encoder"):
@@ -90,5 +90,5 @@ class Checkpoint:
 
 
 def fingerprint(module: nn.Module) -> float:
-    """A number, not a hash: a seeded start may differ in its last bits between processors."""
+    """Sum the weights. A hash will not do: a seeded start differs in its last bits by processor."""
     return sum(p.detach().abs().sum(dtype=torch.float64).item() for p in module.parameters())

@@ -61,8 +61,8 @@ class ModalityDecoder(nn.Module):
         ones are int64, (B, H, W) or (B,), with -1. A modality left out is missing from all tiles.
         """
         outputs = self(features)
-        for name in targets.keys() - outputs.keys():
-            raise ValueError(unknown_name("modality", name, outputs))
+        if unknown := sorted(targets.keys() - outputs.keys()):
+            raise ValueError(unknown_name("modality", unknown[0], outputs))
         results = {}
         for modality in self.modalities:
             output, target = outputs[modality.name], targets.get(modality.name)

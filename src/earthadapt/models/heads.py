@@ -7,6 +7,7 @@ from torch.nn import functional
 from earthadapt.models.spec import ModelSpec
 from earthadapt.models.upsampling import upsample
 from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 SEGMENTATION_WIDTH = 256
 
@@ -22,7 +23,7 @@ class TileLayers(nn.Module):
 
 
 class PixelLayers(nn.Module):
-    """The paper upsamples first. Both steps are linear, and this order is far cheaper."""
+    """A map's layers. The paper upsamples first; both steps are linear, and this is far cheaper."""
 
     def __init__(self, width: int, tile_size: int) -> None:
         super().__init__()
@@ -34,7 +35,7 @@ class PixelLayers(nn.Module):
 
 
 class SegmentationLayers(nn.Module):
-    """As in EarthShift."""
+    """A class map's layers, as in EarthShift."""
 
     def __init__(self, width: int, classes: int, tile_size: int) -> None:
         super().__init__()
@@ -47,7 +48,7 @@ class SegmentationLayers(nn.Module):
 
 
 class Head(nn.Module):
-    """Labels and predictions are (B, outputs) or (B, outputs, H, W). Missing labels are NaN."""
+    """A task head. Labels and predictions are (B, outputs) or (B, outputs, H, W), with NaN."""
 
     def __init__(self, layers: nn.Module) -> None:
         super().__init__()
@@ -101,17 +102,17 @@ class SingleLabelHead(Head):
 
 
 def build_head(spec: ModelSpec, width: int) -> Head:
-    outputs = spec.label.channels
-    if spec.task_kind == "segmentation":
+    outputs, kind = spec.label.channels, TASK_KINDS[spec.task_kind]
+    if kind.is_class_map:
         return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
     layers = (
         PixelLayers(width, spec.tile_size)
         if spec.label.per_pixel
         else TileLayers(width, outputs, spec.head_norm)
     )
-    if spec.task_kind == "single_label":
+    if kind.has_one_class:
         return SingleLabelHead(layers)
-    if spec.task_kind == "multilabel":
+    if kind.has_several_classes:
         return MultilabelHead(layers)
     if not spec.standardise_labels:
         return RegressionHead(layers, mean=0, std=1)

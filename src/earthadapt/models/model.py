@@ -7,8 +7,8 @@ from torch import nn
 
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.heads import build_head
+from earthadapt.models.registry import encoder_kind
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.registry import encoder_kind
 
 
 class TaskModel(nn.Module):

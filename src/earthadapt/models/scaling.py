@@ -27,7 +27,7 @@ class Standardise(nn.Module):
 
 
 class ReconstructionTargets(nn.Module):
-    """Measured modalities are z-scored; classes and encodings stay as they are."""
+    """The decoder's targets: measured modalities as z-scores, classes and encodings as they are."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()

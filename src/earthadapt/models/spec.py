@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.registry import encoder_kind
+from earthadapt.models.encoders.settings import EncoderSettings
+from earthadapt.models.registry import encoder_kind
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.statistics import Moments
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def upsample(maps: Tensor, size: int) -> Tensor:
-    """Equal to torch's bilinear `interpolate`, whose gradient on CUDA is not repeatable."""
+    """Upsample as torch's bilinear `interpolate` does, but with a repeatable gradient on CUDA."""
     rows, columns = _axis_weights(maps, size)
     return rows @ (maps @ columns.T)
 
@@ -30,7 +30,7 @@ def _axis_weights(maps: Tensor, size: int) -> tuple[Tensor, Tensor]:
 @lru_cache(maxsize=32)
 @torch.inference_mode(False)  # a tensor cached during inference could never join a backward pass
 def _interpolation(length: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(size, length)"""
+    """Return the matrix (size, length) that interpolates along one axis."""
     identity = torch.eye(length, dtype=torch.float64)[None]
     weights = functional.interpolate(identity, size, mode="linear", align_corners=False)
     return weights[0].T.to(device, dtype).contiguous()

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import ceil, floor
 from typing import Self
 
@@ -12,20 +11,33 @@ import shapely
 from pyproj import CRS, Transformer
 from rasterio.transform import Affine
 
+from earthadapt.labels.filters import first_unmet
+from earthadapt.labels.numbers import Numbers
+from earthadapt.labels.reader import read_table
+from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.shapes import unwrapped
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.sources.labels.filters import first_unmet
-from earthadapt.sources.labels.numbers import Numbers
-from earthadapt.sources.labels.reader import read_table
-from earthadapt.sources.labels.shapes import unwrapped
-from earthadapt.sources.placing import from_degrees, origin_of, utm_crs
-from earthadapt.study.data_settings import UTM, WGS84, TileGrid
-from earthadapt.study.locations import CONTINENT_OUTLINES
-from earthadapt.study.points import TablePoints
+from earthadapt.runtime.locations import CONTINENT_OUTLINES
+from earthadapt.sources.rasters.placing import origin_of
+from earthadapt.tiles.geography import (
+    METRES_PER_EQUATORIAL_DEGREE,
+    from_degrees,
+    is_geographic,
+    near,
+    transformer,
+    utm_crs,
+    wrapped,
+)
 from earthadapt.tiles.regions import read_continents
+from earthadapt.tiles.settings import UTM, WGS84, TileGrid
 
 MOST_TILES, MOST_PIXELS = 5_000_000, 2_000_000_000  # within the area's bounds
 WIDEST_IN_ONE_ZONE = 30  # degrees
-METRES = {"m": 1, "km": 1000, "deg": 111_320, "°": 111_320, "degree": 111_320, "degrees": 111_320}
+METRES = {
+    "m": 1,
+    "km": 1000,
+    **dict.fromkeys(("deg", "°", "degree", "degrees"), METRES_PER_EQUATORIAL_DEGREE),
+}
 
 
 def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
@@ -49,17 +61,17 @@ def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
         raise UserError(f"{table.path}: it has no CRS, and is not in degrees. Give it with --crs.")
     shapes = unwrapped(np.asarray(shapes)) if CRS(crs).is_geographic else shapes
     whole = shapely.union_all(shapely.make_valid(shapes))
-    return _projected(whole, Transformer.from_crs(crs, WGS84, always_xy=True))
+    return _projected(whole, transformer(crs))
 
 
-def _projected(shape: shapely.Geometry, transformer: Transformer) -> shapely.Geometry:
+def _projected(shape: shapely.Geometry, projection: Transformer) -> shapely.Geometry:
     west, south, east, north = shape.bounds
     dense = shapely.segmentize(shape, max(east - west, north - south) / 200)
-    return shapely.transform(dense, transformer.transform, interleaved=False)
+    return shapely.transform(dense, projection.transform, interleaved=False)
 
 
 def _in_one_piece(shape: shapely.Geometry) -> shapely.Geometry:
-    """One that the date line cuts then reaches past 180."""
+    """Join a shape that the date line cuts. It then reaches past 180."""
     lon = shapely.get_coordinates(shape)[:, 0]
     edges = np.abs(np.diff(shapely.bounds(shapely.get_parts(shape))[:, ::2]))
     crosses_greenwich = (
@@ -73,7 +85,7 @@ def _in_one_piece(shape: shapely.Geometry) -> shapely.Geometry:
 
 
 def source_pixels(resolution: str, grid: TileGrid) -> float:
-    """A number in the grid's own units, or one with m, km or deg after it."""
+    """Count the source's pixels in a size: a number in the grid's units, or with m, km or deg."""
     match = re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([^\d\s]*)", resolution.strip().lower())
     if not match or match[2] not in ("", *METRES) or not 0 < float(match[1]) < 1e9:
         raise UserError(
@@ -98,7 +110,7 @@ class Area:
 
     @classmethod
     def of(cls, boundary: shapely.Geometry, grid: TileGrid, pixels: float, dense: bool) -> Self:
-        """Its pixels lie on the source's. A `dense` prediction is used in a tile's middle half."""
+        """Lay a map on the source's pixels. A `dense` prediction uses a tile's middle half."""
         boundary, crs = _in_one_piece(boundary), grid.crs
         west, south, east, north = boundary.bounds
         if crs == UTM:
@@ -136,7 +148,7 @@ class Area:
         return ceil(self.height / self.span), ceil(self.width / self.span)
 
     def inside(self, top: int, left: int, size: int) -> np.ndarray:
-        """For `size` tiles a side, from that row and column of tiles: each pixel's centre."""
+        """Whether each pixel's centre is inside, for `size` tiles a side from this tile on."""
         side = size * self.span
         corner = np.array([left, top]) * self.span
         box = shapely.box(*self.transform @ corner, *self.transform @ (corner + side))
@@ -150,10 +162,10 @@ class Area:
         return shapely.contains_xy(self.outline, x[None], y[:, None])
 
     def centres(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of tiles, in degrees."""
+        """Return the centres of tiles, in degrees."""
         x, y = self.transform @ ((columns + 0.5) * self.span, (rows + 0.5) * self.span)
         lon, lat = from_degrees(self.crs).transform(x.tolist(), y.tolist(), direction="INVERSE")
-        return (np.array(lon) + 180) % 360 - 180, np.array(lat)
+        return wrapped(np.array(lon)), np.array(lat)
 
     def under_tile(
         self, row: int, column: int, crs: str, transform: Sequence[float], size: int
@@ -164,19 +176,9 @@ class Area:
         steps = ((whole - used) // 2 + np.arange(used) + 0.5) / self.coarseness
         x, y = self.transform @ np.meshgrid(column * self.span + steps, row * self.span + steps)
         if crs != self.crs:
-            x, y = _between(self.crs, crs).transform(x, y)
-        if _is_geographic(crs):
-            x = x + 360 * np.round((transform[2] - x) / 360)
+            x, y = transformer(self.crs, crs).transform(x, y)
+        if is_geographic(crs):
+            x = near(x, transform[2])
         places = np.floor(~Affine(*transform) @ (x, y)).astype(int).clip(0, size - 1)
         columns, rows = places.reshape(2, self.span, used // self.span, self.span, -1)
         return rows, columns
-
-
-@cache
-def _between(source: str, target: str) -> Transformer:
-    return Transformer.from_crs(source, target, always_xy=True)
-
-
-@cache
-def _is_geographic(crs: str) -> bool:
-    return CRS(crs).is_geographic

@@ -5,24 +5,23 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from pyproj import CRS
 
-from earthadapt.prediction.cutters import Cutter
+from earthadapt.labels.point_set import Points
+from earthadapt.labels.text import as_cell
 from earthadapt.prediction.model import CLASS, UNFAMILIAR, Model
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
-from earthadapt.sources.labels.text import as_cell
-from earthadapt.sources.placing import from_degrees
-from earthadapt.sources.points.point_set import Points
-from earthadapt.study.data_settings import WGS84
-from earthadapt.study.locations import SCRATCH
+from earthadapt.runtime.locations import SCRATCH
+from earthadapt.sources.cutting import Cutter
 from earthadapt.tiles.coverage import covered, has_values
+from earthadapt.tiles.geography import from_degrees, is_geographic, near
+from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
 
 def predict_points(model: Model, cutter: Cutter, points: Points) -> pd.DataFrame:
-    """In one go, so that the batches are those that evaluation would make of these points."""
+    """Predict all points in one go, so that the batches are those that evaluation would make."""
     predictions = np.full((model.label.channels, len(points)), np.nan)
     unfamiliar = np.zeros(len(points), dtype=bool)
     SCRATCH.mkdir(exist_ok=True)
@@ -81,7 +80,7 @@ def _pixels_under(store: TileStore, points: Points) -> np.ndarray:
         x[here], y[here] = from_degrees(crs).transform(
             points.lon[here].tolist(), points.lat[here].tolist()
         )
-        if CRS(crs).is_geographic:
-            x[here] += 360 * np.round((transforms[here, 2] - x[here]) / 360)
+        if is_geographic(crs):
+            x[here] = near(x[here], transforms[here, 2])
     places = [(y - transforms[:, 5]) / transforms[:, 4], (x - transforms[:, 2]) / transforms[:, 0]]
     return np.floor(np.round(places, 6)).astype(int).clip(0, store.tile_size - 1).T

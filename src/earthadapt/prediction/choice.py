@@ -8,19 +8,19 @@ import numpy as np
 
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record
+from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.storage.damage import require_whole
-from earthadapt.study.grid import Run
 from earthadapt.study.plan import Plan
-from earthadapt.study.registry import NO_ENCODER
 from earthadapt.tiles.splits import SPATIAL_CV
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 BASELINE = "mean"
 
 
 def choose_run(plan: Plan, say: Callable[[str], None], **wanted: str | int | None) -> Run:
-    """`wanted` has some of a run's fields. Spatial validation settles the rest, never a test."""
-    if not wanted.get("task") and plan.grid.tasks[1:]:
+    """Choose among the runs with the `wanted` fields by spatial validation, and never by a test."""
+    if not wanted.get("task") and len(plan.grid.tasks) > 1:
         raise UserError(f"the study has several tasks. Give --task: {', '.join(plan.grid.tasks)}.")
     task = wanted.get("task") or plan.grid.tasks[0]
     runs = every = _narrowed(plan.records, task=task)
@@ -61,7 +61,8 @@ def choose_run(plan: Plan, say: Callable[[str], None], **wanted: str | int | Non
 
 
 def describe(run: Run) -> str:
-    return run.method + f" on {run.encoder}" * (run.encoder != NO_ENCODER) + f", seed {run.seed}"
+    encoder = "" if run.encoder == NO_ENCODER else f" on {run.encoder}"
+    return f"{run.method}{encoder}, seed {run.seed}"
 
 
 def _narrowed(runs: Iterable[Run], **wanted: str | int | None) -> list[Run]:
@@ -75,10 +76,10 @@ def _narrowed(runs: Iterable[Run], **wanted: str | int | None) -> list[Run]:
 
 
 def _best_constant(record: Record) -> float:
-    if record.task_kind.endswith("regression"):
+    if TASK_KINDS[record.task_kind].is_regression:
         return 0.0
     columns = record.splits[SPATIAL_CV]
-    if record.task_kind == "segmentation":
+    if TASK_KINDS[record.task_kind].is_class_map:
         pixels = columns["labelled"].sum(axis=0)
         return float(pixels.max() / pixels.sum() / np.count_nonzero(pixels))
     shares = np.broadcast_to(columns["label"].mean(axis=0), columns["label"].shape)

@@ -1,29 +1,27 @@
 """What a prediction will cost, before it begins."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from earthadapt.prediction.cutters import Cutter, RasterCutter
 from earthadapt.prediction.model import Model
 from earthadapt.prediction.sliding import ANCHOR_SPACING, Slider
-from earthadapt.sources.earth_engine.pace import duration
+from earthadapt.sources.cutting import Cutter
+from earthadapt.sources.earth_engine.workers import duration
 
 TRIAL_TILES = 48
 ASSUMED_SECONDS_A_REQUEST = 3
 
 
-class Estimate(NamedTuple):
+class Cost(NamedTuple):
     tiles: int
     finished: int
     seconds: float  # without Earth Engine's
     requests: int
 
     def in_words(self, requests_at_once: int) -> str:
-        earlier = f", besides {self.finished:,} that are finished" * bool(self.finished)
+        earlier = f", besides {self.finished:,} that are finished" if self.finished else ""
         words = f"{self.tiles:,} tiles to predict{earlier}: about {duration(self.seconds / 60)}"
         minutes = self.requests * ASSUMED_SECONDS_A_REQUEST / requests_at_once / 60
         return words + bool(self.requests) * (
@@ -35,7 +33,7 @@ class Estimate(NamedTuple):
 def seconds_a_tile(
     model: Model, cutter: Cutter, lon: np.ndarray, lat: np.ndarray, slider: Slider | None = None
 ) -> float:
-    """Timed on a few tiles: cutting at these places, and predicting on training tiles."""
+    """Time a few tiles: cutting them at these places, and predicting on training tiles."""
     trial = np.arange(min(TRIAL_TILES, len(model.data.train)))
     tiles, adapts = model.data.train.part(trial), model.predictor.adapts_to
     for _ in range(2):  # the first pass is far slower
@@ -46,10 +44,4 @@ def seconds_a_tile(
         else:
             model.predict(tiles)
             seconds = (perf_counter() - started) / len(trial)
-    if isinstance(cutter, RasterCutter):
-        with TemporaryDirectory() as folder:
-            started = perf_counter()
-            count = len(cutter.cut(lon[:TRIAL_TILES], lat[:TRIAL_TILES], Path(folder, "trial.nc")))
-            seconds += (perf_counter() - started) / count
-        cutter.forget()
-    return seconds
+    return seconds + cutter.seconds_a_tile(lon[:TRIAL_TILES], lat[:TRIAL_TILES])

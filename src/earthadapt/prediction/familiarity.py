@@ -7,7 +7,7 @@ training tile than nearly all validated tiles were from theirs.
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from earthadapt.methods.summaries import tile_summaries, usable
+from earthadapt.methods.tree_features import tile_summaries, usable
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import TRAIN, VAL, Splits
 from earthadapt.tiles.store import TileStore
@@ -52,14 +52,14 @@ class Familiarity:
 
     @staticmethod
     def _scale(modality: StoredModality, known: np.ndarray) -> np.ndarray:
-        """Each modality weighs alike, however many bands it has. Class shares stay as they are."""
+        """Return scales that make each modality weigh alike. Class shares stay unscaled."""
         if modality.categorical:
             return np.ones(known.shape[1])
         spread = np.ma.masked_invalid(known).std(axis=0).filled(0)
         return np.where(spread > 1e-9, spread, 1) * np.sqrt(known.shape[1])
 
     def _places(self, summaries: list[np.ndarray]) -> np.ndarray:
-        """A missing value stands at the mean, and a modality's absence is a feature of its own."""
+        """Return features: a missing value stands at the mean, and absence is one more."""
         parts = zip(summaries, self._centres, self._scales, strict=True)
         scaled = [np.nan_to_num((each - centre) / scale) for each, centre, scale in parts]
         absent = [ABSENCE * np.isnan(each).mean(axis=1, keepdims=True) for each in summaries]

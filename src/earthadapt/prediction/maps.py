@@ -13,24 +13,24 @@ import rasterio.shutil
 from filelock import FileLock
 from rasterio.windows import Window
 
+from earthadapt.keys.code import code_digest
 from earthadapt.prediction.choice import describe
-from earthadapt.prediction.cutters import TilesFailed
-from earthadapt.prediction.estimate import Estimate, seconds_a_tile
+from earthadapt.prediction.estimate import Cost, seconds_a_tile
 from earthadapt.prediction.model import CLASS, UNFAMILIAR
 from earthadapt.prediction.preview import draw_preview
 from earthadapt.prediction.sliding import Chunk, Slider
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import naming_a_full_disk, replacing
-from earthadapt.sources.earth_engine.pace import duration
-from earthadapt.sources.point_tiles import GDAL_CACHE_BYTES
-from earthadapt.study.code import code_digest
-from earthadapt.study.locations import SCRATCH
+from earthadapt.runtime.locations import SCRATCH
+from earthadapt.sources.cutting import TilesFailed
+from earthadapt.sources.earth_engine.workers import duration
+from earthadapt.sources.rasters.point_tiles import GDAL_CACHE_BYTES
 
 PREDICTIONS = SCRATCH / "predictions"
 
 
 class MapJob:
-    """Finished chunks wait in scratch/, under a key of all that their values depend on."""
+    """One map. Its finished chunks wait in scratch/, under a key of all that they depend on."""
 
     def __init__(self, slider: Slider, layer_checksums: Mapping[str, object]) -> None:
         self._slider, self._model, area = slider, slider.model, slider.area
@@ -49,7 +49,7 @@ class MapJob:
         self._folder = PREDICTIONS / key
         self._chunks: dict[Chunk, int] = {}
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Cost:
         slider, requests, sample = self._slider, 0, None
         for chunk, rows, columns in slider.chunks():
             self._chunks[chunk] = len(rows)
@@ -61,7 +61,7 @@ class MapJob:
             raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
         left = sum(count for chunk, count in self._chunks.items() if not self._file(chunk).exists())
         each = seconds_a_tile(self._model, slider.cutter, *sample, slider) if sample else 0
-        return Estimate(left, sum(self._chunks.values()) - left, left * each, requests)
+        return Cost(left, sum(self._chunks.values()) - left, left * each, requests)
 
     def run(self, out: Path) -> None:
         say = self._model.job.say
@@ -117,7 +117,7 @@ class MapJob:
                 **packing,
             ) as raster:
                 raster.descriptions = model.names
-                raster.units = [model.label.units * (name != UNFAMILIAR) for name in model.names]
+                raster.units = ["" if n == UNFAMILIAR else model.label.units for n in model.names]
                 raster.update_tags(
                     task=model.run.task, run=describe(model.run), trust=model.on_trust()
                 )

@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from math import isnan
 from pathlib import Path
 from typing import cast
@@ -11,23 +12,22 @@ import numpy as np
 
 from earthadapt.evaluation.conformal import PERCENT, interval_of
 from earthadapt.evaluation.records import Record
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.code import plugin_digests
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.prediction.familiarity import Familiarity
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
+from earthadapt.sources.cutting import Cutter, CutterRequest, Replacements
 from earthadapt.storage.damage import require_whole_files
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.code import plugin_digests
-from earthadapt.study.grid import Run
-from earthadapt.study.locations import SCRATCH
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.modality import LOGARITHM
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.subset import Tiles
-from earthadapt.tiles.training_data import TrainingData
+from earthadapt.tiles.subset import Tiles, TrainingData
 
 UNFAMILIAR, CLASS = "unfamiliar", "class"
 
@@ -47,7 +47,7 @@ class Model:
         self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
         inputs = self.artifact.input_paths
         require_made(plan, [*inputs.values(), self.artifact.path])
-        self.job = Job("predict", self.artifact.key, inputs, SCRATCH, SCRATCH, SCRATCH)
+        self.job = Job.of_command("predict", inputs)
         self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
         self.label = self.store.label
         self.interval = interval_of(Record.read(self.artifact.path), self._splits)
@@ -58,7 +58,7 @@ class Model:
 
     @cached_property
     def predictor(self) -> Predictor:
-        """The very one that evaluation used. Trees are fitted again, to the same result."""
+        """The predictor that evaluation used. Trees are fitted again, to the same result."""
         for plugin in self.artifact.plugins:
             plugins.allow(plugin)
         plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
@@ -70,8 +70,13 @@ class Model:
     def familiarity(self) -> Familiarity:
         return Familiarity(self.store, self._splits)
 
+    def cutter(self, replacements: Replacements, opened: ExitStack) -> Cutter:
+        require, inputs = partial(require_made, self.plan), self.tiles.input_paths
+        request = CutterRequest(self.job, self.store, inputs, replacements, require, opened)
+        return self.plan.grid.study.source_of(self.run.task).cutter(request)
+
     def predict(self, tiles: Tiles) -> np.ndarray:
-        """Shaped like labels, in the tiles' order."""
+        """Return predictions that are shaped like labels, in the tiles' order."""
         positions, values = zip(*self.predictor.predict(tiles), strict=True)
         return np.concatenate(values)[np.argsort(np.concatenate(positions))]
 
@@ -79,12 +84,12 @@ class Model:
     def names(self) -> list[str]:
         if self.label.categorical:
             return [CLASS, "probability", UNFAMILIAR]
-        if self.store.task_kind == "multilabel":
+        if self.store.kind.has_several_classes:
             return [*(f"p({name})" for name in self.label.bands), UNFAMILIAR]
         return ["prediction", *(["lower", "upper"] if self.interval else []), UNFAMILIAR]
 
     def outputs(self, predictions: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        """(outputs, ...) to (`names`, ...). NaN stays NaN."""
+        """Turn (outputs, ...) into (`names`, ...), in the label's units. NaN stays NaN."""
         absent = np.isnan(predictions).any(axis=0)
         if self.label.categorical:
             predictions = np.stack([predictions.argmax(axis=0), predictions.max(axis=0)])
@@ -96,7 +101,7 @@ class Model:
         return np.where(absent, np.nan, np.concatenate([predictions, unfamiliar[None]]))
 
     def on_trust(self) -> str:
-        if not self.store.task_kind.endswith("regression"):
+        if not self.store.kind.is_regression:
             return "probabilities are not calibrated."
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."

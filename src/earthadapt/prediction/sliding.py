@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from earthadapt.prediction.area import Area
-from earthadapt.prediction.cutters import Cutter
-from earthadapt.prediction.ground import water_in
 from earthadapt.prediction.model import Model
+from earthadapt.prediction.water import water_in
+from earthadapt.sources.cutting import Cutter
 from earthadapt.tiles.coverage import covered, has_values
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
-# A method adapts at every fourth tile each way, and each tile blends the four models round it.
+# A method adapts at every fourth tile each way, and each tile blends the four models around it.
 # One model a batch would draw the batches on the map.
 ANCHOR_SPACING = 4
 LARGEST_CHUNK, CHUNK_BYTES = 48, 256_000_000
@@ -44,7 +44,7 @@ class Slider:
         return ANCHOR_SPACING if self.model.predictor.adapts_to else 0
 
     def chunks(self) -> Iterator[tuple[Chunk, np.ndarray, np.ndarray]]:
-        """Those that hold some of the area, with their tiles' rows and columns."""
+        """Yield the chunks that hold some of the area, with their tiles' rows and columns."""
         for top, left in product(*(range(0, count, self.size) for count in self.area.tiles_a_side)):
             rows, columns = np.nonzero(self._wanted(self.area.inside(top, left, self.size)))
             if len(rows):
@@ -100,7 +100,9 @@ class Slider:
         if not self.halo:
             return self.model.predict(tiles)
         label, size = self.model.label, self.model.store.tile_size
-        total = np.zeros((len(tiles), label.channels, *[size, size] * label.per_pixel), "f4")
+        total = np.zeros(
+            (len(tiles), label.channels, *([size, size] if label.per_pixel else [])), "f4"
+        )
         low, high = (
             end // ANCHOR_SPACING for end in (places[within].min(0), places[within].max(0))
         )

@@ -1,12 +1,13 @@
 """The job that writes a study's figures, tables and report.html."""
 
 import shutil
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.report import macros
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import Exhibit, planned
 from earthadapt.report.figures import (
     budgets,
     cost,
@@ -23,67 +24,80 @@ from earthadapt.report.figures import (
     shift_gaps,
     split_map,
 )
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import Plate
 from earthadapt.report.tables import adaptation, aggregates, data, ranking, scores, shifts
 from earthadapt.report.tables.base import Table
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
 from earthadapt.runtime.job import Job
-from earthadapt.study.locations import ledger_file, macros_file
-from earthadapt.study.report_settings import ReportSettings
+from earthadapt.runtime.locations import ledger_file, macros_file, report_files
 
-# Each takes the content, and then the subjects of its item.
-FIGURES: dict[str, Callable[..., Plate]] = {
-    "split_map": split_map.draw,
-    "budgets": budgets.draw,
-    "gap": random_vs_geographic.draw_encoders,
-    "multimodal": budgets.draw_twins,
-    "random_vs_geographic": random_vs_geographic.draw,
-    "robustness": robustness.draw_lines,
-    "shift_gaps": shift_gaps.draw_gaps,
-    "effective_robustness": robustness.draw_table,
-    "recovery": shift_gaps.draw_recovery,
-    "gains": gains.draw,
-    "relative_gains": partial(gains.draw, relative=True),
-    "cost": cost.draw,
-    "ranks": ranks.draw,
-    "residuals": residuals.draw,
-    "leave_one_out": leave_one_out.draw,
-    "published_scores": published.draw,
-    "labels": labels.draw,
-    "missing_values": missing_values.draw,
-    "examples": examples.draw,
-}
-TABLES: dict[str, Callable[..., Table]] = {
-    "scores": scores.scores,
-    "tests": scores.tests,
-    "shift_gaps": shifts.gaps,
-    "effective_robustness": shifts.effective_robustness,
-    "recovery": shifts.recovery,
-    "interquartile_means": aggregates.interquartile_means,
-    "groups": aggregates.groups,
-    "ranks": scores.mean_ranks,
-    "adaptation_ranks": adaptation.adaptation_ranks,
-    "relative_gains": adaptation.relative_gains,
-    "steps": adaptation.steps,
-    "reconstruction": adaptation.reconstruction,
-    "encoder_ranking": ranking.encoder_ranking,
-    "splits": data.splits,
-    "modalities": data.modalities,
-    "overlap": data.overlap,
-    "intervals": scores.intervals,
-    "ledger": data.ledger,
-    "classes": scores.classes,
-    "budgets": scores.budgets,
-    "seeds": scores.seeds,
-}
+# In the order of the page. Planning imports these modules, so they import seaborn and scipy.stats
+# only inside their functions.
+FIGURES: tuple[Exhibit[Plate], ...] = (
+    split_map.draw,
+    budgets.draw,
+    random_vs_geographic.draw_encoders,
+    budgets.draw_twins,
+    random_vs_geographic.draw,
+    robustness.draw_lines,
+    shift_gaps.draw_gaps,
+    robustness.draw_table,
+    shift_gaps.draw_recovery,
+    gains.draw,
+    gains.draw_relative,
+    ranks.draw,
+    cost.draw,
+    residuals.draw,
+    leave_one_out.draw,
+    published.draw,
+    labels.draw,
+    missing_values.draw,
+    examples.draw,
+)
+TABLES: tuple[Exhibit[Table], ...] = (
+    scores.scores,
+    scores.tests,
+    shifts.gaps,
+    shifts.effective_robustness,
+    shifts.recovery,
+    aggregates.interquartile_means,
+    scores.mean_ranks,
+    adaptation.adaptation_ranks,
+    adaptation.relative_gains,
+    adaptation.steps,
+    adaptation.reconstruction,
+    ranking.encoder_ranking,
+    data.splits,
+    data.modalities,
+    data.overlap,
+    scores.intervals,
+    data.ledger,
+    aggregates.groups,
+    scores.classes,
+    scores.budgets,
+    scores.seeds,
+)
+
+
+def files_of_report(settings: ReportSettings) -> tuple[Path, ...]:
+    figures, tables = planned(FIGURES, settings), planned(TABLES, settings)
+    ledgers = (ledger_file(settings.study, task) for task in settings.with_ledger)
+    return (*report_files(settings.study, figures, tables), *ledgers)
 
 
 def write_report(job: Job, settings: ReportSettings) -> None:
     content, study = Content.read(settings, job.inputs), settings.study
-    caveat = f" Incomplete: {len(settings.missing):,} runs are missing." * bool(settings.missing)
-    drawers = {i.name: partial(FIGURES[i.kind], content, *i.subjects) for i in settings.figures}
+    caveat = f" Incomplete: {len(settings.missing):,} runs are missing." if settings.missing else ""
+    drawers = {
+        name: partial(draw, content, *subjects)
+        for name, (draw, subjects) in planned(FIGURES, settings).items()
+    }
     pictures, captions = write_figures(job, study, drawers, caveat)
-    tables = {item.name: TABLES[item.kind](content, *item.subjects) for item in settings.tables}
+    tables = {
+        name: make(content, *subjects)
+        for name, (make, subjects) in planned(TABLES, settings).items()
+    }
     tables = write_tables(job, study, tables, caveat)
     job.staged(macros_file(study)).write_text(macros.render(content, captions, tables), "utf-8")
     for task in settings.with_ledger:
@@ -97,4 +111,4 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         tables=tables,
         warnings=power_warnings(content.tests),
     )
-    remove_outdated(study, settings.files)
+    remove_outdated(study, files_of_report(settings))

@@ -12,10 +12,9 @@ import pandas as pd
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.robustness import robustness
-from earthadapt.study.grid import Run, paired_runs
-from earthadapt.study.locations import tests_file
-from earthadapt.study.registry import NO_ENCODER
-from earthadapt.study.report_settings import ReportSettings
+from earthadapt.evaluation.runs import NO_ENCODER, Run, paired_runs
+from earthadapt.report.settings import ReportSettings
+from earthadapt.runtime.locations import tests_file
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV
 from earthadapt.tiles.summary import Summary
 
@@ -58,7 +57,7 @@ class Content:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """Without named shifts and methods that leave a modality out, which are shown apart."""
+        """The scores without named shifts and methods that leave a modality out, shown apart."""
         return self._unshifted(self.with_shifts)
 
     @cached_property
@@ -127,7 +126,7 @@ class Content:
 
     @property
     def splits(self) -> list[str]:
-        """The held-out region comes last."""
+        """The test splits. The held-out region comes last."""
         return sorted(self.scores["split"].unique(), key=lambda split: split == GEOGRAPHIC_TEST)
 
     @property
@@ -145,7 +144,7 @@ class Content:
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
-        """Among an encoder's methods and the baselines, by task, split and seed. 1 is best."""
+        """Ranks among an encoder's methods and the baselines, by task, split and seed."""
         scores = self.at_top_budget
         fields = pd.concat(
             scores[scores["encoder"].isin([encoder, NO_ENCODER])].assign(encoder=encoder)
@@ -154,7 +153,7 @@ class Content:
         return self.ranked(fields)
 
     def ranked(self, scores: pd.DataFrame) -> pd.DataFrame:
-        """By encoder, task, split and seed. A field that lacks a run would flatter the rest."""
+        """Rank by encoder, task, split and seed. A field that lacks a run is left out."""
         groups = scores.groupby(["encoder", "task", "split", "seed"])["value"]
         sizes = groups.transform("size")
         whole = sizes == sizes.groupby(scores["encoder"]).transform("max")
@@ -168,7 +167,7 @@ class Content:
         for gap in self.settings.gaps:
             tasks.setdefault(METRIC_TITLES[gap.metric], {})[gap.task] = None
         named = [f"{metric} for {', '.join(names)}" for metric, names in tasks.items()]
-        return f"The score is {'; '.join(named if named[1:] else tasks)}."
+        return f"The score is {'; '.join(named if len(named) > 1 else tasks)}."
 
     def split_title(self, split: str) -> str:
         if split in self.settings.shifts:

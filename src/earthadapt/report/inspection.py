@@ -12,11 +12,11 @@ from rich.text import Text
 
 from earthadapt.report.figures.split_map import TITLES, draw_places, groups_of
 from earthadapt.report.style import INK, SPLIT_COLOURS, add_legend, key, panels, paper_style
-from earthadapt.study.locations import CONTINENT_OUTLINES
+from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
-from earthadapt.tiles.summarising import measure
+from earthadapt.tiles.summary import measure
 
 DPI, SHOWN_TILES, MOST_SHOWN_LAYERS = 200, 8, 12
 NO_DATA_COLOUR = "#FF00FF"
@@ -37,7 +37,7 @@ class Inspection:
         store, console = self._store, Console(highlight=False, width=120)
         crs, transforms = store.grids()
         systems = crs[0][:40] if len(set(crs)) == 1 else f"{len(set(crs))} CRSs"
-        grid = f" at {transforms[0, 0]:.6g} in {systems}" * bool(crs[0])
+        grid = f" at {transforms[0, 0]:.6g} in {systems}" if crs[0] else ""
         print(
             f"{store.path}: {store.task_kind}, {len(store):,} tiles of {store.tile_size} px{grid}\n"
         )
@@ -74,7 +74,7 @@ class Inspection:
         labels = store.read_labels(rows)
         maps = [each for each in store.modalities.values() if each.per_pixel][:MOST_SHOWN_LAYERS]
         layers = {each.name: _pictures(each, store.read(each.name, rows)) for each in maps}
-        if store.task_kind == "segmentation":
+        if store.kind.is_class_map:
             labels = np.where(np.isnan(labels[:, 0]), MISSING_CLASS, labels.argmax(axis=1))
         layers |= {LABEL: _pictures(store.label, labels)} if store.label.per_pixel else {}
         with paper_style():

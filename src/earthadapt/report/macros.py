@@ -7,9 +7,9 @@ from pathlib import Path
 from earthadapt.evaluation.comparisons import ALPHA, power_warnings
 from earthadapt.report.content import Content
 from earthadapt.report.latex import escape
-from earthadapt.report.ranking import agreement, encoder_order, fine_tuning_scores
+from earthadapt.report.settings import ALL_TASKS
 from earthadapt.report.tables.base import number, short
-from earthadapt.study.report_options import ALL_TASKS
+from earthadapt.report.tables.ranking import agreement, encoder_order, fine_tuning_scores
 
 
 def render(content: Content, captions: Mapping[str, str], tables: Iterable[str]) -> str:

@@ -7,10 +7,10 @@ from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
 
+from earthadapt.evaluation.runs import Run
+from earthadapt.labels.text import decoded
+from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.labels.text import decoded
-from earthadapt.study.grid import Run
-from earthadapt.study.registry import FULL_BUDGET
 
 REQUIRED = ("task", "encoder", "method", "split", "value")
 MAIN_METRICS = ("", "r2", "r²", "map")
@@ -65,7 +65,7 @@ def read_published_scores(path: Path, runs: Sequence[Run]) -> tuple[list[Publish
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Numbered and in lower case, without empty ones."""
+    """Return the rows, numbered and in lower case, without empty ones."""
     text = decoded(path.read_bytes())
     header = next(iter(text.strip().splitlines()), "")
     reader = csv.reader(StringIO(text, newline=""), delimiter=max(",;\t", key=header.count))

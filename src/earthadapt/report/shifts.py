@@ -1,22 +1,41 @@
 """What the figures and tables about shifts share."""
 
+from collections import Counter
+
 import pandas as pd
 
+from earthadapt.evaluation.robustness import FEWEST_POINTS
+from earthadapt.evaluation.runs import NO_ENCODER
+from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content
-from earthadapt.study.registry import NO_ENCODER
+from earthadapt.report.settings import ReportSettings
 
 SMALLEST_GAP = 0.01  # a share of less would be mostly noise
 
 
+def has_a_fitted_line(settings: ReportSettings) -> bool:
+    points = Counter(
+        (gap.shift, run.method)
+        for run in {run._replace(seed=0) for run in settings.runs}
+        for gap in settings.gaps
+        if (run.task, run.budget) == (gap.task, FULL_BUDGET) and run.encoder != NO_ENCODER
+    )
+    return max(points.values(), default=0) >= FEWEST_POINTS
+
+
+def adapts_under_a_shift(settings: ReportSettings) -> bool:
+    return settings.scores_shifts(run for run, _ in settings.adapted_pairs)
+
+
 def of_encoders(content: Content) -> pd.DataFrame:
-    """Without baselines, unless there is nothing else."""
+    """Return the rows of robustness without baselines, unless there is nothing else."""
     table = content.robustness
     own = table[table["encoder"] != NO_ENCODER]
     return own if len(own) else table
 
 
 def mean_robustness(content: Content) -> pd.DataFrame:
-    """In points, by method and encoder, best first: each kind of shift, and their `mean`."""
+    """Return points by method and encoder, best first: for each kind of shift, and their `mean`."""
     table = of_encoders(content)
     by_kind = table.groupby(["method", "encoder", "shift"], sort=False)["effective_robustness"]
     means = 100 * by_kind.mean().unstack("shift")[table["shift"].unique()]
@@ -26,7 +45,7 @@ def mean_robustness(content: Content) -> pd.DataFrame:
 
 
 def recovery(content: Content) -> pd.DataFrame:
-    """By shift, task and adapting method, over the encoders that have both runs."""
+    """Return the recovered shares by shift, task and method, over the encoders with both runs."""
     table = content.robustness
     adapted = table.assign(start=table["method"].map(content.settings.starting_points))
     starts = table.rename(columns={"method": "start"})

@@ -9,20 +9,19 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from earthadapt.study.registry import NO_ENCODER
+from earthadapt.evaluation.runs import NO_ENCODER
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL
 
 PAGE_WIDTH = 6.9  # inches: the text width of a two-column paper
 # Okabe and Ito's colour-blind safe set, then Tol's. Markers repeat the distinction.
 COLOURS = (
-    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"),
-    *("#56B4E9", "#332288", "#882255", "#999933", "#44AA99"),
-    *("#AA4499", "#117733"),
-)
+    "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00",
+    "#56B4E9", "#332288", "#882255", "#999933", "#44AA99",
+    "#AA4499", "#117733",
+)  # fmt: skip
 MARKERS = "osD^vP<>XphdH*"
 # Apart in lightness as well as hue, and none is an encoder's colour.
 SPLIT_COLOURS = {
@@ -57,6 +56,8 @@ class Plate:
 
 @contextmanager
 def paper_style() -> Iterator[None]:
+    import seaborn as sns
+
     sizes = {"font.size": 8, "axes.titlesize": 8.5, "axes.labelsize": 8, "legend.fontsize": 8}
     ticks = {
         f"{axis}tick.{name}": value
@@ -99,7 +100,7 @@ def look(encoder: str, twins: Mapping[str, str | None]) -> dict[str, Any]:
 
 
 def split_colours(names: Iterable[str]) -> dict[str, str]:
-    """In the usual order, and then the shifts."""
+    """Return the splits' colours in the usual order, and then those of the shifts."""
     given = dict.fromkeys(names)
     shifts = zip((name for name in given if name not in SPLIT_COLOURS), cycle(SHIFT_COLOURS))
     return {name: colour for name, colour in SPLIT_COLOURS.items() if name in given} | dict(shifts)

@@ -1,10 +1,12 @@
 """Writing a report's figures, tables and page."""
 
+import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
+from string import punctuation
 from typing import Any
 
 from jinja2 import DictLoader, Environment, StrictUndefined
@@ -14,8 +16,14 @@ from earthadapt.report import latex, macros
 from earthadapt.report.style import Plate, paper_style
 from earthadapt.report.tables.base import Table
 from earthadapt.runtime.job import Job
-from earthadapt.study.locations import figure_file, macros_file, page_file, table_file
-from earthadapt.study.report_settings import FIGURE_SUFFIXES
+from earthadapt.runtime.locations import (
+    FIGURE_SUFFIXES,
+    caption_file,
+    figure_file,
+    macros_file,
+    page_file,
+    table_file,
+)
 
 PRINT_DPI = 250
 
@@ -23,7 +31,7 @@ PRINT_DPI = 250
 def write_figures(
     job: Job, study: str, drawers: Mapping[str, Callable[[], Plate]], caveat: str
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns the pictures for the page, and the captions."""
+    """Write the figures, and return the pictures for the page and the captions."""
     pictures, captions = {}, {}
     with paper_style():
         for done, (name, draw) in enumerate(drawers.items(), start=1):
@@ -34,6 +42,9 @@ def write_figures(
             # Without a date, the same records give the same bytes.
             plate.figure.savefig(pdf, metadata={"CreationDate": None})
             pictures[name], captions[name] = _embedded(png), plate.caption + caveat
+            # Snakemake reads a caption as a template of reStructuredText, and names must stay text.
+            literal = re.sub(f"[{re.escape(punctuation)}]", r"\\\g<0>", captions[name])
+            job.staged(caption_file(study, name)).write_text(literal, "utf-8")
             job.progress(done, len(drawers), "figure")
     return pictures, captions
 
@@ -49,7 +60,7 @@ def write_tables(
 
 
 def write_page(job: Job, study: str, **values: Any) -> None:
-    """From the input `template`, or from an input `page` that extends it."""
+    """Write the page from the input `template`, or from an input `page` that extends it."""
     loader = DictLoader({"page": job.inputs["template"].read_text("utf-8")})
     pages = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined, loader=loader)
     template = job.inputs.get("page", job.inputs["template"]).read_text("utf-8")
@@ -58,7 +69,7 @@ def write_page(job: Job, study: str, **values: Any) -> None:
 
 
 def remove_outdated(study: str, current: Iterable[Path]) -> None:
-    """Files that a wider grid left would pass for this one's. The user's own files stay."""
+    """Delete the figures and tables that a wider grid left. The user's own files stay."""
     figures, tables = (macros.listed(macros_file(study), what) for what in ("figure", "table"))
     earlier = {figure_file(study, name, end) for name in figures for end in FIGURE_SUFFIXES}
     earlier |= {table_file(study, name) for name in tables}
@@ -67,7 +78,7 @@ def remove_outdated(study: str, current: Iterable[Path]) -> None:
 
 
 def _embedded(png: Path) -> str:
-    """In 256 colours, which keeps the page small."""
+    """Encode a picture in 256 colours, which keeps the page small."""
     picture = BytesIO()
     with Image.open(png) as image:
         image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(picture, "png")

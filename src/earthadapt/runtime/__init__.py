@@ -1,1 +1,1 @@
-"""Plumbing that every job uses and that changes no result, so it stays out of the keys."""
+"""Plumbing that every package uses: errors, atomic files, formats and the base of settings."""

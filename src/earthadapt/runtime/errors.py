@@ -37,3 +37,11 @@ def unknown_name(what: str, name: object, valid: Iterable[str]) -> str:
     if nearest:
         return f"{message} Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"{message} Choose from: {', '.join(choices) or '(none is defined)'}."
+
+
+class FieldError(ValueError):
+    """A fault in a field below the object that is being validated."""
+
+    def __init__(self, field: object, message: str) -> None:
+        super().__init__(message)
+        self.location = tuple(str(field).split("."))

@@ -13,9 +13,9 @@ from earthadapt.runtime.errors import UserError
 NEARLY_FULL_BYTES = 1 << 20
 
 
-def sha256_of(path: Path) -> str:
+def hash_of(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 @contextmanager

@@ -4,12 +4,13 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
-import numpy as np
-
 from earthadapt.runtime.errors import UserError
+
+if TYPE_CHECKING:  # every command imports this module, and few need NumPy
+    import numpy as np
 
 
 def require_known_format(path: Path, what: str, found: int, newest: int) -> None:
@@ -30,6 +31,8 @@ def unreadable(path: Path, what: str, cause: object) -> UserError:
 def write_archive(
     path: Path, what: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
 ) -> None:
+    import numpy as np
+
     text = json.dumps({"format": what, "format_version": version, **header})
     with path.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, header=np.bytes_(text), **arrays)
@@ -37,7 +40,9 @@ def write_archive(
 
 def read_archive(
     path: Path, what: str, newest: int
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+) -> tuple[dict[str, Any], dict[str, "np.ndarray"]]:
+    import numpy as np
+
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)

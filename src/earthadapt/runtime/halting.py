@@ -1,17 +1,23 @@
-"""Faults that every other job would meet too, and that therefore end the whole run."""
+"""Faults that every other job would meet too, and how they end the whole run."""
 
 import os
+import signal
 from pathlib import Path
+from threading import Thread
+from time import sleep
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
+from earthadapt.runtime.locations import SCRATCH
 
 # Names a file that holds the message, once there is one. The workflow sets it.
 NOTE_VARIABLE = "EARTHADAPT_HALT"
+NOTE = SCRATCH / "halted.txt"
+POLL_SECONDS = 0.2
 
 
 class Halt(UserError):
-    """The run starts no further job, even with `--keep-going`."""
+    """A fault after which the run starts no further job, even with `--keep-going`."""
 
 
 def announce(halt: Halt) -> None:
@@ -38,5 +44,19 @@ class Streak:
         if not self._file:
             return self._own
         with self._file.open("ab" if failed else "wb") as file:
-            file.write(b"." * failed)
+            file.write(b"." if failed else b"")
             return file.tell()
+
+
+def watch_for_a_halt() -> None:
+    NOTE.unlink(missing_ok=True)
+    NOTE.with_suffix(Streak.SUFFIX).unlink(missing_ok=True)
+    os.environ[NOTE_VARIABLE] = str(NOTE.absolute())
+    Thread(target=_wait_for_a_note, daemon=True).start()
+
+
+def _wait_for_a_note() -> None:
+    # Snakemake then starts no more jobs, and waits for those that run.
+    while not (NOTE.exists() and callable(signal.getsignal(signal.SIGTERM))):
+        sleep(POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)

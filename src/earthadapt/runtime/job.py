@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Self
+
+from earthadapt.runtime.locations import SCRATCH
 
 SECONDS_BETWEEN_REPORTS = 5.0
 
@@ -29,6 +32,11 @@ class Job:
     started: float = field(default_factory=monotonic)
     _last_report: float = field(default_factory=monotonic)
 
+    @classmethod
+    def of_command(cls, label: str, inputs: Mapping[str, Path], output: Path = SCRATCH) -> Self:
+        """Return a job for a command that calls a stage's function outside the workflow."""
+        return cls(label, "", inputs, output, scratch=output.parent, curves=output)
+
     def staged(self, destination: Path) -> Path:
         """The temporary name for an output that has a stable name, such as a figure."""
         path = self.output.parent / destination
@@ -43,3 +51,10 @@ class Job:
         """Report in whole lines, which stay readable when parallel jobs share a terminal."""
         if done == total or monotonic() - self._last_report >= SECONDS_BETWEEN_REPORTS:
             self.say(f"{unit} {done}/{total} {detail}".rstrip())
+
+
+def numbered_inputs(inputs: Mapping[str, Path], name: str) -> list[Path]:
+    """Return the input of that name, or those that are named `name 0`, `name 1` and so on."""
+    roles = (f"{name} {number}" for number in count())
+    found = [name] if name in inputs else takewhile(inputs.__contains__, roles)
+    return [inputs[role] for role in found]

@@ -47,9 +47,9 @@ def with_options(
     except (ImportError, AttributeError, TypeError) as error:
         raise UserError(f"kind: cannot load {import_path}: {error}.") from error
     own = list(parameters)[len(arguments) :]
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in sorted(options.keys() - own):
-            raise UserError(f"options: {unknown_name('option', name, own)}")
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if not takes_any and (unknown := sorted(options.keys() - own)):
+        raise UserError(f"options: {unknown_name('option', unknown[0], own)}")
     typed = {name: _typed(function, parameters.get(name), value) for name, value in options.items()}
     try:
         inspect.signature(function).bind(*arguments, **typed)
@@ -61,7 +61,7 @@ def with_options(
 
 
 def _typed(function: Any, parameter: inspect.Parameter | None, value: Any) -> Any:
-    """Values from `--config` arrive as text, so the annotation or the default gives the type."""
+    """Convert an option by its annotation or default, since `--config` gives it as text."""
     if parameter is None:
         return value
     try:

@@ -6,15 +6,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import sha256_of
 from earthadapt.runtime.job import Job
-from earthadapt.sources.transfer import download
+from earthadapt.sources.transfer import download, verify
 
 PARTIAL_DOWNLOAD = "download.partial"
+CHANGE_THE_PIN = "change the pin, if the file was meant to change"
 
 
 def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
-    """Through pip, so that the user's own index, proxy and certificates apply."""
+    """Fetch a wheel through pip, so that the user's own index, proxy and certificates apply."""
     job.say(f"downloading {requirement}")
     with TemporaryDirectory(dir=job.scratch) as folder:
         # Binary only: preparing a source distribution would run its code.
@@ -28,7 +28,7 @@ def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
                 "then run again."
             )
         (wheel,) = Path(folder).glob("*.whl")
-        _verify(wheel, requirement, sha256)
+        verify(wheel, requirement, sha256, CHANGE_THE_PIN)
         wheel.replace(job.output)
 
 
@@ -38,7 +38,7 @@ def fetch_url(job: Job, url: str, sha256: str | None = None) -> None:
     download(job, url, partial)
     partial.replace(job.output)
     if sha256:
-        _verify(job.output, url, sha256)
+        verify(job.output, url, sha256, CHANGE_THE_PIN)
 
 
 def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
@@ -60,12 +60,3 @@ def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
             f"{' '.join(str(error).split())} Check the network and the revision, or {instead}."
         ) from error
     Path(found).replace(job.output)
-
-
-def _verify(file: Path, origin: str, expected: str) -> None:
-    found = sha256_of(file)
-    if found != expected:
-        raise UserError(
-            f"{origin}: sha256 is {found}, not the pinned {expected}. The file was discarded; "
-            "run again, or change the pin if the file was meant to change."
-        )

@@ -1,20 +1,28 @@
 """HTTP downloads that go on from where they stopped."""
 
 import re
-import time
 from http import HTTPStatus
 from pathlib import Path
 
 import requests
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+)
 from urllib3.exceptions import HTTPError
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import hash_of
 from earthadapt.runtime.job import Job
 
 RETRIES = 5  # in a row, without getting any further
 FIRST_PAUSE_SECONDS = 2.0
 TIMEOUT_SECONDS = 60
 BLOCK_BYTES = 1 << 20
+FAULTS = (requests.RequestException, HTTPError)
 WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 # Ranges count the bytes of the file itself.
 UNCOMPRESSED = {"Accept-Encoding": "identity"}
@@ -29,22 +37,39 @@ def remote_size(url: str) -> int | None:
 
 
 def download(job: Job, url: str, partial: Path) -> None:
-    """`partial` stays after a failure, and the next attempt adds to it."""
-    failures, furthest = 0, _size(partial)
-    while True:
+    """Download to `partial`. That stays after a failure, and the next attempt adds to it."""
+
+    def announce(state: RetryCallState) -> None:
+        job.say(f"the download broke off; trying again in {state.upcoming_sleep:g} s")
+
+    # An attempt that got further counts as no failure, and the count of failures starts again.
+    retrying = Retrying(
+        retry=retry_if_exception_type(FAULTS),
+        stop=stop_after_attempt(1 + RETRIES),
+        wait=wait_exponential(FIRST_PAUSE_SECONDS),
+        before_sleep=announce,
+        reraise=True,
+    )
+    furthest = _size(partial)
+
+    def is_whole() -> bool:
         try:
-            return _go_on(job, url, partial)
-        except (requests.RequestException, HTTPError) as error:
-            failures = 0 if _size(partial) > furthest else failures + 1
-            furthest = max(furthest, _size(partial))
-            if failures > RETRIES:
-                raise UserError(
-                    f"could not download {url}: {error}. Check the network and run again; the "
-                    f"{_size(partial) / 1e6:,.0f} MB so far are kept."
-                ) from error
-            pause = FIRST_PAUSE_SECONDS * 2 ** max(0, failures - 1)
-            job.say(f"{type(error).__name__}; trying again in {pause:g} s")
-            time.sleep(pause)
+            _go_on(job, url, partial)
+        except FAULTS:
+            if _size(partial) <= furthest:
+                raise
+            return False
+        return True
+
+    try:
+        while not retrying(is_whole):
+            furthest = _size(partial)
+            job.say("the download broke off; going on")
+    except FAULTS as error:
+        raise UserError(
+            f"could not download {url}: {error}. Check the network and run again; the "
+            f"{_size(partial) / 1e6:,.0f} MB so far are kept."
+        ) from error
 
 
 def _go_on(job: Job, url: str, partial: Path) -> None:
@@ -93,3 +118,14 @@ def _extent(response: requests.Response) -> tuple[int, int | None]:
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
+
+
+def verify(file: Path, origin: str, expected: str, remedy: str) -> None:
+    """Discard a download unless it has this MD5 or SHA-256."""
+    algorithm = "md5" if len(expected) == 32 else "sha256"
+    if (found := hash_of(file, algorithm)) != expected:
+        file.unlink()
+        raise UserError(
+            f"{origin}: {algorithm} is {found}, not the pinned {expected}. The file was discarded. "
+            f"Run again; or {remedy}."
+        )

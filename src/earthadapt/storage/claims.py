@@ -6,7 +6,7 @@ from pathlib import Path
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.study.locations import RESULTS, SHIPPED_STUDIES
+from earthadapt.runtime.locations import RESULTS, SHIPPED_STUDIES
 from earthadapt.study.plan import Named
 
 FILE_NAME = "artifacts.txt"
@@ -30,7 +30,7 @@ def set_claims(grid: Named, paths: Iterable[Path]) -> None:
 
 
 def require_own_name(grid: Named) -> None:
-    """Two study files under one name would overwrite each other's results, and prune each other."""
+    """Refuse a second study file under one name, which would overwrite the first one's results."""
     name = grid.study.name
     for line in _lines(name)[:1]:
         owner = line.removeprefix(OWNER)

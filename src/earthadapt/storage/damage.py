@@ -5,19 +5,19 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from earthadapt.keys.artifact import KEY_DIGITS
+from earthadapt.keys.checksums import checksum
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import DATA, DOWNLOADS
 from earthadapt.storage.listing import cached_copy, listed_files
 from earthadapt.storage.manifests import Manifest
-from earthadapt.study.artifact import KEY_DIGITS
-from earthadapt.study.checksums import checksum
-from earthadapt.study.locations import DATA, DOWNLOADS
 
 # A larger store checks each tile as it is read, and no job reads all of it for a checksum.
 LARGE_STORE_BYTES = 64_000_000
 
 
 def is_artifact(path: Path) -> bool:
-    """The user may keep files of their own under data/, and change them."""
+    """Whether a file is named like an artifact. The user may keep others under data/."""
     return path.is_relative_to(DATA) and bool(re.fullmatch(f"[0-9a-f]{{{KEY_DIGITS}}}", path.stem))
 
 
@@ -41,7 +41,7 @@ def require_whole(path: Path) -> Manifest | None:
 
 
 def require_whole_old_store(path: Path) -> None:
-    """A large store of the first release has no checksums, so it is read once before any job."""
+    """Refuse a damaged large store of the first release, which has no checksums of its own."""
     if not (is_artifact(path) and path.exists() and is_large_store(path)) or Manifest.read(path):
         return
     if path in listed_files() and is_damaged(path, checksum(path, "md5"), None):
@@ -49,7 +49,7 @@ def require_whole_old_store(path: Path) -> None:
 
 
 def require_whole_files(paths: Iterable[Path]) -> None:
-    """For a command that reads artifacts without a job."""
+    """Refuse damaged artifacts, for a command that reads them without a job."""
     for path in paths:
         require_whole(path)
         require_whole_old_store(path)

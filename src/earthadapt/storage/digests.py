@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from zipfile import BadZipFile
 
-from earthadapt.runtime.files import sha256_of
+from earthadapt.runtime.files import hash_of
 from earthadapt.runtime.formats import unreadable
 
 # The rest of a record's provenance holds what its method chose, which a refit goes by.
@@ -19,7 +19,7 @@ CIRCUMSTANCES = ("key", "recipe", "commit", "versions", "device", "seconds")
 
 def digest_of_file(path: Path) -> str:
     with _naming_the_file(path):
-        return DIGESTS.get(path.suffix, sha256_of)(path)
+        return DIGESTS.get(path.suffix, hash_of)(path)
 
 
 def provenance_in(path: Path) -> dict[str, Any]:

@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from math import isclose
 from pathlib import Path
 from typing import Any
 
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, key_of
+from earthadapt.keys.code import first_code_digest
 from earthadapt.storage.claims import claims_of
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.reuse import manifest_or_provenance
-from earthadapt.study.artifact import Artifact, key_of
-from earthadapt.study.code import first_code_digest
-from earthadapt.study.data_settings import LOCATION, RasterSource
 from earthadapt.study.plan import Plan
 
 # No record names these among its inputs, so the newest file in each folder is taken.
-WITHOUT_RECIPE = ("summaries", "examples", "ledgers", "points", "layers")
+WITHOUT_RECIPE = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.POINTS, stages.LAYER)
 
 
 def keys_found(plan: Plan) -> dict[str, str]:
@@ -33,7 +32,7 @@ def keys_found(plan: Plan) -> dict[str, str]:
             keys |= found
     for artifact in plan.artifacts if keys else ():
         files = by_folder[artifact.folder]
-        if files and artifact.folder.parts[1] in WITHOUT_RECIPE:
+        if files and artifact.stage in WITHOUT_RECIPE:
             keys[artifact.slot] = files[0].stem
     return keys
 
@@ -56,7 +55,9 @@ def tasks_as_described(earlier: Plan) -> list[str]:
         tiles, splits = record.inputs["tiles"], record.inputs["splits"]
         assert isinstance(tiles, Artifact) and isinstance(splits, Artifact)
         source = earlier.grid.study.source_of(task)
-        if has_first_key(splits) and (has_first_key(tiles) or _store_fits(tiles.path, source)):
+        # If only a raster's values have changed, new tiles can still be cut as these were.
+        cut_alike = has_first_key(tiles) or (tiles.path.exists() and source.fits_store(tiles.path))
+        if has_first_key(splits) and cut_alike:
             fitting.append(task)
     return fitting
 
@@ -82,15 +83,3 @@ def _keys_behind(record: Artifact, path: Path) -> dict[str, str]:
             if role in folds:
                 keys |= _keys_behind(source, path.with_stem(key))
     return keys
-
-
-def _store_fits(path: Path, source: object) -> bool:
-    """If only a raster's values have changed, new tiles can still be cut as these were."""
-    from earthadapt.tiles.store import TileStore
-
-    if not (isinstance(source, RasterSource) and path.exists()):
-        return False
-    store = TileStore(path)
-    names = {*source.modalities, *([LOCATION] if source.location else [])}
-    same_pixels = isclose(store.grids()[1][0, 0], source.grid.resolution, rel_tol=1e-6)
-    return same_pixels and store.tile_size == source.tile_size and set(store.modalities) == names

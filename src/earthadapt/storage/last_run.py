@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys import stages
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
+from earthadapt.runtime.locations import RESULTS
+from earthadapt.runtime.settings import PluginSettings
 from earthadapt.storage.first_release import keys_found, settings_found, tasks_as_described
 from earthadapt.study.documents import as_document, names_a_path
-from earthadapt.study.grid import Grid, Run
-from earthadapt.study.locations import DATA, RESULTS
+from earthadapt.study.grid import Grid
 from earthadapt.study.plan import Plan
-from earthadapt.study.run_settings import PluginSettings
 
 FORMAT, FORMAT_VERSION = "last run", 1
 FILE_NAME = "last_run.json"
@@ -101,17 +103,17 @@ def _finished_runs(plan: Plan) -> list[Run]:
 
 
 def _keys_of(plan: Plan) -> dict[str, str]:
-    return {each.slot: each.key for each in plan.artifacts if each.path.is_relative_to(DATA)}
+    return {each.slot: each.key for each in plan.artifacts if each.stage.is_tracked}
 
 
 def _records_among(keys: Mapping[str, str]) -> int:
     """Count those that exist. A fold's slot is no folder, so it is not counted."""
-    records = (slot for slot in keys if Path(slot).is_relative_to(DATA / "records"))
+    records = (slot for slot in keys if Path(slot).is_relative_to(stages.RECORD.folder))
     return sum(Path(slot, f"{keys[slot]}.npz").exists() for slot in records)
 
 
 def _as_text(value: object) -> str:
-    """Paths are relative, so that a clone finds its own files."""
+    """Write a value as text. Paths are relative, so that a clone finds its own files."""
     return f"./{Path(os.path.relpath(value)).as_posix()}" if isinstance(value, Path) else str(value)
 
 
@@ -120,7 +122,7 @@ def _file_of(grid: Grid) -> Path:
 
 
 def _read(grid: Grid) -> LastRun | None:
-    """A file that is unreadable counts as absent, and the next finished run writes it again."""
+    """Read the note. One that is unreadable counts as absent, and the next run writes it again."""
     file = _file_of(grid)
     try:
         content = json.loads(file.read_bytes())

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from earthadapt.study.locations import DATA
+from earthadapt.runtime.locations import DATA
 
 POINTER = Path("data.dvc")
 Listing = dict[Path, str]  # each file's MD5
@@ -17,7 +17,7 @@ def uses_dvc() -> bool:
 
 
 def listing_hashes() -> list[str]:
-    """data.dvc names one listing; after a merge with a conflict, it names ours and then theirs."""
+    """Return the listing that data.dvc names; after a conflict, ours and then theirs."""
     text = POINTER.read_text("utf-8") if uses_dvc() and POINTER.exists() else ""
     return re.findall(r"\b[0-9a-f]{32}\.dir\b", text)
 
@@ -32,7 +32,7 @@ def listed_files() -> Listing:
 
 
 def joined_listings(hashes: Iterable[str]) -> Listing:
-    """Where two list a file, the first counts."""
+    """Join listings. Where two have a file, the first counts."""
     return _joined(tuple(map(cached_copy, hashes)))
 
 

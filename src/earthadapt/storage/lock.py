@@ -10,11 +10,11 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import naming_a_full_disk
-from earthadapt.study.locations import SCRATCH
+from earthadapt.runtime.locations import SCRATCH
 
 
 def claim_folder() -> BaseFileLock:
-    """The caller releases the lock, or exits."""
+    """Lock the folder. The caller releases the lock, or exits."""
     lock = FileLock(SCRATCH / "run.lock", thread_local=False)
     try:
         with naming_a_full_disk(SCRATCH):

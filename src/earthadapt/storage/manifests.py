@@ -19,7 +19,7 @@ def manifest_file(artifact: Path) -> Path:
 
 @dataclass(frozen=True)
 class Manifest:
-    """An artifact of the first release has none. Its provenance then gives the recipe."""
+    """How an artifact was made. For one of the first release, its provenance stands in."""
 
     recipe: dict[str, Any]
     digest: str = ""

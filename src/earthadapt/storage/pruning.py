@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from earthadapt.keys.artifact import to_make
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.last_run import earlier_keys
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import untrack
-from earthadapt.study.plan import BasePlan, Plan, to_make
+from earthadapt.study.plan import BasePlan, Plan
 
 
 def superseded(plan: BasePlan) -> list[Path]:

@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import move_into_place
+from earthadapt.runtime.locations import DATA, SCRATCH
 from earthadapt.storage.claims import set_claims
 from earthadapt.storage.damage import require_whole
 from earthadapt.storage.listing import POINTER, uses_dvc
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import dvc_repository, tracked_files
-from earthadapt.study.locations import DATA, SCRATCH
 from earthadapt.study.plan import BasePlan
 
 REMOTE = Path("published")

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from earthadapt.keys.revisions import FIRST
+from earthadapt.keys.artifact import Artifact, key_of, to_make, with_keys
+from earthadapt.keys.code import stages_of
+from earthadapt.keys.revisions import FIRST, path_in_keys
+from earthadapt.runtime.locations import PACKAGE
 from earthadapt.storage.first_release import has_first_key
 from earthadapt.storage.last_run import earlier_keys, earlier_plan
 from earthadapt.storage.reuse import code_of, manifest_or_provenance
-from earthadapt.study.artifact import Artifact, key_of, with_keys
-from earthadapt.study.plan import Plan, to_make
+from earthadapt.study.plan import Plan
 
 NEW = "it has not been made before"
 GONE = "its file is not here. If it was pushed, `dvc pull` fetches it"
@@ -40,7 +43,7 @@ class Reasons:
 
     def _own_changes(self, artifact: Artifact) -> Iterator[str]:
         earlier = self._earlier.get(artifact.slot) or self._with_earlier_keys(artifact)
-        manifest, what = manifest_or_provenance(earlier.path), artifact.folder.parts[1]
+        manifest, what = manifest_or_provenance(earlier.path), artifact.stage.folder.name
         then, now = manifest.recipe or earlier.recipe, artifact.recipe
         for name, old, new in _differences(then["settings"], now["settings"]):
             setting = name.removeprefix("settings.")
@@ -66,15 +69,17 @@ def _changes_without_a_manifest(earlier: Artifact, what: str) -> Iterator[str]:
         return
     yield from _code_changes(earlier, {})
     if not has_first_key(earlier):
-        files = [str(each) for each in earlier.inputs.values() if not isinstance(each, Artifact)]
+        paths = (each for each in earlier.inputs.values() if isinstance(each, Path))
+        files = [str(each) for each in paths if not each.is_relative_to(PACKAGE)]
         inputs = f"an input ({shorten(', '.join(files), 200)}) or " if files else ""
         yield f"{inputs}a setting of the {what} has changed"
 
 
 def _code_changes(artifact: Artifact, then: Mapping[str, int | str]) -> Iterator[str]:
-    """Without a manifest, `then` is empty, and every stage was at its first revision."""
-    for stage, now in code_of(artifact).items():
-        was = then.get(stage, now if then else FIRST)
+    """Yield the changed stages. An empty `then` means that each was at its first revision."""
+    present_paths = {path_in_keys(stage): stage for stage in stages_of(*artifact.code)}
+    for name, now in code_of(artifact).items():
+        stage, was = present_paths.get(name, name), then.get(name, now if then else FIRST)
         if isinstance(now, int) and isinstance(was, int) and now != was:
             yield f"the stage {stage} is at revision {now}, and was at {was}"
         elif now != was:

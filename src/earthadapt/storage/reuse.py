@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from earthadapt.keys.artifact import Artifact, key_of
+from earthadapt.keys.checksums import checksum, remembered
+from earthadapt.keys.code import plugin_digests, stages_of
 from earthadapt.keys.revisions import path_in_keys, revision_of
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import DATA
 from earthadapt.storage.damage import is_artifact, require_whole
 from earthadapt.storage.digests import digest_of_file, provenance_in
 from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
-from earthadapt.study.artifact import Artifact, key_of
-from earthadapt.study.checksums import checksum, remembered
-from earthadapt.study.code import plugin_digests, stages_of
-from earthadapt.study.locations import DATA
 
 
 def take_over(artifact: Artifact, output: Path) -> tuple[Path, Manifest] | None:
@@ -52,7 +52,7 @@ def manifest_for(artifact: Artifact, digest: str, md5: str) -> Manifest:
     described = {
         role: require_whole(source.path)
         for role, source in artifact.inputs.items()
-        if isinstance(source, Artifact) and is_artifact(source.path)
+        if isinstance(source, Artifact) and source.stage.is_tracked
     }
     digests = {role: manifest.digest for role, manifest in described.items() if manifest}
     return Manifest(artifact.recipe, digest, md5, digests, code_of(artifact))
@@ -64,7 +64,7 @@ def code_of(artifact: Artifact) -> dict[str, int | str]:
 
 
 def manifest_or_provenance(path: Path) -> Manifest:
-    """The recipe is empty if the file is absent, unreadable, or of a kind that stores none."""
+    """Return a manifest. Its recipe is empty if the file is absent, unreadable, or stores none."""
     with suppress(UserError):
         return Manifest.read(path) or Manifest.of_provenance(provenance_in(path))
     return Manifest({})
@@ -99,7 +99,7 @@ def _has_same_recipe(artifact: Artifact, other: Manifest, known: Mapping[Path, s
         their_key, their_digest = theirs["inputs"][role], other.input_digests.get(role)
         if their_key == ours["inputs"][role] and not their_digest:
             continue
-        if not (isinstance(source, Artifact) and is_artifact(source.path)):
+        if not (isinstance(source, Artifact) and source.stage.is_tracked):
             return False
         their_digest = their_digest or _digest_under_key(source, their_key)
         if not their_digest or their_digest != (known.get(source.path) or _digest_of(source.path)):

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
+from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.storage.listing import uses_dvc
 from earthadapt.storage.tracking import dvc_repository
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.locations import DATA, DOWNLOADS, SCRATCH
-from earthadapt.study.plan import Plan, to_make
+from earthadapt.study.plan import Plan
 
 
 def gigabytes(size: float) -> str:
@@ -31,7 +31,7 @@ def space_to_finish(plan: Plan) -> tuple[dict[str, float], int]:
         size = fmean(alike) if alike else artifact.expected_bytes
         if size is None:
             unknown += 1
-        elif artifact.path.is_relative_to(DOWNLOADS):
+        elif not artifact.stage.is_tracked:
             downloads += size
         elif artifact in dropped:
             passing = max(passing, size)
@@ -44,13 +44,13 @@ def space_to_finish(plan: Plan) -> tuple[dict[str, float], int]:
     }, unknown
 
 
-def _likeness(artifact: Artifact) -> tuple[str, ...]:
-    """Runs of one task, encoder and method give files of about one size."""
-    return artifact.folder.parts[:5]
+def _likeness(artifact: Artifact) -> tuple[object, ...]:
+    """Return what files of about one size have in common: for runs, a task, encoder and method."""
+    return artifact.stage, *artifact.name.split("/")[:3]
 
 
 def require_space(downloads: Iterable[tuple[float, float, float]]) -> None:
-    """For each download: its size, how much of it is here already, and what is made from it."""
+    """Refuse too small a disk. A download is its size, what is here, and what is made of it."""
     sizes, begun, made = (sum(column) for column in zip(*downloads, strict=True))
     # Files are written under scratch/, and need room twice if they then move to another disk.
     needs = [({SCRATCH, DOWNLOADS}, sizes - begun, "downloads"), ({SCRATCH, DATA}, made, "tiles")]

@@ -10,8 +10,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from earthadapt.keys.checksums import checksum
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import naming_a_full_disk, write_text
+from earthadapt.runtime.locations import DATA
 from earthadapt.storage.damage import damage_error, is_artifact, is_damaged
 from earthadapt.storage.listing import (
     POINTER,
@@ -22,8 +24,6 @@ from earthadapt.storage.listing import (
     uses_dvc,
 )
 from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
-from earthadapt.study.checksums import checksum
-from earthadapt.study.locations import DATA
 
 # Git's markers, and all between them that is not our side.
 CONFLICT = re.compile(r"^<{7}.*?\n|^[=|]{7}.*?^>{7}.*?\n", re.MULTILINE | re.DOTALL)
@@ -113,7 +113,7 @@ def _locked_repository() -> Iterator[Any]:
 
 
 def _present_files(repository: Any) -> Listing:
-    """DVC remembers hashes, and reads only the files that are new to it."""
+    """Hash the files under data/. DVC reads only those that are new to it."""
     from dvc_data.hashfile.build import build
 
     if not DATA.is_dir():
@@ -126,7 +126,7 @@ def _present_files(repository: Any) -> Listing:
 
 
 def _is_temporary(path: Path) -> bool:
-    """A file that is being written, or the empty stand-in for a dropped checkpoint."""
+    """Whether a file is being written, or is the empty stand-in for a dropped checkpoint."""
     if path.suffix == ".safetensors" and not path.stat().st_size:
         manifest = Manifest.read(path)
         return bool(manifest and manifest.md5 == checksum(path, "md5"))
@@ -157,7 +157,7 @@ def _copy_to_cache(repository: Any, files: Listing) -> None:
 
 
 def _write_listing(repository: Any, files: Listing) -> None:
-    """data.dvc is replaced last, and at once, so it never lists what the cache was not given."""
+    """Write a listing, and then data.dvc at once, which so never names what the cache lacks."""
     from dvc_data.hashfile.db import add_update_tree
     from dvc_data.hashfile.tree import Tree
 

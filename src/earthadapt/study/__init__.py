@@ -1,1 +1,1 @@
-"""Settings, the grid and artifact keys. The Snakefile imports this package, so it avoids torch."""
+"""From a study's file to its grid of runs, and to the plan of its artifacts."""

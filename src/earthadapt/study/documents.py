@@ -9,17 +9,19 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.locations import SHIPPED_STUDIES
 from earthadapt.runtime.plugins import is_import_path
-from earthadapt.study.data_settings import ATLAS_PREFIX, REGIONS
-from earthadapt.study.locations import SHIPPED_STUDIES
+from earthadapt.sources.rasters.settings import ATLAS_PREFIX
+from earthadapt.sources.registry import path_fields
+from earthadapt.tiles.settings import REGIONS
 
 LARGEST_FILE_BYTES = 1_000_000
 MOST_VALUES = 100_000
 DEEPEST_NESTING = 20
 PATH_KEYS = (
-    *("weights", "embeddings", "folder", "published_scores", "key_file", "timeline"),
-    *("data_folder", "downloads_folder", "scratch_folder"),
-)
+    "weights", "embeddings", "folder", "published_scores", "key_file", "timeline",
+    "data_folder", "downloads_folder", "scratch_folder",
+)  # fmt: skip
 IsPath = Callable[[tuple[str, ...], str], bool]  # of the keys that lead to a text, and that text
 
 
@@ -100,6 +102,8 @@ def names_a_path(keys: tuple[str, ...], value: str) -> bool:
         return keys[3:] in (("file",), ("region",))
     if keys[0] == "shifts":
         return keys[2:] == ("region",) and looks_like_a_path(value)
+    if keys[0] in ("sources", "tasks") and len(keys) == 3:
+        return key in path_fields()
     if key == "raster" or keys[-2:] == ("raster", ""):
         return not value.startswith(ATLAS_PREFIX)
     return key in PATH_KEYS or (key in REGIONS and looks_like_a_path(value))
@@ -137,5 +141,5 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 @lru_cache(maxsize=16)
 def _parsed(text: bytes) -> Any:
-    """Every job reads its study twice: for its kind, and for its settings."""
+    """Parse YAML, and keep it: every job reads its study twice, for its kind and its settings."""
     return YAML(typ="safe", pure=True).load(text)

@@ -1,45 +1,21 @@
 """The runs that a study asks for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from earthadapt.runtime.errors import unknown_name
-from earthadapt.study.base import FieldError
-from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER, method_kind
-from earthadapt.study.run_settings import AdaptationSettings, PluginSettings
+from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.methods.registry import FULL_BUDGET, method_kind
+from earthadapt.methods.settings import AdaptationSettings, TttSettings
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.schema import Study
 from earthadapt.study.shift_checks import check_shifts
-from earthadapt.study.suitability import check_task
+from earthadapt.study.task_checks import check_task
 
 MOST_RUNS = 20_000
 MOST_EXAMPLE_ENCODERS = 3
-
-
-class Run(NamedTuple):
-    task: str
-    encoder: str
-    method: str
-    budget: int
-    seed: int
-
-    @property
-    def slot(self) -> str:
-        return f"{self.task}/{self.encoder}/{self.method}/budget{self.budget}-seed{self.seed}"
-
-
-def paired_runs(
-    runs: Collection[Run], task: str, method: str, baseline: str
-) -> list[tuple[Run, Run]]:
-    """Runs of `method` at the full budget, each with `baseline`'s of the same encoder and seed."""
-    pairs = []
-    for run in runs:
-        if (run.task, run.method, run.budget) == (task, method, FULL_BUDGET):
-            partners = (run._replace(method=baseline, encoder=e) for e in (run.encoder, NO_ENCODER))
-            if partner := next((each for each in partners if each in runs), None):
-                pairs.append((run, partner))
-    return pairs
 
 
 class Grid:
@@ -83,14 +59,15 @@ class Grid:
         alone = [
             name
             for name in self.methods
-            if getattr(self.study.methods[name], "without", ())
+            if isinstance(method := self.study.methods[name], TttSettings)
+            and method.without
             and not self.study.with_every_modality(name)
         ]
         on_ablations = (
             f"no method equals {', '.join(alone)} but for `without`, so they are reported as "
             "methods of their own, and not in the leave-one-out figure."
         )
-        return [self.idle_note()] * bool(self.idle_methods) + [on_ablations] * bool(alone)
+        return ([self.idle_note()] if self.idle_methods else []) + ([on_ablations] if alone else [])
 
     def idle_note(self) -> str:
         return (

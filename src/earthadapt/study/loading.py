@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.methods.registry import METHOD_KINDS
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 from earthadapt.runtime.plugins import is_import_path
-from earthadapt.study.base import FieldError
+from earthadapt.runtime.settings import first_fault
 from earthadapt.study.documents import (
     Document,
     IsPath,
@@ -19,8 +20,7 @@ from earthadapt.study.documents import (
     read_documents,
 )
 from earthadapt.study.grid import Grid
-from earthadapt.study.registry import METHOD_KINDS
-from earthadapt.study.schema import Study, first_fault
+from earthadapt.study.schema import Study
 
 DEFAULT_STUDY = "atlas"
 COMMAND_LINE = "--config"
@@ -29,7 +29,7 @@ SELECTABLE = ("tasks", "encoders", "methods")
 
 
 def load_grid(config: Mapping[str, Any]) -> Grid:
-    """`config` names a study under `study`; its other entries change that study's settings."""
+    """Load the study that `config` names under `study`. Its other entries change that study."""
     path, documents = documents_of(config)
     merged, selected = _merge(documents)
     try:
@@ -65,7 +65,7 @@ def _with_nulls(value: Any) -> Any:
 
 
 def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """Later documents win. A list of tasks, encoders or methods selects among those defined."""
+    """Merge the documents, later over earlier. A list of tasks, encoders or methods selects."""
     merged: dict[str, Any] = {
         "methods": {
             name: {"kind": name} for name, kind in METHOD_KINDS.items() if not kind.on_request
@@ -95,7 +95,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
 
 
 def _with_requested_methods(merged: dict[str, Any], selected: list[str]) -> dict[str, Any]:
-    """Those beyond the paper are defined by naming them, so no older study gains a run."""
+    """Define those methods beyond the paper that a study names. No older study gains a run."""
     methods = merged["methods"]
     if not isinstance(methods, dict):
         return merged
@@ -110,7 +110,7 @@ def _with_requested_methods(merged: dict[str, Any], selected: list[str]) -> dict
 
 
 def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
-    """The user never wrote it, so it must not stand in the way of removing a method."""
+    """Fit the default comparison to the methods that are left. The user never wrote it."""
     comparisons, methods = merged["comparisons"], merged["methods"]
     if not (isinstance(comparisons, dict) and isinstance(methods, dict)):
         return merged
@@ -126,7 +126,7 @@ def _is_added(kind: str) -> bool:
 
 
 def _compare_added_methods(merged: dict[str, Any]) -> dict[str, Any]:
-    """A method beyond the paper that no family names gets its own, and changes no other test."""
+    """Give each added method that no family names its own, which changes no other test."""
     comparisons, methods = merged["comparisons"], merged["methods"]
     if not (isinstance(comparisons, dict) and isinstance(methods, dict)):
         return merged

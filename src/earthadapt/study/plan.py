@@ -1,27 +1,27 @@
 """Every artifact of a study, from its downloads to its report."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, once_each, to_make, with_keys, with_upstream
+from earthadapt.report.settings import ReportSettings
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.artifact import Artifact, with_keys
-from earthadapt.study.grid import Grid
-from earthadapt.study.locations import (
+from earthadapt.runtime.locations import (
     CONTINENT_OUTLINES,
-    DATA,
-    DOWNLOADS,
     PAGE_TEMPLATE,
-    SCRATCH,
     robustness_file,
     scores_file,
     tests_file,
 )
+from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
-from earthadapt.study.report_settings import ReportSettings
+from earthadapt.study.reporting import report_settings
 
 
 class Named(Protocol):
@@ -30,36 +30,43 @@ class Named(Protocol):
 
     @property
     def study(self) -> Any:
-        """It has a `name` and a `machine`."""
+        """The study, which has a `name` and a `machine`."""
 
 
-class BasePlan:
+class BasePlan(ABC):
     """What the workflow and the storage ask of any study's plan."""
 
     grid: Named
-    scores: Artifact
-    report: Artifact
     report_inputs: list[Artifact]  # all that the scores and figures are made from
+
+    @property
+    @abstractmethod
+    def scores(self) -> Artifact: ...
+
+    @property
+    @abstractmethod
+    def report(self) -> Artifact: ...
 
     @cached_property
     def _by_folder(self) -> dict[Path, list[Artifact]]:
         found = defaultdict(list)
-        for artifact in _with_upstream([self.report], lambda _: True):
+        for artifact in with_upstream(self.report_inputs):
             found[artifact.folder].append(artifact)
         return found
 
     @property
     def artifacts(self) -> list[Artifact]:
-        return _once_each(each for group in self._by_folder.values() for each in group)
+        """All artifacts but the stamps of the scores and the report."""
+        return once_each(each for group in self._by_folder.values() for each in group)
 
     @property
     def data_files(self) -> set[Path]:
-        return {each.path for each in self.artifacts if each.path.is_relative_to(DATA)}
+        return {each.path for each in self.artifacts if each.stage.is_tracked}
 
     @property
     def downloads(self) -> list[Artifact]:
-        """Those that it takes to finish the study."""
-        return [each for each in to_make(self.report_inputs) if each.path.is_relative_to(DOWNLOADS)]
+        """The downloads that it takes to finish the study."""
+        return [each for each in to_make(self.report_inputs) if not each.stage.is_tracked]
 
     @property
     def evaluations(self) -> list[Artifact]:
@@ -78,7 +85,11 @@ class BasePlan:
         ]
 
     def find(self, path: Path) -> Artifact:
-        for artifact in self._by_folder.get(path.parent, []):
+        if path.suffix == stages.STAMP.suffix:
+            candidates = [self.scores if path.parent == self.scores.folder else self.report]
+        else:
+            candidates = self._by_folder.get(path.parent, [])
+        for artifact in candidates:
             if artifact.path == path:
                 return artifact
         raise UserError(
@@ -88,7 +99,7 @@ class BasePlan:
 
 
 class Plan(BasePlan):
-    """Keys are hashed on first use, so a job that wants one artifact pays for little else.
+    """A study's artifacts. Keys are hashed on first use, so a job pays for little but its own.
 
     With `finished_only`, the scores and the report are planned from the files that exist. With
     `keys`, it is the plan of an earlier run, whose artifacts had those keys. A `note` opens the
@@ -100,7 +111,7 @@ class Plan(BasePlan):
     def __init__(
         self, grid: Grid, finished_only: bool = False, keys: Mapping[str, str] = {}, note: str = ""
     ) -> None:
-        self.grid, study, recipes = grid, grid.study, Recipes(grid)
+        self.grid, recipes = grid, Recipes(grid)
         self.earlier_keys, keyed = keys, with_keys(keys)
 
         def usable(artifact: Artifact) -> bool:
@@ -117,63 +128,65 @@ class Plan(BasePlan):
             raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
         tasks = list(dict.fromkeys(run.task for run in runs))
         ledgers = {task: each for task in tasks if (each := recipes.ledger(task)) and usable(each)}
-        settings = ReportSettings.of(
-            grid,
-            runs,
-            [
-                run
-                for run in grid.example_runs
-                if run.task in tasks and usable(recipes.examples(run))
-            ],
-            [task for task in tasks if usable(recipes.summary(task))],
-            list(ledgers),
-        )
-        if note:
-            settings = replace(settings, description=f"{note} {settings.description}".strip())
+        examples = [r for r in grid.example_runs if r.task in tasks and usable(recipes.examples(r))]
+        summarised = [task for task in tasks if usable(recipes.summary(task))]
+        self._note, self._reported = note, (runs, examples, summarised, list(ledgers))
         results = {f"record {run.slot}": recipes.record(run, None) for run in runs}
         results |= {f"splits {task}": recipes.splits(task) for task in tasks}
         results |= {f"shifts {task}": each for task in tasks if (each := recipes.shifts(task))}
-        extras = {f"examples {run.slot}": recipes.examples(run) for run in settings.example_runs}
-        extras |= {f"summary {task}": recipes.summary(task) for task in settings.summarised}
+        extras = {f"examples {run.slot}": recipes.examples(run) for run in examples}
+        extras |= {f"summary {task}": recipes.summary(task) for task in summarised}
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
-        results, extras = ({role: keyed(each[role]) for role in each} for each in (results, extras))
-        self.ledgers = list(map(keyed, ledgers.values()))
-        self.report_inputs = [*results.values(), *extras.values()]
+        self._results = {role: keyed(artifact) for role, artifact in results.items()}
+        self._extras = {role: keyed(artifact) for role, artifact in extras.items()}
+        self.report_inputs = [*self._results.values(), *self._extras.values()]
+        self.tiles = recipes.tiles
 
-        stamps = SCRATCH / "stamps" / study.name
-        self.scores = Artifact(
-            stamps / "scores",
-            ".stamp",
+    @cached_property
+    def report_settings(self) -> ReportSettings:
+        settings = report_settings(self.grid, *self._reported)
+        if self._note:
+            return replace(settings, description=f"{self._note} {settings.description}".strip())
+        return settings
+
+    @cached_property
+    def scores(self) -> Artifact:
+        study, gaps = self.grid.study, self.report_settings.gaps
+        files = scores_file(study.name), tests_file(study.name)
+        return Artifact(
+            stages.STAMP,
+            f"{study.name}/scores",
             "earthadapt.evaluation.scoring:write_scores",
             {
                 "study": study.name,
-                "runs": runs,
+                "runs": self.report_settings.runs,
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
-                "gaps": settings.gaps,
+                "gaps": gaps,
             },
-            results,
-            exports=(
-                scores_file(study.name),
-                tests_file(study.name),
-                *[robustness_file(study.name)] * bool(settings.gaps),
-            ),
+            self._results,
+            exports=(*files, robustness_file(study.name)) if gaps else files,
         )
-        published = study.report.published_scores
-        self.report = Artifact(
-            stamps / "report",
-            ".stamp",
+
+    @cached_property
+    def report(self) -> Artifact:
+        from earthadapt.report.build import files_of_report  # slow, and other jobs do without
+
+        published = self.grid.study.report.published_scores
+        return Artifact(
+            stages.STAMP,
+            f"{self.grid.study.name}/report",
             "earthadapt.report.build:write_report",
-            {"settings": settings},
+            {"settings": self.report_settings},
             {
-                **results,
-                **extras,
+                **self._results,
+                **self._extras,
                 **({"published scores": published} if published else {}),
                 "scores": self.scores,
                 "continents": CONTINENT_OUTLINES,
                 "template": PAGE_TEMPLATE,
             },
-            exports=settings.files,
+            exports=files_of_report(self.report_settings),
         )
 
     @property
@@ -182,30 +195,11 @@ class Plan(BasePlan):
 
     @property
     def passing_checkpoints(self) -> list[Artifact]:
-        """Those that `machine.checkpoints` drops once they are scored."""
+        """The checkpoints that `machine.checkpoints` drops once they are scored."""
         return [
             checkpoint
             for run, whole in self.records.items()
             if self.grid.drops_checkpoints_of(run.method)
-            for record in (whole, *(each for each in whole.upstream if each.folder == whole.folder))
+            for record in (whole, *(each for each in whole.upstream if each.stage is stages.RECORD))
             if isinstance(checkpoint := record.inputs["checkpoint"], Artifact)
         ]
-
-
-def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:
-    """What is missing of `wanted`, and of all that it takes to make that."""
-    return _once_each(_with_upstream(wanted, lambda artifact: not artifact.path.exists()))
-
-
-def _with_upstream(last: Iterable[Artifact], follow: Callable[[Artifact], bool]) -> list[Artifact]:
-    found = dict.fromkeys(filter(follow, last))
-    waiting = list(found)
-    while waiting:
-        new = [each for each in waiting.pop().upstream if each not in found and follow(each)]
-        found |= dict.fromkeys(new)
-        waiting += new
-    return list(found)
-
-
-def _once_each(artifacts: Iterable[Artifact]) -> list[Artifact]:
-    return list({artifact.path: artifact for artifact in artifacts}.values())

@@ -2,29 +2,22 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, Inputs
+from earthadapt.methods.registry import method_kind
+from earthadapt.methods.settings import TrainedSettings
+from earthadapt.models.encoders.settings import PublishedWeights
+from earthadapt.models.registry import encoder_kind
+from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.runtime.plugins import Plugin
-from earthadapt.study import acquisition, origins
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.data_settings import RasterLayer, RasterSource, Task
-from earthadapt.study.datasets import DatasetSource, DatasetTask, dataset_tiles
-from earthadapt.study.earth_engine import EarthEngineSource
-from earthadapt.study.grid import Grid, Run
-from earthadapt.study.locations import CONTINENT_OUTLINES, DATA
-from earthadapt.study.points import PointTask
-from earthadapt.study.registry import encoder_kind, method_kind
-from earthadapt.study.release import (
-    LABELS,
-    MODALITIES,
-    STORE_TO_RELEASE,
-    ReleasedTask,
-    ReleaseSource,
-)
-from earthadapt.study.run_settings import PluginSettings, TrainedSettings
+from earthadapt.runtime.settings import PluginSettings
+from earthadapt.sources.download_recipes import download
+from earthadapt.study.grid import Grid
 from earthadapt.study.shift_checks import stand_ins
-from earthadapt.study.shifts import Selection, Shift, ShiftRecipe
-
-Inputs = dict[str, Artifact | Path]
+from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
 
 
 class Recipes:
@@ -43,54 +36,20 @@ class Recipes:
         self.examples = cache(self._examples)
 
     def _tiles(self, task: str) -> Artifact:
-        source, settings = self._study.source_of(task), self._study.tasks[task]
-        if isinstance(source, ReleaseSource) and isinstance(settings, ReleasedTask):
-            return Artifact(
-                DATA / "tiles" / task,
-                ".nc",
-                "earthadapt.sources.release:import_task",
-                # As a list, because their order is the store's.
-                {
-                    "task": settings.id,
-                    "label": LABELS[settings.id],
-                    "layers": [*MODALITIES.items()],
-                },
-                origins.released_task(source, settings.id),
-                expected_bytes=round(
-                    STORE_TO_RELEASE * origins.released_bytes(source, settings.id)
-                ),
-                look_in="tiles/*",
-            )
-        if isinstance(source, DatasetSource) and isinstance(settings, DatasetTask):
-            return dataset_tiles(task, settings, source)
-        if isinstance(source, EarthEngineSource) and isinstance(settings, PointTask):
-            connection = self._study.machine.earth_engine
-            return acquisition.earth_engine_tiles(task, settings, source, connection)
-        if isinstance(source, RasterSource) and isinstance(settings, PointTask):
-            return acquisition.raster_tiles(task, settings, source)
-        assert isinstance(source, RasterSource) and isinstance(settings, Task)
-        layers: dict[str, RasterLayer] = {**source.modalities, "label": settings.label}
-        return Artifact(
-            DATA / "tiles" / task,
-            ".nc",
-            "earthadapt.sources.rasters:cut_tiles",
-            {"source": source, "task": settings},
-            origins.rasters(layers),
-            look_in="tiles/*",
-        )
+        return self._study.source_of(task).tiles()
 
     def ledger(self, task: str) -> Artifact | None:
-        return acquisition.ledger_of(self.tiles(task), self._study.source_of(task))
+        return self._study.source_of(task).ledger(self.tiles(task))
 
     def folds(self, task: str) -> range:
         return range(self._study.splits_of(task).folds or 0)
 
     def _splits(self, task: str) -> Artifact:
-        settings, folder = self._study.splits_of(task), DATA / "splits" / task
+        settings = self._study.splits_of(task)
         inputs: Inputs = {"tiles": self.tiles(task)}
         if settings.prescribed:
-            function = "earthadapt.tiles.splitting:copy_splits"
-            return Artifact(folder, ".npz", function, {}, inputs, look_in="splits/*")
+            function = "earthadapt.tiles.split_jobs:copy_splits"
+            return Artifact(stages.SPLITS, task, function, {}, inputs, look_in="splits/*")
         continents = {
             name: each for name, each in settings.regions.items() if isinstance(each, str)
         }
@@ -102,19 +61,15 @@ class Recipes:
         selections = {name: _selection(shift) for name, shift in own.items()}
         arguments = {"settings": settings, "continents": continents, "selections": selections}
         inputs |= _regions(own)
-        function = "earthadapt.tiles.splitting:make_splits"
-        return Artifact(folder, ".npz", function, arguments, inputs, look_in="splits/*")
+        function = "earthadapt.tiles.split_jobs:make_splits"
+        return Artifact(stages.SPLITS, task, function, arguments, inputs, look_in="splits/*")
 
     def _shifts(self, task: str) -> Artifact | None:
         study = self._study
         shifts = {name: shift for name, shift in study.shifts_of(task).items() if shift.alters}
         recipes = {
             name: ShiftRecipe(
-                shift.split
-                if shift.test_on
-                else name
-                if shift.selects
-                else study.home_test_of(task),
+                _viewed_split(name, shift, study.home_test_of(task)),
                 _selection(shift),
                 stand_ins(study, task, shift),
                 shift.coarsen,
@@ -126,9 +81,9 @@ class Recipes:
         if not recipes:
             return None
         return Artifact(
-            DATA / "shifts" / task,
-            ".npz",
-            "earthadapt.tiles.shifting:make_shifted",
+            stages.SHIFTS,
+            task,
+            "earthadapt.tiles.shifted_sets:make_shifted",
             {"recipes": recipes},
             self._data(task) | self._other_tiles(task) | _regions(shifts),
         )
@@ -142,9 +97,9 @@ class Recipes:
 
     def _fold_splits(self, task: str, fold: int) -> Artifact:
         return Artifact(
-            DATA / "splits" / task,
-            ".npz",
-            "earthadapt.tiles.splitting:make_fold",
+            stages.SPLITS,
+            task,
+            "earthadapt.tiles.split_jobs:make_fold",
             {"settings": self._study.splits_of(task), "fold": fold},
             self._data(task),
             fold=fold,
@@ -153,11 +108,9 @@ class Recipes:
 
     def _summary(self, task: str) -> Artifact:
         folds = {f"fold {fold}": self._fold(task, fold) for fold in self.folds(task)}
-        function = "earthadapt.tiles.summarising:make_summary"
+        function = "earthadapt.tiles.summary:make_summary"
         settings = {"group_by": self._study.report.group_by}
-        return Artifact(
-            DATA / "summaries" / task, ".npz", function, settings, self._data(task) | folds
-        )
+        return Artifact(stages.SUMMARY, task, function, settings, self._data(task) | folds)
 
     def _checkpoint(self, run: Run, fold: int | None) -> Artifact:
         encoder, method = self._study.encoders[run.encoder], self._study.methods[run.method]
@@ -165,8 +118,8 @@ class Recipes:
         assert kind.train and isinstance(method, TrainedSettings)
         millions = encoder.millions_of_parameters() if kind.stores_encoder else 0.1
         return Artifact(
-            DATA / "checkpoints" / run.slot,
-            ".safetensors",
+            stages.CHECKPOINT,
+            run.slot,
             kind.train,
             {
                 "encoder": encoder,
@@ -195,8 +148,8 @@ class Recipes:
             **(self._other_tiles(run.task) if fold is None else {}),
         }
         return Artifact(
-            DATA / "records" / run.slot,
-            ".npz",
+            stages.RECORD,
+            run.slot,
             "earthadapt.evaluation.evaluate:make_record",
             {"predictor": predictor, "method": method, "budget": run.budget, "seed": run.seed},
             self._data(run.task, fold) | tested | model | self._fold_records(run, fold),
@@ -207,14 +160,14 @@ class Recipes:
         )
 
     def _fold_records(self, run: Run, fold: int | None) -> Inputs:
-        """With folds, a run is each fold's and then a refit, for which `fold` is None."""
+        """Return the folds' records if this is the refit after them, whose `fold` is None."""
         folds = self.folds(run.task) if fold is None else ()
         return {f"fold {each}": self.record(run, each) for each in folds}
 
     def _examples(self, run: Run) -> Artifact:
         return Artifact(
-            DATA / "examples" / run.slot,
-            ".npz",
+            stages.EXAMPLES,
+            run.slot,
             "earthadapt.evaluation.reconstruct:make_examples",
             {"settings": self._study.examples},
             self._data(run.task) | self._model(run),
@@ -244,12 +197,18 @@ class Recipes:
 
     def _weights(self, encoder: str) -> Inputs:
         files = self._study.encoders[encoder].weight_files()
-        return {role: origins.weights(file) for role, file in files.items()}
+        return {role: _weights_file(file) for role, file in files.items()}
 
 
 def _same_budget_and_seed(stage: str, run: Run) -> str:
     """A glob that also finds a run whose task, encoder or method had another name."""
     return f"{stage}/{run._replace(task='*', encoder='*', method='*').slot}"
+
+
+def _viewed_split(name: str, shift: Shift, home_test: str) -> str | None:
+    if shift.test_on:
+        return shift.split
+    return name if shift.selects else home_test
 
 
 def _selection(shift: Shift) -> Selection:
@@ -262,3 +221,22 @@ def _regions(shifts: dict[str, Shift]) -> Inputs:
         for name, shift in shifts.items()
         if shift.region
     }
+
+
+def _weights_file(origin: PublishedWeights | Path) -> Artifact | Path:
+    if isinstance(origin, Path):
+        return origin
+    file = Path(origin.file or origin.origin)
+    name, function = file.stem, "fetch_url"
+    request: dict[str, Any] = {"url": origin.origin}
+    if origin.on_hub:
+        name, function = origin.origin.rpartition("/")[2], "fetch_weights"
+        request = {"repository": origin.origin, "file": origin.file, "revision": origin.revision}
+    return download(
+        name,
+        file.suffix,
+        function,
+        request,
+        expected_bytes=origin.megabytes and origin.megabytes * 1_000_000,
+        licence=origin.licence and f"{origin.origin}: {origin.licence}",
+    )

@@ -1,54 +1,41 @@
 """A whole study, with the checks that span its sections."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, ValidationError, ValidationInfo, model_validator
 
-from earthadapt.runtime.errors import unknown_name
-from earthadapt.runtime.plugins import is_import_path
-from earthadapt.study.base import FieldError, Name, Names, Settings
-from earthadapt.study.data_settings import RasterSource, SplitSettings, Task
-from earthadapt.study.datasets import DatasetSource, DatasetTask, dataset_task
-from earthadapt.study.earth_engine import EarthEngineSource
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.machine import Machine
-from earthadapt.study.plugin_code import module_file
-from earthadapt.study.points import POINT_ID, PointTask, TablePoints
-from earthadapt.study.registry import (
-    ENCODER_KINDS,
-    METHOD_KINDS,
-    NO_ENCODER,
-    encoder_kind,
-    method_kind,
-)
-from earthadapt.study.release import LABELS, ReleasedTask, ReleaseSource
-from earthadapt.study.report_options import ALL_TASKS, TEST_SPLITS, ReportOptions
-from earthadapt.study.run_settings import (
+from earthadapt.evaluation.runs import NO_ENCODER
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Examples, Gap
+from earthadapt.keys.plugin_code import module_file
+from earthadapt.methods.registry import METHOD_KINDS, method_kind
+from earthadapt.methods.settings import (
     AdaptationSettings,
     Budgets,
     MethodSettings,
-    PluginSettings,
     Seeds,
     TrainedSettings,
-    Training,
     TttSettings,
 )
-from earthadapt.study.shifts import GAP_METRICS, Gap, Shift
-
-Source = RasterSource | ReleaseSource | EarthEngineSource | DatasetSource
-AnyTask = Task | ReleasedTask | PointTask | DatasetTask
-SOURCE_KINDS: dict[str, type[Settings]] = {
-    "rasters": RasterSource,
-    "release": ReleaseSource,
-    "earth_engine": EarthEngineSource,
-    "dataset": DatasetSource,
-}
+from earthadapt.models.encoders.settings import EncoderSettings
+from earthadapt.models.registry import ENCODER_KINDS, encoder_kind
+from earthadapt.report.settings import ALL_TASKS, TEST_SPLITS, ReportOptions
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.plugins import is_import_path
+from earthadapt.runtime.settings import Name, PluginSettings, Settings, as_mapping, first_fault
+from earthadapt.sources.interface import Source, SourceSettings, TaskSettings
+from earthadapt.sources.registry import SOURCE_KINDS
+from earthadapt.sources.release.settings import LABELS
+from earthadapt.study.machine import Machine
+from earthadapt.tiles.settings import SplitSettings
+from earthadapt.tiles.shift_settings import Shift
+from earthadapt.training.settings import Training
 
 
 def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any]) -> PlainValidator:
     def validate(entry: Any) -> Settings:
-        kind = str(_as_mapping(entry).get("kind"))
+        kind = str(as_mapping(entry).get("kind"))
         if kind not in kinds and not is_import_path(kind):
             message = unknown_name(f"{what} kind", kind, kinds)
             raise FieldError("kind", f"{message} Your own code goes by module:function.")
@@ -64,62 +51,30 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
 
 
 def _source(entry: Any) -> Settings:
-    kind = str(_as_mapping(entry).get("kind", "rasters"))
+    kind = str(as_mapping(entry).get("kind", "rasters"))
     if kind not in SOURCE_KINDS:
         raise FieldError("kind", unknown_name("source kind", kind, SOURCE_KINDS))
-    return SOURCE_KINDS[kind].model_validate(entry)
+    return SOURCE_KINDS[kind].settings_class.model_validate(entry)
 
 
 def _task(entry: Any, so_far: ValidationInfo) -> Settings:
-    sources, name = (so_far.data or {}).get("sources", {}), _as_mapping(entry).get("source")
-    if name is not None and str(name) not in sources:
+    sources, name = (so_far.data or {}).get("sources", {}), as_mapping(entry).get("source")
+    if name is None:
+        raise FieldError("source", "is required. Add it.")
+    if str(name) not in sources:
         raise FieldError("source", unknown_name("source", name, sources))
-    source = sources.get(str(name))
-    if isinstance(source, ReleaseSource):
-        return ReleasedTask.model_validate(entry)
-    if isinstance(source, DatasetSource):
-        return dataset_task(entry, source)
-    at_points = isinstance(source, EarthEngineSource) or "points" in entry
-    return (PointTask if at_points else Task).model_validate(entry)
-
-
-def _as_mapping(entry: Any) -> Mapping[str, Any]:
-    if not isinstance(entry, Mapping):
-        raise ValueError("expected settings, such as {kind: ...}.")
-    return entry
-
-
-class Comparison(Settings):
-    methods: Annotated[tuple[str, ...], Field(min_length=1)]
-    baseline: str
-
-    @model_validator(mode="after")
-    def _methods_differ(self) -> Self:
-        if len({*self.methods, self.baseline}) <= len(self.methods):
-            raise FieldError("methods", "name each method once, and not the baseline.")
-        return self
-
-
-class Bootstrap(Settings):
-    block_degrees: Annotated[float, Field(ge=1e-6, le=180)] = 10
-    resamples: Annotated[int, Field(ge=100, le=100_000)] = 1000
-    seed: Annotated[int, Field(ge=0)] = 0
-
-
-class Examples(Settings):
-    modalities: tuple[str, ...] = ()
-    bands: dict[str, Annotated[Names, Field(min_length=1, max_length=3)]] = {}  # by modality
-    tiles_per_split: Annotated[int, Field(ge=1, le=8)] = 4
+    source = sources[str(name)]
+    return SOURCE_KINDS[source.kind].read_task(entry, source)
 
 
 class Study(Settings):
-    """`tasks`, `encoders` and `methods` hold all that is defined; `Grid` holds what runs."""
+    """A study. `tasks`, `encoders` and `methods` hold all that is defined; `Grid` selects."""
 
     name: Annotated[str, Field(pattern=r"^\w[\w-]*$")]
     description: str = ""
-    sources: dict[Name, Annotated[Source, PlainValidator(_source)]]
+    sources: dict[Name, Annotated[SourceSettings, PlainValidator(_source)]]
     tasks: Annotated[
-        dict[Name, Annotated[AnyTask, PlainValidator(_task)]],
+        dict[Name, Annotated[TaskSettings, PlainValidator(_task)]],
         Field(min_length=1),
     ]
     splits: SplitSettings = SplitSettings()
@@ -137,14 +92,19 @@ class Study(Settings):
     report: ReportOptions = ReportOptions()
     machine: Machine = Machine()
 
-    def source_of(self, task: str) -> Source:
-        return self.sources[self.tasks[task].source]
+    def source_of(self, task: str) -> Source[Any, Any]:
+        entry = self.tasks[task]
+        settings = self.sources[entry.source]
+        source_class = SOURCE_KINDS[settings.kind].for_task(entry)
+        return source_class(task, entry, settings, self.machine.earth_engine)
 
     def splits_of(self, task: str) -> SplitSettings:
-        if isinstance(self.tasks[task], DatasetTask):
-            return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
-        is_own = isinstance(getattr(self.tasks[task], "points", None), TablePoints)
-        return self.splits.for_own_points() if is_own else self.splits
+        return self.source_of(task).splits(self.splits)
+
+    def with_their_test_sets(self, tasks: Collection[str]) -> list[str]:
+        """Return the tasks, and then those that their shifts test on."""
+        others = (shift.test_on for task in tasks for shift in self.shifts_of(task).values())
+        return list(dict.fromkeys([*tasks, *filter(None, others)]))
 
     def shifts_of(self, task: str) -> dict[str, Shift]:
         return {
@@ -153,28 +113,29 @@ class Study(Settings):
             if (task in shift.tasks if shift.tasks else task not in self.test_only)
         }
 
-    @property
+    @cached_property
     def test_only(self) -> set[str]:
         """Tasks that a shift tests on and none lists as trained, or without training tiles."""
         trained = {task for shift in self.shifts.values() for task in shift.tasks}
         tested = {shift.test_on for shift in self.shifts.values() if shift.test_on}
-        stored = {
-            name: getattr(task, "stored_splits", ["train"]) for name, task in self.tasks.items()
-        }
-        return (tested - trained) | {name for name in stored if "train" not in stored[name]}
+        return (tested - trained) | {task for task in self.tasks if not self.can_train_on(task)}
+
+    def can_train_on(self, task: str) -> bool:
+        own_splits = self.source_of(task).own_splits()
+        return not own_splits or "train" in own_splits
 
     def home_test_of(self, task: str) -> str:
         return "spatial_cv" if self.splits_of(task).folds else "random_test"
 
     def gaps_of(self, task: str) -> list[Gap]:
-        """The held-out region is the first shift."""
-        main, inside = GAP_METRICS[self.tasks[task].kind][0], self.home_test_of(task)
-        shifts = [("geographic_test", "geographic", main)] * bool(self.splits_of(task).hold_out)
+        """Return a task's pairs of test sets. The held-out region is the first shift."""
+        main, inside = self.source_of(task).task_kind.main_metric, self.home_test_of(task)
+        shifts = [("geographic_test", "geographic", main)] if self.splits_of(task).hold_out else []
         shifts += [(n, each.kind, each.metric or main) for n, each in self.shifts_of(task).items()]
         kinds = [kind for _, kind, _ in shifts]
         return [
-            Gap(kind, task + f":{name}" * (kinds.count(kind) > 1), task, inside, name, metric)
-            for name, kind, metric in shifts
+            Gap(kind, f"{task}:{n}" if kinds.count(kind) > 1 else task, task, inside, n, metric)
+            for n, kind, metric in shifts
         ]
 
     def training_of(self, task: str, encoder: str, method: TrainedSettings) -> Training:
@@ -188,39 +149,17 @@ class Study(Settings):
             return None
         whole = settings.model_dump() | {"without": ()}
         for name, other in self.methods.items():
-            same_start = getattr(other, "starts_from", None) == settings.starts_from
+            same_start = (
+                isinstance(other, TttSettings) and other.starts_from == settings.starts_from
+            )
             if same_start and other.model_dump() == whole:
                 return name
         return None
 
     @model_validator(mode="after")
     def _tasks_fit_their_sources(self) -> Self:
-        for name, task in self.tasks.items():
-            source = self.source_of(name)
-            dated = getattr(getattr(task, "points", None), "date", None)
-            if not isinstance(source, RasterSource):
-                if dated:
-                    message = "Earth Engine's tiles have their scenes' dates. Remove this setting."
-                    raise FieldError(f"tasks.{name}.points.date", message)
-                continue
-            if not dated and any(layer.timeline for layer in source.modalities.values()):
-                message = "its source has a timeline, so it needs `points` with a `date` column."
-                raise FieldError(f"tasks.{name}", message)
-            if isinstance(task, Task):
-                try:
-                    source.grid.require_whole_tiles()
-                except FieldError as error:
-                    field = f"sources.{task.source}.grid.{error.location[0]}"
-                    raise FieldError(field, str(error)) from error
-                if task.label.within:
-                    source.check_selection(task.label.within, f"tasks.{name}.label.within")
-            elif POINT_ID in source.modalities:
-                field = f"sources.{task.source}.modalities.{POINT_ID}"
-                raise FieldError(field, "the tile store uses this name. Rename it.")
-            elif isinstance(task, PointTask) and task.points.kind in ("gedi", "iucn"):
-                raise FieldError(
-                    f"tasks.{name}.points.kind", "this needs a source of kind earth_engine."
-                )
+        for task in self.tasks:
+            self.source_of(task).check_task()
         return self
 
     @model_validator(mode="after")
@@ -297,21 +236,3 @@ def _require(field: str, what: str, names: Iterable[str] | None, defined: Collec
     for name in names or ():
         if name not in defined:
             raise FieldError(field, unknown_name(what, name, defined))
-
-
-def first_fault(error: ValidationError) -> tuple[tuple[str, ...], str]:
-    """The location of the first fault, and a sentence about it."""
-    fault = error.errors()[0]
-    location = tuple(str(part) for part in fault["loc"] if part != "[key]")
-    cause = fault.get("ctx", {}).get("error")
-    if isinstance(cause, FieldError):
-        return location + cause.location, str(cause)
-    if isinstance(cause, ValueError):
-        return location, str(cause)
-    if fault["type"] == "missing":
-        return location, "is required. Add it."
-    if fault["type"] in ("tuple_type", "list_type"):
-        return location, f"should be a list, such as [{fault['input']}]."
-    if fault["type"] in ("dict_type", "model_type"):
-        return location, f"should hold `key: value` settings, not {fault['input']!r:.80}."
-    return location, f"{fault['msg']}, not {fault['input']!r:.80}."

@@ -2,30 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 
-from earthadapt.runtime.errors import unknown_name
-from earthadapt.study.base import FieldError
-from earthadapt.study.data_settings import ModalityLayer, RasterSource
-from earthadapt.study.release import ReleasedModality, ReleaseSource
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.settings import fields_below
+from earthadapt.sources.interface import DescribedModality
 from earthadapt.study.schema import Study
-from earthadapt.study.shifts import GAP_METRICS, NOTHING, Shift, StandIns
+from earthadapt.tiles.shift_settings import NOTHING, Shift, StandIns
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
-Layer = ModalityLayer | ReleasedModality
-Layers = Mapping[str, Layer]
-RELEASED_SPLITS = ("train", "val", "random_test", "geographic_test")
+Layers = Mapping[str, DescribedModality]
 
 
 def check_shifts(study: Study, task: str, encoders: Iterable[str]) -> None:
     read = {need.modality for name in encoders for need in study.encoders[name].needs()}
     for name, shift in study.shifts_of(task).items():
-        try:
+        with fields_below(f"shifts.{name}"):
             _check_metric(study, task, shift)
             _check_selection(study, task, shift)
             _check_coarsening(study, task, shift)
             if shift.test_on:
                 _check_other_task(study, task, shift.test_on, shift)
             _check_bands(study, task, shift, read)
-        except FieldError as error:
-            raise FieldError(".".join(("shifts", name, *error.location)), str(error)) from error
 
 
 def stand_ins(study: Study, task: str, shift: Shift) -> StandIns:
@@ -36,14 +32,15 @@ def stand_ins(study: Study, task: str, shift: Shift) -> StandIns:
             raise FieldError("bands", unknown_name("continuous modality", modality, ours))
         bands, per_pixel = _bands(ours, modality), ours[modality].per_pixel
         alike = {name: each for name, each in theirs.items() if each.per_pixel == per_pixel}
-        for band in pairs.keys() - set(bands):
+        if unknown := sorted(pairs.keys() - set(bands)):
+            band = unknown[0]
             raise FieldError(f"bands.{modality}", unknown_name("band", band, bands))
         found[modality] = {band: _find(text, modality, alike) for band, text in pairs.items()}
     return found
 
 
 def _find(text: str, modality: str, theirs: Layers) -> tuple[str, str] | None:
-    """`band` or `modality.band`. A bare name is looked for in the same modality first."""
+    """Find `band` or `modality.band`. A bare name is looked for in the same modality first."""
     every = [(name, band) for name in theirs for band in _bands(theirs, name)]
     found = [pair for pair in every if text in (pair[1], ".".join(pair))]
     found = [pair for pair in found if pair[0] == modality] or found
@@ -87,7 +84,8 @@ def _check_bands(study: Study, task: str, shift: Shift, read: set[str]) -> None:
                     f"{origin}.{band} ({units[1] or 'no units'}) cannot be matched with {modality} "
                     f"({units[0] or 'no units'}) as it is. Set rescale: true.",
                 )
-    for modality in sorted((read & ours.keys()) - served):
+    if unserved := sorted((read & ours.keys()) - served):
+        modality = unserved[0]
         raise FieldError("bands", f"no band of {modality} is left, and an encoder reads it.")
     layers = study.source_of(task).modalities.keys() & study.source_of(other).modalities.keys()
     if not (served or layers - ours.keys()):
@@ -98,7 +96,7 @@ def _check_other_task(study: Study, task: str, other: str, shift: Shift) -> None
     kinds = [study.tasks[each].kind for each in (task, other)]
     if kinds[0] != kinds[1]:
         raise FieldError("test_on", f"{task} is {kinds[0]}, and {other} is {kinds[1]}.")
-    if shift.classes is not None and kinds[0].endswith("regression"):
+    if shift.classes is not None and TASK_KINDS[kinds[0]].is_regression:
         raise FieldError("classes", f"{task} is a regression, and has none. Remove this setting.")
     sizes = [study.source_of(each).tile_size for each in (task, other)]
     if sizes[0] != sizes[1]:
@@ -107,8 +105,7 @@ def _check_other_task(study: Study, task: str, other: str, shift: Shift) -> None
             f"the tiles of {task} have {sizes[0]} px, and those of {other} {sizes[1]}. Give both "
             "sources one tile_size.",
         )
-    released = isinstance(study.source_of(other), ReleaseSource)
-    splits = getattr(study.tasks[other], "stored_splits", RELEASED_SPLITS * released)
+    splits = study.source_of(other).own_splits()
     if shift.split and not splits:
         raise FieldError("split", f"{other} prescribes none. Select by region or dates instead.")
     if shift.split and shift.split not in splits:
@@ -123,8 +120,7 @@ def _check_selection(study: Study, task: str, shift: Shift) -> None:
             f"the splits of {task} are prescribed, so no tile can be held out of them. Set "
             "splits.prescribed: false, or use `test_on`.",
         )
-    dated = getattr(getattr(study.tasks[chosen], "points", None), "date", None)
-    if shift.dates and isinstance(study.source_of(chosen), RasterSource) and not dated:
+    if shift.dates and not study.source_of(chosen).has_dates():
         raise FieldError(
             "dates", f"the tiles of {chosen} have none. With `points`, name a column under `date`."
         )
@@ -143,7 +139,7 @@ def _check_coarsening(study: Study, task: str, shift: Shift) -> None:
 
 
 def _check_metric(study: Study, task: str, shift: Shift) -> None:
-    known = GAP_METRICS[study.tasks[task].kind]
+    known = study.source_of(task).task_kind.metrics
     if shift.metric and shift.metric not in known:
         raise FieldError("metric", unknown_name(f"metric of {task}", shift.metric, known))
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.study.shifts import NOTHING
 from earthadapt.tiles.modality import MISSING_CLASS
+from earthadapt.tiles.shift_settings import NOTHING
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 
 def map_classes(
@@ -32,13 +33,13 @@ def map_classes(
         )
     unmatched = [name for place, name in enumerate(ours) if place not in targets]
     # A tile's silence on a class that its source never labels is no absence.
-    if len(unmatched) == len(ours) or (unmatched and task_kind == "multilabel"):
+    if len(unmatched) == len(ours) or (unmatched and TASK_KINDS[task_kind].has_several_classes):
         raise UserError(f"{field}: no class of the test set maps to {', '.join(unmatched)}.")
     return targets
 
 
 def _position(name: str, classes: Sequence[str]) -> int:
-    """Exactly, or else whatever the case, spaces and underscores."""
+    """Find a class by its exact name, or else whatever the case, spaces and underscores."""
     if name in classes:
         return classes.index(name)
     wanted, *plain = (re.sub(r"[\s_]", "", each).casefold() for each in (name, *classes))

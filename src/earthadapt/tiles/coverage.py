@@ -27,7 +27,7 @@ def covered(tiles: Tiles, position: int) -> np.ndarray:
 
 
 def _measured(tiles: Tiles) -> list[StoredModality]:
-    """The cheapest to read come first."""
+    """Return the measured modalities. The cheapest to read come first."""
     measured = (each for each in tiles.modalities.values() if not each.encodes)
     return sorted(measured, key=lambda each: (each.per_pixel, each.channels))
 

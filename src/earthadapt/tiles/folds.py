@@ -7,14 +7,13 @@ import shapely
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
-from earthadapt.runtime.job import Job
-from earthadapt.study.data_settings import SplitSettings
+from earthadapt.runtime.job import Job, numbered_inputs
+from earthadapt.tiles.geography import KM_PER_DEGREE
 from earthadapt.tiles.overlap import meeting
+from earthadapt.tiles.settings import SplitSettings
 
-KM_PER_DEGREE = 111.2
 BLOCKS_PER_FOLD, LEAST_BLOCK_IN_TILES = 4, 2
 FEWEST_TILES = 2  # R² is undefined on one
-RECORD = "record", 1
 
 
 def lay_out(
@@ -38,7 +37,7 @@ def blocks_of(lon: np.ndarray, lat: np.ndarray, km: float) -> np.ndarray:
 
 
 def block_km(lon: np.ndarray, lat: np.ndarray, tile_km: float, folds: int) -> float:
-    """The largest that gives each fold a few blocks, and no less than two tiles."""
+    """Return the largest side that gives each fold a few blocks, and no less than two tiles."""
     km, least = 5000.0, LEAST_BLOCK_IN_TILES * tile_km
     while km > least and blocks_of(lon, lat, km).max() + 1 < BLOCKS_PER_FOLD * folds:
         km *= 0.8
@@ -80,15 +79,11 @@ def too_few(cause: str) -> UserError:
     )
 
 
-def fold_inputs(job: Job) -> list[str]:
-    return [role for role in job.inputs if role.startswith("fold ")]
-
-
 def chosen_by_folds(job: Job, *keys: str) -> int | None:
     """For a refit on all tiles: the median of a choice that the folds' records give."""
     choices = []
-    for role in fold_inputs(job):
-        choice = read_archive(job.inputs[role], *RECORD)[0]["provenance"]
+    for path in numbered_inputs(job.inputs, "fold"):
+        choice = read_archive(path, "record", newest=1)[0]["provenance"]
         for key in keys:
             choice = choice[key]
         choices.append(choice)

@@ -34,7 +34,7 @@ def checksums_of(values: np.ndarray, so_far: np.ndarray | None = None) -> np.nda
 
 
 def with_plain_nan(values: np.ndarray) -> np.ndarray:
-    """NaN has many bit patterns, and which one a computation gives depends on the processor."""
+    """Give every NaN one bit pattern. Which one a computation gives depends on the processor."""
     if values.dtype.kind != "f":
         return values
     return np.where(np.isnan(values), values.dtype.type(np.nan), values)
@@ -50,7 +50,7 @@ def write_checksums(file: netCDF4.Dataset, checksums: Checksums) -> None:
 
 
 def read_checksums(file: netCDF4.Dataset) -> Checksums:
-    """Also check all that is not a tile's values. A store of the first release has no checksums."""
+    """Read the tiles' checksums, and check all else. A store of the first release has none."""
     if GROUP not in file.groups:
         return {}
     checksums = {name: variable[:] for name, variable in file[GROUP].variables.items()}
@@ -84,7 +84,7 @@ def _trailer_of(file: BinaryIO, size: int) -> bytes:
 
 
 def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:
-    """A store that has no digest is read whole, and gets the one that it would have had."""
+    """Return the digest. A store without one is read whole, and gets the one it would have had."""
     if GROUP in file.groups:
         return file[GROUP].digest
     return _digest(file, {name: _read_through(file[name]) for name in variables})

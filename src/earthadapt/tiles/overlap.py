@@ -3,8 +3,8 @@
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike
-from pyproj import Transformer
 
+from earthadapt.tiles.geography import near, transformer, wrapped
 from earthadapt.tiles.store import TileStore
 
 # As shares of a tile. Tiles that only abut do not overlap.
@@ -31,10 +31,8 @@ def outlines_of(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.nda
     y = transforms[:, [5]] + transforms[:, [4]] * size * _DOWN
     for crs in set(crs_of_tile):
         here = crs_of_tile == crs
-        to_degrees = Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
-        x[here], y[here] = to_degrees.transform(x[here], y[here])
-    middle = (x[:, :1] + 180) % 360 - 180
-    return shapely.polygons(np.stack([x + 360 * np.round((middle - x) / 360), y], axis=2))
+        x[here], y[here] = transformer(crs).transform(x[here], y[here])
+    return shapely.polygons(np.stack([near(x, wrapped(x[:, :1])), y], axis=2))
 
 
 def meeting(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Self
 import netCDF4
 import numpy as np
 
-from earthadapt.tiles.splits import EVERY_BUDGET, TRAIN
+from earthadapt.tiles.splits import TRAIN, budgets_joined
 
 IN_NO_SPLIT = -1
 NO_ROWS = np.empty(0, dtype=int)  # a store that is only tested on has no training rows
@@ -22,11 +22,9 @@ class Prescription:
 
     @classmethod
     def of(cls, rows: dict[str, np.ndarray], generator: np.random.Generator) -> Self:
-        """For a source that gives rows alone: every budget at random, and no statistics."""
+        """Prescribe these rows, with every budget drawn at random, and no statistics."""
         turns = generator.permutation(len(rows.get(TRAIN, NO_ROWS)))
-        sizes = [max(1, round(budget * len(turns) / 100)) for budget in EVERY_BUDGET]
-        joins = 1 + np.searchsorted(sizes, turns, side="right")
-        return cls(rows, joins.astype(np.uint8), np.empty(0, dtype=int), {})
+        return cls(rows, budgets_joined(turns), np.empty(0, dtype=int), {})
 
     def write(self, file: netCDF4.Dataset) -> None:
         split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)

@@ -7,9 +7,10 @@ import numpy as np
 import shapely
 import shapely.affinity
 import shapely.geometry
-from pyproj import Transformer
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.geography import transformer
+from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
 
 
@@ -32,19 +33,16 @@ def read_polygons(path: Path, setting: str = "splits.hold_out") -> shapely.Geome
         raise UserError(f"{path}: {setting}: the file holds no polygon.")
     if table.crs is None:
         raise UserError(f"{path}: {setting}: the file has no CRS. Save it with one.")
-    return shapely.union_all(table.geometry.dropna().to_crs("EPSG:4326").make_valid().to_numpy())
+    return shapely.union_all(table.geometry.dropna().to_crs(WGS84).make_valid().to_numpy())
 
 
 def footprints(store: TileStore) -> np.ndarray:
     """Each tile's bounding box in WGS 84. One across the date line reaches past 180."""
     crs_of_tile, transforms = store.grids()
-    to_degrees = {
-        crs: Transformer.from_crs(crs, "EPSG:4326", always_xy=True) for crs in set(crs_of_tile)
-    }
     boxes = []
     for crs, (width, _, left, _, height, top) in zip(crs_of_tile, transforms, strict=True):
         right, bottom = left + width * store.tile_size, top + height * store.tile_size
-        west, south, east, north = to_degrees[crs].transform_bounds(left, bottom, right, top)
+        west, south, east, north = transformer(crs).transform_bounds(left, bottom, right, top)
         boxes.append(shapely.box(west, south, east + 360 * (east < west), north))
     return np.array(boxes)
 

@@ -1,13 +1,12 @@
 """The tiles that a shift selects by region and dates."""
 
-from datetime import date
-
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.study.shifts import Selection
+from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.regions import footprints, sides
+from earthadapt.tiles.shift_settings import Selection
 from earthadapt.tiles.store import TileStore
 
 
@@ -22,7 +21,7 @@ def select(
             raise UserError(f"{field}: some tiles have no position. Remove this setting.")
         inside, outside = sides(footprints(store), file, selection.continent, field)
     if selection.dates:
-        first, last = ((day - date(1970, 1, 1)).days for day in selection.dates)
+        first, last = days_since_1970(selection.dates)
         within = (first <= store.date) & (store.date < last + 1)
         inside, outside = inside & within, outside | ~within
     return inside, outside

@@ -34,7 +34,7 @@ class Splits:
 
     @property
     def shown(self) -> dict[str, np.ndarray]:
-        """A refit's training and validation rows only repeat those of the folds."""
+        """The splits to show. A refit's training and validation rows only repeat the folds'."""
         hidden = () if self.folds is None else (TRAIN, VAL)
         return {name: rows for name, rows in self.rows.items() if name not in hidden}
 
@@ -75,3 +75,9 @@ class Splits:
             folds=arrays.get("folds"),
             block_km=header.get("block_km"),
         )
+
+
+def budgets_joined(turns: np.ndarray) -> np.ndarray:
+    """Return each training row's smallest budget, from the order in which rows are taken."""
+    sizes = [max(1, round(budget * len(turns) / 100)) for budget in EVERY_BUDGET]
+    return (1 + np.searchsorted(sizes, turns, side="right")).astype(np.uint8)

@@ -17,7 +17,7 @@ class Moments:
 
 
 def tile_moments(values: np.ndarray) -> np.ndarray:
-    """(tiles, bands, ...) to (tiles, bands, 3): count, mean and squared deviations from it."""
+    """Reduce (tiles, bands, ...) to (tiles, bands, 3): count, mean and squared deviations."""
     flat = values.reshape(*values.shape[:2], -1).astype(np.float64)
     valid = np.isfinite(flat)
     count = valid.sum(axis=2)
@@ -35,11 +35,15 @@ def moments_of(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np
     return np.concatenate([*map(tile_moments, in_parts(read, rows))])
 
 
-def pooled(per_tile: np.ndarray) -> Moments:
-    """A band without values gets mean 0, and one without spread gets deviation 1."""
+def mean_and_std(per_tile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pool `tile_moments` over the tiles. A band without values gets NaN."""
     count, mean, squares = np.moveaxis(per_tile, 2, 0)
-    total = np.maximum(count.sum(axis=0), 1)
+    total = np.where(count.any(axis=0), count.sum(axis=0), np.nan)
     grand_mean = (count * mean).sum(axis=0) / total
-    std = np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
-    has_spread = std > 1e-9 * np.abs(grand_mean)
-    return Moments(grand_mean, np.where(has_spread, std, 1.0))
+    return grand_mean, np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
+
+
+def pooled(per_tile: np.ndarray) -> Moments:
+    """Pool `tile_moments`. An empty band gets mean 0, and one without spread gets deviation 1."""
+    mean, std = mean_and_std(per_tile)
+    return Moments(np.nan_to_num(mean), np.where(std > 1e-9 * np.abs(mean), std, 1.0))

@@ -14,7 +14,7 @@ from earthadapt.tiles.handles import shared_handle
 from earthadapt.tiles.integrity import check_trailer, checksums_of, digest_of_store, read_checksums
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.prescription import Prescription
-from earthadapt.tiles.wavelengths import SUFFIX
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 FORMAT_VERSION = 1
 LABEL = "label"
@@ -22,7 +22,7 @@ FAULTS = (OSError, RuntimeError, AttributeError, KeyError, IndexError, ValueErro
 
 
 class TileStore:
-    """Continuous values come as float32 with NaN, classes as int64 positions with -1."""
+    """An open store. Values come as float32 with NaN, and classes as int64 positions with -1."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,6 +33,7 @@ class TileStore:
             require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)
             self._checksums = read_checksums(file)
             self.task_kind: str = file.task_kind
+            self.kind = TASK_KINDS[self.task_kind]
             self.tile_size = len(file.dimensions["x"])
             self.lon: np.ndarray = file["lon"][:]
             self.lat: np.ndarray = file["lat"][:]
@@ -46,9 +47,6 @@ class TileStore:
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """(rows, bands, y, x) or (rows, bands); class maps, lon, lat and date have no band axis."""
-        if name.endswith(SUFFIX):
-            channels = self.modalities[name.removesuffix(SUFFIX)].channels
-            return np.full((len(rows), channels), np.nan, np.float32)
         if name not in self.modalities:
             return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
         values = self._read_rows(name, rows)
@@ -64,7 +62,7 @@ class TileStore:
         if self.label.categorical:
             hits = np.stack([values == code for code in self.label.codes], axis=1)
             return np.where(hits.any(axis=1, keepdims=True), hits, np.nan).astype(np.float32)
-        return values if self.task_kind == "multilabel" else values[:, None]
+        return values if self.kind.has_several_classes else values[:, None]
 
     def grids(self) -> tuple[np.ndarray, np.ndarray]:
         """Each tile's CRS, and the six coefficients of its affine transform."""

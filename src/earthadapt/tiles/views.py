@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import zoom
 
-from earthadapt.study.shifts import StandIns
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
+from earthadapt.tiles.shift_settings import StandIns
 from earthadapt.tiles.statistics import Moments
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.wavelengths import SUFFIX, wavelength_of
+from earthadapt.tiles.wavelengths import wavelength_of
 
 Statistics = Mapping[str, Moments]
 
 
 @dataclass(frozen=True)
-class View:
+class BandView:
     stand_ins: StandIns
     coarsen: Mapping[str, int]
     rescale: bool = False
@@ -24,13 +23,13 @@ class View:
 
 
 class ViewedStore:
-    """Reads as `trained` does, from the tiles of `store`. What that lacks is missing."""
+    """A store that reads as `trained` does, from the tiles of `store`. What it lacks is missing."""
 
     def __init__(
         self,
         trained: TileStore,
         store: TileStore,
-        view: View,
+        view: BandView,
         statistics: tuple[Statistics, Statistics] = ({}, {}),  # of each, for rescaling
     ) -> None:
         self.modalities, self.label = trained.modalities, trained.label
@@ -38,9 +37,6 @@ class ViewedStore:
         self._store, self._view, self._statistics = store, view, statistics
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if name.endswith(SUFFIX):
-            wavelengths = self._wavelengths(self.modalities[name.removesuffix(SUFFIX)])
-            return np.tile(wavelengths, (len(rows), 1))
         if name not in self.modalities:
             return self._store.read(name, rows)
         modality = self.modalities[name]
@@ -99,17 +95,20 @@ class ViewedStore:
             values
         ]
 
-    def _wavelengths(self, modality: StoredModality) -> np.ndarray:
+    def stand_in_wavelengths(self, modality: StoredModality) -> np.ndarray:
+        """Return, for each band, the wavelength of the one in its place. NaN if it is itself."""
         pairs = zip(modality.bands, self._origins(modality), strict=True)
         found = [wavelength_of(o[1]) if o and o[1] != band else np.nan for band, o in pairs]
         return np.array(found, np.float32)
 
     def _pixels(self, modality: StoredModality) -> tuple[int, ...]:
-        return (self.tile_size,) * 2 * modality.per_pixel
+        return (self.tile_size, self.tile_size) if modality.per_pixel else ()
 
 
 def coarsened(values: np.ndarray, factor: int) -> np.ndarray:
     """Means of blocks of pixels, brought back bilinearly, as a coarser raster would be read."""
+    from scipy.ndimage import zoom
+
     known = np.isfinite(values)
     side = values.shape[-1] // factor
     totals, counts = (

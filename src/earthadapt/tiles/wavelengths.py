@@ -10,10 +10,12 @@ WAVELENGTHS = {
     **{"blue": 0.49, "green": 0.56, "red": 0.665, "nir": 0.842, "vv": 3.5, "vh": 4.0},
 }
 SUFFIX = " stand-ins"  # with a space, which no modality's name has
+RGB = ("B4", "B3", "B2")
+TWELVE_BANDS = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B11", "B12")
 
 
 def wavelength_of(band: str) -> float:
-    """B2 and B02 are Sentinel-2's. NaN for a name that says nothing."""
+    """Return a band's wavelength, or NaN if its name says nothing. B2 and B02 are Sentinel-2's."""
     return WAVELENGTHS.get(re.sub(r"^b0", "b", band.lower()), nan)
 
 

@@ -14,6 +14,7 @@ from earthadapt.tiles.handles import CHUNK_CACHE_BYTES
 from earthadapt.tiles.integrity import checksums_of, with_plain_nan, write_checksums, write_trailer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.store import FORMAT_VERSION, LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 TILES_PER_CHUNK_OF_SCALARS = 1024
 
@@ -44,7 +45,7 @@ class StoreWriter:
         self.checksums = {name: np.zeros(len(each), np.uint32) for name, each in variables.items()}
 
     def put(self, name: str, start: int, values: np.ndarray, band: int | None = None) -> None:
-        """Consecutive tiles in source units with NaN: all their bands, or the next one."""
+        """Write consecutive tiles in source units with NaN: all their bands, or the next one."""
         variable = self._variables[name]
         rows = slice(start, start + len(values))
         if variable.dtype.kind == "i":
@@ -72,7 +73,7 @@ def writing(
         file.modalities = " ".join(modality.name for modality in modalities)
         _write_placement(file, placement)
         variables = {m.name: _define(file, m, banded=not m.categorical) for m in modalities}
-        variables[LABEL] = _define(file, label, banded=task_kind == "multilabel")
+        variables[LABEL] = _define(file, label, banded=TASK_KINDS[task_kind].has_several_classes)
         writer = StoreWriter(file, variables)
         yield writer
         write_checksums(file, writer.checksums)
@@ -90,7 +91,7 @@ def write_store(
     label: StoredModality,
     blocks: Iterable[Mapping[str, np.ndarray]],
 ) -> None:
-    """`blocks` hold consecutive tiles: every modality and `label`, in source units with NaN."""
+    """Write `blocks` of consecutive tiles: every modality and `label`, in source units with NaN."""
     with writing(path, task_kind, placement, modalities, label) as writer:
         written = 0
         for block in blocks:

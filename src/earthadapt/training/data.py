@@ -13,7 +13,7 @@ from earthadapt.tiles.subset import LabelledTiles
 
 
 class TileBatches(Dataset):
-    """Indexed by an array of positions, so that one item is a whole batch."""
+    """A data set that is indexed by an array of positions, so that one item is a whole batch."""
 
     worth_workers = True
 
@@ -29,7 +29,7 @@ class TileBatches(Dataset):
 
 @dataclass(eq=False)
 class EpochBatches(LightningDataModule):
-    """An epoch's order depends on the seed and its number alone, so a resumed run repeats it."""
+    """Each epoch's batches. Only the seed and epoch decide them, so a resumed run repeats them."""
 
     train: TileBatches
     val: TileBatches

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.model import TaskModel
 from earthadapt.runtime.job import Job
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.run_settings import Training
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
-from earthadapt.training.objective import Objective
-from earthadapt.training.precision import encode
+from earthadapt.training.objective import Objective, encode
+from earthadapt.training.settings import Training
 
 
 class FineTuning(Objective):

@@ -16,21 +16,21 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.device import device_name, prepare_device
 from earthadapt.models.encoders.base import weights_of
+from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.model import TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.provenance import provenance
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.run_settings import Training
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.training_data import TrainingData
+from earthadapt.tiles.subset import TrainingData
 from earthadapt.training.data import EpochBatches, TileBatches
 from earthadapt.training.module import TrainingModule
 from earthadapt.training.objective import Objective
+from earthadapt.training.settings import Training
 
 RESUME_FILE = "last_epoch.pt"
 

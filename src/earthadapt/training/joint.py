@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.model import TaskModel
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.job import Job
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.run_settings import Training
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fine_tune import FineTuning
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.objective import Batch, share
+from earthadapt.training.settings import Training
 
 
 class JointTraining(FineTuning):
@@ -38,7 +38,7 @@ class JointTraining(FineTuning):
 
 
 def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
-    """Over all pairs of a tile and a modality that it has; 0 if there is none."""
+    """Average over all pairs of a tile and a modality that it has; 0 if there is none."""
     stacked = torch.stack(list(losses.values()))
     return stacked.nansum() / (~stacked.isnan()).sum().clamp(min=1)
 

@@ -1,7 +1,7 @@
 """The Lightning module that all training methods share."""
 
 from collections.abc import Mapping
-from math import ceil, isfinite
+from math import ceil, cos, isfinite, pi
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from torchmetrics.classification import MulticlassJaccardIndex, MultilabelAverag
 
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.run_settings import Training
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.training.objective import Objective
-from earthadapt.training.schedule import learning_rate
+from earthadapt.training.settings import Training
 
 
 class TrainingModule(LightningModule):
@@ -39,7 +39,7 @@ class TrainingModule(LightningModule):
         self.automatic_optimization = False
         self.objective = objective
         self.settings, self.seed, self.steps_per_epoch = training, spec.seed, steps_per_epoch
-        self.task_kind, self.kept_epoch = spec.task_kind, kept_epoch
+        self.kind, self.kept_epoch = TASK_KINDS[spec.task_kind], kept_epoch
         self.score_name, self.score = _validation_score(spec)
         self.train_loss = MeanMetric(nan_strategy="disable")
         self.curve: list[dict[str, float]] = []
@@ -92,13 +92,13 @@ class TrainingModule(LightningModule):
     def validation_step(self, batch: Mapping[str, Tensor]) -> None:
         predictions = self.objective.head.predict(self.objective.features(batch))
         labels = batch[LABEL]
-        if self.task_kind == "multilabel":
+        if self.kind.has_several_classes:
             self.score.update(predictions, labels.long())
-        elif self.task_kind == "single_label":
-            self.score.update(labels.gather(1, predictions.argmax(dim=1, keepdim=True)))
-        elif self.task_kind == "segmentation":
+        elif self.kind.is_class_map:
             classes = torch.where(labels[:, 0].isnan(), MISSING_CLASS, labels.argmax(dim=1))
             self.score.update(predictions.argmax(dim=1), classes)
+        elif self.kind.has_one_class:
+            self.score.update(labels.gather(1, predictions.argmax(dim=1, keepdim=True)))
         else:
             labelled = labels.isfinite()
             self.score.update(predictions[labelled].double(), labels[labelled].double())
@@ -133,10 +133,22 @@ class TrainingModule(LightningModule):
 
 
 def _validation_score(spec: ModelSpec) -> tuple[str, Metric]:
-    if spec.task_kind == "multilabel":
+    metric = TASK_KINDS[spec.task_kind].main_metric
+    if metric == "map":
         return "val_map", MultilabelAveragePrecision(spec.label.channels)
-    if spec.task_kind == "single_label":
+    if metric == "accuracy":
         return "val_accuracy", MeanMetric()
-    if spec.task_kind == "segmentation":
+    if metric == "miou":
         return "val_miou", MulticlassJaccardIndex(spec.label.channels, ignore_index=MISSING_CLASS)
     return "val_r2", R2Score().set_dtype(torch.float64)
+
+
+def learning_rate(step: int, steps_per_epoch: int, training: Training) -> float:
+    """Return a rate that rises linearly from floor to peak, and then falls as a cosine."""
+    warmup = training.warmup_epochs * steps_per_epoch
+    if step < warmup:
+        height = step / warmup
+    else:
+        decay = max(1, training.epochs * steps_per_epoch - warmup)
+        height = (1 + cos(pi * (step - warmup) / decay)) / 2
+    return training.floor_rate + height * (training.peak_rate - training.floor_rate)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.base import Encoder
 from earthadapt.models.heads import Head
 from earthadapt.tiles.store import LABEL
 
@@ -11,7 +13,7 @@ Batch = Mapping[str, Tensor]
 
 
 class Objective(nn.Module):
-    """All its parameters are trained, and its state is what the checkpoint stores."""
+    """What is trained: all its parameters. Its state is what the checkpoint stores."""
 
     head: Head
 
@@ -28,5 +30,11 @@ class Objective(nn.Module):
 
 
 def share(count: Callable[[Batch], Tensor], part: Batch, whole: Batch) -> Tensor | float:
-    """Tiles differ in how many values they hold, so equal parts do not weigh the same."""
+    """Return a part's share of a batch's values. Tiles differ in how many they hold."""
     return 1.0 if part is whole else count(part) / count(whole).clamp(min=1)
+
+
+def encode(encoder: Encoder, batch: Mapping[str, Tensor], precision: str) -> Tensor:
+    device = batch[encoder.inputs[0]].device
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+        return encoder(batch).float()

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from earthadapt.models.checkpoint import fingerprint
+from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.heads import Head
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Job
-from earthadapt.study.encoder_settings import EncoderSettings
-from earthadapt.study.run_settings import Training
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
-from earthadapt.training.objective import Objective
-from earthadapt.training.precision import encode
+from earthadapt.training.objective import Objective, encode
+from earthadapt.training.settings import Training
 
 FEATURES = "features"
 
@@ -32,7 +31,7 @@ class Probing(Objective):
 
 
 class FrozenFeatures(TileBatches):
-    """In a file, because a large encoder's maps of a pixel task take gigabytes."""
+    """An encoder's features, in a file, because those of a pixel task can take gigabytes."""
 
     worth_workers = False
 

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from earthadapt.agents.archives.archive import Archive, Entry, Raster, write_archive
-from earthadapt.agents.study.archives import View
+from earthadapt.agents.archives.archive import Archive, ArchiveEntry, Raster, write_archive
+from earthadapt.agents.study.archives import ViewSettings
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import Job
 
 CLEAR_SHARE = 0.5  # of a scene's pixels
 
 
-def make_view(job: Job, view: View) -> None:
+def make_view(job: Job, view: ViewSettings) -> None:
     archive = Archive.unpack(job.inputs["of"], job.scratch / "archive", with_labels=True)
     touched = _touched(archive, view, f"views.{job.label.rpartition('/')[2]}")
 
-    def shown(entry: Entry) -> Raster:
+    def shown(entry: ArchiveEntry) -> Raster:
         raster = archive.read(entry)
         factor = view.rescale.get(entry.band, 1) if entry in touched else 1
         return raster._replace(values=raster.values * factor)
@@ -25,13 +25,14 @@ def make_view(job: Job, view: View) -> None:
     job.say(f"{count:,} scenes are {'rescaled' if view.rescale else 'left out'}")
 
 
-def _touched(archive: Archive, view: View, field: str) -> set[Entry]:
+def _touched(archive: Archive, view: ViewSettings, field: str) -> set[ArchiveEntry]:
     sensors = sorted({entry.sensor for entry in archive.entries})
     if view.sensor and view.sensor not in sensors:
         raise UserError(f"{field}.sensor: {unknown_name('sensor', view.sensor, sensors)}")
     entries = [entry for entry in archive.entries if view.sensor in (None, entry.sensor)]
     bands = sorted({entry.band for entry in entries})
-    for band in sorted(view.rescale.keys() - set(bands)):
+    if unknown := sorted(view.rescale.keys() - set(bands)):
+        band = unknown[0]
         raise UserError(f"{field}.rescale: {unknown_name('band', band, bands)}")
     if view.dates:
         entries = [entry for entry in entries if view.dates[0] <= entry.date <= view.dates[1]]

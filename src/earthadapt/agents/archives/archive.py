@@ -30,7 +30,7 @@ class Raster(NamedTuple):
     transform: Affine
 
 
-class Entry(NamedTuple):
+class ArchiveEntry(NamedTuple):
     sensor: str
     date: date
     band: str
@@ -47,10 +47,10 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class Archive:
-    """Unpacked in a folder."""
+    """An archive that is unpacked in a folder."""
 
     folder: Path
-    entries: tuple[Entry, ...]  # by sensor, date and band
+    entries: tuple[ArchiveEntry, ...]  # by sensor, date and band
 
     @classmethod
     def unpack(cls, path: Path, folder: Path, with_labels: bool) -> Self:
@@ -66,11 +66,12 @@ class Archive:
         except (BadZipFile, ValueError, FileNotFoundError) as error:
             raise unreadable(path, "archive", error) from error
         entries = (
-            Entry(row["sensor"], date.fromisoformat(row["date"]), row["band"]) for row in rows
+            ArchiveEntry(row["sensor"], date.fromisoformat(row["date"]), row["band"])
+            for row in rows
         )
         return cls(folder, tuple(entries))
 
-    def read(self, entry: Entry) -> Raster:
+    def read(self, entry: ArchiveEntry) -> Raster:
         return _read(self.folder / entry.file)
 
     @property
@@ -85,8 +86,8 @@ class Archive:
 
 
 def write_archive(
-    path: Path, readme: str, rasters: Iterable[tuple[Entry, Raster]], labels: Labels | None
-) -> list[Entry]:
+    path: Path, readme: str, rasters: Iterable[tuple[ArchiveEntry, Raster]], labels: Labels | None
+) -> list[ArchiveEntry]:
     with ZipFile(path, "w") as packed:
 
         def add(name: str, content: str | bytes) -> None:
@@ -100,7 +101,7 @@ def write_archive(
             add(entry.file, _encoded(raster))
             entries.append(entry)
         index = StringIO()
-        rows = [("file", *Entry._fields), *((each.file, *each) for each in sorted(entries))]
+        rows = [("file", *ArchiveEntry._fields), *((each.file, *each) for each in sorted(entries))]
         csv.writer(index, lineterminator="\n").writerows(rows)
         add(INDEX, index.getvalue())
         add(README, readme)

@@ -12,16 +12,16 @@ from rasterio.crs import CRS
 from rasterio.windows import Window
 
 from earthadapt.agents.archives import example
-from earthadapt.agents.archives.archive import Entry, Labels, Raster, write_archive
+from earthadapt.agents.archives.archive import ArchiveEntry, Labels, Raster, write_archive
 from earthadapt.agents.study.archives import ArchiveSettings, Series
+from earthadapt.labels.dates import read_days
+from earthadapt.labels.filters import first_unmet
+from earthadapt.labels.numbers import Numbers
+from earthadapt.labels.reader import read_table
+from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.sources.labels.dates import read_days
-from earthadapt.sources.labels.filters import first_unmet
-from earthadapt.sources.labels.numbers import Numbers
-from earthadapt.sources.labels.reader import read_table
-from earthadapt.sources.raster_files import OpenFiles, RasterFile
-from earthadapt.study.points import TablePoints
+from earthadapt.sources.rasters.files import OpenFiles, RasterFile
 
 MOST_VALUES_IN_A_FILE = 250_000_000
 MOST_RASTERS = 100_000
@@ -32,7 +32,7 @@ index.csv lists every file with its sensor, date and band. Each is a single-band
 on its sensor's own grid, in physical units, with NaN for no data.
 """
 ONE_PIXEL = "Rasters of one pixel come from a table, and their position means nothing.\n"
-Rasters = Iterator[tuple[Entry, Raster]]
+Rasters = Iterator[tuple[ArchiveEntry, Raster]]
 
 
 def make_archive(job: Job, settings: ArchiveSettings) -> None:
@@ -67,11 +67,11 @@ def _of_series(series: Series, number: str, inputs: Mapping[str, Path]) -> Raste
     elif series.timeline:
         layers = _layers(inputs[number], "timeline", len(series.timeline))
         for day, raster in zip(series.timeline, layers, strict=True):
-            yield Entry(series.sensor, day, series.bands[0]), raster
+            yield ArchiveEntry(series.sensor, day, series.bands[0]), raster
     for day in sorted(series.files or ()):
         layers = _layers(inputs[f"{number} {day}"], "bands", len(series.bands))
         for band, raster in zip(series.bands, layers, strict=True):
-            yield Entry(series.sensor, day, band), raster
+            yield ArchiveEntry(series.sensor, day, band), raster
 
 
 def _layers(path: Path, setting: str, count: int) -> list[Raster]:
@@ -91,7 +91,7 @@ def _layers(path: Path, setting: str, count: int) -> list[Raster]:
 
 
 def _of_table(series: Series, path: Path) -> Rasters:
-    """A row is an observation of one pixel. Those of one day are averaged."""
+    """Read a table in which a row observes one pixel. Rows of one day are averaged."""
     # The reader finds a header by the names of two position columns, so any two columns serve.
     names = {"lon": series.date_column, "lat": series.bands[0], "value": series.bands[0]}
     table = read_table(TablePoints.model_validate({"file": path, **names}))
@@ -111,5 +111,5 @@ def _of_table(series: Series, path: Path) -> Rasters:
         raise UserError(f"{path}: no row of {series.sensor} has a date and a value. Check `where`.")
     for day, row in zip(means.index, means.to_numpy(), strict=True):
         for band, value in zip(series.bands, row, strict=True):
-            entry = Entry(series.sensor, EPOCH + timedelta(day), band)
+            entry = ArchiveEntry(series.sensor, EPOCH + timedelta(day), band)
             yield entry, Raster(np.full((1, 1), value), *NOWHERE)

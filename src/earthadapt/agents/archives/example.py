@@ -8,7 +8,7 @@ import numpy as np
 from affine import Affine
 from rasterio.crs import CRS
 
-from earthadapt.agents.archives.archive import Entry, Labels, Raster
+from earthadapt.agents.archives.archive import ArchiveEntry, Labels, Raster
 
 SIDE = 24
 YEARS = range(2014, 2024)
@@ -29,7 +29,7 @@ def _cover() -> np.ndarray:
 
 
 def _ndvi(year: int) -> np.ndarray:
-    """The grass greens year by year, and the forest is cleared."""
+    """Return a year's NDVI: the grass greens year by year, and the forest is cleared."""
     grass, forest = 0.35 + 0.025 * (year - YEARS[0]), 0.8 if year < CLEARED_IN else 0.3
     return np.array([np.nan, grass, 0.55, forest, -0.3, 0.05, 0.1])[_cover()]
 
@@ -38,7 +38,7 @@ def labels() -> Labels:
     return Labels(Raster(_cover().astype(np.float32), *GRID), CLASSES)
 
 
-def rasters() -> Iterator[tuple[Entry, Raster]]:
+def rasters() -> Iterator[tuple[ArchiveEntry, Raster]]:
     generator, cover = np.random.default_rng(0), _cover()
     brightness = np.select([cover == 4, cover == 5], [0.06, 0.6], 0.35)
     for year, sensor in product(YEARS, MONTHS):
@@ -49,9 +49,9 @@ def rasters() -> Iterator[tuple[Entry, Raster]]:
             bands = {"blue": 0.7 * red, "green": green, "red": red, "nir": nir}
             bands["swir1"] = np.select([cover == 4, cover >= 5], [0.01, 1.4 * nir], 0.6 * nir)
             for band, values in bands.items():
-                yield Entry(sensor, date(year, month, 15), band), Raster(values, *GRID)
+                yield ArchiveEntry(sensor, date(year, month, 15), band), Raster(values, *GRID)
     for year in YEARS:
         echo = np.select([cover == 4, cover == 5], [-22, -3], -14 + 8 * _ndvi(year))
         for band, offset in (("vv", 0), ("vh", -6)):
             values = echo + offset + generator.normal(0, 0.7, cover.shape)
-            yield Entry("radar", date(year, 7, 1), band), Raster(values, *GRID)
+            yield ArchiveEntry("radar", date(year, 7, 1), band), Raster(values, *GRID)

@@ -5,8 +5,8 @@ from threading import Lock
 
 import numpy as np
 
-from earthadapt.agents.gym.desk import Cover
-from earthadapt.agents.gym.site import Site, View
+from earthadapt.agents.gym.site import SceneWindow, Site
+from earthadapt.agents.gym.workspace import Cover
 from earthadapt.agents.study.gym_settings import DetectorSettings
 from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
 from earthadapt.models.encoders.base import ImageEncoder
@@ -20,12 +20,13 @@ class TrainedDetector:
         self._trained, self._settings, self._busy = TrainedModel(job), settings, Lock()
         encoder, self._spec = self._trained.model.encoder, self._trained.checkpoint.spec
         self._input = modality = self._spec.modalities[encoder.inputs[0]]
-        if encoder.inputs[1:] or modality.categorical or not modality.per_pixel:
+        if len(encoder.inputs) > 1 or modality.categorical or not modality.per_pixel:
             raise UserError(
                 f"eogym.detector.encoder: it reads {', '.join(encoder.inputs)}, and a scene is "
                 "one image. Choose an encoder that reads one."
             )
-        for band in settings.bands.keys() - set(modality.bands):
+        if unknown := sorted(settings.bands.keys() - set(modality.bands)):
+            band = unknown[0]
             raise UserError(f"eogym.detector.bands: {unknown_name('band', band, modality.bands)}")
         read = encoder.bands.positions if isinstance(encoder, ImageEncoder) else None
         self._bands = {
@@ -40,8 +41,8 @@ class TrainedDetector:
                 "which the detector reads. Give the archive's name for each, as in {B4: red}."
             )
 
-    def __call__(self, site: Site, view: View) -> Cover:
-        """Tiles lie on the scene's own lattice, so a crop agrees with the whole."""
+    def __call__(self, site: Site, view: SceneWindow) -> Cover:
+        """Classify a window. Tiles lie on the scene's lattice, so a crop agrees with the whole."""
         size, (x0, y0, x1, y1) = self._spec.tile_size, view.box
         top, left = y0 - y0 % size, x0 - x0 % size
         rows, columns = -((top - y1) // size), -((left - x1) // size)

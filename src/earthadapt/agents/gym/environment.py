@@ -13,12 +13,12 @@ from gymnasium import spaces
 
 from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.gym.answers import final_answer, matches
-from earthadapt.agents.gym.desk import Describer, Desk, Detector
 from earthadapt.agents.gym.families import TOOL_NAMES
 from earthadapt.agents.gym.pictures import Picture, picture_of
 from earthadapt.agents.gym.site import Site
 from earthadapt.agents.gym.toolbox import output_of, schema_of
 from earthadapt.agents.gym.trajectories import Trajectory, decoded, read_gold
+from earthadapt.agents.gym.workspace import Describer, Detector, Workspace
 from earthadapt.agents.study.gym_settings import Rules
 from earthadapt.runtime.errors import UserError, unknown_name
 
@@ -40,7 +40,7 @@ About this archive: {readme}"""
 
 
 class AnyText(spaces.Text):
-    """Gymnasium's own would have to list every character."""
+    """The space of all texts. Gymnasium's own would have to list every character."""
 
     def __init__(self) -> None:
         super().__init__(64, min_length=0, charset=printable)
@@ -65,7 +65,7 @@ class AnyPicture(spaces.Space[Picture]):
 
 
 class EOGym(gymnasium.Env[Observation, str]):
-    """An action is a call, as JSON text; any other text is the reply, and ends the episode.
+    """The environment. An action is a call, as JSON text; any other text is the reply, and ends it.
 
     The reward is 1 if its answer matches the gold one. A call beyond the budget truncates.
     """
@@ -79,7 +79,7 @@ class EOGym(gymnasium.Env[Observation, str]):
     ) -> None:
         self._questions = {question.id: (question, site) for question, site in questions}
         self._rules, self._helpers = rules or Rules(), (detector, describer)
-        self._desk: Desk | None = None
+        self._workspace: Workspace | None = None
         self._unpacked: TemporaryDirectory[str] | None = None
         self.action_space = AnyText()
         self.observation_space = spaces.Dict(text=AnyText(), images=spaces.Sequence(AnyPicture()))
@@ -97,18 +97,18 @@ class EOGym(gymnasium.Env[Observation, str]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """`options={"id": ...}` picks the question, which is otherwise drawn."""
+        """Start an episode. `options={"id": ...}` picks the question, which is otherwise drawn."""
         super().reset(seed=seed)
         drawn = [*self._questions][self.np_random.integers(len(self._questions))]
         if (chosen := (options or {}).get("id", drawn)) not in self._questions:
             raise UserError(unknown_name("question", chosen, self._questions))
         question, site = self._questions[chosen]
-        self._desk, self._gold = Desk(site, *self._helpers), question.gt_answer
+        self._workspace, self._gold = Workspace(site, *self._helpers), question.gt_answer
         self._offered = (self._rules.tools == "own" and question.tools) or TOOL_NAMES
         self._calls_left = self._rules.calls
         unnamed = [image for image in question.images if image not in question.question]
-        text = f"Images: {', '.join(question.images)}\n" * bool(unnamed)
-        pictures = tuple(picture_of(site, self._desk.view(image)) for image in question.images)
+        text = f"Images: {', '.join(question.images)}\n" if unnamed else ""
+        pictures = tuple(picture_of(site, self._workspace.view(image)) for image in question.images)
         prompt = (SIMPLE + DETAILED * (self._rules.prompt == "detailed")).format(
             calls=self._rules.calls, sensors=", ".join(site.sensors), readme=site.archive.readme
         )
@@ -117,22 +117,22 @@ class EOGym(gymnasium.Env[Observation, str]):
         return observation, info | {"calls_left": self._calls_left}
 
     def step(self, action: str) -> Transition:
-        if not (desk := self._desk):
+        if not (workspace := self._workspace):
             raise gymnasium.error.ResetNeeded("no episode is in progress. Call reset.")
         if isinstance(action, str) and not action.lstrip().startswith("{"):
-            self._desk, answer = None, final_answer(action)
+            self._workspace, answer = None, final_answer(action)
             return _seen(""), float(matches(answer, self._gold)), True, False, {"answer": answer}
         if not self._calls_left:
-            self._desk = None
+            self._workspace = None
             return _seen(_error("no call is left.")), 0.0, False, True, {"calls_left": 0}
         self._calls_left -= 1
-        desk.shown.clear()
+        workspace.shown.clear()
         call, text = decoded(action) if isinstance(action, str) else action, _error(FORM)
         if isinstance(call, Mapping) and "name" in call:
             given = call.get("arguments")
             arguments = decoded(given) if isinstance(given, str) else given
-            text = output_of(desk, self._offered, call["name"], arguments)
-        return _seen(text, *desk.shown), 0.0, False, False, {"calls_left": self._calls_left}
+            text = output_of(workspace, self._offered, call["name"], arguments)
+        return _seen(text, *workspace.shown), 0.0, False, False, {"calls_left": self._calls_left}
 
     def close(self) -> None:
         if self._unpacked:

@@ -18,7 +18,7 @@ from earthadapt.agents.gym.trajectories import Trajectory, decoded
 from earthadapt.agents.models.local_adapter import with_lora, write_adapter
 from earthadapt.agents.models.local_network import Network
 from earthadapt.agents.models.local_protocol import Turn, turn_of, turns_of
-from earthadapt.agents.study.gym_settings import FineTuning, Rules
+from earthadapt.agents.study.gym_settings import LoraSettings, Rules
 from earthadapt.models.device import device_name
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
@@ -30,7 +30,7 @@ PROBED_TURNS = 8
 Example = tuple[list[Turn], Turn]
 
 
-def make_adapter(job: Job, settings: FineTuning, rules: Rules, archive: str | None) -> None:
+def make_adapter(job: Job, settings: LoraSettings, rules: Rules, archive: str | None) -> None:
     questions = questions_of(job, archive)
     examples = [each for question in questions for each in examples_of(*question, rules)]
     if not examples:
@@ -51,7 +51,7 @@ def make_adapter(job: Job, settings: FineTuning, rules: Rules, archive: str | No
 
 
 def examples_of(gold: Trajectory, site: Site, rules: Rules) -> Iterator[Example]:
-    """Outputs are the file's. The calls are replayed for their pictures, which it lacks."""
+    """Yield an example a turn, with the file's outputs. Calls are replayed for their pictures."""
     gym = EOGym([(gold, site)], rules)
     messages, tools = opening(*gym.reset())
     steps, left = iter(gold.steps), rules.calls
@@ -73,9 +73,9 @@ def examples_of(gold: Trajectory, site: Site, rules: Rules) -> Iterator[Example]
 
 
 def _train(
-    job: Job, network: Network, examples: Sequence[Example], settings: FineTuning
+    job: Job, network: Network, examples: Sequence[Example], settings: LoraSettings
 ) -> list[float]:
-    """A step depends on its number alone, so a resumed run equals an uninterrupted one."""
+    """Train. A step depends on its number alone, so a resumed run equals an uninterrupted one."""
     per_epoch = ceil(len(examples) / settings.batch_size)
     steps = settings.steps or settings.epochs * per_epoch
     weights = [each for each in network.model.parameters() if each.requires_grad]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from earthadapt.agents.gym.trajectories import Step, decoded
+from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
 
 TOLERANCE = 1e-6
 RESAMPLES = 2000
@@ -57,7 +58,7 @@ def rollout_of(right: bool, played: Sequence[Step], gold: Sequence[Step]) -> Rol
 
 
 def ratios_of(rollouts: Sequence[Rollout]) -> dict[str, Ratio]:
-    """Of one question. The tool metrics take its rollouts up to the first right one."""
+    """Return one question's ratios. Tool metrics take its rollouts up to the first right one."""
     right, ks = [each.right for each in rollouts], range(1, len(rollouts) + 1)
     used = rollouts[: right.index(True) + 1] if any(right) else rollouts
     calls = sum(each.calls for each in used)
@@ -75,18 +76,16 @@ def ratios_of(rollouts: Sequence[Rollout]) -> dict[str, Ratio]:
 
 
 def estimates(questions: Sequence[Mapping[str, Ratio]]) -> dict[str, Estimate]:
-    """Pooled, with 95% percentile intervals over questions. A ratio of nothing is NaN."""
+    """Pool each ratio, with a 95% interval over questions. A ratio of nothing is NaN."""
     count = len(questions)
-    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    weights = np.concatenate([*block_weights(np.arange(count), RESAMPLES, seed=0)])
     found = {}
     for name in questions[0]:
         parts = np.array([question[name] for question in questions], dtype=float)
         (above, below), drawn = parts.sum(axis=0), weights @ parts
         drawn = drawn[drawn[:, 1] > 0]
-        bounds = np.full(2, np.nan)
-        if below and count > 1:
-            bounds = np.percentile(drawn[:, 0] / drawn[:, 1], (2.5, 97.5))
-        found[name] = Estimate(float(above / below) if below else np.nan, *bounds.tolist())
+        bounds = percentile_interval(drawn[:, 0] / drawn[:, 1]) if count > 1 else (np.nan, np.nan)
+        found[name] = Estimate(float(above / below) if below else np.nan, *bounds)
     return found
 
 

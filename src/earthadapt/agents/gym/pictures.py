@@ -6,15 +6,15 @@ from io import BytesIO
 import numpy as np
 from PIL import Image
 
-from earthadapt.agents.gym.site import Site, View
+from earthadapt.agents.gym.site import SceneWindow, Site
 
 COMPOSITES = (("red", "green", "blue"), ("nir", "red", "green"), ("nir", "red", "blue"))
 LONGEST_SIDE = 512
 Picture = np.ndarray  # (y, x, 3) uint8
 
 
-def picture_of(site: Site, view: View) -> Picture:
-    """Stretched over the whole scene, so that a crop keeps its colours. No data is black."""
+def picture_of(site: Site, view: SceneWindow) -> Picture:
+    """Draw a window in the colours of its whole scene. No data is black."""
     bands = view.scene.bands
     shown = next((each for each in COMPOSITES if set(each) <= set(bands)), (bands[-1],) * 3)
     values = np.stack([site.band(site.whole(view.scene), band) for band in shown], axis=-1)

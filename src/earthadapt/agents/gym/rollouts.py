@@ -12,10 +12,10 @@ from inspect_ai.tool import ToolCall
 
 from earthadapt.agents.episodes import Episode
 from earthadapt.agents.gym.conversation import content_of, opening, questions_of, result
-from earthadapt.agents.gym.desk import Describer
 from earthadapt.agents.gym.environment import EOGym, action_of
 from earthadapt.agents.gym.pictures import Picture
 from earthadapt.agents.gym.trajectories import IMAGE_MARK
+from earthadapt.agents.gym.workspace import Describer
 from earthadapt.agents.models.playing import open_model, play
 from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.gym_settings import DETECTOR_CODE, DetectorSettings, Rules

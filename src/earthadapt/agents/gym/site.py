@@ -10,7 +10,7 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.warp import Resampling, reproject
 
-from earthadapt.agents.archives.archive import Archive, Entry, Labels, Raster
+from earthadapt.agents.archives.archive import Archive, ArchiveEntry, Labels, Raster
 
 RADAR_BANDS = frozenset({"vv", "vh"})
 RASTERS_IN_MEMORY = 24
@@ -35,7 +35,7 @@ class Scene(NamedTuple):
 
 
 class Box(NamedTuple):
-    """In pixels from the top left. It ends before x1 and y1."""
+    """A box in pixels from the top left. It ends before x1 and y1."""
 
     x0: int
     y0: int
@@ -51,7 +51,7 @@ class Box(NamedTuple):
         return slice(self.y0, self.y1), slice(self.x0, self.x1)
 
 
-class Grid(NamedTuple):
+class SceneGrid(NamedTuple):
     shape: tuple[int, ...]
     crs: CRS
     transform: Affine
@@ -61,39 +61,39 @@ class Grid(NamedTuple):
         return Box(0, 0, self.shape[1], self.shape[0])
 
 
-class View(NamedTuple):
+class SceneWindow(NamedTuple):
     scene: Scene
     box: Box
 
 
 class Site:
-    """A scene lies on the grid of its finest band."""
+    """An archive's scenes. Each lies on the grid of its finest band."""
 
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
-        self._entries: dict[tuple[date, str], dict[str, Entry]] = defaultdict(dict)
+        self._entries: dict[tuple[date, str], dict[str, ArchiveEntry]] = defaultdict(dict)
         for entry in archive.entries:
             self._entries[entry.date, entry.sensor][entry.band.lower()] = entry
         scenes = sorted(Scene(*key, tuple(bands)) for key, bands in self._entries.items())
         self.scenes = {scene.handle: scene for scene in scenes}
         self.sensors = sorted({scene.sensor for scene in scenes})
         self._read = lru_cache(RASTERS_IN_MEMORY)(archive.read)
-        self._grids: dict[Scene, Grid] = {}
+        self._grids: dict[Scene, SceneGrid] = {}
 
     @cached_property
     def labels(self) -> Labels | None:
         return self.archive.labels()
 
-    def grid(self, scene: Scene) -> Grid:
+    def grid(self, scene: Scene) -> SceneGrid:
         if scene not in self._grids:
             rasters = map(self._read, self._entries[scene.date, scene.sensor].values())
             self._grids[scene] = grid_of(max(rasters, key=lambda raster: raster.values.size))
         return self._grids[scene]
 
-    def whole(self, scene: Scene) -> View:
-        return View(scene, self.grid(scene).box)
+    def whole(self, scene: Scene) -> SceneWindow:
+        return SceneWindow(scene, self.grid(scene).box)
 
-    def band(self, view: View, name: str) -> np.ndarray:
+    def band(self, view: SceneWindow, name: str) -> np.ndarray:
         scene = view.scene
         if name not in scene.bands:
             raise ToolError(f"{scene.handle} has no {name} band, only {', '.join(scene.bands)}.")
@@ -101,11 +101,11 @@ class Site:
         return on_grid(raster, self.grid(scene))[view.box.slices]
 
 
-def grid_of(raster: Raster) -> Grid:
-    return Grid(raster.values.shape, raster.crs, raster.transform)
+def grid_of(raster: Raster) -> SceneGrid:
+    return SceneGrid(raster.values.shape, raster.crs, raster.transform)
 
 
-def on_grid(raster: Raster, grid: Grid) -> np.ndarray:
+def on_grid(raster: Raster, grid: SceneGrid) -> np.ndarray:
     if grid_of(raster) == grid:
         return raster.values
     values = np.full(grid.shape, np.nan, np.float32)

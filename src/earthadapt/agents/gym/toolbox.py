@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from earthadapt.agents.gym.desk import Desk, quoted
 from earthadapt.agents.gym.families import FAMILIES
 from earthadapt.agents.gym.site import ToolError
 from earthadapt.agents.gym.tools import compute, describe, detection, sensor, space, spectral, time
+from earthadapt.agents.gym.workspace import Workspace, quoted
 
 TOOLS = {
     name: getattr(module, name)
@@ -22,20 +22,20 @@ PORTABLE_KEYS = ("type", "enum", "required")  # every provider takes these
 
 
 def schema_of(name: str) -> dict[str, Any]:
-    """As OpenAI's function calling wants it."""
+    """Return a tool's schema, as OpenAI's function calling wants it."""
     whole = _arguments_of(name).model_json_schema()
     parameters = _portable(whole, whole.get("$defs", {}))
     return {"name": name, "description": inspect.getdoc(TOOLS[name]), "parameters": parameters}
 
 
-def output_of(desk: Desk, offered: Collection[str], name: Any, arguments: Any) -> str:
+def output_of(workspace: Workspace, offered: Collection[str], name: Any, arguments: Any) -> str:
     """JSON text, which holds `error` if the call is at fault."""
     try:
         if not isinstance(name, str) or name not in offered:
             raise ToolError(f"there is no tool {quoted(name)}. Use one that is offered.")
-        return json.dumps(TOOLS[name](desk, **_checked(name, arguments)))
+        return json.dumps(TOOLS[name](workspace, **_checked(name, arguments)))
     except ToolError as error:
-        desk.shown.clear()
+        workspace.shown.clear()
         return json.dumps({"error": str(error)})
 
 

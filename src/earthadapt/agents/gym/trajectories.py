@@ -23,7 +23,7 @@ def _or_empty(given: Any) -> Any:
 
 
 def _tool_name(given: Any) -> Any:
-    """A tool may be listed by its whole schema."""
+    """Return a tool's name. It may be listed by its whole schema."""
     inner = given.get("function", given) if isinstance(given, dict) else None
     return inner.get("name") if isinstance(inner, dict) else given
 
@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
 
 class Trajectory(_Part):
-    """Other keys, such as `data_source`, are kept as they are."""
+    """One question with its messages. Other keys, such as `data_source`, are kept as they are."""
 
     id: Annotated[str, Field(min_length=1)]
     images: Annotated[tuple[str, ...], BeforeValidator(_or_empty)] = ()
@@ -83,7 +83,7 @@ class Trajectory(_Part):
 
     @property
     def steps(self) -> list[Step]:
-        """An output belongs to the latest call with its id: some models use one id throughout."""
+        """The calls with their outputs. An output belongs to the latest call with its id."""
         steps: list[Step] = []
         waiting: dict[str | None, list[int]] = {}
         for message in self.messages:
@@ -99,7 +99,7 @@ class Trajectory(_Part):
 
     @property
     def reply(self) -> str:
-        """Empty if the episode ended among its calls."""
+        """The final reply. It is empty if the episode ended among its calls."""
         last = self.messages[-1]
         return last.content or "" if last.role == "assistant" and not last.tool_calls else ""
 
@@ -113,7 +113,7 @@ def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:
 
 
 def read_trajectories(path: Path) -> dict[str, Trajectory]:
-    """By where each stands, as `file: line 3`, which begins any message about it."""
+    """Return the trajectories by their place, such as `file: line 3`, for use in messages."""
     found, lines = {}, dict[str, int]()
     for number, line in _lines(path):
         place = f"{path}: line {number}"
@@ -133,7 +133,7 @@ def read_trajectories(path: Path) -> dict[str, Trajectory]:
 
 
 def read_gold(path: Path) -> dict[str, Trajectory]:
-    """Unlike a played trajectory, a gold one names real tools, and has all their outputs."""
+    """Read gold trajectories, which must name real tools and have all their outputs."""
     found = read_trajectories(path)
     for place, trajectory in found.items():
         for name in (*trajectory.tools, *(step.name for step in trajectory.steps)):
@@ -150,7 +150,7 @@ def read_gold(path: Path) -> dict[str, Trajectory]:
 
 
 def decoded(text: str) -> Any:
-    """The text itself, unless it is JSON."""
+    """Return the value that the text holds as JSON, or else the text itself."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -75,7 +75,7 @@ class LocalModel(ModelAPI):
 
 
 def _seed(config: GenerateConfig, turn: int) -> int:
-    """Each episode has its own, whatever was played before it."""
+    """Return an episode's own seed, whatever was played before it."""
     state = sample_state()
     place = (config.seed or 0, turn, state and (state.sample_id, state.epoch))
     return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:4])

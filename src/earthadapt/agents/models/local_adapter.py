@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 def with_lora(model: Any, rank: int, alpha: float) -> Any:
-    """On every linear layer of the language model. The vision tower and the head stay frozen."""
+    """Add LoRA to the language model's linear layers. The vision tower and head stay frozen."""
     language = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     layers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m in language]
     settings: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "target_modules": layers}

@@ -25,7 +25,7 @@ class Reply(NamedTuple):
 
 
 class Network:
-    """A prompt has at most `context` tokens of text, and the latest `images` images."""
+    """A model that is shown at most `context` tokens of text, and the latest `images` images."""
 
     def __init__(
         self, name: str, revision: str | None, context: int = CONTEXT, images: int = IMAGES
@@ -82,7 +82,7 @@ class Network:
         return cross_entropy(logits[0, -length - 1 : -1].float(), batch["input_ids"][0, -length:])
 
     def _fitted(self, turns: Sequence[Turn]) -> list[Turn]:
-        """The first turn holds the task, so the exchanges after it go first."""
+        """Drop the earliest exchanges until the prompt fits. The first turn, the task, stays."""
         kept, sizes = list(turns), [self.count(turn.text) for turn in turns]
         while sum(sizes) > self._context and len(kept) > 3:
             del kept[1:3], sizes[1:3]

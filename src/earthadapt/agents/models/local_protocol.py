@@ -53,7 +53,7 @@ def turn_of(message: ChatMessage) -> Turn:
 
 
 def parsed(reply: str, call_id: str) -> ChatMessageAssistant:
-    """Only the first call counts: what follows it is a result that the model made up."""
+    """Parse a reply's first call. What follows it is a result that the model made up."""
     if not (found := CALL.search(reply)):
         return ChatMessageAssistant(content=reply.strip())
     name, thought = found[1] or UNNAMED, reply[: found.start()].strip()
@@ -76,7 +76,7 @@ def clipped(text: str, length: int) -> str:
 
 
 def picture_of(url: str) -> Image.Image | None:
-    """Nothing is fetched or opened by name: an image is in its URL, or it is not shown."""
+    """Decode the image that a URL holds in itself. Nothing is fetched or opened by name."""
     try:
         content = base64.b64decode(url.partition(";base64,")[2])
         return Image.open(BytesIO(content), formats=("PNG", "JPEG", "GIF", "WEBP")).convert("RGB")

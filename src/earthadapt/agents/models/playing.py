@@ -30,7 +30,7 @@ LONGEST_CAUSE = 300
 
 
 def open_model(agent: Agent, adapter: Path | None = None, **defaults: Any) -> Model:
-    """`defaults` are settings of generation, which the agent's own replace."""
+    """Open an agent's model. `defaults` are settings of generation, which its own replace."""
     if agent.is_local:
         load(LOCAL_PROVIDER)
     options: dict[str, Any] = agent.options | ({"adapter": adapter} if adapter else {})
@@ -92,7 +92,7 @@ def play(
 
 
 def transcript(state: TaskState) -> list[dict[str, Any]]:
-    """Without images."""
+    """Return an episode's messages, without images."""
     return [
         {"role": message.role, "content": message.text}
         | ({"error": error.message} if (error := getattr(message, "error", None)) else {})
@@ -106,7 +106,7 @@ def transcript(state: TaskState) -> list[dict[str, Any]]:
 
 
 def _evaluate(job: Job, agent: Agent, task: inspect_ai.Task, model: Model) -> list[str]:
-    """Inspect writes nothing itself, so that even a kill leaves no key in a log."""
+    """Play the task. Inspect writes nothing itself, so that even a kill leaves no key in a log."""
     os.environ["INSPECT_TRACE_LEVEL"] = "CRITICAL"  # its trace, in the home folder, quotes errors
     try:
         (log,) = inspect_ai.eval(

@@ -10,7 +10,7 @@ HIDDEN = "[hidden]"
 
 
 def redacted(text: str) -> str:
-    """A server may quote a key in its error, or a model in its reply."""
+    """Remove API keys from a text. A server may quote one in its error, or a model in its reply."""
     secrets = {
         form
         for name, value in os.environ.items()

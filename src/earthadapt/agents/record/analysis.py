@@ -53,7 +53,7 @@ class Analysis:
         }
 
     def scores(self) -> pd.DataFrame:
-        """`all` leaves out the questions whose answer is that the evidence is insufficient."""
+        """Return the scores. `all` leaves out questions whose answer is insufficient evidence."""
         runs = self.runs[self.runs["version"] == ORIGINAL]
         runs = pd.concat([runs[runs["class"] != INSUFFICIENT].assign(**{"class": ALL}), runs])
         rows: list[tuple[Any, ...]] = []
@@ -116,6 +116,6 @@ def _metrics(runs: pd.DataFrame) -> Iterator[tuple[str, float, float, float]]:
 
 
 def _share(solved: np.ndarray) -> tuple[float, float, float]:
-    """With its 95% interval, from resampling the questions."""
+    """Return the share that is solved, with its 95% interval from resampling the questions."""
     weights = np.concatenate([*block_weights(np.arange(len(solved)), DRAWS, SEED)])
     return float(solved.mean()), *percentile_interval(weights @ solved / len(solved))

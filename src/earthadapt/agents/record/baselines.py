@@ -13,7 +13,7 @@ Originals = Mapping[str, Question]  # by the id of their reference
 
 
 def always_no_change(questions: Originals, references: Mapping[str, Reference]) -> dict[str, bool]:
-    """Wherever the conclusion offers that."""
+    """Score the answer that nothing changed, wherever the conclusion offers it."""
     right = {}
     for name, question in questions.items():
         reference = references[name]

@@ -66,7 +66,9 @@ def play_view(
 
 def _location(question: Asked) -> str:
     place = question.location
-    return f"\n\nThe site: {place if isinstance(place, str) else json.dumps(place)}" * bool(place)
+    return (
+        f"\n\nThe site: {place if isinstance(place, str) else json.dumps(place)}" if place else ""
+    )
 
 
 def _analyst(questions: dict[str, Asked], setting: str, limits: Limits) -> Solver:
@@ -74,7 +76,8 @@ def _analyst(questions: dict[str, Asked], setting: str, limits: Limits) -> Solve
     offered: list[Tool | ToolDef] = []
     if not closed_book:
         offered = [bash(limits.call_seconds), python(limits.call_seconds), tools.text_editor()]
-        offered += [tools.image_viewer()] * (setting != "no_image")
+        if setting != "no_image":
+            offered.append(tools.image_viewer())
     instructions = (CLOSED_BOOK if closed_book else WITH_THE_RECORD) + ON_ABSTAINING
 
     @solver

@@ -14,13 +14,13 @@ ORIGINAL = "original"
 ABOUT_THE_ANSWER = ("confidence", "datasets_used", "method_summary", "caveats")
 
 
-class Published(BaseModel):
-    """The released files have more keys than are used."""
+class PublishedLine(BaseModel):
+    """A line of a released file, which has more keys than are used."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, populate_by_name=True)
 
 
-class AnswerField(Published):
+class AnswerField(PublishedLine):
     name: str
     kind: FieldKind
     desc: str | None = None
@@ -33,7 +33,7 @@ class AnswerField(Published):
         return self.options or self.enum or ()
 
 
-class Asked(Published):
+class Asked(PublishedLine):
     """All that an agent is told of a question."""
 
     id: str

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Self, TypeGuard
 from pydantic import Field, PlainValidator, model_validator
 
 from earthadapt.agents.lines import read_lines
-from earthadapt.agents.record.questions import INSUFFICIENT, FieldKind, Published
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.study.base import FieldError
+from earthadapt.agents.record.questions import INSUFFICIENT, FieldKind, PublishedLine
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 
 RULES = {"sign": 1, "sign_ratio": 1, "sign_diff": 2, "recovered": 1}  # and how many fields each has
 Range = tuple[float, float]
@@ -21,7 +20,7 @@ def is_number(value: object) -> TypeGuard[float]:
     return abs(value) < 10**300 and isfinite(value)
 
 
-class ReferenceField(Published):
+class ReferenceField(PublishedLine):
     name: str
     kind: FieldKind
     reference: Any = None
@@ -50,7 +49,7 @@ def _conclusion(given: Any) -> str | tuple[str, ...]:
     return rule, *names
 
 
-class Reference(Published):
+class Reference(PublishedLine):
     id: str
     conclusion: Annotated[str | tuple[str, ...], PlainValidator(_conclusion)]
     fields: tuple[ReferenceField, ...]
@@ -65,8 +64,8 @@ class Reference(Published):
         """The fields that the conclusion names."""
         names = [self.conclusion] if isinstance(self.conclusion, str) else self.conclusion[1:]
         fields = {field.name: field for field in self.fields}
-        for name in set(names) - set(fields):
-            raise FieldError("conclusion", unknown_name("field", name, fields))
+        if unknown := sorted(set(names) - set(fields)):
+            raise FieldError("conclusion", unknown_name("field", unknown[0], fields))
         return [fields[name] for name in names]
 
     @property
@@ -82,7 +81,7 @@ class Reference(Published):
 
 
 def read_references(path: Path) -> dict[str, Reference]:
-    """In the file's order."""
+    """Read the references, in the file's order."""
     references: dict[str, Reference] = {}
     for number, reference in read_lines(path, Reference):
         if references.setdefault(reference.id, reference) != reference:

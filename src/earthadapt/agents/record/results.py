@@ -8,14 +8,14 @@ from earthadapt.agents.record.analysis import Analysis
 from earthadapt.agents.record.questions import Question
 from earthadapt.agents.record.references import read_references
 from earthadapt.agents.study.locations import record_files
+from earthadapt.labels.text import as_cell
 from earthadapt.runtime.job import Job
-from earthadapt.sources.labels.text import as_cell
 
 
 def write_results(
     job: Job, study: str, questions: Sequence[Question], played: Mapping[str, tuple[str, str, str]]
 ) -> None:
-    """`played` has the agent, setting and view of each input of episodes."""
+    """Score the episodes. `played` has the agent, setting and view of each input."""
     versions = {(each.view, each.id): each for each in questions}
     runs = []
     for role, (agent, setting, view) in played.items():

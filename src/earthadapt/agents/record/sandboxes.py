@@ -10,7 +10,7 @@ from typing import Any
 
 from earthadapt.agents.study.record import Limits
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.locations import PACKAGE
+from earthadapt.runtime.locations import PACKAGE
 
 USER = "1000"
 SYSTEM = (
@@ -57,7 +57,7 @@ def _fault_of(command: list[str]) -> str:
         ended = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return "it does not answer"
-    return (ended.stderr.strip().partition("\n")[0][:120] or "it fails") * bool(ended.returncode)
+    return (ended.stderr.strip().partition("\n")[0][:120] or "it fails") if ended.returncode else ""
 
 
 def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: Limits) -> list[str]:
@@ -81,22 +81,20 @@ def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: L
     for folder in ("work", "tmp"):
         (home / folder).mkdir(exist_ok=True)
     return [
-        *(
-            shutil.which("bwrap") or "bwrap",
+        shutil.which("bwrap") or "bwrap",
             "--unshare-all",
             "--unshare-user",
             "--die-with-parent",
             "--new-session",
-        ),
-        *("--uid", USER, "--gid", USER, "--cap-drop", "ALL", "--clearenv", "--hostname", "sandbox"),
+        "--uid", USER, "--gid", USER, "--cap-drop", "ALL", "--clearenv", "--hostname", "sandbox",
         *(word for pair in (environment | threads).items() for word in ("--setenv", *pair)),
-        *("--proc", "/proc", "--dev", "/dev", "--bind", str(home / "tmp"), "/tmp"),
-        *("--ro-bind", str(view), "/data", "--bind", str(home / "work"), "/work"),
+        "--proc", "/proc", "--dev", "/dev", "--bind", str(home / "tmp"), "/tmp",
+        "--ro-bind", str(view), "/data", "--bind", str(home / "work"), "/work",
         # Last, since Python may lie under /work or /tmp.
         *(word for path, how in sorted(mounts) for word in (*how, str(path))),
-        *("--remount-ro", "/", "--chdir", "/work"),
-        *("sh", "-c", f'ulimit -d {limits.memory_gb << 20}; exec "$@"', "sh"),
-    ]
+        "--remount-ro", "/", "--chdir", "/work",
+        "sh", "-c", f'ulimit -d {limits.memory_gb << 20}; exec "$@"', "sh",
+    ]  # fmt: skip
 
 
 def compose_file(view: Path, limits: Limits, image: str | None) -> dict[str, Any]:

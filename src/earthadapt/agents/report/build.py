@@ -7,7 +7,7 @@ from earthadapt.agents.study.report_settings import AgentReport
 from earthadapt.report.macros import definitions
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
 from earthadapt.runtime.job import Job
-from earthadapt.study.locations import macros_file
+from earthadapt.runtime.locations import macros_file
 
 FIGURES = {
     "earthrecord": earthrecord.draw_scores,
@@ -23,7 +23,7 @@ TABLES = {
 
 
 def write_report(job: Job, settings: AgentReport) -> None:
-    study, caveat = settings.study, " Made-up data." * bool(settings.made_up)
+    study, caveat = settings.study, " Made-up data." if settings.made_up else ""
     drawers = {name: partial(FIGURES[name], settings) for name in settings.figures}
     pictures, captions = write_figures(job, study, drawers, caveat)
     tables = write_tables(job, study, {n: TABLES[n](settings) for n in settings.tables}, caveat)

@@ -13,13 +13,13 @@ from earthadapt.report.tables.base import number
 
 
 def read_results(path: Path) -> pd.DataFrame:
-    """An agent may well be called "null"."""
+    """Read a table of results, in which an agent may well be called "null"."""
     return pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"class": str})
 
 
 def percentages(table: pd.DataFrame) -> list[str]:
     return [
-        number(100 * value, 1) + f" [{100 * low:.0f}, {100 * high:.0f}]" * (not isnan(low))
+        number(100 * value, 1) + (f" [{100 * low:.0f}, {100 * high:.0f}]" if not isnan(low) else "")
         for value, low, high in table[["value", "ci_low", "ci_high"]].to_numpy(float)
     ]
 

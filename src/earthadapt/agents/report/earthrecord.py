@@ -99,7 +99,7 @@ def behaviour(settings: AgentReport) -> Table:
 
 
 def _counts(cases: pd.DataFrame) -> pd.DataFrame:
-    """By version and agent."""
+    """Count the cases by version and agent."""
     shown = [name for name in CASES if name != "unmoved" or name in set(cases["case"])]
     flags = pd.DataFrame({name: cases["case"] == name for name in shown})
     return flags.groupby([cases["version"], cases["agent"]], sort=False).sum()

@@ -9,7 +9,7 @@ from earthadapt.runtime.job import Job
 
 
 def write_scores(job: Job, parts: Mapping[str, tuple[str, Mapping[str, Any]]]) -> None:
-    """Each part is a function with its settings. Its inputs' roles begin with its name."""
+    """Score each part: a function with its settings. Its inputs' roles begin with its name."""
     for name, (function, settings) in parts.items():
         roles = (role for role in job.inputs if role.startswith(f"{name} "))
         inputs = {role.removeprefix(f"{name} "): job.inputs[role] for role in roles}

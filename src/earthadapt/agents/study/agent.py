@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.plugin_code import module_file
+from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.plugins import Plugin
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import Caption, FieldError, Settings, as_list
-from earthadapt.study.locations import DATA
-from earthadapt.study.plugin_code import module_file
+from earthadapt.runtime.settings import Caption, Settings, as_list
 
 LOCAL = "vlm/"  # our provider, for vision-language models that transformers runs
 LOCAL_PROVIDER = "earthadapt.agents.models.local"
@@ -47,7 +48,7 @@ class Agent(Settings):
     def loads(self) -> tuple[str, ...]:
         """Our own code that is loaded by name."""
         shipped = [self.script] if self.script and not self.plugins else []
-        return (*shipped, *[LOCAL_PROVIDER] * self.is_local)
+        return (*shipped, *([LOCAL_PROVIDER] if self.is_local else []))
 
     @model_validator(mode="after")
     def _is_one_kind_and_holds_no_key(self) -> Self:
@@ -57,9 +58,9 @@ class Agent(Settings):
             raise FieldError("adapter", f"only a {LOCAL} model takes one.")
         settings = {"options": self.options, "generate": self.generate}
         secret = [field for field, values in settings.items() if _names_a_secret(values)]
-        secret += ["base_url"] * bool(re.search(r"//[^/]*@|\?", self.base_url or ""))
-        for field in secret:
-            raise FieldError(field, "settings are stored. Give keys in environment variables.")
+        secret += ["base_url"] if re.search(r"//[^/]*@|\?", self.base_url or "") else []
+        if secret:
+            raise FieldError(secret[0], "settings are stored. Give keys in environment variables.")
         for plugin in self.plugins:
             try:
                 module_file(plugin)
@@ -74,7 +75,7 @@ def _names_a_secret(value: Any) -> bool:
 
 
 def episodes_artifact(
-    folder: Path,
+    name: str,
     function: str,
     agent: Agent,
     settings: Mapping[str, Any],
@@ -83,15 +84,15 @@ def episodes_artifact(
     plugins: tuple[Plugin, ...] = (),
     **options: Any,
 ) -> Artifact:
-    """`inputs` holds the agent's `adapter`, if it has one."""
+    """Return the recipe of an agent's episodes. `inputs` holds its `adapter`, if it has one."""
     return Artifact(
-        folder,
-        ".gz",
+        stages.EPISODES,
+        name,
         function,
         {"agent": agent, **settings},
         inputs,
         also_uses=(*agent.loads, *also_uses),
         plugins=(*agent.plugins, *plugins),
         options=options,
-        look_in=folder.relative_to(DATA).as_posix(),
+        look_in=f"agents/episodes/{name}",
     )

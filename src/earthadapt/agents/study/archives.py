@@ -7,24 +7,22 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import (
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact
+from earthadapt.labels.settings import Conditions
+from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.settings import (
     Caption,
     ExistingFile,
-    FieldError,
     Name,
     Names,
     OptionalFile,
     Settings,
     as_list,
 )
-from earthadapt.study.data_settings import matching_files
-from earthadapt.study.locations import DATA
-from earthadapt.study.points import Conditions
-from earthadapt.study.shifts import Period
-from earthadapt.study.timelines import Timeline
+from earthadapt.sources.rasters.settings import Timeline, matching_files
+from earthadapt.tiles.shift_settings import Period
 
-FOLDER = DATA / "agents"
 DATE_IN_A_NAME = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)(?!\d)")
 
 
@@ -63,7 +61,7 @@ class Series(Settings):
             raise ValueError("give one of raster, files and table.")
         if bool(self.raster) != bool(self.timeline):
             raise FieldError("timeline", "it goes with `raster`, whose layers it dates.")
-        if self.raster and self.bands[1:]:
+        if self.raster and len(self.bands) > 1:
             raise FieldError("bands", "the raster's layers are dates. Give a series for each band.")
         if self.where and not self.table:
             raise FieldError("where", "it selects the rows of a table. Remove this setting.")
@@ -89,7 +87,7 @@ class ArchiveSettings(Settings):
         return self
 
 
-class View(Settings):
+class ViewSettings(Settings):
     """A `sensor` that is rescaled or removed, or else a placebo."""
 
     of: Annotated[str, Field(exclude=True)]
@@ -118,9 +116,9 @@ def archive_artifact(name: str, settings: ArchiveSettings) -> Artifact:
         inputs |= {f"{number} {day}": file for day, file in (series.files or {}).items()}
         inputs |= {str(number): file for file in (series.raster, series.table) if file}
     function = "earthadapt.agents.archives.building:make_archive"
-    return Artifact(FOLDER / "archives" / name, ".zip", function, {"settings": settings}, inputs)
+    return Artifact(stages.ARCHIVE, name, function, {"settings": settings}, inputs)
 
 
-def view_artifact(name: str, view: View, archive: Artifact) -> Artifact:
+def view_artifact(name: str, view: ViewSettings, archive: Artifact) -> Artifact:
     function = "earthadapt.agents.archives.altering:make_view"
-    return Artifact(FOLDER / "archives" / name, ".zip", function, {"view": view}, {"of": archive})
+    return Artifact(stages.ARCHIVE, name, function, {"view": view}, {"of": archive})

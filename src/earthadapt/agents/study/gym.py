@@ -6,33 +6,28 @@ from pathlib import Path
 
 from earthadapt.agents.gym.trajectories import read_gold
 from earthadapt.agents.study.agent import Agent, episodes_artifact
-from earthadapt.agents.study.archives import FOLDER
 from earthadapt.agents.study.gym_detector import detector_files
 from earthadapt.agents.study.gym_settings import (
     DETECTOR_CODE,
-    FineTuning,
     GymSettings,
+    LoraSettings,
     Rules,
     result_files,
 )
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import FieldError
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, Inputs
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 from earthadapt.study.loading import load_grid
-from earthadapt.study.locations import SCRATCH
 from earthadapt.study.plan import Plan
-
-__all__ = ["FineTuning", "GymRecipes", "GymSettings"]
-Inputs = dict[str, Artifact | Path]
 
 
 class GymRecipes:
-    """Making one checks the settings and the trajectories."""
+    """The recipes of EO-Gym. Making them checks the settings and the trajectories."""
 
     def __init__(
         self,
         gym: GymSettings | None,
-        fine_tuning: Mapping[str, FineTuning],
+        fine_tuning: Mapping[str, LoraSettings],
         agents: Mapping[str, Agent],
         archives: Mapping[str, Artifact],
     ) -> None:
@@ -61,13 +56,13 @@ class GymRecipes:
         return {"adapter": self._adapters[name]} if name else {}
 
     def scores(self, study: str, agents: Iterable[str]) -> Artifact:
-        """Of those among `agents` that play this benchmark."""
+        """Return the recipe of the scores of those among `agents` that play this benchmark."""
         assert self._gym
         players = [name for name in agents if self.episodes(name)]
         inputs = {f"{n} {role}": each for n in players for role, each in self.episodes(n).items()}
         return Artifact(
-            SCRATCH / "stamps" / study / "eogym",
-            ".stamp",
+            stages.STAMP,
+            f"{study}/eogym",
             "earthadapt.agents.gym.scoring:write_scores",
             {"study": study, "agents": players},
             {"trajectories": self._gym.trajectories, **inputs},
@@ -75,10 +70,10 @@ class GymRecipes:
         )
 
     def _episodes(self, agent: str) -> dict[str, Artifact]:
-        """`played`, and with a judge `judged`. Nothing, if the agent does not play."""
+        """Return the recipes `played` and, with a judge, `judged`, if the agent plays."""
         if not (gym := self._gym) or "eogym" not in self._agents[agent].benchmarks:
             return {}
-        folder = FOLDER / "episodes" / "eogym" / agent
+        folder = f"eogym/{agent}"
         inputs: Inputs = {**self._inputs, **self._detector, **self.adapter(agent)}
         describer = self._agents[gym.describer] if gym.describer else None
         uses, plugins = (describer.loads, describer.plugins) if describer else ((), ())
@@ -99,16 +94,18 @@ class GymRecipes:
         }
         function = "earthadapt.agents.gym.rollouts:play_questions"
         played = episodes_artifact(
-            folder / "played", function, self._agents[agent], settings, inputs, uses, plugins
+            f"{folder}/played", function, self._agents[agent], settings, inputs, uses, plugins
         )
         if not gym.judge:
             return {"played": played}
         function = "earthadapt.agents.gym.judging:judge_answers"
         inputs = {"trajectories": gym.trajectories, "played": played, **self.adapter(gym.judge)}
-        judged = episodes_artifact(folder / "judged", function, self._agents[gym.judge], {}, inputs)
+        judged = episodes_artifact(
+            f"{folder}/judged", function, self._agents[gym.judge], {}, inputs
+        )
         return {"played": played, "judged": judged}
 
-    def _adapter(self, name: str, settings: FineTuning) -> Artifact:
+    def _adapter(self, name: str, settings: LoraSettings) -> Artifact:
         archive = settings.archive or (self._gym.archive if self._gym else None)
         inputs, taught = self._questions(f"fine_tuning.{name}", settings.trajectories, archive)
         for question, place in taught.items():
@@ -119,8 +116,8 @@ class GymRecipes:
                     "Train on other questions.",
                 )
         return Artifact(
-            FOLDER / "adapters" / name,
-            ".safetensors",
+            stages.ADAPTER,
+            name,
             "earthadapt.agents.gym.fine_tuning:make_adapter",
             {"settings": settings, "rules": self._rules, "archive": archive},
             inputs,
@@ -130,7 +127,7 @@ class GymRecipes:
     def _questions(
         self, section: str, file: Path, default: str | None
     ) -> tuple[Inputs, dict[tuple[object, ...], str]]:
-        """What it takes to play them, and where each stands."""
+        """Return the inputs that it takes to play a file's questions, and where each stands."""
         if default is not None and default not in self._archives:
             raise FieldError(f"{section}.archive", unknown_name("archive", default, self._archives))
         inputs: Inputs = {"trajectories": file}
@@ -147,7 +144,7 @@ class GymRecipes:
         return inputs, places
 
 
-def _check_base(name: str, agent: Agent, tuning: FineTuning) -> None:
+def _check_base(name: str, agent: Agent, tuning: LoraSettings) -> None:
     if (agent.model, agent.options.get("revision")) != (tuning.model, tuning.revision):
         raise FieldError(
             f"agents.{name}.adapter",

@@ -6,8 +6,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from earthadapt.agents.study.agent import LOCAL
-from earthadapt.study.base import ExistingFile, FieldError, Settings
-from earthadapt.study.locations import RESULTS
+from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.locations import RESULTS
+from earthadapt.runtime.settings import ExistingFile, Settings
 
 DETECTOR_CODE = "earthadapt.agents.gym.detector:TrainedDetector"
 
@@ -24,7 +25,7 @@ class Rules(Settings):
 
 
 class DetectorSettings(Settings):
-    """Those that choose the run are keyed through its checkpoint."""
+    """Settings of the detector. Those that choose the run are keyed through its checkpoint."""
 
     study: Annotated[str | Path, Field(exclude=True)]
     task: Annotated[str | None, Field(exclude=True)] = None
@@ -51,7 +52,7 @@ class GymSettings(Rules):
         return Rules(calls=self.calls, prompt=self.prompt, tools=self.tools)
 
 
-class FineTuning(Settings):
+class LoraSettings(Settings):
     model: Annotated[str, Field(pattern=f"^{LOCAL}.")]
     revision: str | None = None
     trajectories: Annotated[ExistingFile, Field(exclude=True)]

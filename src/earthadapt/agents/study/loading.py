@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from earthadapt.agents.study.schema import AgentStudy
-from earthadapt.runtime.errors import unknown_name
-from earthadapt.study.base import FieldError
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.settings import first_fault
 from earthadapt.study.documents import Document, looks_like_a_path
 from earthadapt.study.loading import COMMAND_LINE, blame, documents_of, overlay
-from earthadapt.study.schema import first_fault
 
 PATH_KEYS = (
-    *("folder", "raster", "timeline", "files", "table", "references", "trajectories"),
-    *("data_folder", "downloads_folder", "scratch_folder"),
-)
+    "folder", "raster", "timeline", "files", "table", "references", "trajectories",
+    "data_folder", "downloads_folder", "scratch_folder",
+)  # fmt: skip
 
 
 class LoadedStudy(NamedTuple):
@@ -27,7 +26,7 @@ class LoadedStudy(NamedTuple):
 
 
 def load_study(config: Mapping[str, Any]) -> LoadedStudy:
-    """A list under `agents` selects among those defined."""
+    """Read and check an agent study. A list under `agents` selects among those defined."""
     path, documents = documents_of(config, _is_path)
     merged: dict[str, Any] = {}
     selected: list[str] | None = None
@@ -43,8 +42,8 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
         merged = overlay(merged, content)
     try:
         study = AgentStudy.model_validate(merged)
-        for name in set(selected or ()) - set(study.agents):
-            raise FieldError("agents", unknown_name("agent", name, study.agents))
+        if unknown := sorted(set(selected or ()) - set(study.agents)):
+            raise FieldError("agents", unknown_name("agent", unknown[0], study.agents))
     except ValidationError as error:
         raise blame(documents, *first_fault(error)) from error
     except FieldError as error:
@@ -54,7 +53,7 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
 
 
 def _anchored(agent: Any, document: Document) -> Any:
-    """A script is looked for beside the file that names it."""
+    """Give a scripted agent the folder of the file that names it, to look for its script in."""
     if not (isinstance(agent, dict) and "script" in agent):
         return agent
     folder = Path() if document.origin == COMMAND_LINE else Path(document.origin).parent

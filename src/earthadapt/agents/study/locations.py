@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from earthadapt.study.locations import PACKAGE, RESULTS
+from earthadapt.runtime.locations import PACKAGE, RESULTS
 
 PAGE_TEMPLATE = PACKAGE / "agents" / "report" / "page.html.jinja"
 

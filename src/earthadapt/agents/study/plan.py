@@ -9,10 +9,11 @@ from earthadapt.agents.study.gym import GymRecipes
 from earthadapt.agents.study.loading import load_study
 from earthadapt.agents.study.record_recipes import RecordRecipes
 from earthadapt.agents.study.report_settings import AgentReport
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import FieldError
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact
+from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.locations import PAGE_TEMPLATE
 from earthadapt.study.loading import blame
-from earthadapt.study.locations import PAGE_TEMPLATE, SCRATCH
 from earthadapt.study.plan import BasePlan
 
 
@@ -23,6 +24,14 @@ class AgentPlan(BasePlan):
             self._plan()
         except FieldError as error:
             raise blame(self.loaded.documents, error.location, str(error)) from error
+
+    @property
+    def scores(self) -> Artifact:
+        return self._scores
+
+    @property
+    def report(self) -> Artifact:
+        return self._report
 
     def _plan(self) -> None:
         study = self.loaded.study
@@ -42,10 +51,9 @@ class AgentPlan(BasePlan):
             parts["eogym"] = gym.scores(study.name, players)
         if not parts:
             raise FieldError("agents", "none plays a benchmark of this study. Check `benchmarks`.")
-        stamps = SCRATCH / "stamps" / study.name
-        self.scores = Artifact(
-            stamps / "scores",
-            ".stamp",
+        self._scores = Artifact(
+            stages.STAMP,
+            f"{study.name}/scores",
             "earthadapt.agents.report.scores:write_scores",
             {"parts": {name: (part.function, part.settings) for name, part in parts.items()}},
             {f"{name} {role}": each for name in parts for role, each in parts[name].inputs.items()},
@@ -54,9 +62,9 @@ class AgentPlan(BasePlan):
         )
         self.report_inputs = self.scores.upstream
         settings = AgentReport.of(self.loaded, list(parts), has_controls)
-        self.report = Artifact(
-            stamps / "report",
-            ".stamp",
+        self._report = Artifact(
+            stages.STAMP,
+            f"{study.name}/report",
             "earthadapt.agents.report.build:write_report",
             {"settings": settings},
             {"scores": self.scores, "template": PAGE_TEMPLATE, "page": locations.PAGE_TEMPLATE},

@@ -6,8 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, computed_field, model_validator
 
-from earthadapt.study.base import FieldError, Names, OptionalFile, Settings, as_list
-from earthadapt.study.dataset_copies import Copy
+from earthadapt.keys.checksums import FolderCopy
+from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.settings import Names, OptionalFile, Settings, as_list
 
 Setting = Literal["record", "closed_book", "no_image"]
 
@@ -26,8 +27,8 @@ class ViewFolder(Settings):
     path: Annotated[Path, Field(exclude=True)]
 
     @property
-    def copy_of_files(self) -> Copy:
-        return Copy(self.path, (".",))
+    def copy_of_files(self) -> FolderCopy:
+        return FolderCopy(self.path, (".",))
 
     @computed_field  # type: ignore[prop-decorator]
     @cached_property

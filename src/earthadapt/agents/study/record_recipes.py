@@ -7,14 +7,12 @@ from functools import cache
 from earthadapt.agents.record.questions import ORIGINAL, Question, read_questions
 from earthadapt.agents.record.references import read_references
 from earthadapt.agents.study.agent import episodes_artifact
-from earthadapt.agents.study.archives import FOLDER
 from earthadapt.agents.study.locations import record_files
 from earthadapt.agents.study.record import RecordSettings, ViewFolder
 from earthadapt.agents.study.schema import AgentStudy
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.study.artifact import Artifact
-from earthadapt.study.base import FieldError
-from earthadapt.study.locations import SCRATCH
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 
 MOST_EPISODES = 200_000
 
@@ -29,7 +27,7 @@ class RecordRecipes:
         self.questions = self._chosen([*given, *self._controls(given)])
 
     def scores(self, adapters: Mapping[str, Mapping[str, Artifact]]) -> Artifact:
-        """`adapters` has an entry for each agent that plays."""
+        """Return the recipe of the scores. `adapters` has an entry for each agent that plays."""
         record, views = self._record, dict.fromkeys(each.view for each in self.questions)
         played = {
             f"{agent} {setting} {view}": (agent, setting, view)
@@ -48,8 +46,8 @@ class RecordRecipes:
             role: self._episodes(*place, adapters[place[0]]) for role, place in played.items()
         }
         return Artifact(
-            SCRATCH,
-            ".stamp",
+            stages.STAMP,
+            f"{self._study.name}/earthrecord",
             "earthadapt.agents.record.results:write_results",
             {"study": self._study.name, "questions": self.questions, "played": played},
             {**episodes, "references": record.file("references")},
@@ -57,7 +55,7 @@ class RecordRecipes:
         )
 
     def _asked(self, setting: str, view: str) -> list[Question]:
-        """An altered view matters only to an agent with the whole record."""
+        """Return a view's questions. Altered ones are asked only with the whole record."""
         here = (each for each in self.questions if each.view == view)
         return [each for each in here if each.version == ORIGINAL or setting == "record"]
 
@@ -67,7 +65,7 @@ class RecordRecipes:
         record, opened = self._record, setting != "closed_book"
         archive = {"view": self._archives[view]} if opened and view in self._archives else {}
         return episodes_artifact(
-            FOLDER / "episodes" / "earthrecord" / agent / setting / re.sub(r"[^\w-]", "_", view),
+            "/".join(["earthrecord", agent, setting, re.sub(r"[^\w-]", "_", view)]),
             "earthadapt.agents.record.play:play_view",
             self._study.agents[agent],
             {
@@ -86,7 +84,9 @@ class RecordRecipes:
         known = sorted(each.name for each in released.glob("*/")) if released else []
         if not released or view not in known:
             message = unknown_name("view", view, [*self._archives, *known])
-            remedy = f" Unpack it into {released}/, or leave it out with `only`." * bool(released)
+            remedy = (
+                f" Unpack it into {released}/, or leave it out with `only`." if released else ""
+            )
             raise UserError(f"{self._record.file('questions')}: view: {message}{remedy}")
         if (released / view).resolve() in self._record.file("references").resolve().parents:
             raise FieldError(
@@ -95,11 +95,12 @@ class RecordRecipes:
         return ViewFolder(path=released / view)
 
     def _controls(self, given: list[Question]) -> list[Question]:
-        """Each view gets the questions about its archive, unless the file has put some to it."""
+        """Put the questions about its archive to each view, unless the file has put some to it."""
         added = []
         for name, view in self._study.views.items():
             about = {q.id: q for q in given if (q.view, q.version) == (view.of, ORIGINAL)}
-            for each in set(view.questions or ()) - set(about):
+            if unknown := sorted(set(view.questions or ()) - set(about)):
+                each = unknown[0]
                 message = unknown_name(f"question about {view.of}", each, about)
                 raise FieldError(f"views.{name}.questions", message)
             if all(question.view != name for question in given):
@@ -112,8 +113,8 @@ class RecordRecipes:
 
     def _chosen(self, questions: list[Question]) -> list[Question]:
         only, known = self._record.only, dict.fromkeys(each.reference for each in questions)
-        for name in set(only or ()) - set(known):
-            raise FieldError("earthrecord.only", unknown_name("question", name, known))
+        if unknown := sorted(set(only or ()) - set(known)):
+            raise FieldError("earthrecord.only", unknown_name("question", unknown[0], known))
         if not (chosen := [each for each in questions if only is None or each.reference in only]):
             raise UserError(f"{self._record.file('questions')}: no question is left. Add one.")
         return chosen

@@ -1,13 +1,13 @@
 """What an agent study's report holds."""
 
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Self
 
 from earthadapt.agents.study.loading import LoadedStudy
-from earthadapt.study.locations import figure_file, macros_file, page_file, table_file
-from earthadapt.study.report_settings import FIGURE_SUFFIXES
+from earthadapt.runtime.locations import (
+    report_files,
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,4 @@ class AgentReport:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (
-            page_file(self.study),
-            macros_file(self.study),
-            *(figure_file(self.study, *each) for each in product(self.figures, FIGURE_SUFFIXES)),
-            *(table_file(self.study, name) for name in self.tables),
-        )
+        return report_files(self.study, self.figures, self.tables)

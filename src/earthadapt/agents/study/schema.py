@@ -5,11 +5,11 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from earthadapt.agents.study.agent import Agent
-from earthadapt.agents.study.archives import ArchiveSettings, View
-from earthadapt.agents.study.gym import FineTuning, GymSettings
+from earthadapt.agents.study.archives import ArchiveSettings, ViewSettings
+from earthadapt.agents.study.gym_settings import GymSettings, LoraSettings
 from earthadapt.agents.study.record import RecordSettings
-from earthadapt.runtime.errors import unknown_name
-from earthadapt.study.base import FieldError, Name, Settings
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.settings import Name, Settings
 from earthadapt.study.machine import Machine
 
 
@@ -18,10 +18,10 @@ class AgentStudy(Settings):
     description: str = ""
     agents: Annotated[dict[Name, Agent], Field(min_length=1)]
     archives: dict[Name, ArchiveSettings] = {}
-    views: dict[Name, View] = {}
+    views: dict[Name, ViewSettings] = {}
     earthrecord: RecordSettings | None = None
     eogym: GymSettings | None = None
-    fine_tuning: dict[Name, FineTuning] = {}
+    fine_tuning: dict[Name, LoraSettings] = {}
     machine: Machine = Machine()
 
     @model_validator(mode="after")

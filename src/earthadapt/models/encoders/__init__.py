@@ -1,1 +1,1 @@
-"""One file an encoder kind, each registered in earthadapt.study.registry."""
+"""One file an encoder kind, each registered in earthadapt.methods.registry."""

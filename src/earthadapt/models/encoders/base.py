@@ -46,6 +46,6 @@ class ImageEncoder(Encoder):
 
 
 def measured_z_scores(spec: ModelSpec, bands: Bands) -> ZScores:
-    """With the training budget's statistics."""
+    """Return z-scores with the training budget's statistics."""
     measured = spec.statistics[bands.modality]
     return ZScores(measured.mean[bands.positions], measured.std[bands.positions])

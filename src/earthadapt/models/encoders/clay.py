@@ -5,16 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from earthadapt.models.encoders.any_image_settings import ClaySettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import under
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import backbone_module, load_strictly, read_weights, under
 from earthadapt.models.encoders.resized import (
     WavelengthEncoder,
 )
-from earthadapt.models.encoders.terratorch_import import backbone_module
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import ClaySettings
 
 
 class Clay(WavelengthEncoder):

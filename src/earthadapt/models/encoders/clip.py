@@ -5,16 +5,15 @@ from typing import Any
 import timm
 from torch import Tensor
 
-from earthadapt.models.encoders.band_matching import RGB
+from earthadapt.models.encoders.any_image_settings import ClipSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import renamed, under
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import load_strictly, read_weights, renamed, under
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import ClipSettings
+from earthadapt.tiles.wavelengths import RGB
 
 TIMM_NAMES = {
     r"^conv1\.": "patch_embed.proj.",

@@ -6,8 +6,8 @@ from torch import nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
 from earthadapt.models.encoders.inputs import Bands
+from earthadapt.models.encoders.settings import CnnSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.encoder_settings import CnnSettings
 
 MOST_GROUPS = 8
 

@@ -5,8 +5,8 @@ from torch import nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
 from earthadapt.models.encoders.inputs import Bands
+from earthadapt.models.encoders.sentinel_settings import ConvNextSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import ConvNextSettings
 
 WIDTH = 320
 

@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.convnextv2 import WIDTH, atto
+from earthadapt.models.encoders.sentinel_settings import MultimodalConvNextSettings
 from earthadapt.models.scaling import ReconstructionTargets
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import MultimodalConvNextSettings
 from earthadapt.tiles.modality import Modality
 
 
 class MultimodalConvNext(Encoder):
-    """Bands are z-scored and classes one-hot, with one more class for no data.
+    """An encoder of all modalities: z-scored bands, and one-hot classes with one for no data.
 
     The paper repeats per-tile channels at every pixel. The stem has no padding, so they add the
     same vector everywhere, and that is computed once.

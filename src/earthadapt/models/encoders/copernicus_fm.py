@@ -1,7 +1,6 @@
 """Copernicus-FM: one ViT-B/16 pass for each sensor, told its wavelengths, place and date."""
 
 from collections.abc import Mapping
-from datetime import date
 from functools import partial
 from typing import Any
 
@@ -11,20 +10,21 @@ from torch import Tensor, nn
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import Bands, RadarPass, ZScores, as_map
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import CopernicusSettings
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.data_settings import COORDINATES
-from earthadapt.study.paper_encoders import CopernicusSettings
+from earthadapt.tiles.geography import days_since_1970
+from earthadapt.tiles.settings import COORDINATES
 
 PATCH_SIZE, WIDTH, EMBEDDING_SIZE = 16, 768, 2048
 S2_MEAN = (
-    *(1612.9, 1397.6, 1322.3, 1373.1, 1561.0, 2108.4),
-    *(2390.7, 2318.7, 2581.0, 837.7, 2195.2, 1537.4),
-)
+    1612.9, 1397.6, 1322.3, 1373.1, 1561.0, 2108.4,
+    2390.7, 2318.7, 2581.0, 837.7, 2195.2, 1537.4,
+)  # fmt: skip
 S2_STD = (
-    *(791.0, 854.3, 878.7, 1144.9, 1127.5, 1164.2),
-    *(1276.0, 1249.5, 1345.9, 577.5, 1340.0, 1142.9),
-)
+    791.0, 854.3, 878.7, 1144.9, 1127.5, 1164.2,
+    1276.0, 1249.5, 1345.9, 577.5, 1340.0, 1142.9,
+)  # fmt: skip
 S2_SPECTRUM = {  # nm
     "wavelengths": (440, 490, 560, 665, 705, 740, 783, 842, 860, 940, 1610, 2190),
     "bandwidths": (20, 65, 35, 30, 15, 15, 20, 115, 20, 20, 90, 180),
@@ -32,7 +32,7 @@ S2_SPECTRUM = {  # nm
 S1_MEAN, S1_STD = (-12.59, -20.26), (5.26, 5.91)
 S1_SPECTRUM = {"wavelengths": (5e7, 5e7), "bandwidths": (1e9, 1e9)}
 ELEVATION_NAME, ELEVATION_SCALE = "Copernicus Digital Elevation Model", 10_000
-ELEVATION_DATE = (date(2015, 1, 1) - date(1970, 1, 1)).days
+ELEVATION_DATE = int(days_since_1970("2015-01-01"))
 
 
 class CopernicusFm(Encoder):

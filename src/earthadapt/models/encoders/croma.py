@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from earthadapt.models.encoders.band_matching import TWELVE_BANDS
+from earthadapt.models.encoders.any_image_settings import CromaSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
 from earthadapt.models.encoders.loading import load_strictly, read_weights
@@ -13,7 +13,7 @@ from earthadapt.models.encoders.resized import (
     two_deviations,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import CromaSettings
+from earthadapt.tiles.wavelengths import TWELVE_BANDS
 
 
 class Croma(FixedBandEncoder):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
 from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import DINOV3_TAGS, Dinov3Settings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import Dinov3Settings
 
 
 class Dinov3(ImageEncoder):
@@ -22,8 +22,8 @@ class Dinov3(ImageEncoder):
         return self.network.forward_intermediates(image, **options)[0]
 
 
-def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
-    name = f"vit_{settings.size}_patch16_dinov3_qkvb.{settings.tag}"
+def dinov3_network(size: str, pretraining: str, weights: Weights) -> Any:
+    name = f"vit_{size}_patch16_dinov3_qkvb.{DINOV3_TAGS[pretraining]}"
     network: Any = timm.create_model(name, num_classes=0)
     # Meta's model rescales positions at random while it trains.
     network.rope.rescale_coords, network.rope.aug_active = 2, True
@@ -35,7 +35,12 @@ def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encode
         biases = {n: p for n, p in network.named_parameters() if n.endswith((".q_bias", ".v_bias"))}
         if not biases.keys() & found.keys():
             found |= {n: torch.zeros_like(bias) for n, bias in biases.items()}
-        load_strictly(network, found, path, f"DINOv3 {settings.size}")
+        load_strictly(network, found, path, f"DINOv3 {size}")
+    return network
+
+
+def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
+    network = dinov3_network(settings.size, settings.pretraining, weights)
     defaults = network.pretrained_cfg
     normalise = nn.Sequential(
         UnitRange(settings.full_scale), ZScores(defaults["mean"], defaults["std"])

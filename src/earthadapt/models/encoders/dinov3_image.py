@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from earthadapt.models.encoders import dinov3
-from earthadapt.models.encoders.band_matching import RGB
+from earthadapt.models.encoders.any_image_settings import Dinov3ImageSettings
 from earthadapt.models.encoders.base import Encoder, Weights
+from earthadapt.models.encoders.dinov3 import dinov3_network
 from earthadapt.models.encoders.inputs import as_map
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import Dinov3ImageSettings
+from earthadapt.tiles.wavelengths import RGB
 
 
 class Dinov3Image(FixedBandEncoder):
@@ -19,5 +19,5 @@ class Dinov3Image(FixedBandEncoder):
 
 
 def build(settings: Dinov3ImageSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    lender = dinov3.build(settings.lender(), spec, weights)
-    return Dinov3Image(settings, spec, lender.network, lender.width, RGB)
+    network = dinov3_network(settings.variant, settings.pretraining, weights)
+    return Dinov3Image(settings, spec, network, network.embed_dim, RGB)

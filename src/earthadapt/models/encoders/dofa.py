@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.any_image_settings import DofaSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import resize_positions
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import load_strictly, read_weights, resize_positions
 from earthadapt.models.encoders.resized import (
     WavelengthEncoder,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import DofaSettings
 from earthadapt.tiles.wavelengths import wavelength_of
 
 RADAR = 3.75  # what stood for either polarisation in pretraining

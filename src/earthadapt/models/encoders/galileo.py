@@ -11,10 +11,10 @@ from torch.nn import functional
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import Bands, RadarPass, as_map
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import GalileoSettings
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.data_settings import COORDINATES
-from earthadapt.study.paper_encoders import GalileoSettings
+from earthadapt.tiles.settings import COORDINATES
 
 PATCH_SIZE = 16
 SIZES = {"base": (768, 12, 12), "tiny": (192, 12, 3), "nano": (128, 4, 8)}  # width, depth, heads
@@ -48,12 +48,14 @@ class Input(nn.Module):
         return (filled - self.shift) / self.divisor, values.new_tensor(masked).expand(*shape, -1)
 
 
-class Galileo(Encoder):
-    def __init__(self, settings: GalileoSettings, spec: ModelSpec) -> None:
+class Backbone(Encoder):
+    """The network with its four inputs."""
+
+    def __init__(self, size: str, weights: Weights) -> None:
         from rslearn.models.galileo import single_file_galileo as library
 
         super().__init__()
-        self.width, depth, heads = SIZES[settings.size]
+        self.width, depth, heads = SIZES[size]
         self.network = library.Encoder(
             embedding_size=self.width, depth=depth, num_heads=heads, mlp_ratio=4, drop_path=0.1
         )
@@ -64,6 +66,16 @@ class Galileo(Encoder):
         self.time = Input(library, library.TIME_BANDS, library.TIME_BAND_GROUPS_IDX)
         self.static = Input(library, library.STATIC_BANDS, library.STATIC_BAND_GROUPS_IDX)
         self.default_month, self.cover_names = library.DEFAULT_MONTH, library.DW_BANDS
+        if path := weights.get("weights"):
+            found = {n.replace(".backbone", ""): each for n, each in read_weights(path).items()}
+            load_strictly(self.network, found, path, f"Galileo {size}")
+
+
+class Galileo(Backbone):
+    def __init__(self, settings: GalileoSettings, spec: ModelSpec, weights: Weights) -> None:
+        from rslearn.models.galileo import single_file_galileo as library
+
+        super().__init__(settings.size, weights)
         self.names = [*library.S2_BANDS]
         self.readers = nn.ModuleList([Bands(spec, settings.input, settings.bands)])
         self.inputs = tuple(dict.fromkeys(need.modality for need in settings.needs()))
@@ -124,8 +136,4 @@ def _unit_vector(lon: Tensor, lat: Tensor) -> dict[str, Tensor]:
 
 
 def build(settings: GalileoSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    encoder = Galileo(settings, spec)
-    if path := weights.get("weights"):
-        found = {name.replace(".backbone", ""): each for name, each in read_weights(path).items()}
-        load_strictly(encoder.network, found, path, f"Galileo {settings.size}")
-    return encoder
+    return Galileo(settings, spec, weights)

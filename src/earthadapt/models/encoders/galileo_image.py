@@ -1,13 +1,12 @@
 """Galileo on any image. Groups of bands that the image lacks are masked, as in pretraining."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from earthadapt.models.encoders import galileo
-from earthadapt.models.encoders.band_matching import RGB, distances
+from earthadapt.models.encoders.any_image_settings import GalileoImageSettings
+from earthadapt.models.encoders.band_matching import distances
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
 from earthadapt.models.encoders.resized import (
@@ -16,16 +15,18 @@ from earthadapt.models.encoders.resized import (
     two_deviations,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import GalileoImageSettings
+from earthadapt.tiles.wavelengths import RGB
 
 
 class GalileoImage(FixedBandEncoder):
-    def __init__(self, settings: GalileoImageSettings, spec: ModelSpec, lender: Any) -> None:
+    def __init__(
+        self, settings: GalileoImageSettings, spec: ModelSpec, backbone: galileo.Backbone
+    ) -> None:
         wavelengths = band_wavelengths(settings, spec, required=False)
-        self.names = _bands_to_fill(lender.space_time, wavelengths)
-        super().__init__(settings, spec, lender.network, lender.width, self.names)
-        self.space_time, self.space = lender.space_time, lender.space
-        self.time, self.static, self.month = lender.time, lender.static, lender.default_month
+        self.names = _bands_to_fill(backbone.space_time, wavelengths)
+        super().__init__(settings, spec, backbone.network, backbone.width, self.names)
+        self.space_time, self.space = backbone.space_time, backbone.space
+        self.time, self.static, self.month = backbone.time, backbone.static, backbone.default_month
 
     def feature_map(self, z_scores: Tensor) -> Tensor:
         inputs, masks = zip(*self.prepare(z_scores), strict=True)
@@ -48,7 +49,7 @@ class GalileoImage(FixedBandEncoder):
 
 
 def _bands_to_fill(space_time: galileo.Input, wavelengths: np.ndarray) -> list[str]:
-    """Those of each group that holds the nearest to one of the image's bands."""
+    """Return the bands of each group that holds the nearest to one of the image's bands."""
     if np.isnan(wavelengths).all():
         return list(RGB)
     measured = [band for band in space_time.bands if band != "NDVI"]
@@ -58,4 +59,4 @@ def _bands_to_fill(space_time: galileo.Input, wavelengths: np.ndarray) -> list[s
 
 
 def build(settings: GalileoImageSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    return GalileoImage(settings, spec, galileo.build(settings.lender(), spec, weights))
+    return GalileoImage(settings, spec, galileo.Backbone(settings.variant, weights))

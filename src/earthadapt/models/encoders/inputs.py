@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.sentinel_settings import MultisensorSettings
 from earthadapt.models.scaling import Standardise
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import MultisensorSettings
 from earthadapt.tiles.statistics import Moments
 
 
@@ -28,7 +28,7 @@ class Bands(nn.Module):
 
 
 class ZScores(Standardise):
-    """No data becomes 0."""
+    """Standardises each band. No data becomes 0."""
 
     def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
         super().__init__(Moments(np.asarray(mean), np.asarray(std)))
@@ -38,7 +38,7 @@ class ZScores(Standardise):
 
 
 class UnitRange(nn.Module):
-    """From 0 to `full_scale`, or else from each tile and band's least value to its greatest."""
+    """Scales from 0 to `full_scale`, or else between each tile and band's own extremes."""
 
     def __init__(self, full_scale: float | None) -> None:
         super().__init__()
@@ -66,6 +66,6 @@ class RadarPass(nn.Module):
 
 
 def as_map(tokens: Tensor) -> Tensor:
-    """(B, patches, width) to (B, width, h, w)."""
+    """Reshape (B, patches, width) to (B, width, h, w)."""
     side = isqrt(tokens.shape[1])
     return tokens.transpose(1, 2).unflatten(2, (side, side))

@@ -1,13 +1,18 @@
-"""Reading pretrained weights, and loading them strictly."""
+"""Importing makers' networks, and reading, renaming and strictly loading their weights."""
 
+import os
+import re
 from argparse import Namespace
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from pickle import UnpicklingError
+from types import ModuleType
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from earthadapt.runtime.errors import UserError
@@ -16,7 +21,7 @@ REMEDY = "Give the official file under `weights`; if it was downloaded, delete i
 
 
 def read_weights(path: Path) -> Mapping[str, Any]:
-    """Tensors and plain containers only. Training scripts often store their arguments too."""
+    """Read tensors and plain containers only. Training scripts often store their arguments too."""
     content: Any
     try:
         if path.suffix == ".safetensors":
@@ -47,7 +52,7 @@ def load_strictly(
     what: str,
     spare: tuple[str, ...] | None = (),
 ) -> None:
-    """Every tensor of `network` must be there, and none of its parts may have more in the file.
+    """Load weights that hold every tensor of `network`, and no more for any of its parts.
 
     Other parts, such as a pretraining decoder, are passed over, and so are the `spare` prefixes.
     With `spare=None`, nothing is.
@@ -76,3 +81,30 @@ def load_strictly(
             f"{path}: weights: these tensors do not fit {what}: {'; '.join(listed)}. {REMEDY}."
         )
     network.load_state_dict({name: found[name] for name in wanted})
+
+
+def under(found: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {n.removeprefix(prefix): each for n, each in found.items() if n.startswith(prefix)}
+
+
+def renamed(found: Mapping[str, Any], patterns: Mapping[str, str]) -> dict[str, Any]:
+    """Rename the tensors, by replacing each regular expression in turn."""
+    names = list(found)
+    for pattern, replacement in patterns.items():
+        names = [re.sub(pattern, replacement, name) for name in names]
+    return dict(zip(names, found.values(), strict=True))
+
+
+def resize_positions(network: Any, side: int) -> None:
+    """Resize the positions to `side` patches. Call it after loading, which checks the shape."""
+    positions = resample_abs_pos_embed(network.pos_embed.detach(), [side, side])
+    network.pos_embed = nn.Parameter(positions.contiguous(), network.pos_embed.requires_grad)
+
+
+def backbone_module(name: str) -> ModuleType:
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+    # Importing terratorch lowers the precision of matrix products for the whole process.
+    precision = torch.get_float32_matmul_precision()
+    module = import_module(f"terratorch.models.backbones.{name}")
+    torch.set_float32_matmul_precision(precision)
+    return module

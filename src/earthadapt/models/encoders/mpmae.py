@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
 from earthadapt.models.encoders.inputs import Bands, ZScores
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import MpmaeSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import MpmaeSettings
 
 STEM_WIDTH, WIDTH = 40, 320
 MEAN = (
-    *(1349.4, 1480.0, 1720.4, 1899.2, 2253.9, 2808.2),
-    *(3003.4, 3149.5, 3110.8, 3213.8, 2399.1, 1811.8),
-)
+    1349.4, 1480.0, 1720.4, 1899.2, 2253.9, 2808.2,
+    3003.4, 3149.5, 3110.8, 3213.8, 2399.1, 1811.8,
+)  # fmt: skip
 STD = (
-    *(2340.3, 2375.9, 2256.9, 2354.2, 2293.0, 2033.2),
-    *(1920.2, 1816.6, 1988.2, 1947.9, 1473.2, 1390.7),
-)
+    2340.3, 2375.9, 2256.9, 2354.2, 2293.0, 2033.2,
+    1920.2, 1816.6, 1988.2, 1947.9, 1473.2, 1390.7,
+)  # fmt: skip
 # From the sparse network that was pretrained to timm's, in this order.
 RENAMINGS: list[tuple[str, Any]] = [
     (r"\.(ln|linear)\.", "."),
@@ -76,7 +76,7 @@ def _dense(sparse: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _convolution_weight(kernel: Tensor) -> Tensor:
-    """From (positions, in, out), or (positions, channels) if depthwise. Rows run fastest."""
+    """Convert (positions, in, out), or (positions, channels) if depthwise. Rows run fastest."""
     side = isqrt(len(kernel))
     by_position = kernel[:, None] if kernel.ndim == 2 else kernel
     return by_position.unflatten(0, (side, side)).permute(3, 2, 1, 0)

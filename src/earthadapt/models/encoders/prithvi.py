@@ -2,16 +2,14 @@
 
 from torch import Tensor
 
+from earthadapt.models.encoders.any_image_settings import PrithviSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import under
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import backbone_module, load_strictly, read_weights, under
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
-from earthadapt.models.encoders.terratorch_import import backbone_module
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import PrithviSettings
 
 BANDS = ("B2", "B3", "B4", "B8A", "B11", "B12")
 

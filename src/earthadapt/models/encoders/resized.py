@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.band_matching import matching, wavelengths_of
 from earthadapt.models.encoders.base import Encoder, measured_z_scores
 from earthadapt.models.encoders.inputs import Bands
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import ResizedSettings
 from earthadapt.tiles.wavelengths import stand_ins_of
 
 
@@ -46,7 +46,7 @@ class ResizedEncoder(Encoder):
 
 
 class FixedBandEncoder(ResizedEncoder):
-    """A 1x1 convolution gives the network its `expected` bands.
+    """An encoder in which a 1x1 convolution gives the network its `expected` bands.
 
     It starts from matching bands, never at random: a linear probe leaves it as it starts.
     """
@@ -72,7 +72,7 @@ class FixedBandEncoder(ResizedEncoder):
 
 
 class WavelengthEncoder(ResizedEncoder):
-    """The network is told each band's wavelength, or that of the band which stands in for it."""
+    """An encoder that is told the wavelength of each band, or of the one in its place."""
 
     wavelengths: Tensor
 

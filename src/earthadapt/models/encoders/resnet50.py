@@ -6,14 +6,14 @@ import timm
 import torch
 from torch import Tensor
 
-from earthadapt.models.encoders.band_matching import RGB
+from earthadapt.models.encoders.any_image_settings import ResNetSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.loading import load_strictly, read_weights
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import ResNetSettings
+from earthadapt.tiles.wavelengths import RGB
 
 
 class ResNet(FixedBandEncoder):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
 from earthadapt.models.encoders.inputs import Bands, ZScores
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import SatlasSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import SatlasSettings
 
 OTHER_BANDS_FULL_SCALE = 8160
 

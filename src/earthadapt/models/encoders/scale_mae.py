@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
 from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores, as_map
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import ScaleMaeSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import ScaleMaeSettings
 
 
 class ScaleMae(ImageEncoder):

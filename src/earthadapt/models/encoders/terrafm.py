@@ -6,17 +6,21 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from earthadapt.models.encoders.band_matching import TWELVE_BANDS
+from earthadapt.models.encoders.any_image_settings import TerraFmSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import renamed, resize_positions
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import (
+    load_strictly,
+    read_weights,
+    renamed,
+    resize_positions,
+)
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
     two_deviations,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import TerraFmSettings
+from earthadapt.tiles.wavelengths import TWELVE_BANDS
 
 SENSORS = ("s1", "s2_l1c", "s2_l2a")
 PROJECTION = ("proj1", "norm_input", "proj2", "proj3")  # the published names of its layers

@@ -1,18 +1,18 @@
 """TerraMind: one ViT over the tokens of Sentinel-2, Sentinel-1, elevation and RGB."""
 
-import os
 from collections.abc import Mapping
-from importlib import import_module
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import Bands, RadarPass, ZScores, as_map
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import backbone_module, load_strictly, read_weights
+from earthadapt.models.encoders.sentinel_settings import TerraMindSettings
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.paper_encoders import TerraMindSettings
+
+LIBRARY = "terramind.model.terramind_register"
 
 
 class TrueColour(nn.Module):
@@ -36,7 +36,7 @@ def _quantiles(image: Tensor, *shares: float) -> Tensor:
 
 
 class TerraMind(Encoder):
-    def __init__(self, settings: TerraMindSettings, spec: ModelSpec) -> None:
+    def __init__(self, settings: TerraMindSettings, spec: ModelSpec, weights: Weights) -> None:
         super().__init__()
         readers: dict[str, nn.Module] = {"S2L2A": Bands(spec, settings.input, settings.bands)}
         if not settings.sentinel2_only:
@@ -44,9 +44,8 @@ class TerraMind(Encoder):
             readers["S1GRD"] = RadarPass(spec, settings)
             readers["DEM"] = Bands(spec, settings.terrain, ["elevation"])
             readers["RGB"] = nn.Sequential(rgb, TrueColour(settings.rgb_offset))
-        library = _terramind()
-        make = getattr(library, f"terramind_v1_{settings.size}")
-        self.network = make(pretrained=False, modalities=list(readers))
+        self.network = terramind_network(settings.size, list(readers), weights)
+        library = backbone_module(LIBRARY)
         means, stds = library.v1_pretraining_mean, library.v1_pretraining_std
         self.readers = nn.ModuleDict(
             {
@@ -61,18 +60,14 @@ class TerraMind(Encoder):
         return as_map(self.network({name: read(batch) for name, read in self.readers.items()})[-1])
 
 
-def build(settings: TerraMindSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    encoder = TerraMind(settings, spec)
+def terramind_network(size: str, modalities: list[str], weights: Weights) -> Any:
+    make = getattr(backbone_module(LIBRARY), f"terramind_v1_{size}")
+    network = make(pretrained=False, modalities=modalities)
     if path := weights.get("weights"):
-        what = f"TerraMind {settings.size}"
-        load_strictly(encoder.network, read_weights(path), path, what, ("encoder_embeddings.",))
-    return encoder
+        spare = ("encoder_embeddings.",)
+        load_strictly(network, read_weights(path), path, f"TerraMind {size}", spare)
+    return network
 
 
-def _terramind() -> ModuleType:
-    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
-    # Importing terratorch lowers the precision of matrix products for the whole process.
-    precision = torch.get_float32_matmul_precision()
-    library = import_module("terratorch.models.backbones.terramind.model.terramind_register")
-    torch.set_float32_matmul_precision(precision)
-    return library
+def build(settings: TerraMindSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    return TerraMind(settings, spec, weights)

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from earthadapt.models.encoders import terramind
-from earthadapt.models.encoders.band_matching import TWELVE_BANDS
+from earthadapt.models.encoders.any_image_settings import TerraMindImageSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
+from earthadapt.models.encoders.terramind import terramind_network
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import TerraMindImageSettings
+from earthadapt.tiles.wavelengths import TWELVE_BANDS
 
 
 class TerraMindImage(FixedBandEncoder):
@@ -19,5 +19,5 @@ class TerraMindImage(FixedBandEncoder):
 
 
 def build(settings: TerraMindImageSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    lender = terramind.build(settings.lender(), spec, weights)
-    return TerraMindImage(settings, spec, lender.network, lender.width, TWELVE_BANDS)
+    network = terramind_network(settings.variant, ["S2L2A"], weights)
+    return TerraMindImage(settings, spec, network, network.out_channels[-1], TWELVE_BANDS)

@@ -1,4 +1,4 @@
-"""Says whether timm can build a model for some tiles. Run by earthadapt.cli.preflight."""
+"""Says whether timm can build a model for some tiles. The workflow runs it."""
 
 import json
 import sys

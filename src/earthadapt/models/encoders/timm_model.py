@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
 from earthadapt.models.encoders.inputs import Bands, ZScores
+from earthadapt.models.encoders.settings import TimmSettings
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.encoder_settings import TimmSettings
 
 
 class FeatureMap(nn.Module):

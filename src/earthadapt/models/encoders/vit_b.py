@@ -9,16 +9,15 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from earthadapt.models.encoders.band_matching import RGB
+from earthadapt.models.encoders.any_image_settings import VitSettings
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.inputs import as_map
-from earthadapt.models.encoders.layouts import renamed
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.loading import load_strictly, read_weights, renamed
 from earthadapt.models.encoders.resized import (
     FixedBandEncoder,
 )
 from earthadapt.models.spec import ModelSpec
-from earthadapt.study.earthshift_encoders import VitSettings
+from earthadapt.tiles.wavelengths import RGB
 
 GOOGLE_NAMES = {
     r"^vit\.embeddings\.cls_token$": "cls_token",
@@ -54,7 +53,7 @@ class Vit(FixedBandEncoder):
 
 
 class GoogleVit(Vit):
-    """It was trained on ImageNet's pixels from -1 to 1, and not on their z-scores."""
+    """Google's ViT, which was trained on ImageNet's pixels from -1 to 1, and not on z-scores."""
 
     def feature_map(self, z_scores: Tensor) -> Tensor:
         mean, std = z_scores.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[
@@ -76,7 +75,7 @@ def build(settings: VitSettings, spec: ModelSpec, weights: Weights) -> Encoder:
 
 
 def _with_joint_attention(found: Mapping[str, Any]) -> dict[str, Any]:
-    """Parts that cannot be joined stay as they are, for the strict loading to refuse."""
+    """Join queries, keys and values. Parts that do not fit stay, for the loading to refuse."""
     joined = dict(found)
     for query in (name for name in found if ".query." in name):
         names = [query.replace("query", part) for part in ("query", "key", "value")]

@@ -8,14 +8,28 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from earthadapt.evaluation.runs import NO_ENCODER
 from earthadapt.report.content import Content, summarise
+from earthadapt.report.exhibits import Subjects, exhibit
 from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import GREY, INK, Plate, add_legend, key, look
-from earthadapt.study.registry import NO_ENCODER
 
 DOTTED, DASHED = (0, (1, 1.2)), (0, (3, 1.5))
 
 
+def _swept_methods_or_baselines(settings: ReportSettings) -> list[Subjects]:
+    if settings.swept_methods:
+        return [(method,) for method in settings.swept_methods]
+    return [()] if len({run.budget for run in settings.runs}) > 1 else []
+
+
+def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
+    methods = settings.swept_methods or settings.trained
+    return [(method,) for method in methods if settings.twin_pairs(method)]
+
+
+@exhibit("budgets", for_each=_swept_methods_or_baselines)
 def draw(content: Content, method: str | None = None) -> Plate:
     scores = content.scores
     is_baseline = scores["encoder"] == NO_ENCODER
@@ -36,6 +50,7 @@ def draw(content: Content, method: str | None = None) -> Plate:
     )
 
 
+@exhibit("multimodal", for_each=_methods_with_twins)
 def draw_twins(content: Content, method: str) -> Plate:
     pairs = content.settings.twin_pairs(method)
     styles = {run.encoder: _style(content, run.encoder) for pair in pairs for run in pair[::-1]}

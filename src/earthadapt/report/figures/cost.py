@@ -5,9 +5,11 @@ from math import nan
 import pandas as pd
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import INK, Plate, add_legend, key, method_look, panels
 
 
+@exhibit("cost", when=lambda settings: settings.adapted_pairs)
 def draw(content: Content) -> Plate:
     records, methods = content.results.records, content.adaptation_methods
     pairs = pd.DataFrame(

@@ -2,13 +2,13 @@
 
 import matplotlib as mpl
 import numpy as np
-import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from earthadapt.evaluation.examples import ExampleTiles
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import INK, PAGE_WIDTH, Plate, look
 from earthadapt.report.tables.base import short
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
@@ -16,15 +16,18 @@ from earthadapt.tiles.splits import SPATIAL_CV
 
 # Tol's muted set; rarer classes share the grey.
 CLASS_COLOURS = (
-    *("#88CCEE", "#117733", "#DDCC77", "#882255", "#44AA99"),
-    *("#CC6677", "#332288", "#999933", "#AA4499"),
-)
+    "#88CCEE", "#117733", "#DDCC77", "#882255", "#44AA99",
+    "#CC6677", "#332288", "#999933", "#AA4499",
+)  # fmt: skip
 OTHER_COLOUR, NO_DATA_COLOUR = "#DDDDDD", "#FFFFFF"
 MOST_WHITE_HEADROOM = 1.5
 LARGEST_SIDE = 0.9  # inches
 
 
+@exhibit("examples", for_each=lambda settings: [(run.task,) for run in settings.example_runs])
 def draw(content: Content, task: str) -> Plate:
+    import seaborn as sns
+
     by_encoder = {
         run.encoder: ExampleTiles.read(content.inputs[f"examples {run.slot}"])
         for run in content.settings.example_runs

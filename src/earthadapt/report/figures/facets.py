@@ -37,7 +37,7 @@ def by_task(
 def task_by_split(
     content: Content, row_height: float, **sharing: Any
 ) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    """A row for each test split."""
+    """Return panels with a row for each test split."""
     splits = content.splits
     figure, axes = by_task(content, len(splits), row_height * len(splits) + MARGINS, **sharing)
     for panel, split in zip(axes[:, -1], splits, strict=True):
@@ -55,7 +55,7 @@ def task_by_split(
 def split_by_task(
     content: Content, row_height: float, **sharing: Any
 ) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    """A row for each task, for panels that need the width."""
+    """Return panels with a row for each task, for those that need the width."""
     tasks, splits = content.tasks, content.splits
     figure, axes = panels(len(tasks), len(splits), row_height * len(tasks) + MARGINS, **sharing)
     for panel, split in zip(axes[0], splits, strict=True):
@@ -72,7 +72,7 @@ def is_narrow(content: Content) -> bool:
 
 
 def label_scale(content: Content, panel: Axes, task: str, text: str) -> None:
-    """Narrow panels do not repeat their neighbour's label."""
+    """Label a panel's y axis, unless it is narrow and its neighbour has the same label."""
     place = content.tasks.index(task)
     neighbour = content.tasks[place - 1]
     if not (place and is_narrow(content) and content.metrics[neighbour] == content.metrics[task]):

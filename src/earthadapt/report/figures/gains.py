@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import boxplot_stats
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import is_narrow, label_scale, split_by_task, task_by_split
 from earthadapt.report.style import (
     GREY,
@@ -25,7 +26,17 @@ MEAN_OFFSET = 0.4
 BOX_STATISTICS = ("whislo", "q1", "med", "q3", "whishi")
 
 
-def draw(content: Content, relative: bool = False) -> Plate:
+@exhibit("gains", when=lambda settings: settings.has_tests)
+def draw(content: Content) -> Plate:
+    return _draw(content, relative=False)
+
+
+@exhibit("relative_gains", when=lambda settings: settings.has_tests)
+def draw_relative(content: Content) -> Plate:
+    return _draw(content, relative=True)
+
+
+def _draw(content: Content, relative: bool) -> Plate:
     gains = (
         content.gains.assign(gain=100 * content.gains["relative"]) if relative else content.gains
     )

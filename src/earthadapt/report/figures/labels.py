@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import Plate, add_legend, key, panels, split_colours
 from earthadapt.tiles.splits import TRAIN, TUNING, VAL
 
@@ -18,18 +18,20 @@ NOT_SHOWN = {VAL, TUNING}
 Lines = list[tuple[np.ndarray, dict[str, Any]]]  # each split's rows and style
 
 
+@exhibit("labels", when=lambda settings: settings.summarised)
 def draw(content: Content) -> Plate:
     drawers: list[tuple[str, str, Callable[[Axes, Lines], None]]] = []
     for task, summary in content.summaries.items():
         labels, units = summary.tile_labels, summary.label.units
         if labels.shape[1] > 1:
             counts = partial(_histogram, labels.sum(axis=1))
-            drawers += [(task, "Classes in a tile", counts)] * (not summary.label.categorical)
+            if not summary.label.categorical:
+                drawers.append((task, "Classes in a tile", counts))
             drawers.append((task, "Class, commonest first", partial(_frequencies, labels)))
         else:
             name = "Mean label of a tile" if summary.label.per_pixel else "Label"
             title = f"{name} ({units})" if units else name
-            title += f", as {summary.label.encodes}" * bool(summary.label.encodes)
+            title += f", as {summary.label.encodes}" if summary.label.encodes else ""
             drawers.append((task, title, partial(_histogram, labels[:, 0])))
     columns = min(len(drawers), MOST_COLUMNS)
     rows = -(-len(drawers) // columns)
@@ -57,6 +59,8 @@ def _counted(content: Content, task: str) -> str:
 
 
 def _histogram(values: np.ndarray, panel: Axes, lines: Lines) -> None:
+    import seaborn as sns
+
     known = values[np.isfinite(values)]
     edges = np.histogram_bin_edges(known, BINS)
     if (known % 1 == 0).all() and np.ptp(known) <= 2 * BINS:

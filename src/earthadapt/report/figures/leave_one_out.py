@@ -3,10 +3,12 @@
 import pandas as pd
 
 from earthadapt.report.content import Content, summarise
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import name_rows, task_by_split
 from earthadapt.report.style import INK, Plate, add_legend, dodge, encoder_keys, look, mark_size
 
 
+@exhibit("leave_one_out", when=lambda settings: settings.ablated_pairs)
 def draw(content: Content) -> Plate:
     pairs, ablations = content.settings.ablated_pairs, content.settings.ablations
     wholes = list(dict.fromkeys(whole.method for _, whole in pairs))
@@ -14,7 +16,8 @@ def draw(content: Content) -> Plate:
         {
             **run._asdict(),
             "split": split,
-            "row": ablations[run.method].without + f" ({whole.method})" * (len(wholes) > 1),
+            "row": ablations[run.method].without
+            + (f" ({whole.method})" if len(wholes) > 1 else ""),
             "value": content.score(run, split) - content.score(whole, split),
         }
         for run, whole in pairs

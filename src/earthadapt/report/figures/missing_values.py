@@ -1,15 +1,18 @@
 """How much of each modality is missing."""
 
 import pandas as pd
-import seaborn as sns
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import Plate, panels
 
 TITLES = ("Tiles without the modality (%)", "Missing values (%)")
 
 
+@exhibit("missing_values", when=lambda settings: settings.summarised)
 def draw(content: Content) -> Plate:
+    import seaborn as sns
+
     shares = [
         pd.DataFrame(
             {

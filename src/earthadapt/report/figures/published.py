@@ -3,6 +3,7 @@
 import pandas as pd
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import label_scale, task_by_split
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.style import GREY, Plate, add_legend, encoder_keys, look
@@ -10,6 +11,7 @@ from earthadapt.report.style import GREY, Plate, add_legend, encoder_keys, look
 MATCHED_BY = ["task", "encoder", "method", "budget", "split"]
 
 
+@exhibit("published_scores", when=lambda settings: settings.has_published_scores)
 def draw(content: Content) -> Plate:
     scores, unmatched = read_published_scores(
         content.inputs["published scores"], content.settings.runs

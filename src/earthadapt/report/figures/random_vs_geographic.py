@@ -5,15 +5,17 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.figure import Figure
 
+from earthadapt.evaluation.runs import NO_ENCODER
 from earthadapt.report.content import Content, summarise
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import by_task, name_rows
 from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, key, look, mark_size
-from earthadapt.study.registry import NO_ENCODER
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST
 
 
+@exhibit("random_vs_geographic", when=lambda settings: settings.hold_out or not settings.shifts)
 def draw(content: Content) -> Plate:
-    """A row for each method."""
+    """Draw a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders
     offsets = dict(zip(encoders, dodge(len(encoders), 0.8), strict=True))
     row_height = 0.2 + 0.05 * len(encoders)
@@ -21,8 +23,9 @@ def draw(content: Content) -> Plate:
     return Plate(figure, _caption(content, "Every method"))
 
 
+@exhibit("gap", for_each=lambda settings: [(each,) for each in settings.swept_methods])
 def draw_encoders(content: Content, method: str) -> Plate:
-    """A row for each encoder."""
+    """Draw a row for each encoder."""
     scores = content.at_top_budget
     is_baseline = scores["encoder"] == NO_ENCODER
     rows = scores.assign(row=scores["encoder"].where(~is_baseline, scores["method"]))
@@ -57,7 +60,8 @@ def _fill(split: str) -> dict[str, str]:
 
 
 def _caption(content: Content, subject: str) -> str:
-    gap = " The line between them is the generalisation gap." * (GEOGRAPHIC_TEST in content.splits)
+    has_gap = GEOGRAPHIC_TEST in content.splits
+    gap = " The line between them is the generalisation gap." if has_gap else ""
     return (
         f"{subject} on {content.splits_in_words()}, with {content.budgets[-1]}% of the labels."
         f"{gap} Baselines are black. " + content.seeds_note("without error bars")

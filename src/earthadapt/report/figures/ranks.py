@@ -3,10 +3,12 @@
 import numpy as np
 
 from earthadapt.report.content import Content, summarise
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import name_rows
 from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, mark_size, panels
 
 
+@exhibit("ranks")
 def draw(content: Content) -> Plate:
     ranks = summarise(content.ranks, ["split", "encoder", "method"])
     methods = list(

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, score
 from earthadapt.evaluation.records import Record
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
 from earthadapt.report.style import INK, Plate, add_legend, dodge, key, method_look
 
@@ -17,6 +18,7 @@ CLASS_GROUP_ENDS = (0, 0.4, 0.6, 0.8, 1)  # as shares of the classes, commonest 
 SCALES = {"r2": "Residual", "miou": "IoU"}
 
 
+@exhibit("residuals", when=lambda settings: settings.adapted_pairs)
 def draw(content: Content) -> Plate:
     runs = content.adaptation_runs
     seeds = content.settings.options.residual_seeds or ()

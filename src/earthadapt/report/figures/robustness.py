@@ -5,13 +5,14 @@ from math import ceil, isnan
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.robustness import REFITS, fitted_line, line_band
 from earthadapt.report import shifts
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import (
     GREY,
     INK,
@@ -29,6 +30,7 @@ MOST_COLUMNS = 5
 MOST_CELLS_ACROSS = 14
 
 
+@exhibit("robustness", when=ReportSettings.scores_shifts)
 def draw_lines(content: Content) -> Plate:
     table = shifts.of_encoders(content)
     kinds, methods = list(table["shift"].unique()), list(table["method"].unique())
@@ -41,9 +43,9 @@ def draw_lines(content: Content) -> Plate:
         panel.set(xlim=_limits(points["id"]), ylim=_limits(points["ood"], headroom=2.5))
         _draw_points(panel, points[points["method"] == method], content)
         panel.tick_params(labelleft=not place % columns)
-        panel.set_ylabel(f"OOD, {kind}" * (not place % columns))
+        panel.set_ylabel(f"OOD, {kind}" if not place % columns else "")
         panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5]))
-        panel.set_title(method * (not row or rows_a_kind > 1))
+        panel.set_title(method if row == 0 or rows_a_kind > 1 else "")
     for spare in by_kind[:, len(methods) :].flat:
         spare.remove()
     for panel in axes[-1]:
@@ -83,7 +85,10 @@ def _draw_points(panel: Axes, points: pd.DataFrame, content: Content) -> None:
         panel.plot(own["id"], own["ood"], linestyle="none", zorder=4, **style)
 
 
+@exhibit("effective_robustness", when=shifts.has_a_fitted_line)
 def draw_table(content: Content) -> Plate:
+    import seaborn as sns
+
     means = shifts.mean_robustness(content)
     methods = list(means.index.unique("method"))
     most_columns = min(3, MOST_CELLS_ACROSS // len(means.columns))

@@ -9,11 +9,14 @@ from matplotlib.figure import Figure
 
 from earthadapt.report import shifts
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import name_rows
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import GREY, INK, Plate, add_legend, dodge, key, method_look, panels
 from earthadapt.report.tables.base import number
 
 
+@exhibit("shift_gaps", when=ReportSettings.scores_shifts)
 def draw_gaps(content: Content) -> Plate:
     groups = content.robustness.groupby(["shift", "task", "method"], sort=False)["gap"]
     table = groups.agg(value="mean", spread="std").reset_index()
@@ -26,6 +29,7 @@ def draw_gaps(content: Content) -> Plate:
     )
 
 
+@exhibit("recovery", when=shifts.adapts_under_a_shift)
 def draw_recovery(content: Content) -> Plate:
     table = shifts.recovery(content).rename(columns={"share": "value"}).assign(spread=np.nan)
     figure, axes = _bars(content, table, "Share of the gap that adaptation recovers (%)")

@@ -9,9 +9,9 @@ import shapely
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from scipy.spatial import KDTree
 
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import PAGE_WIDTH, Plate, add_legend, key, panels, split_colours
 from earthadapt.tiles.regions import read_continents
 from earthadapt.tiles.splits import RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL, Splits
@@ -23,10 +23,11 @@ TITLE_WIDTH = 70  # letters
 LARGEST_MARK = 9  # points
 
 
+@exhibit("split_map")
 def draw(content: Content) -> Plate:
     tasks_by_layout: dict[bytes, list[str]] = {}
     unplaced = [t for t, each in content.results.splits.items() if np.isnan(each.lon).all()]
-    without = f"The tiles of {', '.join(unplaced)} have no positions." * bool(unplaced)
+    without = f"The tiles of {', '.join(unplaced)} have no positions." if unplaced else ""
     if len(unplaced) == len(content.tasks):
         figure = Figure((PAGE_WIDTH, 0.4))
         figure.text(0.5, 0.5, "No map: the tiles have no positions.", ha="center", va="center")
@@ -61,9 +62,9 @@ def draw(content: Content) -> Plate:
     hold_out = content.settings.hold_out
     sentences = [
         "The tiles of each split.",
-        f"{hold_out} is held out." * bool(hold_out),
-        "The random test has no spatial buffer." * (RANDOM_TEST in colours),
-        "A fold's model learns from no tile that overlaps the fold." * ("fold 1" in colours),
+        f"{hold_out} is held out." if hold_out else "",
+        "The random test has no spatial buffer." if RANDOM_TEST in colours else "",
+        "A fold's model learns from no tile that overlaps the fold." if "fold 1" in colours else "",
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
         without,
     ]
@@ -100,12 +101,14 @@ def draw_places(
     continents: Path,
     scale: float = 1,
 ) -> None:
+    from scipy.spatial import KDTree
+
     placed = np.isfinite(lon) & np.isfinite(lat)
     # Plots on both sides of the date line stay together.
     across = np.ptp(lon[placed] % 360) < min(90, np.ptp(lon[placed]) - 1)
     points = np.stack([lon % 360 if across else lon, lat], axis=1)
     distinct = np.unique(points[placed], axis=0)
-    spacing = np.median(KDTree(distinct).query(distinct, k=2)[0][:, 1]) if distinct[1:].size else 1
+    spacing = np.median(KDTree(distinct).query(distinct, k=2)[0][:, 1]) if len(distinct) > 1 else 1
     extent = np.ptp(distinct, axis=0).max()
     margin = (0.01 if extent > 90 else 0.1) * extent + spacing
     low, high = distinct.min(axis=0) - margin, distinct.max(axis=0) + margin

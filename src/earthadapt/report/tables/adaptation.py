@@ -2,13 +2,16 @@
 
 import pandas as pd
 
+from earthadapt.evaluation.runs import Run
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.tables.base import Table, arrange, pivot
-from earthadapt.study.grid import Run
 
 MOST_METHODS_UNDER_A_TASK = 3
 
 
+@exhibit("adaptation_ranks", when=lambda settings: settings.adapted_pairs)
 def adaptation_ranks(content: Content) -> Table:
     runs = content.rows_of(content.adaptation_runs)
     ranks = content.ranked(runs[runs["budget"] == runs["budget"].max()])
@@ -21,6 +24,7 @@ def adaptation_ranks(content: Content) -> Table:
     )
 
 
+@exhibit("relative_gains", when=lambda settings: settings.has_tests)
 def relative_gains(content: Content) -> Table:
     gains = content.gains
     return pivot(
@@ -36,6 +40,11 @@ def relative_gains(content: Content) -> Table:
     )
 
 
+def _chooses_steps(settings: ReportSettings) -> bool:
+    return any(run.method in settings.step_choosers for run, _ in settings.adapted_pairs)
+
+
+@exhibit("steps", when=_chooses_steps)
 def steps(content: Content) -> Table:
     chosen = pd.DataFrame(
         {**run._asdict(), "text": _steps_of(content, run)}
@@ -59,6 +68,7 @@ def _steps_of(content: Content, run: Run) -> str:
     return f"{notes['steps']}" + (f" of {size:g}" if size and notes["steps"] else "")
 
 
+@exhibit("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
     scores = pd.DataFrame(
         [

@@ -7,12 +7,14 @@ import pandas as pd
 
 from earthadapt.evaluation.aggregates import interquartile_mean, score_within
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.tables.base import Table, arrange, number, short
 
 FEWEST_TILES_IN_A_GROUP = 20
 OTHERS, WORST = "all others", "worst group"
 
 
+@exhibit("interquartile_means", when=lambda settings: len(settings.tasks) > 1)
 def interquartile_means(content: Content) -> Table:
     cells = []
     for split, scores in content.at_top_budget.dropna(subset="value").groupby("split", sort=False):
@@ -20,7 +22,7 @@ def interquartile_means(content: Content) -> Table:
             by_task = [each.to_numpy() for _, each in runs.groupby("task")["value"]]
             if len(by_task) == scores["task"].nunique():
                 mean, low, high = interquartile_mean(by_task, content.settings.bootstrap)
-                interval = f" [{number(low)}, {number(high)}]" * (not isnan(low))
+                interval = f" [{number(low)}, {number(high)}]" if not isnan(low) else ""
                 cells.append((method, "", content.split_title(str(split)), number(mean) + interval))
     return arrange(
         pd.DataFrame(cells, columns=["method", "group", "column", "text"]),
@@ -30,6 +32,11 @@ def interquartile_means(content: Content) -> Table:
     )
 
 
+@exhibit(
+    "groups",
+    when=lambda settings: settings.options.group_by,
+    for_each=lambda settings: [(task,) for task in settings.summarised],
+)
 def groups(content: Content, task: str) -> Table:
     summary, splits = content.summaries[task], content.results.splits[task]
     modality = next(m for m in summary.modalities if m.name == content.settings.options.group_by)
@@ -62,8 +69,11 @@ def groups(content: Content, task: str) -> Table:
         index,
         f"{metric} on {task} by each tile's {modality.name}, as a mean over encoders and seeds. "
         f"Groups of under {FEWEST_TILES_IN_A_GROUP} tiles are pooled."
-        + " Only the classes that occur in a group count there."
-        * (content.metrics[task] == "map"),
+        + (
+            " Only the classes that occur in a group count there."
+            if content.metrics[task] == "map"
+            else ""
+        ),
     )
 
 

@@ -15,7 +15,7 @@ ABSENT = "\N{EN DASH}"
 
 @dataclass(frozen=True)
 class Table:
-    """Each column has a group's title, which may be empty, and its own."""
+    """Rows of text. Each column has a group's title, which may be empty, and its own."""
 
     columns: list[tuple[str, str]]
     rows: list[list[str]]

@@ -5,13 +5,15 @@ from math import isnan
 
 import numpy as np
 
+from earthadapt.labels.ledger import read_ledger
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
 from earthadapt.report.tables.base import ABSENT, Table, number, short
-from earthadapt.sources.points.ledger import read_ledger
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
 
 
+@exhibit("splits", when=lambda settings: settings.summarised)
 def splits(content: Content) -> Table:
     rows = []
     for task, summary in content.summaries.items():
@@ -35,6 +37,7 @@ def splits(content: Content) -> Table:
     )
 
 
+@exhibit("modalities", when=lambda settings: settings.summarised)
 def modalities(content: Content) -> Table:
     cells: dict[tuple[str, str], dict[str, list[str]]] = {}
     for task, summary in content.summaries.items():
@@ -50,6 +53,7 @@ def modalities(content: Content) -> Table:
     return Table([("", "Modality"), ("", "Band"), *columns], rows, 2, caption)
 
 
+@exhibit("overlap", when=lambda settings: settings.summarised)
 def overlap(content: Content) -> Table:
     rows = [
         [
@@ -70,13 +74,15 @@ def overlap(content: Content) -> Table:
     )
 
 
+@exhibit("ledger", when=lambda settings: settings.with_ledger)
 def ledger(content: Content) -> Table:
     rows = []
     for task in content.settings.with_ledger:
         entries = read_ledger(content.inputs[f"ledger {task}"])
         counts = Counter((entry.outcome, entry.cause) for entry in entries)
         rows += [[task, *kind, f"{count:,}"] for kind, count in sorted(counts.items())]
-        rows += [[task, "all whole", ABSENT, ABSENT]] * (not counts)
+        if not counts:
+            rows.append([task, "all whole", ABSENT, ABSENT])
     return Table(
         [("", title) for title in ("Task", "Outcome", "Cause", "Points")],
         rows,

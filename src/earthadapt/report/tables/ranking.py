@@ -1,15 +1,23 @@
 """The order of the fine-tuned encoders, beside the published one."""
 
 from itertools import product
+from typing import NamedTuple
 
 import pandas as pd
 
+from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content
-from earthadapt.report.ranking import agreement, encoder_order, fine_tuning_scores
+from earthadapt.report.exhibits import exhibit
+from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.report.tables.base import Table, arrange, number
-from earthadapt.study.report_options import ALL_TASKS
 
 
+def _has_several_encoders(settings: ReportSettings) -> bool:
+    ranked = (run for run in settings.runs if run.method == RANKED_METHOD)
+    return len({run.encoder for run in ranked if run.budget == FULL_BUDGET}) > 1
+
+
+@exhibit("encoder_ranking", when=_has_several_encoders)
 def encoder_ranking(content: Content) -> Table:
     places, comparisons = [], []
     for split, task in product(content.splits, (ALL_TASKS, *content.tasks)):
@@ -27,3 +35,41 @@ def encoder_ranking(content: Content) -> Table:
         caption += " Tau compares this order with the published one, on the encoders in both."
     cells = pd.DataFrame(places + comparisons, columns=["encoder", "group", "column", "text"])
     return arrange(cells, ["encoder"], caption)
+
+
+class Agreement(NamedTuple):
+    encoders: int
+    tau: float
+
+
+def fine_tuning_scores(content: Content) -> pd.DataFrame:
+    scores = content.scores
+    return scores[(scores["method"] == RANKED_METHOD) & (scores["budget"] == FULL_BUDGET)]
+
+
+def encoder_order(scores: pd.DataFrame, split: str, task: str) -> list[str]:
+    """Order by mean rank, and then by mean score. An encoder that lacks a run is left out."""
+    here = scores[(scores["split"] == split) & ((scores["task"] == task) | (task == ALL_TASKS))]
+    table = here.pivot(index="encoder", columns=["task", "seed"], values="value")
+    table = table.dropna(axis=1, how="all").dropna()
+    means = pd.DataFrame(
+        {
+            "rank": table.rank(ascending=False, method="min").mean(axis=1),
+            "loss": -table.mean(axis=1),
+        }
+    )
+    return list(means.sort_values(["rank", "loss"], kind="stable").index) if table.size else []
+
+
+def agreement(content: Content, split: str, task: str) -> Agreement | None:
+    from scipy.stats import kendalltau
+
+    by_task = content.settings.options.published_ranking.get(split, {})
+    scores, published = fine_tuning_scores(content), by_task.get(task, ())
+    if task == ALL_TASKS and set(scores["task"]) != set(by_task) - {ALL_TASKS}:
+        return None
+    ours = encoder_order(scores[scores["encoder"].isin(published)], split, task)
+    if len(ours) < 2:
+        return None
+    tau = kendalltau(range(len(ours)), [published.index(name) for name in ours]).statistic
+    return Agreement(len(ours), float(tau))

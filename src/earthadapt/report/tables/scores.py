@@ -1,5 +1,6 @@
 """Tables of scores, ranks and tests."""
 
+from collections import defaultdict
 from math import nan
 
 import numpy as np
@@ -7,12 +8,16 @@ import pandas as pd
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.evaluation.conformal import PERCENT, Interval, interval_of
+from earthadapt.evaluation.runs import NO_ENCODER
+from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import Subjects, exhibit
 from earthadapt.report.figures import ranks
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.tables.base import Table, number, pivot, short
-from earthadapt.study.registry import FULL_BUDGET, NO_ENCODER
 
 
+@exhibit("scores")
 def scores(content: Content) -> Table:
     table = content.at_top_budget
     return pivot(
@@ -26,6 +31,7 @@ def scores(content: Content) -> Table:
     )
 
 
+@exhibit("intervals", when=lambda settings: settings.with_intervals)
 def intervals(content: Content) -> Table:
     found = [
         (run.task, run.method, run.encoder, *interval)
@@ -54,6 +60,7 @@ def intervals(content: Content) -> Table:
     )
 
 
+@exhibit("budgets", for_each=lambda settings: [(task,) for task in settings.tasks])
 def budgets(content: Content, task: str) -> Table:
     table = content.with_shifts[content.with_shifts["task"] == task]
     table = table.sort_values("budget", kind="stable")
@@ -69,6 +76,15 @@ def budgets(content: Content, task: str) -> Table:
     )
 
 
+def _methods_and_tasks_with_several_seeds(settings: ReportSettings) -> list[Subjects]:
+    seeds = defaultdict(set)
+    for run in settings.runs:
+        if run.encoder != NO_ENCODER and run.method not in settings.ablations:
+            seeds[run.method, run.task].add(run.seed)
+    return [subjects for subjects, found in seeds.items() if len(found) > 1]
+
+
+@exhibit("seeds", for_each=_methods_and_tasks_with_several_seeds)
 def seeds(content: Content, method: str, task: str) -> Table:
     scores = content.scores[content.scores["task"] == task]
     own = scores["method"] == method
@@ -84,12 +100,14 @@ def seeds(content: Content, method: str, task: str) -> Table:
     )
 
 
+@exhibit("ranks")
 def mean_ranks(content: Content) -> Table:
     table = content.ranks
     grouped = table.assign(group=table["split"].map(content.split_title), column=table["method"])
     return pivot(grouped, ["encoder"], ranks.describe(content), digits=1)
 
 
+@exhibit("classes", for_each=lambda settings: [(task,) for task in settings.with_classes])
 def classes(content: Content, task: str) -> Table:
     cells, names = [], content.summaries[task].label.bands
     for run, record in content.results.records.items():
@@ -97,8 +115,10 @@ def classes(content: Content, task: str) -> Table:
         for split, columns in record.splits.items() if wanted else ():
             truth, found = (columns[name].argmax(axis=1) for name in ("label", "prediction"))
             for position in np.unique(truth):
-                title = run.method + f" ({run.encoder})" * (
-                    run.encoder != NO_ENCODER and len(content.encoders) > 1
+                title = run.method + (
+                    f" ({run.encoder})"
+                    if run.encoder != NO_ENCODER and len(content.encoders) > 1
+                    else ""
                 )
                 members = truth == position
                 cells.append(
@@ -117,14 +137,15 @@ def classes(content: Content, task: str) -> Table:
     return pivot(values, index, caption + content.seeds_note("± standard error"), digits=2)
 
 
+@exhibit("tests", when=lambda settings: settings.has_tests)
 def tests(content: Content) -> Table:
     scores = content.all_scores[content.all_scores["budget"] == FULL_BUDGET]
     names = list(scores.loc[scores["encoder"] == NO_ENCODER, "method"].unique())
     means = scores.groupby(["task", "split", "method"])["value"].mean()
     rows = [
         [
-            *(test["task"], short(test["split"]), f"{test['method']} over {test['baseline']}"),
-            *(str(test["n"]), number(test["mean_gain"])),
+            test["task"], short(test["split"]), f"{test['method']} over {test['baseline']}",
+            str(test["n"]), number(test["mean_gain"]),
             f"[{number(test['ci_low'])}, {number(test['ci_high'])}]",
             *(f"{test[p]:.2g}" for p in ("p", "p_holm")),
             *(
@@ -133,7 +154,7 @@ def tests(content: Content) -> Table:
             ),
         ]
         for test in content.tests.to_dict("records")
-    ]
+    ]  # fmt: skip
     columns = [
         *(("", title) for title in ("Task", "Split", "Comparison", "n")),
         *(("Gain", title) for title in ("Mean", "95% interval", "p", "Holm")),

@@ -2,9 +2,12 @@
 
 from earthadapt.report import shifts
 from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.tables.base import Table, arrange, number, pivot
 
 
+@exhibit("shift_gaps", when=ReportSettings.scores_shifts)
 def gaps(content: Content) -> Table:
     means = content.robustness.groupby(["shift", "task", "method"], sort=False)[
         ["id", "ood"]
@@ -20,6 +23,7 @@ def gaps(content: Content) -> Table:
     )
 
 
+@exhibit("effective_robustness", when=shifts.has_a_fitted_line)
 def effective_robustness(content: Content) -> Table:
     means = shifts.mean_robustness(content)
     rows = [
@@ -29,6 +33,7 @@ def effective_robustness(content: Content) -> Table:
     return Table(columns, rows, 2, shifts.describe_robustness(content))
 
 
+@exhibit("recovery", when=shifts.adapts_under_a_shift)
 def recovery(content: Content) -> Table:
     table = shifts.recovery(content)
     titles = {"gap": ("Gap", 3), "gain": ("Gain", 3), "share": ("%", 0)}

@@ -13,8 +13,9 @@ import numpy as np
 from affine import Affine
 from pyarrow import BufferReader, parquet
 
-from earthadapt.sources.datasets.chip import Chip, Footprint, days_since_1970
+from earthadapt.sources.datasets.chip import Chip, Footprint
 from earthadapt.sources.datasets.files import decode_bands, reading
+from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
 FILE = "geobench_benv2.tortilla"
@@ -42,7 +43,7 @@ def _chip(path: Path, row: dict[str, Any]) -> Chip:
         partial(_images, path, row["tortilla:offset"]),
         row["labels"],
         footprint=Footprint(row["stac:crs"], transform, *row["stac:raster_shape"]),
-        date=days_since_1970(f"{day[:4]}-{day[4:6]}-{day[6:8]}"),
+        date=float(days_since_1970(f"{day[:4]}-{day[4:6]}-{day[6:8]}")),
     )
 
 

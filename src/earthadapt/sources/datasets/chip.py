@@ -30,7 +30,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Chip:
-    """Listing chips reads no pixels."""
+    """One image with its label. Listing chips reads no pixels."""
 
     name: str
     split: str
@@ -43,17 +43,13 @@ class Chip:
     date: float = nan  # days since 1970
 
 
-def days_since_1970(date: str) -> float:
-    return float(np.datetime64(date, "D").astype(np.int64))
-
-
 def drawn(count: int, share: float) -> set[int]:
     """Positions at random, always the same."""
     return set(np.random.default_rng(SEED).permutation(count)[: round(share * count)].tolist())
 
 
 def carved(chips: Sequence[Chip], split: str, share: float) -> list[Chip]:
-    """With a share of the training chips moved to `split`."""
+    """Return the chips, with a share of the training ones moved to `split`."""
     training = [position for position, chip in enumerate(chips) if chip.split == TRAIN]
     moved = {training[position] for position in drawn(len(training), share)}
     return [replace(chip, split=split) if i in moved else chip for i, chip in enumerate(chips)]

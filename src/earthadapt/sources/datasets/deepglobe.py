@@ -31,10 +31,10 @@ def chips(folder: Path) -> list[Chip]:
 
 
 def _require_every_image(masks: set[Path]) -> None:
-    """Only the masks show that one is missing."""
+    """Refuse a mask without its image. Only the masks show that one is missing."""
     for folder in {mask.parent for mask in masks}:
-        for mask in sorted(set(folder.glob("[!.]*_mask.png")) - masks):
-            name = mask.name.replace("_mask.png", "_sat.jpg")
+        if unlisted := sorted(set(folder.glob("[!.]*_mask.png")) - masks):
+            name = unlisted[0].name.replace("_mask.png", "_sat.jpg")
             raise damaged(folder.with_name("images") / name, "there is no such file")
 
 

@@ -16,7 +16,7 @@ TEST_SHARE = 0.2
 
 class _Labelled(DFC2022):
     def _verify(self) -> None:
-        """torchgeo would also insist on the two archives without labels."""
+        """Check nothing. torchgeo would also insist on the two archives without labels."""
 
 
 def chips(folder: Path) -> list[Chip]:
@@ -26,7 +26,8 @@ def chips(folder: Path) -> list[Chip]:
         image.parent.with_name(DFC2022.target_root) / f"{image.stem}_UA2012.tif" for image in images
     ]
     # Only the masks show that an image is missing.
-    for mask in sorted(set((folder / "labeled_train").rglob("[!.]*_UA2012.tif")) - set(masks)):
+    if unlisted := sorted(set((folder / "labeled_train").rglob("[!.]*_UA2012.tif")) - set(masks)):
+        mask = unlisted[0]
         name = mask.name.replace("_UA2012", "")
         raise damaged(mask.parent.with_name(DFC2022.image_root) / name, "there is no such file")
     found = [

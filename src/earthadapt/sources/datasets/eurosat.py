@@ -31,7 +31,8 @@ def chips(folder: Path) -> list[Chip]:
     with reading(partition):
         by_split = json.loads(partition.read_bytes())
         listed = [(name, split) for key, split in SPLITS.items() for name in sorted(by_split[key])]
-    for name in (name for name, _ in listed if name not in code_of):
+    if unlabelled := [name for name, _ in listed if name not in code_of]:
+        name = unlabelled[0]
         raise damaged(labels, f"it gives no class for {name}")
     return [
         Chip(name, split, partial(_images, folder / f"{name}.hdf5"), [code_of[name]])

@@ -4,7 +4,6 @@ torchgeo supplies its data sets' addresses and checksums. Its own download canno
 a half-unpacked archive for a whole one.
 """
 
-import hashlib
 import json
 import shutil
 import zipfile
@@ -13,10 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import move_into_place, naming_a_full_disk, sha256_of
+from earthadapt.runtime.files import hash_of, move_into_place, naming_a_full_disk
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets import bigearthnet, sen1floods11
-from earthadapt.sources.transfer import download
+from earthadapt.sources.transfer import download, verify
 
 EUROSAT_URL = (
     "https://huggingface.co/datasets/recursix/geo-bench-1.0/resolve/"
@@ -78,14 +77,14 @@ def fetch_sen1floods11(job: Job, folder: Path) -> None:
 
 
 def _install(job: Job, folder: Path, files: Files) -> None:
-    """Nothing reaches `folder` until all has arrived. A repeat overwrites whatever it finds."""
+    """Fetch the files, and only then move them into `folder`, over whatever is there."""
     arrived = {}
     for done, (name, (url, checksum)) in enumerate(files.items(), start=1):
         if name.endswith((".zip", ".tortilla")):
             job.say(f"downloading {url}")
         arrived[name] = _fetched(job, name, url, checksum)
         job.progress(done, len(files), "file")
-    receipt = {name: {"url": files[name][0], "sha256": sha256_of(f)} for name, f in arrived.items()}
+    receipt = {name: {"url": files[name][0], "sha256": hash_of(f)} for name, f in arrived.items()}
     folder.mkdir(parents=True, exist_ok=True)
     with naming_a_full_disk(folder):
         for name in (name for name in arrived if name.endswith(".zip")):
@@ -96,27 +95,15 @@ def _install(job: Job, folder: Path, files: Files) -> None:
 
 
 def _fetched(job: Job, name: str, url: str, checksum: str | None = None) -> Path:
-    """It waits in the job's scratch folder, which outlives a failed attempt."""
+    """Fetch a file into the job's scratch folder, which outlives a failed attempt."""
     whole = job.scratch / "whole" / name
     if not whole.exists():
         partial = job.scratch / f"{PurePosixPath(name).name}.partial"
         download(job, url, partial)
         if checksum:
-            _verify(partial, url, checksum)
+            verify(partial, url, checksum, "get the data set yourself, and give a `folder`")
         move_into_place(partial, whole)
     return whole
-
-
-def _verify(file: Path, url: str, expected: str) -> None:
-    algorithm = hashlib.new("md5" if len(expected) == 32 else "sha256", usedforsecurity=False)
-    with file.open("rb") as content:
-        found = hashlib.file_digest(content, lambda: algorithm).hexdigest()
-    if found != expected:
-        file.unlink()
-        raise UserError(
-            f"{url}: {algorithm.name} is {found}, not the published {expected}. The file was "
-            "discarded. Run again; or get the data set yourself, and give its source a `folder`."
-        )
 
 
 def _unpack(archive: Path, url: str, folder: Path) -> None:

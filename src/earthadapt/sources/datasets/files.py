@@ -35,7 +35,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_photograph(path: Path) -> np.ndarray:
-    """(3, y, x) bytes."""
+    """Return bytes of shape (3, y, x)."""
     with reading(path), Image.open(path, formats=("JPEG", "PNG", "TIFF")) as image:
         return np.moveaxis(np.asarray(image.convert("RGB")), 2, 0)
 
@@ -53,7 +53,7 @@ def decode_bands(file: Path | IO[bytes], count: int) -> np.ndarray:
 
 
 def read_mask(path: Path) -> Mask:
-    """A declared no-data value is not applied: it may well be a class's code, such as 0."""
+    """Read a mask. A declared no-data value is not applied: it may be a class's code, such as 0."""
     with reading(path), _geotiff(path, 1) as raster:
         placed = raster.crs and Footprint(raster.crs.to_string(), raster.transform, *raster.shape)
         return Mask(raster.read(1), placed or None)

@@ -22,7 +22,7 @@ CUT_SHARE = 200 / 612  # EarthShift tests on 200 of Germany's 612 training sampl
 def chips(
     folder: Path, countries: Sequence[str], windows: Sequence[str], scheme: str
 ) -> list[Chip]:
-    """Chips are divided before their windows are taken, so both fall in one split."""
+    """List the chips. They are divided first, so both windows of one fall in the same split."""
     return [
         Chip(
             f"{country}/{name}/{window}",
@@ -37,7 +37,7 @@ def chips(
 
 
 def _splits(folder: Path, scheme: str) -> dict[str, str]:
-    """By the chip's name. Some hundreds were published without an image, and are left out."""
+    """Return each chip's split by name. Some hundreds have no image, and are left out."""
     table = folder / f"chips_{folder.name}.parquet"
     with reading(table):
         columns = parquet.read_table(table, columns=["aoi_id", "split"]).to_pydict()

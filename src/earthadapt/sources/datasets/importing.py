@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 from affine import Affine
-from pyproj import Transformer
+from PIL import Image
 
+from earthadapt.keys.checksums import FolderCopy
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets.chip import SEED, Chip
 from earthadapt.sources.datasets.files import damaged
-from earthadapt.sources.datasets.resizing import resized_image, resized_mask
-from earthadapt.study.dataset_copies import Copy
-from earthadapt.study.release import ReleasedModality
+from earthadapt.sources.interface import FixedModality
+from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.prescription import Prescription
 from earthadapt.tiles.splits import RANDOM_TEST
 from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.tiles.writer import Placement, writing
 
 
@@ -31,25 +32,26 @@ def import_chips(
     reader_options: Mapping[str, Any],
     kind: str,
     tile_size: int,
-    layers: Sequence[tuple[str, ReleasedModality]],
+    layers: Sequence[tuple[str, FixedModality]],
     classes: Sequence[tuple[str, str | None]],
     class_names: Sequence[str],
     all_test: bool,
     splits: Sequence[str],
     checksums: Sequence[str | None] | None,
     folder: Path,
-    copies: Sequence[Copy],
+    copies: Sequence[FolderCopy],
 ) -> None:
-    """`classes` pairs each of the data set's own names, in the order of its codes, with ours."""
-    for path in (path for copy in copies for path in copy.missing):
-        raise damaged(path, "there is no such file or folder")
+    """Write the store. `classes` pairs the data set's names, by their codes, with ours."""
+    if missing := [path for copy in copies for path in copy.missing]:
+        raise damaged(missing[0], "there is no such file or folder")
     listed: list[Chip] = load(reader)(folder, **reader_options)
     listed = [replace(chip, split=RANDOM_TEST) for chip in listed] if all_test else listed
     listed = [chip for chip in listed if chip.split in splits]
     labels = _Labels(folder, kind, classes, class_names, tile_size)
     chips = _with_a_kept_class(job, listed, labels)
     rows = {name: np.flatnonzero([chip.split == name for chip in chips]) for name in splits}
-    for name in (name for name in splits if not len(rows[name])):
+    if empty := [name for name in splits if not len(rows[name])]:
+        name = empty[0]
         raise UserError(
             f"{folder}: no chip of the split {name} has one of the task's classes. Keep more "
             "`classes`, or check that the data set is whole."
@@ -77,7 +79,7 @@ def import_chips(
 
 
 class _Labels:
-    """From the data set's classes to the task's."""
+    """Turns the data set's classes into the task's."""
 
     def __init__(
         self,
@@ -92,18 +94,18 @@ class _Labels:
         # The last entry is for codes that are no class's.
         positions = [names.index(name) if name else np.nan for _, name in classes]
         self._positions = np.array([*positions, np.nan], dtype=np.float32)
-        exclusive = kind != "multilabel"
+        exclusive = TASK_KINDS[kind].has_one_class
         self.stored = StoredModality(
             LABEL,
             len(names),
-            per_pixel=kind == "segmentation",
+            per_pixel=TASK_KINDS[kind].per_pixel,
             categorical=exclusive,
             bands=tuple(names),
             codes=tuple(range(len(names))) if exclusive else (),
         )
 
     def of(self, chip: Chip) -> tuple[np.ndarray, Chip | None]:
-        """As it is stored; and, if it has a kept class, the chip with its mask's footprint."""
+        """Return the label to store and, if it has a kept class, the chip with its footprint."""
         if chip.mask:
             mask = chip.mask()
             codes = resized_mask(mask.codes, self._size)
@@ -124,7 +126,7 @@ class _Labels:
 
 
 def _with_a_kept_class(job: Job, listed: Sequence[Chip], labels: _Labels) -> list[Chip]:
-    """The store's length and positions come first, so masks are read twice and none is held."""
+    """Keep the chips with a wanted class. Masks are read again later, so that none is held."""
     kept = []
     for done, chip in enumerate(listed, start=1):
         if placed := labels.of(chip)[1]:
@@ -148,9 +150,34 @@ def _placement(chips: Sequence[Chip], size: int) -> Placement:
     x, y = (transforms.reshape(-1, 2, 3) @ [size / 2, size / 2, 1]).T
     for crs in set(systems) - {""}:
         here = systems == crs
-        to_degrees = Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
-        x[here], y[here] = to_degrees.transform(x[here].tolist(), y[here].tolist())
+        x[here], y[here] = transformer(crs).transform(x[here].tolist(), y[here].tolist())
     dates = np.array([chip.date for chip in chips])
     return Placement(
         size, x, y, list(systems), transforms, None if np.isnan(dates).all() else dates
     )
+
+
+def resized_image(values: np.ndarray, size: int) -> np.ndarray:
+    """Resize bilinearly, with antialiasing. A pixel is NaN if most of what it covers is."""
+    values = values.astype(np.float32, copy=False)
+    if values.shape[1:] == (size, size):
+        return values
+    return np.stack([_resized_band(band, size) for band in values])
+
+
+def resized_mask(codes: np.ndarray, size: int) -> np.ndarray:
+    """Resize a mask. Each pixel takes the code at its centre."""
+    rows, columns = ((2 * np.arange(size) + 1) * length // (2 * size) for length in codes.shape)
+    return codes[np.ix_(rows, columns)]
+
+
+def _resized_band(band: np.ndarray, size: int) -> np.ndarray:
+    valid = ~np.isnan(band)
+    if valid.all():
+        return _bilinear(band, size)
+    weight = _bilinear(valid.astype(np.float32), size)
+    return _bilinear(np.nan_to_num(band), size) / np.where(weight >= 0.5, weight, np.nan)
+
+
+def _bilinear(band: np.ndarray, size: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(band).resize((size, size), Image.Resampling.BILINEAR))

@@ -12,7 +12,7 @@ from earthadapt.sources.datasets.files import damaged, read_photograph, reading
 
 
 def scene_chips(folder: Path, data_set: Callable[..., Any], images: str, lists: str) -> list[Chip]:
-    """`lists` is the name of each split's list of files, with {} for the split."""
+    """List the chips. `lists` is the name of each split's list of files, with {} for the split."""
     present = {path.name for path in (folder / images).glob("*/*")}
     chips = []
     for theirs, split in OFFICIAL_SPLITS.items():
@@ -20,7 +20,8 @@ def scene_chips(folder: Path, data_set: Callable[..., Any], images: str, lists: 
         with reading(listing):
             named = set(listing.read_text("utf-8").split())
         # torchgeo would leave it out without a word.
-        for name in sorted(named - present):
+        if missing := sorted(named - present):
+            name = missing[0]
             raise damaged(folder / images, f"it lacks {name}, which {listing.name} lists")
         with reading(listing):
             listed = data_set(str(folder), theirs)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from earthadapt.sources.datasets.chip import Chip, days_since_1970
+from earthadapt.sources.datasets.chip import Chip
 from earthadapt.sources.datasets.files import damaged, read_bands, read_mask, reading
+from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
 LISTS = {
@@ -36,7 +37,7 @@ def chips(folder: Path) -> list[Chip]:
 
 
 def names_in(listing: Path) -> list[str]:
-    """Each line names a chip's radar file and its mask."""
+    """Return the chips that a list names. Each line has a radar file and its mask."""
     with reading(listing):
         lines = listing.read_text("utf-8").split()
     found = [re.fullmatch(rf"[^,]*,([\w-]+)_{MASK}\.tif", line) for line in lines]
@@ -50,12 +51,14 @@ def file_of(name: str, layer: str) -> str:
 
 
 def _dates(path: Path) -> dict[str, float]:
-    """Of each flood's optical image."""
+    """Return the date of each flood's optical image."""
     if not path.exists():
         return {}
     with reading(path):
         events = [feature["properties"] for feature in json.loads(path.read_bytes())["features"]]
-        return {e["location"]: days_since_1970(e["s2_date"].replace("/", "-")) for e in events}
+        return {
+            e["location"]: float(days_since_1970(e["s2_date"].replace("/", "-"))) for e in events
+        }
 
 
 def _images(folder: Path, name: str) -> dict[str, np.ndarray]:

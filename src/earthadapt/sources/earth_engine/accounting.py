@@ -1,18 +1,21 @@
 """The job that accounts for every point, and decides whether the store may be built."""
 
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from earthadapt.labels.ledger import DROPPED, FAILED, INCOMPLETE, tally, write_ledger
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.job import Job
-from earthadapt.sources.earth_engine.receipts import failures_in
+from earthadapt.runtime.locations import LOGS
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import read_tile, requests_for
-from earthadapt.sources.points.ledger import DROPPED, FAILED, INCOMPLETE, tally, write_ledger
-from earthadapt.sources.points.point_set import Points
-from earthadapt.study.earth_engine import EarthEngineSource
-from earthadapt.study.locations import LOGS
 
 
-def make_ledger(job: Job, source: EarthEngineSource, recipe: int | str) -> None:
-    """`recipe` is here for the key alone."""
+def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> None:
+    """Write the ledger. `recipe` is here for the key alone."""
     points = Points.read(job.inputs["points"])
     failures = failures_in(path for role, path in job.inputs.items() if role.startswith("shard"))
     entries, tiles = list(points.ledger), 0
@@ -43,3 +46,8 @@ def make_ledger(job: Job, source: EarthEngineSource, recipe: int | str) -> None:
         )
     write_ledger(job.output, entries)
     job.say("; ".join(filter(None, [f"{tiles:,} tiles", tally(entries)])))
+
+
+def failures_in(receipts: Iterable[Path]) -> dict[Path, str]:
+    listed = (json.loads(receipt.read_bytes())["failures"] for receipt in receipts)
+    return {Path(file): reason for failures in listed for file, reason in failures.items()}

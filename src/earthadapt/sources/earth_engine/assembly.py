@@ -7,27 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
+from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.sources.earth_engine.grids import Grid
+from earthadapt.sources.earth_engine.grids import PixelGrid
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import TileNote, read_tile, requests_for
-from earthadapt.sources.layers import encode_location
-from earthadapt.sources.points.ledger import DROPPED, FAILED, read_ledger
-from earthadapt.sources.points.point_set import Points
-from earthadapt.sources.release import stored_modality
-from earthadapt.study.earth_engine import EarthEngineSource
-from earthadapt.study.release import ReleasedModality
+from earthadapt.sources.interface import FixedModality
+from earthadapt.sources.rasters.layers import encode_location
+from earthadapt.sources.release.importing import stored_modality
+from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, writing
-
-EPOCH = date(1970, 1, 1)
 
 
 def make_store(
     job: Job,
-    source: EarthEngineSource,
+    source: EarthEngineSettings,
     task_kind: str,
-    layers: Sequence[tuple[str, ReleasedModality]],
+    layers: Sequence[tuple[str, FixedModality]],
 ) -> None:
     points, ledger = Points.read(job.inputs["points"]), job.inputs["ledger"]
     lost = [entry.id for entry in read_ledger(ledger) if entry.outcome in (DROPPED, FAILED)]
@@ -48,7 +47,7 @@ def write_tiles(
     notes: Sequence[TileNote],
     biome_by_ecoregion: Mapping[str, str],
     task_kind: str,
-    layers: Sequence[tuple[str, ReleasedModality]],
+    layers: Sequence[tuple[str, FixedModality]],
 ) -> None:
     grids = [note.grid for note in notes if note.grid]
     days = [date.fromisoformat(note.date) for note in notes]
@@ -86,10 +85,10 @@ def write_tiles(
         store.file.source = "Earth Engine"
 
 
-def _placement(grids: Sequence[Grid], days: Sequence[date]) -> Placement:
+def _placement(grids: Sequence[PixelGrid], days: Sequence[date]) -> Placement:
     lon, lat = np.array([grid.centre for grid in grids]).T
     transforms = np.array([grid.transform for grid in grids])
-    numbers = np.array([(day - EPOCH).days for day in days])
+    numbers = days_since_1970(days)
     return Placement(grids[0].size, lon, lat, [grid.crs for grid in grids], transforms, numbers)
 
 

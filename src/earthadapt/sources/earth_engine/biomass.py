@@ -1,4 +1,4 @@
-"""The job that samples the biomass task's points, and finds the shots round each."""
+"""The job that samples the biomass task's points, and finds the shots around each."""
 
 import json
 from collections import Counter
@@ -11,16 +11,17 @@ from typing import TypeVar
 import ee
 import numpy as np
 
+from earthadapt.labels.ledger import DROPPED
+from earthadapt.labels.overlaps import KEPT, displaced_by
+from earthadapt.labels.point_set import SHOT, Points
+from earthadapt.labels.settings import GediPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
+from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.gedi import MEASURED, MOST_SHOTS, ORDER, Gedi, row_of
 from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import Assets
 from earthadapt.sources.earth_engine.workers import all_of
-from earthadapt.sources.points.ledger import DROPPED
-from earthadapt.sources.points.overlaps import KEPT, displaced_by
-from earthadapt.sources.points.point_set import SHOT, Points
-from earthadapt.study.earth_engine import Assets, Connection
-from earthadapt.study.points import GediPoints
 
 Item = TypeVar("Item")
 # At first. A query that does not end within Earth Engine's five minutes is halved.
@@ -49,7 +50,7 @@ def sample_points(
 
 
 def quotas(areas: Mapping[str, float], biomes: Mapping[str, str], tiles: int) -> dict[str, int]:
-    """Equal for the biomes, and within one by area. Both are rounded up."""
+    """Share out the tiles: equally among biomes, and within one by area. Both are rounded up."""
     totals: Counter[str] = Counter()
     for name, area in areas.items():
         totals[biomes[name]] += round(area)
@@ -62,7 +63,7 @@ def quotas(areas: Mapping[str, float], biomes: Mapping[str, str], tiles: int) ->
 
 
 def spread_out(places: np.ndarray, quota: int, side: float) -> np.ndarray:
-    """From ever more of the first places, until `quota` of them have tiles that do not meet."""
+    """Choose from ever more of the first places, until `quota` have tiles that do not meet."""
     kept = places
     for count in range(quota, len(places) + quota, quota):
         first = places[:count]
@@ -73,7 +74,7 @@ def spread_out(places: np.ndarray, quota: int, side: float) -> np.ndarray:
 
 
 class Sampler:
-    """Every answer is kept, so a later attempt repeats no query."""
+    """Samples GEDI's shots. Every answer is kept, so a later attempt repeats no query."""
 
     def __init__(self, job: Job, service: Service, gedi: Gedi, side: float) -> None:
         self._job, self._service, self._gedi, self._side = job, service, gedi, side

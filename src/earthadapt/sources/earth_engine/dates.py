@@ -13,7 +13,7 @@ def month_start(day: date, months_later: int = 0) -> date:
 
 
 def months_up_to(day: date, count: int) -> Window:
-    """Ending with the month of `day`."""
+    """Return the window of `count` months that ends with the month of `day`."""
     return month_start(day, 1 - count), month_start(day, 1)
 
 
@@ -30,7 +30,7 @@ def in_months(year: int, months: Iterable[int]) -> tuple[Window, ...]:
 
 
 def in_leaf(year: int, seasons: Iterable[tuple[int, int]]) -> tuple[Window, ...]:
-    """From each season's first and last day of the year, where 1 is 1 January."""
+    """Return windows from each season's first and last day of the year, where 1 is 1 January."""
     start, end = whole_year(year)
     return _joined(
         (start + timedelta(max(int(first), 1) - 1), min(start + timedelta(int(last)), end))

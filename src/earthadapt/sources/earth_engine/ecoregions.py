@@ -6,11 +6,12 @@ import ee
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
+from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.fetching import NO_BIOME
 from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import Assets
 from earthadapt.sources.earth_engine.workers import all_of
-from earthadapt.study.earth_engine import Assets, Connection
-from earthadapt.study.release import MODALITIES
+from earthadapt.sources.release.settings import MODALITIES
 
 
 def fetch_names(job: Job, asset: str, connection: Connection) -> None:

@@ -46,7 +46,7 @@ class TooHeavy(RequestFailed):
 
 
 def explain(error: Exception, assets: dict[str, str]) -> Exception:
-    """`assets` gives the setting that names each asset."""
+    """Return the fault behind an error. `assets` gives the setting that names each asset."""
     http = error if isinstance(error, HttpError) else error.__context__
     if isinstance(http, HttpError):
         return _from_status(http, assets)

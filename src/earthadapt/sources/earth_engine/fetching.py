@@ -9,10 +9,10 @@ from filelock import FileLock
 from earthadapt.runtime.files import write_text
 from earthadapt.sources.earth_engine import dates, layers, survey
 from earthadapt.sources.earth_engine.faults import RequestFailed
-from earthadapt.sources.earth_engine.grids import Grid
+from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.tile_files import TileNote, TileRequest, write_tile
-from earthadapt.study.release import MODALITIES
+from earthadapt.sources.release.settings import MODALITIES
 
 CLASS_CODES = {
     "DynamicWorld": tuple(range(9)),
@@ -53,7 +53,9 @@ def fetch(
     if scene is None:
         return TileNote(dropped=_why_no_scene(request, len(found["optical"]))), {}
     projection, size = scene["projection"], request.source.tile_size
-    grid = Grid.snapped(request.lon, request.lat, size, projection["crs"], projection["transform"])
+    grid = PixelGrid.snapped(
+        request.lon, request.lat, size, projection["crs"], projection["transform"]
+    )
     parts = layers.parts_of(request, found, scene)
     names = [name for part in parts for name in part.names]
     pixels = service.pixels(layers.stacked(parts), names, grid)
@@ -86,7 +88,7 @@ def _why_no_scene(request: TileRequest, scenes: int) -> tuple[str, str]:
 
 
 def _modality(name: str, by_name: dict[str, np.ndarray]) -> np.ndarray:
-    """As the tile store holds it."""
+    """Return one modality, as the tile store holds it."""
     if name in CLASS_CODES:
         found, codes = by_name[f"{name}_{layers.CLASS}"], np.array(CLASS_CODES[name])
         positions = np.searchsorted(codes[:-1], found)

@@ -7,7 +7,7 @@ from typing import Any
 import ee
 
 from earthadapt.sources.earth_engine import dates
-from earthadapt.study.earth_engine import Assets
+from earthadapt.sources.earth_engine.settings import Assets
 
 FARTHEST_LATITUDE = 51.6
 EPOCH = date(2018, 1, 1)  # of delta_time
@@ -48,7 +48,7 @@ class Gedi:
     def first_shots(
         self, tables: Sequence[str], area: ee.Geometry, seed: int, count: int
     ) -> ee.List:
-        """In a random order that depends on the shot alone, so that batches can be merged."""
+        """Ask for shots in a random order that depends on the shot alone, so that batches merge."""
         shots = self._good_shots(tables, area)
         ordered = shots.randomColumn(ORDER, seed, rowKeys=["shot_number"]).limit(count, ORDER)
         return ordered.select([ORDER]).toList(count)

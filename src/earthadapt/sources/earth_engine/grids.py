@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from earthadapt.sources.placing import from_degrees
-from earthadapt.study.earth_engine import PIXEL_METRES
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES
+from earthadapt.tiles.geography import from_degrees
 
 
-class Grid(NamedTuple):
+class PixelGrid(NamedTuple):
     crs: str
     left: float
     top: float
@@ -19,7 +19,7 @@ class Grid(NamedTuple):
     def snapped(
         cls, lon: float, lat: float, size: int, crs: str, scene_transform: Sequence[float]
     ) -> Self:
-        """Centred on the scene's pixel corner that is nearest, so that 10 m bands stay exact."""
+        """Centre a grid on the scene's nearest pixel corner, so that 10 m bands stay exact."""
         x, y = from_degrees(crs).transform(lon, lat)
         _, _, left, _, _, top = scene_transform
         left += PIXEL_METRES * (round((x - left) / PIXEL_METRES) - size // 2)

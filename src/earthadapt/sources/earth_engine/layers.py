@@ -8,9 +8,9 @@ from typing import Any
 import ee
 
 from earthadapt.sources.earth_engine import dates, survey
+from earthadapt.sources.earth_engine.settings import Assets
 from earthadapt.sources.earth_engine.tile_files import TileRequest
-from earthadapt.study.earth_engine import Assets
-from earthadapt.study.release import MODALITIES
+from earthadapt.sources.release.settings import MODALITIES
 
 # Replies have no mask, and would give masked pixels as 0, which is water or sea level.
 NO_DATA = -9999
@@ -33,7 +33,7 @@ class Part:
 
 
 def parts_of(request: TileRequest, found: dict[str, Any], scene: survey.Scene) -> list[Part]:
-    """Only what the survey has found, since an empty collection would fail the whole request."""
+    """List the layers that the survey found. An empty collection would fail the whole request."""
     assets, day = request.source.assets, dates.day_of(scene["time"])
     bands = list(MODALITIES["Sentinel2"].bands)
     optical = ee.Image(f"{assets.sentinel2}/{scene['index']}").select(bands)

@@ -1,4 +1,4 @@
-"""One live tile, and each thing that the recipe takes on trust about the service."""
+"""Whether an account can read the assets, and whether the service is as the recipe assumes."""
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -9,14 +9,16 @@ import ee
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.halting import Halt
 from earthadapt.sources.earth_engine import ecoregions, fetching, gedi, layers, survey
+from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.faults import NO_ASSET, RequestFailed
-from earthadapt.sources.earth_engine.grids import Grid
+from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import TileNote, TileRequest
-from earthadapt.sources.placing import from_degrees, utm_crs
-from earthadapt.study.earth_engine import PIXEL_METRES
-from earthadapt.study.release import MODALITIES
+from earthadapt.sources.release.settings import MODALITIES
+from earthadapt.tiles.geography import from_degrees, utm_crs
 
 # Hilly forest in Hesse, under GEDI's orbit; and the Wadden Sea, where land layers have no value.
 LAND, SEA = (9.05, 50.25), (5.3, 53.25)
@@ -39,7 +41,7 @@ class Finding(NamedTuple):
 
 
 class LiveCheck:
-    """It keeps no answer, so a second check asks again."""
+    """The check of one live tile. It keeps no answer, so a second check asks again."""
 
     def __init__(self, service: Service, request: TileRequest) -> None:
         self._service, self._request, self._assets = service, request, request.source.assets
@@ -169,6 +171,30 @@ class LiveCheck:
 
     def _at_sea(self, parts: list[layers.Part]) -> np.ndarray:
         crs = utm_crs(*SEA)
-        grid = Grid(crs, *from_degrees(crs).transform(*SEA), size=8)
+        grid = PixelGrid(crs, *from_degrees(crs).transform(*SEA), size=8)
         names = [name for part in parts for name in part.names]
         return self._service.pixels(layers.stacked(parts), names, grid)
+
+
+def check_access(source: EarthEngineSettings, connection: Connection) -> Service:
+    service, assets = Service(connection, source.assets), source.assets
+    service.connect()
+    collections = (
+        assets.sentinel2, assets.cloud_probability, assets.sentinel1,
+        assets.dynamic_world, assets.climate,
+        getattr(assets, f"worldcover_{source.worldcover_year}"),
+    )  # fmt: skip
+    images = (assets.elevation, assets.canopy_height, assets.canopy_height_std)
+    probes = [
+        *(ee.ImageCollection(asset).limit(1).size() for asset in collections),
+        *(ee.Image(asset).bandNames() for asset in images),
+        ee.FeatureCollection(assets.ecoregions).limit(1).size(),
+    ]
+    try:
+        service.value(ee.List(probes))
+    except RequestFailed as error:
+        raise Halt(
+            f"Earth Engine could not open the source's assets ({error}). Run again, or see which "
+            "is at fault with `earthadapt check-earth-engine`."
+        ) from None
+    return service

@@ -18,6 +18,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.halting import Halt, raise_if_announced
+from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.faults import (
     LONGEST_PAUSE_SECONDS,
     SIGN_IN,
@@ -26,9 +27,9 @@ from earthadapt.sources.earth_engine.faults import (
     Unavailable,
     explain,
 )
-from earthadapt.sources.earth_engine.grids import Grid
+from earthadapt.sources.earth_engine.grids import PixelGrid
+from earthadapt.sources.earth_engine.settings import FOLDER, Assets
 from earthadapt.sources.earth_engine.transport import Transport
-from earthadapt.study.earth_engine import FOLDER, Assets, Connection
 
 Answer = TypeVar("Answer")
 Item = TypeVar("Item")
@@ -42,7 +43,7 @@ WORKLOAD_TAG = "earthadapt"
 
 
 class Service:
-    """The client's state belongs to the process, so use one of these at a time."""
+    """A link to Earth Engine. The client's state belongs to the process, so use one at a time."""
 
     def __init__(self, connection: Connection, assets: Assets) -> None:
         self.connection = connection
@@ -50,7 +51,7 @@ class Service:
         self._connecting, self._connected = Lock(), False
 
     def connect(self) -> None:
-        """Expressions can be built only after this."""
+        """Log in. Expressions can be built only after this."""
         with self._connecting:
             if not self._connected:
                 try:
@@ -68,7 +69,7 @@ class Service:
     def remembered(self, expression: ee.ComputedObject) -> Any:
         return _kept(expression.serialize(), lambda: self.value(expression))
 
-    def pixels(self, image: ee.Image, bands: Sequence[str], grid: Grid) -> np.ndarray:
+    def pixels(self, image: ee.Image, bands: Sequence[str], grid: PixelGrid) -> np.ndarray:
         """(band, y, x), of an image whose bands are float32."""
         step = min(MOST_BANDS, MOST_BYTES // (BYTES_PER_VALUE * grid.size**2))
         parts = (list(bands[start : start + step]) for start in range(0, len(bands), step))
@@ -78,7 +79,7 @@ class Service:
     def in_parts(
         self, question: Callable[[Sequence[Item]], ee.List], items: Sequence[Item]
     ) -> list:
-        """Remembered. If it is too heavy, each half is asked about, and the lists are joined."""
+        """Ask, and remember the answer. If it is too heavy, ask about each half and join them."""
         expression = question(items)
 
         def ask() -> list | None:
@@ -117,7 +118,7 @@ class Service:
         names = [asset["name"].rpartition("/")[2] for asset in page["assets"]]
         return names, page.get("nextPageToken")
 
-    def _some_pixels(self, image: ee.Image, bands: list[str], grid: Grid) -> np.ndarray:
+    def _some_pixels(self, image: ee.Image, bands: list[str], grid: PixelGrid) -> np.ndarray:
         def fetch() -> np.ndarray:
             request = {"expression": image, "bandIds": bands, "grid": grid.as_request()}
             reply = ee.data.computePixels(request | {"fileFormat": "NPY"})
@@ -175,7 +176,7 @@ class Service:
 
 
 def _decoded(reply: bytes) -> np.ndarray:
-    """The client's own decoder copies field by field, and refuses a few hundred bands."""
+    """Decode a reply. The client's own decoder is slow, and refuses a few hundred bands."""
     stream = BytesIO(reply)
     major, _ = npy.read_magic(stream)
     read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0

@@ -4,22 +4,22 @@ import json
 from collections.abc import Sequence
 from functools import partial
 
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.halting import Halt
 from earthadapt.runtime.job import Job
+from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.fetching import fetch_to_file
-from earthadapt.sources.earth_engine.pace import Pace
 from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import TileRequest, requests_for
-from earthadapt.sources.earth_engine.workers import in_parallel
-from earthadapt.sources.points.point_set import Points
-from earthadapt.study.earth_engine import Connection, EarthEngineSource
+from earthadapt.sources.earth_engine.workers import Pace, in_parallel
 
 
 def fetch_shard(
-    job: Job, source: EarthEngineSource, shard: int, shards: int, connection: Connection
+    job: Job, source: EarthEngineSettings, shard: int, shards: int, connection: Connection
 ) -> None:
-    """Its output is a receipt: the files of its tiles, and why any is absent."""
+    """Fetch a shard, and write its receipt: the files of its tiles, and why any is absent."""
     requests = requests_for(Points.read(job.inputs["points"]), source)
     own = requests[shard::shards]
     failures = fetch_missing(job, Service(connection, source.assets), own, among=requests)

@@ -8,9 +8,9 @@ from typing import Any
 import ee
 
 from earthadapt.sources.earth_engine import dates
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES
 from earthadapt.sources.earth_engine.tile_files import TileRequest
-from earthadapt.sources.placing import from_degrees, utm_crs
-from earthadapt.study.earth_engine import PIXEL_METRES
+from earthadapt.tiles.geography import from_degrees, utm_crs
 
 Scene = dict[str, Any]
 MARGIN_METRES = 200
@@ -63,7 +63,9 @@ def nearest_in_time(scenes: Iterable[Scene], orbit: str, time: float) -> Scene |
 @cache  # building expressions is much of a tile's work here
 def scenes_of(asset: str, *windows: dates.Window) -> ee.ImageCollection:
     filters = [ee.Filter.date(str(start), str(end)) for start, end in windows]
-    return ee.ImageCollection(asset).filter(ee.Filter.Or(*filters) if filters[1:] else filters[0])
+    return ee.ImageCollection(asset).filter(
+        ee.Filter.Or(*filters) if len(filters) > 1 else filters[0]
+    )
 
 
 def surroundings(request: TileRequest) -> ee.Geometry:
@@ -130,6 +132,6 @@ def _radar_facts() -> ee.CustomFunction:
 
 
 def _function(body: Callable[[Any], Any]) -> ee.CustomFunction:
-    """To name the argument itself, the client would build and serialise the body once more."""
+    """Wrap `body` with a fixed argument name, which spares the client building it once more."""
     signature = {"name": "", "returns": "Object", "args": [{"name": ARGUMENT, "type": "Object"}]}
     return ee.CustomFunction(signature, body)

@@ -17,13 +17,13 @@ import numpy as np
 import zstandard
 
 from earthadapt.keys.revisions import revision_of
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.sources.earth_engine import dates
-from earthadapt.sources.earth_engine.grids import Grid
-from earthadapt.sources.points.point_set import Points
-from earthadapt.study.earth_engine import FETCH_TILES, FOLDER, EarthEngineSource
+from earthadapt.sources.earth_engine.grids import PixelGrid
+from earthadapt.sources.earth_engine.settings import FETCH_TILES, FOLDER, EarthEngineSettings
 
 FORMAT, FORMAT_VERSION = "Earth Engine tile", 1
 TILES = FOLDER / "tiles"
@@ -36,11 +36,11 @@ class TileRequest:
     lon: float
     lat: float
     windows: tuple[dates.Window, ...]
-    source: EarthEngineSource
+    source: EarthEngineSettings
 
     @classmethod
     def at(
-        cls, lon: float, lat: float, source: EarthEngineSource, shots: np.ndarray | None = None
+        cls, lon: float, lat: float, source: EarthEngineSettings, shots: np.ndarray | None = None
     ) -> Self:
         windows = dates.in_months(source.year, source.months)
         if not windows and shots is not None:
@@ -57,7 +57,7 @@ class TileRequest:
         return TILES / digest[:2] / f"{digest[2:24]}.zst"
 
 
-def requests_for(points: Points, source: EarthEngineSource) -> list[TileRequest]:
+def requests_for(points: Points, source: EarthEngineSettings) -> list[TileRequest]:
     return [
         TileRequest.at(points.lon[row], points.lat[row], source, points.shots_of(row))
         for row in range(len(points))
@@ -69,7 +69,7 @@ class TileNote:
     """All that a tile's file says, besides its values."""
 
     dropped: tuple[str, str] | None = None  # the cause and its detail; there is nothing else then
-    grid: Grid | None = None
+    grid: PixelGrid | None = None
     date: str = ""
     scene: str = ""
     biome: str = ""
@@ -78,7 +78,7 @@ class TileNote:
 
 
 def write_tile(path: Path, note: TileNote, values: Mapping[str, np.ndarray]) -> None:
-    """A NumPy archive under zstd. With zlib, packing would be most of a tile's work."""
+    """Write a NumPy archive under zstd. With zlib, packing would be most of a tile's work."""
     header = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(note)})
     planes: dict[str, Any] = {name: _as_planes(each) for name, each in values.items()}
     archive = BytesIO()
@@ -100,7 +100,7 @@ def read_tile(path: Path, with_values: bool = True) -> tuple[TileNote, dict[str,
         raise UserError(f"{path}: damaged ({error}). Delete it and run again.") from error
     del header["format"]
     require_known_format(path, FORMAT, header.pop("format_version"), FORMAT_VERSION)
-    return TileNote(**header | {"grid": header["grid"] and Grid(*header["grid"])}), values
+    return TileNote(**header | {"grid": header["grid"] and PixelGrid(*header["grid"])}), values
 
 
 def _as_planes(values: np.ndarray) -> np.ndarray:

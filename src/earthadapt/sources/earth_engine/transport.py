@@ -10,7 +10,7 @@ from requests.adapters import HTTPAdapter
 from urllib3 import Timeout
 from urllib3.exceptions import HTTPError
 
-from earthadapt.study.earth_engine import MOST_REQUESTS
+from earthadapt.sources.earth_engine.connection import MOST_REQUESTS
 
 BLOCK_BYTES = 1 << 20
 CONNECT_SECONDS = 30

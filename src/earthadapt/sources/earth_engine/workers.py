@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from threading import Event, Thread
+from time import monotonic
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
@@ -11,10 +12,9 @@ from filelock import FileLock, Timeout
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.halting import Halt, Streak, raise_if_announced
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import SCRATCH
 from earthadapt.sources.earth_engine.faults import RequestFailed
-from earthadapt.sources.earth_engine.pace import Pace
 from earthadapt.sources.earth_engine.service import Service
-from earthadapt.study.locations import SCRATCH
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -101,3 +101,24 @@ def all_of(
             f"{failures[0]}). Run again to try just those."
         )
     return [results[position] for position in range(len(items))]
+
+
+class Pace:
+    """The rate of work, timed from the first result, since a job may wait long for its turn."""
+
+    def __init__(self) -> None:
+        self._first, self._done = 0.0, 0
+
+    def after_one_more(self, left: int) -> str:
+        self._first, self._done = self._first or monotonic(), self._done + 1
+        seconds = monotonic() - self._first
+        if self._done == 1 or not seconds:
+            return ""
+        per_minute = 60 * (self._done - 1) / seconds
+        return f"{per_minute:,.1f} a minute, {duration(left / per_minute)} left"
+
+
+def duration(minutes: float) -> str:
+    if minutes >= 120:
+        return f"{minutes / 60:,.1f} h"
+    return f"{minutes:.0f} min" if minutes >= 2 else f"{60 * minutes:.0f} s"

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from earthadapt.agents.gym.desk import quoted
 from earthadapt.agents.gym.site import Site, ToolError
-from earthadapt.study.base import as_list
+from earthadapt.agents.gym.workspace import quoted
+from earthadapt.runtime.settings import as_list
 
 MOST_IMAGES = 20
 # EO-Gym's own names stand for any sensor that is called so.

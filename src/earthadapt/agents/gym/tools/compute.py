@@ -8,10 +8,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from earthadapt.agents.archives.archive import Raster
 from earthadapt.agents.gym.calculator import calculated
-from earthadapt.agents.gym.desk import Desk, Mask
-from earthadapt.agents.gym.site import Grid, ToolError, on_grid
+from earthadapt.agents.gym.site import SceneGrid, ToolError, on_grid
 from earthadapt.agents.gym.tools.arguments import Corners, Number, Pixels
 from earthadapt.agents.gym.trajectories import decoded
+from earthadapt.agents.gym.workspace import PixelSelection, Workspace
 
 COMPASS = ("east", "northeast", "north", "northwest", "west", "southwest", "south", "southeast")
 MOST_RECORDS = 100
@@ -31,7 +31,7 @@ GivenRecord = Annotated[
 
 
 def get_bbox_geospatial_relationship(
-    desk: Desk, loc_a: list[Number], loc_b: list[Number]
+    workspace: Workspace, loc_a: list[Number], loc_b: list[Number]
 ) -> dict[str, Any]:
     """Where b lies as seen from a. Each is [x, y] or a box; north is up."""
     (xa, ya), (xb, yb) = _centre(loc_a), _centre(loc_b)
@@ -40,10 +40,14 @@ def get_bbox_geospatial_relationship(
     return {"direction": direction, "dx": round(dx, 4), "dy": round(dy, 4)}
 
 
-def get_mask_geospatial_relationship(desk: Desk, mask_a: str, mask_b: str) -> dict[str, Any]:
+def get_mask_geospatial_relationship(
+    workspace: Workspace, mask_a: str, mask_b: str
+) -> dict[str, Any]:
     """How two masks overlap on the ground."""
-    first, second = desk.mask(mask_a), desk.mask(mask_b)
-    a, b = (_placed(desk, each, desk.site.grid(first.view.scene)) for each in (first, second))
+    first, second = workspace.mask(mask_a), workspace.mask(mask_b)
+    a, b = (
+        _placed(workspace, each, workspace.site.grid(first.view.scene)) for each in (first, second)
+    )
     both, either = int((a & b).sum()), int((a | b).sum())
     wholes = {"iou": either, "coverage_a": int(a.sum()), "coverage_b": int(b.sum())}
     shares = {name: round(both / max(whole, 1), 4) for name, whole in wholes.items()}
@@ -51,7 +55,8 @@ def get_mask_geospatial_relationship(desk: Desk, mask_a: str, mask_b: str) -> di
 
 
 def normalize_bounding_boxes(
-    desk: Desk, records: Annotated[list[GivenRecord], Field(min_length=1, max_length=MOST_RECORDS)]
+    workspace: Workspace,
+    records: Annotated[list[GivenRecord], Field(min_length=1, max_length=MOST_RECORDS)],
 ) -> list[dict[str, Any]]:
     """Divide boxes by the largest width and height among their images."""
     size = max(each.image_width for each in records), max(each.image_height for each in records)
@@ -62,7 +67,7 @@ def normalize_bounding_boxes(
     ]
 
 
-def basic_calculator(desk: Desk, expression: str) -> dict[str, float]:
+def basic_calculator(workspace: Workspace, expression: str) -> dict[str, float]:
     """Work out an arithmetic expression."""
     return {"result": calculated(expression)}
 
@@ -73,8 +78,8 @@ def _centre(place: list[float]) -> tuple[float, float]:
     return (place[0] + place[-2]) / 2, (place[1] + place[-1]) / 2
 
 
-def _placed(desk: Desk, mask: Mask, grid: Grid) -> np.ndarray:
-    own = desk.site.grid(mask.view.scene)
+def _placed(workspace: Workspace, mask: PixelSelection, grid: SceneGrid) -> np.ndarray:
+    own = workspace.site.grid(mask.view.scene)
     values = np.zeros(own.shape, np.float32)
     values[mask.view.box.slices] = mask.values
     return on_grid(Raster(values, own.crs, own.transform), grid) == 1

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from earthadapt.agents.gym.desk import Cover, Desk, Mask, quoted
-from earthadapt.agents.gym.site import Site, ToolError, View, on_grid
+from earthadapt.agents.gym.site import SceneWindow, Site, ToolError, on_grid
 from earthadapt.agents.gym.tools.arguments import Handles, Text
+from earthadapt.agents.gym.workspace import Cover, PixelSelection, Workspace, quoted
 
 MOST_BOXES = 50
 TOUCHING = np.ones((3, 3))
@@ -17,43 +17,45 @@ Found = dict[str, Any]
 
 
 def get_object_bbox_by_optical_image(
-    desk: Desk, optical_image_urls: Handles, text_prompt: Text
+    workspace: Workspace, optical_image_urls: Handles, text_prompt: Text
 ) -> Any:
     """Find the named objects in optical images, as boxes [x0, y0, x1, y1] in pixels."""
-    return _each(_boxes, desk, [*map(desk.optical, optical_image_urls)], text_prompt)
+    return _each(_boxes, workspace, [*map(workspace.optical, optical_image_urls)], text_prompt)
 
 
-def get_object_bbox_by_sar_image(desk: Desk, sar_image_urls: Handles, text_prompt: Text) -> Any:
+def get_object_bbox_by_sar_image(
+    workspace: Workspace, sar_image_urls: Handles, text_prompt: Text
+) -> Any:
     """Find the named objects in SAR images, as boxes."""
-    return _each(_boxes, desk, [*map(desk.radar, sar_image_urls)], text_prompt)
+    return _each(_boxes, workspace, [*map(workspace.radar, sar_image_urls)], text_prompt)
 
 
 def get_object_bbox_by_optical_sar_image(
-    desk: Desk, optical_image_path: str, sar_image_path: str, text_prompt: Text
+    workspace: Workspace, optical_image_path: str, sar_image_path: str, text_prompt: Text
 ) -> Found:
     """Find the named objects in a pair of images, as boxes in the optical one."""
-    view, _ = desk.optical(optical_image_path), desk.radar(sar_image_path)
-    return _boxes(desk, view, labelled(desk.site, view), text_prompt)
+    view, _ = workspace.optical(optical_image_path), workspace.radar(sar_image_path)
+    return _boxes(workspace, view, labelled(workspace.site, view), text_prompt)
 
 
 def get_object_mask_by_optical_image(
-    desk: Desk, optical_image_urls: Handles, text_prompt: Text
+    workspace: Workspace, optical_image_urls: Handles, text_prompt: Text
 ) -> Any:
     """Mask the named objects in optical images."""
-    return _each(_masks, desk, [*map(desk.optical, optical_image_urls)], text_prompt)
+    return _each(_masks, workspace, [*map(workspace.optical, optical_image_urls)], text_prompt)
 
 
-def get_road_mask_by_optical_image(desk: Desk, optical_image_urls: Handles) -> Any:
+def get_road_mask_by_optical_image(workspace: Workspace, optical_image_urls: Handles) -> Any:
     """Mask the roads in optical images."""
-    return get_object_mask_by_optical_image(desk, optical_image_urls, "road")
+    return get_object_mask_by_optical_image(workspace, optical_image_urls, "road")
 
 
-def get_building_mask_by_optical_image(desk: Desk, optical_image_urls: Handles) -> Any:
+def get_building_mask_by_optical_image(workspace: Workspace, optical_image_urls: Handles) -> Any:
     """Mask the buildings in optical images."""
-    return get_object_mask_by_optical_image(desk, optical_image_urls, "building")
+    return get_object_mask_by_optical_image(workspace, optical_image_urls, "building")
 
 
-def labelled(site: Site, view: View) -> Cover:
+def labelled(site: Site, view: SceneWindow) -> Cover:
     if not site.labels:
         raise ToolError("this archive has no labels to detect objects with.")
     raster, names = site.labels
@@ -65,16 +67,19 @@ def labelled(site: Site, view: View) -> Cover:
 
 
 def _each(
-    report: Callable[[Desk, View, Cover, str], Found], desk: Desk, views: list[View], prompt: str
+    report: Callable[[Workspace, SceneWindow, Cover, str], Found],
+    workspace: Workspace,
+    views: list[SceneWindow],
+    prompt: str,
 ) -> Found | list[Found]:
     found = []
     for view in views:
-        detector = labelled if view.scene.is_radar else desk.detector or labelled
-        found.append(report(desk, view, detector(desk.site, view), prompt))
-    return found if found[1:] else found[0]
+        detector = labelled if view.scene.is_radar else workspace.detector or labelled
+        found.append(report(workspace, view, detector(workspace.site, view), prompt))
+    return found if len(found) > 1 else found[0]
 
 
-def _boxes(desk: Desk, view: View, cover: Cover, prompt: str) -> Found:
+def _boxes(workspace: Workspace, view: SceneWindow, cover: Cover, prompt: str) -> Found:
     boxes = []
     for name, pixels in _named(cover, prompt).items():
         objects, _ = ndimage.label(pixels, TOUCHING)
@@ -84,20 +89,24 @@ def _boxes(desk: Desk, view: View, cover: Cover, prompt: str) -> Found:
             score = round(float(scores.mean()), 2)
             boxes.append((scores.size, {"label": name, "bbox": corners, "score": score}))
     largest = sorted(boxes, key=lambda pair: -pair[0])[:MOST_BOXES]
-    return {"image": desk.facts(view), "count": len(boxes), "detections": [b for _, b in largest]}
+    return {
+        "image": workspace.facts(view),
+        "count": len(boxes),
+        "detections": [b for _, b in largest],
+    }
 
 
-def _masks(desk: Desk, view: View, cover: Cover, prompt: str) -> Found:
+def _masks(workspace: Workspace, view: SceneWindow, cover: Cover, prompt: str) -> Found:
     masks = [
         {
             "label": name,
-            "mask_url": desk.name_mask(f"mask_{name}", Mask(view, pixels)),
+            "mask_url": workspace.name_mask(f"mask_{name}", PixelSelection(view, pixels)),
             "mask_count": ndimage.label(pixels, TOUCHING)[1],
             "pixels": int(pixels.sum()),
         }
         for name, pixels in _named(cover, prompt).items()
     ]
-    return {"image": desk.facts(view), "masks": masks}
+    return {"image": workspace.facts(view), "masks": masks}
 
 
 def _named(cover: Cover, prompt: str) -> dict[str, np.ndarray]:

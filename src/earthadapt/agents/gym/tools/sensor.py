@@ -5,35 +5,37 @@ from typing import Any
 import numpy as np
 from rasterio.warp import transform
 
-from earthadapt.agents.gym.desk import Desk
-from earthadapt.agents.gym.site import Box, Scene, Site, ToolError, View
+from earthadapt.agents.gym.site import Box, Scene, SceneWindow, Site, ToolError
+from earthadapt.agents.gym.workspace import Workspace
 
 
-def get_sar_from_optical(desk: Desk, optical_image_path: str) -> dict[str, Any]:
+def get_sar_from_optical(workspace: Workspace, optical_image_path: str) -> dict[str, Any]:
     """The SAR image of the same ground that is nearest in time."""
-    return _counterpart(desk, desk.optical(optical_image_path), "SAR")
+    return _counterpart(workspace, workspace.optical(optical_image_path), "SAR")
 
 
-def get_optical_from_sar(desk: Desk, sar_image_path: str) -> dict[str, Any]:
+def get_optical_from_sar(workspace: Workspace, sar_image_path: str) -> dict[str, Any]:
     """The optical image of the same ground that is nearest in time."""
-    return _counterpart(desk, desk.radar(sar_image_path), "optical")
+    return _counterpart(workspace, workspace.radar(sar_image_path), "optical")
 
 
-def _counterpart(desk: Desk, view: View, kind: str) -> dict[str, Any]:
-    others = [each for each in desk.site.scenes.values() if each.is_radar != view.scene.is_radar]
+def _counterpart(workspace: Workspace, view: SceneWindow, kind: str) -> dict[str, Any]:
+    others = [
+        each for each in workspace.site.scenes.values() if each.is_radar != view.scene.is_radar
+    ]
     if not others:
         raise ToolError(f"this archive has no {kind} image.")
     nearest = min(others, key=lambda scene: abs(scene.date - view.scene.date))
-    return desk.show(same_ground(desk.site, view, nearest))
+    return workspace.show(same_ground(workspace.site, view, nearest))
 
 
-def same_ground(site: Site, view: View, scene: Scene) -> View:
+def same_ground(site: Site, view: SceneWindow, scene: Scene) -> SceneWindow:
     """A whole scene gives a whole scene, and a crop the pixels that cover it."""
     source, target = site.grid(view.scene), site.grid(scene)
     if view.box == source.box:
         return site.whole(scene)
     if source == target:
-        return View(scene, view.box)
+        return SceneWindow(scene, view.box)
     x0, y0, x1, y1 = view.box
     corners = [source.transform @ each for each in ((x0, y0), (x1, y0), (x0, y1), (x1, y1))]
     xs, ys = transform(source.crs, target.crs, *zip(*corners, strict=True))
@@ -42,4 +44,4 @@ def same_ground(site: Site, view: View, scene: Scene) -> View:
     box = Box(*map(int, (*np.floor(pixels.min(axis=0)), *np.ceil(pixels.max(axis=0)))))
     if not all(box.size):
         raise ToolError(f"{scene.handle} does not cover this ground.")
-    return View(scene, box)
+    return SceneWindow(scene, box)

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from earthadapt.agents.gym.desk import Desk, Mask
-from earthadapt.agents.gym.site import ToolError, View
+from earthadapt.agents.gym.site import SceneWindow, ToolError
 from earthadapt.agents.gym.tools.arguments import MISSIONS, optical_sensors
+from earthadapt.agents.gym.workspace import PixelSelection, Workspace
 
 INDICES = {
     "ndvi": ("nir", "red"),
@@ -20,50 +20,50 @@ Theme = Literal["vegetation", "water", "urban"]
 Found = dict[str, Any]
 
 
-def compute_ndvi_by_multispectral(desk: Desk, multispectral_image_path: str) -> Found:
+def compute_ndvi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
     """Statistics of NDVI (vegetation)."""
-    return _index_statistics(desk, multispectral_image_path, "ndvi")
+    return _index_statistics(workspace, multispectral_image_path, "ndvi")
 
 
-def compute_ndwi_by_multispectral(desk: Desk, multispectral_image_path: str) -> Found:
+def compute_ndwi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
     """Statistics of NDWI (water)."""
-    return _index_statistics(desk, multispectral_image_path, "ndwi")
+    return _index_statistics(workspace, multispectral_image_path, "ndwi")
 
 
-def compute_ndbi_by_multispectral(desk: Desk, multispectral_image_path: str) -> Found:
+def compute_ndbi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
     """Statistics of NDBI (built-up land)."""
-    return _index_statistics(desk, multispectral_image_path, "ndbi")
+    return _index_statistics(workspace, multispectral_image_path, "ndbi")
 
 
-def compute_ndsi_by_multispectral(desk: Desk, multispectral_image_path: str) -> Found:
+def compute_ndsi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
     """Statistics of NDSI (snow)."""
-    return _index_statistics(desk, multispectral_image_path, "ndsi")
+    return _index_statistics(workspace, multispectral_image_path, "ndsi")
 
 
 def compute_vegetation_mask_by_multispectral(
-    desk: Desk, multispectral_image_path: str, sensor: str
+    workspace: Workspace, multispectral_image_path: str, sensor: str
 ) -> Found:
     """Mask vegetation, by NDVI."""
-    return _mask(desk, multispectral_image_path, sensor, "vegetation")
+    return _mask(workspace, multispectral_image_path, sensor, "vegetation")
 
 
 def compute_water_mask_by_multispectral(
-    desk: Desk, multispectral_image_path: str, sensor: str
+    workspace: Workspace, multispectral_image_path: str, sensor: str
 ) -> Found:
     """Mask water, by NDWI."""
-    return _mask(desk, multispectral_image_path, sensor, "water")
+    return _mask(workspace, multispectral_image_path, sensor, "water")
 
 
 def compute_urban_mask_by_multispectral(
-    desk: Desk, multispectral_image_path: str, sensor: str
+    workspace: Workspace, multispectral_image_path: str, sensor: str
 ) -> Found:
     """Mask built-up land, by NDBI."""
-    return _mask(desk, multispectral_image_path, sensor, "urban")
+    return _mask(workspace, multispectral_image_path, sensor, "urban")
 
 
-def theme_index_lookup(desk: Desk, theme: Theme, sensor: str) -> Found:
+def theme_index_lookup(workspace: Workspace, theme: Theme, sensor: str) -> Found:
     """The index, bands and threshold that suit a theme."""
-    index, threshold = _rule(theme, optical_sensors(desk.site, sensor)[0])
+    index, threshold = _rule(theme, optical_sensors(workspace.site, sensor)[0])
     a, b = INDICES[index]
     expression = f"({a} - {b}) / ({a} + {b})"
     return {"index": index, "expression": expression, "bands": [a, b], "threshold": threshold}
@@ -77,15 +77,15 @@ def statistics(values: np.ndarray) -> Found:
     return {name: round(float(each), 4) for name, each in found.items()} | {"pixels": known.size}
 
 
-def _index_statistics(desk: Desk, handle: str, index: str) -> Found:
-    return {"index": index, **statistics(_index(desk, desk.optical(handle), index))}
+def _index_statistics(workspace: Workspace, handle: str, index: str) -> Found:
+    return {"index": index, **statistics(_index(workspace, workspace.optical(handle), index))}
 
 
-def _index(desk: Desk, view: View, index: str) -> np.ndarray:
+def _index(workspace: Workspace, view: SceneWindow, index: str) -> np.ndarray:
     """A product may hold the index itself, without its bands."""
     if index in view.scene.bands:
-        return desk.site.band(view, index)
-    a, b = (desk.site.band(view, band) for band in INDICES[index])
+        return workspace.site.band(view, index)
+    a, b = (workspace.site.band(view, band) for band in INDICES[index])
     with np.errstate(divide="ignore", invalid="ignore"):
         return (a - b) / (a + b)
 
@@ -95,15 +95,15 @@ def _rule(theme: str, sensor: str) -> tuple[str, float]:
     return index, LANDSAT_WATER if theme == "water" and MISSIONS["ls"].match(sensor) else threshold
 
 
-def _mask(desk: Desk, handle: str, sensor: str, theme: str) -> Found:
-    view = desk.optical(handle)
-    if view.scene.sensor not in optical_sensors(desk.site, sensor):
+def _mask(workspace: Workspace, handle: str, sensor: str, theme: str) -> Found:
+    view = workspace.optical(handle)
+    if view.scene.sensor not in optical_sensors(workspace.site, sensor):
         raise ToolError(f"the sensor of {handle} is {view.scene.sensor}.")
     index, threshold = _rule(theme, view.scene.sensor)
-    values = _index(desk, view, index)
+    values = _index(workspace, view, index)
     above, known = np.isfinite(values) & (values > threshold), statistics(values)["pixels"]
     return {
-        "mask_path": desk.name_mask(f"{index}_mask", Mask(view, above)),
+        "mask_path": workspace.name_mask(f"{index}_mask", PixelSelection(view, above)),
         "pixels": int(above.sum()),
         "share": round(float(above.sum() / known), 4),
     }

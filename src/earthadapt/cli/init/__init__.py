@@ -1,0 +1,1 @@
+"""`earthadapt init`: a first study of the user's plots."""

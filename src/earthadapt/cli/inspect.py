@@ -1,0 +1,51 @@
+"""`earthadapt inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from earthadapt.cli.own_data import writing_out
+from earthadapt.cli.study_options import Config, plan_for
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import DATA
+from earthadapt.storage.damage import require_whole_files
+
+
+def inspect(
+    store: Annotated[
+        Path | None, typer.Argument(help="A tile store. Without one, those of the study.")
+    ] = None,
+    config: Config = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="For the pictures; by default, the store's or the current one."
+        ),
+    ] = None,
+) -> None:
+    """Print a tile store's contents, missing shares and splits, and draw a map and some tiles."""
+    from earthadapt.report import inspection
+
+    found: dict[str, tuple[Path, Path | None]] = {}
+    if store and not store.is_file():
+        raise UserError(f"there is no file {store}. Check the path.")
+    if config or not store:
+        for run, record in plan_for(config).records.items():
+            tiles, splits = (record.input_paths[role] for role in ("tiles", "splits"))
+            if tiles.exists() and (not store or store.samefile(tiles)):
+                found[run.task] = tiles, splits if splits.exists() else None
+    if store and not found:
+        found[store.stem] = store, None
+    if not found:
+        raise UserError("the study has no tile store yet. Run it, or name a store's file.")
+    for name, (tiles, its_splits) in found.items():
+        folder = out or (Path() if tiles.resolve().is_relative_to(DATA.resolve()) else tiles.parent)
+        require_whole_files(filter(None, [tiles, its_splits]))
+        seen = inspection.Inspection(tiles, its_splits)
+        seen.print()
+        for ending, draw in (("map", seen.draw_map), ("tiles", seen.draw_tiles)):
+            picture = folder / f"{name}_{ending}.png"
+            with writing_out(picture) as partial:
+                draw(partial)
+            typer.echo(picture)

@@ -1,0 +1,147 @@
+"""An artifact is one file, whose path holds a hash of its recipe."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from earthadapt.keys.code import code_digest
+from earthadapt.keys.input_files import input_checksums
+from earthadapt.keys.revisions import path_in_keys
+from earthadapt.keys.stages import Stage
+from earthadapt.keys.syntax import sha256_of_text
+from earthadapt.runtime.plugins import Plugin
+
+KEY_DIGITS = 12
+Inputs = dict[str, "Artifact | Path"]  # by role
+
+
+def key_of(recipe: Mapping[str, Any]) -> str:
+    return sha256_of_text(json.dumps(recipe, sort_keys=True))[:KEY_DIGITS]
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    """A file that is made by calling `function(job, **settings)`, with `inputs` as `job.inputs`."""
+
+    stage: Stage
+    name: str  # its folder within the stage's, such as a task's name
+    function: str
+    settings: Mapping[str, Any]
+    inputs: Mapping[str, "Artifact | Path"] = field(default_factory=dict)
+    # Code that `function` loads by name, which its imports do not show.
+    also_uses: tuple[str, ...] = ()
+    plugins: tuple[Plugin, ...] = ()
+    # A download is keyed by its request and by this, in place of its code.
+    recipe_number: int | str | None = None
+    # Files with stable names that the job writes too. The artifact is then only their stamp.
+    exports: tuple[Path, ...] = ()
+    # The rest stays out of the key.
+    unkeyed_inputs: Mapping[str, "Artifact"] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # more arguments of `function`
+    extension: str = ""  # of a download, with the dot
+    workers: int = 0
+    expected_bytes: int | None = None
+    licence: str = ""  # shown before a download
+    fold: int | None = None
+    # The folders under data/, as a glob, where a job looks for finished work to take over. It is
+    # empty if the result depends on more than the digests of the inputs tell.
+    look_in: str = ""
+    earlier_key: str | None = None  # in the plan of a finished run, the key that it had then
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.stage.folder / self.name
+
+    @property
+    def suffix(self) -> str:
+        return self.extension or self.stage.suffix
+
+    @property
+    def slot(self) -> str:
+        """Its place in the study, which stays the same when its key changes."""
+        return self.folder.as_posix() + ("" if self.fold is None else f" fold {self.fold}")
+
+    @property
+    def code(self) -> tuple[tuple[str, ...], tuple[Plugin, ...]]:
+        return (self.function, *self.also_uses), self.plugins
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        recipe = {
+            "settings": to_jsonable_python(dict(self.settings)),
+            "inputs": {
+                role: source.key if isinstance(source, Artifact) else input_checksums(source)
+                for role, source in self.inputs.items()
+            },
+            "code": self.recipe_number or [self.function, code_digest(*self.code)],
+        }
+        for stage in () if self.recipe_number else self.code[0]:
+            if (former := path_in_keys(stage)) != stage:
+                recipe = json.loads(json.dumps(recipe).replace(f'"{stage}"', f'"{former}"'))
+        return recipe
+
+    @cached_property
+    def key(self) -> str:
+        return self.earlier_key or key_of(self.recipe)
+
+    @cached_property
+    def path(self) -> Path:
+        return self.folder / f"{self.key}{self.suffix}"
+
+    @property
+    def log(self) -> Path:
+        return self.stage.log_of(self.path)
+
+    @property
+    def upstream(self) -> list["Artifact"]:
+        sources = (*self.inputs.values(), *self.unkeyed_inputs.values())
+        return [source for source in sources if isinstance(source, Artifact)]
+
+    @property
+    def input_paths(self) -> dict[str, Path]:
+        return {
+            role: source.path if isinstance(source, Artifact) else source
+            for role, source in {**self.inputs, **self.unkeyed_inputs}.items()
+        }
+
+
+def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
+    """Return a function that gives an artifact and its inputs the earlier keys of their slots."""
+
+    @cache
+    def as_it_was(artifact: Artifact) -> Artifact:
+        inputs = {
+            role: as_it_was(source) if isinstance(source, Artifact) else source
+            for role, source in artifact.inputs.items()
+        }
+        unkeyed = {role: as_it_was(source) for role, source in artifact.unkeyed_inputs.items()}
+        key = keys.get(artifact.slot)
+        return replace(artifact, inputs=inputs, unkeyed_inputs=unkeyed, earlier_key=key)
+
+    return as_it_was if keys else lambda artifact: artifact
+
+
+def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:
+    """What is missing of `wanted`, and of all that it takes to make that."""
+    return once_each(with_upstream(wanted, lambda artifact: not artifact.path.exists()))
+
+
+def with_upstream(
+    last: Iterable[Artifact], follow: Callable[[Artifact], bool] = lambda _: True
+) -> list[Artifact]:
+    found = dict.fromkeys(filter(follow, last))
+    waiting = list(found)
+    while waiting:
+        new = [each for each in waiting.pop().upstream if each not in found and follow(each)]
+        found |= dict.fromkeys(new)
+        waiting += new
+    return list(found)
+
+
+def once_each(artifacts: Iterable[Artifact]) -> list[Artifact]:
+    return list({artifact.path: artifact for artifact in artifacts}.values())

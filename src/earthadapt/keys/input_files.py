@@ -1,0 +1,134 @@
+"""Which files one of the user's inputs is made of."""
+
+import ctypes
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from earthadapt.keys.checksums import checksum, remembered
+from earthadapt.runtime.errors import UserError
+
+# Released keys hold these in this order, whether or not GDAL reads them.
+SIDECAR_SUFFIXES = (".prj", ".dbf", ".shx", ".cpg", ".tfw", ".jgw", ".pgw", ".wld", ".hdr")
+SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
+# GDAL is not asked about these formats, which have no further parts.
+SINGLE_FILES = (
+    ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".geoparquet", ".json", ".jsonl",
+    ".geojson", ".gpkg", ".zip", ".h5", ".safetensors", ".pt", ".pth", ".ckpt", ".jinja",
+)  # fmt: skip
+# GDAL lists these indexes and descriptions, but no value that is read depends on them.
+UNREAD_ENDINGS = (".qix", ".sbn", ".sbx", ".shp.xml", "_mtl.txt", ".imd")
+REMOTE = re.compile(r"/vsi(?!zip|tar|gzip|subfile)\w+[/?]|\b(https?|ftp)://")
+OPEN_AS_VECTOR = 4
+
+
+def input_checksums(path: Path) -> list[str]:
+    return [checksum(file) for file in input_files(path)]
+
+
+def input_files(path: Path) -> list[Path]:
+    """Return the file, its sidecars and, for a virtual raster, all that it draws on."""
+    usual = _usual_files(path, listed_by=())
+    further: dict[Path, Path] = {}
+    waiting = [path] if usual else []
+    while waiting:
+        file = waiting.pop()
+        if file.resolve() not in further:
+            further[file.resolve()] = file
+            waiting += _parts_of(file)
+    known = {file.resolve() for file in usual}
+    return usual + [file for real, file in further.items() if real not in known]
+
+
+def _usual_files(path: Path, listed_by: tuple[Path, ...]) -> list[Path]:
+    if path.resolve() in listed_by or not path.is_file():
+        return []
+    files = [path, *(path.with_suffix(suffix) for suffix in SIDECAR_SUFFIXES)]
+    files += [path.with_name(path.name + ending) for ending in SIDECAR_ENDINGS]
+    for member in dict.fromkeys(_members_in_the_text(path)):
+        files += _usual_files(member, (*listed_by, path.resolve()))
+    return [file for file in files if file.is_file()]
+
+
+def _members_in_the_text(path: Path) -> Iterator[Path]:
+    """Yield a virtual raster's members. A remote one is refused before GDAL can call its host."""
+    if path.suffix.lower() != ".vrt":
+        return
+    try:
+        entries = ElementTree.parse(path).iter()
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path}: not a readable virtual raster ({error}).") from error
+    for entry in entries:
+        if entry.tag in ("SourceFilename", "SourceDataset") and entry.text:
+            if REMOTE.search(entry.text):
+                raise _cannot_be_hashed(path, entry.text)
+            yield (path.parent if entry.get("relativeToVRT") == "1" else Path()) / entry.text
+
+
+def _parts_of(path: Path) -> list[Path]:
+    # SQLite keeps edits here for as long as another program holds the GeoPackage open.
+    journal = Path(f"{path.resolve()}-wal")
+    parts = [journal] if journal.is_file() and journal.stat().st_size else []
+    if path.suffix.lower() in SINGLE_FILES or path.name.lower().endswith(".aux.xml"):
+        return parts
+    # A new sidecar changes the time of its folder.
+    question = "parts", str(path), path.parent.stat().st_mtime_ns
+    names = json.loads(remembered(path, question, partial(_ask_gdal, path)))
+    read = (name for name in names if not name.lower().endswith(UNREAD_ENDINGS))
+    return parts + [file for name in read for file in _files_behind(name, path)]
+
+
+def _files_behind(name: str, layer: Path) -> list[Path]:
+    """Find what holds a part, which may be named as `NETCDF:"a.nc":rain` or `/vsizip/a.zip/b`."""
+    if Path(name).is_dir():
+        return sorted(file for file in Path(name).rglob("*") if file.is_file())
+    unwrapped = re.sub(r"/vsi\w+/|vrt://", "", name)
+    for piece in (name, unwrapped, *re.split(r'["{}]', unwrapped), *re.split("[:?,]", unwrapped)):
+        for path in (Path(piece), *Path(piece).parents):
+            if path.is_file():
+                return [path]
+    raise _cannot_be_hashed(layer, name)
+
+
+def _cannot_be_hashed(layer: Path, member: str) -> UserError:
+    return UserError(
+        f"{layer}: it draws on {member}, which is not a file on this machine, so a change to it "
+        "would go unnoticed. Put a copy there, or write the layer out with `gdal_translate`."
+    )
+
+
+def _ask_gdal(path: Path) -> str:
+    """Return the parts' names as JSON. A file that GDAL cannot open is refused when it is read."""
+    import rasterio
+
+    _usual_files(path, listed_by=())  # refuses remote members, also of a member behind a link
+    try:
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as raster:
+            return json.dumps(raster.files)
+    except rasterio.RasterioIOError:
+        return json.dumps(_ask_ogr(path))
+
+
+def _ask_ogr(path: Path) -> list[str]:
+    """List a vector file's parts. pyogrio has no call for it, so ask the library it loaded."""
+    import pyogrio
+
+    gdal = ctypes.CDLL(pyogrio._io.__file__)
+    gdal.GDALOpenEx.restype = ctypes.c_void_p
+    gdal.GDALGetFileList.restype = ctypes.POINTER(ctypes.c_char_p)
+    with warnings.catch_warnings(action="ignore"):
+        opened = gdal.GDALOpenEx(os.fsencode(path), OPEN_AS_VECTOR, None, None, None)
+    if not opened:
+        return []
+    listing = gdal.GDALGetFileList(ctypes.c_void_p(opened))
+    names = takewhile(bool, (listing[number] for number in count())) if listing else ()
+    found = [os.fsdecode(name) for name in names]
+    gdal.CSLDestroy(listing)
+    gdal.GDALClose(ctypes.c_void_p(opened))
+    return found

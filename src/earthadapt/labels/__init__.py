@@ -1,0 +1,1 @@
+"""From users' files and published surveys to points with labels."""

@@ -1,0 +1,40 @@
+"""What became of each point that has no tile, or less than a whole one."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+# A dropped point cannot have a tile. A failed one might, on another try.
+DROPPED, FAILED, INCOMPLETE, MERGED = "dropped", "failed", "incomplete", "merged"
+
+
+class LedgerEntry(NamedTuple):
+    id: int
+    lon: float | None
+    lat: float | None
+    outcome: str
+    cause: str  # one of a few phrases, by which entries are counted
+    detail: str = ""  # never begins with the user's text, which a spreadsheet might run
+
+
+def write_ledger(path: Path, entries: Iterable[LedgerEntry]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [LedgerEntry._fields, *sorted(entries, key=lambda entry: entry.id)]
+        )
+
+
+def read_ledger(path: Path) -> list[LedgerEntry]:
+    with path.open(encoding="utf-8", newline="") as file:
+        _, *rows = csv.reader(file)
+    return [
+        LedgerEntry(int(number), float(lon) if lon else None, float(lat) if lat else None, *words)
+        for number, lon, lat, *words in rows
+    ]
+
+
+def tally(entries: Iterable[LedgerEntry]) -> str:
+    counts = Counter((entry.outcome, entry.cause) for entry in entries)
+    return ", ".join(f"{n:,} {outcome} ({cause})" for (outcome, cause), n in sorted(counts.items()))

@@ -1,0 +1,116 @@
+"""Each row's longitude and latitude."""
+
+import numpy as np
+import pandas as pd
+from pyproj import CRS
+
+from earthadapt.labels.angles import is_a_part, read_degrees
+from earthadapt.labels.axes import GEOMETRY, LAT, LON
+from earthadapt.labels.numbers import Numbers, texts
+from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.shapes import from_text, inner_points, unwrapped
+from earthadapt.labels.table import LabelTable, option, without_units
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.geography import transformer
+from earthadapt.tiles.settings import WGS84
+
+
+class Positions:
+    """A table's positions, with NaN where a row has none, or one that cannot be read."""
+
+    def __init__(self, table: LabelTable, settings: TablePoints) -> None:
+        self._table, self._settings = table, settings
+        named = settings.lon or settings.lat
+        self._columns = [] if table.shapes is not None and not named else self._find_columns()
+        self.numbers = Numbers(table, settings.decimal, self._columns)
+
+    def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
+        """For some rows of the table: longitudes, latitudes, and the positions as written."""
+        columns = [column[table.cells.index] for column in self._columns]
+        shapes, own_crs, written = table.shapes, table.crs, pd.Series("", table.cells.index)
+        if len(columns) == 1:
+            written = texts(columns[0])
+            shapes, own_crs = from_text(table, written)
+        declared = self._settings.crs or (None if len(columns) == 2 else own_crs)
+        crs = CRS(declared or WGS84)
+        if len(columns) == 2:
+            (x, x_text), (y, y_text) = (
+                read_degrees(table, axis, column, self.numbers)
+                if crs.is_geographic
+                else (self.numbers.of(column), texts(column))
+                for axis, column in zip((LON, LAT), columns, strict=True)
+            )
+            written = (x_text + " " + y_text).where((x_text != "") & (y_text != ""), "")
+        else:
+            assert shapes is not None
+            x, y = inner_points(unwrapped(shapes) if crs.is_geographic else shapes)
+        if crs.is_geographic:
+            _require_degrees(table, x, y, declared=bool(declared))
+        known = np.isfinite(x) & np.isfinite(y)
+        if self._settings.crs and not crs.is_geographic:
+            _require_projected(table, x[known], y[known], crs)
+        if not crs.equals(WGS84, ignore_axis_order=True):
+            x, y = (np.array(each) for each in transformer(crs).transform(x.tolist(), y.tolist()))
+        if len(outside := table.cells.index[known & ~(np.isfinite(x) & np.isfinite(y))]):
+            row = outside[0]
+            raise table.fault(row, f"the position is not in {crs.name}. Check {option('crs')}.")
+        x = np.where(x > 180, np.round(x - 360, 12), x)
+        return np.where(known, x, np.nan), np.where(known, y, np.nan), written
+
+    def _find_columns(self) -> list[pd.Series]:
+        table, settings, columns = self._table, self._settings, []
+        for axis, given in ((LON, settings.lon), (LAT, settings.lat)):
+            tiers = axis.names
+            if settings.crs and not CRS(settings.crs).is_geographic:
+                tiers.reverse()
+            found = [given] if given else next(filter(None, map(table.usual, tiers)), [])
+            found = [name for name in found if not is_a_part(name, axis)] or found
+            if len(found) > 1:
+                raise UserError(
+                    f"{table.path}: {' and '.join(map(repr, found))} could each be {axis.setting}. "
+                    f"Choose with {option(axis.setting)}."
+                )
+            columns += [table.column(name, axis.setting) for name in found]
+            if found and without_units(found[0]) in axis.projected and not settings.crs:
+                raise UserError(
+                    f"{table.path}: {found[0]!r} suggests projected coordinates, and no CRS is "
+                    f"given. Give it, such as EPSG:32633, with {option('crs')}."
+                )
+        if len(columns) == 2:
+            return columns
+        if outlines := table.usual(GEOMETRY):
+            return [table.column(outlines[0], "lon")]
+        listed = ", ".join(repr(name[:30]) for name in table.columns[:20])
+        raise UserError(
+            f"{table.path}: no columns of longitude and latitude were found among {listed}. Name "
+            f"them with {option('lon')} and {option('lat')}."
+        )
+
+
+def _require_projected(table: LabelTable, x: np.ndarray, y: np.ndarray, crs: CRS) -> None:
+    if x.any() and np.abs(x).max() <= 360 and np.abs(y).max() <= 90:
+        raise UserError(
+            f"{table.path}: every position looks like degrees, but {crs.name} is projected. "
+            f"{option('crs')} is the CRS of the file's own positions: leave it out for WGS 84."
+        )
+
+
+def _require_degrees(table: LabelTable, x: np.ndarray, y: np.ndarray, declared: bool) -> None:
+    if len(outside := np.flatnonzero((x > 360) | (x < -180) | (np.abs(y) > 90))):
+        position = outside[0]
+        row, place = table.cells.index[position], f"{x[position]:.10g}, {y[position]:.10g}"
+        if max(abs(x[position]), abs(y[position])) > 360:
+            said = "although the CRS is in degrees" if declared else "and no CRS is given"
+            raise table.fault(
+                row,
+                f"{place} are not degrees, {said}. If they are projected, give their CRS, such as "
+                f"EPSG:32633, with {option('crs')}.",
+            )
+        cause = (
+            "the latitude is beyond 90" if abs(y[position]) > 90 else "the longitude is below -180"
+        )
+        raise table.fault(
+            row,
+            f"{place}: {cause}. If the columns are swapped, name them with {option('lon')} and "
+            f"{option('lat')}; if they are projected, give --crs; or else correct the row.",
+        )

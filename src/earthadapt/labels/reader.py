@@ -1,0 +1,186 @@
+"""From a label file to points. Every row ends as a point, or in the ledger."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from earthadapt.labels import merging, sheets
+from earthadapt.labels.dates import read_days
+from earthadapt.labels.filters import first_unmet
+from earthadapt.labels.geojson import read_geojson
+from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
+from earthadapt.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
+from earthadapt.labels.point_set import Points
+from earthadapt.labels.positions import Positions
+from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.table import LabelTable, matches, option, plain
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+from earthadapt.tiles.modality import LOGARITHM
+
+MOST_CLASSES = 1000
+FOOT_ROWS = 8
+SUMMARIES = ("total", "totals", "grandtotal", "sum", "summe", "mean", "average", "median")
+# On its own, each of these may be a site's code.
+SUMMARIES_OR_NAMES = (
+    "sd",
+    "se",
+    "std",
+    "stdev",
+    "stddev",
+    "min",
+    "max",
+    "minimum",
+    "maximum",
+    "count",
+    "n",
+)
+NO_CLASS = NO_VALUE - {"none", "nil"}  # as in damage: none, light or heavy
+LONGEST_QUOTE = 40
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+JSON, VECTORS = (".geojson", ".json"), (".gpkg", ".shp", ".zip", ".fgb", ".kml")
+PARQUET, GRANULES = (".parquet", ".geoparquet"), (".h5", ".hdf5")
+
+
+def read_table(settings: TablePoints) -> LabelTable:
+    path, suffix = settings.file, settings.file.suffix.lower()
+    try:
+        if suffix in JSON:
+            return read_geojson(path)
+        if suffix in (*VECTORS, *PARQUET, *GRANULES):
+            from earthadapt.labels import vectors
+
+            read = vectors.read_parquet if suffix in PARQUET else vectors.read_vector
+            return (vectors.read_gedi if suffix in GRANULES else read)(path, settings)
+        return (sheets.read_workbook if suffix in WORKBOOKS else sheets.read_text)(path, settings)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path and its rights.") from error
+
+
+def holds_classes(table: LabelTable, settings: TablePoints) -> bool:
+    """Whether the values are names: mostly text that has no digit at its start."""
+    text = texts(table.column(settings.value, "value"))
+    named = ~text[text != ""].str.match(r"[\W_]*\d").to_numpy(bool)
+    return bool(len(named)) and named.mean() > 0.9
+
+
+def read_points(settings: TablePoints, table: LabelTable | None = None) -> Points:
+    """Read a label file. Without a `value`, every placed row is a point, and its label is NaN."""
+    whole = table or read_table(settings)
+    positions = Positions(whole, settings)
+    if settings.value:
+        whole.column(settings.value, "value")
+    unmet = first_unmet(whole, settings.where, positions.numbers)
+    ledger = [
+        LedgerEntry(row, None, None, DROPPED, "filtered out", f"it fails {condition}")
+        for row, condition in zip(whole.cells.index, unmet, strict=True)
+        if condition
+    ]
+    sums = _summary_rows(whole, settings.value) & (unmet == "")
+    ledger += [
+        LedgerEntry(row, None, None, DROPPED, "summary row") for row in whole.cells.index[sums]
+    ]
+    table = whole.only((unmet == "") & ~sums)
+    lon, lat, written = positions.read(table)
+    values, classes, text = _values(table, settings, positions.numbers, placed=~np.isnan(lon))
+    points = Points(table.cells.index.to_numpy(np.int64), lon, lat, values, classes, settings.units)
+    for row in np.flatnonzero(np.isnan(lon)):
+        cause, detail = _lack("position", written.iloc[row])
+        ledger.append(LedgerEntry(int(points.ids[row]), None, None, DROPPED, cause, detail))
+    usable = ~np.isnan(lon) & (~np.isnan(values) | (not settings.value))
+    for row in np.flatnonzero(~np.isnan(lon) & ~usable):
+        ledger.append(points.entry(row, DROPPED, *_lack("value", text.iloc[row])))
+    if settings.date:
+        days = np.full(len(points), np.nan)
+        days[usable] = read_days(table.only(usable), settings.date)
+        undated = np.flatnonzero(usable & np.isnan(days))
+        ledger += [points.entry(row, DROPPED, "no date") for row in undated]
+        points, usable = replace(points, days=days), ~np.isnan(days)
+    points = replace(points.only(usable), ledger=tuple(ledger))
+    if settings.depth:
+        top, bottom = merging.depths(table.only(usable), settings, positions.numbers)
+        points = merging.over_depth(points, top, bottom, settings.depth)
+    points = merging.repeated_places(points, settings.merge)
+    if not len(points):
+        example = next((f", as in row {e.id}: {e.detail}" for e in points.ledger if e.detail), "")
+        account = tally(points.ledger) + example if points.ledger else "none is below the header"
+        unread = not settings.classes and any(e.cause == "unusable value" for e in points.ledger)
+        remedy = f" If the values are classes, set {option('classes')}." if unread else ""
+        raise UserError(f"{table.path}: no row is usable: {account}.{remedy}")
+    return _logarithms(points, table.path) if settings.log else points
+
+
+def _summary_rows(table: LabelTable, value: str) -> np.ndarray:
+    """Find rows such as Total, at the foot of a spreadsheet. A mean of positions looks like one."""
+    found = np.zeros(len(table.cells), dtype=bool)
+    others = np.delete(np.arange(len(table.columns)), matches(value, table.columns))
+    titles = [
+        plain(next((text for cell in cells if (text := str(cell).strip())), ""))
+        for cells in table.cells.iloc[-FOOT_ROWS:, others].to_numpy()
+    ]
+    words = set(titles) & {*SUMMARIES, *SUMMARIES_OR_NAMES}
+    if table.shapes is None and (len(words) > 1 or words.intersection(SUMMARIES)):
+        found[-FOOT_ROWS:] = [title in words for title in titles]
+    return found
+
+
+def _lack(what: str, written: str) -> tuple[str, str]:
+    if not written:
+        return f"no {what}", ""
+    return f"unusable {what}", f"it reads {written[:LONGEST_QUOTE]!r}"
+
+
+def _values(
+    table: LabelTable, settings: TablePoints, numbers: Numbers, placed: np.ndarray
+) -> tuple[np.ndarray, tuple[str, ...], pd.Series]:
+    """Numbers, or positions among the classes; the classes; and the cells as written."""
+    if not settings.value:
+        return np.full(len(placed), np.nan), (), pd.Series()
+    column = table.column(settings.value, "value")
+    text = texts(column, NO_CLASS if settings.classes else NO_VALUE)
+    codes = pd.to_numeric(pd.Series(settings.missing, dtype=object), errors="coerce").dropna()
+    absent = text.str.casefold().isin([each.casefold() for each in settings.missing]).to_numpy()
+    if not settings.classes:
+        if holds_classes(table, settings):
+            raise UserError(
+                f"{table.path}: value: {settings.value!r} holds text, such as "
+                f"{text[text != ''].iloc[0][:LONGEST_QUOTE]!r}. If those are classes, set "
+                f"{option('classes')}."
+            )
+        values = numbers.of(column)
+        return np.where(absent | among(values, codes), np.nan, values), (), text
+    coded = pd.to_numeric(text, errors="coerce").to_numpy(float)
+    absent = absent | among(coded, [*codes, *FILL_VALUES])
+    # Spellings that differ in case or spacing are one class, under the commonest of them.
+    names = text.where(~absent & placed, "").map(
+        lambda name: re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(name.split()))
+    )
+    spelling: dict[str, str] = {}
+    for name, _ in Counter(names[names != ""]).most_common():
+        spelling.setdefault(name.casefold(), name)
+    if len(spelling) > MOST_CLASSES:
+        raise UserError(
+            f"{table.path}: value: {settings.value!r} has {len(spelling):,} classes, and the limit "
+            f"is {MOST_CLASSES:,}. Choose another column, or some rows with {option('where')}."
+        )
+    order = {name: position for position, name in enumerate(sorted(spelling))}
+    values = np.array([order.get(name.casefold(), np.nan) for name in names], dtype=float)
+    return values, tuple(spelling[name] for name in order), text
+
+
+def _logarithms(points: Points, path: Path) -> Points:
+    if len(undefined := np.flatnonzero(points.labels <= -1)):
+        row = undefined[0]
+        raise UserError(
+            f"{path}: row {points.ids[row]}: log10(1 + x) is undefined for {points.labels[row]:g}. "
+            f"Do without `log`, or name that value with {option('missing')}."
+        )
+    return replace(points, labels=np.log10(1 + points.labels), scale=LOGARITHM)
+
+
+def make_points(job: Job, settings: TablePoints, side: float | None) -> None:
+    read_points(settings).without_overlaps(side).finish(job, settings.file)

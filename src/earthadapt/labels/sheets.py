@@ -1,0 +1,181 @@
+"""Delimited text and spreadsheets, in which the header has to be found."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile, is_zipfile
+
+import pandas as pd
+
+from earthadapt.labels.axes import names_a_position
+from earthadapt.labels.settings import MOST_POINTS, TablePoints
+from earthadapt.labels.table import LabelTable, matches, option, require_few_enough
+from earthadapt.labels.text import decoded
+from earthadapt.runtime.errors import UserError, unknown_name
+
+Row = tuple[int, Sequence[Any]]  # with its number in the file
+DELIMITERS = "\t;,| "
+HEADER_WITHIN_ROWS, MOST_COLUMNS = 100, 2000
+SAMPLE_CHARACTERS = 1_000_000
+LARGEST_TEXT_BYTES, LARGEST_WORKBOOK_BYTES = 300_000_000, 300_000_000
+LARGEST_CELL = 10_000_000  # a polygon as text
+
+
+def read_text(path: Path, settings: TablePoints) -> LabelTable:
+    if path.stat().st_size > LARGEST_TEXT_BYTES:
+        raise UserError(f"{path}: the limit is {LARGEST_TEXT_BYTES:,} bytes. Drop unused columns.")
+    text = decoded(path.read_bytes()).rstrip("\x00\x1a").replace("\r\r\n", "\n")
+    if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
+        raise UserError(f"{path}: not a text table. It holds NUL bytes: check its name's ending.")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MOST_POINTS + HEADER_WITHIN_ROWS:
+        require_few_enough(path, len(re.findall(r"\w[^\n]*", text)) - HEADER_WITHIN_ROWS)
+    csv.field_size_limit(LARGEST_CELL)
+    sample = text[:SAMPLE_CHARACTERS]
+    delimiter = max(DELIMITERS, key=lambda each: _header(_rows(path, sample, each), settings)[0])
+    header = _header(_rows(path, sample, delimiter), settings)[1]
+    rows = list(_rows(path, text, delimiter, strict_below=header[0]))
+    if delimiter in " \t" and _has_row_names(header, rows):
+        header = header[0], ["", *header[1]]
+    if delimiter == " ":
+        _require_full_rows(path, header, rows)
+    return _table(path, header, rows)
+
+
+def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        if _unpacked_bytes(path) > LARGEST_WORKBOOK_BYTES:
+            raise UserError(
+                f"{path}: the limit is {LARGEST_WORKBOOK_BYTES:,} bytes, unpacked. Save it as CSV."
+            )
+        with path.open("rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
+        found = {}
+        for name in chosen_sheets(path, book.sheet_names, settings):
+            cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            rows = list(enumerate(cells, start=1))
+            found[name] = *_header(rows, settings), rows
+    except (CalamineError, BadZipFile) as error:
+        raise UserError(f"{path}: not a readable workbook ({error}). Save it again.") from error
+    best = max(fit[:2] for fit, _, _ in found.values())
+    fitting = [name for name, (fit, _, _) in found.items() if fit[:2] == best]
+    if len(fitting) > 1 and any(best):
+        raise several_sheets(path, fitting)
+    return _table(path, *found[fitting[0]][1:])
+
+
+def chosen_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
+    if settings.sheet is None:
+        return names
+    if not (found := matches(settings.sheet, names)):
+        raise UserError(f"{path}: sheet: {unknown_name('sheet or layer', settings.sheet, names)}")
+    return [names[found[0]]]
+
+
+def several_sheets(path: Path, names: Iterable[str]) -> UserError:
+    listed = ", ".join(map(repr, names))
+    return UserError(f"{path}: {listed} could each be meant. Choose with {option('sheet')}.")
+
+
+def _unpacked_bytes(path: Path) -> int:
+    if not is_zipfile(path):
+        return path.stat().st_size
+    with ZipFile(path) as archive:
+        return sum(
+            member.file_size for member in archive.infolist() if member.filename.endswith(".xml")
+        )
+
+
+def _rows(path: Path, text: str, delimiter: str, strict_below: int | None = None) -> Iterator[Row]:
+    reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            # A stray quotation mark would swallow whole rows without a word.
+            spans = strict_below is not None and line > strict_below and reader.line_num > line
+            if spans and any(
+                part.count(delimiter) >= max(2, len(cells) - 1)
+                for cell in cells
+                for part in cell.split("\n")[1:]
+            ):
+                raise csv.Error("a quotation mark is not closed")
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict_below is not None:
+            raise UserError(f"{path}: row {line}: {error}. Correct that row.") from error
+
+
+def _header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int, ...], Row]:
+    """The likeliest header, and how well it fits."""
+    first = [
+        (n, [str(cell).strip() for cell in cells]) for n, cells in islice(rows, HEADER_WITHIN_ROWS)
+    ]
+    widths = Counter(len(cells) for _, cells in first if any(cells))
+
+    def fit(row: Row) -> tuple[int, ...]:
+        cells = [cell for cell in row[1][:MOST_COLUMNS] if cell]
+        has_value = bool(len(cells) > 1 and settings.value and matches(settings.value, cells))
+        # A title may mention these names too, but it is not as wide as the rows below.
+        support = widths[len(row[1])] * (len(cells) > 1)
+        return len(cells) > 1 and names_a_position(cells, settings), has_value, support
+
+    best = max(first, key=fit, default=(0, []))
+    # In a header of two rows, a name that spans both stands in the upper.
+    above = next((cells for number, cells in first if number == best[0] - 1), [])
+    if len(above) == len(best[1]):
+        best = best[0], [own or upper for own, upper in zip(best[1], above, strict=True)]
+    return fit(best), best
+
+
+def _has_row_names(header: Row, rows: Sequence[Row]) -> bool:
+    """Whether a number stands before each row, with no name above it, as R writes them."""
+    return bool(header[1]) and all(
+        len(cells) == len(header[1]) + 1 and cells[0].isdigit() and cells[-1]
+        for number, cells in rows
+        if number > header[0] and cells
+    )
+
+
+def _require_full_rows(path: Path, header: Row, rows: Sequence[Row]) -> None:
+    """Refuse short rows. Between spaces an empty cell leaves no trace, and later ones shift."""
+    width = sum(bool(name.strip("#")) for name in header[1])
+    for number, cells in rows:
+        count, text = sum(map(bool, cells)), "".join(cells)
+        if number > header[0] and count < width and re.match(r"(?!#).*\d", text):
+            raise UserError(
+                f"{path}: row {number} has {count} cells, and the header {width}. With spaces "
+                "between the cells, write NA in each empty one."
+            )
+
+
+def _table(path: Path, header: Row, rows: Iterable[Row]) -> LabelTable:
+    start, names = header
+    if not any(names):
+        raise UserError(f"{path}: it is empty.")
+    if len(names) > MOST_COLUMNS:
+        raise UserError(f"{path}: it has over {MOST_COLUMNS:,} columns, which is the limit.")
+    names = [str(names[0]).lstrip("#\ufeff").strip(), *names[1:]]
+    numbers, kept = [], []
+    for number, cells in rows:
+        if number <= start or not any(str(cell).strip() for cell in cells):
+            continue
+        is_comment = str(cells[0]).startswith("#") and len(cells) != len(names)
+        if not is_comment and any(str(cell).strip() for cell in cells[len(names) :]):
+            raise UserError(
+                f"{path}: row {number} has {len(cells)} cells, and the header {len(names)}. Put "
+                "quotation marks around each cell that holds the separator, as a decimal comma may."
+            )
+        numbers.append(number)
+        kept.append(
+            [*(cells[:1] if is_comment else cells[: len(names)]), *[""] * len(names)][: len(names)]
+        )
+    require_few_enough(path, len(kept))
+    return LabelTable(path, pd.DataFrame(kept, numbers, names, dtype=object))

@@ -1,0 +1,84 @@
+"""Vector files, Parquet and GEDI's granules, whose columns are typed."""
+
+import warnings
+from pathlib import Path
+
+import geopandas
+import h5py
+import pandas as pd
+import pyogrio
+from pyarrow import ArrowException, parquet
+
+from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.sheets import chosen_sheets, several_sheets
+from earthadapt.labels.table import LabelTable, matches, require_few_enough
+from earthadapt.runtime.errors import UserError
+
+GEDI_POSITION = "lon_lowestmode"
+
+
+def read_vector(path: Path, settings: TablePoints) -> LabelTable:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # GDAL's remarks on ids and measures
+            layer = _layer(path, settings)
+            require_few_enough(path, pyogrio.read_info(path, layer=layer)["features"])
+            return _table(path, pyogrio.read_dataframe(path, layer=layer, on_invalid="fix"))
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition(";")[0]
+        parts = " It needs its .shx and .dbf beside it." if path.suffix.lower() == ".shp" else ""
+        raise UserError(f"{path}: not a readable vector file ({cause}).{parts}") from error
+
+
+def _layer(path: Path, settings: TablePoints) -> str:
+    names = chosen_sheets(path, list(pyogrio.list_layers(path)[:, 0]), settings)
+    facts = {name: pyogrio.read_info(path, layer=name) for name in names}
+    spatial = [name for name in names if facts[name]["geometry_type"]] or names
+    fitting = [n for n in spatial if matches(settings.value, list(facts[n]["fields"]))] or spatial
+    if len(fitting) != 1:
+        raise several_sheets(path, fitting)
+    return fitting[0]
+
+
+def read_parquet(path: Path, settings: TablePoints) -> LabelTable:
+    try:
+        facts = parquet.read_metadata(path)
+        require_few_enough(path, facts.num_rows)
+        is_geographic = b"geo" in (facts.metadata or {})
+        return _table(path, (geopandas if is_geographic else pd).read_parquet(path))
+    except (ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path}: not a readable Parquet file ({error}).") from error
+
+
+def read_gedi(path: Path, settings: TablePoints) -> LabelTable:
+    """Every beam's shots in turn. A field in a group goes by its own name, if that is free."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            beams = [
+                g for name, g in file.items() if name.startswith("BEAM") and GEDI_POSITION in g
+            ]
+            if not beams:
+                raise UserError(f"{path}: not a GEDI L4A granule: no beam has {GEDI_POSITION}.")
+            require_few_enough(path, sum(len(beam[GEDI_POSITION]) for beam in beams))
+            return _table(path, pd.concat(map(_shots, beams)))
+    except OSError as error:
+        raise UserError(f"{path}: not an HDF5 file, or cut short ({error}).") from error
+
+
+def _shots(beam: h5py.Group) -> pd.DataFrame:
+    columns: dict[str, object] = {}
+    for group in (beam, beam.get("land_cover_data", {})):
+        for name, field in group.items():
+            fits = isinstance(field, h5py.Dataset) and field.shape == beam[GEDI_POSITION].shape
+            if fits and field.dtype.kind in "fiu":
+                columns.setdefault(name, field[()])
+    return pd.DataFrame(columns)
+
+
+def _table(path: Path, frame: pd.DataFrame) -> LabelTable:
+    frame = frame.set_axis(range(1, len(frame) + 1)).rename(columns=str)
+    if not isinstance(frame, geopandas.GeoDataFrame) or frame.geometry.isna().all():
+        return LabelTable(path, pd.DataFrame(frame))
+    crs = frame.crs.to_wkt() if frame.crs else None
+    cells = pd.DataFrame(frame.drop(columns=frame.geometry.name))
+    return LabelTable(path, cells, frame.geometry.to_numpy(), crs)

@@ -1,0 +1,175 @@
+"""Settings of the encoders that take tiles of any size and with any bands."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from earthadapt.models.encoders.sentinel_settings import (
+    TERRAMIND_MILLIONS,
+    dinov3_weights,
+    galileo_weights,
+    terramind_weights,
+)
+from earthadapt.models.encoders.settings import Need, PretrainedSettings, PublishedWeights
+from earthadapt.runtime.errors import FieldError
+
+TORCHVISION = "https://download.pytorch.org/models/"
+TORCHVISION_TERMS = "BSD 3-Clause, and ImageNet's terms"
+
+
+class ResizedSettings(PretrainedSettings):
+    stride: ClassVar[int] = 16  # resized pixels to a cell of the feature map
+    millions: ClassVar[float | None] = None
+
+    input: str = "image"
+    size: PositiveInt = 224
+    wavelengths: dict[str, PositiveFloat] = {}  # micrometres, by band
+
+    def needs(self) -> list[Need]:
+        named = tuple(self.wavelengths)
+        told = Need("input", self.input, "continuous per-pixel", named, "wavelengths")
+        return [*super().needs(), told]
+
+    def millions_of_parameters(self) -> float | None:
+        return self.millions or super().millions_of_parameters()
+
+    @model_validator(mode="after")
+    def _size_and_wavelengths_are_usable(self) -> Self:
+        if self.size % self.stride:
+            raise FieldError("size", f"give a multiple of {self.stride} px.")
+        for band, wavelength in self.wavelengths.items():
+            if wavelength > 100:
+                raise FieldError(f"wavelengths.{band}", "give micrometres, such as 0.665 for red.")
+        return self
+
+
+class DofaSettings(ResizedSettings):
+    libraries = ("torchgeo",)
+    millions = 111.2
+
+    def published(self) -> PublishedWeights:
+        file = "dofa_base_patch16_224-a0275954.pth"
+        revision = "b8db318b64a90b9e085ec04ba8851233c5893666"
+        return PublishedWeights("torchgeo/dofa", file, revision, "CC BY 4.0", megabytes=445)
+
+
+class CromaSettings(ResizedSettings):
+    libraries = ("torchgeo",)
+    stride = 8
+    millions = 85.6
+    size: PositiveInt = 120
+
+    def published(self) -> PublishedWeights:
+        revision = "387883f08af79d777167519c57cd826eda89a16f"
+        return PublishedWeights(
+            "torchgeo/croma", "CROMA_base-0238d814.pt", revision, "CC BY 4.0", megabytes=777
+        )
+
+
+class ClaySettings(ResizedSettings):
+    libraries = ("terratorch",)
+    stride = 8
+    millions = 92.1
+    size: PositiveInt = 256
+    resolution: PositiveFloat = 10
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "made-with-clay/Clay-legacy", "v1/clay-v1-base.ckpt", "main", "Apache 2.0"
+        )
+
+
+class PrithviSettings(ResizedSettings):
+    libraries = ("terratorch",)
+    millions = 303.9
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "ibm-nasa-geospatial/Prithvi-EO-2.0-300M",
+            "Prithvi_EO_V2_300M.pt",
+            "b2f2520ab889f42a25c5361ba18761fcb4ea44ad",
+            "Apache 2.0",
+            megabytes=1327,
+        )
+
+
+class TerraFmSettings(ResizedSettings):
+    millions = 104.7
+    level: Literal["L1C", "L2A"] = "L1C"
+
+    def published(self) -> PublishedWeights:
+        revision = "3631173fec2c3a445a71e15985e0f3d5aaf4ecb3"
+        return PublishedWeights("MBZUAI/TerraFM", "TerraFM-B.pth", revision, "MIT", megabytes=452)
+
+
+class ClipSettings(ResizedSettings):
+    millions = 85.8
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "timm/vit_base_patch16_clip_224.openai",
+            "open_clip_model.safetensors",
+            "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d",
+            "taken to be MIT, as OpenAI's CLIP is",
+            megabytes=599,
+        )
+
+
+class ResNetSettings(ResizedSettings):
+    stride = 32
+    millions = 23.5
+    publisher: Literal["timm", "torchvision"] = "timm"
+
+    def published(self) -> PublishedWeights:
+        if self.publisher == "torchvision":
+            url = f"{TORCHVISION}resnet50-11ad3fa6.pth"
+            return PublishedWeights(url, licence=TORCHVISION_TERMS, megabytes=103)
+        revision = "767268603ca0cb0bfe326fa87277f19c419566ef"
+        return PublishedWeights(
+            "timm/resnet50.a1_in1k", "model.safetensors", revision, "Apache 2.0", megabytes=102
+        )
+
+
+class VitSettings(ResizedSettings):
+    millions = 85.8
+    publisher: Literal["google", "torchvision"] = "google"
+
+    def published(self) -> PublishedWeights:
+        if self.publisher == "torchvision":
+            url = f"{TORCHVISION}vit_b_16-c867db91.pth"
+            return PublishedWeights(url, licence=TORCHVISION_TERMS, megabytes=346)
+        return PublishedWeights(
+            "google/vit-base-patch16-224",
+            "model.safetensors",
+            "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+            "Apache 2.0",
+            megabytes=346,
+        )
+
+
+# These have the network and weights of the kind without `_image`, whose `size` is `variant` here.
+class Dinov3ImageSettings(ResizedSettings):
+    pretraining: Literal["web", "satellite"] = "web"
+    variant: Literal["large", "small"] = "large"
+
+    def published(self) -> PublishedWeights:
+        return dinov3_weights(self.variant, self.pretraining, "variant")
+
+
+class TerraMindImageSettings(ResizedSettings):
+    libraries = ("terratorch",)
+    variant: Literal["base", "tiny"] = "base"
+
+    def published(self) -> PublishedWeights:
+        return terramind_weights(self.variant)
+
+    def millions_of_parameters(self) -> float:
+        return TERRAMIND_MILLIONS[self.variant]
+
+
+class GalileoImageSettings(ResizedSettings):
+    libraries = ("rslearn",)
+    variant: Literal["base", "tiny", "nano"] = "base"
+
+    def published(self) -> PublishedWeights:
+        return galileo_weights(self.variant)

@@ -1,0 +1,229 @@
+"""Settings of the encoders that expect Sentinel's bands, with where their weights lie."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from earthadapt.models.encoders.settings import (
+    EncoderSettings,
+    ImageSettings,
+    Need,
+    PretrainedSettings,
+    PublishedWeights,
+)
+from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.settings import Names, OptionalFile
+from earthadapt.tiles.wavelengths import RGB, TWELVE_BANDS
+
+ATTO_MILLIONS = 3.4
+TERRAMIND_MILLIONS = {"base": 88.5, "tiny": 5.9}
+DINOV3_TAGS = {"web": "lvd1689m", "satellite": "sat493m"}
+
+
+class ConvNextSettings(ImageSettings):
+    patch_size = 32
+    input: str = "Sentinel2"
+    bands: Names = RGB
+
+    def millions_of_parameters(self) -> float:
+        return ATTO_MILLIONS
+
+
+class MultimodalConvNextSettings(EncoderSettings):
+    patch_size = 32
+
+    def millions_of_parameters(self) -> float:
+        return ATTO_MILLIONS + 0.6
+
+
+class OpticalSettings(PretrainedSettings):
+    """Settings whose `bands` may rename those that the weights expect, but not add or drop one."""
+
+    patch_size = 16
+    input: str = "Sentinel2"
+
+    @model_validator(mode="after")
+    def _has_the_pretrained_bands(self) -> Self:
+        expected = type(self).model_fields["bands"].default
+        if len(self.bands) != len(expected):
+            raise FieldError("bands", f"give your names for {', '.join(expected)}, in that order.")
+        return self
+
+
+class PhotoSettings(OpticalSettings):
+    bands: Names = RGB
+    full_scale: PositiveFloat | None = None  # None: each tile and band is stretched on its own
+
+
+class ScaleMaeSettings(PhotoSettings):
+    libraries = ("torchgeo",)
+    resolution: PositiveFloat = 10
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "isaaccorley/vit_large_patch16_224_fmow_rgb_scalemae",
+            "vit_large_patch16_224_fmow_rgb_scalemae-98ed9821.pth",
+            "9dc7f569424baeb780698352cf6e87638c882123",
+            "CC BY-NC 4.0, non-commercial use only",
+            megabytes=1213,
+        )
+
+
+def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWeights:
+    if (size, pretraining) == ("small", "satellite"):
+        raise FieldError(size_field, f"the satellite weights come in no small {size_field}.")
+    revisions = {
+        ("large", "web"): "30c1109559f65dea34316b0d4842d35c5771fe11",
+        ("large", "satellite"): "edb5320108653705f6a402434a1ce00e2cc214f3",
+    }
+    return PublishedWeights(
+        f"timm/vit_{size}_patch16_dinov3.{DINOV3_TAGS[pretraining]}",
+        "model.safetensors",
+        revisions.get((size, pretraining)),
+        "Meta's DINOv3 licence",
+        megabytes={"large": 1212, "small": 86}[size],
+    )
+
+
+class Dinov3Settings(PhotoSettings):
+    pretraining: Literal["web", "satellite"] = "web"
+    size: Literal["large", "small"] = "large"
+
+    def published(self) -> PublishedWeights:
+        return dinov3_weights(self.size, self.pretraining, "size")
+
+
+class SatlasSettings(OpticalSettings):
+    libraries = ("torchgeo",)
+    patch_size = 32
+    bands: Names = (*RGB, "B5", "B6", "B7", "B8", "B11", "B12")
+    size: Literal["base", "tiny"] = "base"
+    # The reflectance of white in ESA's true-colour images, which the weights were trained on.
+    rgb_full_scale: PositiveFloat = 3558
+
+    def published(self) -> PublishedWeights:
+        file, megabytes = {
+            "base": ("sentinel2_swinb_si_ms-fe22a12c.pth", 352),
+            "tiny": ("sentinel2_swint_si_ms-bc68e396.pth", 114),
+        }[self.size]
+        revision = "081d6607431bf36bdb59c223777cbb267131b8f2"
+        return PublishedWeights("torchgeo/satlas", file, revision, "ODC-BY", megabytes)
+
+
+class MpmaeSettings(OpticalSettings):
+    bands: Names = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8A", "B8", "B9", "B11", "B12")
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "https://sid.erda.dk/share_redirect/g23YOnaaTp/"
+            "pt-all_mod_atto_1M_64_uncertainty_56-8/checkpoint-199.pth",
+            licence="taken to be CC BY-NC 4.0, non-commercial use only",
+        )
+
+    def millions_of_parameters(self) -> float:
+        return ATTO_MILLIONS
+
+
+class MultisensorSettings(OpticalSettings):
+    bands: Names = TWELVE_BANDS
+    sentinel2_only: bool = False
+    radar: str = "Sentinel1"
+    # VV and VH of each pass. A tile uses the pass with the most values, and the first on a tie.
+    radar_passes: Annotated[tuple[tuple[str, str], ...], Field(min_length=1)] = (
+        ("ascending_VV", "ascending_VH"),
+        ("descending_VV", "descending_VH"),
+    )
+    terrain: str = "ASTER_GDEM"
+
+    def needs(self) -> list[Need]:
+        return super().needs() + ([] if self.sentinel2_only else self._needs_beside_sentinel2())
+
+    def _needs_beside_sentinel2(self) -> list[Need]:
+        polarisations = tuple(band for each in self.radar_passes for band in each)
+        return [
+            Need("radar", self.radar, "continuous per-pixel", polarisations, "radar_passes"),
+            Need("terrain", self.terrain, "continuous per-pixel", ("elevation",)),
+        ]
+
+
+def terramind_weights(size: str) -> PublishedWeights:
+    revision, megabytes = {
+        "base": ("fb96c70d0a5f68dcc44030b89cbfd8ec3fb0c67a", 1519),
+        "tiny": (None, None),
+    }[size]
+    repository = f"ibm-esa-geospatial/TerraMind-1.0-{size}"
+    return PublishedWeights(
+        repository, f"TerraMind_v1_{size}.pt", revision, "Apache 2.0", megabytes
+    )
+
+
+class TerraMindSettings(MultisensorSettings):
+    libraries = ("terratorch",)
+    size: Literal["base", "tiny"] = "base"
+    rgb_offset: NonNegativeFloat = 0
+
+    def published(self) -> PublishedWeights:
+        return terramind_weights(self.size)
+
+    def millions_of_parameters(self) -> float:
+        return TERRAMIND_MILLIONS[self.size]
+
+
+class CopernicusSettings(MultisensorSettings):
+    libraries = ("torchgeo",)
+    resolution: Annotated[float, Field(ge=2)] = 10  # the model knows no smaller patch area
+    embeddings: OptionalFile = None
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(
+            "torchgeo/copernicus-fm",
+            "CopernicusFM_ViT_base_varlang-085350e4.pth",
+            "f395812cc990ba25a451dbb9c9e6d95c8482947e",
+            "CC BY 4.0",
+            megabytes=558,
+        )
+
+    def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
+        if self.sentinel2_only or not self.pretrained:
+            return super().weight_files()
+        names_of_variables = PublishedWeights(
+            "wangyi111/Copernicus-FM",
+            "varname_embed/varname_embed_llama3.2_1B.pt",
+            "e1db406d517a122c8373802e1c130c5fc4789f84",
+            "Llama 3.2 Community Licence",
+            megabytes=1,
+        )
+        return {**super().weight_files(), "embeddings": self.embeddings or names_of_variables}
+
+
+def galileo_weights(size: str) -> PublishedWeights:
+    return PublishedWeights(
+        "nasaharvest/galileo",
+        f"models/{size}/encoder.pt",
+        "f039dd5dde966a931baeda47eb680fa89b253e4e",
+        "MIT",
+        megabytes={"base": 346, "tiny": 22, "nano": 4}[size],
+    )
+
+
+class GalileoSettings(MultisensorSettings):
+    libraries = ("rslearn",)
+    bands: Names = ("B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B11", "B12")
+    size: Literal["base", "tiny", "nano"] = "base"
+    land_cover: str = "DynamicWorld"
+    temperature: tuple[str, str] = ("temperature", "month_mean")
+    precipitation: tuple[str, str] = ("precipitation", "month")
+
+    def published(self) -> PublishedWeights:
+        return galileo_weights(self.size)
+
+    def _needs_beside_sentinel2(self) -> list[Need]:
+        climate = {"temperature": self.temperature, "precipitation": self.precipitation}
+        return [
+            *super()._needs_beside_sentinel2(),
+            Need("terrain", self.terrain, "continuous per-pixel", ("slope",)),
+            Need("land_cover", self.land_cover, "categorical per-pixel"),
+            *(Need(f, name, "continuous per-tile", (band,)) for f, (name, band) in climate.items()),
+        ]

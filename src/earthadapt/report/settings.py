@@ -1,0 +1,102 @@
+"""The `report` section of a study, and all else that its report is told."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, Field
+
+from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Bootstrap, Gap
+from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.methods.settings import Seeds
+from earthadapt.runtime.settings import OptionalFile, Settings
+
+RANKED_METHOD = "ft"
+ALL_TASKS = "all"
+TEST_SPLITS = ("random_test", "geographic_test", "spatial_cv")
+
+
+def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+    if any(low >= high for low, high in pairwise(edges)):
+        raise ValueError("each edge must be above the one before.")
+    return edges
+
+
+Edges = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
+
+
+class ReportOptions(Settings):
+    label_bins: dict[str, dict[str, Edges]] = {}  # by task, then split
+    residual_seeds: Seeds | None = None
+    published_ranking: dict[str, dict[str, tuple[str, ...]]] = {}  # by split, then task
+    group_by: str | None = None  # a categorical modality
+    published_scores: OptionalFile = None
+
+
+class Ablation(NamedTuple):
+    whole: str  # the same method with every modality
+    without: str
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    study: str
+    description: str
+    hold_out: str  # empty if there is none
+    tasks: dict[str, str]  # with their descriptions
+    credits: list[tuple[str, str]]
+    # All that the study defines, so that an encoder keeps its colour in a slice of the grid.
+    # One that is another on fewer modalities names that twin.
+    encoders: dict[str, str | None]
+    trained: list[str]
+    starting_points: dict[str, str]
+    ablations: dict[str, Ablation]
+    step_choosers: list[str]
+    runs: list[Run]
+    missing: list[Run]
+    example_runs: list[Run]
+    summarised: list[str]  # tasks
+    with_ledger: list[str]
+    with_intervals: list[str]
+    with_classes: list[str]
+    bootstrap: Bootstrap
+    options: ReportOptions
+    has_tests: bool
+    order: list[str]  # of encoders and tasks, which a key would miss in a mapping
+    has_published_scores: bool
+    gaps: list[Gap]
+    shifts: dict[str, str]  # those that the study names, with their descriptions
+
+    @property
+    def adapted_pairs(self) -> list[tuple[Run, Run]]:
+        """Runs that adapt with every modality, each with the run that it starts from."""
+        starts = {m: start for m, start in self.starting_points.items() if m not in self.ablations}
+        return self._pairs(lambda run: run._replace(method=starts.get(run.method, "")))
+
+    @property
+    def ablated_pairs(self) -> list[tuple[Run, Run]]:
+        wholes = {name: ablation.whole for name, ablation in self.ablations.items()}
+        return self._pairs(lambda run: run._replace(method=wholes.get(run.method, "")))
+
+    def twin_pairs(self, method: str) -> list[tuple[Run, Run]]:
+        pairs = self._pairs(lambda run: run._replace(encoder=self.encoders.get(run.encoder) or ""))
+        return [pair for pair in pairs if pair[0].method == method]
+
+    def scores_shifts(self, runs: Iterable[Run] | None = None) -> bool:
+        """Whether any of these runs, or of all, has a gap under a shift."""
+        shifted = {gap.task for gap in self.gaps}
+        runs = self.runs if runs is None else runs
+        return any(run.task in shifted and run.budget == FULL_BUDGET for run in runs)
+
+    @property
+    def swept_methods(self) -> list[str]:
+        """The trained methods that have several budgets."""
+        budgets = Counter(method for method, _ in {(run.method, run.budget) for run in self.runs})
+        return [method for method in self.trained if budgets[method] > 1]
+
+    def _pairs(self, partner_of: Callable[[Run], Run]) -> list[tuple[Run, Run]]:
+        present = set(self.runs)
+        return [(run, partner) for run in self.runs if (partner := partner_of(run)) in present]

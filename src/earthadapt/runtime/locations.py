@@ -1,0 +1,67 @@
+"""Where things lie. Working folders are relative to where the workflow runs."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+DATA = Path("data")
+DOWNLOADS = Path("downloads")
+LOGS = Path("logs")
+PAPER = Path("paper")
+RESULTS = Path("results")
+SCRATCH = Path("scratch")
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the Snakefile, rules and shipped studies; a checkout has them at its root.
+WORKFLOW = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
+SHIPPED_STUDIES = WORKFLOW / "config"
+CONDA_ENVIRONMENT = WORKFLOW / "envs" / "environment.yaml"
+CONTINENT_OUTLINES = PACKAGE / "tiles" / "continents.geojson"
+PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"
+FIGURE_SUFFIXES = (".pdf", ".png")
+
+
+def scores_file(study: str) -> Path:
+    return RESULTS / study / "scores.csv"
+
+
+def tests_file(study: str) -> Path:
+    return RESULTS / study / "tests.csv"
+
+
+def robustness_file(study: str) -> Path:
+    return RESULTS / study / "robustness.csv"
+
+
+def ledger_file(study: str, task: str) -> Path:
+    return RESULTS / study / f"ledger_{task}.csv"
+
+
+def page_file(study: str) -> Path:
+    return RESULTS / study / "report.html"
+
+
+def macros_file(study: str) -> Path:
+    return PAPER / study / "results.tex"
+
+
+def figure_file(study: str, figure: str, suffix: str) -> Path:
+    return PAPER / study / "figures" / f"{figure}{suffix}"
+
+
+def table_file(study: str, table: str) -> Path:
+    return PAPER / study / "tables" / f"{table}.tex"
+
+
+def caption_file(study: str, figure: str) -> Path:
+    """Return where a figure's caption lies, for `snakemake --report`."""
+    return SCRATCH / "captions" / study / f"{figure}.rst"
+
+
+def report_files(study: str, figures: Collection[str], tables: Iterable[str]) -> tuple[Path, ...]:
+    return (
+        page_file(study),
+        macros_file(study),
+        *(figure_file(study, name, suffix) for name in figures for suffix in FIGURE_SUFFIXES),
+        *(caption_file(study, name) for name in figures),
+        *(table_file(study, name) for name in tables),
+    )

@@ -1,0 +1,121 @@
+"""What all settings have in common."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.plugins import Plugin
+
+LONGEST_NAME = 64
+# Changes to the study's training settings; the key holds the merged result instead.
+TrainingChanges = Annotated[dict[str, Any], Field(exclude=True)]
+
+
+class Settings(BaseModel):
+    """Settings that are immutable, and strict about keys. Fields marked `exclude` are in no key."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,  # every job imports all settings, and uses few
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise FieldError(key, unknown_name("key", key, cls.model_fields))
+        return given
+
+
+@contextmanager
+def fields_below(owner: str) -> Iterator[None]:
+    """Put `owner` before the location of a FieldError that the block raises."""
+    try:
+        yield
+    except FieldError as error:
+        raise FieldError(".".join((owner, *error.location)), str(error)) from error
+
+
+def _plain_name(name: str) -> str:
+    # Names become folders, NetCDF variables and CSV cells.
+    plain = name.isascii() and name[:1].isalpha() and name.replace("-", "_").isidentifier()
+    if not plain or len(name) > LONGEST_NAME:
+        raise ValueError(
+            f"{name!r} is not a usable name. Start with a letter, and use at most {LONGEST_NAME} "
+            "letters, digits, _ and -."
+        )
+    return name
+
+
+def as_list(given: object) -> object:
+    return [given] if isinstance(given, int | str) else given
+
+
+def existing_file(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}. Paths are relative to the study file.")
+    return path
+
+
+Name = Annotated[str, AfterValidator(_plain_name)]
+ExistingFile = Annotated[Path, AfterValidator(existing_file)]
+# Where something lies is no part of a key; its content is.
+OptionalFile = Annotated[ExistingFile | None, Field(exclude=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+# For the report only, so rewording one reruns nothing else.
+Caption = Annotated[str, Field(exclude=True)]
+
+
+class PluginSettings(Settings):
+    """Settings whose `kind` is an import path, `module:function`."""
+
+    kind: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*:[^\W\d]\w*$")]
+    options: dict[str, Any] = {}
+    folder: Annotated[Path, Field(exclude=True)] = Path()
+
+    @property
+    def plugin(self) -> Plugin:
+        return Plugin(self.kind, self.folder)
+
+
+def as_mapping(entry: Any) -> Mapping[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise ValueError("expected settings, such as {kind: ...}.")
+    return entry
+
+
+def first_fault(error: ValidationError) -> tuple[tuple[str, ...], str]:
+    """The location of the first fault, and a sentence about it."""
+    fault = error.errors()[0]
+    location = tuple(str(part) for part in fault["loc"] if part != "[key]")
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        return location + cause.location, str(cause)
+    if isinstance(cause, ValueError):
+        return location, str(cause)
+    if fault["type"] == "missing":
+        return location, "is required. Add it."
+    if fault["type"] in ("tuple_type", "list_type"):
+        return location, f"should be a list, such as [{fault['input']}]."
+    if fault["type"] in ("dict_type", "model_type"):
+        return location, f"should hold `key: value` settings, not {fault['input']!r:.80}."
+    return location, f"{fault['msg']}, not {fault['input']!r:.80}."

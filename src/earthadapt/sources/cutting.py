@@ -1,0 +1,51 @@
+"""What `predict` asks of a source: tiles at new places, cut as the training tiles were."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from earthadapt.labels.point_set import Points
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+from earthadapt.tiles.settings import TileGrid
+from earthadapt.tiles.store import TileStore
+
+UNLABELLED = "tile_regression"
+# For each layer to change, its files. Without any, it is left out.
+Replacements = Mapping[str, Sequence[Path]]
+
+
+class TilesFailed(UserError):
+    """Some tiles could not be fetched this time."""
+
+
+class CutterRequest(NamedTuple):
+    job: Job
+    trained: TileStore
+    inputs: Mapping[str, Path]  # of the job that made that store
+    replacements: Replacements
+    require_files: Callable[[Sequence[Path]], None]  # refuses those that are missing or damaged
+    opened: ExitStack
+
+
+class Cutter(Protocol):
+    grid: TileGrid
+
+    def cut(self, lon: np.ndarray, lat: np.ndarray, path: Path) -> np.ndarray:
+        """Write a tile store, and return the positions of the places that are in it, if any."""
+
+    def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
+        """The most that Earth Engine will be asked."""
+
+    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+        """Time a trial at these places. It is 0 where a trial would cost requests."""
+
+    def remarks(self) -> list[str]:
+        """Return remarks on all that was cut."""
+
+
+def unlabelled(lon: np.ndarray, lat: np.ndarray) -> Points:
+    return Points(np.arange(len(lon)), lon, lat, np.full(len(lon), np.nan))

@@ -1,0 +1,59 @@
+"""Tiles at new places, from Earth Engine."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.sources.cutting import UNLABELLED, CutterRequest, TilesFailed, unlabelled
+from earthadapt.sources.earth_engine import assembly, ecoregions, shards
+from earthadapt.sources.earth_engine.connection import Connection
+from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
+from earthadapt.sources.earth_engine.tile_files import REQUESTS_PER_TILE, read_tile, requests_for
+from earthadapt.tiles.settings import UTM, TileGrid
+
+
+class EarthEngineCutter:
+    def __init__(
+        self, source: EarthEngineSettings, connection: Connection, request: CutterRequest
+    ) -> None:
+        if request.replacements:
+            raise UserError("--layer and --without apply to a source of rasters only.")
+        self.grid = TileGrid(crs=UTM, resolution=PIXEL_METRES, tile_size=source.tile_size)
+        self._job, self._source = request.job, source
+        self._service = Service(connection, source.assets)
+        self._lacks: Counter[str] = Counter()
+
+    def cut(self, lon: np.ndarray, lat: np.ndarray, path: Path) -> np.ndarray:
+        points = unlabelled(lon, lat)
+        requests = requests_for(points, self._source)
+        if failures := shards.fetch_missing(self._job, self._service, requests, among=requests):
+            raise TilesFailed(
+                f"{len(failures):,} tiles failed ({next(iter(failures.values()))}). Run again to "
+                "try just those."
+            )
+        notes = [read_tile(request.path, with_values=False)[0] for request in requests]
+        self._lacks.update(note.dropped[0] for note in notes if note.dropped)
+        self._lacks.update(f"no {name}" for note in notes for name in note.missing)
+        kept = np.flatnonzero([not note.dropped for note in notes])
+        if len(kept):
+            asset = self._source.assets.ecoregions
+            biomes = ecoregions.biome_by_ecoregion(self._service, asset, remembered=True)
+            files, notes = [requests[row].path for row in kept], [notes[row] for row in kept]
+            layers = [*self._source.modalities.items()]
+            assembly.write_tiles(
+                self._job, path, points.only(kept), files, notes, biomes, UNLABELLED, layers
+            )
+        return kept
+
+    def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
+        wanted = requests_for(unlabelled(lon, lat), self._source)
+        return REQUESTS_PER_TILE * len({each.path for each in wanted if not each.path.exists()})
+
+    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+        return 0
+
+    def remarks(self) -> list[str]:
+        return [f"{count:,} tiles have {lack}" for lack, count in self._lacks.items()]

@@ -1,1 +1,0 @@
-"""Reading the user's points and their labels, from tables and vector files."""

@@ -1,0 +1,63 @@
+"""Tasks whose labels lie at points, which rasters and Earth Engine both serve."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.labels.settings import PointsOfAnyKind, TablePoints, WosisPoints
+from earthadapt.sources.download_recipes import download
+from earthadapt.sources.interface import OfSource, Source, TaskSettings
+from earthadapt.tiles.settings import SplitSettings
+
+
+class PointTask(TaskSettings):
+    points: PointsOfAnyKind
+
+    @property
+    def kind(self) -> str:
+        return self.points.task_kind
+
+    @property
+    def credit(self) -> str:
+        return self.points.credit
+
+
+class PointSource(Source[OfSource, PointTask]):
+    @classmethod
+    def read_task(cls, entry: Mapping[str, Any], settings: OfSource) -> PointTask:
+        return PointTask.model_validate(entry)
+
+    @property
+    def own_file(self) -> TablePoints | None:
+        """How to read the user's own file of points, if the task has one."""
+        return self.task.points if isinstance(self.task.points, TablePoints) else None
+
+    def splits(self, asked: SplitSettings) -> SplitSettings:
+        return asked.for_own_points() if self.own_file else asked
+
+    def class_names(self) -> tuple[str, ...]:
+        from earthadapt.labels.reader import read_points
+
+        return read_points(self.own_file).classes if self.own_file and self.own_file.classes else ()
+
+    def check_files(self) -> None:
+        due = to_make([self.tiles()])
+        if self.own_file and any(artifact.stage is stages.POINTS for artifact in due):
+            from earthadapt.labels.reader import read_points
+
+            read_points(self.own_file)
+
+    def listed_points(self, side: int | None) -> Artifact:
+        """Return the recipe of points that a file lists. Boxes of `side` metres may not overlap."""
+        settings = self.task.points
+        assert isinstance(settings, TablePoints | WosisPoints)
+        function = "earthadapt.labels.reader:make_points"
+        file: Artifact | Path | None = settings.file
+        if isinstance(settings, WosisPoints):
+            function, request = "earthadapt.labels.wosis:make_points", {"url": settings.url}
+            file = file or download("wosis", ".zip", "fetch_url", request, licence=settings.credit)
+        assert file
+        arguments = {"settings": settings, "side": side}
+        return Artifact(stages.POINTS, self.name, function, arguments, {"file": file})

@@ -1,0 +1,1 @@
+"""The source `rasters`: local files, downloads and the atlas."""

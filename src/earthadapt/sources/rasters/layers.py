@@ -1,0 +1,161 @@
+"""A source's rasters as modalities."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import numbered_inputs
+from earthadapt.sources.rasters.files import OpenFiles, RasterFile, Stack
+from earthadapt.sources.rasters.lattice import Lattice
+from earthadapt.sources.rasters.sampling import SampledRaster
+from earthadapt.sources.rasters.settings import LARGEST_CODE, ModalityLayer, RasterSettings
+from earthadapt.sources.rasters.warping import WarpedRaster
+from earthadapt.tiles.geography import days_since_1970
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.settings import LOCATION
+from earthadapt.tiles.writer import Placement
+
+PIXELS_PER_BLOCK = 250_000
+MOST_FOUND_CLASSES = 1000
+LOCATION_MODALITY = StoredModality(
+    LOCATION,
+    channels=4,
+    per_pixel=False,
+    bands=("cos_lon", "sin_lon", "cos_lat", "sin_lat"),
+    encodes=LOCATION,
+)
+
+
+def encode_location(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    lon, lat = np.radians(lon), np.radians(lat)
+    return np.stack([np.cos(lon), np.sin(lon), np.cos(lat), np.sin(lat)], axis=1)
+
+
+def in_blocks(rows: np.ndarray, tile_size: int) -> list[np.ndarray]:
+    size = max(1, PIXELS_PER_BLOCK // tile_size**2)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def open_layers(
+    source: RasterSettings, inputs: Mapping[str, Path], lattice: Lattice | None, opened: ExitStack
+) -> dict[str, "Layer"]:
+    """Open the layers in the order of their names: the study's own order is no part of the key."""
+    return {
+        name: Layer(name, source.modalities[name], paths, lattice, opened)
+        for name in sorted(source.modalities)
+        if (paths := numbered_inputs(inputs, name))
+    }
+
+
+class Layer:
+    """A raster as a modality. A per-tile one is the tile's mean, or its commonest class."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: ModalityLayer,
+        paths: Sequence[Path],
+        lattice: Lattice | None,
+        opened: ExitStack,
+    ) -> None:
+        codes, categorical = tuple(sorted(settings.classes)), settings.is_class_map
+        bands = tuple(settings.classes[code] for code in codes) or settings.bands or (name,)
+        self.modality = StoredModality(
+            name, len(bands), settings.per_pixel, categorical, bands, codes, settings.units
+        )
+        self._missing, self._timeline = settings.missing, settings.timeline
+        self.unknown_codes: set[int] | None = None  # if a set, they gather here and are no error
+        expected = 1 if categorical else len(settings.timeline or bands)
+        averaged = not (categorical or settings.per_pixel)
+        blending = "average" if averaged else "bilinear"
+        resampling = settings.resampling or ("nearest" if categorical else blending)
+        self._raster: WarpedRaster | SampledRaster
+        if lattice and len(paths) == 1:
+            lattice = lattice.one_pixel_a_tile() if averaged else lattice
+            self._raster = WarpedRaster(paths[0], f"modalities.{name}", lattice, resampling, opened)
+        else:
+            handles = OpenFiles()
+            opened.callback(handles.close)
+            files = [RasterFile(path, name, handles) for path in paths]
+            self._raster = SampledRaster(Stack.of(files, expected), resampling)
+        if self._raster.band_count != expected:
+            remedy = "A class map has one." if categorical else "Name every band under `bands`."
+            remedy = "The timeline needs a date for each." if settings.timeline else remedy
+            raise UserError(
+                f"{self._raster.origin}: the raster has {self._raster.band_count} bands, and the "
+                f"study describes {expected}. {remedy}"
+            )
+
+    def find_classes(self, blocks: Iterable[Placement]) -> None:
+        """Take the codes on these tiles as the classes, if the study lists none."""
+        if not self.modality.categorical or self.modality.codes:
+            return
+        found = np.empty(0)
+        for tiles in blocks:
+            values = self._codes(tiles)
+            found = np.union1d(found, values[~np.isnan(values)])
+            strange = found[(found % 1 != 0) | (np.abs(found) > LARGEST_CODE)]
+            if len(strange) or len(found) > MOST_FOUND_CLASSES:
+                cause = (
+                    f"the value {strange[0]:g}"
+                    if len(strange)
+                    else f"over {MOST_FOUND_CLASSES:,} codes"
+                )
+                raise UserError(
+                    f"{self._raster.origin}: the raster holds {cause}, so it is no class map. "
+                    "Do not call it categorical, or set its no-data value."
+                )
+        codes = tuple(int(code) for code in found) or (0,)
+        names = tuple(map(str, codes))
+        self.modality = replace(self.modality, channels=len(codes), bands=names, codes=codes)
+
+    def read(self, tiles: Placement) -> np.ndarray:
+        if not self.modality.categorical:
+            values = self._raster.read_at(tiles)
+            if self._timeline:
+                assert tiles.date is not None  # the study is refused without
+                values = from_each_date(values, self._timeline, tiles.date, self.modality.channels)
+            return values if self.modality.per_pixel else _mean(values)
+        values = self._codes(tiles)
+        unlisted = ~np.isin(values, self.modality.codes) & ~np.isnan(values)
+        if self.unknown_codes is not None:
+            self.unknown_codes.update(int(code) for code in np.unique(values[unlisted]))
+            values[unlisted] = np.nan
+        elif unlisted.any():
+            raise UserError(
+                f"{self._raster.origin}: the raster holds the code {values[unlisted][0]:.16g}. "
+                "List it under `classes`, or under `missing` if it means no data."
+            )
+        return values if self.modality.per_pixel else self._commonest(values)
+
+    def _codes(self, tiles: Placement) -> np.ndarray:
+        values = self._raster.read_at(tiles)[:, 0]
+        return np.where(np.isin(values, self._missing), np.nan, values)
+
+    def _commonest(self, values: np.ndarray) -> np.ndarray:
+        codes = np.array(self.modality.codes)
+        counts = np.stack([(values == code).sum(axis=(1, 2)) for code in codes], axis=1)
+        return np.where(counts.any(axis=1), codes[counts.argmax(axis=1)], np.nan)
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    counts = (~np.isnan(values)).sum(axis=(2, 3))
+    return np.nansum(values, axis=(2, 3)) / np.where(counts, counts, np.nan)
+
+
+def from_each_date(
+    values: np.ndarray, timeline: Sequence[date], days: np.ndarray, steps: int
+) -> np.ndarray:
+    """Cut (tiles, timeline, ...) to (tiles, steps, ...). Steps outside the timeline are NaN."""
+    times = days_since_1970(timeline)
+    # The series would have had earlier steps, at about its usual interval.
+    early = np.floor((times[0] - days).clip(min=0) / np.median(np.diff(times))).astype(int)
+    bands = (np.searchsorted(times, days) - early)[:, None] + np.arange(steps)
+    chosen = values[np.arange(len(values))[:, None], bands.clip(0, len(times) - 1)]
+    chosen[(bands < 0) | (bands >= len(times))] = np.nan
+    return chosen

@@ -1,0 +1,36 @@
+"""A tile's grid around a point."""
+
+import numpy as np
+from pyproj import CRS
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.geography import from_degrees, is_geographic, near, utm_crs
+from earthadapt.tiles.settings import UTM, TileGrid
+from earthadapt.tiles.writer import Placement
+
+
+def origin_of(grid: TileGrid) -> tuple[float, float]:
+    """A corner of the lattice that the pixels of every tile lie on."""
+    return (grid.bounds[0], grid.bounds[3]) if grid.bounds else (0, 0)
+
+
+def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
+    """Place a tile around each point, which lies within half a pixel of its centre."""
+    own = [utm_crs(*place) for place in zip(lon, lat, strict=True)] if grid.crs == UTM else None
+    names = np.array(own or [CRS(grid.crs).to_string()] * len(lon), dtype=object)
+    (west, north), step = origin_of(grid), grid.resolution
+    transforms = np.tile([step, 0, 0, 0, -step, 0.0], (len(lon), 1))
+    for crs in set(names):
+        here = names == crs
+        x, y = np.array(from_degrees(crs).transform(lon[here].tolist(), lat[here].tolist()))
+        if is_geographic(crs) and grid.bounds:
+            x = near(x, (grid.bounds[0] + grid.bounds[2]) / 2)
+        # The margin settles a point on a pixel's centre, whatever rounding it has been through.
+        column, row = np.floor(np.array([x - west, north - y]) / step - grid.tile_size / 2 + 0.501)
+        transforms[here, 2], transforms[here, 5] = west + step * column, north - step * row
+    if len(unplaced := np.flatnonzero(~np.isfinite(transforms).all(axis=1))):
+        row = unplaced[0]
+        raise UserError(
+            f"grid.crs: the point {lon[row]:g}, {lat[row]:g} has no place in {grid.crs}. Use {UTM}."
+        )
+    return Placement(grid.tile_size, lon, lat, list(names), transforms)

@@ -1,0 +1,137 @@
+"""The jobs that cut tiles around points from local rasters, and account for them."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import rasterio
+
+from earthadapt.labels.ledger import INCOMPLETE, write_ledger
+from earthadapt.labels.point_set import Points
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+from earthadapt.sources.rasters.layers import (
+    LOCATION_MODALITY,
+    Layer,
+    encode_location,
+    in_blocks,
+    open_layers,
+)
+from earthadapt.sources.rasters.placing import tiles_around
+from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
+from earthadapt.tiles.settings import LOCATION
+from earthadapt.tiles.store import LABEL, TileStore
+from earthadapt.tiles.writer import Placement, writing
+
+GDAL_CACHE_BYTES = 32_000_000  # its own default grows to 5% of the machine's memory
+LARGEST_STORE_BYTES = 10**12
+CURVE_BITS = 20
+
+
+def make_store(job: Job, source: RasterSettings, task_kind: str) -> None:
+    cut_points(job, Points.read(job.inputs["listed points"]), source, task_kind)
+
+
+def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str) -> None:
+    placement = replace(tiles_around(source.grid, points.lon, points.lat), date=points.days)
+    with ExitStack() as opened:
+        layers = open_layers(source, job.inputs, None, opened)
+        modalities = [layer.modality for layer in layers.values()]
+        _require_small_enough(placement, modalities)
+        with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+            for layer in layers.values():
+                layer.find_classes(map(placement.of, _blocks_of_neighbours(placement)))
+        modalities = [layer.modality for layer in layers.values()]
+        if source.location:
+            modalities.append(LOCATION_MODALITY)
+        empty = write_tiles(
+            job.output,
+            placement,
+            layers,
+            modalities,
+            points,
+            task_kind,
+            lambda done: job.progress(done, len(points), "tile"),
+        )
+    if all(empty[name] == len(points) for name in layers):
+        raise UserError(
+            f"no layer has a value at any of the points, the first of which is {points.lon[0]:g}, "
+            f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and each CRS."
+        )
+    for name, count in (+empty).items():
+        job.say(f"{name}: {count:,} of {len(points):,} points lie outside it, or on no data")
+
+
+def write_tiles(
+    path: Path,
+    placement: Placement,
+    layers: Mapping[str, Layer],
+    modalities: Sequence[StoredModality],
+    points: Points,
+    task_kind: str,
+    progress: Callable[[int], None] = lambda done: None,
+) -> Counter[str]:
+    """Write a store, and count the tiles without a value of each modality."""
+    empty: Counter[str] = Counter()
+    cut = [each for each in modalities if each.name != LOCATION]
+    with (
+        rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES),
+        writing(path, task_kind, placement, modalities, points.label(task_kind)) as store,
+    ):
+        store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
+        whole = {LABEL: points.labels, LOCATION: encode_location(placement.lon, placement.lat)}
+        whole |= {m.name: np.empty(store.file[m.name].shape) for m in cut if not m.per_pixel}
+        done = 0
+        for rows in _blocks_of_neighbours(placement):
+            tiles = placement.of(rows)
+            for name in (each.name for each in cut):
+                shape = len(rows), *store.file[name].shape[1:]
+                values = layers[name].read(tiles) if name in layers else np.full(shape, np.nan)
+                empty[name] += int(np.isnan(values).reshape(len(rows), -1).all(axis=1).sum())
+                if name in whole:
+                    whole[name][rows] = values
+                    continue
+                for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows) > 1) + 1):
+                    store.put(name, rows[run[0]], values[run])
+            progress(done := done + len(rows))
+        for name in set(whole) & set(store.unwritten):
+            store.put(name, 0, whole[name])
+    return empty
+
+
+def make_ledger(job: Job) -> None:
+    points, store = Points.read(job.inputs["listed points"]), TileStore(job.inputs["tiles"])
+    entries = list(points.ledger)
+    for rows in in_blocks(np.arange(len(store)), store.tile_size):
+        for name, modality in store.modalities.items():
+            values = store.read(name, rows).reshape(len(rows), -1)
+            absent = values == MISSING_CLASS if modality.categorical else np.isnan(values)
+            lacking = rows[absent.all(axis=1)]
+            entries += [
+                points.entry(row, INCOMPLETE, name, "outside the layer, or on no data")
+                for row in lacking
+            ]
+    write_ledger(job.output, entries)
+
+
+def _blocks_of_neighbours(placement: Placement) -> list[np.ndarray]:
+    """Group tiles along a Z-order curve, so that GDAL decodes few of a raster's blocks twice."""
+    x, y = ((np.array([placement.lon + 180, placement.lat + 90]) / 361) * 2**CURVE_BITS).astype(int)
+    curve = sum(((x >> bit & 1) | (y >> bit & 1) << 1) << 2 * bit for bit in range(CURVE_BITS))
+    return [
+        np.sort(rows) for rows in in_blocks(np.argsort(curve, kind="stable"), placement.tile_size)
+    ]
+
+
+def _require_small_enough(placement: Placement, modalities: Sequence[StoredModality]) -> None:
+    maps = sum(1 if each.categorical else each.channels for each in modalities if each.per_pixel)
+    size = 4 * len(placement.lon) * maps * placement.tile_size**2
+    if size > LARGEST_STORE_BYTES:
+        raise UserError(
+            f"the tiles would hold {size / 1e12:,.1f} TB of values, and the limit is "
+            f"{LARGEST_STORE_BYTES / 1e12:g} TB. Use smaller tiles, or fewer points or bands."
+        )

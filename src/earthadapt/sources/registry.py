@@ -1,0 +1,24 @@
+"""The kinds of source."""
+
+from pathlib import Path
+from typing import Any
+
+from earthadapt.sources.datasets.source import DatasetSource
+from earthadapt.sources.earth_engine.source import EarthEngineSource
+from earthadapt.sources.interface import Source, SourceSettings, TaskSettings
+from earthadapt.sources.rasters.source import RasterSource
+from earthadapt.sources.release.source import ReleaseSource
+
+SOURCE_KINDS: dict[str, type[Source[Any, Any]]] = {
+    "rasters": RasterSource,  # type: ignore[type-abstract]
+    "release": ReleaseSource,
+    "earth_engine": EarthEngineSource,
+    "dataset": DatasetSource,
+}
+
+
+def path_fields() -> set[str]:
+    """Return the names of the sources' and tasks' own settings that hold a path."""
+    classes = (*SourceSettings.__subclasses__(), *TaskSettings.__subclasses__())
+    fields = (pair for each in classes for pair in each.model_fields.items())
+    return {name for name, field in fields if field.annotation in (Path, Path | None)}

@@ -1,0 +1,1 @@
+"""The source `release`: MMEarth-Bench's released files."""

@@ -1,0 +1,184 @@
+"""MMEarth-Bench's released files: what they hold, and how a study names them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from earthadapt.labels.settings import GEDI_TERMS, WOSIS_TERMS
+from earthadapt.runtime.errors import unknown_name
+from earthadapt.runtime.settings import Caption, Settings
+from earthadapt.sources.interface import FixedModality, SourceSettings, TaskSettings
+from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
+from earthadapt.tiles.wavelengths import TWELVE_BANDS
+
+URL = "https://sid.erda.dk/share_redirect/cbMhbwV1yP/mmearth-bench-data/"
+TILE_SIZE = 128
+BUDGETS = (5, 50, 100)
+BYTES_PER_TILE = 767_000  # the release's 59 GB over all its tiles; sizes by file are not published
+STORE_TO_RELEASE = 1.2  # the most that a tile store takes, as benchmarks/ checks
+
+
+class ReleasedLabel(Settings):
+    kind: TaskKindName
+    units: str = ""
+    no_data: float | None = None
+    tiles: int
+    credit: Caption
+    licence: Caption
+
+
+def _numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name} {code}" for code in range(count))
+
+
+_PERIODS = ("previous_month", "month", "year")
+_SENTINEL, _ERA5 = "Copernicus Sentinel data", "ERA5-Land, Copernicus Climate Change Service"
+_RESOLVE = "RESOLVE Ecoregions 2017, CC BY 4.0"
+MODALITIES = {
+    "Sentinel2": FixedModality(
+        bands=TWELVE_BANDS,
+        no_data=65535,
+        units="1e-4",
+        credit=_SENTINEL,
+    ),
+    "Sentinel1": FixedModality(
+        bands=tuple(
+            f"{orbit}_{polarisation}"
+            for orbit in ("ascending", "descending")
+            for polarisation in ("VV", "VH", "HH", "HV")
+        ),
+        no_data=-9999,
+        units="dB",
+        credit=_SENTINEL,
+    ),
+    "ASTER_GDEM": FixedModality(
+        bands=("elevation", "slope"), no_data=-9999, credit="ASTER GDEM, NASA and METI"
+    ),
+    "ETH_GCH": FixedModality(
+        bands=("height", "height_std"),
+        no_data=255,
+        units="m",
+        credit="ETH Global Canopy Height 2020, CC BY 4.0",
+    ),
+    "DynamicWorld": FixedModality(
+        classes=(
+            "water", "trees", "grass", "flooded vegetation", "crops",
+            "shrub and scrub", "built", "bare", "snow and ice",
+        ),
+        no_data=9,
+        credit="Dynamic World, CC BY 4.0",
+    ),
+    "ESA_WorldCover": FixedModality(
+        classes=(
+            "tree", "shrub", "grass", "crop", "built", "bare or sparse", "snow and ice",
+            "water", "herbaceous wetland", "mangrove", "moss and lichen",
+        ),
+        no_data=11,
+        credit="ESA WorldCover 2020, CC BY 4.0",
+    ),
+    "precipitation": FixedModality(
+        bands=_PERIODS, per_pixel=False, no_data=-9999, units="m", credit=_ERA5
+    ),
+    "temperature": FixedModality(
+        bands=tuple(f"{period}_{of}" for period in _PERIODS for of in ("max", "mean", "min")),
+        per_pixel=False,
+        no_data=-9999,
+        units="K",
+        credit=_ERA5,
+    ),
+    "geolocation_encoding": FixedModality(
+        bands=("cos_lon", "sin_lon", "cos_lat", "sin_lat"), per_pixel=False, encodes="location"
+    ),
+    "month_encoding": FixedModality(bands=("cos", "sin"), per_pixel=False, encodes="month"),
+    # The release does not say which name goes with which code.
+    "biome": FixedModality(
+        classes=_numbered("biome", 14), per_pixel=False, no_data=14, credit=_RESOLVE
+    ),
+    "ecoregion": FixedModality(
+        classes=_numbered("ecoregion", 846), per_pixel=False, no_data=846, credit=_RESOLVE
+    ),
+}  # fmt: skip
+
+
+def _soil(units: str, tiles: int) -> ReleasedLabel:
+    return ReleasedLabel(
+        kind="tile_regression",
+        units=units,
+        tiles=tiles,
+        credit=WOSIS_TERMS[0],
+        licence=WOSIS_TERMS[1],
+    )
+
+
+LABELS = {
+    "biomass": ReleasedLabel(
+        kind="pixel_regression",
+        units="Mg/ha",
+        no_data=-9999,
+        tiles=18_393,
+        credit=GEDI_TERMS[0],
+        licence=GEDI_TERMS[1],
+    ),
+    "soil_nitrogen": _soil("g/kg", 5_643),
+    "soil_organic_carbon": _soil("g/kg", 7_982),
+    "soil_pH": _soil("", 8_508),
+    "species": ReleasedLabel(
+        kind="multilabel",
+        tiles=36_410,
+        credit="IUCN Red List 2025-1, mammal ranges",
+        licence="IUCN Red List terms 3.1, non-commercial use only",
+    ),
+}
+NO_DATA = "no_data"  # the role of the one file that an import can do without
+
+
+def released_files(task: str) -> dict[str, str]:
+    """Return a task's files by their role in the import, relative to the release's root."""
+    files = {
+        "tiles": f"{task}/{task}.h5",
+        "splits": f"{task}/{task}_split_data.json",
+        NO_DATA: "no_data_values.json",
+    }
+    has_classes = TASK_KINDS[LABELS[task].kind].has_several_classes
+    return files | ({"classes": f"{task}/{task}_labels.json"} if has_classes else {})
+
+
+def local_files(folder: Path, task: str) -> dict[str, Path]:
+    paths = {role: folder / name for role, name in released_files(known_task(task)).items()}
+    for role, path in paths.items():
+        if role != NO_DATA and not path.is_file():
+            raise ValueError(f"there is no file {path}. Give the folder that holds {task}/.")
+    return {role: path for role, path in paths.items() if path.is_file()}
+
+
+def known_task(task: str) -> str:
+    if task not in LABELS:
+        raise ValueError(unknown_name("released task", task, LABELS))
+    return task
+
+
+class ReleaseSettings(SourceSettings):
+    kind: Literal["release"]
+    url: Annotated[str, Field(pattern="^https?://")] = URL
+    folder: Path | None = None
+
+    @property
+    def modalities(self) -> dict[str, FixedModality]:
+        return MODALITIES
+
+    @property
+    def tile_size(self) -> int:
+        return TILE_SIZE
+
+
+class ReleasedTask(TaskSettings):
+    id: Annotated[str, AfterValidator(known_task)]
+
+    @property
+    def kind(self) -> TaskKindName:
+        return LABELS[self.id].kind
+
+    @property
+    def credit(self) -> str:
+        return f"{LABELS[self.id].credit}, through MMEarth-Bench; {LABELS[self.id].licence}"

@@ -1,0 +1,82 @@
+"""The recipe of a released task's tiles."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact, Inputs
+from earthadapt.runtime.errors import FieldError
+from earthadapt.sources.download_recipes import download
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
+from earthadapt.sources.interface import Source
+from earthadapt.sources.release.settings import (
+    BUDGETS,
+    BYTES_PER_TILE,
+    LABELS,
+    MODALITIES,
+    STORE_TO_RELEASE,
+    ReleasedTask,
+    ReleaseSettings,
+    local_files,
+    released_files,
+)
+
+if TYPE_CHECKING:
+    from earthadapt.sources.cutting import Cutter, CutterRequest
+
+
+class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
+    settings_class = ReleaseSettings
+    own_budgets = BUDGETS
+
+    @classmethod
+    def read_task(cls, entry: Mapping[str, Any], settings: ReleaseSettings) -> ReleasedTask:
+        return ReleasedTask.model_validate(entry)
+
+    def tiles(self) -> Artifact:
+        task, folder = self.task.id, self.settings.folder
+        files = local_files(folder, task) if folder else {}
+        size = files["tiles"].stat().st_size if files else LABELS[task].tiles * BYTES_PER_TILE
+        return Artifact(
+            stages.TILES,
+            self.name,
+            "earthadapt.sources.release.importing:import_task",
+            # The layers are a list, because their order is the store's.
+            {"task": task, "label": LABELS[task], "layers": [*MODALITIES.items()]},
+            files or self._downloads(size),
+            expected_bytes=round(STORE_TO_RELEASE * size),
+            look_in="tiles/*",
+        )
+
+    def _downloads(self, size: int) -> Inputs:
+        label = LABELS[self.task.id]
+        terms = f"{label.credit}, through MMEarth-Bench: {label.licence}"
+        return {
+            role: download(
+                Path(name).stem,
+                Path(name).suffix,
+                "fetch_url",
+                {"url": f"{self.settings.url.rstrip('/')}/{name}"},
+                expected_bytes=size if role == "tiles" else 0,
+                licence=terms if role == "tiles" else "",
+            )
+            for role, name in released_files(self.task.id).items()
+        }
+
+    def own_splits(self) -> tuple[str, ...]:
+        return ("train", "val", "random_test", "geographic_test")
+
+    def check_selected(self, other_tasks: Sequence[str]) -> None:
+        try:
+            if self.settings.folder:
+                local_files(self.settings.folder, self.task.id)
+        except ValueError as error:
+            raise FieldError(f"sources.{self.task.source}.folder", str(error)) from error
+
+    def cutter(self, request: "CutterRequest") -> "Cutter":
+        from earthadapt.sources.earth_engine.cutter import EarthEngineCutter
+
+        # The release was made from Earth Engine, by the same recipe and for the same year.
+        source = EarthEngineSettings(kind="earth_engine", tile_size=request.trained.tile_size)
+        return EarthEngineCutter(source, self.connection, request)

@@ -1,0 +1,80 @@
+"""What the report is told of a study."""
+
+from itertools import product
+from pathlib import Path
+
+from earthadapt.evaluation.runs import Run, paired_runs
+from earthadapt.methods.settings import AdaptationSettings, TrainedSettings, TttSettings
+from earthadapt.report.settings import Ablation, ReportSettings
+from earthadapt.study.grid import Grid
+from earthadapt.tiles.shift_settings import SHIFT_KINDS
+
+
+def report_settings(
+    grid: Grid,
+    runs: list[Run],
+    examples: list[Run],
+    summarised: list[str],
+    with_ledger: list[str],
+) -> ReportSettings:
+    study, present = grid.study, dict.fromkeys(runs)
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    methods = {run.method: study.methods[run.method] for run in grid.runs}
+    regions = (study.splits_of(task).hold_out for task in tasks)
+    hold_out = next(filter(None, regions), "")
+    shifts = {name: each for task in tasks for name, each in study.shifts_of(task).items()}
+    used = study.with_their_test_sets(tasks)
+    layers = [pair for task in used for pair in study.source_of(task).modalities.items()]
+    credited = {name: layer.credit for name, layer in layers}
+    credited |= {task: study.tasks[task].credit for task in used}
+    kinds = {task: study.source_of(task).task_kind for task in tasks}
+    gaps = [gap for task in tasks for gap in study.gaps_of(task)]
+
+    def of_type(wanted: type) -> list[str]:
+        return [name for name, method in methods.items() if isinstance(method, wanted)]
+
+    return ReportSettings(
+        study=study.name,
+        description=study.description,
+        hold_out=hold_out.stem if isinstance(hold_out, Path) else hold_out,
+        tasks={task: study.tasks[task].description for task in tasks},
+        credits=[(name, credit) for name, credit in credited.items() if credit],
+        encoders={name: each.twin_of for name, each in study.encoders.items()},
+        trained=of_type(TrainedSettings),
+        starting_points={
+            name: method.starts_from
+            for name, method in methods.items()
+            if isinstance(method, AdaptationSettings)
+        },
+        ablations={
+            name: Ablation(whole, ", ".join(method.without))
+            for name, method in methods.items()
+            if isinstance(method, TttSettings) and (whole := study.with_every_modality(name))
+        },
+        step_choosers=of_type(TttSettings),
+        runs=runs,
+        missing=[run for run in grid.runs if run not in present],
+        example_runs=examples,
+        summarised=summarised,
+        with_ledger=with_ledger,
+        with_intervals=[
+            task for task in tasks if study.splits_of(task).folds and kinds[task].is_regression
+        ],
+        with_classes=[
+            task for task in summarised if kinds[task].has_one_class and not kinds[task].per_pixel
+        ],
+        order=[*study.encoders, *tasks],
+        bootstrap=study.bootstrap,
+        options=study.report,
+        has_tests=any(
+            paired_runs(present, task, method, comparison.baseline)
+            for task, comparison in product(tasks, study.comparisons.values())
+            for method in comparison.methods
+        ),
+        has_published_scores=bool(study.report.published_scores),
+        gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
+        shifts={
+            name: f"{each.kind.capitalize()} shift. {each.description}".strip()
+            for name, each in shifts.items()
+        },
+    )

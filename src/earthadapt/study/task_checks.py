@@ -1,0 +1,101 @@
+"""Whether a study's encoders, methods and budgets suit a task's tiles."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from earthadapt.methods.settings import TttSettings, TunedTttSettings
+from earthadapt.models.encoders.settings import Need, PublishedWeights
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.sources.interface import DescribedModality
+from earthadapt.study.schema import Study
+from earthadapt.tiles.settings import COORDINATES
+
+
+def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterable[str]) -> None:
+    source = study.source_of(task)
+    layers, every_modality = source.modalities, source.modality_names()
+    for name in encoders:
+        encoder = study.encoders[name]
+        for need in encoder.needs():
+            _check_need(f"encoders.{name}", need, layers, every_modality)
+        for file in encoder.weight_files().values():
+            if isinstance(file, PublishedWeights) and file.on_hub and not file.revision:
+                raise FieldError(
+                    f"encoders.{name}.revision",
+                    f"none is pinned for {file.origin}. Give a commit, or `weights`.",
+                )
+        if source.tile_size % encoder.patch_size:
+            raise FieldError(
+                f"encoders.{name}",
+                f"takes multiples of {encoder.patch_size} px, and the tiles of {task} have "
+                f"{source.tile_size}. Change tile_size.",
+            )
+    tested = study.with_their_test_sets([task])
+    unplaced = [name for name in tested if not study.source_of(name).has_positions()]
+    for name in methods:
+        method = study.methods[name]
+        if isinstance(method, TunedTttSettings) and not study.splits.tune_on:
+            raise FieldError(
+                f"methods.{name}",
+                "it makes its choices in a region that no model trains on. Name one, as in "
+                "splits: {tune_on: Oceania}.",
+            )
+        if method.batches_by_place and unplaced and encoders:
+            raise FieldError(
+                f"methods.{name}",
+                f"it batches tiles by place, and those of {unplaced[0]} have none. Use ttt.",
+            )
+        without = set(method.without if isinstance(method, TttSettings) else ())
+        if unknown := sorted(without - set(every_modality)):
+            modality = unknown[0]
+            message = unknown_name("modality", modality, every_modality)
+            raise FieldError(f"methods.{name}.without", message)
+        if without == set(every_modality):
+            raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
+    maps = [name for name, layer in layers.items() if layer.per_pixel]
+    if unknown := sorted(set(study.examples.modalities) - set(maps)):
+        raise FieldError(
+            "examples.modalities", unknown_name("per-pixel modality", unknown[0], maps)
+        )
+    for name, bands in study.examples.bands.items():
+        _check_need("examples", Need("bands", name, "continuous per-pixel", bands), layers, [])
+    of_classes = [name for name, layer in layers.items() if layer.is_class_map]
+    if (group_by := study.report.group_by) and group_by not in of_classes:
+        message = unknown_name("categorical modality", group_by, of_classes)
+        raise FieldError("report.group_by", message)
+    source.check_selected([name for name in study.tasks if name != task])
+    _check_splits(study, task)
+
+
+def _check_need(
+    owner: str, need: Need, layers: Mapping[str, DescribedModality], every_modality: list[str]
+) -> None:
+    fitting = [name for name, layer in layers.items() if _form(layer) == need.form]
+    allowed = fitting if need.form else [*every_modality, *COORDINATES]
+    if need.modality not in allowed:
+        message = unknown_name(f"{need.form} modality".strip(), need.modality, allowed)
+        raise FieldError(f"{owner}.{need.field}", message)
+    for band in need.bands:
+        bands = layers[need.modality].bands or (need.modality,)
+        if band not in bands:
+            field = need.bands_field or need.field
+            raise FieldError(f"{owner}.{field}", unknown_name("band", band, bands))
+
+
+def _form(layer: DescribedModality) -> str:
+    values = "categorical" if layer.is_class_map else "continuous"
+    return f"{values} per-{'pixel' if layer.per_pixel else 'tile'}"
+
+
+def _check_splits(study: Study, task: str) -> None:
+    source, prescribed = study.source_of(task), study.splits_of(task).prescribed
+    if not study.can_train_on(task):
+        message = "it has no training tiles. Name it in a shift's `test_on`."
+        raise FieldError(f"tasks.{task}", message)
+    if prescribed and not source.own_splits():
+        raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")
+    if prescribed and source.own_budgets and set(study.budgets) - set(source.own_budgets):
+        raise FieldError(
+            "budgets",
+            f"the released splits have {list(source.own_budgets)}. Or set "
+            "splits.prescribed: false.",
+        )

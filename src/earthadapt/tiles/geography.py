@@ -1,0 +1,51 @@
+"""Places and days: transforms between systems, the date line, the Earth's size, and dates."""
+
+from functools import cache
+from math import floor, radians
+from typing import Any
+
+import numpy as np
+from pyproj import CRS, Geod, Transformer
+
+from earthadapt.tiles.settings import WGS84
+
+EARTH = Geod(ellps="WGS84")
+MEAN_RADIUS_KM = 6371.0088
+# Both are rounded, and stored folds and the sizes of map pixels depend on their exact values.
+KM_PER_DEGREE = round(radians(MEAN_RADIUS_KM), 1)
+METRES_PER_EQUATORIAL_DEGREE = round(radians(EARTH.a), -1)
+
+
+@cache
+def transformer(source: Any, target: Any = WGS84) -> Transformer:
+    """Return one that takes x before y, and longitude before latitude."""
+    return Transformer.from_crs(source, target, always_xy=True)
+
+
+def from_degrees(crs: str) -> Transformer:
+    return transformer(WGS84, crs)
+
+
+@cache
+def is_geographic(crs: str) -> bool:
+    return CRS(crs).is_geographic
+
+
+def utm_crs(lon: float, lat: float) -> str:
+    zone = floor((lon + 180) / 6) % 60 + 1  # 180° east is 180° west
+    return f"EPSG:{(32600 if lat >= 0 else 32700) + zone}"
+
+
+def wrapped(lon: np.ndarray) -> np.ndarray:
+    """Return the longitudes in [-180, 180)."""
+    return (lon + 180) % 360 - 180
+
+
+def near(lon: np.ndarray, reference: float | np.ndarray) -> np.ndarray:
+    """Return the longitudes, moved by whole turns to within 180° of `reference`."""
+    return lon + 360 * np.round((reference - lon) / 360)
+
+
+def days_since_1970(dates: Any) -> np.ndarray:
+    """Convert dates, or their ISO text, to numbers. A missing one gives NaN."""
+    return (np.array(dates, "datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")

@@ -1,0 +1,134 @@
+"""Settings of tiles: their grid, and how they are divided into splits."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, PlainValidator, PositiveFloat, model_validator
+
+from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.settings import Settings, existing_file
+
+CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
+WGS84 = "EPSG:4326"
+UTM = "utm"  # each tile in the zone of its point
+LOCATION = "location"
+# Encoders may read these beside the modalities: degrees, and days since 1970. NaN where unknown.
+COORDINATES = ("lon", "lat", "date")
+RESERVED_NAMES = (*COORDINATES, "tile", "x", "y", "label", "crs", "transform", "affine", LOCATION)
+LARGEST_TILE = 1024
+LARGEST_UTM_TILE_METRES = 2_000_000
+DEFAULT_FOLDS = 5
+MOST_GRID_TILES = 1_000_000
+Bounds = tuple[float, float, float, float]
+
+
+def _region(given: Any) -> str | Path | None:
+    if str(given).lower() == "none":
+        return None
+    if isinstance(given, Path):
+        return existing_file(given)
+    for continent in CONTINENTS:
+        if continent.lower() == str(given).lower().replace("_", " "):
+            return continent
+    raise ValueError(f"{unknown_name('continent', given, CONTINENTS)} A polygon file works too.")
+
+
+def _known_crs(text: str) -> str:
+    if text != WGS84:
+        import pyproj  # every job plans again, and most need no more than the default
+
+        try:
+            crs = pyproj.CRS(text)
+        except pyproj.exceptions.CRSError as error:
+            raise ValueError(f"{text!r} is no CRS. Give a code such as EPSG:32633.") from error
+        if not (crs.is_geographic or crs.is_projected):
+            raise ValueError(f"{text!r} is no CRS of a map. Give a code such as EPSG:32633.")
+    return text
+
+
+def _crs_or_utm(text: str) -> str:
+    return UTM if text.lower() == UTM else _known_crs(text)
+
+
+Crs = Annotated[str, AfterValidator(_known_crs)]
+
+
+class TileGrid(Settings):
+    crs: Annotated[str, AfterValidator(_crs_or_utm)] = WGS84
+    bounds: Bounds | None = None  # tiles around points do without
+    resolution: PositiveFloat
+    tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    centre_latitudes: tuple[float, float] = (-90, 90)
+
+    @model_validator(mode="after")
+    def _is_on_the_earth(self) -> Self:
+        if self.crs == UTM and self.bounds:
+            raise FieldError("bounds", f"with {UTM}, every zone has its own. Remove them.")
+        side = self.resolution * self.tile_size
+        if self.crs == UTM and side > LARGEST_UTM_TILE_METRES:
+            raise FieldError(
+                "resolution",
+                f"a tile would be {side / 1000:,g} km wide, and the limit in a UTM zone is "
+                f"{LARGEST_UTM_TILE_METRES // 1000:,} km. Use smaller or fewer pixels.",
+            )
+        if self.crs == WGS84 and side > 180 and not self.bounds:
+            raise FieldError("resolution", f"it is in degrees. For metres, set crs: {UTM}.")
+        return self
+
+    def require_whole_tiles(self) -> None:
+        """Refuse bounds that a task with a label raster cannot fill with whole tiles."""
+        if not self.bounds:
+            raise FieldError("bounds", "is required where labels come from a raster. Add it.")
+        west, south, east, north = self.bounds
+        if self.crs == WGS84 and (south < -90 or north > 90):
+            raise FieldError("bounds", "latitudes end at 90. Give west, south, east, north.")
+        if self.centre_latitudes[0] > self.centre_latitudes[1]:
+            raise FieldError("centre_latitudes", "give the southern one first.")
+        side = self.resolution * self.tile_size * (1 - 1e-9)
+        if min(east - west, north - south) < side:
+            raise FieldError("bounds", "no whole tile fits. Give west, south, east, north.")
+        if (east - west) * (north - south) > MOST_GRID_TILES * side * side:
+            raise FieldError(
+                "resolution",
+                f"the grid has over {MOST_GRID_TILES:,} tiles. Resolution and bounds are in the "
+                "units of the CRS; use a coarser one or a smaller area.",
+            )
+
+
+Region = Annotated[str | Path | None, PlainValidator(_region), Field(exclude=True)]
+REGIONS = ("hold_out", "tune_on", "leave_out")
+
+
+class SplitSettings(Settings):
+    prescribed: bool = False
+    hold_out: Region = "Africa"
+    tune_on: Region = None
+    leave_out: Region = None
+    train_percent: Annotated[int, Field(ge=1, le=98)] = 70
+    val_percent: Annotated[int, Field(ge=1, le=98)] = 15
+    seed: Annotated[int, Field(ge=0)] = 42
+    folds: Annotated[int, Field(ge=0, le=20)] | None = None  # None: by the kind of task
+    block_km: Annotated[float, Field(ge=1e-3, le=20_000)] | None = None
+
+    @property
+    def regions(self) -> dict[str, str | Path]:
+        return {name: region for name in REGIONS if (region := getattr(self, name))}
+
+    def for_own_points(self) -> Self:
+        """Return splits for the user's plots: folds, and no hold-out unless one is named."""
+        folds = DEFAULT_FOLDS if self.folds is None else self.folds
+        region = self.hold_out if "hold_out" in self.model_fields_set else None
+        return self.model_copy(update={"folds": folds, "hold_out": region})
+
+    @model_validator(mode="after")
+    def _leaves_a_test_split(self) -> Self:
+        if self.train_percent + self.val_percent >= 100:
+            raise ValueError("train_percent and val_percent must add up to less than 100.")
+        if len(set(self.regions.values())) < len(self.regions):
+            raise ValueError(f"{', '.join(self.regions)} must each name another region.")
+        if self.folds == 1:
+            raise FieldError("folds", "give at least 2, or 0 for a random test in their place.")
+        for name, field in type(self).model_fields.items():
+            if self.prescribed and name != "prescribed" and getattr(self, name) != field.default:
+                raise FieldError(name, "the source's own splits are in use. Set prescribed: false.")
+        return self

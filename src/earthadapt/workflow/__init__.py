@@ -1,0 +1,1 @@
+"""What the Snakefile calls: the run, its checks, and the job runner."""

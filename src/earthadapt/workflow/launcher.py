@@ -1,0 +1,55 @@
+"""Starting Snakemake on the installed workflow."""
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import WORKFLOW
+
+# What counts as one more entry, and not as the command's own file.
+MORE_ENTRIES = {
+    "--config": re.compile(r"\w[^=]*="),
+    "--layer": re.compile(
+        r"(?i)(?!-)(.*=|(?!.*\.(csv|tsv|txt|xlsx?|ods|(geo)?json|gpkg|shp|(geo)?parquet)$).*\.)"
+    ),
+    "--categorical": re.compile(r"\w[\w,-]*$"),
+}
+
+
+def launch(arguments: Sequence[str]) -> NoReturn:
+    # Snakemake would end in a traceback, before it reads the Snakefile.
+    if not any(each.startswith(("-d", "--dir")) for each in arguments):
+        state = Path(".snakemake")
+        state.mkdir(exist_ok=True)
+        if not os.access(state, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(state))
+    snakefile = str(WORKFLOW / "Snakefile")
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", "-s", snakefile, *arguments])
+
+
+def with_each_entry_flagged(arguments: Sequence[str]) -> list[str]:
+    """Repeat the flag before each further entry. Snakemake takes several after one `--config`."""
+    flagged: list[str] = []
+    for argument in arguments:
+        flag = flagged[-2] if len(flagged) > 1 else ""
+        if flag in MORE_ENTRIES and MORE_ENTRIES[flag].match(argument):
+            flagged.append(flag)
+        flagged.append(argument)
+    return flagged
+
+
+def parse_config(entries: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE entries, read exactly as Snakemake's `--config` reads them."""
+    if not entries:
+        return {}
+    from snakemake.cli import parse_config as parse
+
+    try:
+        return parse(list(entries))
+    except ValueError as error:
+        raise UserError(f"--config: {error}") from error

@@ -1,0 +1,178 @@
+"""All that the Snakefile needs, so that its rules stay declarative."""
+
+import atexit
+import gc
+import json
+import os
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from inspect import signature
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from earthadapt.keys.artifact import Artifact, once_each, to_make
+from earthadapt.keys.stages import Stage
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
+from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
+from earthadapt.runtime.importing import load
+from earthadapt.runtime.locations import CONDA_ENVIRONMENT
+from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
+from earthadapt.storage.damage import require_whole_old_store
+from earthadapt.storage.last_run import remember
+from earthadapt.storage.lock import claim_folder
+from earthadapt.storage.tracking import snapshot
+from earthadapt.study.plan import Plan
+from earthadapt.workflow import conda, fork_server, stamps
+from earthadapt.workflow.checks import StudyChecks
+from earthadapt.workflow.planning import any_plan
+
+AGENT_CHECKS = "earthadapt.agents.checks:AgentChecks"
+# glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+class WorkflowRun:
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+        # A plan and its jobs are millions of lasting objects, which each collection would walk.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
+        # A rule asks for each of its named inputs in turn.
+        self._inputs_of = lru_cache(maxsize=1)(self._inputs_by_stage)
+        config, configfiles = workflow.config, workflow.config_settings.configfiles
+        with _one_message():
+            if configfiles:
+                raise UserError(
+                    "--configfile would merge that file over the default study. "
+                    f"Use --config study={shlex.quote(str(configfiles[0]))}"
+                )
+            self.plan = any_plan(config)
+            checks: Any = StudyChecks if isinstance(self.plan, Plan) else load(AGENT_CHECKS)
+            self._checks, self.downloads = checks(self.plan), []
+            # On a cluster, each job reads the Snakefile again.
+            if not workflow.remote_exec:
+                require_own_name(self.plan.grid)
+                self.downloads = [*map(str, self._checks.before_planning_jobs())]
+                for artifact in (self.plan.scores, self.plan.report):
+                    stamps.discard_if_untrue(artifact)
+                # With nothing to do, Snakemake calls neither `start` nor `finish`.
+                if not workflow.dryrun and not to_make(self.plan.evaluations):
+                    self._remember()
+            methods = workflow.deployment_settings.deployment_method
+            self._uses_conda = any(str(method).lower() == "conda" for method in methods)
+            self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
+            python = conda.python_command() if self._uses_conda else [sys.executable]
+        # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
+        # file in the current folder stands in for a library.
+        self.command, self.command_with_torch = (
+            _untracked(shlex.join([*python, "-P", "-m", module, "job", json.dumps(config)]))
+            for module in ("earthadapt", fork_server.__name__)
+        )
+        self.dropped_keys = self._dropped_keys()
+
+    def _dropped_keys(self) -> str:
+        """A regular expression for the checkpoints to delete. Another study's are spared."""
+        claimed = claims_of_others(self.plan.grid.study.name)
+        paths = (each.path for each in self.plan.passing_checkpoints)
+        keys = [path.stem for path in paths if not (path in claimed and path.exists())]
+        return "|".join(keys) or "(?!)"
+
+    @property
+    def threads_of_a_run(self) -> int:
+        """The threads of one run. Sharing out the cores limits how many use the GPU at once."""
+        runs = self.plan.grid.study.machine.parallel_runs
+        local = self._workflow.local_exec and not self._workflow.remote_exec
+        return ceil((self._workflow.resource_settings.cores or 1) / runs) if runs and local else 1
+
+    def results(self, wildcards: Any) -> list[str]:
+        return [str(artifact.path) for artifact in self.plan.report_inputs]
+
+    def records(self, wildcards: Any) -> list[str]:
+        return [str(record.path) for record in self.plan.evaluations]
+
+    def inputs(self, stage: Stage, of: Stage) -> Callable[[Any], list[str]]:
+        """Return an input function: the files of `stage` that an artifact of `of` is made from."""
+        pattern = of.pattern
+
+        def files(wildcards: Any) -> list[str]:
+            return self._inputs_of(pattern.format(**dict(wildcards.items())))[stage]
+
+        return _with_its_signature(files)
+
+    def inputs_of_stamp(self, stamp: Artifact, *wanted: Stage) -> Callable[[Any], list[str]]:
+        return lambda _: [
+            path for each in wanted for path in self._inputs_of(str(stamp.path))[each]
+        ]
+
+    def _inputs_by_stage(self, output: str) -> dict[Stage, list[str]]:
+        with _one_message():
+            artifact = self.plan.find(Path(output))
+        dag = self._workflow.dag_settings
+        forced = dag.forceall or dag.forcetargets or dag.forcerun
+        # Otherwise remaking tiles that were not pulled would retrain all that follows them.
+        finished = artifact.path.exists() and not artifact.exports and not forced
+        found: dict[Stage, list[str]] = defaultdict(list)
+        for source in once_each(artifact.upstream):
+            paths = (source.path, *source.exports)
+            found[source.stage] += [str(path) for path in paths if not finished or path.exists()]
+        return found
+
+    def start(self) -> None:
+        with _one_message():
+            self._lock = claim_folder()
+            grid = self.plan.grid
+            jobs = list(self._workflow.dag.needrun_jobs())
+            for path in {Path(file) for job in jobs for file in job.input}:
+                require_whole_old_store(path)
+            outputs = {Path(file) for job in jobs for file in job.output}
+            notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
+            set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
+        for note in notes:
+            print(f"note: {note}", file=sys.stderr)
+        os.environ.update(KEEP_FREED_MEMORY | os.environ)
+        watch_for_a_halt()
+        forks = self._workflow.local_exec and not self._uses_conda
+        self._fork_server = fork_server.start() if forks else None
+
+    def finish(self) -> None:
+        if self._fork_server:
+            self._fork_server.communicate()
+        with _one_message():
+            self._remember()
+            print(snapshot(), file=sys.stderr)
+            self._lock.release()
+            raise_if_announced()
+
+    def _remember(self) -> None:
+        if isinstance(self.plan, Plan):
+            remember(self.plan)
+
+
+def _untracked(value: str) -> Callable[..., str]:
+    """Return a parameter whose changes rerun nothing, because it is a function of the output."""
+    return _with_its_signature(lambda wildcards, output: value)
+
+
+def _with_its_signature(function: Any) -> Any:
+    """Store a function's signature, which Snakemake would work out twice for each job."""
+    function.__signature__ = signature(function)
+    return function
+
+
+@contextmanager
+def _one_message() -> Iterator[None]:
+    try:
+        with naming_a_refusal():
+            yield
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        # Snakemake would bury any exception, SystemExit too, under a traceback and status 1.
+        os._exit(USER_ERROR_STATUS)

@@ -1,0 +1,133 @@
+"""Metrics, the bootstrap and paired tests."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import r2_score, root_mean_squared_error
+from torchmetrics.functional.classification import multilabel_average_precision
+
+from earthadapt.evaluation.bootstrap import block_weights, spatial_blocks
+from earthadapt.evaluation.comparisons import compare, holm, power_warnings, wilcoxon_p
+from earthadapt.evaluation.metrics import mean_average_precision, r2, rmse
+from earthadapt.evaluation.records import Record, tile_columns
+from earthadapt.evaluation.results import Results
+from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Bootstrap, Comparison
+from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.splits import Splits
+
+seeds = st.integers(0, 10_000)
+TILES = 60
+
+
+@given(seeds, st.sampled_from([(12, 1), (12, 1, 4, 4)]), st.sampled_from([0, 1e6]))
+def test_regression_metrics_equal_scikit_learn_on_repeated_tiles(seed, shape, offset):
+    generator = np.random.default_rng(seed)
+    labels = (offset + generator.normal(size=shape)).astype(np.float32)
+    predictions = (labels + generator.normal(size=shape)).astype(np.float32)
+    if len(shape) == 4:
+        labels[:, :, generator.integers(4)] = np.nan
+    weights = generator.integers(1, 4, len(labels))
+    truth, guess = (np.repeat(x, weights, axis=0).astype(float) for x in (labels, predictions))
+    pair = truth[~np.isnan(truth)], guess[~np.isnan(truth)]
+    columns = tile_columns(labels, predictions)
+    assert r2(columns, weights[None]) == pytest.approx(r2_score(*pair), rel=1e-6)
+    assert rmse(columns, weights[None]) == pytest.approx(root_mean_squared_error(*pair))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@given(seeds)
+def test_map_equals_torchmetrics_with_ties_and_an_absent_class(seed):
+    generator = np.random.default_rng(seed)
+    labels = (generator.random((30, 4)) < [0.5, 0.2, 0.9, 0]).astype(np.float32)
+    scores = generator.random((30, 4)).round(1).astype(np.float32)
+    weights = generator.integers(0, 3, 30)
+    truth, guess = (torch.tensor(np.repeat(x, weights, axis=0)) for x in (labels, scores))
+    expected = multilabel_average_precision(guess, truth.long(), 4).item()
+    found = mean_average_precision(tile_columns(labels, scores), weights[None])
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_r2_of_constant_labels_is_undefined():
+    columns = tile_columns(np.full((5, 1), 0.1, np.float32), np.zeros((5, 1)))
+    assert np.isnan(r2(columns, np.ones((1, 5))))
+
+
+def test_wilcoxon_and_holm_by_hand():
+    assert wilcoxon_p(np.array([1.0, 2, 3, 4, 5])) == pytest.approx(1 / 32)
+    assert wilcoxon_p(np.array([0.0, -1, 2, 3])) == pytest.approx(2 / 8)
+    assert wilcoxon_p(np.zeros(3)) == 1
+    assert holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+def test_too_few_pairs_are_called_out():
+    def family_of_eight(pairs):
+        return pd.DataFrame({"family": ["f"] * 8, "n": pairs})
+
+    (sentence,) = power_warnings(family_of_eight(7))
+    assert "n = 7 is too small" in sentence
+    assert "at least 8 pairs" in sentence
+    assert power_warnings(family_of_eight(8)) == []
+
+
+def test_tiles_of_a_block_are_drawn_together():
+    blocks = spatial_blocks(np.array([1.0, 9, 11, -1]), np.array([1.0, 9, 1, 1]), 10)
+    weights = np.concatenate(list(block_weights(blocks, 300, seed=0)))
+    assert weights.shape == (300, 4)
+    assert (weights[:, 0] == weights[:, 1]).all()
+    assert (weights[:, 1:].sum(axis=1) == 3).all()
+
+
+def test_without_positions_tiles_are_resampled():
+    assert spatial_blocks(np.full(3, np.nan), np.zeros(3), 10).tolist() == [0, 1, 2]
+
+
+def results(ttt_digest="same"):
+    """Adaptation removes an error that is shared within each 10 degree block."""
+    generator = np.random.default_rng(0)
+    rows, labels = np.arange(TILES), generator.normal(size=(TILES, 1))
+    error = np.repeat(generator.normal(size=(6, 1)), 10, axis=0)
+    records = {}
+    for seed in range(4):
+        for method, share in (("jt", 1 + seed / 10), ("ttt", 0.5)):
+            checkpoint = {"key": f"k{seed}", "digest": ttt_digest if method == "ttt" else "same"}
+            columns = {"row": rows, **tile_columns(labels, labels + share * error)}
+            record = Record("tile_regression", {"test": columns}, {"checkpoint": checkpoint})
+            records[Run("t", "e", method, 100, seed)] = record
+    splits = Splits({"test": rows}, np.array([]), {}, rows + 0.5, np.zeros(TILES))
+    return Results(records, {run: Path(run.slot) for run in records}, {"t": splits})
+
+
+def first_row(data, **bootstrap):
+    comparisons = {"f": Comparison(methods=["ttt"], baseline="jt")}
+    return compare(data, comparisons, Bootstrap(**bootstrap)).iloc[0]
+
+
+def test_comparison_pairs_runs_and_one_seed_gives_one_interval():
+    data = results()
+    row = first_row(data)
+    means = data.scores().query("metric == 'r2'").groupby("method")["value"].mean()
+    assert (row["n"], row["p"], row["p_holm"]) == (4, 1 / 16, 1 / 16)
+    assert row["mean_gain"] == pytest.approx(means["ttt"] - means["jt"])
+    assert 0 < row["ci_low"] < row["mean_gain"] < row["ci_high"]
+    assert row.equals(first_row(data))
+    assert not row.equals(first_row(data, seed=1))
+
+
+def test_blocks_widen_the_interval_of_spatially_shared_errors():
+    blocked, by_tile = (first_row(results(), block_degrees=size) for size in (10, 1))
+    assert blocked["ci_high"] - blocked["ci_low"] > 1.3 * (by_tile["ci_high"] - by_tile["ci_low"])
+
+
+def test_a_single_block_gives_no_interval():
+    assert np.isnan(first_row(results(), block_degrees=180)["ci_low"])
+
+
+def test_a_gain_between_different_checkpoints_is_refused():
+    with pytest.raises(UserError, match=r"different weights.*Delete these records"):
+        first_row(results(ttt_digest="other"))

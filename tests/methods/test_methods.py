@@ -1,0 +1,119 @@
+"""What methods may and may not see."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.literal import literal_ttt_step
+from earthadapt import geographic_batches
+from earthadapt.evaluation.records import Record
+from earthadapt.methods.interface import Context
+from earthadapt.methods.tree_features import usable
+from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.runtime.importing import load
+from earthadapt.runtime.job import Job
+from earthadapt.storage.manifests import manifest_file
+from earthadapt.tiles import subset
+from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.subset import Tiles, TrainingData
+from tests.support.tiny import (
+    OTHER_TASKS,
+    build,
+    changed_store,
+    checkpoint_of,
+    plan_of,
+    record_of,
+    splits_of,
+    tiles_of,
+)
+
+
+@pytest.mark.parametrize("method", ["mean", "trees", "lp", "ft", "ttt", "ttt_geo"])
+def test_training_and_prediction_never_read_test_labels(tiny, monkeypatch, method):
+    plan = plan_of(methods=[method])
+    splits, read, rows_read = Splits.read(build(splits_of(plan))), TileStore._read_rows, set()
+
+    def spying(self, name, rows):
+        if name == "label":
+            rows_read.update(rows.tolist())
+        return read(self, name, rows)
+
+    monkeypatch.setattr(TileStore, "_read_rows", spying)
+    record = record_of(plan, method)
+    for upstream in record.upstream:
+        build(upstream)
+    store = TileStore(tiles_of(plan).path)
+    job = Job(method, record.key, record.input_paths, tiny / "unused", tiny, tiny / "unused")
+    context = Context(job, TrainingData.of(store, splits, 100), seed=1)
+    predictor = load(record.settings["predictor"])(record.settings["method"], context)
+    for split in splits.test_splits:
+        batches = list(predictor.predict(Tiles(store, splits.rows[split])))
+        assert sum(len(positions) for positions, _ in batches) == len(splits.rows[split])
+    allowed = {*splits.rows["train"], *splits.rows["val"]}
+    assert rows_read <= allowed
+    assert method == "mean" or rows_read
+
+
+def test_other_test_labels_leave_every_prediction_as_it_was(tiny):
+    plan = plan_of(tasks=OTHER_TASKS)
+    record, tiles = record_of(plan, "ttt_geo", "mean_height"), tiles_of(plan, "mean_height")
+    before = Record.read(build(record))
+    for path in plan.data_files - {tiles.path}:
+        path.unlink(missing_ok=True)
+    manifest_file(tiles.path).unlink()
+    with changed_store(tiles.path, "copy.nc") as file:
+        for columns in before.splits.values():
+            file["label"][columns["row"]] = -1e6
+    Path("copy.nc").replace(tiles.path)
+    for split, columns in Record.read(build(record)).splits.items():
+        assert (columns["label"] == -1e6).all()
+        np.testing.assert_array_equal(columns["prediction"], before.splits[split]["prediction"])
+
+
+def test_the_workflows_predictions_equal_the_literal_method(tiny):
+    plan = plan_of(tasks=OTHER_TASKS, methods={"ttt_geo": {"step_size": 0.1}})
+    record = Record.read(build(record_of(plan, "ttt_geo", "mean_height")))
+    checkpoint = Checkpoint.read(checkpoint_of(plan, "jt", "mean_height").path)
+    store, columns = TileStore(tiles_of(plan, "mean_height").path), record.splits["geographic_test"]
+    for positions in geographic_batches(store.lon[columns["row"]], store.lat[columns["row"]], 8):
+        rows = columns["row"][positions]
+        batch = {name: torch.from_numpy(store.read(name, rows)) for name in store.modalities}
+        targets = dict(batch)
+        for name, shape in (("image", (-1, 1, 1)), ("rain", -1)):
+            moments = checkpoint.spec.statistics[name]
+            scaled = (batch[name].numpy() - moments.mean.reshape(shape)) / moments.std.reshape(
+                shape
+            )
+            targets[name] = torch.from_numpy(scaled).float()
+        model = checkpoint.model({})
+        decoder = Reconstruction.restored(checkpoint, model).decoder
+        for _ in range(record.provenance["steps"]):
+            literal_ttt_step(model.encoder, decoder, batch, targets, 0.1)
+        expected = model.head.predict(model.encoder(batch)).detach()
+        np.testing.assert_allclose(columns["prediction"][positions], expected, rtol=1e-5)
+
+
+def test_trees_use_every_modality_but_location(tiny):
+    store = TileStore(build(tiles_of(plan_of())))
+    assert "location" in store.modalities
+    assert [modality.name for modality in usable(store.modalities)] == ["cover", "image", "rain"]
+
+
+def test_the_mean_baseline_predicts_its_budgets_mean(tiny):
+    plan = plan_of(tasks=OTHER_TASKS, budgets=[50])
+    record = Record.read(build(record_of(plan, "mean", "mean_height")))
+    rows = Splits.read(splits_of(plan, "mean_height").path).training_rows(50)
+    mean = TileStore(tiles_of(plan, "mean_height").path).read_labels(rows).mean()
+    np.testing.assert_allclose(record.splits["random_test"]["prediction"], mean, rtol=1e-6)
+
+
+def test_a_store_too_large_for_memory_trains_to_the_same_weights(tiny, monkeypatch):
+    artifact = checkpoint_of(plan_of(), "jt")
+    in_memory = Checkpoint.read(build(artifact)).digest
+    artifact.path.unlink()
+    monkeypatch.setattr(subset, "KEEP_IN_MEMORY_BYTES", 0)
+    assert Checkpoint.read(build(artifact)).digest == in_memory

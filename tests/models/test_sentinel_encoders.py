@@ -1,0 +1,325 @@
+"""The paper's encoders, on checkpoints in the official layouts.
+
+`pytest tests/models/test_sentinel_encoders.py --full-size` uses the paper's sizes.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+
+import numpy as np
+import pytest
+import torch
+
+from earthadapt.evaluation.records import Record
+from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.encoders import convnextv2_mm
+from earthadapt.models.encoders.inputs import RadarPass, UnitRange
+from earthadapt.models.encoders.loading import read_weights
+from earthadapt.models.encoders.terramind import TrueColour
+from earthadapt.models.model import TaskModel
+from earthadapt.models.registry import ENCODER_KINDS
+from earthadapt.models.scaling import as_tensors
+from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.errors import UserError
+from earthadapt.sources.release.settings import MODALITIES
+from earthadapt.study.loading import load_grid
+from earthadapt.study.plan import Plan
+from earthadapt.tiles.splits import Splits
+from earthadapt.tiles.store import TileStore
+from tests.support import checkpoints
+from tests.support.release import write_release
+from tests.support.tiny import build, record_of, splits_of, tiles_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("encoders")]
+
+# The paper's feature map, and the settings and width of a small official variant.
+ENCODERS = {
+    "ConvNeXtV2A": ((320, 4), {}, 320),
+    "ConvNeXtV2AMM": ((320, 4), {}, 320),
+    "ScaleMAE": ((1024, 8), {}, 1024),
+    "DINOv3Web": ((1024, 8), {"size": "small"}, 384),
+    "DINOv3Sat": ((1024, 8), {}, 1024),
+    "SatlasNet": ((1024, 4), {"size": "tiny"}, 768),
+    "MPMAE": ((320, 15), {}, 320),
+    "TerraMind": ((768, 8), {"size": "tiny"}, 192),
+    "TerraMindS2": ((768, 8), {"size": "tiny"}, 192),
+    "CopernicusFM": ((768, 8), {}, 768),
+    "CopernicusFMS2": ((768, 8), {}, 768),
+    "Galileo": ((768, 8), {"size": "nano"}, 128),
+    "GalileoS2": ((768, 8), {"size": "nano"}, 128),
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoders")
+    write_release(folder / "release", ["soil_pH"], count=10)
+    return folder
+
+
+@pytest.fixture
+def full_size(request):
+    return request.config.getoption("--full-size")
+
+
+@pytest.fixture(autouse=True)
+def at_home(home, monkeypatch, full_size):
+    monkeypatch.chdir(home)
+    if not full_size:
+        # These have no small variant, so they keep their layout and lose all but one block.
+        for family in (
+            "torchgeo.models.scale_mae.ScaleMAE",
+            "torchgeo.models.copernicusfm.CopernicusFM",
+        ):
+            shorten(monkeypatch, family)
+        shorten(monkeypatch, "timm.models.eva.Eva")
+    yield
+    gc.unfreeze()  # jobs freeze the collector, which would keep each test's models
+    gc.collect()
+    for path in (*home.glob("weights.*"), *home.glob("data/checkpoints/**/*.safetensors")):
+        path.unlink()
+
+
+def shorten(monkeypatch, family):
+    start = resolve_name(family).__init__
+    monkeypatch.setattr(f"{family}.__init__", lambda self, **k: start(self, **k | {"depth": 1}))
+
+
+def plan_with(name, full_size=False, **settings):
+    """A jt and a ttt run of one of the paper's encoders, with made-up official weights."""
+    entry = {**({} if full_size else ENCODERS[name][1]), "methods": None, **settings}
+    kind = load_grid({"study": "paper"}).study.encoders[name].kind
+    if kind == "copernicus_fm":
+        entry.setdefault("embeddings", "weights.embeddings.pt")
+    if hasattr(checkpoints, kind) and "weights" not in entry:
+        entry["weights"] = "weights.safetensors" if name == "DINOv3Sat" else "weights.pth"
+        getattr(checkpoints, kind)(Path(entry["weights"]), entry)
+    study = {
+        "extends": "paper",
+        "sources": {"release": {"folder": "release"}},
+        "encoders": {name: entry},
+        "methods": {"ttt": {"max_steps": 1, "without": [*MODALITIES][1:-1]}},
+        "training": {"epochs": 1, "warmup_epochs": 0},
+        "machine": {"workers": 0},
+    }
+    Path("study.yaml").write_text(json.dumps(study))
+    selection = {"tasks": "soil_pH", "encoders": name, "methods": "ttt", "seeds": 41}
+    return Plan(load_grid({"study": "study.yaml", **selection}))
+
+
+def started(plan):
+    """The encoder as training finds it, and a batch of all the tiles."""
+    splits, store = Splits.read(build(splits_of(plan))), TileStore(tiles_of(plan).path)
+    settings = plan.grid.study.encoders[plan.grid.encoders[0]]
+    spec = ModelSpec(
+        settings,
+        store.task_kind,
+        128,
+        store.modalities,
+        store.label,
+        splits.statistics(100),
+        False,
+        0,
+    )
+    encoder = TaskModel(spec, settings.weight_files()).encoder.eval()
+    names = [*store.modalities, "lon", "lat", "date"]
+    return encoder, as_tensors({n: store.read(n, np.arange(4)) for n in names}, "cpu"), spec
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoder_loads_trains_and_adapts(name, full_size, recording):
+    torch.manual_seed(0)
+    plan = plan_with(name, full_size)
+    encoder, batch, spec = started(plan)
+    (width, side), _, small_width = ENCODERS[name]
+    with torch.no_grad():
+        features = encoder({key: batch[key] for key in encoder.inputs})
+    assert features.shape == (4, width if full_size else small_width, side, side)
+    assert features.isfinite().all()
+    assert encoder.width == features.shape[1]
+    if not full_size:
+        recording.check("encoders", name, [ENCODER_KINDS[spec.encoder.kind].build], [features])
+    assert (encoder.inputs == ("Sentinel2",)) == (
+        name not in ("ConvNeXtV2AMM", "TerraMind", "CopernicusFM", "Galileo")
+    )
+    if path := spec.encoder.weight_files().get("weights"):
+        stored = read_weights(path)
+        sizes = np.array([0, *(each.double().abs().sum() for each in stored.values())])
+        for key, parameter in encoder.named_parameters():
+            assert np.isclose(sizes, parameter.double().abs().sum().item(), rtol=1e-9).any(), key
+
+    adapted, joint = (Record.read(build(record_of(plan, method))) for method in ("ttt", "jt"))
+    trained = Checkpoint.read(record_of(plan, "jt").inputs["checkpoint"].path).part("encoder")
+    moved = [not torch.equal(trained[key], value) for key, value in encoder.named_parameters()]
+    assert np.mean(moved) > 0.4  # the rest serves inputs that this variant is not given
+    before, after = (each.splits["geographic_test"]["prediction"] for each in (joint, adapted))
+    assert np.isfinite(after).all()
+    assert not np.array_equal(before, after)
+
+
+def seen_by_the_network(encoder, batch):
+    return encoder.normalise(encoder.bands(batch))
+
+
+def test_satlas_saturates_as_in_the_paper_unless_told_otherwise():
+    encoder, batch, _ = started(plan_with("SatlasNet"))
+    seen, reflectance = seen_by_the_network(encoder, batch)[0], batch["Sentinel2"][0]
+    assert (seen[:3] == 1).all()
+    torch.testing.assert_close(seen[3:], reflectance[[4, 5, 6, 7, 10, 11]] / 8160)
+    encoder, *_ = started(plan_with("SatlasNet", rgb_full_scale=None, weights="weights.pth"))
+    torch.testing.assert_close(
+        seen_by_the_network(encoder, batch)[0, :3], reflectance[[3, 2, 1]] / 3558
+    )
+
+
+def test_mpmae_takes_b8a_first_and_its_kernels_the_right_way_round():
+    encoder, batch, _ = started(plan_with("MPMAE"))
+    expected = (batch["Sentinel2"][0, 8] - 3149.5) / 1816.6
+    torch.testing.assert_close(seen_by_the_network(encoder, batch)[0, 7], expected)
+    sparse = torch.load("weights.pth", weights_only=False)["model"]
+    for layer, name, side in (
+        (encoder.network.stem[0], "initial_conv.0", 3),
+        (encoder.network.stages[2].downsample[1], "downsample_layers.1.1", 2),
+        (encoder.network.stages[2].blocks[5].conv_dw, "stages.2.5.dwconv", 7),
+    ):
+        kernel = sparse[f"encoder.{name}.kernel"]
+        kernel = kernel if kernel.ndim == 3 else kernel[:, None]
+        assert torch.equal(layer.weight, checkpoints.dense_kernel(kernel, side))
+    assert encoder.network.stages[0].blocks[0].mlp.grn.eps == 1e-4
+
+
+def test_the_multimodal_stem_equals_repeating_per_tile_channels():
+    encoder, batch, _ = started(plan_with("ConvNeXtV2AMM"))
+    batch = {name: values[:2] for name, values in batch.items()}
+    scaled = encoder.scale(batch)
+    layers = [convnextv2_mm.channels(m, scaled[m.name]) for m in (*encoder.maps, *encoder.vectors)]
+    image = torch.cat(
+        [x if x.ndim == 4 else x[..., None, None].expand(-1, -1, 128, 128) for x in layers], 1
+    )
+    assert image.shape[1] == 46 + 880 and image[0, -1].all(), "the first tile has no ecoregion"
+    torch.testing.assert_close(
+        encoder(batch), encoder.network(encoder.stem(image)), atol=1e-4, rtol=0
+    )
+
+
+def test_galileo_gets_its_own_normalisation_masks_and_month():
+    encoder, batch, _ = started(plan_with("Galileo"))
+    (space_time, space, time, static), masks, months = encoder.prepare(batch)
+    red, infrared = batch["Sentinel2"][0, 3], batch["Sentinel2"][0, 7]
+    close = {"atol": 1e-3, "rtol": 0}
+    torch.testing.assert_close(
+        space_time[0, ..., 0, 4], (red - 1343.1 + 2 * 1092.7) / (4 * 1092.7), **close
+    )
+    torch.testing.assert_close(space_time[0, ..., 0, 12], (infrared - red) / (infrared + red))
+    assert space_time[3, ..., :2].numpy() == pytest.approx(0.5), "no radar, so its mean"
+    assert torch.equal(space[0, ..., 2:11].argmax(-1), batch["DynamicWorld"][0])
+    torch.testing.assert_close(static[0, 4:13], space[0, ..., 2:11].mean((0, 1)))
+    torch.testing.assert_close(static[:, 3], batch["lat"].deg2rad().sin())
+    assert time[1, 0, 0].item() == pytest.approx(
+        (batch["temperature"][1, 4].item() - 271.57) / 319.2 + 0.5, 1e-3
+    )
+    assert [mask.flatten(0, -2)[0].tolist() for mask in masks] == [
+        [0] * 7,
+        [0, 0, 1],
+        [0, 1, 1],
+        [1, 0, 0, 1],
+    ]
+    torch.testing.assert_close(
+        torch.cos(torch.pi * (months[:, 0] + 1) / 6), batch["month_encoding"][:, 0]
+    )
+    _, masks, months = started(plan_with("GalileoS2"))[0].prepare(batch)
+    assert masks[0][0, 0, 0, 0].tolist() == [1, *[0] * 6]
+    assert all(mask.all() for mask in masks[1:])
+    assert (months == 5).all()
+
+
+def test_copernicus_fm_is_told_of_each_sensor_place_and_date():
+    encoder, batch, _ = started(plan_with("CopernicusFM"))
+    calls = []
+    encoder.network.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    encoder(batch)
+    ((_, optical), _), (_, radar), ((elevation, fixed), variable) = calls
+    expected = torch.stack([batch["lon"], batch["lat"], batch["date"], torch.full([4], 0.0256)], 1)
+    torch.testing.assert_close(optical, expected)
+    assert radar["wavelengths"] == (5e7, 5e7)
+    assert (fixed[:, 2] == 16436).all()
+    torch.testing.assert_close(elevation[0, 0], batch["ASTER_GDEM"][0, 0] / 10_000)
+    stored = torch.load("weights.embeddings.pt")[checkpoints.ELEVATION]
+    assert torch.equal(variable["language_embed"], stored)
+
+
+def test_the_radar_pass_with_more_values_is_taken():
+    _, batch, spec = started(plan := plan_with("ConvNeXtV2A"))
+    chosen = RadarPass(spec, plan.grid.study.encoders["Galileo"])(batch)
+    assert torch.equal(chosen[0], batch["Sentinel1"][0, 4:6]), "only descending"
+    torch.testing.assert_close(chosen[1], batch["Sentinel1"][1, :2], equal_nan=True, msg="a tie")
+
+
+def test_stretches():
+    image = torch.tensor([[2.0, 4, 6, torch.nan], [5, 5, 5, 5], [torch.nan] * 4])[None, :, None]
+    expected = torch.tensor([[0, 0.5, 1, torch.nan], [0] * 4, [torch.nan] * 4])[None, :, None]
+    torch.testing.assert_close(UnitRange(None)(image), expected, equal_nan=True)
+    for scale in (2500, 6000):
+        tile = np.random.default_rng(0).uniform(300, scale, (3, 20, 20))
+        values = tile - 1000
+        low, high = np.quantile(values, [0.02, 0.98])
+        values = np.where(values > high, high + (values - high) / 2, values)
+        values = np.where(values < low, low - (low - values) / 2, values)
+        black = 0 if np.median(values) < 1000 else np.quantile(values, 0.002)
+        white = max(2000, np.quantile(values, 0.998))
+        expected = np.clip(255 * (values - black) / (white - black), 0, 255)
+        np.testing.assert_allclose(
+            TrueColour(1000)(torch.tensor(tile[None]))[0], expected, atol=1e-6
+        )
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("norm.bias"), "1 missing, such as norm.bias"),
+        (lambda state: state.update({"norm.bias": torch.ones(3)}), "1 of another shape"),
+        (
+            lambda state: state.update({"blocks.9.w": torch.ones(3)}),
+            "1 left over, such as blocks.9",
+        ),
+        (lambda state: state.clear(), "do not fit Galileo nano"),
+        (lambda state: state.update(trap=Trap()), "Python objects, which are never loaded"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(change, message):
+    plan = plan_with("GalileoS2")
+    state = torch.load("weights.pth")
+    change(state)
+    torch.save(state, "weights.pth")
+    with pytest.raises(UserError, match=f"{message}.*official file"):
+        started(plan)
+    assert not Path("sprung").exists()
+
+
+def test_absent_and_truncated_weights_are_refused():
+    plan = plan_with("MPMAE")
+    os.truncate("weights.pth", 5000)
+    with pytest.raises(UserError, match=r"weights\.pth: weights: not readable"):
+        started(plan)
+    with pytest.raises(UserError, match=r"weights: there is no file absent\.pth"):
+        plan_with("MPMAE", weights="absent.pth")
+
+
+def test_the_extra_is_imported_only_when_asked_for():
+    script = (
+        "import pkgutil, sys\n"
+        "from earthadapt.models.registry import ENCODER_KINDS\n"
+        "[pkgutil.resolve_name(kind.build) for kind in ENCODER_KINDS.values()]\n"
+        "print({'torchgeo', 'terratorch', 'rslearn'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -1,0 +1,136 @@
+"""What the first release finished stays finished, and usable, whatever has moved its keys."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from earthadapt.storage.last_run import remember
+from tests.support.commands import earthadapt, refusal
+from tests.support.released import PLOTS, OwnCode, finish
+from tests.support.tiny import plan_of, read_raster, write_raster
+
+pytestmark = pytest.mark.usefixtures("released")
+EARLIER = "from the study's last finished run"
+
+
+def assert_predicts_as_then(method, run=lambda *arguments: "".join(earthadapt(*arguments))):
+    said = run("predict", "new.csv", "--out=now.csv", f"--method={method}", PLOTS)
+    now, then = pd.read_csv("now.csv"), pd.read_csv(f"predicted_{method}.csv")
+    pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-4)
+    return said
+
+
+def change_study(**changes):
+    study = json.loads(Path("plots.yaml").read_text())
+    Path("plots.yaml").write_text(json.dumps(study | changes))
+
+
+@pytest.mark.slow
+def test_nothing_is_trained_and_predictions_are_the_same():
+    assert finish("tiny.yaml") == finish("plots.yaml") == []
+    for method in ("trees", "jt", "ttt"):
+        assert EARLIER not in assert_predicts_as_then(method)
+    for study in ("tiny", "plots"):
+        then = pd.read_csv(f"results/{study}/scores.csv")
+        earthadapt("report", f"--config=study={study}.yaml")
+        pd.testing.assert_frame_equal(pd.read_csv(f"results/{study}/scores.csv"), then)
+
+
+@pytest.mark.slow
+def test_a_new_revision_of_the_tile_stages_that_gives_the_same_tiles_trains_nothing(released):
+    code = OwnCode.beside(released)
+    code.tool("earthadapt", "revise", "cut_tiles", "point_tiles:make_store")
+    status = code.tool("earthadapt", "status", PLOTS)
+    assert "4  the stage earthadapt.sources.rasters.point_tiles:make_store is at revision" in status
+
+    def run(*arguments):
+        return code.tool("earthadapt", *arguments)
+
+    assert EARLIER in assert_predicts_as_then("trees", run)
+    assert "Nothing is superseded" in run("prune", "--yes", PLOTS)
+    assert code.value_of("finish('tiny.yaml') + finish('plots.yaml')") == []
+    assert len(code.files("data/tiles")) == 4
+    assert "Deleted 22 superseded" in run("prune", "--yes", PLOTS)
+    assert EARLIER not in assert_predicts_as_then("ttt", run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_run_since", [False, True])
+def test_predict_and_report_use_the_last_finished_run_after_an_edit(has_run_since):
+    scores = pd.read_csv("results/plots/scores.csv")
+    if has_run_since:
+        remember(plan_of(study="plots.yaml"))
+    change_study(training={"epochs": 9}, methods={"ttt": {"step_size": 5}})
+    pd.read_csv("plots.csv")[:-5].to_csv("plots.csv", index=False)
+    assert EARLIER in assert_predicts_as_then("ttt")
+    assert EARLIER in earthadapt("report", PLOTS)[1]
+    pd.testing.assert_frame_equal(pd.read_csv("results/plots/scores.csv"), scores)
+    assert "last finished run" in Path("results/plots/report.html").read_text()
+    assert "no run has finished" in refusal("report", "--current", PLOTS)
+
+
+def test_tiles_are_cut_and_splits_are_named_as_they_were_in_that_run():
+    remember(plan_of(study="plots.yaml"))
+    source = {"grid": {"tile_size": 6}, "modalities": {"rain": None}}
+    change_study(sources={"local": source}, splits={"folds": 3, "hold_out": "Europe"})
+    assert "Europe" not in assert_predicts_as_then("trees")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"sources": {"local": {"grid": {"tile_size": 6}}}}, {"splits": {"folds": 2, "seed": 1}}],
+)
+def test_a_first_release_run_is_not_read_by_settings_that_do_not_fit_it(changes):
+    change_study(**changes)
+    assert "have not finished" in refusal("predict", "new.csv", "--out=now.csv", PLOTS)
+
+
+def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
+    remember(plan_of(study="plots.yaml"))
+    few_trees = {"trees": {"iterations": 2}}
+    assert finish("plots.yaml", methods=few_trees) == ["records/trees"]
+    remember(plan_of(study="plots.yaml", methods=few_trees))
+    remember(plan_of(study="plots.yaml"))
+    # Neither a slice of it nor an unfinished run takes its place.
+    remember(plan_of(study="plots.yaml", methods=["mean"]))
+    change_study(methods={"trees": {"iterations": 3}})
+    remember(plan_of(study="plots.yaml"))
+    assert EARLIER in assert_predicts_as_then("trees")
+    assert EARLIER not in assert_predicts_as_then("jt")
+
+
+def test_a_stored_run_cannot_name_code_to_run():
+    remember(plan_of(study="plots.yaml"))
+    Path("strange.py").write_text("open('ran', 'w')")
+    file = Path("results/plots/last_run.json")
+    noted = json.loads(file.read_text())
+    noted["settings"]["methods"]["ttt"] = {"kind": "strange:predict"}
+    file.write_text(json.dumps(noted))
+    change_study(training={"epochs": 9})
+    assert "not finished" in refusal("predict", "new.csv", "--out=a.csv", "--method=ttt", PLOTS)
+    assert not Path("ran").exists()
+
+
+def reasons(*changes):
+    options = (f"--config={change}" for change in changes)
+    printed, _ = earthadapt("status", "--config=study=tiny.yaml", *options)
+    return [line.strip() for line in printed.partition("waiting:\n")[2].splitlines()[:-3]]
+
+
+def test_status_names_the_setting_or_input_that_has_changed():
+    assert reasons("training={epochs: 4}", "seeds=[1, 2]") == [
+        "5  it has not been made before",
+        "3  the setting training.epochs of the checkpoints is 4, and was 3",
+    ]
+    assert reasons("splits={seed: 1}") == ["5  a setting of the splits has changed"]
+    remember(plan_of())
+    assert reasons("splits={seed: 1}")[0] == "5  the setting seed of the splits is 1, and was 42"
+    write_raster(Path("rasters/rain.tif"), read_raster("rasters/rain.tif"), compress="lzw")
+    assert finish("tiny.yaml") == []
+    remember(plan_of())
+    write_raster(Path("rasters/rain.tif"), read_raster("rasters/rain.tif") + 1)
+    assert reasons() == ["5  the input rasters/rain.tif has changed"]
+    listed, _ = earthadapt("status", "--all", "--config=study=tiny.yaml")
+    assert "height/cnn/ft/budget100-seed1  (the input rasters/rain.tif has changed)" in listed

@@ -1,0 +1,52 @@
+"""What the tests of EO-Gym share."""
+
+import csv
+import json
+from pathlib import Path
+
+from earthadapt.agents.archives import example
+from earthadapt.agents.archives.archive import Archive, write_archive
+from earthadapt.agents.gym.site import Site
+from earthadapt.agents.gym.trajectories import Trajectory
+from earthadapt.agents.study.archives import archive_artifact
+from earthadapt.agents.study.gym import GymRecipes
+from earthadapt.agents.study.schema import AgentStudy
+from earthadapt.runtime.locations import SHIPPED_STUDIES
+
+GOLD = SHIPPED_STUDIES / "agents_example" / "trajectories.jsonl"
+TRAINING = GOLD.with_name("training.jsonl")
+SCENE = "alpha_2020-06-15"
+SOLVER = {"script": "earthadapt.agents.gym.example_script:solve"}
+
+
+def site_of(folder, rasters=None, labels=None):
+    """The made-up valley, unless rasters are given."""
+    content = (rasters, labels) if rasters else (example.rasters(), example.labels())
+    write_archive(folder / "site.zip", "Made up.", *content)
+    return Site(Archive.unpack(folder / "site.zip", folder / "site", with_labels=True))
+
+
+def question(text="What is here?", answer="the secret", **more):
+    messages = [{"role": "user", "content": text}]
+    return Trajectory(**{"id": "q", "messages": messages, "gt_answer": answer, **more})
+
+
+def write_questions(*questions):
+    Path("questions.jsonl").write_text("".join(json.dumps(q.to_json()) + "\n" for q in questions))
+    return "questions.jsonl"
+
+
+def recipes_of(agents, fine_tuning=None, archives=None, **gym):
+    study = AgentStudy(
+        name="study",
+        agents=agents,
+        archives=archives or {"valley": {"made_up": True}},
+        eogym={"trajectories": GOLD, "archive": "valley", "rollouts": 1, **gym},
+        fine_tuning=fine_tuning or {},
+    )
+    made = {name: archive_artifact(name, each) for name, each in study.archives.items()}
+    return GymRecipes(study.eogym, study.fine_tuning, study.agents, made)
+
+
+def rows_of(name):
+    return list(csv.DictReader(Path("results/study", name).read_text().splitlines()))

@@ -1,0 +1,69 @@
+"""A folder in which the first release finished two studies, and ways to carry on in it.
+
+`tiny.yaml` is the tiny study. `plots.yaml` has 60 made-up plots in two folds, and
+`predicted_METHOD.csv` holds what that release predicted at `new.csv`.
+"""
+
+import os
+import shutil
+import sys
+import zipfile
+from ast import literal_eval
+from pathlib import Path
+
+from earthadapt.keys.artifact import to_make
+from earthadapt.runtime.files import hash_of
+from earthadapt.workflow.jobs import make
+from tests.support.project import FIRST_FORMATS, REPOSITORY, Project
+from tests.support.tiny import plan_of
+
+ARCHIVE = FIRST_FORMATS / "finished_folder.zip"
+PLOTS = "--config=study=plots.yaml"
+
+
+def unpack(folder):
+    with zipfile.ZipFile(ARCHIVE) as archive:
+        archive.extractall(folder)
+
+
+def finish(study, **changes):
+    """Make a study's artifacts, and return the folders in which a new model or record appeared."""
+    plan, before = plan_of(study=study, **changes), set(map(hash_of, _results()))
+
+    def build(artifact):
+        if to_make([artifact]):
+            for upstream in artifact.upstream:
+                build(upstream)
+            make(artifact, plan.last_readers_of(artifact))
+
+    for artifact in plan.report_inputs:
+        build(artifact)
+    new = (path for path in _results() if path.stat().st_size and hash_of(path) not in before)
+    return sorted({f"{path.parts[1]}/{path.parts[4]}" for path in new})
+
+
+def _results():
+    return [*Path("data/checkpoints").rglob("*.safetensors"), *Path("data/records").rglob("*.npz")]
+
+
+class OwnCode(Project):
+    """A folder with a copy of the package, which a test can edit."""
+
+    @classmethod
+    def beside(cls, root):
+        shutil.copytree(REPOSITORY / "src", root / "src")
+        for name in ("config", "workflow", "profiles", "envs"):
+            (root / name).symlink_to(REPOSITORY / name)
+        shutil.copy(REPOSITORY / "Snakefile", root)
+        return cls(root)
+
+    def edit(self, file, old, new):
+        super().edit(f"src/earthadapt/{file}", old, new)
+
+    def value_of(self, expression):
+        """Evaluate it with the edited code, where `finish` and `plan_of` are at hand."""
+        code = (
+            f"import sys; sys.path.append({os.fspath(REPOSITORY)!r})\n"
+            f"from tests.support.released import *\nprint('\\n', repr({expression}))"
+        )
+        return literal_eval(self.call(sys.executable, "-P", "-c", code).splitlines()[-1].strip())

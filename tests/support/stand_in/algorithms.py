@@ -1,0 +1,260 @@
+"""The algorithms that the stand-in knows, under their names on the wire."""
+
+import hashlib
+import operator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+import shapely
+
+from tests.support.stand_in import geometry
+from tests.support.stand_in.geometry import DEGREES, EARTH, relates
+from tests.support.stand_in.rasters import Band, EvaluationError, bilinear, centres, nearest, slope
+
+
+@dataclass(frozen=True)
+class Element:
+    """A feature, or with bands an image. Without a geometry it is everywhere."""
+
+    properties: dict = field(default_factory=dict)
+    geometry: object = None
+    bands: tuple = ()
+
+    def get(self, name):
+        return self.geometry if name in (".geo", ".all") else self.properties.get(name)
+
+    def each_band(self, function):
+        return replace(self, bands=tuple(map(function, self.bands)))
+
+
+class Collection(list):
+    pass
+
+
+def _select(input, bandSelectors, newNames=None):
+    if input is None:
+        raise EvaluationError("Image.select: Parameter 'input' is required.")
+    known = {band.name: band for band in input.bands} | dict(enumerate(input.bands))
+    for selector in set(bandSelectors) - set(known):
+        raise EvaluationError(f"Image.select: Pattern '{selector}' did not match any bands.")
+    chosen = replace(input, bands=tuple(known[selector] for selector in bandSelectors))
+    return _rename(chosen, newNames) if newNames else chosen
+
+
+def _rename(input, names):
+    if len(names) != len(input.bands):
+        raise EvaluationError("Image.rename: The number of names must match the number of bands.")
+    bands = (replace(band, name=name) for band, name in zip(input.bands, names, strict=True))
+    return replace(input, bands=tuple(bands))
+
+
+def _add_bands(dstImg, srcImg):
+    taken = {band.name for band in dstImg.bands}
+    added = (replace(b, name=f"{b.name}_1") if b.name in taken else b for b in srcImg.bands)
+    return replace(dstImg, bands=(*dstImg.bands, *added))
+
+
+def _constant(value, name="constant"):
+    return Band(name, lambda grid: np.full((grid.height, grid.width), float(value)))
+
+
+def _link(input, imageCollection, linkedBands, matchPropertyName="system:index"):
+    wanted = input.get(matchPropertyName)
+    match = next((each for each in imageCollection if each.get(matchPropertyName) == wanted), None)
+    masked = tuple(_constant(np.nan, name) for name in linkedBands)
+    return replace(
+        input, bands=input.bands + (_select(match, linkedBands).bands if match else masked)
+    )
+
+
+def _within(shape, grid):
+    lon, lat = centres(grid, DEGREES)
+    return shapely.contains_xy(shape, geometry.near(lon, shape.centroid.x), lat)
+
+
+def _unmask(input, value, sameFootprint=True):
+    def fill(values, grid):
+        filled = np.where(np.isnan(values), value.bands[0].read(grid), values)
+        bounded = sameFootprint and input.geometry
+        return np.where(_within(input.geometry, grid), filled, np.nan) if bounded else filled
+
+    return input.each_band(lambda band: band.mapped(fill))
+
+
+def _update_mask(image, mask):
+    def hide(values, grid):
+        return np.where(mask.bands[0].read(grid) > 0, values, np.nan)
+
+    return image.each_band(lambda band: band.mapped(hide))
+
+
+def _compare_pixels(test, image1, image2):
+    def compare(values, grid):
+        return np.where(np.isnan(values), np.nan, test(values, image2.bands[0].read(grid)))
+
+    return image1.each_band(lambda band: band.mapped(compare, "u1"))
+
+
+def _resample(image, mode):
+    sample = {"bilinear": bilinear}[mode]
+    return image.each_band(lambda band: band.through_own_grid(lambda values, _: values, sample))
+
+
+def _projection(image):
+    grids = {band.patches[0] for band in image.bands}
+    if len(grids) != 1:
+        raise EvaluationError("Image.projection: The bands have different projections.")
+    return grids.pop()
+
+
+def _reduce_region(image, reducer, geometry, crs, scale):
+    outline = geometry.exterior.xy
+    window = crs._replace(step=scale).window(*_to(crs.crs, *outline))
+    inside = _within(geometry, window)
+    values = {band.name: band.read(window)[inside] for band in image.bands}
+    valid = {name: each[~np.isnan(each)] for name, each in values.items()}
+    return {name: float(reducer(each)) if len(each) else None for name, each in valid.items()}
+
+
+def _to(crs, lon, lat):
+    return geometry.transformer(DEGREES, crs).transform(lon, lat)
+
+
+def _mode(stack, axis):
+    votes = (stack[None] == stack[:, None]).sum(axis=axis + 1)
+    return np.nanmin(np.where(votes == votes.max(axis=axis), stack, np.nan), axis=axis)
+
+
+def _sum(stack, axis):
+    return np.where(np.isnan(stack).all(axis=axis), np.nan, np.nansum(stack, axis=axis))
+
+
+def _composite(reduce, collection):
+    def band(index, name):
+        return Band(
+            name, lambda g: reduce(np.stack([i.bands[index].read(g) for i in collection]), 0)
+        )
+
+    first = collection[0].bands if collection else ()
+    return Element(bands=tuple(band(index, each.name) for index, each in enumerate(first)))
+
+
+def _test(predicate, leftField=None, rightValue=None, rightField=None, leftValue=None):
+    def passes(element):
+        left = element.get(leftField) if leftField else leftValue
+        right = element.get(rightField) if rightField else rightValue
+        return left is not None and right is not None and predicate(left, right)
+
+    return passes
+
+
+def _spatial(predicate, leftField, rightValue):
+    shape = rightValue.geometry if isinstance(rightValue, Element) else rightValue
+    return lambda each: each.geometry is None or relates(predicate, each.get(leftField), shape)
+
+
+def _milliseconds(value):
+    if isinstance(value, str):
+        return datetime.fromisoformat(value).replace(tzinfo=UTC).timestamp() * 1000
+    return value
+
+
+def _limit(collection, limit=None, key=None):
+    return Collection(
+        (sorted(collection, key=lambda each: each.get(key)) if key else collection)[:limit]
+    )
+
+
+def _random_column(collection, columnName, seed, rowKeys):
+    def number(element):
+        digest = hashlib.sha256(repr([seed, *map(element.get, rowKeys)]).encode()).digest()
+        return int.from_bytes(digest[:6]) / 2**48
+
+    return Collection(
+        replace(e, properties=e.properties | {columnName: number(e)}) for e in collection
+    )
+
+
+def _rectangle(coordinates, crs, geodesic):
+    if geodesic:
+        raise EvaluationError("The stand-in has no geodesic rectangles.")
+    return geometry.rectangle(np.ravel(coordinates), crs)
+
+
+def _area(geometry, maxError):
+    oriented = shapely.orient_polygons(shapely.segmentize(geometry, 0.1))
+    return abs(EARTH.geometry_area_perimeter(oriented)[0]) if geometry.area else 0
+
+
+ALGORITHMS = {
+    "AggregateFeatureCollection.array": lambda collection, property: [
+        each.get(property) for each in collection
+    ],
+    "Collection": lambda features: Collection(features),
+    "Collection.filter": lambda collection, filter: Collection(e for e in collection if filter(e)),
+    "Collection.first": lambda collection: next(iter(collection), None),
+    "Collection.flatten": lambda collection: Collection(e for part in collection for e in part),
+    "Collection.geometry": lambda collection, maxError: shapely.union_all(
+        [each.geometry for each in collection]
+    ),
+    "Collection.limit": _limit,
+    "Collection.map": lambda collection, baseAlgorithm: Collection(map(baseAlgorithm, collection)),
+    "Collection.randomColumn": _random_column,
+    "Collection.reduceColumns": lambda collection, reducer, selectors: reducer(
+        [[each.get(name) for name in selectors] for each in collection]
+    ),
+    "Collection.size": lambda collection: len(collection),
+    "Collection.toList": lambda collection, count: list(collection[:count]),
+    "Date": lambda value: _milliseconds(value),
+    "DateRange": lambda start, end: (_milliseconds(start), _milliseconds(end)),
+    "Element.get": lambda object, property: object.get(property),
+    "ErrorMargin": lambda value: value,
+    "Feature": lambda geometry: Element(geometry=geometry),
+    "Feature.select": lambda input, propertySelectors, newProperties=None, retainGeometry=True: (
+        Element({name: input.get(name) for name in propertySelectors}, input.geometry)
+    ),
+    "Filter.and": lambda filters: lambda each: all(passes(each) for passes in filters),
+    "Filter.or": lambda filters: lambda each: any(passes(each) for passes in filters),
+    "Filter.notNull": lambda properties: lambda each: None not in map(each.get, properties),
+    "Filter.not": lambda filter: lambda each: not filter(each),
+    "Filter.contains": partial(_spatial, shapely.contains),
+    "Filter.intersects": partial(_spatial, shapely.intersects),
+    "Filter.dateRangeContains": partial(_test, lambda span, time: span[0] <= time < span[1]),
+    "Filter.equals": partial(_test, operator.eq),
+    "Filter.greaterThan": partial(_test, operator.gt),
+    "Filter.lessThan": partial(_test, operator.lt),
+    "Geometry.area": _area,
+    "Geometry.buffer": lambda **given: geometry.disc(given["geometry"], given["distance"]),
+    "Geometry.intersection": lambda left, right, maxError: left & right,
+    "GeometryConstructors.Point": lambda coordinates: shapely.Point(coordinates),
+    "GeometryConstructors.Rectangle": _rectangle,
+    "Image.addBands": _add_bands,
+    "Image.bandNames": lambda image: [band.name for band in image.bands],
+    "Image.constant": lambda value: Element(bands=(_constant(value),)),
+    "Image.eq": partial(_compare_pixels, operator.eq),
+    "Image.gte": partial(_compare_pixels, operator.ge),
+    "Image.neq": partial(_compare_pixels, operator.ne),
+    "Image.linkCollection": _link,
+    "Image.projection": _projection,
+    "Image.reduceRegion": _reduce_region,
+    "Image.rename": _rename,
+    "Image.resample": _resample,
+    "Image.select": _select,
+    "Image.toFloat": lambda value: value.each_band(lambda band: replace(band, dtype="f4")),
+    "Image.unmask": _unmask,
+    "Image.updateMask": _update_mask,
+    "List.map": lambda list, baseAlgorithm, dropNulls=False: [*map(baseAlgorithm, list)],
+    "Projection": lambda crs: crs,
+    "Reducer.mean": lambda: np.mean,
+    "Reducer.toList": lambda tupleSize: lambda rows: {"list": rows},
+    "Terrain.slope": lambda input: _rename(
+        input.each_band(lambda band: band.through_own_grid(slope, nearest)), ["slope"]
+    ),
+    "reduce.max": partial(_composite, np.nanmax),
+    "reduce.mean": partial(_composite, np.nanmean),
+    "reduce.min": partial(_composite, np.nanmin),
+    "reduce.mode": partial(_composite, _mode),
+    "reduce.sum": partial(_composite, _sum),
+}
