@@ -1,6 +1,7 @@
 """Files of each released format, made once from the tiny study, open in every later release."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -17,31 +18,33 @@ from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine.tile_files import read_tile
+from earthadapt.storage.damage import require_whole
+from earthadapt.storage.digests import digest_of_file
+from earthadapt.storage.last_run import plan_with_results
 from earthadapt.tiles.shifted_sets import read_shifted
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
 from tests.support.project import FIRST_FORMATS
-
-FIRST = FIRST_FORMATS
+from tests.support.tiny import plan_of, tiles_of
 
 
 @pytest.mark.parametrize(
     ("kind", "expected"), [("pixel", 0.32270975), ("tile", 0.74766306), ("multilabel", 0.63307952)]
 )
 def test_records_give_their_scores(kind, expected):
-    record = Record.read(FIRST / f"{kind}_record.npz")
+    record = Record.read(FIRST_FORMATS / f"{kind}_record.npz")
     metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
     assert score(metric, record.splits["geographic_test"]) == pytest.approx(expected)
 
 
 def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
-    store, splits = TileStore(FIRST / "tiles.nc"), Splits.read(FIRST / "splits.npz")
+    store, splits = TileStore(FIRST_FORMATS / "tiles.nc"), Splits.read(FIRST_FORMATS / "splits.npz")
     checkpoint, record = (
-        Checkpoint.read(FIRST / "jt.safetensors"),
-        Record.read(FIRST / "pixel_record.npz"),
+        Checkpoint.read(FIRST_FORMATS / "jt.safetensors"),
+        Record.read(FIRST_FORMATS / "pixel_record.npz"),
     )
-    examples, model = ExampleTiles.read(FIRST / "examples.npz"), checkpoint.model({})
+    examples, model = ExampleTiles.read(FIRST_FORMATS / "examples.npz"), checkpoint.model({})
     assert checkpoint.digest == record.provenance["checkpoint"]["digest"]
     assert checkpoint.spec.modalities == store.modalities
     np.testing.assert_array_equal(
@@ -60,7 +63,10 @@ def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
 
 
 def test_an_imported_store_gives_its_splits_statistics_dates_and_summary():
-    store, summary = TileStore(FIRST / "imported.nc"), Summary.read(FIRST / "summary.npz")
+    store, summary = (
+        TileStore(FIRST_FORMATS / "imported.nc"),
+        Summary.read(FIRST_FORMATS / "summary.npz"),
+    )
     given = store.prescription()
     assert given.rows["geographic_test"].tolist() == [9, 10, 11]
     assert given.budgets.tolist() == [5, 50, 100]
@@ -72,22 +78,25 @@ def test_an_imported_store_gives_its_splits_statistics_dates_and_summary():
 
 
 def test_points_give_the_labels_of_their_store_and_of_a_cross_validated_record():
-    points, store = Points.read(FIRST / "points.npz"), TileStore(FIRST / "point_tiles.nc")
-    pooled = Record.read(FIRST / "folds_record.npz").splits["spatial_cv"]
+    points, store = (
+        Points.read(FIRST_FORMATS / "points.npz"),
+        TileStore(FIRST_FORMATS / "point_tiles.nc"),
+    )
+    pooled = Record.read(FIRST_FORMATS / "folds_record.npz").splits["spatial_cv"]
     assert points.classes == store.label.bands == ("=hill farm", "low")
     assert [(entry.id, entry.cause) for entry in points.ledger] == [(5, "no value")]
     for labels in (store.read_labels(pooled["row"]), pooled["label"]):
         np.testing.assert_array_equal(labels.argmax(axis=1), points.labels)
     assert score(metrics_of("single_label")["accuracy"], pooled) == pytest.approx(19 / 23)
-    splits = Splits.read(FIRST / "folds_splits.npz")
+    splits = Splits.read(FIRST_FORMATS / "folds_splits.npz")
     assert set(splits.folds) == {0, 1}
     assert len(splits.blocks) == len(points)
 
 
 def test_shifts_describe_the_test_sets_of_a_segmentation_record():
     sets, record = (
-        read_shifted(FIRST / "shifts.npz"),
-        Record.read(FIRST / "segmentation_record.npz"),
+        read_shifted(FIRST_FORMATS / "shifts.npz"),
+        Record.read(FIRST_FORMATS / "segmentation_record.npz"),
     )
     assert (sets["coarse"].split, sets["coarse"].view.coarsen) == ("random_test", {"image": 2})
     other = sets["theirs"]
@@ -99,17 +108,17 @@ def test_shifts_describe_the_test_sets_of_a_segmentation_record():
 
 
 def test_an_archive_and_episodes_open(tmp_path):
-    archive = Archive.unpack(FIRST / "archive.zip", tmp_path / "archive", with_labels=True)
+    archive = Archive.unpack(FIRST_FORMATS / "archive.zip", tmp_path / "archive", with_labels=True)
     (entry,) = archive.entries
     assert entry.file == "s/2021-06-30_red.tif"
     assert archive.read(entry).values.item() == 0.25
-    first, *others = read_episodes(FIRST / "episodes.gz")
+    first, *others = read_episodes(FIRST_FORMATS / "episodes.gz")
     assert (first["question"], first["pass"], len(others)) == ("west", 1, 17)
     assert first["answer"]["direction"] == "no_significant_change"
 
 
 def test_a_fetched_tile_keeps_its_grid_zeros_and_gaps():
-    note, values = read_tile(FIRST / "earth_engine_tile.zst")
+    note, values = read_tile(FIRST_FORMATS / "earth_engine_tile.zst")
     assert note.grid == ("EPSG:32633", 500_000, 4_000_000, 2)
     assert (note.date, note.missing) == ("2020-07-01", {"Sentinel1": "no scene"})
     np.testing.assert_array_equal(values["ASTER_GDEM"], [[[0, 1.5], [np.nan, -3]]])
@@ -134,7 +143,7 @@ def test_newer_formats_are_refused_by_name(tmp_path):
     ],
 )
 def test_a_truncated_file_is_named(tmp_path, read, file):
-    (tmp_path / file).write_bytes((FIRST / file).read_bytes()[:2000])
+    (tmp_path / file).write_bytes((FIRST_FORMATS / file).read_bytes()[:2000])
     with pytest.raises(UserError, match=f"{file}: not a readable"):
         read(tmp_path / file)
 
@@ -143,3 +152,16 @@ def test_a_pickled_array_is_never_loaded(tmp_path):
     np.savez(tmp_path / "r.npz", header=np.array([{"any": "object"}]))
     with pytest.raises(UserError, match="not a readable record"):
         Record.read(tmp_path / "r.npz")
+
+
+def test_manifests_checksums_and_the_note_of_the_last_run(tmp_path, monkeypatch):
+    shutil.unpack_archive(FIRST_FORMATS / "folder_with_manifests.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    earlier, note = plan_with_results(plan_of(methods=["mean"], splits={"seed": 7}))
+    assert "last finished run" in note
+    files = [each.path for each in earlier.artifacts if each.path.exists()]
+    assert len(files) == 4
+    for file in files:
+        assert require_whole(file).digest == digest_of_file(file)
+    store = TileStore(tiles_of(earlier).path)
+    assert np.nanmean(store.read_labels(np.arange(len(store)))) == pytest.approx(100, abs=10)
