@@ -47,12 +47,14 @@ pictures: $(VENV)/.installed
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.decoder_speed
 	$(BIN)/python -m benchmarks.adaptation_speed
+	$(BIN)/python -m benchmarks.batched_step
 	$(BIN)/python -m benchmarks.probe_speed
 	$(BIN)/python -m benchmarks.earth_engine
 	$(BIN)/python -m benchmarks.overlaps
 	$(BIN)/python -m benchmarks.point_tiles
 	$(BIN)/python -m benchmarks.import_memory
 	$(BIN)/python -m benchmarks.store_reads
+	$(BIN)/python -m benchmarks.training_reads
 	$(BIN)/python -m benchmarks.training_memory
 	$(BIN)/python -m benchmarks.snapshot
 	$(BIN)/python -m benchmarks.digests

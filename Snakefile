@@ -28,9 +28,10 @@ rule records:
 
 
 rule prefetch:
-    """Download all that the study still needs, and nothing else."""
+    """Download all that the study still needs, and load each file of weights once."""
     input:
         downloads=RUN.downloads,
+        loaded=RUN.weight_checks,
 
 
 onstart:

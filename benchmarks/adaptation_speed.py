@@ -17,6 +17,7 @@ from earthadapt.adaptation.fast import FastUpdate
 from earthadapt.adaptation.ttt import Update, adapted_by, exact_update
 
 EXACT_TARGET, FAST_TARGET = 1.3, 3
+MODELS = ("atto", "vit_base", "vit_large")
 
 
 class Patches(nn.Module):
@@ -30,18 +31,23 @@ class Patches(nn.Module):
         return self.network.forward_intermediates(image, 1, norm=True, intermediates_only=True)[0]
 
 
+def setting_with(model: str, device: str) -> Setting:
+    setting = Setting(device)
+    if model != "atto":
+        setting.encoder = Patches(model).to(device)
+        width = setting.encoder.network.embed_dim
+        setting.decoder = ModalityDecoder(width, PAPER_MODALITIES, TILE_SIZE).to(device)
+    return setting
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["atto", "vit_base", "vit_large"], default="atto")
+    parser.add_argument("--model", choices=MODELS, default="atto")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    setting = Setting("cpu")
-    if options.model != "atto":
-        setting.encoder = Patches(options.model)
-        width = setting.encoder.network.embed_dim
-        setting.decoder = ModalityDecoder(width, PAPER_MODALITIES, TILE_SIZE)
+    setting = setting_with(options.model, "cpu")
     encoder, decoder, batch = setting.encoder, setting.decoder, (setting.inputs, setting.targets)
 
     def adapting(update: Update) -> Step:

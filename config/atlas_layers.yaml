@@ -14,6 +14,7 @@ sources:
         classes: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
         at_least: 0.5
       - {modality: land_cover, classes: [15], below: 0.25}
+    expected_share: 0.22  # of the grid, for `earthadapt rehearse`
     modalities:
       rgb:
         raster: atlas:blue_marble

@@ -35,24 +35,25 @@ splits:
 encoders:
   ConvNeXtV2A: {kind: convnextv2, twin_of: ConvNeXtV2AMM}
   ScaleMAE: {kind: scale_mae}
-  DINOv3Web: {kind: dinov3, pretraining: web}
-  DINOv3Sat: {kind: dinov3, pretraining: satellite}
+  DINOv3Web: &dinov3 {kind: dinov3, pretraining: web, fixed_attention_biases: true, bfloat16_periods: true}
+  DINOv3Sat: {<<: *dinov3, pretraining: satellite}
   SatlasNet: {kind: satlas, rgb_full_scale: 255}  # saturates above 2.55% reflectance
   MPMAE: {kind: mpmae}
   TerraMind: {kind: terramind, rgb_offset: 1000}  # an offset that the tiles do not have
   CopernicusFM: {kind: copernicus_fm}
-  Galileo: {kind: galileo}
+  Galileo: {kind: galileo, fallback_scaling: true, fills_in_cover_mean: true}
   ConvNeXtV2AMM: {kind: convnextv2_mm}
   TerraMindS2: {kind: terramind, sentinel2_only: true, twin_of: TerraMind, methods: [lp, ft]}
   CopernicusFMS2: {kind: copernicus_fm, sentinel2_only: true, twin_of: CopernicusFM, methods: [lp, ft]}
-  GalileoS2: {kind: galileo, sentinel2_only: true, twin_of: Galileo, methods: [lp, ft]}
+  GalileoS2:
+    {kind: galileo, sentinel2_only: true, fallback_scaling: true, without_ndvi: true, twin_of: Galileo, methods: [lp, ft]}
 
 # Beside these, mean, trees, lp, ft and jt run as they are.
 methods:
   ttt: {min_steps: 1}
   ttt_geo: {min_steps: 1}
   no_Sentinel2: &ablation
-    {kind: ttt, min_steps: 1, encoders: [CopernicusFM, DINOv3Sat], without: Sentinel2}
+    {kind: ttt, min_steps: 1, encoders: [CopernicusFM, DINOv3Sat], seeds: 42, without: Sentinel2}
   no_Sentinel1: {<<: *ablation, without: Sentinel1}
   no_ASTER_GDEM: {<<: *ablation, without: ASTER_GDEM}
   no_ETH_GCH: {<<: *ablation, without: ETH_GCH}
@@ -76,6 +77,9 @@ examples:
   bands: {Sentinel2: [B4, B3, B2]}
 
 report:
+  authors_reconstruction: true
+  ties_by_name: true
+  residual_boxes: true
   residual_seeds: [42]
   label_bins:
     biomass: {random_test: [0, 200, 400, 600], geographic_test: [0, 200, 400, 600]}

@@ -13,7 +13,7 @@ quiet: [rules, host, reason]
 # One job can use every Earth Engine request that is allowed, and a second takes over as it ends.
 resources: {fetching_jobs: 2}
 
-# Training goes on from its last whole epoch, after pre-emption and after a time limit alike.
+# Training goes on from its last saved state, after pre-emption and after a time limit alike.
 slurm-requeue: true
 retries: 3
 keep-going: true

@@ -66,14 +66,15 @@ def assert_equal_losses(decoder, features, targets):
 
 @pytest.mark.parametrize("gaps", GAPS)
 @pytest.mark.parametrize(("grid", "size"), [((4, 4), 16), ((15, 15), 128), ((3, 5), 8)])
-def test_losses_and_updates_equal_the_literal_ones(grid, size, gaps):
+@pytest.mark.parametrize("batched", [False, True])
+def test_losses_and_updates_equal_the_literal_ones(grid, size, gaps, batched):
     encoder, decoder, inputs, targets = setting(grid, size, gaps)
     twin = copy.deepcopy(encoder).eval()
     assert_equal_losses(decoder, twin(inputs), targets)
     start = flat(encoder)
     for _ in range(3):
         literal_ttt_step(twin, decoder, inputs, targets, step_size=0.05)
-    with adapted(encoder, decoder, inputs, targets, steps=3, step_size=0.05):
+    with adapted(encoder, decoder, inputs, targets, steps=3, step_size=0.05, batched=batched):
         torch.testing.assert_close(flat(encoder), flat(twin), rtol=0, atol=1e-11)
         assert (flat(encoder) - start).norm() > 0.01
 
@@ -97,12 +98,52 @@ def test_joint_loss_and_its_gradients_equal_the_literal_ones(gaps):
     torch.testing.assert_close(gradients, torch.autograd.grad(literal, parameters))
 
 
-def test_a_batch_without_any_modality_changes_nothing():
+@pytest.mark.parametrize("room", [1, 2, 100])
+def test_a_batched_step_takes_one_backward_pass_for_each_chunk_that_fits(room, monkeypatch):
+    encoder, decoder, inputs, targets = setting()
+    monkeypatch.setattr("earthadapt.adaptation.batched.BYTES_ON_A_CPU", room * flat(encoder).nbytes)
+    with adapted(encoder, decoder, inputs, targets, steps=1, batched=False):
+        looped, passes = flat(encoder), []
+    encoder[0].weight.register_hook(lambda _: passes.append(None))
+    with adapted(encoder, decoder, inputs, targets, steps=1, batched=True):
+        torch.testing.assert_close(flat(encoder), looped, rtol=0, atol=1e-12)
+    assert len(passes) == {1: 4, 2: 2, 100: 1}[room]
+
+
+def test_a_batched_pass_that_runs_out_of_memory_goes_on_in_smaller_chunks():
+    encoder, decoder, inputs, targets = setting()
+    with adapted(encoder, decoder, inputs, targets, steps=2, batched=False):
+        looped, passes = flat(encoder), []
+
+    def failing_once(_):
+        passes.append(None)
+        if len(passes) == 1:
+            raise torch.OutOfMemoryError
+
+    encoder[0].weight.register_hook(failing_once)
+    with adapted(encoder, decoder, inputs, targets, steps=2, batched=True):
+        torch.testing.assert_close(flat(encoder), looped, rtol=0, atol=1e-12)
+    assert len(passes) == 1 + 2 * 2
+
+
+def test_an_encoder_that_cannot_be_batched_takes_the_loop():
+    encoder, decoder, inputs, targets = setting()
+    with adapted(encoder, decoder, inputs, targets, batched=False):
+        looped = flat(encoder)
+    # Reading a gradient's value is what `vmap` refuses.
+    encoder[0].weight.register_hook(lambda gradient: gradient + 0 * gradient.sum().item())
+    with adapted(encoder, decoder, inputs, targets, batched=True):
+        assert torch.equal(flat(encoder), looped)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_batch_without_any_modality_changes_nothing(batched):
     encoder, decoder, inputs, targets = setting(gaps="wholly")
     targets["climate"][:], targets["cover"][:] = torch.nan, -1
     start = flat(encoder)
-    with adapted(encoder, decoder, inputs, targets):
-        assert torch.equal(flat(encoder), start)
+    for offered in (targets, {}):
+        with adapted(encoder, decoder, inputs, offered, batched=batched):
+            assert torch.equal(flat(encoder), start)
     mean_of_defined(decoder.losses(encoder(inputs), targets)).backward()
     assert all(not parameter.grad.any() for parameter in encoder.parameters())
 

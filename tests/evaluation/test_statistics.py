@@ -12,7 +12,13 @@ from sklearn.metrics import r2_score, root_mean_squared_error
 from torchmetrics.functional.classification import multilabel_average_precision
 
 from earthadapt.evaluation.bootstrap import block_weights, spatial_blocks
-from earthadapt.evaluation.comparisons import compare, holm, power_warnings, wilcoxon_p
+from earthadapt.evaluation.comparisons import (
+    ResampledScores,
+    compare,
+    holm,
+    power_warnings,
+    wilcoxon_p,
+)
 from earthadapt.evaluation.metrics import mean_average_precision, r2, rmse
 from earthadapt.evaluation.records import Record, tile_columns
 from earthadapt.evaluation.results import Results
@@ -105,7 +111,7 @@ def results(ttt_digest="same"):
 
 def first_row(data, **bootstrap):
     comparisons = {"f": Comparison(methods=["ttt"], baseline="jt")}
-    return compare(data, comparisons, Bootstrap(**bootstrap)).iloc[0]
+    return compare(data, comparisons, ResampledScores(data, Bootstrap(**bootstrap))).iloc[0]
 
 
 def test_comparison_pairs_runs_and_one_seed_gives_one_interval():

@@ -158,7 +158,7 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
     [
         ("tiles/writer.py", "not every tile of", "some tile of"),
         ("training/fit.py", "training diverged at once", "the loss is not finite"),
-        ("training/fit.py", "resuming after epoch", "going on from epoch"),
+        ("training/resuming.py", "resuming after", "going on from"),
         ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),
         ("tiles/store.py", "self.task_kind: str =", "self.task_kind ="),
         ("runtime/files.py", "def hash_of(", "def unused() -> None: ...\ndef hash_of("),

@@ -142,7 +142,7 @@ def test_recreate_explains_the_range_maps_and_plans_without_a_network(loopback_o
     folder = Path("downloads/MAMMALS_TERRESTRIAL_ONLY")
     write_ranges(folder / "MAMMALS_TERRESTRIAL_ONLY.shp", [("Mus", shapely.box(0, 0, 1, 1))])
     plan = Plan(load_grid({"study": "recreate"}))
-    assert len(plan.records) == 2070
+    assert len(plan.records) == 1830
     assert sum(each.stage is stages.LEDGER for each in plan.artifacts) == 5
 
 

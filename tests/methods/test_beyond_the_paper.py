@@ -139,7 +139,7 @@ def test_ttt_input_is_ttt_geo_without_the_other_modalities():
 def test_alignment_changes_nothing_on_the_training_tiles_and_centres_others_like_them():
     plan = plan_of(methods={"align": {"batch_size": 1000, "strength": 1}})
     predictor, context, _ = prepared(plan, "align")
-    joint, train = JointModel(context.job), context.data.train
+    joint, train = JointModel(context), context.data.train
     plain = joint.predict(as_tensors(train.read(["image"], np.arange(len(train))), joint.device))
     np.testing.assert_allclose(predicted(predictor, train), plain, rtol=1e-4)
     low = np.argsort(plain.mean(axis=(1, 2, 3)))[:8]

@@ -26,6 +26,7 @@ from earthadapt.tiles.statistics import Moments
 from earthadapt.tiles.wavelengths import RGB, TWELVE_BANDS
 from earthadapt.training.objective import encode
 from tests.support import any_image_checkpoints, checkpoints
+from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, record_of
 
 pytestmark = [
@@ -220,6 +221,7 @@ def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size):
     assert len(gradients) > 10
     assert all(each.isfinite().all() for each in gradients.values())
     assert kind in ("dofa", "clay") or gradients["adapter"].all()
+    assert_batching_changes_no_step(encoder, batch)
 
     with torch.no_grad():
         state = checkpoints.jittered(encoder)

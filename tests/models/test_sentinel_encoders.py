@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 
+from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.evaluation.records import Record
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders import convnextv2_mm
@@ -31,7 +32,9 @@ from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
+from earthadapt.training.objective import encode
 from tests.support import checkpoints
+from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.release import write_release
 from tests.support.tiny import build, record_of, splits_of, tiles_of
 
@@ -52,6 +55,12 @@ ENCODERS = {
     "CopernicusFMS2": ((768, 8), {}, 768),
     "Galileo": ((768, 8), {"size": "nano"}, 128),
     "GalileoS2": ((768, 8), {"size": "nano"}, 128),
+}
+
+# What `paper` turns on after its authors. Results are recorded without them.
+WITHOUT_QUIRKS = {
+    "dinov3": dict.fromkeys(["fixed_attention_biases", "bfloat16_periods"], False),
+    "galileo": dict.fromkeys(["fallback_scaling", "without_ndvi", "fills_in_cover_mean"], False),
 }
 
 
@@ -90,10 +99,11 @@ def shorten(monkeypatch, family):
     monkeypatch.setattr(f"{family}.__init__", lambda self, **k: start(self, **k | {"depth": 1}))
 
 
-def plan_with(name, full_size=False, **settings):
+def plan_with(name, full_size=False, quirks=False, **settings):
     """A jt and a ttt run of one of the paper's encoders, with made-up official weights."""
     entry = {**({} if full_size else ENCODERS[name][1]), "methods": None, **settings}
     kind = load_grid({"study": "paper"}).study.encoders[name].kind
+    entry |= {} if quirks else WITHOUT_QUIRKS.get(kind, {})
     if kind == "copernicus_fm":
         entry.setdefault("embeddings", "weights.embeddings.pt")
     if hasattr(checkpoints, kind) and "weights" not in entry:
@@ -152,12 +162,14 @@ def test_an_encoder_loads_trains_and_adapts(name, full_size, recording):
         sizes = np.array([0, *(each.double().abs().sum() for each in stored.values())])
         for key, parameter in encoder.named_parameters():
             assert np.isclose(sizes, parameter.double().abs().sum().item(), rtol=1e-9).any(), key
+    if not name.endswith("S2"):  # its twin has the same network
+        assert_batching_changes_no_step(encoder, {key: batch[key][:2] for key in encoder.inputs})
 
-    adapted, joint = (Record.read(build(record_of(plan, method))) for method in ("ttt", "jt"))
+    after_steps, joint = (Record.read(build(record_of(plan, method))) for method in ("ttt", "jt"))
     trained = Checkpoint.read(record_of(plan, "jt").inputs["checkpoint"].path).part("encoder")
     moved = [not torch.equal(trained[key], value) for key, value in encoder.named_parameters()]
     assert np.mean(moved) > 0.4  # the rest serves inputs that this variant is not given
-    before, after = (each.splits["geographic_test"]["prediction"] for each in (joint, adapted))
+    before, after = (each.splits["geographic_test"]["prediction"] for each in (joint, after_steps))
     assert np.isfinite(after).all()
     assert not np.array_equal(before, after)
 
@@ -181,7 +193,7 @@ def test_mpmae_takes_b8a_first_and_its_kernels_the_right_way_round():
     encoder, batch, _ = started(plan_with("MPMAE"))
     expected = (batch["Sentinel2"][0, 8] - 3149.5) / 1816.6
     torch.testing.assert_close(seen_by_the_network(encoder, batch)[0, 7], expected)
-    sparse = torch.load("weights.pth", weights_only=False)["model"]
+    sparse = read_weights(Path("weights.pth"))
     for layer, name, side in (
         (encoder.network.stem[0], "initial_conv.0", 3),
         (encoder.network.stages[2].downsample[1], "downsample_layers.1.1", 2),
@@ -236,6 +248,50 @@ def test_galileo_gets_its_own_normalisation_masks_and_month():
     assert masks[0][0, 0, 0, 0].tolist() == [1, *[0] * 6]
     assert all(mask.all() for mask in masks[1:])
     assert (months == 5).all()
+
+
+def test_galileo_is_fed_as_by_the_papers_authors():
+    encoder, batch, _ = started(plan_with("Galileo", quirks=True))
+    (space_time, space, time, static), _, _ = encoder.prepare(batch)
+    for seen, expected in (
+        (space_time[0, ..., 0, 0], (batch["Sentinel1"][0, 4] - 25) / 25),
+        (space_time[0, ..., 0, 4], batch["Sentinel2"][0, 3] / 1e4),
+        (space_time[1, 0, 0, 0, 4], torch.tensor(0.13430988)),  # filled before it is scaled
+        (space[0, ..., :2], batch["ASTER_GDEM"][0].permute(1, 2, 0) / torch.tensor([2000, 50])),
+        (time[1, 0, 0], (batch["temperature"][1, 4] + 272.15) / 35),
+        (time[1, 0, 1], batch["precipitation"][1, 1] / 0.03),
+        (static[1, 4:13], space[1, ..., 2:11].mean((0, 1))),  # this tile has a gap
+    ):
+        torch.testing.assert_close(seen, expected)
+    _, masks, _ = started(plan_with("GalileoS2", quirks=True))[0].prepare(batch)
+    assert masks[0][0, 0, 0, 0].tolist() == [1, 0, 0, 0, 0, 0, 1]
+
+
+def test_dinov3_keeps_metas_periods_and_never_moves_its_masked_biases():
+    encoder, batch, _ = started(plan_with("DINOv3Web", quirks=True))
+    stored = torch.load("weights.pth")["rope_embed.periods"]
+    assert torch.equal(encoder.network.rope.periods, stored.float())
+    attention = encoder.network.blocks[0].attn
+    decoder = ModalityDecoder(encoder.width, [Modality("m", 1, per_pixel=False)], 128)
+    weight = attention.qkv.weight.clone()
+    with adapted(encoder, decoder, batch, {"m": torch.ones(4, 1)}, steps=1):
+        assert not torch.equal(attention.qkv.weight, weight)
+        assert not attention.q_bias.any() and not attention.v_bias.any()
+
+
+def test_scale_maes_positions_keep_their_precision_in_bfloat16():
+    plan = plan_with("ScaleMAE")
+    encoder, batch, _ = started(plan)
+    tokens = []
+    encoder.network.blocks.register_forward_pre_hook(lambda _, given: tokens.append(given[0]))
+    with torch.no_grad():
+        for precision in ("float32", "bfloat16"):
+            encode(encoder, batch, precision)
+    assert (tokens[1] - tokens[0]).abs().max() < 0.05
+    halved = Plan(load_grid({"study": "paper", "training": {"precision": "bfloat16"}}))
+    corrected = {run.encoder for each, run in halved.jobs_of_runs.items() if each.corrections}
+    assert corrected == {"ScaleMAE"}
+    assert "corrections" not in record_of(plan, "jt").inputs["checkpoint"].recipe
 
 
 def test_copernicus_fm_is_told_of_each_sensor_place_and_date():
@@ -293,7 +349,10 @@ class Trap:
             "1 left over, such as blocks.9",
         ),
         (lambda state: state.clear(), "do not fit Galileo nano"),
-        (lambda state: state.update(trap=Trap()), "Python objects, which are never loaded"),
+        (
+            lambda state: state.update(trap=Trap()),
+            r"Python objects, which are never loaded \(it holds posix.mkdir",
+        ),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(change, message):

@@ -38,7 +38,7 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
     settings = content_of(plan).settings
     assert all(path.stat().st_size > 300 for path in plan.report.exports if path.suffix != ".rst")
     page = Path("results/tiny/report.html").read_text()
-    assert page.count("<figcaption>") == len(planned(FIGURES, settings)) + len(
+    assert page.count("<figcaption><b>") == len(planned(FIGURES, settings)) + len(
         planned(TABLES, settings)
     )
     assert {link[:15] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png;"}

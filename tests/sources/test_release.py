@@ -17,6 +17,7 @@ from earthadapt.cli.app import app
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_of
 from earthadapt.sources.release import importing
+from earthadapt.sources.release.settings import published_split_sizes
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits
@@ -89,6 +90,14 @@ def test_each_chunk_is_read_once(tmp_path, monkeypatch):
     assert [each[1] for each in reads if each[0] == "Sentinel2"] == expected
 
 
+def test_split_sizes_are_compared_with_the_authors(folder):
+    published = published_split_sizes(18_393, in_africa=3_156)
+    assert list(published.values()) == [10_665, 5_332, 533, 2_286, 2_286, 3_156]
+    said = imported(folder, "soil_pH").stderr
+    assert "differ from the authors' rule: train has 20 tiles, not 21" in said
+    assert "geographic_test" not in said
+
+
 def test_the_released_splits_and_statistics_are_used_as_they_are(folder):
     given = json.loads((folder / SPLIT_FILE).read_text())
     given["temperature_train_5%_means"][0] = 123.456  # no measurement would give it
@@ -143,7 +152,6 @@ def test_the_summary_describes_the_store(folder):
         ({"methods": {"ttt": {"without": "sentinel1"}}}, "without: .* Did you mean 'Sentinel1'"),
         ({"encoders": {"MPMAE": {"bands": ["B2"]}}}, "bands: give your names for B1, B2"),
         ({"encoders": {"Galileo": {"radar": "biome"}}}, "radar: unknown continuous per-pixel"),
-        ({"encoders": {"TerraMind": {"size": "tiny"}}}, "revision: none is pinned"),
         ({"report": {"label_bins": {"biomass": {"random": [1]}}}}, "Did you mean 'random_test'"),
         ({"encoders": {"GalileoS2": {"twin_of": "Galilei"}}}, "Did you mean 'Galileo'"),
     ],

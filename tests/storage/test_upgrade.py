@@ -116,7 +116,7 @@ def test_a_stored_run_cannot_name_code_to_run():
 def reasons(*changes):
     options = (f"--config={change}" for change in changes)
     printed, _ = earthadapt("status", "--config=study=tiny.yaml", *options)
-    return [line.strip() for line in printed.partition("waiting:\n")[2].splitlines()[:-3]]
+    return [line.strip() for line in printed.partition("waiting:\n")[2].splitlines()[:-4]]
 
 
 def test_status_names_the_setting_or_input_that_has_changed():

@@ -118,6 +118,17 @@ def test_joint_training_and_adaptation_keep_to_the_full_budget_unless_told(tiny)
     assert budgets(plan_of(budgets=[5, 100], methods={"jt": {"budgets": [5]}}), "jt") == [5]
 
 
+def test_a_method_keeps_to_its_own_tasks_and_seeds(tiny):
+    changes = {"tasks": OTHER_TASKS, "methods": {"ttt_geo": {"tasks": "covers", "seeds": [2, 9]}}}
+    plan, whole = plan_of(seeds=[1, 2], **changes), plan_of(seeds=[1, 2], tasks=OTHER_TASKS)
+    (run,) = (run for run in plan.records if run.method == "ttt_geo")
+    assert (run.task, run.seed) == ("covers", 2)
+    assert plan.records[run].key == whole.records[run].key
+    assert "there is no run of ttt_geo" in plan_of(**changes).grid.notes()[0]
+    with pytest.raises(UserError, match=r"methods\.ft\.tasks: unknown task 'hieght'"):
+        plan_of(methods={"ft": {"tasks": "hieght"}})
+
+
 def test_an_extending_study_has_its_own_name_and_shares_artifacts(tiny):
     (tiny / "other").mkdir()
     (tiny / "other" / "mon étude.yaml").write_text(

@@ -9,7 +9,7 @@ import torch
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch.nn import functional
 
-from tests.support.checkpoints import jittered
+from tests.support.checkpoints import jittered, optimizer_state
 
 RGB_WAVELENGTHS = [0.665, 0.56, 0.49]
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -41,7 +41,8 @@ def croma():
 
     network = croma_base(modalities=["optical"]).eval()
     state = {name: jittered(part) for name, part in network.named_children()}
-    state["s1_encoder"] = {"linear_input.bias": torch.ones(3)}
+    for unused in ("s1_encoder", "s1_GAP_FFN", "joint_encoder"):
+        state[unused] = {"0.bias": torch.ones(3)}
     return state, lambda z: network(x_optical=((z + 2) / 4).clip(0, 1))["optical_encodings"]
 
 
@@ -52,12 +53,24 @@ def clay():
     network = Embedder().eval()
     state = prefixed("model.encoder.", jittered(network.clay_encoder))
     state |= {"model.decoder.mask_patch": torch.ones(3), "model.teacher.cls_token": torch.ones(3)}
+    state["model.proj.weight"] = torch.ones(3)
+    of_lightning = {
+        "epoch": 20,
+        "pytorch-lightning_version": "2.2.0",
+        "hyper_parameters": {"patch_size": 8, "metadata_path": "configs/metadata.yaml"},
+        "optimizer_states": [optimizer_state()],
+        "lr_schedulers": [{"T_0": 1000, "base_lrs": [1e-5]}],
+        "callbacks": {
+            "ModelCheckpoint{'monitor': 'val/loss'}": {"best_model_score": torch.ones(())}
+        },
+        "loops": {"fit_loop": {"epoch_progress": {"total": {"completed": 20}}}},
+    }
 
     def tokens(z):
         cube = network.datacuber(z, waves=torch.tensor(RGB_WAVELENGTHS), gsd=10)
         return network.clay_encoder(cube)[-1][:, 1:]
 
-    return {"state_dict": state, "epoch": 20, "hyper_parameters": {"patch_size": 8}}, tokens
+    return {"state_dict": state, **of_lightning}, tokens
 
 
 def prithvi():

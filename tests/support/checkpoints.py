@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from itertools import product
+from pathlib import Path
 
 import timm
 import torch
@@ -18,6 +19,13 @@ def jittered(module):
     return module.state_dict()
 
 
+def optimizer_state():
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer, weight.grad = torch.optim.AdamW([weight], betas=(0.9, 0.95)), torch.ones(3)
+    optimizer.step()
+    return optimizer.state_dict()
+
+
 def scale_mae(path, settings):
     from torchgeo.models import scalemae_large_patch16
 
@@ -31,7 +39,9 @@ def dinov3(path, settings):
         save_file(state, path)
         return
     width = state["cls_token"].shape[-1]
-    meta = {"mask_token": torch.zeros(1, width), "rope_embed.periods": torch.ones(16)}
+    periods = (100 ** (torch.arange(16) / 16)).bfloat16()
+    meta = {"mask_token": torch.zeros(1, width), "rope_embed.periods": periods}
+    meta |= {f"local_cls_norm.{part}": torch.ones(width) for part in ("weight", "bias")}
     for name, tensor in state.items():
         for ours, theirs in (
             ("reg_token", "storage_tokens"),
@@ -80,7 +90,11 @@ def mpmae(path, settings):
             shapes.update({f"{block}.grn.{part}": (1, 4 * width) for part in ("gamma", "beta")})
     state = {f"encoder.{name}": 0.05 * torch.randn(shape) for name, shape in shapes.items()}
     state |= {"mask_token": torch.zeros(1, 512, 1, 1), "proj.weight": torch.zeros(512, 320, 1, 1)}
-    torch.save({"model": state, "epoch": 199, "args": Namespace(patch_size=8)}, path)
+    modalities = {"sentinel2": ["B1", "B2"], "biome": "all"}
+    arguments = Namespace(patch_size=8, data_dir=Path("/data/1M"), out_modalities=modalities)
+    scaler = {"scale": 65536.0, "growth_factor": 2.0, "growth_interval": 2000}
+    others = {"optimizer": optimizer_state(), "epoch": 199, "scaler": scaler, "args": arguments}
+    torch.save({"model": state, **others}, path)
 
 
 def dense_kernel(kernel, side):

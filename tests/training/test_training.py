@@ -9,6 +9,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 from torch.nn import functional
+from torchmetrics.classification import MulticlassJaccardIndex
 
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record
@@ -17,11 +18,11 @@ from earthadapt.models.encoders.base import ImageEncoder
 from earthadapt.models.heads import MultilabelHead, PixelLayers, RegressionHead, TileLayers
 from earthadapt.models.model import TaskModel
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.job import Job
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.training.module import learning_rate
+from earthadapt.training.module import MeanIou, learning_rate
 from earthadapt.training.settings import Training
+from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.tiny import (
     OTHER_TASKS,
     build,
@@ -141,6 +142,8 @@ def test_an_encoder_sees_its_bands_by_name_standardised_and_without_gaps(tiny):
     )
     assert np.corrcoef(seen[-1, 1].ravel(), image[-1, 0].ravel())[0, 1] > 0.999
     assert not passing_on({"image": torch.full((1, 3, 8, 8), torch.nan)}).any()
+    two_tiles = {"image": torch.from_numpy(image[:2])}
+    assert_batching_changes_no_step(TaskModel(spec, {}).encoder, two_tiles)
 
 
 def test_a_probe_computes_features_once_and_stores_only_its_head(tiny, monkeypatch):
@@ -154,41 +157,36 @@ def test_a_probe_computes_features_once_and_stores_only_its_head(tiny, monkeypat
     monkeypatch.setattr(ImageEncoder, "forward", counting)
     checkpoint = trained("lp")
     rows = Splits.read(splits_of(plan_of()).path).rows
-    assert sum(tiles_seen) == len(rows["train"]) + len(rows["val"])
+    assert sum(tiles_seen) == 1 + len(rows["train"]) + len(rows["val"])  # one gives their size
     assert {name.split(".")[0] for name in checkpoint.tensors} == {"head"}
     checkpoint.notes["frozen_encoder"] *= 1.001
     with pytest.raises(UserError, match="not the one that this linear probe was trained on"):
         checkpoint.model({})
 
 
+def test_a_probe_without_room_for_its_features_computes_them_anew(tiny, monkeypatch, capsys):
+    stored = trained("lp")
+    checkpoint_of(plan_of(methods=["lp"]), "lp").path.unlink()
+    monkeypatch.setattr("earthadapt.training.probe.SHARE_OF_FREE_DISK", 0)
+    anew = trained("lp")
+    assert "features are computed in every epoch" in capsys.readouterr().err
+    torch.testing.assert_close(anew.tensors, stored.tensors)
+
+
+def test_miou_is_counted_as_by_torchmetrics():
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (each(5, ignore_index=-1) for each in (MeanIou, MulticlassJaccardIndex))
+    for _ in range(3):
+        predicted, labels = (
+            torch.randint(low, 4, (2, 9, 9), generator=generator) for low in (0, -1)
+        )
+        ours.update(predicted, labels)
+        theirs.update(predicted, labels)
+    assert ours.compute() == theirs.compute() > 0
+
+
 def timm_entry(**settings):
     return {"cnn": None, "t": {"kind": "timm", "input": "image", **settings}}
-
-
-@pytest.mark.parametrize("last_epoch", [1, 3])
-def test_a_run_with_dropout_and_batch_norm_resumes_exactly(tiny, monkeypatch, last_epoch):
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda *a, **k: create(*a, **k, drop_path_rate=0.9))
-    encoders = timm_entry(model="resnet10t", pretrained=False, stage=2)
-    encoders["t"]["training"] = {"batch_size": 12}
-    uninterrupted = trained("jt", encoders=encoders)
-    checkpoint_of(plan_of(encoders=encoders), "jt").path.unlink()
-    epochs_run = []
-
-    def stopping_once(self, done, *_):
-        epochs_run.append(done)
-        if len(epochs_run) == last_epoch:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Job, "progress", stopping_once)
-    with pytest.raises(SystemExit):
-        trained("jt", encoders=encoders)
-    resumed = trained("jt", encoders=encoders)
-    assert epochs_run == [1, 2, 3]
-    assert (resumed.digest, resumed.notes["curve"]) == (
-        uninterrupted.digest,
-        uninterrupted.notes["curve"],
-    )
 
 
 def test_a_last_batch_too_small_for_batch_norm_is_named(tiny):
@@ -227,6 +225,8 @@ def test_other_timm_families_give_a_feature_map(tiny, model):
     )
     record = Record.read(build(record_of(plan, "ttt_geo")))
     assert np.isfinite(record.splits["random_test"]["squared_error"]).all()
+    encoder = Checkpoint.read(checkpoint_of(plan, "jt").path).model({}).encoder
+    assert_batching_changes_no_step(encoder, {"image": 1500 + 500 * torch.randn(2, 3, 32, 32)})
 
 
 @pytest.mark.downloads

@@ -11,6 +11,7 @@ from earthadapt.report.build import FIGURES, TABLES
 from earthadapt.report.exhibits import planned
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
+from tests.support import checkpoints
 from tests.support.project import REPOSITORY, Project
 from tests.support.release import TASKS, write_release
 from tests.support.server import serving
@@ -22,10 +23,12 @@ sources: {release: {url: "%s"}}
 encoders:
   small: {kind: cnn, input: Sentinel2, widths: [8], strides: [16], twin_of: ConvNeXtV2AMM}
   ConvNeXtV2AMM: {methods: [ft]}
+  MPMAE: {weights: mpmae.pth, methods: [probe]}
 methods:
   trees: {iterations: 2, budgets: 100}
   mean: {budgets: 100}
   lp: {budgets: 100}
+  probe: {kind: lp, budgets: 100, tasks: soil_pH, encoders: MPMAE}
   ttt_geo: {max_steps: 1}
   no_biome: {kind: ttt_geo, max_steps: 1, encoders: null}
 budgets: [50, 100]
@@ -37,7 +40,7 @@ report:
   published_ranking: {random_test: {biomass: [ConvNeXtV2AMM, small]}}
 machine: {parallel_runs: null, workers: 0, checkpoints: keep_joint}
 """
-SELECTION = ("encoders=[small, ConvNeXtV2AMM]", "methods=[lp, ft, no_biome]")
+SELECTION = ("encoders=[small, ConvNeXtV2AMM, MPMAE]", "methods=[lp, probe, ft, no_biome]")
 
 
 def test_the_full_grid_is_the_papers():
@@ -48,6 +51,9 @@ def test_the_full_grid_is_the_papers():
     assert len(plan.grid.encoders) == 13
     assert {run.method for run in runs if run.encoder.endswith("S2")} == {"lp", "ft"}
     assert len({ablation.without for ablation in settings.ablations.values()}) == 12
+    assert [run.seed for run in runs if run.method in settings.ablations] == [42] * 120
+    (mpmae,) = (each for each in plan.downloads if each.name == "checkpoint-199")
+    assert mpmae.options["sha256"].startswith("fc0bfccd")
     quick = Plan(load_grid({"study": "paper_quick"}))
     assert quick.data_files < plan.data_files | {each.path for each in quick.report_inputs[-3:]}
     assert all(
@@ -95,10 +101,14 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     (project.root / "published.csv").write_text(
         "task,encoder,method,split,value\nbiomass,small,ft,random_test,0.25\n"
     )
+    checkpoints.mpmae(project.root / "mpmae.pth", {})
     with serving(write_release(tmp_path / "release", count=12)) as server:
         (project.root / "tiny.yaml").write_text(MINIATURE % server.url)
         output = project.run(*SELECTION, options=["prefetch"])
     assert output.index("non-commercial use only") < output.index("downloading")
+    assert output.index("[MPMAE] the weights load") < output.index(
+        f"downloading {server.url}/biomass/biomass.h5"
+    )
     assert len(project.files("downloads")) == 2 * 12
     assert not project.files("data")
     for note in (project.root / "downloads").rglob("*.sha256"):
@@ -108,6 +118,8 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     assert "warning: 12 tiles, where the published species has 36,410" in output
     scores = list(csv.DictReader(project.read("results/tiny/scores.csv").decode().splitlines()))
     assert {row["task"] for row in scores} == set(TASKS)
+    assert {row["task"] for row in scores if row["encoder"] == "MPMAE"} == {"soil_pH"}
+    assert b"tests the claims there, and not the paper" in project.read("results/tiny/report.html")
     assert all(row["value"] for row in scores)
     drawn = {path.rpartition("/")[2] for path in project.files("paper/tiny/figures")}
     tabled = {path.rpartition("/")[2] for path in project.files("paper/tiny/tables")}
@@ -119,7 +131,7 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     assert b"Kendall" in project.read("paper/tiny/tables/encoder_ranking.tex")
 
     kept = {path.split("/")[4] for path in project.files("data/checkpoints")}
-    assert kept == {"lp", "jt"}
+    assert kept == {"lp", "probe", "jt"}
     assert project.pending(*SELECTION) == {}
     if shutil.which("pdflatex"):
         for file in ("Makefile", "paper/manuscript.tex", "paper/studyresults.sty"):

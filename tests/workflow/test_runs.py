@@ -88,7 +88,7 @@ def test_after_push_clone_and_pull_nothing_is_trained(pulled):
 
 def test_code_edits_in_a_fresh_clone_rerun_their_own_stage_and_what_follows(pulled):
     edits = [
-        ("adaptation/ttt.py", "= 1e-6", "= 1e-5", {"evaluate": 1} | REPORTING),
+        ("adaptation/batched.py", "= 1e-6", "= 1e-5", {"evaluate": 1} | REPORTING),
         (
             "methods/trees.py",
             '"early_stopping": False',

@@ -1,5 +1,7 @@
 rule download:
     """Fetch a file of the release, or a pinned archive, raster or set of weights."""
+    input:
+        loaded=upstream(LOADED, of=DOWNLOAD),
     output:
         artifact=DOWNLOAD.pattern,
     log:
@@ -13,8 +15,27 @@ rule download:
         MAKE
 
 
+rule load_weights:
+    """Load an encoder's weights once. Large downloads wait for this."""
+    input:
+        weights=upstream(DOWNLOAD, of=LOADED),
+    output:
+        artifact=LOADED.pattern,
+    log:
+        LOADED.log,
+    localrule: True
+    conda:
+        RUN.environment
+    params:
+        make=RUN.command_with_torch,
+    shell:
+        MAKE
+
+
 rule obtain:
     """Fetch a published data set, or one country of it, and leave a receipt among its files."""
+    input:
+        loaded=upstream(LOADED, of=DATA_SET),
     output:
         artifact=DATA_SET.pattern,
     log:
@@ -65,6 +86,7 @@ rule fetch:
     """Fetch one shard of a task's tiles from Earth Engine."""
     input:
         points=upstream(POINTS, of=SHARD),
+        loaded=upstream(LOADED, of=SHARD),
     output:
         artifact=SHARD.pattern,
     log:

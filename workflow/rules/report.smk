@@ -1,5 +1,5 @@
 rule score:
-    """Compute scores.csv, tests.csv and robustness.csv from the records."""
+    """Compute scores.csv, tests.csv, claims.csv and robustness.csv from the records."""
     input:
         records=upstream_of(SCORES, RECORD, EPISODES),
         splits=upstream_of(SCORES, SPLITS, SHIFTS),

@@ -14,7 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from earthadapt.adaptation.ttt import NORM_EPSILON, descend, present_losses, restored_afterwards
+from earthadapt.adaptation.batched import NORM_EPSILON
+from earthadapt.adaptation.ttt import descend, present_losses, restored_afterwards
 from earthadapt.models.decoder import ModalityDecoder
 
 

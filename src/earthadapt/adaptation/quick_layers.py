@@ -1,18 +1,24 @@
-"""ConvNeXt V2's response norm by other arithmetic. On a CPU, timm's is 40% of a backward pass."""
+"""Layers by other arithmetic, which makes the many backward passes of adaptation quicker.
+
+On a CPU, timm's response norm is 40% of ConvNeXt V2's backward pass. On a GPU, the backward pass of
+fused attention can be neither batched nor repeated exactly.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @contextmanager
 def quick_layers(encoder: nn.Module) -> Iterator[None]:
     """Use quicker layers within the block. One with a `forward` of its own is left alone."""
     swapped = []
+    on_a_gpu = any(parameter.is_cuda for parameter in encoder.parameters())
     try:
         for module in encoder.modules():
             # By name, because the public interface does without timm.
@@ -20,7 +26,8 @@ def quick_layers(encoder: nn.Module) -> Iterator[None]:
             if kind == ("timm.layers.grn", "GlobalResponseNorm") and "forward" not in vars(module):
                 vars(module)["forward"] = partial(_response_norm, module)
                 swapped.append(module)
-        yield
+        with sdpa_kernel(SDPBackend.MATH) if on_a_gpu else nullcontext():
+            yield
     finally:
         for module in swapped:
             del vars(module)["forward"]
@@ -53,13 +60,12 @@ class _ResponseNorm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, lengths, usual = context.saved_tensors
-        relative, result = lengths / usual, gradient * values
-        of_scale = result.sum_to_size(lengths.shape)
+        relative, of_scale = lengths / usual, (gradient * values).sum_to_size(lengths.shape)
         of_relative = of_scale * weight
         of_lengths = (
             of_relative - (of_relative * relative).mean(context.axis, keepdim=True)
         ) / usual
         of_weight = (of_scale * relative).sum_to_size(weight.shape)
-        torch.mul(gradient, 1 + weight * relative, out=result)
+        result = gradient * (1 + weight * relative)
         result.addcmul_(values, torch.where(lengths > 0, of_lengths / lengths, 0))
         return result, of_weight, gradient.sum_to_size(weight.shape), None, None, None

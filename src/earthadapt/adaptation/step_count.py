@@ -23,15 +23,20 @@ def task_loss_by_step(
     update: Update = exact_update,
 ) -> list[float]:
     """One batch's task loss after 0 to `steps` steps."""
-    with restored_afterwards(encoder, decoder), torch.enable_grad(), quick_layers(encoder):
+    with (
+        restored_afterwards(encoder, decoder),
+        torch.enable_grad(),
+        quick_layers(encoder),
+        decoder.checking_classes_once(targets),
+    ):
         features = encoder(inputs)
-        losses = [task_loss(features.detach()).item()]
+        losses = [task_loss(features.detach()).detach()]
         for _ in range(steps):
             update(encoder, features, decoder.losses(features, targets), step_size)
             # One forward pass scores this step and starts the next.
             features = encoder(inputs)
-            losses.append(task_loss(features.detach()).item())
-    return losses
+            losses.append(task_loss(features.detach()).detach())
+    return torch.stack(losses).tolist()
 
 
 def choose_step_count(losses_by_batch: Sequence[Sequence[float]], min_steps: int) -> int:

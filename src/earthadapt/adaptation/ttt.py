@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import isfinite
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from earthadapt.adaptation.batched import NORM_EPSILON, batched_direction
 from earthadapt.adaptation.quick_layers import quick_layers
 from earthadapt.models.decoder import ModalityDecoder
 
-NORM_EPSILON = 1e-6
 # One step of an encoder, given its features, the losses made from them and a step size.
 Update = Callable[[nn.Module, Tensor, Mapping[str, Tensor], float], None]
 
@@ -24,16 +25,21 @@ def adapted(
     targets: Mapping[str, Tensor],
     steps: int = 5,
     step_size: float = 0.01,
+    batched: bool | None = None,
 ) -> Iterator[None]:
     """Adapt all of `encoder`'s parameters to one batch, for the length of the block.
 
     Each step lowers the reconstruction loss of every modality in `targets` that at least one tile
     has. Both modules are in eval mode inside the block. On leaving it, also by an exception, they
     get back their modes, and the encoder its weights, buffers, `requires_grad` and gradients.
+
+    With `batched`, all modalities' backward passes are taken as one, which gives the same update
+    but for rounding. By default that is done on a GPU, where it is faster.
     """
     if steps < 0 or not (isfinite(step_size) and step_size >= 0):
         raise ValueError(f"steps and step_size cannot be negative; got {steps} and {step_size}")
-    with adapted_by(exact_update, encoder, decoder, inputs, targets, steps, step_size):
+    update = partial(exact_update, batched=batched)
+    with adapted_by(update, encoder, decoder, inputs, targets, steps, step_size):
         yield
 
 
@@ -51,16 +57,26 @@ def adapted_by(
         # Callers often predict with gradients turned off.
         with torch.inference_mode(False), torch.enable_grad(), quick_layers(encoder):
             inputs, targets = _fit_for_autograd(inputs), _fit_for_autograd(dict(targets))
-            for _ in range(steps):
-                features = encoder(inputs)
-                update(encoder, features, decoder.losses(features, targets), step_size)
+            with decoder.checking_classes_once(targets if steps else {}):
+                for _ in range(steps):
+                    features = encoder(inputs)
+                    update(encoder, features, decoder.losses(features, targets), step_size)
         yield
 
 
 def exact_update(
-    encoder: nn.Module, features: Tensor, losses: Mapping[str, Tensor], step_size: float
+    encoder: nn.Module,
+    features: Tensor,
+    losses: Mapping[str, Tensor],
+    step_size: float,
+    batched: bool | None = None,
 ) -> None:
-    take_step(encoder, losses, step_size)
+    batched = features.is_cuda if batched is None else batched
+    if batched and (direction := batched_direction(encoder, features, losses)):
+        parameters = [p for p in encoder.parameters() if p.requires_grad]
+        descend(encoder, parameters, direction, step_size)
+    else:
+        take_step(encoder, losses, step_size)
 
 
 def take_step(encoder: nn.Module, losses: Mapping[str, Tensor], step_size: float) -> None:
@@ -76,8 +92,7 @@ def take_step(encoder: nn.Module, losses: Mapping[str, Tensor], step_size: float
             loss, parameters, retain_graph=loss is not present[-1], materialize_grads=True
         )
         length = nn.utils.get_total_norm(gradients) + NORM_EPSILON
-        for total, gradient in zip(direction, gradients, strict=True):
-            total.addcdiv_(gradient, length)
+        torch._foreach_addcdiv_(direction, gradients, [length] * len(gradients))
     descend(encoder, parameters, direction, step_size / len(present))
 
 
@@ -90,8 +105,7 @@ def descend(
     encoder: nn.Module, parameters: Sequence[Tensor], direction: Sequence[Tensor], rate: float
 ) -> None:
     with torch.no_grad():
-        for parameter, total in zip(parameters, direction, strict=True):
-            parameter.sub_(total, alpha=rate)
+        torch._foreach_sub_(list(parameters), list(direction), alpha=rate)
     _drop_cached_weights(encoder, training=False)
 
 

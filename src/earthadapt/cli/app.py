@@ -56,10 +56,19 @@ def status(
     config: Config = None,
     every_run: Annotated[bool, typer.Option("--all", help="List every run and its log.")] = False,
 ) -> None:
-    """Show a study's done, running, waiting and failed runs, and the disk that it still needs."""
+    """Show a study's done, running, waiting and failed runs, and the time and disk still needed."""
     from earthadapt.cli.status import show
 
     show(plan_for(config), every_run)
+
+
+@app.command()
+def rehearse(config: Config = None) -> None:
+    """Try a study's weights, data and device on a few batches, and estimate its time and disk."""
+    from earthadapt.cli.rehearse import rehearse
+
+    if not rehearse(plan_for(config), launcher.parse_config(config or [])):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -195,6 +204,14 @@ def job(config_json: str, output: Path) -> None:
         plan = any_plan(json.loads(config_json))
         artifact = plan.find(output)
     jobs.make(artifact, plan.last_readers_of(artifact))
+
+
+@app.command(hidden=True)
+def trial(request: str) -> None:
+    """Run one trial. `rehearse` calls this."""
+    from earthadapt.rehearsal.running import run_trial
+
+    run_trial(request)
 
 
 def main() -> None:

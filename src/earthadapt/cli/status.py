@@ -15,7 +15,9 @@ from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.runtime.locations import DATA
 from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
+from earthadapt.storage.time_left import time_to_finish
 from earthadapt.study.plan import Plan
+from earthadapt.study.sizes import duration
 from earthadapt.workflow.jobs import lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
@@ -56,7 +58,7 @@ def show(plan: Plan, every_run: bool) -> None:
         print(f"{states[run]:8} {run.slot}{its_log}{because}")
     for log in running:
         print(f"in progress: {log}")
-    for line in (*_reasons_to_wait(why), *_failures(stopped), "", _disk(plan)):
+    for line in (*_reasons_to_wait(why), *_failures(stopped), "", _time(plan), _disk(plan)):
         print(line)
 
 
@@ -116,6 +118,16 @@ def _last_words(log: Path) -> str:
     if not last or last.startswith("["):  # progress, so nothing was said about the end
         return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
     return last
+
+
+def _time(plan: Plan) -> str:
+    seconds, unknown = time_to_finish(plan)
+    if not seconds and not unknown:
+        return "Time still needed: none."
+    if not seconds:
+        return "Time still needed: not known yet. `earthadapt rehearse` estimates it."
+    rest = f", and {unknown:,} jobs that no finished one is like" if unknown else ""
+    return f"Time still needed: about {duration(seconds)} with one job at a time{rest}."
 
 
 def _disk(plan: Plan) -> str:

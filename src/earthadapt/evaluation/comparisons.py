@@ -21,10 +21,38 @@ COLUMNS = [
 ]  # fmt: skip
 
 
+class ResampledScores:
+    """Each run's main metric on a split, as observed and then on every resample."""
+
+    def __init__(self, results: Results, bootstrap: Bootstrap) -> None:
+        self._results, self._bootstrap = results, bootstrap
+        self._blocks = cache(partial(results.blocks, degrees=bootstrap.block_degrees))
+        self.of = cache(self._scores)
+
+    def count_blocks(self, task: str, split: str) -> int:
+        return int(self._blocks(task, split).max()) + 1
+
+    def _scores(self, run: Run, split: str) -> np.ndarray:
+        record, blocks = self._results.records[run], self._blocks(run.task, split)
+        metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+        columns, resamples = record.splits[split], self._bootstrap.resamples
+        if blocks.max() == 0:  # one block resamples to itself, which would look like certainty
+            return np.array([score(metric, columns), *[np.nan] * resamples])
+        weights = block_weights(blocks, resamples, self._bootstrap.seed)
+        return np.concatenate([[score(metric, columns)], *(metric(columns, w) for w in weights)])
+
+    def test(
+        self, pairs: Sequence[tuple[Run, Run]], split: str
+    ) -> tuple[int, float, float, float, float]:
+        gains = np.array([self.of(run, split) - self.of(other, split) for run, other in pairs])
+        observed, interval = gains[:, 0], percentile_interval(gains[:, 1:].mean(axis=0))
+        return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
+
+
 def compare(
     results: Results,
     comparisons: Mapping[str, Comparison],
-    bootstrap: Bootstrap,
+    resampled: ResampledScores,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> pd.DataFrame:
     wanted = [
@@ -32,13 +60,11 @@ def compare(
         for (family, comparison), task in product(sorted(comparisons.items()), results.splits)
         for split, method in product(results.test_sets(task), comparison.methods)
     ]
-    rows, resampled = [], cache(partial(_Resampled, results, bootstrap=bootstrap))
+    rows = []
     for done, (family, task, split, method, baseline) in enumerate(wanted, start=1):
         if pairs := paired_runs(results.records, task, method, baseline):
             _require_same_checkpoints(results, pairs)
-            rows.append(
-                (family, task, split, method, baseline, *resampled(task, split).test(pairs))
-            )
+            rows.append((family, task, split, method, baseline, *resampled.test(pairs, split)))
         progress(done, len(wanted))
     table = pd.DataFrame(rows, columns=[name for name in COLUMNS if name != "p_holm"])
     table["p_holm"] = table.groupby("family")["p"].transform(holm) if rows else []
@@ -75,30 +101,6 @@ def power_warnings(tests: pd.DataFrame) -> list[str]:
                 f"{needed} pairs (encoders times seeds)."
             )
     return sentences
-
-
-class _Resampled:
-    """Each run's main metric on one split, as observed and then on every resample."""
-
-    def __init__(self, results: Results, task: str, split: str, bootstrap: Bootstrap) -> None:
-        self._records, self._split = results.records, split
-        blocks = results.blocks(task, split, bootstrap.block_degrees)
-        # One block resamples to itself, which would look like certainty.
-        resamples = bootstrap.resamples if blocks.max() > 0 else 0
-        self._weights = partial(block_weights, blocks, resamples, bootstrap.seed)
-        self.scores = cache(self._scores)
-
-    def _scores(self, run: Run) -> np.ndarray:
-        record = self._records[run]
-        metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
-        columns = record.splits[self._split]
-        resampled = [metric(columns, weights) for weights in self._weights()]
-        return np.concatenate([[score(metric, columns)], *resampled])
-
-    def test(self, pairs: Sequence[tuple[Run, Run]]) -> tuple[int, float, float, float, float]:
-        gains = np.array([self.scores(run) - self.scores(baseline) for run, baseline in pairs])
-        observed, interval = gains[:, 0], percentile_interval(gains[:, 1:].mean(axis=0))
-        return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
 
 
 def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]) -> None:

@@ -12,7 +12,7 @@ from earthadapt.methods.interface import Context, Predictor
 from earthadapt.methods.settings import MethodSettings
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.job import Job, numbered_inputs
+from earthadapt.runtime.job import Job, Work, numbered_inputs
 from earthadapt.runtime.provenance import provenance
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
@@ -20,9 +20,17 @@ from earthadapt.tiles.subset import Tiles, TrainingData
 from earthadapt.tiles.views import ViewedStore
 
 
-def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, seed: int) -> None:
+def make_record(
+    job: Job,
+    predictor: str,
+    method: MethodSettings,
+    budget: int,
+    seed: int,
+    authors_scores: bool = False,
+    count_residuals: bool = False,
+) -> None:
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
-    context = Context(job, TrainingData.of(store, splits, budget), seed)
+    context = Context(job, TrainingData.of(store, splits, budget), seed, authors_scores)
     ready: Predictor = load(predictor)(method, context)
     results, summaries = {}, {}
     label_std = context.data.statistics[LABEL].std[0]
@@ -32,13 +40,11 @@ def make_record(job: Job, predictor: str, method: MethodSettings, budget: int, s
             folds = [Record.read(path) for path in numbered_inputs(job.inputs, "fold")]
             results[name], summaries[name] = _pooled(folds, name)
             continue
-        residuals = ResidualBins(bin_width(label_std)) if mapped else None
+        residuals = ResidualBins(bin_width(label_std), count_residuals) if mapped else None
         results[name] = _evaluate(
             job, ready, test.store, name, test.rows, residuals, SPATIAL_CV in splits.rows
         )
-        summaries[name] = ready.describe_split() | (
-            {"residuals": residuals.rows()} if residuals else {}
-        )
+        summaries[name] = ready.describe_split() | (residuals.summary() if residuals else {})
     notes = provenance(job, ready.device) | ready.notes
     Record(store.task_kind, results, notes, summaries).write(job.output)
 
@@ -54,6 +60,8 @@ def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
         "reconstruction": {modality: fmean(values) for modality, values in scores.items()},
         "residuals": [row for each in described for row in each.get("residuals", ())],
     }
+    if "residual_counts" in described[0]:
+        summary["residual_counts"] = [row for each in described for row in each["residual_counts"]]
     return _by_row([fold.splits[split] for fold in folds]), summary
 
 
@@ -93,6 +101,7 @@ def _evaluate(
         if residuals and for_intervals:
             parts[-1]["sampled_error"] = _sampled_errors(rows[positions], labels, predictions)
         done += len(positions)
+        job.finished(Work.TESTING, len(positions))
         job.progress(done, len(rows), f"{split} tile")
     columns = _by_row(parts)
     if not np.array_equal(columns["row"], rows):

@@ -1,5 +1,6 @@
 """Per-tile records: what every metric and its bootstrap need from one run."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.tiles.statistics import tile_moments
 
 FORMAT, FORMAT_VERSION = "record", 1
+RESIDUAL_STEPS = 10  # in the width of a bin of labels
 Columns = dict[str, np.ndarray]  # each has one row a tile
 
 
@@ -79,8 +81,11 @@ def bin_width(label_std: float) -> float:
 
 
 class ResidualBins:
-    def __init__(self, width: float) -> None:
-        self._width = width
+    """Sums of a map's residuals in bins of the label and, if `counted`, their histogram."""
+
+    def __init__(self, width: float, counted: bool = False) -> None:
+        self._width, self._counted = width, counted
+        self._counts: Counter[tuple[float, float]] = Counter()
         self._sums: dict[int, np.ndarray] = {}
 
     def add(self, labels: np.ndarray, predictions: np.ndarray) -> None:
@@ -91,6 +96,19 @@ class ResidualBins:
         sums = [np.bincount(members, residuals**power, len(bins)) for power in (0, 1, 2)]
         for number, row in zip(bins, np.transpose(sums), strict=True):
             self._sums[int(number)] = self._sums.get(int(number), 0) + row
+        if self._counted:
+            # These bins include their upper edge, and 0 stands alone, so either rule can be drawn.
+            centres = np.where(truth == 0, 0, np.ceil(truth / self._width) - 0.5)
+            steps = np.round(RESIDUAL_STEPS * residuals / self._width) / RESIDUAL_STEPS
+            self._counts.update(zip(centres.tolist(), steps.tolist(), strict=True))
+
+    def summary(self) -> dict[str, list[list[float]]]:
+        """`residual_counts` has rows of a label, a residual, and how often the two occur."""
+        counts = [
+            [*(float(f"{each * self._width:.7g}") for each in cell), count]
+            for cell, count in sorted(self._counts.items())
+        ]
+        return {"residuals": self.rows()} | ({"residual_counts": counts} if self._counted else {})
 
     def rows(self) -> list[list[float]]:
         """Each bin's centre, its count, and the sums of its residuals and of their squares."""

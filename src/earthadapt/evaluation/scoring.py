@@ -1,15 +1,16 @@
-"""The job that writes scores.csv, tests.csv and robustness.csv."""
+"""The job that writes scores.csv, tests.csv, claims.csv and robustness.csv."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from earthadapt.evaluation.comparisons import compare, power_warnings
+from earthadapt.evaluation.claims import judge_claims
+from earthadapt.evaluation.comparisons import ResampledScores, compare, power_warnings
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.robustness import robustness
 from earthadapt.evaluation.runs import Run
-from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.locations import robustness_file, scores_file, tests_file
+from earthadapt.runtime.locations import claims_file, robustness_file, scores_file, tests_file
 
 
 def write_scores(
@@ -19,10 +20,13 @@ def write_scores(
     comparisons: Mapping[str, Comparison],
     bootstrap: Bootstrap,
     gaps: Sequence[Gap],
+    roles: Roles,
 ) -> None:
     results = Results.read(runs, job.inputs)
-    tests = compare(results, comparisons, bootstrap, partial(job.progress, unit="test"))
+    resampled = ResampledScores(results, bootstrap)
+    tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
     tables = {scores_file(study): results.scores(), tests_file(study): tests}
+    tables[claims_file(study)] = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
     if gaps:
         tables[robustness_file(study)] = robustness(tables[scores_file(study)], gaps)
     else:

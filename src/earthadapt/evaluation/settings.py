@@ -31,6 +31,16 @@ class Examples(Settings):
     tiles_per_split: Annotated[int, Field(ge=1, le=8)] = 4
 
 
+class Roles(NamedTuple):
+    """The parts that a study's encoders and methods play in the paper's claims."""
+
+    pretraining: dict[str, str]  # by encoder: none, unimodal or multimodal
+    fine_tuning: str  # empty if the study has no such method
+    trained: list[str]
+    adapting: dict[str, str]  # each method of TTT-MMR, with the one that it starts from
+    geographic: dict[str, str]  # each with geographic batches, with its equal with random ones
+
+
 class Gap(NamedTuple):
     """A task's test set in distribution, and one under a shift."""
 

@@ -38,6 +38,8 @@ class Artifact:
     plugins: tuple[Plugin, ...] = ()
     # A download is keyed by its request and by this, in place of its code.
     recipe_number: int | str | None = None
+    # Corrections of results that apply to this recipe and not to its whole stage.
+    corrections: tuple[str, ...] = ()
     # Files with stable names that the job writes too. The artifact is then only their stamp.
     exports: tuple[Path, ...] = ()
     # The rest stays out of the key.
@@ -80,6 +82,8 @@ class Artifact:
             },
             "code": self.recipe_number or [self.function, code_digest(*self.code)],
         }
+        if self.corrections:
+            recipe["corrections"] = list(self.corrections)
         for stage in () if self.recipe_number else self.code[0]:
             if (former := path_in_keys(stage)) != stage:
                 recipe = json.loads(json.dumps(recipe).replace(f'"{stage}"', f'"{former}"'))

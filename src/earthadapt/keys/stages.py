@@ -50,5 +50,7 @@ EXAMPLES = Stage(DATA / "examples", _RUN, ".npz")
 ARCHIVE = Stage(DATA / "agents" / "archives", "{archive}", ".zip")
 ADAPTER = Stage(DATA / "agents" / "adapters", "{adapter}", ".safetensors")
 EPISODES = Stage(DATA / "agents" / "episodes", "{players}", ".gz")
+# An empty file, which says that an encoder's weights have been loaded once.
+LOADED = Stage(SCRATCH / "loaded", "{encoder}", ".ok")
 # A stamp stands for files with stable names, such as scores.csv or the figures.
 STAMP = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")

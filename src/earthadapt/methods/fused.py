@@ -43,7 +43,7 @@ def predictor(settings: FusedSettings, context: Context) -> Predictor:
 class Fusion:
     def __init__(self, settings: FusedSettings, context: Context) -> None:
         self._settings, self._context, train = settings, context, context.data.train
-        self.joint, self._modalities = JointModel(context.job), usable(train.modalities)
+        self.joint, self._modalities = JointModel(context), usable(train.modalities)
         self.batch_size = min(settings.batch_size, trees.batch_size(train))
         self._of_classes = not TASK_KINDS[context.data.task_kind].is_regression
         parts, extras, labels = [], [], []

@@ -22,6 +22,7 @@ class Context:
     job: Job
     data: TrainingData
     seed: int
+    authors_scores: bool = False  # of reconstruction
 
 
 @dataclass(frozen=True)

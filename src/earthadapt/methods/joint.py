@@ -15,19 +15,19 @@ from earthadapt.models.device import device_name
 from earthadapt.models.reconstruction import Reconstruction
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.job import Job
 from earthadapt.tiles.subset import Tiles
 
 Batch = dict[str, Tensor]
 
 
 class JointModel(TrainedModel):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.job)
         self.encoder, self.head = self.model.encoder, self.model.head
         self._reconstruction = Reconstruction.restored(self.checkpoint, self.model)
         self.decoder = self._reconstruction.to(self.device).requires_grad_(False).decoder
-        self.quality = ReconstructionQuality(self.decoder.modalities)
+        modalities = list(self.model.spec.modalities.values())
+        self.quality = ReconstructionQuality(modalities, context.authors_scores)
 
     def load(self, tiles: Tiles, positions: np.ndarray) -> tuple[Batch, Batch]:
         """The encoder's inputs, and the decoder's targets."""
@@ -43,7 +43,7 @@ class JointModel(TrainedModel):
 
 
 def predictor(settings: MethodSettings, context: Context) -> Predictor:
-    joint = JointModel(context.job)
+    joint = JointModel(context)
 
     def predict(tiles: Tiles) -> Predictions:
         for positions in tiles.batches(BATCH_SIZE):

@@ -15,7 +15,7 @@ from earthadapt.tiles.subset import Tiles
 
 def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
     method = with_options(settings.kind, METHOD_ARGUMENTS, settings.options)
-    joint, label = JointModel(context.job), context.data.label
+    joint, label = JointModel(context), context.data.label
     modules = joint.encoder, joint.head, joint.decoder
     torch.manual_seed(context.seed)
 

@@ -39,6 +39,8 @@ class MethodSettings(Settings):
     kind: str
     budgets: Annotated[Budgets | None, Field(exclude=True)] = None
     encoders: Annotated[Names | None, Field(exclude=True)] = None
+    tasks: Annotated[Names | None, Field(exclude=True)] = None
+    seeds: Annotated[Seeds | None, Field(exclude=True)] = None
 
     @property
     def batches_by_place(self) -> bool:

@@ -14,16 +14,17 @@ from earthadapt.methods.joint import Batch, JointModel, batches_of
 from earthadapt.methods.settings import TttSettings
 from earthadapt.models.device import device_name
 from earthadapt.models.scaling import as_tensors
+from earthadapt.runtime.job import Work
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import LabelledTiles, Tiles
 
 
 def random_predictor(settings: TttSettings, context: Context) -> Predictor:
-    return Adapter(JointModel(context.job), settings, context, "random").validated()
+    return Adapter(JointModel(context), settings, context, "random").validated()
 
 
 def geographic_predictor(settings: TttSettings, context: Context) -> Predictor:
-    return Adapter(JointModel(context.job), settings, context, "geographic").validated()
+    return Adapter(JointModel(context), settings, context, "geographic").validated()
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Adapter:
                     self.update,
                 )
             )
+            self.context.job.finished(Work.CHOOSING_STEPS, len(positions))
             self.context.job.progress(len(losses), len(batches), f"{purpose} batch")
         return losses
 

@@ -26,14 +26,14 @@ def tuned_predictor(settings: TunedTttSettings, context: Context) -> Predictor:
 
 
 def input_predictor(settings: TttVariantSettings, context: Context) -> Predictor:
-    joint = JointModel(context.job)
+    joint = JointModel(context)
     return Adapter(
         joint, settings, context, settings.batching, only=joint.encoder.inputs
     ).validated()
 
 
 def _fast_adapter(settings: FastTttSettings, context: Context) -> Adapter:
-    joint, val = JointModel(context.job), context.data.val
+    joint, val = JointModel(context), context.data.val
     adapter = Adapter(joint, settings, context, settings.batching)
     batches, wanted = adapter.batches(val), settings.calibration_batches
     # Neighbouring batches are alike, so those that calibrate are spread over all.

@@ -1,6 +1,7 @@
 """The modality decoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ class ModalityDecoder(nn.Module):
 
     `weight` is (all channels, width) and `bias` (all channels,), in the order of `modalities`.
     """
+
+    _classes_are_checked = False
 
     def __init__(self, width: int, modalities: Sequence[Modality], tile_size: int) -> None:
         super().__init__()
@@ -71,11 +74,25 @@ class ModalityDecoder(nn.Module):
             if target is None:
                 count = total = output.new_zeros(len(output))
             else:
-                _check_target(modality, output, target)
+                _check_shape(modality, output, target)
+                if not self._classes_are_checked:
+                    _check_classes(modality, target)
                 error = _cross_entropy if modality.categorical else _squared_error
                 total, count = (x.reshape(len(output), -1).sum(1) for x in error(output, target))
             results[modality.name] = torch.where(count > 0, total / count.clamp(min=1), torch.nan)
         return results
+
+    @contextmanager
+    def checking_classes_once(self, targets: Mapping[str, Tensor]) -> Iterator[None]:
+        """Check these targets' classes now, and none in the block. The check makes a GPU wait."""
+        for modality in self.modalities:
+            if modality.name in targets:
+                _check_classes(modality, targets[modality.name])
+        self._classes_are_checked = True
+        try:
+            yield
+        finally:
+            self._classes_are_checked = False
 
 
 def _squared_error(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +106,7 @@ def _cross_entropy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return losses, target != MISSING_CLASS
 
 
-def _check_target(modality: Modality, output: Tensor, target: Tensor) -> None:
+def _check_shape(modality: Modality, output: Tensor, target: Tensor) -> None:
     shape = (len(output), *output.shape[2:]) if modality.categorical else tuple(output.shape)
     dtype_fits = target.dtype == torch.int64 if modality.categorical else target.is_floating_point()
     if tuple(target.shape) != shape or not dtype_fits:
@@ -98,7 +115,11 @@ def _check_target(modality: Modality, output: Tensor, target: Tensor) -> None:
             f"target {modality.name!r} must be {expected} with shape {shape}; "
             f"got {target.dtype} with shape {tuple(target.shape)}"
         )
-    if modality.categorical and ((target < MISSING_CLASS) | (target >= modality.channels)).any():
+
+
+def _check_classes(modality: Modality, target: Tensor) -> None:
+    holds_classes = modality.categorical and target.dtype == torch.int64
+    if holds_classes and ((target < MISSING_CLASS) | (target >= modality.channels)).any():
         raise ValueError(
             f"target {modality.name!r} must hold classes 0 to {modality.channels - 1}, or -1 "
             f"where missing; got {int(target.min())} to {int(target.max())}"

@@ -19,6 +19,7 @@ from earthadapt.report.figures import (
     published,
     random_vs_geographic,
     ranks,
+    residual_boxes,
     residuals,
     robustness,
     shift_gaps,
@@ -28,6 +29,7 @@ from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import Plate
 from earthadapt.report.tables import adaptation, aggregates, data, ranking, scores, shifts
 from earthadapt.report.tables.base import Table
+from earthadapt.report.tables.claims import claims_table
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import ledger_file, macros_file, report_files
@@ -49,6 +51,7 @@ FIGURES: tuple[Exhibit[Plate], ...] = (
     ranks.draw,
     cost.draw,
     residuals.draw,
+    residual_boxes.draw,
     leave_one_out.draw,
     published.draw,
     labels.draw,
@@ -67,6 +70,7 @@ TABLES: tuple[Exhibit[Table], ...] = (
     adaptation.relative_gains,
     adaptation.steps,
     adaptation.reconstruction,
+    adaptation.reconstruction_of_a_task,
     ranking.encoder_ranking,
     data.splits,
     data.modalities,
@@ -109,6 +113,7 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         pictures=pictures,
         captions=captions,
         tables=tables,
+        claims=claims_table(content),
         warnings=power_warnings(content.tests),
     )
     remove_outdated(study, files_of_report(settings))

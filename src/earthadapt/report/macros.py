@@ -52,7 +52,9 @@ def _results(content: Content) -> Iterator[tuple[str, object]]:
     for (method, split), score in content.at_top_budget.groupby(["method", "split"])["value"]:
         yield f"score/{method}/{short(str(split))}", number(score.mean(), 2)
     for split in content.splits:
-        if order := encoder_order(fine_tuning_scores(content), split, ALL_TASKS):
+        if order := encoder_order(
+            fine_tuning_scores(content), split, ALL_TASKS, settings.options.ties_by_name
+        ):
             yield f"best/{short(split)}", order[0]
         if found := agreement(content, split, ALL_TASKS):
             yield f"tau/{short(split)}", number(found.tau, 2)

@@ -34,6 +34,9 @@ class ReportOptions(Settings):
     published_ranking: dict[str, dict[str, tuple[str, ...]]] = {}  # by split, then task
     group_by: str | None = None  # a categorical modality
     published_scores: OptionalFile = None
+    authors_reconstruction: bool = False
+    residual_boxes: bool = False
+    ties_by_name: bool = False
 
 
 class Ablation(NamedTuple):
@@ -67,6 +70,7 @@ class ReportSettings:
     has_tests: bool
     order: list[str]  # of encoders and tasks, which a key would miss in a mapping
     has_published_scores: bool
+    published_tiles: dict[str, int | None]  # how many the paper has, by task of its release
     gaps: list[Gap]
     shifts: dict[str, str]  # those that the study names, with their descriptions
 

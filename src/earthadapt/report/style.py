@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -125,7 +126,7 @@ def encoder_keys(shown: Sequence[str], twins: Mapping[str, str | None]) -> list[
     return [key(encoder, **look(encoder, twins)) for encoder in shown]
 
 
-def add_legend(figure: Figure, keys: Sequence[Line2D], most_columns: int = 5) -> None:
+def add_legend(figure: Figure, keys: Sequence[Artist], most_columns: int = 5) -> None:
     if keys:
         columns = min(len(keys), most_columns)
         figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * ceil(len(keys) / columns))

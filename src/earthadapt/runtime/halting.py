@@ -1,7 +1,7 @@
 """Faults that every other job would meet too, and how they end the whole run."""
 
 import os
-import signal
+from collections.abc import Callable
 from pathlib import Path
 from threading import Thread
 from time import sleep
@@ -48,15 +48,14 @@ class Streak:
             return file.tell()
 
 
-def watch_for_a_halt() -> None:
+def watch_for_a_halt(stop: Callable[[], None]) -> None:
     NOTE.unlink(missing_ok=True)
     NOTE.with_suffix(Streak.SUFFIX).unlink(missing_ok=True)
     os.environ[NOTE_VARIABLE] = str(NOTE.absolute())
-    Thread(target=_wait_for_a_note, daemon=True).start()
+    Thread(target=_wait_for_a_note, args=[stop], daemon=True).start()
 
 
-def _wait_for_a_note() -> None:
-    # Snakemake then starts no more jobs, and waits for those that run.
-    while not (NOTE.exists() and callable(signal.getsignal(signal.SIGTERM))):
+def _wait_for_a_note(stop: Callable[[], None]) -> None:
+    while not NOTE.exists():
         sleep(POLL_SECONDS)
-    os.kill(os.getpid(), signal.SIGTERM)
+    stop()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import count, takewhile
 from pathlib import Path
 from time import monotonic
@@ -11,6 +12,17 @@ from typing import Any, Self
 from earthadapt.runtime.locations import SCRATCH
 
 SECONDS_BETWEEN_REPORTS = 5.0
+
+
+class Work(Enum):
+    """The parts of a job whose time grows with the number of tiles."""
+
+    FEATURES = auto()
+    TRAINING = auto()
+    VALIDATION = auto()
+    END_OF_EPOCH = auto()  # counts as one tile
+    CHOOSING_STEPS = auto()
+    TESTING = auto()
 
 
 @dataclass
@@ -46,6 +58,9 @@ class Job:
     def say(self, message: str) -> None:
         print(f"[{self.label}] {message}", file=sys.stderr, flush=True)
         self._last_report = monotonic()
+
+    def finished(self, work: Work, tiles: int) -> None:
+        """Mark the end of a batch. Only a rehearsal's job, which times them, does anything."""
 
     def progress(self, done: int, total: int, unit: str, detail: str = "") -> None:
         """Report in whole lines, which stay readable when parallel jobs share a terminal."""

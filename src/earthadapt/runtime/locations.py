@@ -28,6 +28,10 @@ def tests_file(study: str) -> Path:
     return RESULTS / study / "tests.csv"
 
 
+def claims_file(study: str) -> Path:
+    return RESULTS / study / "claims.csv"
+
+
 def robustness_file(study: str) -> Path:
     return RESULTS / study / "robustness.csv"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -83,6 +84,8 @@ Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 # For the report only, so rewording one reruns nothing else.
 Caption = Annotated[str, Field(exclude=True)]
+# A switch that is in a key only while it is on, so that adding one changes no study's keys.
+Switch = Annotated[bool, Field(exclude_if=not_)]
 
 
 class PluginSettings(Settings):

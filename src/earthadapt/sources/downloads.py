@@ -32,13 +32,13 @@ def fetch_wheel(job: Job, requirement: str, sha256: str) -> None:
         wheel.replace(job.output)
 
 
-def fetch_url(job: Job, url: str, sha256: str | None = None) -> None:
+def fetch_url(job: Job, url: str, sha256: str | None = None, remedy: str = CHANGE_THE_PIN) -> None:
     job.say(f"downloading {url}")
     partial = job.scratch / PARTIAL_DOWNLOAD
     download(job, url, partial)
     partial.replace(job.output)
     if sha256:
-        verify(job.output, url, sha256, CHANGE_THE_PIN)
+        verify(job.output, url, sha256, remedy)
 
 
 def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:

@@ -15,11 +15,14 @@ from earthadapt.keys.artifact import Artifact
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import Caption, Settings, TrainingChanges
 from earthadapt.sources.earth_engine.connection import Connection
+from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 if TYPE_CHECKING:
     from earthadapt.sources.cutting import Cutter, CutterRequest
+
+USUAL_CLASSES = 10  # assumed where only the tiles can tell
 
 
 class DescribedModality(Protocol):
@@ -27,6 +30,8 @@ class DescribedModality(Protocol):
 
     @property
     def bands(self) -> tuple[str, ...]: ...
+    @property
+    def classes(self) -> Collection[object]: ...
     @property
     def per_pixel(self) -> bool: ...
     @property
@@ -138,6 +143,18 @@ class Source(ABC, Generic[OfSource, OfTask]):
         """Return the label's classes, if they are known before any job has run."""
         return ()
 
+    def expected_modalities(self) -> list[StoredModality]:
+        """Return modalities of the store's shape, before there is a store."""
+        return [_expected(name, layer) for name, layer in self.modalities.items()]
+
+    def expected_tiles(self) -> int | None:
+        """Return about how many tiles the store will have, if that can be told."""
+        return self.tiles_in_the_paper()
+
+    def tiles_in_the_paper(self) -> int | None:
+        """Return the published number of tiles, if the task is one of MMEarth-Bench's release."""
+        return None
+
     def has_positions(self) -> bool:
         return True
 
@@ -168,3 +185,12 @@ class Source(ABC, Generic[OfSource, OfTask]):
     def cutter(self, request: "CutterRequest") -> "Cutter":
         """Return what cuts tiles at new places, for `predict`."""
         raise UserError(f"{self.name} comes from a published data set, which has no other tiles.")
+
+
+def _expected(name: str, layer: DescribedModality) -> StoredModality:
+    codes = tuple(range(len(layer.classes) or USUAL_CLASSES)) if layer.is_class_map else ()
+    bands = tuple(map(str, codes)) or layer.bands or (name,)
+    encodes = layer.encodes if isinstance(layer, FixedModality) else ""
+    return StoredModality(
+        name, len(bands), layer.per_pixel, layer.is_class_map, bands, codes, encodes=encodes
+    )

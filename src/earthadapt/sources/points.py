@@ -6,9 +6,10 @@ from typing import Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, to_make
-from earthadapt.labels.settings import PointsOfAnyKind, TablePoints, WosisPoints
+from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
 from earthadapt.sources.download_recipes import download
 from earthadapt.sources.interface import OfSource, Source, TaskSettings
+from earthadapt.sources.release.settings import LABELS
 from earthadapt.tiles.settings import SplitSettings
 
 
@@ -41,6 +42,18 @@ class PointSource(Source[OfSource, PointTask]):
         from earthadapt.labels.reader import read_points
 
         return read_points(self.own_file).classes if self.own_file and self.own_file.classes else ()
+
+    def expected_tiles(self) -> int | None:
+        from earthadapt.labels.reader import read_points
+
+        points = self.task.points
+        if isinstance(points, TablePoints):
+            return len(read_points(points).lon)
+        if isinstance(points, WosisPoints):
+            return LABELS[f"soil_{points.property}"].tiles
+        if isinstance(points, GediPoints):
+            return points.tiles
+        return points.species * (points.inside + points.outside)
 
     def check_files(self) -> None:
         due = to_make([self.tiles()])

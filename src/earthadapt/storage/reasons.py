@@ -48,6 +48,9 @@ class Reasons:
         for name, old, new in _differences(then["settings"], now["settings"]):
             setting = name.removeprefix("settings.")
             yield f"the setting {setting} of the {what} is {_shown(new)}, and was {_shown(old)}"
+        for correction in artifact.corrections:
+            if manifest.recipe and correction not in then.get("corrections", ()):
+                yield f"a result of the {what} has been corrected: {correction}"
         if not manifest.recipe:
             yield from _changes_without_a_manifest(earlier, what)
             return

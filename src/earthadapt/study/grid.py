@@ -42,18 +42,26 @@ class Grid:
             raise FieldError("tasks", "the list is empty. Name at least one task.")
         self._check_size()
         for task in self.tasks:
-            check_task(study, task, self.encoders, self.methods)
+            check_task(study, task, self.encoders, self.methods_of(task))
             check_shifts(study, task, self.encoders)
         self.runs = [
             Run(task, encoder, method, budget, seed)
-            for task, method in product(self.tasks, self.methods)
+            for task in self.tasks
+            for method in self.methods_of(task)
             for encoder in self.encoders_of(method)
-            for budget, seed in product(self.budgets_of(method), study.seeds)
+            for budget, seed in product(self.budgets_of(method), self.seeds_of(method))
         ]
         self.idle_methods = [name for name in self.methods if not self.budgets_of(name)]
         busy = {run.method for run in self.runs}
         if self.idle_methods and all(map(self.is_baseline, busy)):
             raise FieldError("budgets", self.idle_note() + " Add a budget.")
+        self._narrowed_away = [
+            name
+            for name in self.methods
+            if not self.seeds_of(name) or all(name not in self.methods_of(t) for t in self.tasks)
+        ]
+        if not self.runs:
+            raise FieldError("methods", self._narrowed_note())
 
     def notes(self) -> list[str]:
         alone = [
@@ -67,7 +75,18 @@ class Grid:
             f"no method equals {', '.join(alone)} but for `without`, so they are reported as "
             "methods of their own, and not in the leave-one-out figure."
         )
-        return ([self.idle_note()] if self.idle_methods else []) + ([on_ablations] if alone else [])
+        notes = {
+            self.idle_note(): self.idle_methods,
+            self._narrowed_note(): self._narrowed_away,
+            on_ablations: alone,
+        }
+        return [note for note, methods in notes.items() if methods]
+
+    def _narrowed_note(self) -> str:
+        return (
+            f"there is no run of {', '.join(self._narrowed_away)}, whose own `tasks` or `seeds` "
+            "name none of the study's."
+        )
 
     def idle_note(self) -> str:
         return (
@@ -78,6 +97,17 @@ class Grid:
 
     def is_baseline(self, method: str) -> bool:
         return method_kind(self.study.methods[method].kind).baseline
+
+    def methods_of(self, task: str) -> list[str]:
+        return [
+            name
+            for name in self.methods
+            if (allowed := self.study.methods[name].tasks) is None or task in allowed
+        ]
+
+    def seeds_of(self, method: str) -> list[int]:
+        allowed = self.study.methods[method].seeds or self.study.seeds
+        return [seed for seed in self.study.seeds if seed in allowed]
 
     def encoders_of(self, method: str) -> list[str]:
         if self.is_baseline(method):
@@ -126,11 +156,17 @@ class Grid:
         ]
 
     def _check_size(self) -> None:
-        per_task_and_seed = sum(
-            len(self.budgets_of(method)) * len(self.encoders_of(method)) for method in self.methods
+        runs_a_task = {
+            name: len(self.budgets_of(name))
+            * len(self.encoders_of(name))
+            * len(self.seeds_of(name))
+            for name in self.methods
+        }
+        size = sum(
+            (1 + (self.study.splits_of(task).folds or 0)) * runs_a_task[method]
+            for task in self.tasks
+            for method in self.methods_of(task)
         )
-        fits = sum(1 + (self.study.splits_of(task).folds or 0) for task in self.tasks)
-        size = per_task_and_seed * fits * len(self.study.seeds)
         if size > MOST_RUNS:
             raise FieldError(
                 "seeds", f"the grid has {size:,} runs; the limit is {MOST_RUNS:,}. Split the study."

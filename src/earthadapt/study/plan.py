@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from earthadapt.evaluation.runs import Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, once_each, to_make, with_keys, with_upstream
 from earthadapt.report.settings import ReportSettings
@@ -15,13 +16,16 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import (
     CONTINENT_OUTLINES,
     PAGE_TEMPLATE,
+    claims_file,
     robustness_file,
     scores_file,
     tests_file,
 )
 from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
-from earthadapt.study.reporting import report_settings
+from earthadapt.study.reporting import report_settings, roles_in_claims
+
+LARGE_DOWNLOAD = 10**9  # bytes
 
 
 class Named(Protocol):
@@ -76,6 +80,24 @@ class BasePlan(ABC):
     def passing_checkpoints(self) -> list[Artifact]:
         return []
 
+    @property
+    def weight_checks(self) -> list[Artifact]:
+        """The jobs that load, once each, the files of weights that missing runs need."""
+        return []
+
+    def checks_before(self, download: Artifact) -> list[Artifact]:
+        """Return the checks of weights, if this download is large enough to wait for them."""
+        is_large = download.stage in (stages.DATA_SET, stages.SHARD) or (
+            download.stage is stages.DOWNLOAD and (download.expected_bytes or 0) >= LARGE_DOWNLOAD
+        )
+        if not is_large or download.path in self._weight_files:
+            return []
+        return self.weight_checks
+
+    @cached_property
+    def _weight_files(self) -> set[Path]:
+        return {path for check in self.weight_checks for path in check.input_paths.values()}
+
     def last_readers_of(self, artifact: Artifact) -> list[Artifact]:
         """For a checkpoint that the study drops, return what is still to be made from it."""
         if artifact not in self.passing_checkpoints:
@@ -87,6 +109,8 @@ class BasePlan(ABC):
     def find(self, path: Path) -> Artifact:
         if path.suffix == stages.STAMP.suffix:
             candidates = [self.scores if path.parent == self.scores.folder else self.report]
+        elif path.suffix == stages.LOADED.suffix:
+            candidates = self.weight_checks
         else:
             candidates = self._by_folder.get(path.parent, [])
         for artifact in candidates:
@@ -140,7 +164,7 @@ class Plan(BasePlan):
         self._results = {role: keyed(artifact) for role, artifact in results.items()}
         self._extras = {role: keyed(artifact) for role, artifact in extras.items()}
         self.report_inputs = [*self._results.values(), *self._extras.values()]
-        self.tiles = recipes.tiles
+        self.recipes, self.tiles = recipes, recipes.tiles
 
     @cached_property
     def report_settings(self) -> ReportSettings:
@@ -152,7 +176,7 @@ class Plan(BasePlan):
     @cached_property
     def scores(self) -> Artifact:
         study, gaps = self.grid.study, self.report_settings.gaps
-        files = scores_file(study.name), tests_file(study.name)
+        files = scores_file(study.name), tests_file(study.name), claims_file(study.name)
         return Artifact(
             stages.STAMP,
             f"{study.name}/scores",
@@ -163,6 +187,7 @@ class Plan(BasePlan):
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
                 "gaps": gaps,
+                "roles": roles_in_claims(self.grid),
             },
             self._results,
             exports=(*files, robustness_file(study.name)) if gaps else files,
@@ -193,13 +218,36 @@ class Plan(BasePlan):
     def evaluations(self) -> list[Artifact]:
         return list(self.records.values())
 
+    @cached_property
+    def jobs_of_runs(self) -> dict[Artifact, Run]:
+        """Every checkpoint and record, those of folds too, with the run that it belongs to."""
+        jobs = {}
+        for run, whole in self.records.items():
+            for record in (
+                whole,
+                *(each for each in whole.upstream if each.stage is stages.RECORD),
+            ):
+                jobs[record] = run
+                if isinstance(checkpoint := record.inputs.get("checkpoint"), Artifact):
+                    jobs[checkpoint] = self.grid.starting_point(run) or run
+        return jobs
+
+    @cached_property
+    def weight_checks(self) -> list[Artifact]:
+        loading = (each for each in to_make(self.evaluations) if "weights" in each.inputs)
+        task_of = {run.encoder: run.task for run in map(self.jobs_of_runs.__getitem__, loading)}
+        by_file: dict[Path, Artifact] = {}
+        for encoder in self.grid.encoders:
+            if encoder in task_of:
+                check = self.recipes.weight_check(encoder, task_of[encoder])
+                by_file.setdefault(check.input_paths["weights"], check)
+        return list(by_file.values())
+
     @property
     def passing_checkpoints(self) -> list[Artifact]:
         """The checkpoints that `machine.checkpoints` drops once they are scored."""
         return [
-            checkpoint
-            for run, whole in self.records.items()
-            if self.grid.drops_checkpoints_of(run.method)
-            for record in (whole, *(each for each in whole.upstream if each.stage is stages.RECORD))
-            if isinstance(checkpoint := record.inputs["checkpoint"], Artifact)
+            artifact
+            for artifact, run in self.jobs_of_runs.items()
+            if artifact.stage is stages.CHECKPOINT and self.grid.drops_checkpoints_of(run.method)
         ]

@@ -18,6 +18,10 @@ from earthadapt.sources.download_recipes import download
 from earthadapt.study.grid import Grid
 from earthadapt.study.shift_checks import stand_ins
 from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
+from earthadapt.tiles.task_kinds import TASK_KINDS
+
+WEIGHT_CHECK_RECIPE = 1
+OWN_WEIGHTS = "fetch the file yourself, check it, and give it to the encoder under `weights`"
 
 
 class Recipes:
@@ -117,19 +121,21 @@ class Recipes:
         kind = method_kind(method.kind)
         assert kind.train and isinstance(method, TrainedSettings)
         millions = encoder.millions_of_parameters() if kind.stores_encoder else 0.1
+        training = self._study.training_of(run.task, run.encoder, method)
         return Artifact(
             stages.CHECKPOINT,
             run.slot,
             kind.train,
             {
                 "encoder": encoder,
-                "training": self._study.training_of(run.task, run.encoder, method),
+                "training": training,
                 "budget": run.budget,
                 "seed": run.seed,
             },
             self._data(run.task, fold) | self.weights(run.encoder) | self._fold_records(run, fold),
             also_uses=self._builder(run),
             plugins=self._plugins(run),
+            corrections=encoder.corrections_in_bfloat16 if training.precision == "bfloat16" else (),
             # A shift that cannot be made stops the study before training, and changes no model.
             unkeyed_inputs=self._shifted(run.task),
             workers=self._study.machine.workers,
@@ -151,13 +157,27 @@ class Recipes:
             stages.RECORD,
             run.slot,
             "earthadapt.evaluation.evaluate:make_record",
-            {"predictor": predictor, "method": method, "budget": run.budget, "seed": run.seed},
+            {"predictor": predictor, "method": method, "budget": run.budget, "seed": run.seed}
+            | self._authors_summaries(run, start),
             self._data(run.task, fold) | tested | model | self._fold_records(run, fold),
             also_uses=(predictor, *(self._builder(run) if start else ())),
             plugins=self._plugins(run),
             fold=fold,
             look_in=_same_budget_and_seed("records", run),
         )
+
+    def _authors_summaries(self, run: Run, start: Run | None) -> dict[str, bool]:
+        """Return what the report asks of this record beyond the usual, which is in its key."""
+        options, kind = self._study.report, TASK_KINDS[self._study.tasks[run.task].kind]
+        if not (start and method_kind(self._study.methods[start.method].kind).trains_decoder):
+            return {}
+        maps_numbers = kind.is_regression and kind.per_pixel
+        is_drawn = not options.residual_seeds or run.seed in options.residual_seeds
+        wanted = {
+            "authors_scores": options.authors_reconstruction,
+            "count_residuals": options.residual_boxes and maps_numbers and is_drawn,
+        }
+        return {name: True for name, is_wanted in wanted.items() if is_wanted}
 
     def _fold_records(self, run: Run, fold: int | None) -> Inputs:
         """Return the folds' records if this is the refit after them, whose `fold` is None."""
@@ -194,6 +214,18 @@ class Recipes:
             self._study.methods[run.method],
         ]
         return tuple(entry.plugin for entry in entries if isinstance(entry, PluginSettings))
+
+    def weight_check(self, encoder: str, task: str) -> Artifact:
+        source = self._study.source_of(task)
+        return Artifact(
+            stages.LOADED,
+            encoder,
+            "earthadapt.models.weights_check:load_weights",
+            {"encoder": self._study.encoders[encoder]},
+            self.weights(encoder),
+            recipe_number=WEIGHT_CHECK_RECIPE,
+            options={"tile_size": source.tile_size, "modalities": source.expected_modalities()},
+        )
 
     def _weights(self, encoder: str) -> Inputs:
         files = self._study.encoders[encoder].weight_files()
@@ -237,6 +269,7 @@ def _weights_file(origin: PublishedWeights | Path) -> Artifact | Path:
         file.suffix,
         function,
         request,
+        options={"sha256": origin.sha256, "remedy": OWN_WEIGHTS} if origin.sha256 else {},
         expected_bytes=origin.megabytes and origin.megabytes * 1_000_000,
         licence=origin.licence and f"{origin.origin}: {origin.licence}",
     )

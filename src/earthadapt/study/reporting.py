@@ -4,6 +4,7 @@ from itertools import product
 from pathlib import Path
 
 from earthadapt.evaluation.runs import Run, paired_runs
+from earthadapt.evaluation.settings import Roles
 from earthadapt.methods.settings import AdaptationSettings, TrainedSettings, TttSettings
 from earthadapt.report.settings import Ablation, ReportSettings
 from earthadapt.study.grid import Grid
@@ -72,9 +73,35 @@ def report_settings(
             for method in comparison.methods
         ),
         has_published_scores=bool(study.report.published_scores),
+        published_tiles={task: study.source_of(task).tiles_in_the_paper() for task in tasks},
         gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
         shifts={
             name: f"{each.kind.capitalize()} shift. {each.description}".strip()
             for name, each in shifts.items()
+        },
+    )
+
+
+def roles_in_claims(grid: Grid) -> Roles:
+    study, methods = grid.study, {name: grid.study.methods[name] for name in grid.methods}
+    groups = {name: study.encoders[name].pretraining_group for name in grid.encoders}
+    papers = {
+        name: method
+        for name, method in methods.items()
+        if isinstance(method, TttSettings)
+        and method.kind in ("ttt", "ttt_geo")
+        and not method.without
+    }
+    return Roles(
+        pretraining={name: group for name, group in groups.items() if group},
+        fine_tuning=next((name for name, method in methods.items() if method.kind == "ft"), ""),
+        trained=[name for name, method in methods.items() if isinstance(method, TrainedSettings)],
+        adapting={name: method.starts_from for name, method in papers.items()},
+        geographic={
+            name: other_name
+            for (name, method), (other_name, other) in product(papers.items(), repeat=2)
+            if method.kind == "ttt_geo"
+            and method.starts_from == other.starts_from
+            and method.model_dump() | {"kind": "ttt"} == other.model_dump()
         },
     )

@@ -171,6 +171,7 @@ class Study(Settings):
             _require(f"encoders.{name}.twin_of", "encoder", twins, others)
         for name, method in self.methods.items():
             _require(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
+            _require(f"methods.{name}.tasks", "task", method.tasks, self.tasks)
         # A study that extends the paper's may drop a task, and still inherit its entries here.
         tasks = dict.fromkeys([*self.tasks, *LABELS])
         _require("report.label_bins", "task", self.report.label_bins, tasks)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from earthadapt.methods.settings import TttSettings, TunedTttSettings
-from earthadapt.models.encoders.settings import Need, PublishedWeights
+from earthadapt.models.encoders.settings import Need
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.sources.interface import DescribedModality
 from earthadapt.study.schema import Study
@@ -17,12 +17,6 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
         encoder = study.encoders[name]
         for need in encoder.needs():
             _check_need(f"encoders.{name}", need, layers, every_modality)
-        for file in encoder.weight_files().values():
-            if isinstance(file, PublishedWeights) and file.on_hub and not file.revision:
-                raise FieldError(
-                    f"encoders.{name}.revision",
-                    f"none is pinned for {file.origin}. Give a commit, or `weights`.",
-                )
         if source.tile_size % encoder.patch_size:
             raise FieldError(
                 f"encoders.{name}",

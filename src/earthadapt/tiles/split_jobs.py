@@ -82,7 +82,7 @@ def make_splits(
             f"splits.{name}: holding out {continents.get(name, job.inputs[name])} leaves {counts}. "
             "Choose a region that holds part of the tiles."
         )
-    splits = _measured(store, rows, joins_at_budget)
+    splits = measured_splits(store, rows, joins_at_budget)
     if settings.folds:
         blocks, fold_of, km = folds.lay_out(
             store.lon[home], store.lat[home], shapes[home], settings
@@ -106,7 +106,7 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
     )
     rows = {TRAIN: home[train], VAL: home[val], SPATIAL_CV: home[tested]}
     rows |= {TUNING: whole.rows[TUNING]} if TUNING in whole.rows else {}
-    _measured(
+    measured_splits(
         store, rows, budgets_joined(np.random.default_rng(seed).permutation(len(train)))
     ).write(job.output)
     job.say(
@@ -125,7 +125,7 @@ def copy_splits(job: Job) -> None:
         moments[name] = np.full((len(EVERY_BUDGET), *table.shape[1:]), np.nan)
         usable = np.nan_to_num(mean), np.where(std > 0, std, 1)
         moments[name][given.budgets - 1] = np.stack(usable, axis=1)
-    _measured(store, given.rows, given.joins_at_budget, moments).write(job.output)
+    measured_splits(store, given.rows, given.joins_at_budget, moments).write(job.output)
     job.say(", ".join(f"{name} {len(members):,}" for name, members in given.rows.items()))
 
 
@@ -163,7 +163,7 @@ def _all_for_a_refit(
     return {TRAIN: rows, VAL: watched, SPATIAL_CV: rows}, budgets_joined(turns)
 
 
-def _measured(
+def measured_splits(
     store: TileStore,
     rows: dict[str, np.ndarray],
     joins_at_budget: np.ndarray,

@@ -8,7 +8,6 @@ import warnings
 from math import ceil
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -21,18 +20,17 @@ from earthadapt.models.model import TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, Work
 from earthadapt.runtime.provenance import provenance
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.splits import Splits
-from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import TrainingData
-from earthadapt.training.data import EpochBatches, TileBatches
+from earthadapt.training.data import EpochBatches, TileBatches, workers_that_fit
 from earthadapt.training.module import TrainingModule
 from earthadapt.training.objective import Objective
+from earthadapt.training.resuming import Resumption
 from earthadapt.training.settings import Training
-
-RESUME_FILE = "last_epoch.pt"
 
 
 class TrainingRun:
@@ -57,24 +55,22 @@ class TrainingRun:
         self.model = TaskModel(spec, weights_of(job))
 
     def fit(self, objective: Objective, train: TileBatches, val: TileBatches, **notes: Any) -> None:
-        """Train, or go on from the last whole epoch, and store the best epoch's weights."""
+        """Train, or go on from the last saved state, and store the best epoch's weights."""
         job, training, spec = self.job, self.training, self.model.spec
         steps_per_epoch = ceil(len(train) / training.batch_size)
         kept_epoch = chosen_by_folds(job, "checkpoint", "best_epoch")
         if training.keep == "last":
             kept_epoch = training.epochs
         module = TrainingModule(objective, spec, training, steps_per_epoch, kept_epoch)
-        if (job.scratch / RESUME_FILE).exists():
-            module.resume(torch.load(job.scratch / RESUME_FILE, "cpu", weights_only=True))
-            job.say(f"resuming after epoch {len(module.curve)}")
-        batches = EpochBatches(
-            train, val, training.batch_size, spec.seed, lambda: len(module.curve), job.workers
-        )
-        if remaining := (kept_epoch or training.epochs) - len(module.curve):
+        resumption = Resumption(job, module)
+        resumption.resume()
+        if (remaining := (kept_epoch or training.epochs) - len(module.curve)) > 0:
+            batches = self._batches(train, val, module, remaining)
             try:
-                self._run_epochs(module, batches, remaining)
+                self._run_epochs(module, batches, remaining, resumption)
             except SIGTERMException:  # it would end the process as a success
-                job.say(f"told to stop; the next attempt resumes after epoch {len(module.curve)}")
+                resumption.save()
+                job.say(f"told to stop; the next attempt resumes after {module.position}")
                 sys.exit(128 + signal.SIGTERM)
         if not module.best_epoch:
             raise UserError("training.peak_rate: training diverged at once. Lower the rate.")
@@ -85,19 +81,36 @@ class TrainingRun:
         }
         Checkpoint(spec, module.best_weights, notes).write(job.output)
 
-    def _run_epochs(self, module: TrainingModule, batches: EpochBatches, epochs: int) -> None:
+    def _batches(
+        self, train: TileBatches, val: TileBatches, module: TrainingModule, epochs: int
+    ) -> EpochBatches:
+        job, size = self.job, self.training.batch_size
+        if epochs > 1:
+            train.keep_uncompressed(job.say)
+            val.keep_uncompressed(job.say)
+        workers = min(workers_that_fit(job.workers, each, size) for each in (train, val))
+        if workers < job.workers:
+            job.say(f"/dev/shm has room for the batches of {workers} of {job.workers} workers.")
+        pinned = self.device.type == "cuda"
+        return EpochBatches(
+            train, val, size, module.seed, lambda: len(module.curve), workers, pinned=pinned
+        )
+
+    def _run_epochs(
+        self, module: TrainingModule, batches: EpochBatches, epochs: int, resumption: Resumption
+    ) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         with warnings.catch_warnings():
             # Its advice on loader workers, and its own use of deprecated torch calls.
             warnings.filterwarnings("ignore", module="lightning")
             warnings.filterwarnings("ignore", "No positive samples")  # such a class scores 0
+            warnings.filterwarnings("ignore", ".*MeanMetric was called before")  # it was resumed
             Trainer(
                 accelerator=self.device.type,
                 devices=1,
                 max_epochs=epochs,
-                reload_dataloaders_every_n_epochs=1,
                 num_sanity_val_steps=0,
-                callbacks=[EndOfEpoch(self.job)],
+                callbacks=[resumption, Progress(self.job)],
                 # One process, whatever Slurm or MPI variables it inherits.
                 plugins=[LightningEnvironment()],
                 logger=False,
@@ -107,11 +120,21 @@ class TrainingRun:
             ).fit(module.train(), datamodule=batches)
 
 
-class EndOfEpoch(Callback):
-    """Saves the state to resume from, rewrites the curve and reports progress."""
+class Progress(Callback):
+    """Tells the job of each batch, and rewrites the curve after each epoch."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, _: Any, batch: Any, *__: Any
+    ) -> None:
+        self.job.finished(Work.TRAINING, len(batch[LABEL]))
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: Any, _: Any, batch: Any, *__: Any
+    ) -> None:
+        self.job.finished(Work.VALIDATION, len(batch[LABEL]))
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(module, TrainingModule)
@@ -120,8 +143,7 @@ class EndOfEpoch(Callback):
             writer = csv.DictWriter(file, list(last), lineterminator="\n")
             writer.writeheader()
             writer.writerows(module.curve)
-        with replacing(self.job.scratch / RESUME_FILE) as partial:
-            torch.save(module.state(), partial)
+        self.job.finished(Work.END_OF_EPOCH, 1)
         detail = f"loss {last['loss']:.4f}, {module.score_name} {last[module.score_name]:.3f}"
         self.job.progress(
             len(module.curve), module.kept_epoch or module.settings.epochs, "epoch", detail

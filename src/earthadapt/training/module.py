@@ -1,6 +1,7 @@
 """The Lightning module that all training methods share."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import ceil, cos, isfinite, pi
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric, R2Score
 from torchmetrics.classification import MulticlassJaccardIndex, MultilabelAveragePrecision
 
+from earthadapt.models.device import RepeatableKernels
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import MISSING_CLASS
@@ -45,7 +47,15 @@ class TrainingModule(LightningModule):
         self.curve: list[dict[str, float]] = []
         self.best_epoch = 0
         self.best_weights: dict[str, Tensor] = {}
+        self.batches_done = 0  # of the epoch that has begun
+        self._kernels = RepeatableKernels()
         self._resumed_optimizer: dict[str, Any] | None = None
+        self._generators: dict[str, Tensor] = {}
+
+    @property
+    def position(self) -> str:
+        batches = f" and {self.batches_done} batches" if self.batches_done else ""
+        return f"epoch {len(self.curve)}{batches}"
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         decay = self.settings.weight_decay
@@ -58,17 +68,28 @@ class TrainingModule(LightningModule):
         # Dropout then draws the same numbers in a resumed run.
         (seed,) = np.random.SeedSequence([self.seed, len(self.curve)]).generate_state(1)
         torch.manual_seed(int(seed))
+        if self.batches_done:
+            torch.set_rng_state(self._generators["cpu"])
+            if self.device.type == "cuda" and "cuda" in self._generators:
+                torch.cuda.set_rng_state(self._generators["cuda"])
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> None:
+        if batch_idx < self.batches_done:  # an earlier attempt has learnt from it
+            return
         step = len(self.curve) * self.steps_per_epoch + batch_idx
         self.adamw.param_groups[0]["lr"] = learning_rate(step, self.steps_per_epoch, self.settings)
-
-    def training_step(self, batch: Mapping[str, Tensor]) -> None:
         optimizer: Any = self.optimizers()
-        optimizer.zero_grad()
-        loss = sum(self._backward(part, batch) for part in self._parts(batch))
+        loss = self._kernels.run(partial(self._find_gradients, batch))
         optimizer.step()
         self.train_loss.update(loss, len(batch[LABEL]))
+        self.batches_done += 1
+        self._generators = {"cpu": torch.get_rng_state()}
+        if self.device.type == "cuda":
+            self._generators["cuda"] = torch.cuda.get_rng_state()
+
+    def _find_gradients(self, batch: Mapping[str, Tensor]) -> Tensor | int:
+        self.adamw.zero_grad()
+        return sum(self._backward(part, batch) for part in self._parts(batch))
 
     def _parts(self, batch: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
         size = ceil(self.settings.batch_size / self.settings.accumulation_steps)
@@ -107,6 +128,7 @@ class TrainingModule(LightningModule):
         score, loss = self.score.compute().item(), self.train_loss.compute().item()
         self.score.reset()
         self.train_loss.reset()
+        self.batches_done = 0
         rate = self.adamw.param_groups[0]["lr"]
         epoch = len(self.curve) + 1
         self.curve.append({"epoch": epoch, "rate": rate, "loss": loss, self.score_name: score})
@@ -123,6 +145,9 @@ class TrainingModule(LightningModule):
             "curve": self.curve,
             "best_epoch": self.best_epoch,
             "best_weights": self.best_weights,
+            "batches_done": self.batches_done,
+            "generators": self._generators,
+            "loss_so_far": dict(self.train_loss.metric_state),
         }
 
     def resume(self, state: Mapping[str, Any]) -> None:
@@ -130,6 +155,22 @@ class TrainingModule(LightningModule):
         self._resumed_optimizer = state["optimizer"]
         self.curve, self.best_epoch = state["curve"], state["best_epoch"]
         self.best_weights = state["best_weights"]
+        # The first release saved between epochs only.
+        self.batches_done, self._generators = (
+            state.get("batches_done", 0),
+            state.get("generators", {}),
+        )
+        for name, total in state.get("loss_so_far", {}).items():
+            setattr(self.train_loss, name, total)
+
+
+class MeanIou(MulticlassJaccardIndex):
+    """Counts by `bincount`. In deterministic mode, torchmetrics builds pixels x classes² cells."""
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        classes = self.num_classes
+        cells = (target * classes + preds)[target != MISSING_CLASS]
+        self.confmat += cells.bincount(minlength=classes**2).view(classes, classes)
 
 
 def _validation_score(spec: ModelSpec) -> tuple[str, Metric]:
@@ -139,7 +180,7 @@ def _validation_score(spec: ModelSpec) -> tuple[str, Metric]:
     if metric == "accuracy":
         return "val_accuracy", MeanMetric()
     if metric == "miou":
-        return "val_miou", MulticlassJaccardIndex(spec.label.channels, ignore_index=MISSING_CLASS)
+        return "val_miou", MeanIou(spec.label.channels, ignore_index=MISSING_CLASS)
     return "val_r2", R2Score().set_dtype(torch.float64)
 
 

@@ -1,6 +1,9 @@
-"""`lp`: only the task head trains, on features that are computed once."""
+"""`lp`: only the task head trains, on features that are computed once if the disk can hold them."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +14,24 @@ from earthadapt.models.checkpoint import fingerprint
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.heads import Head
 from earthadapt.models.scaling import as_tensors
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, Work
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.objective import Objective, encode
 from earthadapt.training.settings import Training
+from earthadapt.training.tile_cache import SHARE_OF_FREE_DISK
 
 FEATURES = "features"
 
 
 class Probing(Objective):
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, features: Callable[[Mapping[str, Tensor]], Tensor]) -> None:
         super().__init__()
-        self.head = head
+        self.head, self._features = head, features
 
     def features(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return batch[FEATURES]
+        return self._features(batch)
 
 
 class FrozenFeatures(TileBatches):
@@ -37,14 +41,11 @@ class FrozenFeatures(TileBatches):
 
     def __init__(self, tiles: LabelledTiles, run: TrainingRun, file: Path) -> None:
         super().__init__(tiles, modalities=())
-        encoder = run.model.encoder.to(run.device).eval()
-        with torch.no_grad(), file.open("wb") as stream:
+        with file.open("wb") as stream:
             for positions in tiles.batches(run.training.batch_size):
-                batch = as_tensors(tiles.read(encoder.inputs, positions), run.device)
-                features = encode(encoder, batch, run.training.precision)
-                if not run.data.label.per_pixel:
-                    features = features.mean(dim=(2, 3), keepdim=True)  # all that the head uses
+                features = _features_at(run, tiles, positions)
                 stream.write(features.cpu().numpy().tobytes())
+                run.job.finished(Work.FEATURES, len(positions))
                 run.job.progress(positions[-1] + 1, len(tiles), "features of tile")
         self.features = np.memmap(file, np.float32, "r", shape=(len(tiles), *features.shape[1:]))
 
@@ -54,9 +55,35 @@ class FrozenFeatures(TileBatches):
 
 def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
     run = TrainingRun(job, encoder, training, budget, seed)
-    run.fit(
-        Probing(run.model.head),
-        FrozenFeatures(run.data.train, run, job.scratch / "train_features"),
-        FrozenFeatures(run.data.val, run, job.scratch / "val_features"),
-        frozen_encoder=fingerprint(run.model.encoder),
+    frozen, data = run.model.encoder.to(run.device).eval(), run.data
+    files = job.scratch / "train_features", job.scratch / "val_features"
+    for file in files:
+        file.unlink(missing_ok=True)  # an earlier attempt's would count against the free disk
+    size = _features_at(run, data.train, np.arange(1)).nbytes * (len(data.train) + len(data.val))
+    batches: list[TileBatches]
+    if size <= SHARE_OF_FREE_DISK * shutil.disk_usage(job.scratch).free:
+        objective = Probing(run.model.head, itemgetter(FEATURES))
+        batches = [
+            FrozenFeatures(data.train, run, files[0]),
+            FrozenFeatures(data.val, run, files[1]),
+        ]
+    else:
+        job.say(
+            f"features are computed in every epoch: scratch/ has no room for {size / 1e9:.1f} GB."
+        )
+        objective = Probing(run.model.head, partial(_features_of, run))
+        batches = [TileBatches(tiles, frozen.inputs) for tiles in (data.train, data.val)]
+    run.fit(objective, *batches, frozen_encoder=fingerprint(frozen))
+
+
+def _features_at(run: TrainingRun, tiles: LabelledTiles, positions: np.ndarray) -> Tensor:
+    return _features_of(
+        run, as_tensors(tiles.read(run.model.encoder.inputs, positions), run.device)
     )
+
+
+@torch.no_grad()
+def _features_of(run: TrainingRun, batch: Mapping[str, Tensor]) -> Tensor:
+    features = encode(run.model.encoder, batch, run.training.precision)
+    # The mean is all that a tile's head uses.
+    return features if run.data.label.per_pixel else features.mean(dim=(2, 3), keepdim=True)

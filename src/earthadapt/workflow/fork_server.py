@@ -20,6 +20,7 @@ from importlib import import_module
 from pathlib import Path
 from select import select
 from threading import Thread
+from time import sleep
 from typing import NoReturn
 
 ADDRESS_VARIABLE = "EARTHADAPT_FORK_SERVER"
@@ -27,6 +28,7 @@ LIBRARIES = ("lightning.pytorch", "timm", "safetensors.torch")
 # Thread pools are sized on import and do not survive a fork, so only such jobs are forked.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 STARTED = b"+"
+SECONDS_TO_SAVE = 60
 
 
 def start() -> subprocess.Popen[bytes] | None:
@@ -104,6 +106,8 @@ def _become_the_job(connection: socket.socket) -> NoReturn:
 def _die_with_the_caller(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.recv(1)
+    os.kill(os.getpid(), signal.SIGTERM)  # a training saves its state first
+    sleep(SECONDS_TO_SAVE)
     os._exit(1)
 
 

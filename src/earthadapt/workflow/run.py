@@ -95,6 +95,9 @@ class WorkflowRun:
     def results(self, wildcards: Any) -> list[str]:
         return [str(artifact.path) for artifact in self.plan.report_inputs]
 
+    def weight_checks(self, wildcards: Any) -> list[str]:
+        return [str(check.path) for check in self.plan.weight_checks]
+
     def records(self, wildcards: Any) -> list[str]:
         return [str(record.path) for record in self.plan.evaluations]
 
@@ -120,7 +123,7 @@ class WorkflowRun:
         # Otherwise remaking tiles that were not pulled would retrain all that follows them.
         finished = artifact.path.exists() and not artifact.exports and not forced
         found: dict[Stage, list[str]] = defaultdict(list)
-        for source in once_each(artifact.upstream):
+        for source in once_each([*artifact.upstream, *self.plan.checks_before(artifact)]):
             paths = (source.path, *source.exports)
             found[source.stage] += [str(path) for path in paths if not finished or path.exists()]
         return found
@@ -138,7 +141,9 @@ class WorkflowRun:
         for note in notes:
             print(f"note: {note}", file=sys.stderr)
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
-        watch_for_a_halt()
+        # Snakemake then starts no more jobs. A SIGTERM would do that too, but its handler waits for
+        # ever if it interrupts the scheduler, whose lock it needs.
+        watch_for_a_halt(self._workflow.scheduler.exit_gracefully)
         forks = self._workflow.local_exec and not self._uses_conda
         self._fork_server = fork_server.start() if forks else None
 

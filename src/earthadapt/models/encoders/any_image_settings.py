@@ -44,6 +44,7 @@ class ResizedSettings(PretrainedSettings):
 
 
 class DofaSettings(ResizedSettings):
+    multimodal_pretraining = True
     libraries = ("torchgeo",)
     millions = 111.2
 
@@ -54,6 +55,7 @@ class DofaSettings(ResizedSettings):
 
 
 class CromaSettings(ResizedSettings):
+    multimodal_pretraining = True
     libraries = ("torchgeo",)
     stride = 8
     millions = 85.6
@@ -67,6 +69,7 @@ class CromaSettings(ResizedSettings):
 
 
 class ClaySettings(ResizedSettings):
+    multimodal_pretraining = True
     libraries = ("terratorch",)
     stride = 8
     millions = 92.1
@@ -94,6 +97,7 @@ class PrithviSettings(ResizedSettings):
 
 
 class TerraFmSettings(ResizedSettings):
+    multimodal_pretraining = True
     millions = 104.7
     level: Literal["L1C", "L2A"] = "L1C"
 
@@ -157,6 +161,7 @@ class Dinov3ImageSettings(ResizedSettings):
 
 
 class TerraMindImageSettings(ResizedSettings):
+    multimodal_pretraining = True
     libraries = ("terratorch",)
     variant: Literal["base", "tiny"] = "base"
 
@@ -168,6 +173,7 @@ class TerraMindImageSettings(ResizedSettings):
 
 
 class GalileoImageSettings(ResizedSettings):
+    multimodal_pretraining = True
     libraries = ("rslearn",)
     variant: Literal["base", "tiny", "nano"] = "base"
 

@@ -39,8 +39,21 @@ def dinov3_network(size: str, pretraining: str, weights: Weights) -> Any:
     return network
 
 
+def _fix_attention_biases(network: Any) -> None:
+    """Turn them into buffers, which neither training nor adaptation moves. Meta masks them."""
+    for block in network.blocks:
+        for name in ("q_bias", "v_bias"):
+            values = getattr(block.attn, name).detach()
+            delattr(block.attn, name)
+            block.attn.register_buffer(name, values)
+
+
 def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
     network = dinov3_network(settings.size, settings.pretraining, weights)
+    if settings.fixed_attention_biases:
+        _fix_attention_biases(network)
+    if settings.bfloat16_periods:  # as Meta's files store them
+        network.rope.periods.copy_(network.rope.periods.bfloat16())
     defaults = network.pretrained_cfg
     normalise = nn.Sequential(
         UnitRange(settings.full_scale), ZScores(defaults["mean"], defaults["std"])

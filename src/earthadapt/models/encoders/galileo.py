@@ -15,9 +15,19 @@ from earthadapt.models.encoders.sentinel_settings import GalileoSettings
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.settings import COORDINATES
+from earthadapt.tiles.wavelengths import TWELVE_BANDS
 
 PATCH_SIZE = 16
 SIZES = {"base": (768, 12, 12), "tiny": (192, 12, 3), "nano": (128, 4, 8)}  # width, depth, heads
+# What Galileo's code subtracts and divides by when it finds no statistics. The signs are its own.
+FALLBACK_SCALING = {
+    **dict.fromkeys(("VV", "VH"), (25, 25)),
+    **dict.fromkeys(TWELVE_BANDS, (0, 10_000)),
+    "elevation": (0, 2000),
+    "slope": (0, 50),
+    "temperature_2m": (-272.15, 35),
+    "total_precipitation_sum": (0, 0.03),
+}
 
 
 class Input(nn.Module):
@@ -39,6 +49,10 @@ class Input(nn.Module):
             ("divisor", scaling["div"]),
         ):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+
+    def use_fallback_scaling(self) -> None:
+        pairs = torch.tensor([FALLBACK_SCALING.get(band, (0, 1)) for band in self.bands])
+        self.shift, self.divisor = pairs.float().unbind(1)
 
     def forward(self, given: Mapping[str, Tensor], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         absent = self.mean.new_full(tuple(shape), torch.nan)
@@ -76,6 +90,10 @@ class Galileo(Backbone):
         from rslearn.models.galileo import single_file_galileo as library
 
         super().__init__(settings.size, weights)
+        self.settings = settings
+        if settings.fallback_scaling:
+            for each in (self.space_time, self.space, self.time, self.static):
+                each.use_fallback_scaling()
         self.names = [*library.S2_BANDS]
         self.readers = nn.ModuleList([Bands(spec, settings.input, settings.bands)])
         self.inputs = tuple(dict.fromkeys(need.modality for need in settings.needs()))
@@ -105,7 +123,8 @@ class Galileo(Backbone):
         bands = [band for read in self.readers for band in read(batch).unbind(1)]
         given = dict(zip(self.names, bands, strict=True))
         total = given["B8"] + given["B4"]
-        given["NDVI"] = torch.where(total <= 0, 0, (given["B8"] - given["B4"]) / total)
+        if not self.settings.without_ndvi:
+            given["NDVI"] = torch.where(total <= 0, 0, (given["B8"] - given["B4"]) / total)
         count, height, width = total.shape
         months = np.full(count, self.default_month)
         if self.land_cover:
@@ -127,6 +146,11 @@ class Galileo(Backbone):
         one_hot = functional.one_hot(classes.clamp(min=0), len(self.cover_names))
         maps = torch.where(classes[..., None] < 0, torch.nan, one_hot).unbind(-1)
         named = dict(zip(self.cover_names, maps, strict=True))
+        if self.settings.fills_in_cover_mean:
+            fills = dict(zip(self.space.bands, self.space.mean, strict=True))
+            named = {
+                name: torch.where(each.isnan(), fills[name], each) for name, each in named.items()
+            }
         return named | {f"{name}_static": each.nanmean(dim=(1, 2)) for name, each in named.items()}
 
 

@@ -5,7 +5,7 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
@@ -18,21 +18,29 @@ from torch import Tensor, nn
 from earthadapt.runtime.errors import UserError
 
 REMEDY = "Give the official file under `weights`; if it was downloaded, delete it and run again"
+OLD_CUDNN = "TORCH_CUDNN_V8_API_DISABLED"
+# Training scripts store their arguments, paths among them. A pure path cannot reach the disk.
+PLAIN_OBJECTS: list[Any] = [
+    Namespace,
+    (PurePosixPath, "pathlib.PosixPath"),
+    (PurePosixPath, "pathlib._local.PosixPath"),  # its name in Python 3.13
+]
 
 
 def read_weights(path: Path) -> Mapping[str, Any]:
-    """Read tensors and plain containers only. Training scripts often store their arguments too."""
+    """Read tensors and plain containers only."""
     content: Any
     try:
         if path.suffix == ".safetensors":
             content = load_file(path)
         else:
-            with torch.serialization.safe_globals([Namespace]):
+            with torch.serialization.safe_globals(PLAIN_OBJECTS):
                 content = torch.load(path, map_location="cpu", weights_only=True)
     except UnpicklingError as error:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
         raise UserError(
             f"{path}: weights: not a checkpoint, or one with Python objects, which are never "
-            f"loaded. {REMEDY}."
+            f"loaded{f' (it holds {refused[1]})' if refused else ''}. {REMEDY}."
         ) from error
     except Exception as error:  # a damaged archive fails in many ways
         cause = " ".join(str(error).split())[:100]
@@ -103,8 +111,10 @@ def resize_positions(network: Any, side: int) -> None:
 
 def backbone_module(name: str) -> ModuleType:
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
-    # Importing terratorch lowers the precision of matrix products for the whole process.
-    precision = torch.get_float32_matmul_precision()
+    # Importing terratorch changes both of these for the whole process.
+    precision, old_cudnn = torch.get_float32_matmul_precision(), OLD_CUDNN in os.environ
     module = import_module(f"terratorch.models.backbones.{name}")
     torch.set_float32_matmul_precision(precision)
+    if not old_cudnn:
+        os.environ.pop(OLD_CUDNN, None)
     return module

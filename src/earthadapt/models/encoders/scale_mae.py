@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
@@ -16,7 +17,12 @@ class ScaleMae(ImageEncoder):
     network: Any
 
     def feature_map(self, image: Tensor) -> Tensor:
-        return as_map(self.network.forward_features(image)[:, 1:])
+        network = self.network
+        patches = network.patch_embed(image).float()
+        # Positions are worked out in the patches' type, and bfloat16 would be off by up to 0.33.
+        with torch.autocast(image.device.type, enabled=False):
+            tokens = network._pos_embed(patches)
+        return as_map(network.norm(network.blocks(tokens))[:, 1:])
 
 
 def build(settings: ScaleMaeSettings, spec: ModelSpec, weights: Weights) -> Encoder:

@@ -14,7 +14,7 @@ from earthadapt.models.encoders.settings import (
     PublishedWeights,
 )
 from earthadapt.runtime.errors import FieldError
-from earthadapt.runtime.settings import Names, OptionalFile
+from earthadapt.runtime.settings import Names, OptionalFile, Switch
 from earthadapt.tiles.wavelengths import RGB, TWELVE_BANDS
 
 ATTO_MILLIONS = 3.4
@@ -59,6 +59,7 @@ class PhotoSettings(OpticalSettings):
 
 class ScaleMaeSettings(PhotoSettings):
     libraries = ("torchgeo",)
+    corrections_in_bfloat16 = ("Scale-MAE's positions are float32",)
     resolution: PositiveFloat = 10
 
     def published(self) -> PublishedWeights:
@@ -77,11 +78,12 @@ def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWei
     revisions = {
         ("large", "web"): "30c1109559f65dea34316b0d4842d35c5771fe11",
         ("large", "satellite"): "edb5320108653705f6a402434a1ce00e2cc214f3",
+        ("small", "web"): "3bf4720a82ec2066db88137180ff1f83a675cef0",
     }
     return PublishedWeights(
         f"timm/vit_{size}_patch16_dinov3.{DINOV3_TAGS[pretraining]}",
         "model.safetensors",
-        revisions.get((size, pretraining)),
+        revisions[size, pretraining],
         "Meta's DINOv3 licence",
         megabytes={"large": 1212, "small": 86}[size],
     )
@@ -90,6 +92,8 @@ def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWei
 class Dinov3Settings(PhotoSettings):
     pretraining: Literal["web", "satellite"] = "web"
     size: Literal["large", "small"] = "large"
+    fixed_attention_biases: Switch = False
+    bfloat16_periods: Switch = False
 
     def published(self) -> PublishedWeights:
         return dinov3_weights(self.size, self.pretraining, "size")
@@ -113,6 +117,7 @@ class SatlasSettings(OpticalSettings):
 
 
 class MpmaeSettings(OpticalSettings):
+    multimodal_pretraining = True
     bands: Names = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8A", "B8", "B9", "B11", "B12")
 
     def published(self) -> PublishedWeights:
@@ -120,6 +125,7 @@ class MpmaeSettings(OpticalSettings):
             "https://sid.erda.dk/share_redirect/g23YOnaaTp/"
             "pt-all_mod_atto_1M_64_uncertainty_56-8/checkpoint-199.pth",
             licence="taken to be CC BY-NC 4.0, non-commercial use only",
+            sha256="fc0bfccd249f9e6d3b846af4dfef01829f08da52c76ccf214f6528f4049c1f34",
         )
 
     def millions_of_parameters(self) -> float:
@@ -127,6 +133,7 @@ class MpmaeSettings(OpticalSettings):
 
 
 class MultisensorSettings(OpticalSettings):
+    multimodal_pretraining = True
     bands: Names = TWELVE_BANDS
     sentinel2_only: bool = False
     radar: str = "Sentinel1"
@@ -151,7 +158,7 @@ class MultisensorSettings(OpticalSettings):
 def terramind_weights(size: str) -> PublishedWeights:
     revision, megabytes = {
         "base": ("fb96c70d0a5f68dcc44030b89cbfd8ec3fb0c67a", 1519),
-        "tiny": (None, None),
+        "tiny": ("2b5ac0a3ed7dd7e922ccfd595b56607f342df343", 212),
     }[size]
     repository = f"ibm-esa-geospatial/TerraMind-1.0-{size}"
     return PublishedWeights(
@@ -215,6 +222,9 @@ class GalileoSettings(MultisensorSettings):
     land_cover: str = "DynamicWorld"
     temperature: tuple[str, str] = ("temperature", "month_mean")
     precipitation: tuple[str, str] = ("precipitation", "month")
+    fallback_scaling: Switch = False
+    without_ndvi: Switch = False
+    fills_in_cover_mean: Switch = False
 
     def published(self) -> PublishedWeights:
         return galileo_weights(self.size)

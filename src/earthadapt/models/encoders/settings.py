@@ -15,6 +15,8 @@ from earthadapt.runtime.settings import (
     TrainingChanges,
 )
 
+PretrainingGroup = Literal["none", "unimodal", "multimodal"]
+
 
 class Need(NamedTuple):
     """A modality that an encoder reads, with the settings that name it and its bands."""
@@ -34,6 +36,7 @@ class PublishedWeights(NamedTuple):
     revision: str | None = None
     licence: str = ""
     megabytes: int | None = None
+    sha256: str | None = None  # of the file at a URL, which no revision pins
 
     @property
     def on_hub(self) -> bool:
@@ -43,6 +46,9 @@ class PublishedWeights(NamedTuple):
 class EncoderSettings(Settings):
     libraries: ClassVar[tuple[str, ...]] = ()  # from the `encoders` extra
     patch_size: ClassVar[int] = 1
+    # Whether its pretraining drew on several sensors.
+    multimodal_pretraining: ClassVar[bool] = False
+    corrections_in_bfloat16: ClassVar[tuple[str, ...]] = ()
 
     kind: str
     training: TrainingChanges = {}
@@ -57,6 +63,15 @@ class EncoderSettings(Settings):
 
     def millions_of_parameters(self) -> float | None:
         return None
+
+    @property
+    def pretraining_group(self) -> PretrainingGroup | None:
+        """Where the paper's claims about pretraining count it, if anywhere."""
+        if not self.weight_files():
+            return "none"
+        if self.twin_of:  # its weights count once, with all their inputs
+            return None
+        return "multimodal" if self.multimodal_pretraining else "unimodal"
 
 
 class ImageSettings(EncoderSettings):
@@ -136,6 +151,10 @@ class PluginEncoderSettings(PluginSettings, EncoderSettings):
 
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         return {"weights": self.weights} if self.weights else {}
+
+    @property
+    def pretraining_group(self) -> None:
+        return None  # its code may load weights of its own
 
     @model_validator(mode="after")
     def _says_what_it_reads(self) -> Self:

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, score
 from earthadapt.evaluation.records import Record
+from earthadapt.evaluation.runs import Run
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
@@ -20,9 +21,7 @@ SCALES = {"r2": "Residual", "miou": "IoU"}
 
 @exhibit("residuals", when=lambda settings: settings.adapted_pairs)
 def draw(content: Content) -> Plate:
-    runs = content.adaptation_runs
-    seeds = content.settings.options.residual_seeds or ()
-    runs = [run for run in runs if run.seed in seeds] or runs
+    runs = shown_runs(content)
     methods = list(dict.fromkeys(run.method for run in runs))
     figure, facets = task_by_split(content, row_height=2 if is_narrow(content) else 1.7)
     for (task, split), panel in facets.items():
@@ -56,11 +55,30 @@ def draw(content: Content) -> Plate:
     )
 
 
-def _by_label(content: Content, task: str, split: str, records: Sequence[Record]) -> pd.DataFrame:
-    labels, count, total, squares = np.concatenate([_sums(each, split) for each in records]).T
-    edges = content.settings.options.label_bins.get(task, {}).get(split) or tuple(
+def shown_runs(content: Content) -> list[Run]:
+    seeds = content.settings.options.residual_seeds or ()
+    return [run for run in content.adaptation_runs if run.seed in seeds] or content.adaptation_runs
+
+
+def label_edges(content: Content, task: str, split: str, labels: np.ndarray) -> tuple[float, ...]:
+    return content.settings.options.label_bins.get(task, {}).get(split) or tuple(
         MaxNLocator(4, steps=[1, 2, 5]).tick_values(labels.min(), labels.max())[:-1]
     )
+
+
+def class_groups(occurrences: np.ndarray) -> dict[str, np.ndarray]:
+    """Return groups of classes, commonest first, each named by its places in that order."""
+    order = np.argsort(-occurrences, kind="stable")
+    ends = np.unique(np.round(np.multiply(CLASS_GROUP_ENDS, len(order)))).astype(int)
+    return {
+        f"{start + 1} to {end}" if end > start + 1 else f"{end}": order[start:end]
+        for start, end in pairwise(ends)
+    }
+
+
+def _by_label(content: Content, task: str, split: str, records: Sequence[Record]) -> pd.DataFrame:
+    labels, count, total, squares = np.concatenate([_sums(each, split) for each in records]).T
+    edges = label_edges(content, task, split, labels)
     bins = np.searchsorted(edges, labels, side="right")
     sums = pd.DataFrame({"count": count, "total": total, "squares": squares}).groupby(bins).sum()
     names = [
@@ -89,15 +107,13 @@ def _by_frequency(
     labels = summary.tile_labels if summary else columns.get("label", columns.get("labelled"))
     assert labels is not None
     metric = mean_iou if "hits" in columns else mean_average_precision
-    order = np.argsort(-np.nansum(labels, axis=0), kind="stable")
     groups = {}
-    for start, end in pairwise(np.unique(np.round(np.multiply(CLASS_GROUP_ENDS, len(order))))):
+    for name, classes in class_groups(np.nansum(labels, axis=0)).items():
         precisions = [
             score(metric, _one_class(record, split, column))
             for record in records
-            for column in order[int(start) : int(end)]
+            for column in classes
         ]
-        name = f"{start + 1:.0f} to {end:.0f}" if end > start + 1 else f"{end:.0f}"
         defined = pd.Series(precisions)  # a class that is absent and never predicted has no IoU
         groups[name] = {"mean": defined.mean(), "std": defined.std(ddof=0)}
     return pd.DataFrame(groups).T

@@ -3,10 +3,10 @@
 import pandas as pd
 
 from earthadapt.evaluation.runs import Run
-from earthadapt.report.content import Content
+from earthadapt.report.content import Content, summarise
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.tables.base import Table, arrange, pivot
+from earthadapt.report.tables.base import Table, arrange, number, pivot, short
 
 MOST_METHODS_UNDER_A_TASK = 3
 
@@ -87,4 +87,35 @@ def reconstruction(content: Content) -> Table:
         "tiles: R² of a continuous modality's z-scores, or the mean accuracy of the classes that "
         "occur. Mean and standard error over tasks, encoders and seeds.",
         digits=2,
+    )
+
+
+def _tasks_and_methods(settings: ReportSettings) -> list[tuple[str, str]]:
+    runs = (run for adapted, start in settings.adapted_pairs for run in (start, adapted))
+    return list(dict.fromkeys((run.task, run.method) for run in runs))
+
+
+@exhibit(
+    "reconstruction",
+    when=lambda settings: settings.options.authors_reconstruction,
+    for_each=_tasks_and_methods,
+)
+def reconstruction_of_a_task(content: Content, task: str, method: str) -> Table:
+    scores = pd.DataFrame(
+        [
+            (short(split), modality, "", run.encoder, value)
+            for run in content.adaptation_runs
+            if (run.task, run.method) == (task, method)
+            for split, summary in content.results.records[run].summaries.items()
+            if split not in content.settings.shifts
+            for modality, value in summary.get("reconstruction", {}).items()
+        ],
+        columns=["split", "modality", "group", "column", "value"],
+    )
+    cells = summarise(scores, ["split", "modality", "group", "column"])
+    return arrange(
+        cells.assign(text=[number(mean, 4) for mean in cells["mean"]]),
+        ["split", "modality"],
+        f"Reconstruction of the test tiles of {task} with {method}, scored as by the paper's "
+        "authors. Mean over seeds.",
     )

@@ -22,7 +22,9 @@ def encoder_ranking(content: Content) -> Table:
     places, comparisons = [], []
     for split, task in product(content.splits, (ALL_TASKS, *content.tasks)):
         column = content.split_title(split), task
-        order = encoder_order(fine_tuning_scores(content), split, task)
+        order = encoder_order(
+            fine_tuning_scores(content), split, task, content.settings.options.ties_by_name
+        )
         places += [(name, *column, str(place)) for place, name in enumerate(order, start=1)]
         if found := agreement(content, split, task):
             comparisons.append(("Kendall's tau", *column, number(found.tau, 2)))
@@ -47,8 +49,10 @@ def fine_tuning_scores(content: Content) -> pd.DataFrame:
     return scores[(scores["method"] == RANKED_METHOD) & (scores["budget"] == FULL_BUDGET)]
 
 
-def encoder_order(scores: pd.DataFrame, split: str, task: str) -> list[str]:
-    """Order by mean rank, and then by mean score. An encoder that lacks a run is left out."""
+def encoder_order(
+    scores: pd.DataFrame, split: str, task: str, ties_by_name: bool = False
+) -> list[str]:
+    """Order by mean rank, then by mean score or name. An encoder that lacks a run is left out."""
     here = scores[(scores["split"] == split) & ((scores["task"] == task) | (task == ALL_TASKS))]
     table = here.pivot(index="encoder", columns=["task", "seed"], values="value")
     table = table.dropna(axis=1, how="all").dropna()
@@ -58,7 +62,8 @@ def encoder_order(scores: pd.DataFrame, split: str, task: str) -> list[str]:
             "loss": -table.mean(axis=1),
         }
     )
-    return list(means.sort_values(["rank", "loss"], kind="stable").index) if table.size else []
+    order = ["rank", "encoder" if ties_by_name else "loss"]
+    return list(means.sort_values(order, kind="stable").index) if table.size else []
 
 
 def agreement(content: Content, split: str, task: str) -> Agreement | None:
@@ -68,7 +73,12 @@ def agreement(content: Content, split: str, task: str) -> Agreement | None:
     scores, published = fine_tuning_scores(content), by_task.get(task, ())
     if task == ALL_TASKS and set(scores["task"]) != set(by_task) - {ALL_TASKS}:
         return None
-    ours = encoder_order(scores[scores["encoder"].isin(published)], split, task)
+    ours = encoder_order(
+        scores[scores["encoder"].isin(published)],
+        split,
+        task,
+        content.settings.options.ties_by_name,
+    )
     if len(ours) < 2:
         return None
     tau = kendalltau(range(len(ours)), [published.index(name) for name in ours]).statistic

@@ -10,13 +10,12 @@ from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.sources.rasters.labels import RasterLabels
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.layers import (
-    LOCATION_MODALITY,
     Layer,
     encode_location,
     in_blocks,
     open_layers,
 )
-from earthadapt.sources.rasters.settings import RasterSettings, RasterTask
+from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings, RasterTask
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import write_store

@@ -17,18 +17,10 @@ from earthadapt.sources.rasters.settings import LARGEST_CODE, ModalityLayer, Ras
 from earthadapt.sources.rasters.warping import WarpedRaster
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.writer import Placement
 
 PIXELS_PER_BLOCK = 250_000
 MOST_FOUND_CLASSES = 1000
-LOCATION_MODALITY = StoredModality(
-    LOCATION,
-    channels=4,
-    per_pixel=False,
-    bands=("cos_lon", "sin_lon", "cos_lat", "sin_lat"),
-    encodes=LOCATION,
-)
 
 
 def encode_location(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:

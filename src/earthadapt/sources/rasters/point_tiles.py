@@ -14,14 +14,13 @@ from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.sources.rasters.layers import (
-    LOCATION_MODALITY,
     Layer,
     encode_location,
     in_blocks,
     open_layers,
 )
 from earthadapt.sources.rasters.placing import tiles_around
-from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL, TileStore

@@ -20,7 +20,8 @@ from earthadapt.runtime.settings import (
 )
 from earthadapt.sources.interface import SourceSettings, TaskSettings
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
-from earthadapt.tiles.settings import RESERVED_NAMES, TileGrid
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.settings import LOCATION, RESERVED_NAMES, TileGrid
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
 ATLAS_PREFIX = "atlas:"
@@ -28,6 +29,13 @@ LARGEST_CODE = 2**53
 MOST_FILES = 10_000
 MOST_STEPS = 1000
 LARGEST_FILE_BYTES = 1_000_000
+LOCATION_MODALITY = StoredModality(
+    LOCATION,
+    channels=4,
+    per_pixel=False,
+    bands=("cos_lon", "sin_lon", "cos_lat", "sin_lat"),
+    encodes=LOCATION,
+)
 
 
 def _timeline(given: Any) -> tuple[date, ...]:
@@ -179,6 +187,7 @@ class RasterSettings(SourceSettings):
     modalities: Annotated[dict[Name, ModalityLayer], Field(min_length=1)]
     location: bool = True
     keep: tuple[TileFilter, ...] = ()
+    expected_share: Annotated[Share, Field(exclude=True)] = 1  # of the grid, that `keep` leaves
 
     @model_validator(mode="after")
     def _names_are_usable(self) -> Self:

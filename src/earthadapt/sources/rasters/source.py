@@ -16,7 +16,14 @@ from earthadapt.sources.download_recipes import download
 from earthadapt.sources.interface import Source, TaskSettings
 from earthadapt.sources.points import PointSource, PointTask
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
-from earthadapt.sources.rasters.settings import Download, RasterLayer, RasterSettings, RasterTask
+from earthadapt.sources.rasters.settings import (
+    LOCATION_MODALITY,
+    Download,
+    RasterLayer,
+    RasterSettings,
+    RasterTask,
+)
+from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import LOCATION
 
 if TYPE_CHECKING:
@@ -72,6 +79,10 @@ class RasterSource(Source[RasterSettings, Any]):
     def modality_names(self) -> list[str]:
         return [*self.modalities, LOCATION] if self.settings.location else list(self.modalities)
 
+    def expected_modalities(self) -> list[StoredModality]:
+        location = [LOCATION_MODALITY] if self.settings.location else []
+        return [*super().expected_modalities(), *location]
+
     def check_task(self) -> None:
         timed = any(layer.timeline for layer in self.settings.modalities.values())
         if timed and not self.has_dates():
@@ -122,6 +133,10 @@ class RastersOnGrid(RasterSource):
         from earthadapt.sources.rasters.lattice import Lattice
 
         return Lattice.of(self.settings.grid)
+
+    def expected_tiles(self) -> int:
+        lattice = self.lattice()
+        return round(lattice.rows * lattice.columns * self.settings.expected_share)
 
     def class_names(self) -> tuple[str, ...]:
         return self.task.class_names

@@ -17,9 +17,15 @@ from earthadapt.sources.release.json_files import (
     read_no_data,
     read_prescription,
 )
-from earthadapt.sources.release.settings import NO_DATA, ReleasedLabel
+from earthadapt.sources.release.settings import (
+    NO_DATA,
+    TILES_IN_AFRICA,
+    ReleasedLabel,
+    published_split_sizes,
+)
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.prescription import Prescription
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.tiles.writer import Placement, StoreWriter, writing
@@ -51,6 +57,7 @@ def import_task(
             job.say(
                 f"warning: {file.count:,} tiles, where the published {task} has {label.tiles:,}"
             )
+        _compare_split_sizes(job, task, file.count, label, prescription)
         with writing(job.output, label.kind, file.placement(), modalities, stored_label) as store:
             prescription.write(store.file)
             store.file.createVariable("id", "i8", ("tile",))[:] = file.read("id")
@@ -66,6 +73,25 @@ def import_task(
                     store.put(name, 0, file.decoded(modality, file.read(name), no_data[name]))
             store.file.source = f"MMEarth-Bench (arXiv:2602.06285), {task}.h5"
             store.file.source_sha256 = hash_of(file.path)
+
+
+def _compare_split_sizes(
+    job: Job, task: str, tiles: int, label: ReleasedLabel, given: Prescription
+) -> None:
+    sizes = {name: len(rows) for name, rows in given.rows.items()}
+    sizes |= {f"train at {b}%": int(np.sum(given.joins_at_budget <= b)) for b in (50, 5)}
+    is_published = tiles == label.tiles and task in TILES_IN_AFRICA
+    in_africa = TILES_IN_AFRICA[task] if is_published else sizes["geographic_test"]
+    origin = "the published sizes" if is_published else "the authors' rule"
+    differences = [
+        f"{name} has {sizes[name]:,} tiles, not {expected:,}"
+        for name, expected in published_split_sizes(tiles, in_africa).items()
+        if sizes[name] != expected
+    ]
+    if differences:
+        job.say(f"warning: the splits differ from {origin}: {'; '.join(differences)}")
+    else:
+        job.say(f"the splits agree with {origin}")
 
 
 class ReleasedFile:

@@ -130,6 +130,8 @@ LABELS = {
         licence="IUCN Red List terms 3.1, non-commercial use only",
     ),
 }
+# No other task's is published.
+TILES_IN_AFRICA = {"biomass": 3_156}
 NO_DATA = "no_data"  # the role of the one file that an import can do without
 
 
@@ -142,6 +144,21 @@ def released_files(task: str) -> dict[str, str]:
     }
     has_classes = TASK_KINDS[LABELS[task].kind].has_several_classes
     return files | ({"classes": f"{task}/{task}_labels.json"} if has_classes else {})
+
+
+def published_split_sizes(tiles: int, in_africa: int) -> dict[str, int]:
+    """Return the sizes that the authors' rule gives, with their rounding."""
+    elsewhere = tiles - in_africa
+    train, train_and_val = int(0.7 * elsewhere), int(0.85 * elsewhere)
+    half = round(0.5 * train)
+    return {
+        "train": train,
+        "train at 50%": half,
+        "train at 5%": round(0.1 * half),
+        "val": train_and_val - train,
+        "random_test": elsewhere - train_and_val,
+        "geographic_test": in_africa,
+    }
 
 
 def local_files(folder: Path, task: str) -> dict[str, Path]:

@@ -64,6 +64,9 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
             for role, name in released_files(self.task.id).items()
         }
 
+    def tiles_in_the_paper(self) -> int:
+        return LABELS[self.task.id].tiles
+
     def own_splits(self) -> tuple[str, ...]:
         return ("train", "val", "random_test", "geographic_test")
 

@@ -1,0 +1,80 @@
+"""Every modality's backward pass as one. A GPU spends most of a small one on starting kernels."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+NORM_EPSILON = 1e-6
+# A chunk's gradients stand twice in memory, beside the backward pass's own tensors.
+SHARE_OF_MEMORY = 0.1
+BYTES_ON_A_CPU = 2 * 10**9
+# For each encoder whose batched pass has failed: how many modalities it may take at once.
+_LOWERED_CHUNKS: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+
+
+def batched_direction(
+    encoder: nn.Module, features: Tensor, losses: Mapping[str, Tensor]
+) -> list[Tensor] | None:
+    """Return the mean of the modalities' unit gradients, or None if they cannot be batched."""
+    parameters = [p for p in encoder.parameters() if p.requires_grad]
+    used = [loss for loss in losses.values() if loss.requires_grad]
+    if not parameters or not used:
+        return None
+    while (at_once := _LOWERED_CHUNKS.get(encoder, _modalities_that_fit(parameters))) > 1:
+        try:
+            return _mean_unit_gradient(parameters, features, used, at_once)
+        except torch.OutOfMemoryError:
+            _LOWERED_CHUNKS[encoder] = min(at_once, len(used)) // 2
+        except RuntimeError:  # a layer refuses `vmap`
+            _LOWERED_CHUNKS[encoder] = 1
+    return None
+
+
+def _mean_unit_gradient(
+    parameters: Sequence[Tensor], features: Tensor, losses: list[Tensor], at_once: int
+) -> list[Tensor]:
+    """No value is read back from the device: a modality that no tile has adds zero."""
+    counts = torch.stack(losses).isnan().logical_not().sum(dim=1)
+    pulls = [torch.autograd.grad(loss.nansum(), features, retain_graph=True)[0] for loss in losses]
+    of_means = torch.stack(pulls) / counts.clamp(min=1).view(-1, *[1] * features.ndim)
+
+    def gradient_of(pull: Tensor) -> Tensor:
+        parts = torch.autograd.grad(
+            features, parameters, pull, retain_graph=True, allow_unused=True
+        )
+        return torch.cat(
+            [
+                parameter.new_zeros(parameter.numel()) if part is None else part.reshape(-1)
+                for parameter, part in zip(parameters, parts, strict=True)
+            ]
+        )
+
+    total = features.new_zeros((), dtype=parameters[0].dtype)
+    with warnings.catch_warnings():
+        # torch loops over an operation that has no batched form, which gives the same values.
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        for chunk in of_means.split(at_once):
+            gradients = torch.vmap(gradient_of)(chunk)
+            # On a CPU, `vector_norm` of millions of values is off by a thousandth.
+            lengths = gradients.square().sum(dim=1, keepdim=True).sqrt()
+            total = total + (gradients / (lengths + NORM_EPSILON)).sum(dim=0)
+    mean = total / counts.count_nonzero().clamp(min=1)
+    parts = mean.split([parameter.numel() for parameter in parameters])
+    # In the parameters' own layout, or a foreach update would take them one by one.
+    return [_laid_out_as(each, part) for part, each in zip(parts, parameters, strict=True)]
+
+
+def _laid_out_as(parameter: Tensor, values: Tensor) -> Tensor:
+    shaped = values.view(parameter.shape)
+    return shaped if parameter.is_contiguous() else torch.empty_like(parameter).copy_(shaped)
+
+
+def _modalities_that_fit(parameters: Sequence[Tensor]) -> int:
+    """Go by the device's whole memory, and not by what is free, so that a repeat rounds alike."""
+    device, room = parameters[0].device, BYTES_ON_A_CPU
+    if device.type == "cuda":
+        room = int(SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory)
+    return room // sum(parameter.nbytes for parameter in parameters)

@@ -1,0 +1,166 @@
+"""A trial: one encoder's methods on one task, through the real jobs, on a few batches each."""
+
+import json
+import resource
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+from time import monotonic, time
+from typing import Any
+
+import psutil
+
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys import stages
+from earthadapt.keys.artifact import Artifact
+from earthadapt.methods.settings import TttSettings
+from earthadapt.rehearsal.tiles import write_small_splits
+from earthadapt.runtime import plugins
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.importing import load, require_library
+from earthadapt.runtime.job import Job, Work
+from earthadapt.study.recipes import Recipes
+
+BATCHES, EPOCHS = 3, 2
+BATCH_WITHOUT_ADAPTING = 64
+OUTCOMES = "outcomes.jsonl"
+
+
+@dataclass
+class Outcome:
+    """What one job of a trial took, or why it failed."""
+
+    stage: str  # the name of its folder
+    method: str
+    fault: str = ""
+    device: str = ""
+    fixed_seconds: float = 0
+    seconds_a_tile: dict[str, float] = field(default_factory=dict)  # by the name of the work
+    output_bytes: int = 0
+    tested_tiles: int = 0
+    memory: int = 0
+    gpu_memory: int = 0
+
+
+@dataclass
+class TimedJob(Job):
+    batches: dict[Work, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
+    _last_mark: float = field(default_factory=monotonic)
+
+    def finished(self, work: Work, tiles: int) -> None:
+        if cuda := _cuda():
+            cuda.synchronize()
+        now = monotonic()
+        self.batches[work].append((now - self._last_mark, tiles))
+        self._last_mark = now
+
+
+class Trial:
+    def __init__(self, recipes: Recipes, tiles: Path, splits: Path, folder: Path) -> None:
+        self._recipes, self._tiles, self._splits, self._folder = recipes, tiles, splits, folder
+        self._start_up = time() - psutil.Process().create_time()  # every real job pays this too
+        self._checkpoints: dict[Artifact, Path | None] = {}
+
+    def run(self, runs: Sequence[Run]) -> None:
+        """Append each job's outcome to a file as it ends, so that a kill loses only that job's."""
+        records = {self._recipes.record(run, None): run for run in runs}
+        for record, run in records.items():
+            checkpoint = record.inputs.get("checkpoint")
+            if isinstance(checkpoint, Artifact):
+                if checkpoint not in self._checkpoints:
+                    trained = Path(checkpoint.name).parent.name
+                    self._checkpoints[checkpoint] = self._try(checkpoint, trained, {})
+                if output := self._checkpoints[checkpoint]:
+                    self._try(record, run.method, {"checkpoint": output})
+            else:
+                self._try(record, run.method, {})
+
+    def _try(self, artifact: Artifact, method: str, inputs: Mapping[str, Path]) -> Path | None:
+        outcome = Outcome(artifact.stage.folder.name, method)
+        scratch = self._folder / f"{outcome.stage}-{method}"
+        scratch.mkdir()
+        self._write(Outcome(outcome.stage, method, "it was killed, perhaps for lack of memory."))
+        try:
+            self._measure(artifact, scratch, inputs, outcome)
+        except UserError as error:
+            outcome.fault = str(error)
+        except Exception as error:  # whatever would end the real job
+            traceback.print_exc()
+            outcome.fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        outcome.memory = _peak_memory()
+        if cuda := _cuda():
+            outcome.gpu_memory = cuda.max_memory_reserved()
+            cuda.empty_cache()
+        self._write(outcome)
+        return None if outcome.fault else scratch / f"output{artifact.suffix}"
+
+    def _measure(
+        self, artifact: Artifact, scratch: Path, inputs: Mapping[str, Path], outcome: Outcome
+    ) -> None:
+        settings, batch_size = _shortened(artifact)
+        is_training = artifact.stage is stages.CHECKPOINT
+        train = BATCHES * (batch_size if is_training else BATCH_WITHOUT_ADAPTING)
+        outcome.tested_tiles = batch_size if is_training else BATCHES * batch_size
+        write_small_splits(self._splits, train, outcome.tested_tiles, scratch / "splits.npz")
+        weights = {r: p for r, p in artifact.input_paths.items() if r in ("weights", "embeddings")}
+        for library in settings["encoder"].libraries if is_training else ():
+            require_library(library, "encoders")
+        for plugin in artifact.plugins:
+            plugins.allow(plugin)
+        job = TimedJob(
+            label=f"{artifact.name}",
+            key="",
+            inputs={"tiles": self._tiles, "splits": scratch / "splits.npz", **weights, **inputs},
+            output=scratch / f"output{artifact.suffix}",
+            scratch=scratch,
+            curves=scratch / "curve.csv",
+            workers=artifact.workers,
+        )
+        load(artifact.function)(job, **settings)
+        seconds = monotonic() - job.started
+        for work, batches in job.batches.items():
+            # The first batch also holds all that was set up before it.
+            rate = median(taken / tiles for taken, tiles in batches[1:] or batches)
+            outcome.seconds_a_tile[work.name] = rate
+            seconds -= rate * sum(tiles for _, tiles in batches)
+        outcome.fixed_seconds = self._start_up + max(0, seconds)
+        outcome.output_bytes = job.output.stat().st_size
+        outcome.device = cuda.get_device_name() if (cuda := _cuda()) else "the CPU"
+
+    def _write(self, outcome: Outcome) -> None:
+        with (self._folder / OUTCOMES).open("a") as file:
+            file.write(json.dumps(asdict(outcome)) + "\n")
+
+
+def read_outcomes(folder: Path) -> dict[tuple[str, str], Outcome]:
+    """Return the last word on each job, by its stage and method."""
+    file = folder / OUTCOMES
+    lines = file.read_text().splitlines() if file.exists() else []
+    outcomes = (Outcome(**json.loads(line)) for line in lines)
+    return {(each.stage, each.method): each for each in outcomes}
+
+
+def _shortened(artifact: Artifact) -> tuple[dict[str, Any], int]:
+    """Return the job's settings with few epochs or one step, and its batch size."""
+    settings = dict(artifact.settings)
+    if training := settings.get("training"):
+        settings["training"] = training.model_copy(update={"epochs": EPOCHS})
+        return settings, training.batch_size
+    if isinstance(method := settings["method"], TttSettings):
+        settings["method"] = method.model_copy(update={"min_steps": 1, "max_steps": 1})
+    return settings, getattr(method, "batch_size", BATCH_WITHOUT_ADAPTING)
+
+
+def _cuda() -> Any:
+    """Return `torch.cuda` if a job has used the GPU. The baselines never import torch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
