@@ -126,6 +126,14 @@ def test_a_batched_pass_that_runs_out_of_memory_goes_on_in_smaller_chunks():
     assert len(passes) == 1 + 2 * 2
 
 
+@pytest.mark.parametrize("cut_off", [torch.no_grad(), lambda f: lambda x: f(x).detach()])
+def test_an_encoder_that_no_gradient_reaches_is_refused(cut_off):
+    encoder, decoder, inputs, targets = setting()
+    encoder.forward = cut_off(encoder.forward)
+    with pytest.raises(ValueError, match="no gradient"), adapted(encoder, decoder, inputs, targets):
+        pytest.fail("nothing was adapted")
+
+
 def test_an_encoder_that_cannot_be_batched_takes_the_loop():
     encoder, decoder, inputs, targets = setting()
     with adapted(encoder, decoder, inputs, targets, batched=False):

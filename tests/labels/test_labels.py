@@ -164,7 +164,7 @@ def test_every_lost_row_is_listed_with_its_reason():
         ("lon,lat (°S),SOC\n1,2,3\n1,-2,3", "says south, and has both signs"),
         ("lon,lat,SOC\n1,2,1 Forest\n3,4,2 Crop", "set --classes"),
         ("\n", "it is empty"),
-        (b"\x89PNG\0\0\0\r", "not a text table"),
+        (b"\x89PNG\0\0\0\r", "not text"),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(content, message):

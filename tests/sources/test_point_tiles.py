@@ -8,8 +8,8 @@ import rasterio
 import xarray as xr
 from pyproj import Geod, Transformer
 
-from earthadapt.sources.rasters import sampling
-from earthadapt.sources.rasters.files import RasterFile
+from earthadapt.sources.rasters import warping
+from earthadapt.sources.rasters.files import GdalFile
 from tests.support.commands import earthadapt, refusal
 from tests.support.tiny import write_raster
 
@@ -120,15 +120,24 @@ def test_files_by_band_and_by_part_give_the_whole_rasters_tiles():
 def test_finer_pixels_are_averaged_and_read_in_bounded_windows(monkeypatch):
 
     write_raster(Path("a.tif"), NOISE[0], BOUNDS, UTM)
-    windows, read = [], RasterFile.read
-    monkeypatch.setattr(RasterFile, "read", lambda file, w: windows.append(w) or read(file, w))
-    monkeypatch.setattr(sampling, "VALUES_PER_READ", 1200)
-    store, _ = cut("a=a.tif", metres=50)
-    np.testing.assert_allclose(
-        store.a[0, 0], NOISE[0, 80:120, 80:120].reshape(8, 5, 8, 5).mean((1, 3)), 1e-6
-    )
+    at_once, _ = cut("a=a.tif", metres=50)
+    windows, read = [], GdalFile.stored
+    monkeypatch.setattr(GdalFile, "stored", lambda file, w: windows.append(w) or read(file, w))
+    monkeypatch.setattr(warping, "VALUES_PER_READ", 1200)
+    np.testing.assert_allclose(cut("a=a.tif", metres=50)[0].a, at_once.a, 1e-6)
+    assert at_once.a.std() < NOISE.std() / 5
     assert len(windows) > 1
     assert max(each.width * each.height for each in windows) <= 1200
+
+
+@pytest.mark.parametrize("north", [5_003_015, -1_000_005])
+def test_tiles_keep_landsats_own_pixels_and_a_gap_can_be_named(north):
+    stored = np.round(NOISE[0])
+    write_raster(Path("a.tif"), stored, (497_985, north - 6000, 503_985, north), UTM)
+    place = Transformer.from_crs(UTM, 4326, always_xy=True).transform(500_990, north - 3005)
+    store, _ = cut("a=a.tif", "--no-data", "a=7", places=[place], metres=30)
+    expected = np.where(stored == 7, np.nan, stored)[96:104, 96:104]
+    np.testing.assert_allclose(store.a[0, 0], expected, atol=1e-4)
 
 
 def test_a_netcdf_variable_by_its_name():

@@ -151,7 +151,7 @@ def test_an_unsuitable_raster_is_named_and_leaves_nothing(tiny, raster, settings
 def test_a_truncated_raster_is_named(tiny, kept_bytes):
     path = write_raster(tiny / "extra.tif", np.ones(SHAPE))
     path.write_bytes(path.read_bytes()[:kept_bytes])
-    with pytest.raises(UserError, match=r"extra.tif: modalities.extra: (not a raster|.*damaged)"):
+    with pytest.raises(UserError, match=r"extra.tif: extra: (not a raster|.*damaged)"):
         with_layer()
 
 

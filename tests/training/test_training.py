@@ -189,9 +189,11 @@ def timm_entry(**settings):
     return {"cnn": None, "t": {"kind": "timm", "input": "image", **settings}}
 
 
-def test_a_last_batch_too_small_for_batch_norm_is_named(tiny):
-    with pytest.raises(UserError, match="batch_size: the last batch is one tile"):
-        trained(encoders=timm_entry(model="resnet10t", pretrained=False))
+def test_a_last_batch_of_one_tile_trains_with_batch_norm(tiny):
+    checkpoint = trained(encoders=timm_entry(model="resnet10t", pretrained=False))
+    counts = {int(t) for name, t in checkpoint.tensors.items() if name.endswith("batches_tracked")}
+    # 33 tiles make three batches, and the deep layers take no statistics from the last.
+    assert counts == {3 * checkpoint.notes["best_epoch"], 2 * checkpoint.notes["best_epoch"]}
 
 
 def test_divergence_is_named(tiny):

@@ -15,7 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from earthadapt.adaptation.batched import NORM_EPSILON
-from earthadapt.adaptation.ttt import descend, present_losses, restored_afterwards
+from earthadapt.adaptation.ttt import (
+    descend,
+    features_to_adapt,
+    present_losses,
+    restored_afterwards,
+)
 from earthadapt.models.decoder import ModalityDecoder
 
 
@@ -35,7 +40,7 @@ class FastUpdate:
         with restored_afterwards(encoder, decoder), torch.enable_grad():
             parameters = [p for p in encoder.parameters() if p.requires_grad]
             for inputs, targets in batches if parameters else ():
-                features = encoder(inputs)
+                features = features_to_adapt(encoder, inputs)
                 for name, loss in present_losses(decoder.losses(features, targets)).items():
                     pull, *gradients = torch.autograd.grad(
                         loss, [features, *parameters], retain_graph=True, materialize_grads=True

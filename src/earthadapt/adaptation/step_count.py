@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from earthadapt.adaptation.quick_layers import quick_layers
-from earthadapt.adaptation.ttt import Update, exact_update, restored_afterwards
+from earthadapt.adaptation.ttt import Update, exact_update, features_to_adapt, restored_afterwards
 from earthadapt.models.decoder import ModalityDecoder
 
 
@@ -29,7 +29,7 @@ def task_loss_by_step(
         quick_layers(encoder),
         decoder.checking_classes_once(targets),
     ):
-        features = encoder(inputs)
+        features = features_to_adapt(encoder, inputs)
         losses = [task_loss(features.detach()).detach()]
         for _ in range(steps):
             update(encoder, features, decoder.losses(features, targets), step_size)

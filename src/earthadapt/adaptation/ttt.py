@@ -12,9 +12,14 @@ from torch import Tensor, nn
 from earthadapt.adaptation.batched import NORM_EPSILON, batched_direction
 from earthadapt.adaptation.quick_layers import quick_layers
 from earthadapt.models.decoder import ModalityDecoder
+from earthadapt.runtime.errors import UserError
 
 # One step of an encoder, given its features, the losses made from them and a step size.
 Update = Callable[[nn.Module, Tensor, Mapping[str, Tensor], float], None]
+
+
+class NoGradient(UserError, ValueError):
+    """One message in a study, and a ValueError in a program."""
 
 
 @contextmanager
@@ -59,9 +64,20 @@ def adapted_by(
             inputs, targets = _fit_for_autograd(inputs), _fit_for_autograd(dict(targets))
             with decoder.checking_classes_once(targets if steps else {}):
                 for _ in range(steps):
-                    features = encoder(inputs)
+                    features = features_to_adapt(encoder, inputs)
                     update(encoder, features, decoder.losses(features, targets), step_size)
         yield
+
+
+def features_to_adapt(encoder: nn.Module, inputs: Any) -> Tensor:
+    features = encoder(inputs)
+    is_cut_off = isinstance(features, Tensor) and not features.requires_grad
+    if is_cut_off and any(parameter.requires_grad for parameter in encoder.parameters()):
+        raise NoGradient(
+            "no gradient reaches the encoder's parameters, so it cannot adapt. Take "
+            "`torch.no_grad` and `detach` out of its forward pass."
+        )
+    return features
 
 
 def exact_update(

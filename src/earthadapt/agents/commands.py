@@ -12,8 +12,9 @@ from earthadapt.agents.lines import read_lines
 from earthadapt.agents.record.questions import PublishedLine
 from earthadapt.agents.record.references import read_references
 from earthadapt.agents.record.scoring import is_right
-from earthadapt.labels.text import as_cell
+from earthadapt.cli.strict import StrictCommand
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.text import as_cell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,7 +31,7 @@ def agents() -> None:
     """Evaluate agents. A study of them runs as any other: earthadapt run --config study=..."""
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def score(
     references: Annotated[Path, typer.Argument(metavar="REFERENCES.jsonl")],
     runs: Annotated[Path, typer.Argument(metavar="RUNS.jsonl")],

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import first_fault
+from earthadapt.runtime.text import decoded
 
 LARGEST_FILE_BYTES = 500_000_000
 Line = TypeVar("Line", bound=BaseModel)
@@ -49,10 +50,8 @@ def _text(path: Path) -> str:
             raise UserError(
                 f"{path}: it has over {LARGEST_FILE_BYTES:,} bytes, the limit. Split it."
             )
-        return content.decode(json.detect_encoding(content))
+        return decoded(content, path)[0]
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(
             f"{path}: {getattr(error, 'strerror', None) or error}. Check the file."
         ) from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not text in UTF-8 or UTF-16. Save it as UTF-8.") from error

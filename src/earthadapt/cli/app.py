@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from earthadapt.cli import own_data
 from earthadapt.cli.init.command import init
 from earthadapt.cli.inspect import inspect
 from earthadapt.cli.predict import predict
+from earthadapt.cli.strict import StrictCommand
 from earthadapt.cli.study_options import Config, any_plan_for, confirmed, plan_for
 from earthadapt.keys import revisions
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
@@ -34,14 +36,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (
+command = partial(app.command, cls=StrictCommand)
+for function in (
     init,
     own_data.labels,
     own_data.tiles,
     inspect,
     predict,
 ):
-    app.command()(command)
+    command()(function)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -51,7 +54,7 @@ def run() -> None:
     launcher.launch(sys.argv[sys.argv.index("run", 1) + 1 :])
 
 
-@app.command()
+@command()
 def status(
     config: Config = None,
     every_run: Annotated[bool, typer.Option("--all", help="List every run and its log.")] = False,
@@ -62,7 +65,7 @@ def status(
     show(plan_for(config), every_run)
 
 
-@app.command()
+@command()
 def rehearse(config: Config = None) -> None:
     """Try a study's weights, data and device on a few batches, and estimate its time and disk."""
     from earthadapt.cli.rehearse import rehearse
@@ -71,7 +74,7 @@ def rehearse(config: Config = None) -> None:
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def report(
     config: Config = None,
     current: Annotated[
@@ -92,7 +95,7 @@ def report(
     typer.echo(f"{page_file(name)}: {len(plan.records) - missing:,} runs, {missing:,} missing.")
 
 
-@app.command("import")
+@command("import")
 def import_release(
     folder: Annotated[Path, typer.Argument(help="Holds ID/ID.h5 and its JSON files.")],
     task: Annotated[str, typer.Option(metavar="ID", help=", ".join(LABELS))],
@@ -107,13 +110,13 @@ def import_release(
         raise UserError(str(error)) from error
     if out.is_dir() or any(out.resolve() == path.resolve() for path in inputs.values()):
         raise UserError(f"{out}: --out must name a new file, such as {task}.nc.")
-    with own_data.writing_out(out) as partial:
-        job = Job.of_command(task, inputs, partial)
+    with own_data.writing_out(out) as unfinished:
+        job = Job.of_command(task, inputs, unfinished)
         import_task(job, task, LABELS[task], [*MODALITIES.items()])
     typer.echo(out)
 
 
-@app.command("check-earth-engine")
+@command("check-earth-engine")
 def check_earth_engine(
     project: Annotated[str | None, typer.Option(help="A registered Cloud project.")] = None,
     key_file: Annotated[Path | None, typer.Option(help="A service account's JSON key.")] = None,
@@ -126,14 +129,14 @@ def check_earth_engine(
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def snapshot() -> None:
     """Track new files of data/ in data.dvc, and join both sides of it after a merge."""
     with folder_claimed():
         typer.echo(tracking.snapshot())
 
 
-@app.command()
+@command()
 def prune(
     config: Config = None,
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
@@ -153,7 +156,7 @@ def prune(
         typer.echo(f"Deleted {summary}." if files else "Nothing is superseded.")
 
 
-@app.command()
+@command()
 def publish(
     config: Config = None,
     check: Annotated[bool, typer.Option("--check", help="Verify it, and write nothing.")] = False,
@@ -169,7 +172,7 @@ def publish(
         typer.echo(published.publish(plan))
 
 
-@app.command()
+@command()
 def revise(
     changed: Annotated[
         list[str] | None,

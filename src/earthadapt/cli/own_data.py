@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +16,7 @@ from earthadapt.cli.point_options import (
     Categorical,
     File,
     Layers,
+    NoData,
     Value,
     checked,
     layer_files,
@@ -34,17 +35,22 @@ from earthadapt.tiles.settings import UTM
 
 if TYPE_CHECKING:
     from earthadapt.labels.table import LabelTable
-    from earthadapt.sources.rasters.files import Stack
+    from earthadapt.sources.rasters.stack import Stack
 
 MOST_LISTED = 20
-FLAGS = {"modalities": "--layer", "tile_size": "--size", "resolution": "--resolution"}
+FLAGS = {
+    "missing": "--no-data",
+    "modalities": "--layer",
+    "tile_size": "--size",
+    "resolution": "--resolution",
+}
 
 
 @taking(OF_POSITIONS | OF_VALUES)
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """Print a file's points as they are understood: lon,lat,value in WGS 84."""
     from earthadapt.labels.reader import read_points
-    from earthadapt.labels.text import as_cell
+    from earthadapt.runtime.text import as_cell
 
     points = read_points(*with_its_kind(file, value, reading))
     names = [as_cell(name) for name in points.classes]
@@ -67,6 +73,7 @@ def tiles(
     resolution: Annotated[float, typer.Option(metavar="METRES", help="Of a pixel.")],
     out: Annotated[Path, typer.Option(metavar="FILE.nc")],
     categorical: Categorical = None,
+    no_data: NoData = None,
     *,
     reading: dict[str, Any],
 ) -> None:
@@ -75,7 +82,8 @@ def tiles(
     from earthadapt.sources.rasters.point_tiles import cut_points
 
     grid = {"crs": UTM, "resolution": resolution, "tile_size": size}
-    modalities = described_layers(layer or (), categorical or (), grid)
+    modalities = described_layers(layer or (), categorical or (), no_data or (), grid)
+    grid |= origin_in_utm(modalities, grid)
     source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
     require_new_file(out, [file, *inputs.values()])
@@ -92,7 +100,8 @@ def with_its_kind(
     file: Path, value: str, reading: dict[str, Any]
 ) -> tuple[TablePoints, "LabelTable"]:
     """Return the settings and the table, after seeing whether the values are classes."""
-    from earthadapt.labels.reader import holds_classes, read_table
+    from earthadapt.labels.files import read_table
+    from earthadapt.labels.reader import holds_classes
 
     if not value:
         raise UserError("--value: name the column that holds the labels.")
@@ -104,31 +113,50 @@ def with_its_kind(
 
 
 def described_layers(
-    entries: Iterable[str], categorical: Iterable[str], grid: dict[str, Any]
+    entries: Iterable[str], categorical: Iterable[str], no_data: Iterable[str], grid: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """Return the layers as a study has them, with their bands. Names are checked before reading."""
-    from earthadapt.sources.rasters.files import OpenFiles, RasterFile, Stack
+    from earthadapt.sources.rasters.stack import Stack, open_files
 
     layers: dict[str, dict[str, Any]] = {n: {"raster": f} for n, f in layer_files(entries).items()}
     for name in (name for entry in categorical for name in entry.split(",")):
         if name not in layers:
             raise UserError(f"--categorical: {unknown_name('layer', name, layers)}")
         layers[name]["categorical"] = True
+    for name, _, value in (entry.partition("=") for entry in no_data):
+        if name not in layers:
+            raise UserError(f"--no-data: {unknown_name('layer', name, layers)} Give NAME=VALUE.")
+        layers[name].setdefault("missing", []).append(value)
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
     unread = {name: {"raster": __file__} for name in layers}
     checked(RasterSettings, {"grid": grid, "modalities": unread}, **FLAGS)
     source = checked(RasterSettings, {"grid": grid, "modalities": layers}, **FLAGS)
-    with closing(OpenFiles()) as handles:
+    with ExitStack() as opened:
         for name, layer in source.modalities.items():
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
-            files = [RasterFile(path, name, handles) for path in layer.local_files]
+            files = open_files(layer.local_files, name, name, opened)
             stack = Stack.of(files, 1 if layer.categorical else None)
             bands = stack.band_names
             _say_how_it_is_read(name, stack)
+            layers[name] |= {"missing": list(layer.missing)} if layer.missing else {}
             layers[name] |= {"bands": bands} if len(bands) > 1 and not layer.categorical else {}
     return layers
+
+
+def origin_in_utm(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> dict[str, Any]:
+    """Lay the tiles' pixels on those of the first layer in UTM. Landsat's begin 15 m off."""
+    from earthadapt.sources.rasters.placing import corner_in_its_zone
+    from earthadapt.sources.rasters.stack import open_files
+
+    source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
+    with ExitStack() as opened:
+        for name, layer in source.modalities.items():
+            (file,) = open_files(layer.local_files[:1], name, name, opened)
+            if corner := corner_in_its_zone(file, source.grid.resolution):
+                return {"origin": list(corner)} if any(corner) else {}
+    return {}
 
 
 def _say_how_it_is_read(name: str, stack: "Stack") -> None:

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.settings import Settings, first_fault
+from earthadapt.runtime.settings import Settings, first_fault, is_data
 
 Checked = TypeVar("Checked", bound=Settings)
 CHOSEN = ("filtered out", "outside the depths")
@@ -25,6 +25,7 @@ OF_POSITIONS = {
     "crs": (str, "CRS", "Of the positions, such as EPSG:32633."),
     "sheet": (str, "NAME", "The sheet of a workbook, or the layer of a vector file."),
     "decimal": (str, "MARK", 'The decimal mark, "." or ",", where the file leaves it unclear.'),
+    "encoding": (str, "NAME", "Of a text file or shapefile that is not UTF-8, such as cp1251."),
     "where": (
         list[str],
         "CONDITION",
@@ -33,6 +34,7 @@ OF_POSITIONS = {
 }
 OF_VALUES = {
     "missing": (list[str], "VALUE", "One more value that means no data."),
+    "censored": (str, "RULE", "Keep a value such as <0.5 as half its limit, the limit, or zero."),
     "depth": (tuple[float, float], "TOP BOTTOM", "Average each place's layers over these depths."),
     "top": (str, "COLUMN", "The column of each layer's top, if its name is unusual."),
     "bottom": (str, "COLUMN", "Likewise of its bottom."),
@@ -51,6 +53,10 @@ Layers = Annotated[
 ]
 Categorical = Annotated[
     list[str] | None, typer.Option(metavar="NAME...", help="Layers of classes.")
+]
+NoData = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="A number that means no data in a layer."),
 ]
 
 
@@ -108,7 +114,7 @@ def checked(settings: type[Checked], given: dict[str, Any], **flags: str) -> Che
 
 
 def table_settings(file: Path, value: str, reading: dict[str, Any]) -> TablePoints:
-    if not file.is_file():
+    if not is_data(file):
         raise UserError(f"there is no file {file}. Check the path.")
     return checked(TablePoints, {"file": file, "value": value} | reading)
 
@@ -122,7 +128,7 @@ def layer_files(entries: Iterable[str]) -> dict[str, list[str]]:
             name, _, entry = entry.partition("=")
         if name is None or not entry:
             raise UserError(f"--layer: expected NAME=RASTER, not {entry or name!r}.")
-        parts = [entry] if Path(entry).is_file() else entry.split(",")
+        parts = [entry] if Path(entry).exists() else entry.split(",")
         layers[name] += [
             str(Path(part).expanduser()) if part[:2] == "~/" else part for part in parts
         ]

@@ -19,6 +19,7 @@ from earthadapt.cli.point_options import (
 from earthadapt.cli.study_options import Config, confirmed, plan_for
 from earthadapt.keys.input_files import input_checksums
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import RasterLayer
 from earthadapt.storage.last_run import plan_with_results
 
@@ -78,7 +79,7 @@ def predict(
             "--resolution."
         )
     replacements = _replacements(layer or [], without or [])
-    is_continent = is_map and not Path(places).is_file()
+    is_continent = is_map and not is_data(Path(places))
     settings = None if is_continent else table_settings(Path(places), "", reading)
     wanted = {"task": task, "method": method, "encoder": encoder, "seed": seed}
     plan, note = plan_with_results(plan_for(config), wanted)

@@ -20,7 +20,7 @@ SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
 # GDAL is not asked about these formats, which have no further parts.
 SINGLE_FILES = (
     ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".geoparquet", ".json", ".jsonl",
-    ".geojson", ".gpkg", ".zip", ".h5", ".safetensors", ".pt", ".pth", ".ckpt", ".jinja",
+    ".geojson", ".gpkg", ".zip", ".gz", ".h5", ".safetensors", ".pt", ".pth", ".ckpt", ".jinja",
 )  # fmt: skip
 # GDAL lists these indexes and descriptions, but no value that is read depends on them.
 UNREAD_ENDINGS = (".qix", ".sbn", ".sbx", ".shp.xml", "_mtl.txt", ".imd")
@@ -34,6 +34,8 @@ def input_checksums(path: Path) -> list[str]:
 
 def input_files(path: Path) -> list[Path]:
     """Return the file, its sidecars and, for a virtual raster, all that it draws on."""
+    if path.is_dir():
+        return _files_behind(str(path), path)
     usual = _usual_files(path, listed_by=())
     further: dict[Path, Path] = {}
     waiting = [path] if usual else []
@@ -65,7 +67,7 @@ def _members_in_the_text(path: Path) -> Iterator[Path]:
     except ElementTree.ParseError as error:
         raise UserError(f"{path}: not a readable virtual raster ({error}).") from error
     for entry in entries:
-        if entry.tag in ("SourceFilename", "SourceDataset") and entry.text:
+        if entry.tag in ("SourceFilename", "SourceDataset", "SrcDataSource") and entry.text:
             if REMOTE.search(entry.text):
                 raise _cannot_be_hashed(path, entry.text)
             yield (path.parent if entry.get("relativeToVRT") == "1" else Path()) / entry.text

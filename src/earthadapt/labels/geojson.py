@@ -1,7 +1,9 @@
 """GeoJSON. GDAL would pass over a malformed feature without a word."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,19 +14,29 @@ from pyproj.exceptions import CRSError
 
 from earthadapt.labels.shapes import from_geojson
 from earthadapt.labels.table import LabelTable, require_few_enough
-from earthadapt.labels.text import decoded
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
 from earthadapt.tiles.settings import WGS84
 
 LARGEST_BYTES = 300_000_000
+OF_OTHER_KINDS = {
+    "geometryType",
+    "spatialReference",
+    "arcs",
+    "coordRefSys",
+}  # Esri, TopoJSON, JSON-FG
+BETWEEN_FEATURES = re.compile(r"[\s\x1e]*")
 
 
-def read_geojson(path: Path) -> LabelTable:
+def read_geojson(path: Path, encoding: str | None) -> LabelTable | None:
+    """Return None for another kind of JSON, which GDAL may know."""
     if path.stat().st_size > LARGEST_BYTES:
         raise UserError(f"{path}: the limit is {LARGEST_BYTES:,} bytes. Save it as a GeoPackage.")
     try:
-        content = json.loads(decoded(path.read_bytes()))
+        content = _parsed(read_text(path, encoding, NAME_THE_ENCODING))
         whole = content if isinstance(content, dict) else {"features": content}
+        if whole.keys() & OF_OTHER_KINDS:
+            return None
         bare = "coordinates" in whole
         features = whole.get("features", [{"geometry": whole} if bare else whole])
         require_few_enough(path, len(features))
@@ -42,3 +54,13 @@ def read_geojson(path: Path) -> LabelTable:
     if shapely.is_missing(shapes).all():
         return LabelTable(path, frame)
     return LabelTable(path, frame, shapes, crs.to_wkt() if "crs" in whole else None)
+
+
+def _parsed(text: str) -> Any:
+    """Parse one JSON value, or a list of those that follow each other, as in GeoJSON lines."""
+    values: list[Any] = []
+    end, decoder = 0, json.JSONDecoder()
+    while (gap := BETWEEN_FEATURES.match(text, end)) and (gap.end() < len(text) or not values):
+        value, end = decoder.raw_decode(text, gap.end())
+        values.append(value)
+    return values[0] if len(values) == 1 else values

@@ -16,7 +16,7 @@ from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import IucnPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.regions import read_polygons, touching
+from earthadapt.tiles.regions import read_region, touching
 
 NAME_COLUMNS = ("sci_name", "binomial")
 EQUAL_AREA = "EPSG:6933"
@@ -31,7 +31,7 @@ class Range(NamedTuple):
 
 
 def make_points(job: Job, settings: IucnPoints, side: float) -> None:
-    path, region = job.inputs["ranges"], read_polygons(job.inputs["region"])
+    path, region = job.inputs["ranges"], read_region(job.inputs["region"])
     ranges = list(islice(_shared_ranges(_read(path), region, settings.least_km2), settings.species))
     if len(ranges) < settings.species:
         raise UserError(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 # A dropped point cannot have a tile. A failed one might, on another try.
 DROPPED, FAILED, INCOMPLETE, MERGED = "dropped", "failed", "incomplete", "merged"
+ESTIMATED = "estimated"  # a value such as <0.5, kept by a rule
 
 
 class LedgerEntry(NamedTuple):

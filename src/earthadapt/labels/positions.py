@@ -11,7 +11,7 @@ from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.shapes import from_text, inner_points, unwrapped
 from earthadapt.labels.table import LabelTable, option, without_units
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import transformer
+from earthadapt.tiles.geography import lies_on_the_earth, transformer
 from earthadapt.tiles.settings import WGS84
 
 
@@ -33,6 +33,11 @@ class Positions:
             shapes, own_crs = from_text(table, written)
         declared = self._settings.crs or (None if len(columns) == 2 else own_crs)
         crs = CRS(declared or WGS84)
+        if not lies_on_the_earth(crs.to_wkt()):
+            raise UserError(
+                f"{table.path}: its CRS, {crs.name!r}, does not say where on the Earth it lies. "
+                f"Give the true one, such as EPSG:4326 for degrees, with {option('crs')}."
+            )
         if len(columns) == 2:
             (x, x_text), (y, y_text) = (
                 read_degrees(table, axis, column, self.numbers)
@@ -46,7 +51,9 @@ class Positions:
             x, y = inner_points(unwrapped(shapes) if crs.is_geographic else shapes)
         if crs.is_geographic:
             _require_degrees(table, x, y, declared=bool(declared))
-        known = np.isfinite(x) & np.isfinite(y)
+        # Devices and forms write 0, 0 for want of a position.
+        at_zero = (x == 0) & (y == 0)
+        written, known = written.where(~at_zero, "0, 0"), np.isfinite(x) & np.isfinite(y) & ~at_zero
         if self._settings.crs and not crs.is_geographic:
             _require_projected(table, x[known], y[known], crs)
         if not crs.equals(WGS84, ignore_axis_order=True):

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from earthadapt.labels import merging, sheets
+from earthadapt.labels import merging
 from earthadapt.labels.dates import read_days
+from earthadapt.labels.files import read_table
 from earthadapt.labels.filters import first_unmet
-from earthadapt.labels.geojson import read_geojson
-from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
+from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
 from earthadapt.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.positions import Positions
@@ -41,24 +41,8 @@ SUMMARIES_OR_NAMES = (
 )
 NO_CLASS = NO_VALUE - {"none", "nil"}  # as in damage: none, light or heavy
 LONGEST_QUOTE = 40
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-JSON, VECTORS = (".geojson", ".json"), (".gpkg", ".shp", ".zip", ".fgb", ".kml")
-PARQUET, GRANULES = (".parquet", ".geoparquet"), (".h5", ".hdf5")
-
-
-def read_table(settings: TablePoints) -> LabelTable:
-    path, suffix = settings.file, settings.file.suffix.lower()
-    try:
-        if suffix in JSON:
-            return read_geojson(path)
-        if suffix in (*VECTORS, *PARQUET, *GRANULES):
-            from earthadapt.labels import vectors
-
-            read = vectors.read_parquet if suffix in PARQUET else vectors.read_vector
-            return (vectors.read_gedi if suffix in GRANULES else read)(path, settings)
-        return (sheets.read_workbook if suffix in WORKBOOKS else sheets.read_text)(path, settings)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check the path and its rights.") from error
+BOUND = re.compile(r"(?:[<>]=?|[≤≥])\s*")
+SHARE_OF_THE_LIMIT = {"half": 0.5, "limit": 1, "zero": 0}
 
 
 def holds_classes(table: LabelTable, settings: TablePoints) -> bool:
@@ -93,7 +77,16 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         ledger.append(LedgerEntry(int(points.ids[row]), None, None, DROPPED, cause, detail))
     usable = ~np.isnan(lon) & (~np.isnan(values) | (not settings.value))
     for row in np.flatnonzero(~np.isnan(lon) & ~usable):
-        ledger.append(points.entry(row, DROPPED, *_lack("value", text.iloc[row])))
+        cause, detail = _lack("value", text.iloc[row])
+        if BOUND.match(text.iloc[row]) and not (settings.censored or settings.classes):
+            detail += f"; {option('censored')} can keep it"
+        ledger.append(points.entry(row, DROPPED, cause, detail))
+    if settings.censored:
+        bounded = np.flatnonzero(usable & text.str.match(BOUND.pattern).to_numpy(bool))
+        ledger += [
+            points.entry(row, ESTIMATED, "beyond a limit", _lack("value", text.iloc[row])[1])
+            for row in bounded
+        ]
     if settings.date:
         days = np.full(len(points), np.nan)
         days[usable] = read_days(table.only(usable), settings.date)
@@ -134,6 +127,14 @@ def _lack(what: str, written: str) -> tuple[str, str]:
     return f"unusable {what}", f"it reads {written[:LONGEST_QUOTE]!r}"
 
 
+def _up_to_their_limits(column: pd.Series, rule: str, numbers: Numbers) -> np.ndarray:
+    """Read numbers, with a share of the limit for one such as <0.5, and the limit for >100."""
+    text = texts(column)
+    is_bounded = text.str.match(BOUND.pattern)
+    limits = column.astype(object).where(~is_bounded, text.str.replace(BOUND, "", n=1, regex=True))
+    return numbers.of(limits) * np.where(text.str.match("[<≤]"), SHARE_OF_THE_LIMIT[rule], 1)
+
+
 def _values(
     table: LabelTable, settings: TablePoints, numbers: Numbers, placed: np.ndarray
 ) -> tuple[np.ndarray, tuple[str, ...], pd.Series]:
@@ -151,7 +152,8 @@ def _values(
                 f"{text[text != ''].iloc[0][:LONGEST_QUOTE]!r}. If those are classes, set "
                 f"{option('classes')}."
             )
-        values = numbers.of(column)
+        rule = settings.censored
+        values = _up_to_their_limits(column, rule, numbers) if rule else numbers.of(column)
         return np.where(absent | among(values, codes), np.nan, values), (), text
     coded = pd.to_numeric(text, errors="coerce").to_numpy(float)
     absent = absent | among(coded, [*codes, *FILL_VALUES])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -24,6 +25,7 @@ from earthadapt.runtime.settings import (
     Settings,
     as_list,
 )
+from earthadapt.runtime.text import known_encoding
 from earthadapt.tiles.settings import Crs
 from earthadapt.tiles.task_kinds import TaskKindName
 
@@ -36,6 +38,8 @@ PAPERS_AFRICA = SHIPPED_STUDIES / "Africa.geojson"
 WOSIS_TERMS = "ISRIC WoSIS, December 2023", "CC BY-NC 4.0, non-commercial use only"
 GEDI_TERMS = "NASA GEDI L4A version 2.1", "CC BY 4.0"
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Encoding = Annotated[Annotated[str, AfterValidator(known_encoding)] | None, Field(exclude_if=not_)]
+Censoring = Literal["half", "limit", "zero"]
 
 
 def parse_condition(condition: str) -> tuple[str, str, str]:
@@ -80,6 +84,8 @@ class TablePoints(Settings):
     log: bool = False
     units: str = ""
     credit: Caption = ""
+    encoding: Encoding = None
+    censored: Annotated[Censoring | None, Field(exclude_if=not_)] = None
 
     @property
     def task_kind(self) -> TaskKindName:
@@ -89,7 +95,12 @@ class TablePoints(Settings):
     def _suits_its_values(self) -> Self:
         if self.depth and self.depth[0] >= self.depth[1]:
             raise FieldError("depth", "give the top and then the bottom, such as 0 and 30.")
-        numeric = {"log": self.log, "depth": self.depth, "merge": self.merge in ("mean", "median")}
+        numeric = {
+            "log": self.log,
+            "depth": self.depth,
+            "censored": self.censored,
+            "merge": self.merge in ("mean", "median"),
+        }
         if given := [name for name, is_set in numeric.items() if is_set and self.classes]:
             raise FieldError(given[0], "classes are no numbers. Merge them by commonest or first.")
         return self
@@ -100,6 +111,7 @@ class WosisPoints(Settings):
     property: Literal["nitrogen", "organic_carbon", "pH"]
     url: Annotated[str, Field(pattern="^https?://", exclude=True)] = WOSIS_URL
     file: OptionalFile = None
+    encoding: Encoding = None
     credit: Caption = "; ".join(WOSIS_TERMS)
     task_kind: ClassVar[TaskKindName] = "tile_regression"
 

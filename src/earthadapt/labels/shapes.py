@@ -12,8 +12,7 @@ from pyproj.exceptions import CRSError
 
 from earthadapt.labels.table import LabelTable
 from earthadapt.runtime.errors import UserError
-
-LARGEST_ACROSS_THE_DATE_LINE = 60  # degrees; a larger shape is taken to go around the world
+from earthadapt.tiles.polygons import LARGEST_ACROSS_THE_DATE_LINE
 
 
 def from_geojson(geometry: Any) -> shapely.Geometry | None:

@@ -1,45 +1,42 @@
 """Delimited text and spreadsheets, in which the header has to be found."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from io import StringIO
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import pandas as pd
 
 from earthadapt.labels.axes import names_a_position
+from earthadapt.labels.quoting import Row, first_rows, rows_below
 from earthadapt.labels.settings import MOST_POINTS, TablePoints
 from earthadapt.labels.table import LabelTable, matches, option, require_few_enough
-from earthadapt.labels.text import decoded
 from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
 
-Row = tuple[int, Sequence[Any]]  # with its number in the file
 DELIMITERS = "\t;,| "
 HEADER_WITHIN_ROWS, MOST_COLUMNS = 100, 2000
 SAMPLE_CHARACTERS = 1_000_000
 LARGEST_TEXT_BYTES, LARGEST_WORKBOOK_BYTES = 300_000_000, 300_000_000
-LARGEST_CELL = 10_000_000  # a polygon as text
 
 
-def read_text(path: Path, settings: TablePoints) -> LabelTable:
+def read_delimited(
+    path: Path, settings: TablePoints, remedy: str = NAME_THE_ENCODING
+) -> LabelTable:
     if path.stat().st_size > LARGEST_TEXT_BYTES:
         raise UserError(f"{path}: the limit is {LARGEST_TEXT_BYTES:,} bytes. Drop unused columns.")
-    text = decoded(path.read_bytes()).rstrip("\x00\x1a").replace("\r\r\n", "\n")
+    text = read_text(path, settings.encoding, remedy).rstrip("\x00\x1a").replace("\r\r\n", "\n")
     if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
-        raise UserError(f"{path}: not a text table. It holds NUL bytes: check its name's ending.")
+        raise UserError(f"{path}: not text. It holds NUL bytes: check its name's ending.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MOST_POINTS + HEADER_WITHIN_ROWS:
         require_few_enough(path, len(re.findall(r"\w[^\n]*", text)) - HEADER_WITHIN_ROWS)
-    csv.field_size_limit(LARGEST_CELL)
     sample = text[:SAMPLE_CHARACTERS]
-    delimiter = max(DELIMITERS, key=lambda each: _header(_rows(path, sample, each), settings)[0])
-    header = _header(_rows(path, sample, delimiter), settings)[1]
-    rows = list(_rows(path, text, delimiter, strict_below=header[0]))
+    delimiter = max(DELIMITERS, key=lambda each: _header(first_rows(sample, each), settings)[0])
+    header = _header(first_rows(sample, delimiter), settings)[1]
+    rows = list(rows_below(header, path, text, delimiter))
     if delimiter in " \t" and _has_row_names(header, rows):
         header = header[0], ["", *header[1]]
     if delimiter == " ":
@@ -91,26 +88,6 @@ def _unpacked_bytes(path: Path) -> int:
         return sum(
             member.file_size for member in archive.infolist() if member.filename.endswith(".xml")
         )
-
-
-def _rows(path: Path, text: str, delimiter: str, strict_below: int | None = None) -> Iterator[Row]:
-    reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            # A stray quotation mark would swallow whole rows without a word.
-            spans = strict_below is not None and line > strict_below and reader.line_num > line
-            if spans and any(
-                part.count(delimiter) >= max(2, len(cells) - 1)
-                for cell in cells
-                for part in cell.split("\n")[1:]
-            ):
-                raise csv.Error("a quotation mark is not closed")
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict_below is not None:
-            raise UserError(f"{path}: row {line}: {error}. Correct that row.") from error
 
 
 def _header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int, ...], Row]:

@@ -1,6 +1,6 @@
 """Vector files, Parquet and GEDI's granules, whose columns are typed."""
 
-import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import geopandas
@@ -13,27 +13,29 @@ from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.sheets import chosen_sheets, several_sheets
 from earthadapt.labels.table import LabelTable, matches, require_few_enough
 from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.vector_files import read_layer, reading_vectors
 
 GEDI_POSITION = "lon_lowestmode"
 
 
+def is_a_vector_file(path: Path) -> bool:
+    with suppress(UserError), reading_vectors(path):
+        return pyogrio.read_info(path, layer=0)["driver"] != "CSV"
+    return False
+
+
 def read_vector(path: Path, settings: TablePoints) -> LabelTable:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # GDAL's remarks on ids and measures
-            layer = _layer(path, settings)
-            require_few_enough(path, pyogrio.read_info(path, layer=layer)["features"])
-            return _table(path, pyogrio.read_dataframe(path, layer=layer, on_invalid="fix"))
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).partition(";")[0]
-        parts = " It needs its .shx and .dbf beside it." if path.suffix.lower() == ".shp" else ""
-        raise UserError(f"{path}: not a readable vector file ({cause}).{parts}") from error
+    with reading_vectors(path):
+        layer = _layer(path, settings)
+        require_few_enough(path, pyogrio.read_info(path, layer=layer)["features"])
+        return table_of(path, read_layer(path, layer, settings.encoding))
 
 
 def _layer(path: Path, settings: TablePoints) -> str:
     names = chosen_sheets(path, list(pyogrio.list_layers(path)[:, 0]), settings)
-    facts = {name: pyogrio.read_info(path, layer=name) for name in names}
-    spatial = [name for name in names if facts[name]["geometry_type"]] or names
+    facts = {n: pyogrio.read_info(path, layer=n, force_feature_count=True) for n in names}
+    filled = [name for name in names if facts[name]["features"]] or names
+    spatial = [name for name in filled if facts[name]["geometry_type"]] or filled
     fitting = [n for n in spatial if matches(settings.value, list(facts[n]["fields"]))] or spatial
     if len(fitting) != 1:
         raise several_sheets(path, fitting)
@@ -45,7 +47,7 @@ def read_parquet(path: Path, settings: TablePoints) -> LabelTable:
         facts = parquet.read_metadata(path)
         require_few_enough(path, facts.num_rows)
         is_geographic = b"geo" in (facts.metadata or {})
-        return _table(path, (geopandas if is_geographic else pd).read_parquet(path))
+        return table_of(path, (geopandas if is_geographic else pd).read_parquet(path))
     except (ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: not a readable Parquet file ({error}).") from error
 
@@ -60,7 +62,7 @@ def read_gedi(path: Path, settings: TablePoints) -> LabelTable:
             if not beams:
                 raise UserError(f"{path}: not a GEDI L4A granule: no beam has {GEDI_POSITION}.")
             require_few_enough(path, sum(len(beam[GEDI_POSITION]) for beam in beams))
-            return _table(path, pd.concat(map(_shots, beams)))
+            return table_of(path, pd.concat(map(_shots, beams)))
     except OSError as error:
         raise UserError(f"{path}: not an HDF5 file, or cut short ({error}).") from error
 
@@ -75,7 +77,7 @@ def _shots(beam: h5py.Group) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _table(path: Path, frame: pd.DataFrame) -> LabelTable:
+def table_of(path: Path, frame: pd.DataFrame) -> LabelTable:
     frame = frame.set_axis(range(1, len(frame) + 1)).rename(columns=str)
     if not isinstance(frame, geopandas.GeoDataFrame) or frame.geometry.isna().all():
         return LabelTable(path, pd.DataFrame(frame))

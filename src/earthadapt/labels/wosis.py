@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
@@ -14,6 +15,7 @@ from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import WosisPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.text import NAME_THE_ENCODING, decoded
 
 # Each property's code in the file names, and its units.
 PROPERTIES = {
@@ -29,7 +31,7 @@ UNCERTAINTY = "positional_uncertainty"
 
 def make_points(job: Job, settings: WosisPoints, side: float | None) -> None:
     code, units = PROPERTIES[settings.property]
-    layers = _read(job.inputs["file"], code)
+    layers = _read(job.inputs["file"], code, settings.encoding)
     near_the_top = layers[(layers["upper_depth"] < DEEPEST_CM) | _is_topsoil(layers)]
     candidates = layers.loc[_is_topsoil(layers), "profile_id"].unique()
     job.say(
@@ -75,21 +77,21 @@ def _label(profile: pd.DataFrame) -> tuple[float | None, LedgerEntry]:
     return depth_mean(top[used], bottom[used], values[used]), entry
 
 
-def _read(path: Path, code: str) -> pd.DataFrame:
+def _read(path: Path, code: str, encoding: str | None) -> pd.DataFrame:
     """Read the snapshot's archive, or one property's file from it."""
-    options = {"sep": "\t", "usecols": [*NUMBERS, UNCERTAINTY], "encoding_errors": "replace"}
     try:
         if path.suffix.lower() != ".zip" and not is_zipfile(path):
             if not path.name.endswith(f"_{code}.tsv"):
                 raise ValueError(f"this property is in the file that ends in _{code}.tsv")
-            layers = pd.read_csv(path, **options)
+            content = path.read_bytes()
         else:
             with ZipFile(path) as archive:
                 names = [name for name in archive.namelist() if name.endswith(f"_{code}.tsv")]
                 if not names:
                     raise ValueError(f"no file in it ends in _{code}.tsv")
-                with archive.open(min(names, key=len)) as file:
-                    layers = pd.read_csv(file, **options)
+                content = archive.read(min(names, key=len))
+        text = StringIO(decoded(content, path, encoding, NAME_THE_ENCODING)[0])
+        layers = pd.read_csv(text, sep="\t", usecols=[*NUMBERS, UNCERTAINTY])
         return layers.astype(dict.fromkeys(NUMBERS, float))
     except (ValueError, BadZipFile, zlib.error, EOFError) as error:
         raise UserError(

@@ -13,9 +13,9 @@ from rasterio.transform import Affine
 
 from earthadapt.labels.filters import first_unmet
 from earthadapt.labels.numbers import Numbers
-from earthadapt.labels.reader import read_table
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.shapes import unwrapped
+from earthadapt.labels.sheets import chosen_sheets
+from earthadapt.labels.vectors import table_of
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.sources.rasters.placing import origin_of
@@ -28,7 +28,7 @@ from earthadapt.tiles.geography import (
     utm_crs,
     wrapped,
 )
-from earthadapt.tiles.regions import read_continents
+from earthadapt.tiles.regions import Layers, NoPolygon, read_continents, read_region
 from earthadapt.tiles.settings import UTM, WGS84, TileGrid
 
 MOST_TILES, MOST_PIXELS = 5_000_000, 2_000_000_000  # within the area's bounds
@@ -48,20 +48,22 @@ def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
             if continent.lower() == name.lower().replace("_", " "):
                 return outline
         raise UserError(f"there is no file {name}; {unknown_name('continent', name, continents)}")
-    table = read_table(settings)
-    table = table.only(first_unmet(table, settings.where, Numbers(table, None, ())) == "")
-    shapes = () if table.shapes is None else table.shapes[shapely.area(table.shapes) > 0]
-    if not len(shapes):
+
+    def chosen(layers: Layers) -> Layers:
+        kept = {}
+        for layer in chosen_sheets(settings.file, list(layers), settings):
+            table = table_of(settings.file, layers[layer])
+            unmet = first_unmet(table, settings.where, Numbers(table, None, ()))
+            kept[layer] = layers[layer][unmet == ""]
+        return kept
+
+    try:
+        return read_region(settings.file, "boundary", settings.crs, settings.encoding, chosen)
+    except NoPolygon as error:
         remedy = (
             "Check --where." if settings.where else "For points, end --out in .csv or .parquet."
         )
-        raise UserError(f"{table.path}: it gives no polygon to map. {remedy}")
-    in_degrees = (np.abs(shapely.total_bounds(shapes)) <= [360.01, 90.01] * 2).all()
-    if not (crs := settings.crs or table.crs or (in_degrees and WGS84)):
-        raise UserError(f"{table.path}: it has no CRS, and is not in degrees. Give it with --crs.")
-    shapes = unwrapped(np.asarray(shapes)) if CRS(crs).is_geographic else shapes
-    whole = shapely.union_all(shapely.make_valid(shapes))
-    return _projected(whole, transformer(crs))
+        raise UserError(f"{settings.file}: it gives no polygon to map. {remedy}") from error
 
 
 def _projected(shape: shapely.Geometry, projection: Transformer) -> shapely.Geometry:

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.text import as_cell
 from earthadapt.prediction.model import CLASS, UNFAMILIAR, Model
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import replacing
 from earthadapt.runtime.locations import SCRATCH
+from earthadapt.runtime.text import as_cell
 from earthadapt.sources.cutting import Cutter
 from earthadapt.tiles.coverage import covered, has_values
 from earthadapt.tiles.geography import from_degrees, is_geographic, near

@@ -24,7 +24,7 @@ from earthadapt.runtime.files import naming_a_full_disk, replacing
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.sources.cutting import TilesFailed
 from earthadapt.sources.earth_engine.workers import duration
-from earthadapt.sources.rasters.point_tiles import GDAL_CACHE_BYTES
+from earthadapt.sources.rasters.raster import GDAL_CACHE_BYTES
 
 PREDICTIONS = SCRATCH / "predictions"
 

@@ -1,16 +1,16 @@
 """Reading the user's CSV of published scores."""
 
-import csv
 from collections.abc import Sequence
-from io import StringIO
 from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
 
 from earthadapt.evaluation.runs import Run
-from earthadapt.labels.text import decoded
+from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.sheets import read_delimited
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.text import SAVE_AS_UTF8
 
 REQUIRED = ("task", "encoder", "method", "split", "value")
 MAIN_METRICS = ("", "r2", "r²", "map")
@@ -35,18 +35,14 @@ def read_published_scores(path: Path, runs: Sequence[Run]) -> tuple[list[Publish
 
     if path.stat().st_size > LARGEST_FILE_BYTES:
         raise refuse(f"the limit is {LARGEST_FILE_BYTES:,} bytes.")
-    try:
-        (_, header), *lines = _rows(path) or [(0, [])]
-    except csv.Error as error:
-        raise refuse(f"not a CSV file ({error}).") from error
+    table = read_delimited(path, TablePoints(file=path, value="value"), SAVE_AS_UTF8)
+    header = [name.lower() for name in table.columns]
     if absent := [name for name in REQUIRED if name not in header]:
         raise refuse(f"no column {absent[0]}. It takes {', '.join(REQUIRED)}, as in scores.csv.")
     known = {tuple(str(part).lower() for part in run[:4]): run[:4] for run in runs}
     scores, unmatched = [], 0
-    for line, cells in lines:
-        if any(cells[len(header) :]):
-            raise refuse(f"line {line} has more cells than the header.")
-        row = dict(zip(header, cells, strict=False))
+    for line, *cells in table.cells.itertuples():
+        row = {name: cell.strip().lower() for name, cell in zip(header, cells, strict=True)}
         if row.get("value", "") in NO_VALUE or row.get("metric", "") not in MAIN_METRICS:
             continue
         try:
@@ -62,12 +58,3 @@ def read_published_scores(path: Path, runs: Sequence[Run]) -> tuple[list[Publish
         else:
             unmatched += 1
     return scores, unmatched
-
-
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Return the rows, numbered and in lower case, without empty ones."""
-    text = decoded(path.read_bytes())
-    header = next(iter(text.strip().splitlines()), "")
-    reader = csv.reader(StringIO(text, newline=""), delimiter=max(",;\t", key=header.count))
-    rows = [(reader.line_num, [cell.strip().lower() for cell in row]) for row in reader]
-    return [(line, cells) for line, cells in rows if any(cells)]

@@ -20,6 +20,7 @@ from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.plugins import Plugin
 
 LONGEST_NAME = 64
+FOLDER_FORMATS = (".zarr", ".gdb")
 # Changes to the study's training settings; the key holds the merged result instead.
 TrainingChanges = Annotated[dict[str, Any], Field(exclude=True)]
 
@@ -69,8 +70,13 @@ def as_list(given: object) -> object:
     return [given] if isinstance(given, int | str) else given
 
 
+def is_data(path: Path) -> bool:
+    """Whether it is a file, or one of the folders that stand for one."""
+    return path.is_file() or (path.suffix.lower() in FOLDER_FORMATS and path.is_dir())
+
+
 def existing_file(path: Path) -> Path:
-    if not path.is_file():
+    if not is_data(path):
         raise ValueError(f"there is no file {path}. Paths are relative to the study file.")
     return path
 

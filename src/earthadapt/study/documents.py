@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.locations import SHIPPED_STUDIES
 from earthadapt.runtime.plugins import is_import_path
+from earthadapt.runtime.text import read_text
 from earthadapt.sources.rasters.settings import ATLAS_PREFIX
 from earthadapt.sources.registry import path_fields
 from earthadapt.tiles.settings import REGIONS
@@ -124,7 +125,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_FILE_BYTES:
         raise _too_large(path)
     try:
-        content = _parsed(path.read_bytes())
+        content = _parsed(read_text(path))
     except RecursionError as error:
         raise _too_large(path) from error
     except YAMLError as error:
@@ -140,6 +141,6 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=16)
-def _parsed(text: bytes) -> Any:
+def _parsed(text: str) -> Any:
     """Parse YAML, and keep it: every job reads its study twice, for its kind and its settings."""
     return YAML(typ="safe", pure=True).load(text)

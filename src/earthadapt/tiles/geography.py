@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from pyproj import CRS, Geod, Transformer
+from pyproj.exceptions import ProjError
 
 from earthadapt.tiles.settings import WGS84
 
@@ -31,6 +32,11 @@ def is_geographic(crs: str) -> bool:
     return CRS(crs).is_geographic
 
 
+@cache
+def is_same(crs: str, other: str) -> bool:
+    return CRS(crs).equals(other, ignore_axis_order=True)
+
+
 def utm_crs(lon: float, lat: float) -> str:
     zone = floor((lon + 180) / 6) % 60 + 1  # 180° east is 180° west
     return f"EPSG:{(32600 if lat >= 0 else 32700) + zone}"
@@ -49,3 +55,13 @@ def near(lon: np.ndarray, reference: float | np.ndarray) -> np.ndarray:
 def days_since_1970(dates: Any) -> np.ndarray:
     """Convert dates, or their ISO text, to numbers. A missing one gives NaN."""
     return (np.array(dates, "datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+
+
+@cache
+def lies_on_the_earth(crs: str) -> bool:
+    """Whether a CRS can be related to WGS 84. Programs write a local one for an unknown one."""
+    try:
+        transformer(crs)
+    except ProjError:
+        return False
+    return CRS(crs).is_geographic or CRS(crs).is_projected

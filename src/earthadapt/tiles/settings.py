@@ -59,11 +59,15 @@ class TileGrid(Settings):
     resolution: PositiveFloat
     tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
     centre_latitudes: tuple[float, float] = (-90, 90)
+    # Any corner of a pixel, for tiles around points without bounds.
+    origin: Annotated[tuple[float, float], Field(exclude_if=lambda xy: not any(xy))] = (0, 0)
 
     @model_validator(mode="after")
     def _is_on_the_earth(self) -> Self:
         if self.crs == UTM and self.bounds:
             raise FieldError("bounds", f"with {UTM}, every zone has its own. Remove them.")
+        if self.bounds and any(self.origin):
+            raise FieldError("origin", "the pixels begin at the bounds. Remove one of the two.")
         side = self.resolution * self.tile_size
         if self.crs == UTM and side > LARGEST_UTM_TILE_METRES:
             raise FieldError(

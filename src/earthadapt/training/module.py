@@ -1,6 +1,7 @@
 """The Lightning module that all training methods share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import ceil, cos, isfinite, pi
 from typing import Any
@@ -8,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric, R2Score
 from torchmetrics.classification import MulticlassJaccardIndex, MultilabelAveragePrecision
 
 from earthadapt.models.device import RepeatableKernels
 from earthadapt.models.spec import ModelSpec
-from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
@@ -98,15 +98,8 @@ class TrainingModule(LightningModule):
         return [batch] if len(parts) == 1 else [*parts]
 
     def _backward(self, part: Mapping[str, Tensor], whole: Mapping[str, Tensor]) -> Tensor:
-        try:
+        with _normalising_single_values(self.objective) if len(part[LABEL]) == 1 else nullcontext():
             loss = self.objective.loss(part, whole)
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
-                raise
-            raise UserError(
-                "training.batch_size: the last batch is one tile, and batch normalisation cannot "
-                "train on its single feature pixel. Change batch_size, or use an earlier stage."
-            ) from error
         self.manual_backward(loss)
         return loss.detach()
 
@@ -171,6 +164,21 @@ class MeanIou(MulticlassJaccardIndex):
         classes = self.num_classes
         cells = (target * classes + preds)[target != MISSING_CLASS]
         self.confmat += cells.bincount(minlength=classes**2).view(classes, classes)
+
+
+@contextmanager
+def _normalising_single_values(network: nn.Module) -> Iterator[None]:
+    """Let batch normalisation use its running statistics where a channel has one value."""
+
+    def if_single(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        layer.training = given[0].numel() > given[0].shape[1]
+
+    with ExitStack() as undo:
+        for layer in network.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
+                undo.enter_context(layer.register_forward_pre_hook(if_single))
+                undo.callback(setattr, layer, "training", True)
+        yield
 
 
 def _validation_score(spec: ModelSpec) -> tuple[str, Metric]:

@@ -63,9 +63,9 @@ def check_unfinished_runs(plan: Plan) -> None:
             _check_classes(plan.grid, task, name, shift)
     for field, region in regions.items():
         if isinstance(region, Path):
-            from earthadapt.tiles.regions import read_polygons
+            from earthadapt.tiles.regions import read_region
 
-            read_polygons(region, field)
+            read_region(region, field)
     if study.report.published_scores:
         from earthadapt.report.published_scores import read_published_scores
 

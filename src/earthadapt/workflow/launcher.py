@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,12 @@ MORE_ENTRIES = {
 
 
 def launch(arguments: Sequence[str]) -> NoReturn:
+    if sum(each.partition("=")[0] in ("--config", "-C") for each in arguments) > 1:
+        raise UserError(
+            "--config is given twice, and only the last counts. Put all its entries after one."
+        )
+    after_config = dropwhile(lambda each: each not in ("--config", "-C"), arguments)
+    _require_distinct_keys([*takewhile(MORE_ENTRIES["--config"].match, list(after_config)[1:])])
     # Snakemake would end in a traceback, before it reads the Snakefile.
     if not any(each.startswith(("-d", "--dir")) for each in arguments):
         state = Path(".snakemake")
@@ -47,9 +54,18 @@ def parse_config(entries: Sequence[str]) -> dict[str, Any]:
     """KEY=VALUE entries, read exactly as Snakemake's `--config` reads them."""
     if not entries:
         return {}
+    _require_distinct_keys(entries)
     from snakemake.cli import parse_config as parse
 
     try:
         return parse(list(entries))
     except ValueError as error:
         raise UserError(f"--config: {error}") from error
+
+
+def _require_distinct_keys(entries: Sequence[str]) -> None:
+    keys = [entry.partition("=")[0] for entry in dict.fromkeys(entries)]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise UserError(
+            f"--config: {twice[0]} is given twice. Give it once, with all its settings."
+        )

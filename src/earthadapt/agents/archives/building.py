@@ -1,7 +1,7 @@
 """The job that makes an archive from the user's rasters and tables."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -15,13 +15,13 @@ from earthadapt.agents.archives import example
 from earthadapt.agents.archives.archive import ArchiveEntry, Labels, Raster, write_archive
 from earthadapt.agents.study.archives import ArchiveSettings, Series
 from earthadapt.labels.dates import read_days
+from earthadapt.labels.files import read_table
 from earthadapt.labels.filters import first_unmet
 from earthadapt.labels.numbers import Numbers
-from earthadapt.labels.reader import read_table
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.sources.rasters.files import OpenFiles, RasterFile
+from earthadapt.sources.rasters.stack import open_files
 
 MOST_VALUES_IN_A_FILE = 250_000_000
 MOST_RASTERS = 100_000
@@ -75,8 +75,8 @@ def _of_series(series: Series, number: str, inputs: Mapping[str, Path]) -> Raste
 
 
 def _layers(path: Path, setting: str, count: int) -> list[Raster]:
-    with closing(OpenFiles()) as handles:
-        file = RasterFile(path, setting, handles)
+    with ExitStack() as opened:
+        (file,) = open_files([path], setting, setting, opened)
         if file.band_count != count:
             raise UserError(
                 f"{path}: {setting}: the raster has {file.band_count} layers, not {count}."
@@ -86,7 +86,7 @@ def _layers(path: Path, setting: str, count: int) -> list[Raster]:
                 f"{path}: it has over {MOST_VALUES_IN_A_FILE:,} values, which is the limit. Clip "
                 "it to the site."
             )
-        values = file.read(Window(0, 0, file.width, file.height))
+        values = file.stored(Window(0, 0, file.width, file.height)) * file.scale + file.offset
     return [Raster(layer, file.crs, file.transform) for layer in values]
 
 

@@ -8,8 +8,8 @@ from earthadapt.agents.record.analysis import Analysis
 from earthadapt.agents.record.questions import Question
 from earthadapt.agents.record.references import read_references
 from earthadapt.agents.study.locations import record_files
-from earthadapt.labels.text import as_cell
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.text import as_cell
 
 
 def write_results(

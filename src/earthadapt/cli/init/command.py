@@ -23,6 +23,7 @@ from earthadapt.cli.point_options import (
     Categorical,
     File,
     Layers,
+    NoData,
     Value,
     note,
     taking,
@@ -44,6 +45,7 @@ def init(
     value: Value,
     layer: Layers = None,
     categorical: Categorical = None,
+    no_data: NoData = None,
     earth_engine: Annotated[
         int | None, typer.Option(metavar="YEAR", help="Take its 12 modalities.")
     ] = None,
@@ -63,15 +65,15 @@ def init(
     if out.exists():
         raise UserError(f"{out} exists. Delete it, or name another file with --out.")
     has_two_sources = layer and earth_engine
-    has_options_of_layers_only = not layer and (resolution or categorical)
+    has_options_of_layers_only = not layer and (resolution or categorical or no_data)
     if has_two_sources or has_options_of_layers_only:
         raise UserError(
-            "give either --earth-engine, or --layer with --resolution and --categorical."
+            "give either --earth-engine, or --layer with --resolution, --categorical and --no-data."
         )
     points, reading = read_plots(file, value, reading)
     if layer:
         study, grid, image = over_rasters(
-            layer, categorical or [], size, resolution, out.parent, points
+            layer, categorical or [], no_data or [], size, resolution, out.parent, points
         )
     elif earth_engine:
         study, grid, image = over_earth_engine(earth_engine, size)

@@ -73,10 +73,10 @@ def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float
 def require_some_held_out(points: "Points", region: str | Path) -> None:
     import shapely
 
-    from earthadapt.tiles.regions import read_continents, read_polygons, touching
+    from earthadapt.tiles.regions import read_continents, read_region, touching
 
     outline = (
-        read_polygons(region)
+        read_region(region)
         if isinstance(region, Path)
         else read_continents(CONTINENT_OUTLINES)[region]
     )

@@ -1,11 +1,11 @@
 """The source of a first study: its settings, its grid and the layer that the encoder sees."""
 
 import os
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from earthadapt.cli.own_data import FLAGS, described_layers
+from earthadapt.cli.own_data import FLAGS, described_layers, origin_in_utm
 from earthadapt.cli.point_options import (
     checked,
 )
@@ -51,27 +51,29 @@ def over_earth_engine(year: int, size: int | None) -> Draft:
 def over_rasters(
     entries: list[str],
     categorical: list[str],
+    no_data: list[str],
     size: int | None,
     metres: float | None,
     folder: Path,
     points: "Points",
 ) -> Draft:
     """Draft a source whose tiles take the first continuous layer's pixels, unless those vary."""
-    from earthadapt.sources.rasters.files import OpenFiles, RasterFile
+    from earthadapt.sources.rasters.stack import open_files
 
     grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size or USUAL_SIZE}
-    layers = described_layers(entries, categorical, grid)
+    layers = described_layers(entries, categorical, no_data, grid)
     image = next((name for name, each in layers.items() if "categorical" not in each), None)
     name = image or next(iter(layers))
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
-    with closing(OpenFiles()) as handles:
-        files = [RasterFile(path, name, handles) for path in source.modalities[name].local_files]
+    with ExitStack() as opened:
+        files = open_files(source.modalities[name].local_files, name, name, opened)
     if not any(file.holds(points.lon, points.lat).any() for file in files):
         raise UserError(
             f"{files[0].origin}: no plot lies on this layer; the first is at {points.lon[0]:g}, "
             f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and each CRS."
         )
     grid |= {} if metres else _own_pixels(files)
+    grid |= origin_in_utm(layers, grid) if grid["crs"] == UTM else {}
     for each in layers.values():
         moved = [seen_from(folder, Path(path)) for path in each["raster"]]
         each["raster"] = moved if len(moved) > 1 else moved[0]
@@ -83,7 +85,7 @@ def over_rasters(
 
 
 def _own_pixels(files: list["RasterFile"]) -> dict[str, Any]:
-    from earthadapt.sources.rasters.files import Stack
+    from earthadapt.sources.rasters.stack import Stack
     from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE
 
     by_pixel = sorted(files, key=lambda file: abs(file.transform.determinant))

@@ -88,7 +88,7 @@ def ledger(content: Content) -> Table:
         rows,
         3,
         "Points that were dropped or failed, and so have no tile; tiles that lack a modality; and "
-        "labels merged from several rows. Each task's ledger, beside scores.csv, lists them.",
+        "labels that were merged or estimated. Each task's ledger, beside scores.csv, lists them.",
     )
 
 

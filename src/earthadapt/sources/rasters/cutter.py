@@ -10,7 +10,6 @@ import numpy as np
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import numbered_inputs
 from earthadapt.sources.cutting import UNLABELLED, CutterRequest, unlabelled
-from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.layers import Layer
 from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.point_tiles import write_tiles
@@ -18,9 +17,7 @@ from earthadapt.sources.rasters.settings import RasterSettings
 
 
 class RasterCutter:
-    def __init__(
-        self, source: RasterSettings, lattice: Lattice | None, request: CutterRequest
-    ) -> None:
+    def __init__(self, source: RasterSettings, request: CutterRequest) -> None:
         if series := [name for name, layer in source.modalities.items() if layer.timeline]:
             raise UserError(f"{series[0]} has a timeline, and `predict` takes no dates.")
         replacements, inputs, opened = request.replacements, request.inputs, request.opened
@@ -31,7 +28,7 @@ class RasterCutter:
         files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
         request.require_files([path for paths in files.values() for path in paths])
         self._layers = {
-            name: Layer(name, source.modalities[name], paths, lattice, opened)
+            name: Layer(name, source.modalities[name], paths, None, opened)
             for name, paths in files.items()
             if paths
         }
@@ -68,4 +65,4 @@ class RasterCutter:
             for name, layer in self._layers.items()
             if (codes := layer.unknown_codes)
         )
-        return [*absent, *unknown]
+        return [*absent, *unknown, *(r for layer in self._layers.values() for r in layer.remarks())]

@@ -1,39 +1,40 @@
-"""Opening a layer's files, and telling its bands from the parts of a mosaic."""
+"""One raster file, with its place on the Earth and its gaps."""
 
+import re
 import warnings
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import rasterio
 from rasterio.crs import CRS
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
-from rasterio.io import DatasetReader
-from rasterio.transform import Affine, array_bounds
+from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import from_degrees
-from earthadapt.tiles.settings import WGS84
+from earthadapt.tiles.geography import from_degrees, lies_on_the_earth
 
 MOST_OPEN_FILES = 32
-SAME_GROUND = 0.8  # intersection over union
+# Many files write float32's least value, and round it to -3.4e38 in their tag.
+BEYOND_ANY_MEASUREMENT = np.float32(1e30)
+Part = TypeVar("Part")
 
 
 class OpenFiles:
     """The files that were read last. A mosaic can have more than a process may open."""
 
     def __init__(self) -> None:
-        self._files: OrderedDict[str, DatasetReader] = OrderedDict()
+        self._files: OrderedDict[str, Any] = OrderedDict()
 
-    def get(self, address: str) -> DatasetReader:
+    def get(self, address: str, opener: Callable[[str], Any] = rasterio.open) -> Any:
         if address not in self._files:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", NotGeoreferencedWarning)
-                self._files[address] = rasterio.open(address)
+            with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+                self._files[address] = opener(address)
             if len(self._files) > MOST_OPEN_FILES:
                 self._files.popitem(last=False)[1].close()
         self._files.move_to_end(address)
@@ -44,46 +45,32 @@ class OpenFiles:
             self._files.popitem()[1].close()
 
 
-class RasterFile:
-    def __init__(self, path: Path, layer: str, files: OpenFiles) -> None:
-        self.path, self.origin, self._files = path, f"{path}: {layer}", files
-        self._address = str(path.absolute())
-        try:
-            if not files.get(self._address).count:
-                self._address = self._variable_named(layer)
-            source = files.get(self._address)
-        except RasterioError as error:
-            raise UserError(f"{self.origin}: not a raster that GDAL reads ({error})") from error
-        self.transform: Affine = source.transform
-        self.height, self.width = source.shape
-        west, south, east, north = source.bounds
-        # By its conventions, NetCDF needs no CRS for longitude and latitude.
-        in_degrees = (
-            source.driver == "netCDF" and max(abs(south), abs(north), (east - west) / 4) < 92
-        )
-        self.crs: CRS = source.crs or (CRS.from_user_input(WGS84) if in_degrees else None)
-        if self.crs is None or self.transform.is_identity:
-            raise UserError(
-                f"{self.origin}: the raster is not georeferenced. Give it a CRS and bounds, with "
-                "`rio edit-info` or `gdal_edit` for instance; with control points, `gdalwarp` it."
-            )
-        self._bands = [i for i in source.indexes if source.colorinterp[i - 1] != ColorInterp.alpha]
-        self.has_alpha = len(self._bands) < source.count
-        self.descriptions = [source.descriptions[i - 1] for i in self._bands]
-        self._scale, self._offset, self._no_data = (
-            np.array([each[i - 1] for i in self._bands], dtype=float)[:, None, None]
-            for each in (source.scales, source.offsets, source.nodatavals)
-        )
-        self._has_mask = any(MaskFlags.per_dataset in flags for flags in source.mask_flag_enums)
+class RasterFile(ABC):
+    """A value is its stored number times `scale`, plus `offset`."""
+
+    path: Path
+    origin: str  # begins each message
+    crs: CRS
+    transform: Affine
+    height: int
+    width: int
+    descriptions: list[str | None]  # one for each band
+    scale: np.ndarray | float = 1
+    offset: np.ndarray | float = 0
+    has_alpha = has_colour_table = marks_its_gaps = False
+
+    @abstractmethod
+    def stored(self, window: Window) -> np.ndarray:
+        """Return the stored numbers as float64, with NaN where the file marks a gap."""
 
     @property
     def band_count(self) -> int:
-        return len(self._bands)
+        return len(self.descriptions)
 
     @property
     def bounds(self) -> np.ndarray:
-        west, south, east, north = array_bounds(self.height, self.width, self.transform)
-        return np.array([min(west, east), min(south, north), max(west, east), max(south, north)])
+        corners = np.array(self.transform @ (np.indices((2, 2)).T * [self.width, self.height]).T)
+        return np.concatenate([corners.min(axis=(1, 2)), corners.max(axis=(1, 2))])
 
     def holds(self, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
         """Whether each point lies within its bounds."""
@@ -93,90 +80,98 @@ class RasterFile:
             x = west + (x - west) % 360
         return (west <= x) & (x <= east) & (south <= y) & (y <= north)
 
-    def read(self, window: Window) -> np.ndarray:
-        """Read a window in source units, with NaN for no data."""
+
+class GdalFile(RasterFile):
+    def __init__(
+        self, path: Path, address: str, origin: str, wanted: str, files: OpenFiles
+    ) -> None:
+        self.path, self.origin, self._files = path, origin, files
+        try:
+            if not (source := files.get(address)).count:
+                parts = {each.rpartition(":")[2].strip("/"): each for each in source.subdatasets}
+                source = files.get(address := chosen(parts, wanted, origin))
+        except RasterioError as error:
+            raise UserError(f"{origin}: not a raster that GDAL reads ({error})") from error
+        self._address, self.crs, self.transform = address, source.crs, source.transform
+        self.height, self.width = source.shape
+        if not self.crs or self.transform.is_identity or not lies_on_the_earth(self.crs.to_wkt()):
+            raise UserError(
+                f"{origin}: the raster is not georeferenced. Give it a CRS and bounds, with "
+                "`rio edit-info` or `gdal_edit` for instance; with control points, `gdalwarp` it."
+            )
+        if any("complex" in each for each in source.dtypes):
+            raise UserError(
+                f"{origin}: it holds complex numbers. Save their amplitude as a raster."
+            )
+        is_alpha = np.equal(source.colorinterp, ColorInterp.alpha)
+        self._bands, self._alphas = (np.flatnonzero(each) + 1 for each in (~is_alpha, is_alpha))
+        self.descriptions = [source.descriptions[band - 1] for band in self._bands]
+        self.scale, self.offset = (
+            np.array(each, dtype=float)[self._bands - 1, None, None]
+            for each in (source.scales, source.offsets)
+        )
+        self._no_data = np.array(source.nodatavals, dtype=float)[:, None, None]
+        self._has_tag = not np.isnan(self._no_data).all()
+        self.has_alpha, self.has_colour_table = (
+            is_alpha.any(),
+            ColorInterp.palette in source.colorinterp,
+        )
+        flags = {flag for of_band in source.mask_flag_enums for flag in of_band}
+        self.marks_its_gaps = self.has_alpha or flags != {MaskFlags.all_valid}
+        # A no-data value is quicker to compare here, but rasterio cannot give one of 64 bits.
+        has_long_integers = any("int64" in each for each in source.dtypes)
+        self._needs_mask = MaskFlags.per_dataset in flags or has_long_integers
+        # rasterio reads bands of one type at a time.
+        bands = self._bands.tolist()
+        self._groups = [bands] if len(set(source.dtypes)) == 1 else [[band] for band in bands]
+
+    def stored(self, window: Window) -> np.ndarray:
         try:
             source = self._files.get(self._address)
-            stored = source.read(self._bands, window=window)
-            masked = self._has_mask and source.read_masks(self._bands, window=window) == 0
+            parts = [self._read(source, bands, window) for bands in self._groups]
         except RasterioError as error:
             cause = error.__cause__ or error
             raise UserError(f"{self.origin}: the raster is damaged ({cause})") from error
-        with np.errstate(over="ignore"):  # the tag is a double, and float32 holds it rounded
-            no_data = (
-                self._no_data.astype(stored.dtype) if stored.dtype.kind == "f" else self._no_data
-            )
-        # Many files write float32's least value, and around it to -3.4e38 in their tag.
-        absent = masked | (stored == no_data) | ~(np.abs(stored) < np.float32(1e30))
-        return np.where(absent, np.nan, stored * self._scale + self._offset)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _variable_named(self, layer: str) -> str:
-        parts = {
-            each.rpartition(":")[2].strip("/"): each
-            for each in self._files.get(self._address).subdatasets
-        }
-        if layer not in parts:
-            raise UserError(
-                f"{self.origin}: the file holds several rasters. Name the layer after one of them: "
-                f"{', '.join(list(parts)[:20])}."
-            )
-        return parts[layer]
-
-
-@dataclass(frozen=True)
-class Stack:
-    """A layer's files. Each part gives some bands, as a mosaic in which the first value wins."""
-
-    parts: list[list[RasterFile]]
-
-    @classmethod
-    def of(cls, files: Sequence[RasterFile], band_count: int | None) -> "Stack":
-        """Sort files into parts. Those of one ground are bands, unless each has `band_count`."""
-        sites = _by_ground(files)
-        even = len({len(site) for site in sites}) == 1
-        counts = {file.band_count for file in files}
-        if counts == {band_count} or (not even and band_count is None and counts != {1}):
-            parts = [list(files)]
-        else:
-            parts = [list(part) for part in zip(*sites, strict=False)]
-            if not even:
-                few, many = min(sites, key=len), max(sites, key=len)
-                raise UserError(
-                    f"{few[0].origin}: {len(few)} files cover this ground, and {len(many)} that of "
-                    f"{many[0].path}. Give each place the same bands."
+    def _read(self, source: Any, bands: list[int], window: Window) -> np.ndarray:
+        stored = source.read(bands, window=window)
+        values, gaps = stored.astype(float), []
+        if self._has_tag:
+            tags = self._no_data[np.subtract(bands, 1)]
+            with np.errstate(over="ignore"):  # the tag is a double, and float32 holds it rounded
+                gaps.append(
+                    stored == tags.astype(stored.dtype)
+                    if stored.dtype.kind == "f"
+                    else values == tags
                 )
-        for first, *others in parts:
-            if unlike := [each for each in others if each.band_count != first.band_count]:
-                other = unlike[0]
-                raise UserError(
-                    f"{other.origin}: it has {other.band_count} bands, and {first.path} has "
-                    f"{first.band_count}. The parts of a mosaic need the same bands."
-                )
-        return cls(parts)
-
-    @property
-    def band_names(self) -> list[str]:
-        """Descriptions, or else the files' names, or else numbers."""
-        firsts = [part[0] for part in self.parts]
-        described = [name for file in firsts for name in file.descriptions]
-        for names in (described, [file.path.stem for file in firsts]):
-            if all(names) and len(set(names)) == len(described):
-                return names
-        return [f"band{number}" for number in range(1, len(described) + 1)]
+        if stored.dtype.kind == "f":
+            gaps.append(np.abs(stored) >= BEYOND_ANY_MEASUREMENT)
+        if self._needs_mask:
+            gaps.append(source.read_masks(bands, window=window) == 0)
+        # GDAL heeds an alpha band only in some types, beside one band or three and without a tag.
+        gaps += [source.read(alpha, window=window) == 0 for alpha in self._alphas.tolist()]
+        for each in gaps:
+            np.copyto(values, np.nan, where=each)
+        return values
 
 
-def _by_ground(files: Sequence[RasterFile]) -> list[list[RasterFile]]:
-    sites: list[list[RasterFile]] = []
-    boxes = np.empty((len(files), 4))
-    for file in files:
-        known, box = boxes[: len(sites)], file.bounds
-        sides = np.minimum(known[:, 2:], box[2:]) - np.maximum(known[:, :2], box[:2])
-        shared = sides.clip(min=0).prod(axis=1)
-        union = (known[:, 2:] - known[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-        alike = (sites[i] for i in np.flatnonzero(shared > SAME_GROUND * union))
-        if site := next((each for each in alike if each[0].crs == file.crs), None):
-            site.append(file)
-        else:
-            boxes[len(sites)] = box
-            sites.append([file])
-    return sites
+def chosen(parts: Mapping[str, Part], wanted: str, origin: str) -> Part:
+    """Return a file's only raster, or the one that is named, whatever its case and punctuation."""
+    if len(parts) == 1 or wanted in parts:
+        return parts.get(wanted, next(iter(parts.values())))
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.casefold())
+
+    # A layer's name begins with a letter, so `t_2t` stands for `2t`.
+    for names in ({plain(wanted)}, {plain(wanted.partition("_")[2])}):
+        found = [n for n in parts if names & {plain(n), plain(Path(n).name), plain(Path(n).stem)}]
+        if len(found) == 1:
+            return parts[found[0]]
+    if not parts:
+        raise UserError(f"{origin}: the file holds no raster.")
+    raise UserError(
+        f"{origin}: the file holds several rasters. Name the layer after one of them, or give its "
+        f"`variable`: {', '.join(list(parts)[:20])}."
+    )

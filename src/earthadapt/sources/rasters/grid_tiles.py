@@ -54,6 +54,8 @@ def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
 
         placement = lattice.placement(cells)
         write_store(job.output, task.kind, placement, modalities, labels.modality, blocks())
+        for remark in (*(r for each in layers.values() for r in each.remarks()), *labels.remarks()):
+            job.say(f"note: {remark}")
 
 
 def _kept_cells(

@@ -8,8 +8,8 @@ import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.lattice import Lattice
+from earthadapt.sources.rasters.raster import Raster
 from earthadapt.sources.rasters.settings import RasterTask
-from earthadapt.sources.rasters.warping import WarpedRaster
 from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
@@ -38,7 +38,8 @@ class RasterLabels:
         resampling: str = task.label.resampling or ("nearest" if self._codes else "bilinear")
         if task.label.summary == "density":
             resampling = "sum"
-        self._raster = WarpedRaster(path, LABEL, lattice, resampling, opened)
+        self._raster = Raster(LABEL, task.label, [path], 1, resampling, lattice, opened)
+        self.remarks = self._raster.remarks
         if self._raster.band_count != 1:
             raise UserError(f"{self._raster.origin}: give a raster with one band.")
 

@@ -10,11 +10,9 @@ import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import numbered_inputs
-from earthadapt.sources.rasters.files import OpenFiles, RasterFile, Stack
 from earthadapt.sources.rasters.lattice import Lattice
-from earthadapt.sources.rasters.sampling import SampledRaster
+from earthadapt.sources.rasters.raster import Raster
 from earthadapt.sources.rasters.settings import LARGEST_CODE, ModalityLayer, RasterSettings
-from earthadapt.sources.rasters.warping import WarpedRaster
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.writer import Placement
@@ -60,21 +58,16 @@ class Layer:
         self.modality = StoredModality(
             name, len(bands), settings.per_pixel, categorical, bands, codes, settings.units
         )
-        self._missing, self._timeline = settings.missing, settings.timeline
+        self._timeline = settings.timeline
         self.unknown_codes: set[int] | None = None  # if a set, they gather here and are no error
         expected = 1 if categorical else len(settings.timeline or bands)
         averaged = not (categorical or settings.per_pixel)
         blending = "average" if averaged else "bilinear"
         resampling = settings.resampling or ("nearest" if categorical else blending)
-        self._raster: WarpedRaster | SampledRaster
-        if lattice and len(paths) == 1:
-            lattice = lattice.one_pixel_a_tile() if averaged else lattice
-            self._raster = WarpedRaster(paths[0], f"modalities.{name}", lattice, resampling, opened)
-        else:
-            handles = OpenFiles()
-            opened.callback(handles.close)
-            files = [RasterFile(path, name, handles) for path in paths]
-            self._raster = SampledRaster(Stack.of(files, expected), resampling)
+        self._averaged = averaged
+        lattice = lattice.one_pixel_a_tile() if lattice and averaged else lattice
+        self._raster = Raster(name, settings, paths, expected, resampling, lattice, opened)
+        self.remarks = self._raster.remarks
         if self._raster.band_count != expected:
             remedy = "A class map has one." if categorical else "Name every band under `bands`."
             remedy = "The timeline needs a date for each." if settings.timeline else remedy
@@ -108,11 +101,11 @@ class Layer:
 
     def read(self, tiles: Placement) -> np.ndarray:
         if not self.modality.categorical:
-            values = self._raster.read_at(tiles)
+            values = self._raster.read_at(_one_pixel_a_tile(tiles) if self._averaged else tiles)
             if self._timeline:
                 assert tiles.date is not None  # the study is refused without
                 values = from_each_date(values, self._timeline, tiles.date, self.modality.channels)
-            return values if self.modality.per_pixel else _mean(values)
+            return values if self.modality.per_pixel else values[..., 0, 0]
         values = self._codes(tiles)
         unlisted = ~np.isin(values, self.modality.codes) & ~np.isnan(values)
         if self.unknown_codes is not None:
@@ -126,8 +119,7 @@ class Layer:
         return values if self.modality.per_pixel else self._commonest(values)
 
     def _codes(self, tiles: Placement) -> np.ndarray:
-        values = self._raster.read_at(tiles)[:, 0]
-        return np.where(np.isin(values, self._missing), np.nan, values)
+        return self._raster.read_at(tiles)[:, 0]
 
     def _commonest(self, values: np.ndarray) -> np.ndarray:
         codes = np.array(self.modality.codes)
@@ -135,9 +127,9 @@ class Layer:
         return np.where(counts.any(axis=1), codes[counts.argmax(axis=1)], np.nan)
 
 
-def _mean(values: np.ndarray) -> np.ndarray:
-    counts = (~np.isnan(values)).sum(axis=(2, 3))
-    return np.nansum(values, axis=(2, 3)) / np.where(counts, counts, np.nan)
+def _one_pixel_a_tile(tiles: Placement) -> Placement:
+    scales = np.array([tiles.tile_size, 1, 1, 1, tiles.tile_size, 1])
+    return replace(tiles, tile_size=1, transforms=tiles.transforms * scales)
 
 
 def from_each_date(

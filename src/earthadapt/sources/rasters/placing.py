@@ -4,14 +4,15 @@ import numpy as np
 from pyproj import CRS
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import from_degrees, is_geographic, near, utm_crs
+from earthadapt.sources.rasters.files import RasterFile
+from earthadapt.tiles.geography import from_degrees, is_geographic, near, transformer, utm_crs
 from earthadapt.tiles.settings import UTM, TileGrid
 from earthadapt.tiles.writer import Placement
 
 
 def origin_of(grid: TileGrid) -> tuple[float, float]:
     """A corner of the lattice that the pixels of every tile lie on."""
-    return (grid.bounds[0], grid.bounds[3]) if grid.bounds else (0, 0)
+    return (grid.bounds[0], grid.bounds[3]) if grid.bounds else grid.origin
 
 
 def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
@@ -34,3 +35,17 @@ def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
             f"grid.crs: the point {lon[row]:g}, {lat[row]:g} has no place in {grid.crs}. Use {UTM}."
         )
     return Placement(grid.tile_size, lon, lat, list(names), transforms)
+
+
+def corner_in_its_zone(file: RasterFile, resolution: float) -> tuple[float, float] | None:
+    """Return the corner of a file's pixels nearest to 0, if they have this size in a UTM zone."""
+    crs = file.crs.to_wkt()
+    if not CRS(crs).utm_zone or not np.allclose(
+        file.transform[:5], [resolution, 0, file.transform.c, 0, -resolution]
+    ):
+        return None
+    # A southern scene may be in a northern zone, whose northings differ by 10,000 km.
+    zone = utm_crs(*transformer(crs).transform(*file.transform @ (file.width / 2, file.height / 2)))
+    corner = transformer(crs, zone).transform(file.transform.c, file.transform.f)
+    x, y = (round(each, 3) % resolution for each in corner)
+    return round(x, 3), round(y, 3)

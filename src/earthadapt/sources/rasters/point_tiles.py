@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import rasterio
 
 from earthadapt.labels.ledger import INCOMPLETE, write_ledger
 from earthadapt.labels.point_set import Points
@@ -26,7 +25,6 @@ from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.writer import Placement, writing
 
-GDAL_CACHE_BYTES = 32_000_000  # its own default grows to 5% of the machine's memory
 LARGEST_STORE_BYTES = 10**12
 CURVE_BITS = 20
 
@@ -41,9 +39,8 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
         layers = open_layers(source, job.inputs, None, opened)
         modalities = [layer.modality for layer in layers.values()]
         _require_small_enough(placement, modalities)
-        with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-            for layer in layers.values():
-                layer.find_classes(map(placement.of, _blocks_of_neighbours(placement)))
+        for layer in layers.values():
+            layer.find_classes(map(placement.of, _blocks_of_neighbours(placement)))
         modalities = [layer.modality for layer in layers.values()]
         if source.location:
             modalities.append(LOCATION_MODALITY)
@@ -63,6 +60,8 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
         )
     for name, count in (+empty).items():
         job.say(f"{name}: {count:,} of {len(points):,} points lie outside it, or on no data")
+    for remark in (remark for layer in layers.values() for remark in layer.remarks()):
+        job.say(f"note: {remark}")
 
 
 def write_tiles(
@@ -77,10 +76,7 @@ def write_tiles(
     """Write a store, and count the tiles without a value of each modality."""
     empty: Counter[str] = Counter()
     cut = [each for each in modalities if each.name != LOCATION]
-    with (
-        rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES),
-        writing(path, task_kind, placement, modalities, points.label(task_kind)) as store,
-    ):
+    with writing(path, task_kind, placement, modalities, points.label(task_kind)) as store:
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
         whole = {LABEL: points.labels, LOCATION: encode_location(placement.lon, placement.lat)}
         whole |= {m.name: np.empty(store.file[m.name].shape) for m in cut if not m.per_pixel}

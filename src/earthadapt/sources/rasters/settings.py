@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from datetime import date
 from itertools import pairwise
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.settings import (
@@ -17,7 +18,9 @@ from earthadapt.runtime.settings import (
     Sha256,
     Share,
     existing_file,
+    is_data,
 )
+from earthadapt.runtime.text import read_text
 from earthadapt.sources.interface import SourceSettings, TaskSettings
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.tiles.modality import StoredModality
@@ -43,7 +46,7 @@ def _timeline(given: Any) -> tuple[date, ...]:
     if isinstance(given, Path):
         if existing_file(given).stat().st_size > LARGEST_FILE_BYTES:
             raise ValueError(f"{given} has over {LARGEST_FILE_BYTES:,} bytes, which is the limit.")
-        given = given.read_text("utf-8-sig", errors="replace").split()
+        given = read_text(given).split()
     dates = []
     for text in map(str, given if isinstance(given, list | tuple) else [given]):
         try:
@@ -58,6 +61,12 @@ def _timeline(given: Any) -> tuple[date, ...]:
 Timeline = Annotated[tuple[date, ...], PlainValidator(_timeline)]
 
 
+Numbers = Annotated[
+    tuple[int | float, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, int | float | str) else given),
+]
+
+
 class Download(Settings):
     url: Annotated[str, Field(pattern="^https?://")]
     sha256: Sha256
@@ -66,10 +75,10 @@ class Download(Settings):
 def matching_files(pattern: Path) -> list[Path]:
     """Return the files that match * and ?, in the order of their names, with B2 before B10."""
     wild = [place for place, part in enumerate(pattern.parts) if "*" in part or "?" in part]
-    if not wild or pattern.is_file():
+    if not wild or pattern.exists():
         return [existing_file(pattern)]
     rest = Path(*pattern.parts[wild[0] :]).as_posix().replace("[", "[[]")
-    found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if path.is_file()]
+    found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if is_data(path)]
     if not found:
         raise ValueError(f"no file matches {pattern}. Paths are relative to the study file.")
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
@@ -101,6 +110,15 @@ class RasterLayer(Settings):
     classes: dict[Annotated[int, Field(ge=-LARGEST_CODE, le=LARGEST_CODE)], str] = {}
     units: str = ""
     credit: Caption = ""
+    # The rest is in a key only if it is set.
+    variable: Annotated[str, Field(exclude_if=not_)] = ""
+    missing: Annotated[Numbers, Field(exclude_if=not_)] = ()
+    scale: Annotated[float, Field(exclude_if=lambda scale: scale == 1)] = 1
+    offset: Annotated[float, Field(exclude_if=not_)] = 0
+
+    @property
+    def is_class_map(self) -> bool:
+        return bool(self.classes)
 
     @property
     def local_files(self) -> tuple[Path, ...]:
@@ -111,15 +129,19 @@ class RasterLayer(Settings):
 
     @model_validator(mode="after")
     def _classes_are_not_blended(self) -> Self:
-        if self.classes and self.resampling not in (None, "nearest"):
+        if self.is_class_map and self.resampling not in (None, "nearest"):
             raise FieldError("resampling", "class codes cannot be blended. Use nearest.")
+        if self.is_class_map and (self.scale != 1 or self.offset):
+            raise FieldError("scale", "class codes take no scale or offset. Remove them.")
+        if not self.scale:
+            raise FieldError("scale", "0 would make all values equal. Give another.")
         return self
 
 
 class ModalityLayer(RasterLayer):
     bands: tuple[str, ...] = ()
     per_pixel: bool = True
-    missing: tuple[int, ...] = ()
+    missing: Numbers = ()
     categorical: bool = False  # with the codes that the tiles hold, if `classes` lists none
     # For a raster with a band a date: each tile takes `steps` of them, from its own date on.
     timeline: Timeline | None = None
@@ -139,8 +161,6 @@ class ModalityLayer(RasterLayer):
 
     @model_validator(mode="after")
     def _bands_are_distinct(self) -> Self:
-        if self.categorical and self.resampling not in (None, "nearest"):
-            raise FieldError("resampling", "class codes cannot be blended. Use nearest.")
         if bool(self.timeline) != bool(self.steps):
             raise FieldError(
                 "steps" if self.timeline else "timeline", "give both timeline and steps."
@@ -151,8 +171,6 @@ class ModalityLayer(RasterLayer):
             )
         if self.is_class_map and self.bands:
             raise FieldError("bands", "a class map has no bands. Give either bands or classes.")
-        if self.missing and not self.is_class_map:
-            raise FieldError("missing", "applies to class maps. Set the raster's no-data value.")
         if len(set(self.bands)) < len(self.bands):
             raise FieldError("bands", "a band is named twice. Give each its own name.")
         return self

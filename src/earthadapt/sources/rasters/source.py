@@ -28,7 +28,6 @@ from earthadapt.tiles.settings import LOCATION
 
 if TYPE_CHECKING:
     from earthadapt.sources.cutting import Cutter, CutterRequest
-    from earthadapt.sources.rasters.lattice import Lattice
 
 
 def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:
@@ -73,9 +72,6 @@ class RasterSource(Source[RasterSettings, Any]):
     def read_task(cls, entry: Mapping[str, Any], settings: RasterSettings) -> Any:
         return (PointTask if "points" in entry else RasterTask).model_validate(entry)
 
-    def lattice(self) -> "Lattice | None":
-        return None
-
     def modality_names(self) -> list[str]:
         return [*self.modalities, LOCATION] if self.settings.location else list(self.modalities)
 
@@ -96,7 +92,7 @@ class RasterSource(Source[RasterSettings, Any]):
         with ExitStack() as opened:
             for name, layer in self.settings.modalities.items():
                 if layer.local_files:
-                    Layer(name, layer, layer.local_files, self.lattice(), opened)
+                    Layer(name, layer, layer.local_files, None, opened)
 
     def fits_store(self, path: Path) -> bool:
         from earthadapt.tiles.store import TileStore
@@ -111,7 +107,7 @@ class RasterSource(Source[RasterSettings, Any]):
     def cutter(self, request: "CutterRequest") -> "Cutter":
         from earthadapt.sources.rasters.cutter import RasterCutter
 
-        return RasterCutter(self.settings, self.lattice(), request)
+        return RasterCutter(self.settings, request)
 
 
 class RastersOnGrid(RasterSource):
@@ -129,13 +125,10 @@ class RastersOnGrid(RasterSource):
             look_in="tiles/*",
         )
 
-    def lattice(self) -> "Lattice":
+    def expected_tiles(self) -> int:
         from earthadapt.sources.rasters.lattice import Lattice
 
-        return Lattice.of(self.settings.grid)
-
-    def expected_tiles(self) -> int:
-        lattice = self.lattice()
+        lattice = Lattice.of(self.settings.grid)
         return round(lattice.rows * lattice.columns * self.settings.expected_share)
 
     def class_names(self) -> tuple[str, ...]:
@@ -153,11 +146,12 @@ class RastersOnGrid(RasterSource):
 
     def check_files(self) -> None:
         from earthadapt.sources.rasters.labels import RasterLabels
+        from earthadapt.sources.rasters.lattice import Lattice
 
         super().check_files()
         with ExitStack() as opened:
             for file in self.task.label.local_files:
-                RasterLabels(self.task, file, self.lattice(), opened)
+                RasterLabels(self.task, file, Lattice.of(self.settings.grid), opened)
 
 
 class RastersAtPoints(RasterSource, PointSource[RasterSettings]):

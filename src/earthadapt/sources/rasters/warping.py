@@ -1,80 +1,203 @@
-"""Reading any raster as if it lay on the tiles' own grid."""
+"""Resampling a mosaic onto any pixels, with GDAL's warper."""
 
 import warnings
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-import rasterio
-from rasterio.enums import ColorInterp, Resampling
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio._io import MemoryDataset
+from rasterio.crs import CRS
+from rasterio.enums import Resampling
 from rasterio.transform import Affine
 from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.rasters.lattice import Lattice
-from earthadapt.tiles.writer import Placement
+from earthadapt.sources.rasters.mosaic import Mosaic
+from earthadapt.tiles.geography import is_same, near, transformer
 
 # In source pixels. GDAL's own 0.125 shifts class boundaries visibly.
 REPROJECTION_TOLERANCE = 1e-4
+VALUES_PER_READ, MOST_VALUES_UNDER_A_PIXEL = 16_000_000, 200_000_000
+MOST_VALUES_BEFORE_A_WINDOW = 200_000_000
+ON_AN_EDGE = 1e-6  # in pixels; a place this near to an edge counts as on it
+SAMPLES = np.linspace(0, 1, 9)  # along each side, to find the source's pixels
+NET = np.meshgrid(SAMPLES, SAMPLES, indexing="ij")
 
 
-class WarpedRaster:
-    """A raster that GDAL warps. Values are in source units, after scale and offset, with NaN."""
+class Pixels(NamedTuple):
+    """A window of the lattice that `transform` lays in `crs`."""
 
-    def __init__(
-        self, path: Path, field: str, lattice: Lattice, resampling: str, opened: ExitStack
-    ) -> None:
-        self.origin = f"{path}: {field}"
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", NotGeoreferencedWarning)
-                source = opened.enter_context(rasterio.open(path))
-        except RasterioError as error:
-            raise UserError(f"{self.origin}: not a raster that GDAL reads ({error})") from error
-        if source.crs is None or source.transform.is_identity:
-            raise UserError(
-                f"{self.origin}: the raster is not georeferenced. Give it a CRS and bounds, "
-                "with `rio edit-info` or `gdal_edit` for instance."
-            )
-        self._tile_size = lattice.tile_size
-        self._bands = [i for i in source.indexes if source.colorinterp[i - 1] != ColorInterp.alpha]
-        self.band_count = len(self._bands)
-        self._scale = np.array([source.scales[i - 1] for i in self._bands])[:, None, None]
-        self._offset = np.array([source.offsets[i - 1] for i in self._bands])[:, None, None]
-        untagged_floats = source.nodata is None and np.dtype(source.dtypes[0]).kind == "f"
-        self._warp = partial(
-            WarpedVRT,
+    crs: str
+    transform: Affine
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def from_its_corner(self) -> "Pixels":
+        moved = self.transform @ Affine.translation(self.left, self.top)
+        return self._replace(transform=moved, top=0, left=0)
+
+    def halves(self) -> tuple["Pixels", "Pixels", int]:
+        """Return two windows, and the axis along which they join."""
+        height, width = self.height // 2, self.width // 2
+        if self.height >= self.width:
+            lower = self._replace(top=self.top + height, height=self.height - height)
+            return self._replace(height=height), lower, 1
+        right = self._replace(left=self.left + width, width=self.width - width)
+        return self._replace(width=width), right, 2
+
+    def samples_in(self, crs: str) -> np.ndarray:
+        """Return x and y of a net of places over it, from edge to edge."""
+        net = self.left + self.width * NET[1], self.top + self.height * NET[0]
+        x, y = self.transform @ net
+        return np.array(
+            (x, y) if is_same(self.crs, crs) else transformer(self.crs, crs).transform(x, y)
+        )
+
+
+def resampled(
+    mosaic: Mosaic, target: Pixels, resampling: str, on_a_grid: bool
+) -> np.ndarray | None:
+    """Return (band, y, x), or None if the mosaic lies elsewhere."""
+    first, same_crs = mosaic.first, is_same(target.crs, mosaic.crs)
+    x, y = target.samples_in(mosaic.crs)
+    if not (known := np.isfinite(x) & np.isfinite(y)).any():
+        return None
+    turn = middle = 0.0
+    if first.crs.is_geographic:
+        middle = x[known][known.sum() // 2]
+        turn = near(middle, (first.transform @ (first.width / 2, 0))[0]) - middle
+        x = turn + (x if same_crs else near(x, middle))
+    places = np.where(known, np.array(~first.transform @ (x, y))[::-1], np.nan)
+    shape, reach = (target.height, target.width), _source_pixels_a_pixel(places, target)
+    covered = places.reshape(2, -1)
+    if first.crs.is_geographic and not same_crs and np.ptp(x[known]) > 180:  # it lies on a pole
+        rim = turn + middle + np.array([-180, 180]), np.copysign([90, 90], y[known].mean())
+        covered = np.hstack([covered, np.array(~first.transform @ rim)[::-1]])
+    low, high = np.fmin.reduce(covered, axis=1), np.fmax.reduce(covered, axis=1)
+    # Bilinear weights reach one pixel of the coarser kind. Between samples, an edge may curve.
+    margin = np.where(reach > 1, reach, 0.5) if resampling == "bilinear" else np.zeros(2)
+    if not same_crs:
+        margin += 1 + (high - low) * (0.02 if known.all() else 0.5)
+    start = np.floor(low - margin + ON_AN_EDGE).astype(np.int64)
+    end = np.maximum(start + 1, np.ceil(high + margin - ON_AN_EDGE).astype(np.int64))
+    if not mosaic.meeting(start, end):
+        return None
+    size = first.band_count * np.prod(end - start, dtype=float)
+    if size > VALUES_PER_READ and max(shape) > 1:
+        return _in_halves(mosaic, target, resampling, on_a_grid)
+    if size > MOST_VALUES_UNDER_A_PIXEL:
+        raise UserError(
+            f"{first.origin}: one value covers over {MOST_VALUES_UNDER_A_PIXEL:,} of the raster's, "
+            "which is the limit. Use smaller tiles, or a coarser copy of the raster."
+        )
+    values = mosaic.read(start, end)
+    if same_crs and first.transform.is_rectilinear and first.transform.a:
+        ends = places[:, [0, -1], [0, -1]] - start[:, None]
+        edges = [np.linspace(*pair, count + 1) for pair, count in zip(ends, shape, strict=True)]
+        if (found := _without_warping(values, edges, resampling, on_a_grid)) is not None:
+            return found
+    gaps = np.isnan(values) if len(values) > 1 else np.zeros(1)
+    corner = start
+    # On a grid, windows keep their places in the whole raster and lattice. Values then round as
+    # they do when GDAL reads the file itself, and stores that were cut so keep their digests.
+    if on_a_grid and same_crs and len(values) * np.prod(np.abs(end)) < MOST_VALUES_BEFORE_A_WINDOW:
+        corner, window = np.minimum(start, 0), values
+        values = np.zeros((len(window), *(end - corner)))  # untouched pages take no memory
+        _, height, width = window.shape
+        values[:, -height - 2 :, -width - 2 :] = np.nan  # rounding may reach just beyond it
+        values[:, -height:, -width:] = window
+    source = Affine.translation(-turn, 0) @ first.transform @ Affine.translation(*corner[::-1])
+    target = target if on_a_grid else target.from_its_corner()
+    # GDAL takes a pixel for a gap only if all the bands that it warps together have one there.
+    groups = [values] if (gaps == gaps[0]).all() else np.split(values, len(values))
+    crs = _crs(mosaic.crs, centre=0 if same_crs else round(middle))
+    warped = [_warp(each, crs, source, target, resampling, reach) for each in groups]
+    return np.concatenate(warped)
+
+
+def _in_halves(mosaic: Mosaic, target: Pixels, resampling: str, on_a_grid: bool) -> np.ndarray:
+    *halves, axis = target.halves()
+    parts = [
+        (half, resampled(mosaic, half.from_its_corner(), resampling, on_a_grid)) for half in halves
+    ]
+    bands = mosaic.first.band_count
+    return np.concatenate([nothing(bands, half) if p is None else p for half, p in parts], axis)
+
+
+def _without_warping(
+    values: np.ndarray, edges: list[np.ndarray], resampling: str, on_a_grid: bool
+) -> np.ndarray | None:
+    """Take the cases that are mere indexing or one mean. A call of GDAL costs a millisecond.
+
+    `edges` are those of the wanted rows and columns, in the pixels of `values`.
+    """
+    rounded = np.round(
+        np.concatenate([np.diff(each) for each in edges] + [e[:1] for e in edges]), 6
+    )
+    is_aligned = (np.abs(rounded[:-2]) == 1).all() and not (rounded[-2:] % 1).any()
+    if resampling == "nearest" or (is_aligned and not on_a_grid):
+        rows, columns = (np.floor((e[1:] + e[:-1]) / 2 + ON_AN_EDGE).astype(int) for e in edges)
+        return values.take(rows, axis=1, mode="clip").take(columns, axis=2, mode="clip")
+    if resampling == "average" and not on_a_grid and all(len(each) == 2 for each in edges):
+        down, across = (
+            np.diff(np.arange(count + 1).clip(*np.sort(each).round(6)))
+            for each, count in zip(edges, values.shape[1:], strict=True)
+        )
+        total, area = (down @ each @ across for each in (np.nan_to_num(values), ~np.isnan(values)))
+        return (total / np.where(area > 0, area, np.nan))[:, None, None]
+    return None
+
+
+def nothing(bands: int, target: Pixels) -> np.ndarray:
+    return np.full((bands, target.height, target.width), np.nan)
+
+
+def _source_pixels_a_pixel(places: np.ndarray, target: Pixels) -> np.ndarray:
+    """Return how many of the source's rows and columns a pixel spans, to three digits."""
+    down = np.abs(np.diff(places, axis=1))[:, :, 1:] / target.height
+    across = np.abs(np.diff(places, axis=2))[:, 1:] / target.width
+    spans = np.sort(np.fmax(down, across).reshape(2, -1) * (len(SAMPLES) - 1))  # NaN comes last
+    medians = spans[:, np.isfinite(spans[0]).sum() // 2]
+    return np.array([float(f"{each:.3g}") if each > 0 else 1 for each in medians])
+
+
+def _warp(
+    values: np.ndarray,
+    crs: CRS,
+    transform: Affine,
+    target: Pixels,
+    resampling: str,
+    reach: np.ndarray,
+) -> np.ndarray:
+    with (
+        warnings.catch_warnings(action="ignore"),  # that the array could be written to
+        MemoryDataset(values, transform=transform) as source,
+        WarpedVRT(
             source,
-            crs=lattice.crs,
+            src_crs=crs,
+            src_nodata=np.nan,
+            crs=_crs(target.crs),
+            transform=target.transform,
+            width=target.left + target.width,
+            height=target.top + target.height,
+            nodata=np.nan,
             resampling=Resampling[resampling],
             tolerance=REPROJECTION_TOLERANCE,
-            src_nodata=np.nan if untagged_floats else source.nodata,
-            nodata=np.nan,
-            dtype="float64",
-        )
-        width, height = (count * lattice.tile_size for count in (lattice.columns, lattice.rows))
-        self._view = opened.enter_context(
-            self._warp(transform=lattice.transform, width=width, height=height)
-        )
+            # GDAL would work these out anew for each window.
+            XSCALE=1 / reach[1],
+            YSCALE=1 / reach[0],
+        ) as view,
+    ):
+        return view.read(window=Window(target.left, target.top, target.width, target.height))
 
-    def read_at(self, tiles: Placement) -> np.ndarray:
-        """Return (n, band, y, x), for tiles like the lattice's. They need not be on it."""
-        try:
-            values = np.stack([self._tile(left, top) for left, top in tiles.transforms[:, [2, 5]]])
-        except RasterioError as error:
-            cause = error.__cause__ or error
-            raise UserError(f"{self.origin}: the raster is damaged ({cause})") from error
-        return np.where(np.isfinite(values), values * self._scale + self._offset, np.nan)
 
-    def _tile(self, left: float, top: float) -> np.ndarray:
-        size, view = self._tile_size, self._view
-        column, row = np.round(~view.transform @ (left, top), 4)
-        inside = 0 <= column <= view.width - size and 0 <= row <= view.height - size
-        if inside and column % 1 == row % 1 == 0:
-            return view.read(self._bands, window=Window(column, row, size, size))
-        shifted = view.transform @ Affine.translation(column, row)
-        with self._warp(transform=shifted, width=size, height=size) as own:
-            return own.read(self._bands)
+@cache
+def _crs(text: str, centre: int = 0) -> CRS:
+    """With a `centre`, GDAL gives longitudes within 180° of that, and so across the date line."""
+    crs = CRS.from_user_input(text)
+    if centre and (wkt := crs.to_wkt()).startswith("GEOGCS"):
+        return CRS.from_wkt(f'{wkt[:-1]},EXTENSION["CENTER_LONG",{centre}]]')
+    return crs
