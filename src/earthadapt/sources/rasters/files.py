@@ -147,6 +147,8 @@ class GdalFile(RasterFile):
                 )
         if stored.dtype.kind == "f":
             gaps.append(np.abs(stored) >= BEYOND_ANY_MEASUREMENT)
+        elif stored.dtype.itemsize == 8:  # a tag at the type's end does not survive as a double
+            gaps.append(np.abs(values) >= 2.0**63)
         if self._needs_mask:
             gaps.append(source.read_masks(bands, window=window) == 0)
         # GDAL heeds an alpha band only in some types, beside one band or three and without a tag.
