@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there is no for
 
 def job(path, **changes):
     config = json.dumps({"study": "tiny.yaml", **changes})
-    return [sys.executable, "-m", fork_server.__name__, "job", config, str(path)]
+    return [sys.executable, "-m", fork_server.__name__, "--torch", "job", config, str(path)]
 
 
 @pytest.fixture

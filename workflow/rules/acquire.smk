@@ -116,6 +116,6 @@ rule account:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE

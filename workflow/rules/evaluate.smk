@@ -26,6 +26,8 @@ use rule evaluate as baseline with:
         encoder="none",
     priority: longest_first
     threads: 1
+    params:
+        make=RUN.forked_command,
 
 
 ruleorder: baseline > evaluate

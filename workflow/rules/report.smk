@@ -1,8 +1,9 @@
 rule score:
-    """Compute scores.csv, tests.csv, claims.csv and robustness.csv from the records."""
+    """Compute scores.csv, tests.csv and the other tables under results/ from the records."""
     input:
         records=upstream_of(SCORES, RECORD, EPISODES),
         splits=upstream_of(SCORES, SPLITS, SHIFTS),
+        tiles=upstream_of(SCORES, TILES),
     output:
         artifact=str(SCORES.path),
         tables=exported(SCORES.exports),
@@ -11,7 +12,7 @@ rule score:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE
 
@@ -40,6 +41,6 @@ rule report:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE

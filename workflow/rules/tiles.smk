@@ -14,7 +14,7 @@ rule harmonise:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE
 
@@ -23,6 +23,7 @@ rule split:
     """Hold out a region, divide the rest, and measure band statistics. Or make one fold."""
     input:
         tiles=upstream(TILES, of=SPLITS),
+        points=upstream(POINTS, of=SPLITS),
         splits=upstream(SPLITS, of=SPLITS),
     output:
         artifact=SPLITS.pattern,
@@ -31,7 +32,7 @@ rule split:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE
 
@@ -48,7 +49,7 @@ rule shift:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE
 
@@ -65,6 +66,6 @@ rule summarise:
     conda:
         RUN.environment
     params:
-        make=RUN.command,
+        make=RUN.forked_command,
     shell:
         MAKE

@@ -1,8 +1,8 @@
-"""Starting jobs as forks of a process that has imported torch and Lightning already.
+"""Starting jobs as forks of a process that has imported their libraries and hashed their code.
 
-Those imports take longer than a small run does. Each job is still a process of its own, and imports
-this package afresh. `python -m earthadapt.workflow.fork_server ARGUMENTS` stands for `earthadapt
-ARGUMENTS`, and simply becomes that command where no fork server answers.
+That takes longer than a small run does. Each job is still a process of its own.
+`python -m earthadapt.workflow.fork_server [--torch] ARGUMENTS` stands for `earthadapt ARGUMENTS`,
+and simply becomes that command where no fork server answers.
 """
 
 import gc
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -24,15 +25,22 @@ from time import sleep
 from typing import NoReturn
 
 ADDRESS_VARIABLE = "EARTHADAPT_FORK_SERVER"
-LIBRARIES = ("lightning.pytorch", "timm", "safetensors.torch")
+WITH_TORCH = "--torch"
+TORCH_LIBRARIES = ("lightning.pytorch", "timm", "safetensors.torch")
+PACKAGE = Path(__file__).parents[1]
 # Thread pools are sized on import and do not survive a fork, so only such jobs are forked.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-STARTED = b"+"
+STARTED, NEEDS_TORCH, NEEDS_NO_TORCH = b"+", b"t", b"."
 SECONDS_TO_SAVE = 60
 
 
-def start() -> subprocess.Popen[bytes] | None:
-    """Offer a fork server to this process's children. It ends when its standard input closes."""
+def start(
+    modules: Sequence[str] = (), stages: Sequence[str] = ()
+) -> subprocess.Popen[bytes] | None:
+    """Offer a fork server to this process's children. It ends when its standard input closes.
+
+    While no job waits, it imports the `modules` and hashes the code of the `stages`.
+    """
     if sys.platform != "linux":
         return None
     # The folder is private, so no other user can ask for a job.
@@ -44,7 +52,7 @@ def start() -> subprocess.Popen[bytes] | None:
             address.parent.rmdir()
             return None
         listener.listen(socket.SOMAXCONN)
-        code = f"from {__name__} import serve; serve({listener.fileno()})"
+        code = f"from {__name__} import serve; serve({listener.fileno()}, {modules!r}, {stages!r})"
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
@@ -55,26 +63,52 @@ def start() -> subprocess.Popen[bytes] | None:
     return process
 
 
-def serve(descriptor: int) -> NoReturn:
+def serve(descriptor: int, modules: Sequence[str], stages: Sequence[str]) -> NoReturn:
     listener = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # finished jobs need no reaping
     gc.disable()
-    try:
-        while sys.stdin not in select([listener, sys.stdin], [], [])[0]:
+    # After a failed import or an edit, each job starts by itself, and says what is wrong.
+    with suppress(Exception):
+        sources, chores = _sources(), _chores(modules, stages)
+        next(chores)
+        is_warm = False
+        while sys.stdin not in (
+            ready := select([listener, sys.stdin], [], [], None if is_warm else 0)[0]
+        ):
+            if not ready:
+                is_warm = next(chores, True)
+                continue
             with listener.accept()[0] as connection:
-                try:
-                    for library in LIBRARIES:
+                if connection.recv(1, socket.MSG_PEEK) == NEEDS_TORCH:
+                    for library in TORCH_LIBRARIES:
                         import_module(library)
-                except (ImportError, MemoryError, OSError):
-                    break  # each job then starts by itself, and says what is wrong
+                if _sources() != sources:
+                    break
                 gc.freeze()
                 if os.fork() == 0:
                     listener.close()
                     _become_the_job(connection)
-    finally:
-        shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
     os._exit(0)
+
+
+def _chores(modules: Sequence[str], stages: Sequence[str]) -> Iterator[bool]:
+    """Get ready in short steps, between which a waiting job is started."""
+    import_module("earthadapt.cli.app")
+    from earthadapt.keys.revisions import revision_of
+
+    for stage in stages:
+        revision_of(stage)
+    yield False
+    for module in modules:
+        import_module(module)
+        yield False
+
+
+def _sources() -> dict[Path, int]:
+    files = (*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.csv"))
+    return {file: file.stat().st_ctime_ns for file in files}
 
 
 def _become_the_job(connection: socket.socket) -> NoReturn:
@@ -111,14 +145,15 @@ def _die_with_the_caller(connection: socket.socket) -> None:
     os._exit(1)
 
 
-def _hand_over() -> int | None:
+def _hand_over(needs_torch: bool) -> int | None:
     """Return the job's exit status, or None if no fork server took it."""
     if ADDRESS_VARIABLE not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
         return None
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(os.environ[ADDRESS_VARIABLE])
-            socket.send_fds(connection, [b"."], [sys.stdout.fileno(), sys.stderr.fileno()])
+            need = NEEDS_TORCH if needs_torch else NEEDS_NO_TORCH
+            socket.send_fds(connection, [need], [sys.stdout.fileno(), sys.stderr.fileno()])
             request = json.dumps([sys.argv, str(Path.cwd()), dict(os.environ)])
             connection.sendall(f"{request}\n".encode())
             if connection.recv(1) != STARTED:
@@ -133,6 +168,8 @@ def _hand_over() -> int | None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if (exit_status := _hand_over()) is not None:
+    if with_torch := sys.argv[1] == WITH_TORCH:
+        del sys.argv[1]
+    if (exit_status := _hand_over(with_torch)) is not None:
         sys.exit(exit_status)
     os.execv(sys.executable, [sys.executable, "-P", "-m", "earthadapt", *sys.argv[1:]])

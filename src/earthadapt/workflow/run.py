@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from earthadapt.keys.artifact import Artifact, once_each, to_make
-from earthadapt.keys.stages import Stage
+from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.importing import load
@@ -72,9 +72,10 @@ class WorkflowRun:
             python = conda.python_command() if self._uses_conda else [sys.executable]
         # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
         # file in the current folder stands in for a library.
-        self.command, self.command_with_torch = (
-            _untracked(shlex.join([*python, "-P", "-m", module, "job", json.dumps(config)]))
-            for module in ("earthadapt", fork_server.__name__)
+        forked = fork_server.__name__
+        self.command, self.forked_command, self.command_with_torch = (
+            _untracked(shlex.join([*python, "-P", "-m", *program, "job", json.dumps(config)]))
+            for program in (["earthadapt"], [forked], [forked, fork_server.WITH_TORCH])
         )
         self.dropped_keys = self._dropped_keys()
 
@@ -145,7 +146,24 @@ class WorkflowRun:
         # ever if it interrupts the scheduler, whose lock it needs.
         watch_for_a_halt(self._workflow.scheduler.exit_gracefully)
         forks = self._workflow.local_exec and not self._uses_conda
-        self._fork_server = fork_server.start() if forks else None
+        self._fork_server = fork_server.start(*self._code_of_jobs(outputs)) if forks else None
+
+    def _code_of_jobs(self, outputs: set[Path]) -> tuple[list[str], list[str]]:
+        """Return the modules that these jobs import, torch aside, and all stages in their keys."""
+        if not isinstance(self.plan, Plan):
+            return [], []
+        every = [*reversed(self.plan.artifacts), self.plan.scores, self.plan.report]
+        coded = [each for each in every if not each.recipe_number]
+        light = (
+            each
+            for each in coded
+            if each.path in outputs and each.stage not in (CHECKPOINT, EXAMPLES, LAYER)
+            if "checkpoint" not in each.inputs
+        )
+        modules = [path.partition(":")[0] for each in light for path in each.code[0]]
+        modules += ["seaborn"] if self.plan.report.path in outputs else []
+        stages = (path for each in coded for path in each.code[0])
+        return list(dict.fromkeys(modules)), list(dict.fromkeys(stages))
 
     def finish(self) -> None:
         if self._fork_server:
