@@ -19,7 +19,7 @@ from hypothesis import settings
 from tests.support.guard import sitecustomize
 from tests.support.project import Project
 from tests.support.recording import Recording
-from tests.support.released import unpack
+from tests.support.released import finish, unpack
 from tests.support.stand_in.service import standing_in
 from tests.support.stand_in.world import World
 from tests.support.tiny import write_tiny_study
@@ -52,6 +52,13 @@ def released(tmp_path, monkeypatch):
     unpack(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def upgraded(released):
+    """That folder, after this release has taken over the results of the tiny study."""
+    finish("tiny.yaml")
+    return released
 
 
 @pytest.fixture

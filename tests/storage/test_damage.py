@@ -23,7 +23,7 @@ from earthadapt.tiles import integrity
 from earthadapt.tiles.store import TileStore
 from tests.support.commands import earthadapt, refusal
 from tests.support.project import Project
-from tests.support.released import PLOTS, finish
+from tests.support.released import PLOTS, finish, plan_then
 from tests.support.server import serving
 from tests.support.tiny import build, checkpoint_of, plan_of, record_of, splits_of, tiles_of
 
@@ -89,7 +89,8 @@ def test_damage_to_any_kind_of_artifact_is_noticed(released, is_old):
     if not is_old:
         shutil.rmtree(".dvc"), shutil.rmtree("data")
         finish("plots.yaml", methods=["jt"])
-    files = {path.parts[1]: path for path in plan_of(study="plots.yaml", methods=["jt"]).data_files}
+    plan = (plan_then if is_old else plan_of)(study="plots.yaml", methods=["jt"])
+    files = {path.parts[1]: path for path in plan.data_files}
     assert len(files) == 8
     for path in files.values():
         require_whole(path)
@@ -99,7 +100,7 @@ def test_damage_to_any_kind_of_artifact_is_noticed(released, is_old):
 
 
 def test_a_job_predict_and_inspect_refuse_an_old_file_that_dvc_knows(released):
-    plan = plan_of(study="plots.yaml")
+    plan = plan_then("plots.yaml")
     checkpoint = checkpoint_of(plan, "jt").path
     zero(checkpoint, checkpoint.stat().st_size - 100)
     predict = "predict", "new.csv", "--out=a.csv", "--method=jt", PLOTS
@@ -110,7 +111,7 @@ def test_a_job_predict_and_inspect_refuse_an_old_file_that_dvc_knows(released):
     with pytest.raises(UserError, match=f"{checkpoint} is damaged"):
         finish("plots.yaml", tasks={"plots": {"points": {"units": "other"}}})
     zero(tiles_of(plan).path, 0, 1)
-    assert "is damaged" in refusal("inspect", PLOTS)
+    assert "is damaged" in refusal("inspect", tiles_of(plan).path)
 
 
 @pytest.mark.slow
@@ -123,7 +124,7 @@ def test_a_damaged_file_is_not_tracked_or_pushed_and_the_remedy_restores_it(rele
         project.tool("dvc", "config", "cache.type", "hardlink")
         project.tool("dvc", "checkout", "--relink")
     project.tool("dvc", "push")
-    record = record_of(plan_of(), "ft").path
+    record = record_of(plan_then(), "ft").path
     good, listed = record.read_bytes(), listed_files()[record]
     record.chmod(0o644)
     record.write_bytes(good[:900])
@@ -155,7 +156,8 @@ def test_a_new_file_that_is_damaged_is_never_tracked_and_is_made_anew(released):
     assert require_whole(record.path) is None
 
 
-def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(released):
+def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
+    snapshot()
     pointer, record = Path("data.dvc").read_text(), record_of(plan_of(), "mean")
     record.path.unlink()
     build(record)
@@ -175,9 +177,9 @@ def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
     assert splits_of(plan).path in read
     assert tiles_of(plan).path not in read
     # One of the first release is checked as the run starts.
-    zero(tiles_of(plan).path, 0, 1)
+    zero(old := tiles_of(plan_then()).path, 0, 1)
     with pytest.raises(UserError, match="is damaged"):
-        require_whole_old_store(tiles_of(plan).path)
+        require_whole_old_store(old)
 
 
 def test_a_damaged_download_is_noticed(tiny):

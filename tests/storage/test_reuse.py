@@ -17,7 +17,7 @@ from earthadapt.storage.digests import digest_of_file
 from earthadapt.storage.manifests import Manifest
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
-from tests.support.released import finish
+from tests.support.released import finish, plan_then
 from tests.support.tiny import (
     build,
     changed_store,
@@ -143,7 +143,7 @@ def test_a_file_that_is_deleted_is_made_anew_and_not_taken_over_again():
 
 
 def test_a_record_of_other_weights_is_not_taken_over():
-    path = checkpoint_of(plan_of(), "ft").path
+    path = checkpoint_of(plan_then(), "ft").path
     old = Checkpoint.read(path)
     Checkpoint(old.spec, {name: 2 * each for name, each in old.tensors.items()}, old.notes).write(
         path
@@ -155,8 +155,8 @@ def test_a_record_of_other_weights_is_not_taken_over():
 
 def test_checkpoints_that_were_dropped_are_not_trained_again():
     drop = {"machine": {"checkpoints": "keep_joint"}}
-    for change in (write_band_statistics, rename_the_encoder):
-        checkpoint_of(plan_of(), "ft").path.unlink()
+    for plan, change in ((plan_then, write_band_statistics), (plan_of, rename_the_encoder)):
+        checkpoint_of(plan(), "ft").path.unlink()
         change()
         assert finish("tiny.yaml", **drop) == []
     checkpoint_of(plan_of(), "ft").path.unlink()
@@ -167,9 +167,12 @@ def test_checkpoints_that_were_dropped_are_not_trained_again():
 
 
 def test_digests_are_of_values_and_not_of_bytes_or_provenance():
-    plan = plan_of()
-    for artifact in (tiles_of(plan), checkpoint_of(plan, "ft"), record_of(plan, "mean")):
-        artifact.path.rename(old := Path("old").with_suffix(artifact.suffix))
+    then, now = (
+        (tiles_of(plan), checkpoint_of(plan, "ft"), record_of(plan, "mean"))
+        for plan in (plan_then(), plan_of())
+    )
+    for first, artifact in zip(then, now, strict=True):
+        first.path.rename(old := Path("old").with_suffix(artifact.suffix))
         build(artifact)
         assert old.read_bytes() != artifact.path.read_bytes()
         if artifact.suffix == ".safetensors":

@@ -27,6 +27,15 @@ def change_study(**changes):
     Path("plots.yaml").write_text(json.dumps(study | changes))
 
 
+def upgrade(study="plots.yaml"):
+    assert finish(study) == []
+    remember(plan_of(study=study))
+
+
+def test_predict_works_at_once_after_an_upgrade():
+    assert EARLIER in assert_predicts_as_then("trees")
+
+
 @pytest.mark.slow
 def test_nothing_is_trained_and_predictions_are_the_same():
     assert finish("tiny.yaml") == finish("plots.yaml") == []
@@ -52,7 +61,8 @@ def test_a_new_revision_of_the_tile_stages_that_gives_the_same_tiles_trains_noth
     assert "Nothing is superseded" in run("prune", "--yes", PLOTS)
     assert code.value_of("finish('tiny.yaml') + finish('plots.yaml')") == []
     assert len(code.files("data/tiles")) == 4
-    assert "Deleted 22 superseded" in run("prune", "--yes", PLOTS)
+    assert "Deleted" in run("prune", "--yes", PLOTS)
+    assert len(code.files("data/tiles")) == 3
     assert EARLIER not in assert_predicts_as_then("ttt", run)
 
 
@@ -61,7 +71,7 @@ def test_a_new_revision_of_the_tile_stages_that_gives_the_same_tiles_trains_noth
 def test_predict_and_report_use_the_last_finished_run_after_an_edit(has_run_since):
     scores = pd.read_csv("results/plots/scores.csv")
     if has_run_since:
-        remember(plan_of(study="plots.yaml"))
+        upgrade()
     change_study(training={"epochs": 9}, methods={"ttt": {"step_size": 5}})
     pd.read_csv("plots.csv")[:-5].to_csv("plots.csv", index=False)
     assert EARLIER in assert_predicts_as_then("ttt")
@@ -72,7 +82,7 @@ def test_predict_and_report_use_the_last_finished_run_after_an_edit(has_run_sinc
 
 
 def test_tiles_are_cut_and_splits_are_named_as_they_were_in_that_run():
-    remember(plan_of(study="plots.yaml"))
+    upgrade()
     source = {"grid": {"tile_size": 6}, "modalities": {"rain": None}}
     change_study(sources={"local": source}, splits={"folds": 3, "hold_out": "Europe"})
     assert "Europe" not in assert_predicts_as_then("trees")
@@ -88,7 +98,7 @@ def test_a_first_release_run_is_not_read_by_settings_that_do_not_fit_it(changes)
 
 
 def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
-    remember(plan_of(study="plots.yaml"))
+    upgrade()
     few_trees = {"trees": {"iterations": 2}}
     assert finish("plots.yaml", methods=few_trees) == ["records/trees"]
     remember(plan_of(study="plots.yaml", methods=few_trees))
@@ -102,7 +112,7 @@ def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
 
 
 def test_a_stored_run_cannot_name_code_to_run():
-    remember(plan_of(study="plots.yaml"))
+    upgrade()
     Path("strange.py").write_text("open('ran', 'w')")
     file = Path("results/plots/last_run.json")
     noted = json.loads(file.read_text())
@@ -120,12 +130,12 @@ def reasons(*changes):
 
 
 def test_status_names_the_setting_or_input_that_has_changed():
+    assert "cut_tiles is at revision" in reasons()[0]
+    upgrade("tiny.yaml")
     assert reasons("training={epochs: 4}", "seeds=[1, 2]") == [
         "5  it has not been made before",
         "3  the setting training.epochs of the checkpoints is 4, and was 3",
     ]
-    assert reasons("splits={seed: 1}") == ["5  a setting of the splits has changed"]
-    remember(plan_of())
     assert reasons("splits={seed: 1}")[0] == "5  the setting seed of the splits is 1, and was 42"
     write_raster(Path("rasters/rain.tif"), read_raster("rasters/rain.tif"), compress="lzw")
     assert finish("tiny.yaml") == []

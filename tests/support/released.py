@@ -13,6 +13,7 @@ from pathlib import Path
 
 from earthadapt.keys.artifact import to_make
 from earthadapt.runtime.files import hash_of
+from earthadapt.storage.last_run import earlier_plan
 from earthadapt.workflow.jobs import make
 from tests.support.project import FIRST_FORMATS, REPOSITORY, Project
 from tests.support.tiny import plan_of
@@ -40,6 +41,11 @@ def finish(study, **changes):
         build(artifact)
     new = (path for path in _results() if path.stat().st_size and hash_of(path) not in before)
     return sorted({f"{path.parts[1]}/{path.parts[4]}" for path in new})
+
+
+def plan_then(study="tiny.yaml", **changes):
+    """The study's plan with the keys that the first release gave its files."""
+    return earlier_plan(plan_of(study=study, **changes))
 
 
 def _results():

@@ -39,6 +39,7 @@ OF_VALUES = {
     "top": (str, "COLUMN", "The column of each layer's top, if its name is unusual."),
     "bottom": (str, "COLUMN", "Likewise of its bottom."),
     "merge": (str, "RULE", "For a repeated place: keep, mean, median, commonest or first."),
+    "group": (str, "COLUMN", "Rows with one value in it stay in one fold."),
     "units": (str, "TEXT", "Of the values."),
     "classes": (bool, "", "The values are classes, even if they look like numbers."),
     "log": (bool, "", "Model log10(1 + value)."),

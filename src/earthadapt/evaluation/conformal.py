@@ -1,39 +1,113 @@
 """Prediction intervals from the errors of the spatial folds."""
 
 from math import ceil, inf, nan
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from earthadapt.evaluation.records import Columns, Record
+from earthadapt.tiles.modality import LOGARITHM
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 PERCENT = 90
+FEWEST_IN_A_BIN, MOST_BINS = 60, 6
+LEAST_SPREAD = 0.25  # of the mean spread, added to each, since plots that agree may do so by chance
+CEILINGS = (1, 100)  # of shares and percentages
+
+
+class Errors(NamedTuple):
+    """Those of some tiles, on the modelled scale. A map has no single prediction."""
+
+    errors: np.ndarray  # label minus prediction
+    predictions: np.ndarray
+    spreads: np.ndarray
+
+    @classmethod
+    def of(cls, columns: Columns) -> Self:
+        spreads = columns.get("spread", np.ones(len(columns["row"]))).astype(np.float64)
+        if "sampled_error" in columns:
+            return cls(-columns["sampled_error"], np.zeros(len(spreads)), spreads)
+        predictions = columns["prediction"][:, 0].astype(np.float64)
+        return cls(columns["label"][:, 0] - predictions, predictions, spreads)
+
+    def only(self, kept: np.ndarray) -> Self:
+        return type(self)(*(each[kept] for each in self))
+
+
+class Calibration(NamedTuple):
+    """Widths in units of a method's spread, for a few bins of the prediction."""
+
+    centres: np.ndarray
+    widths: np.ndarray
+    least_spread: float
+    bounds: tuple[float, float]
+
+    @classmethod
+    def of(cls, seen: Errors, bounds: tuple[float, float]) -> Self:
+        least = LEAST_SPREAD * float(seen.spreads.mean()) or 1
+        scaled = np.abs(seen.errors) / (seen.spreads + least)
+        count = np.clip(len(scaled) // FEWEST_IN_A_BIN, 1, MOST_BINS)
+        # Equal predictions share a bin.
+        edges = np.quantile(seen.predictions, np.arange(1, count) / count)
+        bins = np.searchsorted(edges, seen.predictions)
+        members = [bins == each for each in np.unique(bins)]
+        if min(map(np.sum, members)) < FEWEST_IN_A_BIN / 2:
+            members = [np.ones(len(bins), dtype=bool)]
+        centres = np.array([np.median(seen.predictions[each]) for each in members])
+        return cls(centres, np.array([half_width(scaled[each]) for each in members]), least, bounds)
+
+    def around(self, predictions: np.ndarray, spreads: np.ndarray | float) -> np.ndarray:
+        """Return (2, ...): the lower and the upper ends."""
+        width = np.interp(predictions, self.centres, self.widths) * (spreads + self.least_spread)
+        return np.clip([predictions - width, predictions + width], *self.bounds)
+
+    def covers(self, tested: Errors) -> np.ndarray:
+        unbounded = self._replace(bounds=(-inf, inf))
+        lower, upper = unbounded.around(tested.predictions, tested.spreads)
+        labels = tested.predictions + tested.errors
+        slack = 1e-6 * np.abs(self.bounds)  # labels are stored in single precision
+        is_possible = (self.bounds[0] - slack[0] <= labels) & (labels <= self.bounds[1] + slack[1])
+        return (lower <= labels) & (labels <= upper) & is_possible
 
 
 class Interval(NamedTuple):
-    """An interval on the modelled scale. Coverages are NaN where they cannot be measured."""
+    """Coverages are NaN where they cannot be measured."""
 
-    half_width: float
-    # Of each fold's labels, by the width that the other folds give.
+    half_width: float  # on the modelled scale, as a mean over the plots
+    # Of each fold's labels, by the widths that the other folds give.
     coverage_inside: float
     coverage_outside: float
+    calibration: Calibration
 
 
-def interval_of(record: Record, splits: Splits) -> Interval | None:
+def interval_of(record: Record, splits: Splits, scale: str = "") -> Interval | None:
+    """`scale` is what the label encodes."""
     if splits.folds is None or not TASK_KINDS[record.task_kind].is_regression:
         return None
-    errors = _errors(record.splits[SPATIAL_CV])
-    width = half_width(errors)
-    if width == inf:
+    columns = record.splits[SPATIAL_CV]
+    seen = Errors.of(columns)
+    bounds = _bounds(columns["label"], scale) if "label" in columns else (-inf, inf)
+    calibration = Calibration.of(seen, bounds)
+    if np.isinf(calibration.widths).any():
         return None
-    by_others = {fold: half_width(errors[splits.folds != fold]) for fold in set(splits.folds)}
-    widths = np.array([by_others[fold] for fold in splits.folds])
-    inside = np.mean(errors <= widths) if np.isfinite(widths).all() else nan
     held_out = record.splits.get(GEOGRAPHIC_TEST)
-    outside = np.mean(_errors(held_out) <= width) if held_out else nan
-    return Interval(width, float(inside), float(outside))
+    outside = calibration.covers(Errors.of(held_out)).mean() if held_out else nan
+    lower, upper = calibration.around(seen.predictions, seen.spreads)
+    inside = covered_by_the_other_folds(seen, splits.folds, bounds).mean()
+    return Interval(float(np.mean(upper - lower) / 2), float(inside), float(outside), calibration)
+
+
+def covered_by_the_other_folds(
+    seen: Errors, folds: np.ndarray, bounds: tuple[float, float]
+) -> np.ndarray:
+    """Return 1 or 0 for each tile, and NaN where the other folds are too few."""
+    covered = np.full(len(folds), nan)
+    for fold in np.unique(folds):
+        by_others = Calibration.of(seen.only(folds != fold), bounds)
+        if np.isfinite(by_others.widths).all():
+            covered[folds == fold] = by_others.covers(seen.only(folds == fold))
+    return covered
 
 
 def half_width(errors: np.ndarray) -> float:
@@ -42,7 +116,9 @@ def half_width(errors: np.ndarray) -> float:
     return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else inf
 
 
-def _errors(columns: Columns) -> np.ndarray:
-    if "sampled_error" in columns:
-        return np.abs(columns["sampled_error"])
-    return np.abs(columns["prediction"].astype(np.float64) - columns["label"])[:, 0]
+def _bounds(labels: np.ndarray, scale: str) -> tuple[float, float]:
+    """Labels that are never negative begin at 0, and end at 1 or 100 if none is larger."""
+    if labels.min() < 0:
+        return -inf, inf
+    ceilings = np.log10(np.add(CEILINGS, 1)) if scale == LOGARITHM else np.array(CEILINGS, float)
+    return 0, float(ceilings[np.float32(ceilings) >= labels.max()].min(initial=inf))

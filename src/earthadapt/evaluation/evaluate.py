@@ -1,11 +1,14 @@
 """The job that runs one method on the test splits, and keeps a record of each tile."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from earthadapt.evaluation.importance import importance
 from earthadapt.evaluation.records import Columns, Record, ResidualBins, bin_width, tile_columns
 from earthadapt.evaluation.test_sets import test_sets
 from earthadapt.methods.interface import Context, Predictor
@@ -30,7 +33,9 @@ def make_record(
     count_residuals: bool = False,
 ) -> None:
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
-    context = Context(job, TrainingData.of(store, splits, budget), seed, authors_scores)
+    data = training_data(job.inputs, method, budget)
+    is_refit = splits.folds is not None
+    context = Context(job, data, seed, authors_scores, job.key if is_refit else "")
     ready: Predictor = load(predictor)(method, context)
     results, summaries = {}, {}
     label_std = context.data.statistics[LABEL].std[0]
@@ -45,8 +50,18 @@ def make_record(
             job, ready, test.store, name, test.rows, residuals, SPATIAL_CV in splits.rows
         )
         summaries[name] = ready.describe_split() | (residuals.summary() if residuals else {})
+        if ready.shuffled and name == SPATIAL_CV:
+            summaries[name]["importance"] = importance(ready, store, test.rows)
     notes = provenance(job, ready.device) | ready.notes
     Record(store.task_kind, results, notes, summaries).write(job.output)
+
+
+def training_data(inputs: Mapping[str, Path], method: MethodSettings, budget: int) -> TrainingData:
+    store, splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
+    if not method.learns_from_every_plot:
+        return TrainingData.of(store, splits, budget)
+    whole = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
+    return TrainingData.outside_the_test(store, splits, whole, budget)
 
 
 def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
@@ -62,6 +77,8 @@ def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
     }
     if "residual_counts" in described[0]:
         summary["residual_counts"] = [row for each in described for row in each["residual_counts"]]
+    if "importance" in described[0]:
+        summary["importance"] = [each["importance"] for each in described]
     return _by_row([fold.splits[split] for fold in folds]), summary
 
 
@@ -106,4 +123,6 @@ def _evaluate(
     columns = _by_row(parts)
     if not np.array_equal(columns["row"], rows):
         raise RuntimeError(f"the method did not predict each tile of {split} exactly once")
+    if predictor.explain and store.label.channels == 1:
+        columns["spread"] = predictor.explain(Tiles(store, rows)).spread.astype(np.float32)
     return columns

@@ -1,16 +1,24 @@
-"""The job that writes scores.csv, tests.csv, claims.csv and robustness.csv."""
+"""The job that writes scores.csv, tests.csv, claims.csv, predictions.csv and robustness.csv."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 from earthadapt.evaluation.claims import judge_claims
 from earthadapt.evaluation.comparisons import ResampledScores, compare, power_warnings
+from earthadapt.evaluation.predictions import predictions_table
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.robustness import robustness
 from earthadapt.evaluation.runs import Run
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.locations import claims_file, robustness_file, scores_file, tests_file
+from earthadapt.runtime.locations import (
+    claims_file,
+    predictions_file,
+    robustness_file,
+    scores_file,
+    tests_file,
+)
+from earthadapt.tiles.store import TileStore
 
 
 def write_scores(
@@ -27,11 +35,20 @@ def write_scores(
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
     tables = {scores_file(study): results.scores(), tests_file(study): tests}
     tables[claims_file(study)] = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
+    inputs = job.inputs.items()
+    stores = {
+        role.split()[1]: TileStore(path) for role, path in inputs if role.startswith("tiles ")
+    }
+    if stores:
+        tables[predictions_file(study)] = predictions_table(results, stores)
+    else:
+        predictions_file(study).unlink(missing_ok=True)
     if gaps:
         tables[robustness_file(study)] = robustness(tables[scores_file(study)], gaps)
     else:
         robustness_file(study).unlink(missing_ok=True)  # it would pass for this grid's
     for destination, table in tables.items():
-        table.to_csv(job.staged(destination), index=False, float_format="%.9g", lineterminator="\n")
+        digits = "%.12g" if "lon" in table else "%.9g"
+        table.to_csv(job.staged(destination), index=False, float_format=digits, lineterminator="\n")
     for sentence in power_warnings(tests):
         job.say(sentence)

@@ -38,6 +38,7 @@ class Points:
     shots: np.ndarray = field(default_factory=lambda: np.empty(0, SHOT))
     ledger: tuple[LedgerEntry, ...] = ()
     days: np.ndarray | None = None  # since 1970
+    groups: np.ndarray | None = None  # numbered in the order of their names
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -68,6 +69,7 @@ class Points:
             lat=self.lat[rows],
             labels=self.labels[rows],
             days=None if self.days is None else self.days[rows],
+            groups=None if self.groups is None else self.groups[rows],
         )
 
     def without_overlaps(self, side: float | None) -> Self:
@@ -92,6 +94,7 @@ class Points:
         }
         arrays = {name: getattr(self, name) for name in ("ids", "lon", "lat", "labels", "shots")}
         arrays |= {} if self.days is None else {"days": self.days}
+        arrays |= {} if self.groups is None else {"groups": self.groups}
         write_archive(job.output, FORMAT, FORMAT_VERSION, header, arrays)
         job.say(account)
 

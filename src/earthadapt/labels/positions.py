@@ -27,11 +27,8 @@ class Positions:
     def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
         """For some rows of the table: longitudes, latitudes, and the positions as written."""
         columns = [column[table.cells.index] for column in self._columns]
-        shapes, own_crs, written = table.shapes, table.crs, pd.Series("", table.cells.index)
-        if len(columns) == 1:
-            written = texts(columns[0])
-            shapes, own_crs = from_text(table, written)
-        declared = self._settings.crs or (None if len(columns) == 2 else own_crs)
+        written = texts(columns[0]) if len(columns) == 1 else pd.Series("", table.cells.index)
+        shapes, declared = self.shapes_in(table)
         crs = CRS(declared or WGS84)
         if not lies_on_the_earth(crs.to_wkt()):
             raise UserError(
@@ -63,6 +60,13 @@ class Positions:
             raise table.fault(row, f"the position is not in {crs.name}. Check {option('crs')}.")
         x = np.where(x > 180, np.round(x - 360, 12), x)
         return np.where(known, x, np.nan), np.where(known, y, np.nan), written
+
+    def shapes_in(self, table: LabelTable) -> tuple[np.ndarray | None, str | None]:
+        """Return the geometries of some rows, if they have any, and the CRS that is declared."""
+        shapes, own_crs = (None, None) if self._columns else (table.shapes, table.crs)
+        if len(self._columns) == 1:
+            shapes, own_crs = from_text(table, texts(self._columns[0][table.cells.index]))
+        return shapes, self._settings.crs or own_crs
 
     def _find_columns(self) -> list[pd.Series]:
         table, settings, columns = self._table, self._settings, []

@@ -15,12 +15,14 @@ from earthadapt.labels.filters import first_unmet
 from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
 from earthadapt.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
 from earthadapt.labels.point_set import Points
+from earthadapt.labels.polygon_pixels import at_pixels
 from earthadapt.labels.positions import Positions
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import LabelTable, matches, option, plain
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import LOGARITHM
+from earthadapt.tiles.settings import TileGrid
 
 MOST_CLASSES = 1000
 FOOT_ROWS = 8
@@ -93,6 +95,11 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         undated = np.flatnonzero(usable & np.isnan(days))
         ledger += [points.entry(row, DROPPED, "no date") for row in undated]
         points, usable = replace(points, days=days), ~np.isnan(days)
+    if settings.group:
+        groups = _groups(table.column(settings.group, "group"))
+        ungrouped = np.flatnonzero(usable & (groups < 0))
+        ledger += [points.entry(row, DROPPED, "no group") for row in ungrouped]
+        points, usable = replace(points, groups=groups), usable & (groups >= 0)
     points = replace(points.only(usable), ledger=tuple(ledger))
     if settings.depth:
         top, bottom = merging.depths(table.only(usable), settings, positions.numbers)
@@ -105,6 +112,19 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         remedy = f" If the values are classes, set {option('classes')}." if unread else ""
         raise UserError(f"{table.path}: no row is usable: {account}.{remedy}")
     return _logarithms(points, table.path) if settings.log else points
+
+
+def _groups(column: pd.Series) -> np.ndarray:
+    """Number the distinct names in their order, with 2 before 10. An empty cell gets -1."""
+    names = texts(column, {""}).map(_plain_name).str.casefold()
+    order = sorted(
+        set(names) - {""}, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)
+    )
+    return pd.Index(order).get_indexer(pd.Index(names)).astype(np.int64)
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(name.split()))
 
 
 def _summary_rows(table: LabelTable, value: str) -> np.ndarray:
@@ -158,9 +178,7 @@ def _values(
     coded = pd.to_numeric(text, errors="coerce").to_numpy(float)
     absent = absent | among(coded, [*codes, *FILL_VALUES])
     # Spellings that differ in case or spacing are one class, under the commonest of them.
-    names = text.where(~absent & placed, "").map(
-        lambda name: re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(name.split()))
-    )
+    names = text.where(~absent & placed, "").map(_plain_name)
     spelling: dict[str, str] = {}
     for name, _ in Counter(names[names != ""]).most_common():
         spelling.setdefault(name.casefold(), name)
@@ -184,5 +202,11 @@ def _logarithms(points: Points, path: Path) -> Points:
     return replace(points, labels=np.log10(1 + points.labels), scale=LOGARITHM)
 
 
-def make_points(job: Job, settings: TablePoints, side: float | None) -> None:
-    read_points(settings).without_overlaps(side).finish(job, settings.file)
+def make_points(
+    job: Job, settings: TablePoints, side: float | None, grid: TileGrid | None = None
+) -> None:
+    """With a `grid`, polygons are sampled at its pixels."""
+    table = read_table(settings)
+    points = read_points(settings, table)
+    points = at_pixels(points, table, settings, grid) if grid else points
+    points.without_overlaps(side).finish(job, settings.file)

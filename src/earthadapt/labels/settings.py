@@ -86,6 +86,8 @@ class TablePoints(Settings):
     credit: Caption = ""
     encoding: Encoding = None
     censored: Annotated[Censoring | None, Field(exclude_if=not_)] = None
+    group: Annotated[str | None, Field(exclude_if=not_)] = None
+    pixels: Annotated[int, Field(ge=0, le=MOST_POINTS, exclude_if=not_)] = 0
 
     @property
     def task_kind(self) -> TaskKindName:

@@ -6,10 +6,11 @@ earthadapt.methods.registry. Test tiles reach it without their labels.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from earthadapt.methods.kept import Arrays, kept
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.subset import Tiles, TrainingData
 
@@ -23,6 +24,23 @@ class Context:
     data: TrainingData
     seed: int
     authors_scores: bool = False  # of reconstruction
+    record_key: str = ""  # of a run that predicts at new places, whose fitted model is kept
+
+    def kept(self, name: str, fit: Callable[[], Arrays]) -> Arrays:
+        return kept(f"{name}-{self.record_key}", fit) if self.record_key else fit()
+
+
+class Explained(NamedTuple):
+    predictions: np.ndarray
+    spread: np.ndarray  # grows with the error that is to be expected
+    places: np.ndarray  # (tiles, features), whose distances say how alike the method finds tiles
+
+
+class Shuffled(NamedTuple):
+    layer: str
+    band: str  # empty for the whole layer
+    positions: np.ndarray
+    predictions: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -36,3 +54,6 @@ class Predictor:
     adapts_to: int = 0
     # Predicts the tiles at the second positions, having adapted to those at the first.
     predict_after: Callable[[Tiles, np.ndarray, np.ndarray], np.ndarray] | None = None
+    explain: Callable[[Tiles], Explained] | None = None
+    # Predictions with one layer or band at a time shuffled among the tiles.
+    shuffled: Callable[[Tiles], Iterable[Shuffled]] | None = None

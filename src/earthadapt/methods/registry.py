@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from earthadapt.methods.settings import (
     AlignSettings,
     FastTttSettings,
+    ForestSettings,
     FusedSettings,
     MethodSettings,
     PluginMethodSettings,
@@ -43,6 +44,9 @@ _AS_TRAINED = "earthadapt.methods.trained:predictor"
 METHOD_KINDS = {
     "mean": MethodKind(MethodSettings, "earthadapt.methods.mean:predictor", baseline=True),
     "trees": MethodKind(TreeSettings, "earthadapt.methods.trees:predictor", baseline=True),
+    "forest": MethodKind(
+        ForestSettings, "earthadapt.methods.forest:predictor", baseline=True, on_request=True
+    ),
     "lp": MethodKind(
         TrainedSettings, _AS_TRAINED, "earthadapt.training.probe:train", stores_encoder=False
     ),

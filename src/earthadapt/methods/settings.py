@@ -1,6 +1,6 @@
 """Settings of methods, and the budgets and seeds of their runs."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -41,6 +41,7 @@ class MethodSettings(Settings):
     encoders: Annotated[Names | None, Field(exclude=True)] = None
     tasks: Annotated[Names | None, Field(exclude=True)] = None
     seeds: Annotated[Seeds | None, Field(exclude=True)] = None
+    learns_from_every_plot: ClassVar[bool] = False  # outside the test fold
 
     @property
     def batches_by_place(self) -> bool:
@@ -96,6 +97,12 @@ class PluginMethodSettings(PluginSettings, AdaptationSettings):
 class TreeSettings(MethodSettings):
     iterations: PositiveInt = 100
     pixels_per_tile: PositiveInt = 48
+
+
+class ForestSettings(MethodSettings):
+    trees: Annotated[int, Field(ge=1, le=5000)] = 100  # in each of its two forests
+    pixels_per_tile: PositiveInt = 48
+    learns_from_every_plot: ClassVar[bool] = True
 
 
 class FusedSettings(TreeSettings, AdaptationSettings):

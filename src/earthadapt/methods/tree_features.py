@@ -1,15 +1,19 @@
 """Tables of features for `trees`, made from the modalities."""
 
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.ndimage import uniform_filter
 
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.statistics import tile_moments
+from earthadapt.tiles.subset import Tiles
 
 NEIGHBOURHOOD = 5
 MOST_CLASSES = 64  # beyond this, a class map such as ecoregions amounts to a location
+PIXELS_IN_THE_CACHE = 65_536
+_SUMMARIES: WeakKeyDictionary[Tiles, dict[str, np.ndarray]] = WeakKeyDictionary()
 
 
 def usable(modalities: Mapping[str, StoredModality]) -> list[StoredModality]:
@@ -36,6 +40,16 @@ def tile_summaries(modalities: list[StoredModality], batch: Mapping[str, np.ndar
         else:
             columns.append(values)
     return np.concatenate(columns, axis=1)
+
+
+def summaries_of(tiles: Tiles, modality: StoredModality) -> np.ndarray:
+    """Return one modality's `tile_summaries` for all tiles. A map asks for them twice."""
+    known = _SUMMARIES.setdefault(tiles, {})
+    if modality.name not in known:
+        batches = tiles.batches(max(1, PIXELS_IN_THE_CACHE // tiles.tile_size**2))
+        parts = (tile_summaries([modality], tiles.read([modality.name], b)) for b in batches)
+        known[modality.name] = np.concatenate(list(parts))
+    return known[modality.name]
 
 
 def pixel_features(modalities: list[StoredModality], batch: Mapping[str, np.ndarray]) -> np.ndarray:

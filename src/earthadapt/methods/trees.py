@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble._hist_gradient_boosting.predictor import TreePredictor
 
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.settings import TreeSettings
-from earthadapt.methods.tree_features import pixel_features, tile_summaries, usable
+from earthadapt.methods.kept import Arrays
+from earthadapt.methods.settings import ForestSettings, TreeSettings
+from earthadapt.methods.tree_features import pixel_features, summaries_of, tile_summaries, usable
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
@@ -17,13 +20,22 @@ PIXELS_PER_BATCH = 65_536
 
 def predictor(settings: TreeSettings, context: Context) -> Predictor:
     train, per_pixel = context.data.train, context.data.label.per_pixel
-    modalities, tables, labels = usable(train.modalities), [], []
-    for positions, pixels, values in training_rows(settings, context, batch_size(train)):
-        tables.append(table_of(modalities, train, positions, per_pixel, pixels))
-        labels.append(values)
-    model = fit(np.concatenate(tables), np.concatenate(labels), settings, context)
+    modalities = usable(train.modalities)
+
+    def fit_to_the_tiles() -> Arrays:
+        tables, labels = [], []
+        for positions, pixels, values in training_rows(settings, context, batch_size(train)):
+            tables.append(table_of(modalities, train, positions, per_pixel, pixels))
+            labels.append(values)
+        return _fit_arrays(np.concatenate(tables), np.concatenate(labels), settings, context, 1)
+
+    model = _model_of(context.kept("trees", fit_to_the_tiles))
 
     def predict(tiles: Tiles) -> Predictions:
+        if not per_pixel:  # all at once, since each call of a tree has its cost
+            values = model(np.hstack([summaries_of(tiles, each) for each in modalities]))
+            yield np.arange(len(tiles)), shaped_like_labels(values, len(tiles), context)
+            return
         for positions in tiles.batches(batch_size(tiles)):
             values = model(table_of(modalities, tiles, positions, per_pixel))
             yield positions, shaped_like_labels(values, len(positions), context)
@@ -64,7 +76,7 @@ def table_of(
 
 
 def training_rows(
-    settings: TreeSettings, context: Context, tiles_a_batch: int
+    settings: TreeSettings | ForestSettings, context: Context, tiles_a_batch: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None, np.ndarray]]:
     """Batch by batch: the tiles' positions, the pixels that are sampled of maps, and the labels."""
     train, generator = context.data.train, np.random.default_rng(context.seed)
@@ -84,12 +96,47 @@ def fit(
     columns_per_split: float = 1,
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Fit each output on its own. The model that is returned gives (rows, outputs)."""
+    return _model_of(_fit_arrays(table, labels, settings, context, columns_per_split))
+
+
+def _fit_arrays(
+    table: np.ndarray,
+    labels: np.ndarray,
+    settings: TreeSettings,
+    context: Context,
+    columns_per_split: float,
+) -> Arrays:
+    """Return each output's starting value, and all trees' nodes with the output of each."""
     observed = ~np.isnan(table).all(axis=0)
-    models = [
+    fitted = [
         _fit_one(table[:, observed], column, settings, context, columns_per_split)
         for column in labels.T
     ]
-    return lambda rows: np.stack([model(rows[:, observed]) for model in models], axis=1)
+    trees = [(output, nodes) for output, (_, own) in enumerate(fitted) for nodes in own]
+    is_regression = TASK_KINDS[context.data.task_kind].is_regression
+    return {
+        "observed": observed,
+        "starts": np.array([start for start, _ in fitted]),
+        "is_logit": np.array([bool(own) and not is_regression for _, own in fitted]),
+        "trees": np.array([(output, len(nodes)) for output, nodes in trees], int).reshape(-1, 2),
+        "nodes": np.concatenate([nodes for _, nodes in trees] or [np.empty(0)]),
+    }
+
+
+def _model_of(arrays: Arrays) -> Callable[[np.ndarray], np.ndarray]:
+    outputs, sizes = arrays["trees"].T
+    no_classes, no_columns = np.zeros((0, 8), np.uint32), np.zeros(0, np.uint32)
+    nodes = np.split(arrays["nodes"], np.cumsum(sizes))[:-1]
+    trees = [TreePredictor(each, no_classes, no_classes) for each in nodes]
+
+    def model(rows: np.ndarray) -> np.ndarray:
+        rows = np.ascontiguousarray(rows[:, arrays["observed"]], dtype=np.float64)
+        sums = np.repeat(arrays["starts"][:, None], len(rows), axis=1).astype(np.float64)
+        for output, tree in zip(outputs, trees, strict=True):
+            sums[output] += tree.predict(rows, no_classes, no_columns, n_threads=1)
+        return np.where(arrays["is_logit"], expit(sums.T), sums.T)
+
+    return model
 
 
 def _sample_labelled(labels: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:
@@ -107,9 +154,9 @@ def _fit_one(
     settings: TreeSettings,
     context: Context,
     columns_per_split: float,
-) -> Callable[[np.ndarray], np.ndarray]:
+) -> tuple[float, list[np.ndarray]]:
     if np.ptp(labels) == 0 or not table.size:
-        return lambda rows: np.full(len(rows), labels.mean())
+        return float(labels.mean()), []
     options = {
         "max_iter": settings.iterations,
         # scikit-learn's 20 would leave a few dozen tiles with no split at all.
@@ -118,7 +165,7 @@ def _fit_one(
         "early_stopping": False,
         "random_state": context.seed,
     }
-    if not TASK_KINDS[context.data.task_kind].is_regression:
-        classifier = HistGradientBoostingClassifier(**options).fit(table, labels)
-        return lambda rows: classifier.predict_proba(rows)[:, 1]
-    return HistGradientBoostingRegressor(**options).fit(table, labels).predict
+    is_regression = TASK_KINDS[context.data.task_kind].is_regression
+    learner = HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier
+    model = learner(**options).fit(table, labels)
+    return model._baseline_prediction.item(), [tree.nodes for (tree,) in model._predictors]

@@ -73,3 +73,9 @@ def numbered_inputs(inputs: Mapping[str, Path], name: str) -> list[Path]:
     roles = (f"{name} {number}" for number in count())
     found = [name] if name in inputs else takewhile(inputs.__contains__, roles)
     return [inputs[role] for role in found]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

@@ -9,6 +9,7 @@ LOGS = Path("logs")
 PAPER = Path("paper")
 RESULTS = Path("results")
 SCRATCH = Path("scratch")
+FITTED_MODELS = SCRATCH / "models"
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the Snakefile, rules and shipped studies; a checkout has them at its root.
@@ -34,6 +35,10 @@ def claims_file(study: str) -> Path:
 
 def robustness_file(study: str) -> Path:
     return RESULTS / study / "robustness.csv"
+
+
+def predictions_file(study: str) -> Path:
+    return RESULTS / study / "predictions.csv"
 
 
 def ledger_file(study: str, task: str) -> Path:

@@ -62,7 +62,7 @@ def known_encoding(name: str) -> str:
 
 def as_cell(text: str) -> str:
     """Escape text for a CSV file, so that no spreadsheet takes it for a formula."""
-    is_number = re.fullmatch(r"[-+]?\d+(\.\d+)?", text)
+    is_number = re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) and not is_number else text
 
 

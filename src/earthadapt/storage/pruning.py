@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from earthadapt.keys.artifact import to_make
+from earthadapt.runtime.locations import FITTED_MODELS
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.last_run import earlier_keys
 from earthadapt.storage.manifests import manifest_file
@@ -34,6 +35,10 @@ def prune(plan: BasePlan, files: Sequence[Path]) -> None:
     for file in deleted:
         file.unlink(missing_ok=True)
     untrack(deleted)
+    keys = {file.stem for file in files}
+    for fitted in FITTED_MODELS.glob("*.npz"):
+        if keys.intersection(fitted.stem.split("-")):
+            fitted.unlink()
     study = plan.grid.study.name
     # Shared ones are let go too, or two studies would spare them for each other for ever.
     if released := {*files, *_replaced_claims(plan) & claims_of_others(study)}:

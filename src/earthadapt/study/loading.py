@@ -122,7 +122,9 @@ def _fit_the_papers_comparison(merged: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_added(kind: str) -> bool:
-    return METHOD_KINDS[kind].on_request if kind in METHOD_KINDS else is_import_path(kind)
+    if kind not in METHOD_KINDS:
+        return is_import_path(kind)
+    return METHOD_KINDS[kind].on_request and not METHOD_KINDS[kind].baseline
 
 
 def _compare_added_methods(merged: dict[str, Any]) -> dict[str, Any]:

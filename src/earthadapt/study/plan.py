@@ -17,6 +17,7 @@ from earthadapt.runtime.locations import (
     CONTINENT_OUTLINES,
     PAGE_TEMPLATE,
     claims_file,
+    predictions_file,
     robustness_file,
     scores_file,
     tests_file,
@@ -163,7 +164,9 @@ class Plan(BasePlan):
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
         self._results = {role: keyed(artifact) for role, artifact in results.items()}
         self._extras = {role: keyed(artifact) for role, artifact in extras.items()}
-        self.report_inputs = [*self._results.values(), *self._extras.values()]
+        own = [t for t in tasks if grid.study.source_of(t).own_file and usable(recipes.tiles(t))]
+        self._own_tiles = {f"tiles {task}": keyed(recipes.tiles(task)) for task in own}
+        self.report_inputs = [*(self._results | self._extras | self._own_tiles).values()]
         self.recipes, self.tiles = recipes, recipes.tiles
 
     @cached_property
@@ -176,7 +179,9 @@ class Plan(BasePlan):
     @cached_property
     def scores(self) -> Artifact:
         study, gaps = self.grid.study, self.report_settings.gaps
-        files = scores_file(study.name), tests_file(study.name), claims_file(study.name)
+        files = [scores_file(study.name), tests_file(study.name), claims_file(study.name)]
+        files += [predictions_file(study.name)] if self._own_tiles else []
+        files += [robustness_file(study.name)] if gaps else []
         return Artifact(
             stages.STAMP,
             f"{study.name}/scores",
@@ -189,8 +194,8 @@ class Plan(BasePlan):
                 "gaps": gaps,
                 "roles": roles_in_claims(self.grid),
             },
-            self._results,
-            exports=(*files, robustness_file(study.name)) if gaps else files,
+            self._results | self._own_tiles,
+            exports=tuple(files),
         )
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Any
 
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, Inputs
+from earthadapt.keys.artifact import Artifact, Inputs, with_upstream
 from earthadapt.methods.registry import method_kind
 from earthadapt.methods.settings import TrainedSettings
 from earthadapt.models.encoders.settings import PublishedWeights
@@ -54,19 +54,29 @@ class Recipes:
         if settings.prescribed:
             function = "earthadapt.tiles.split_jobs:copy_splits"
             return Artifact(stages.SPLITS, task, function, {}, inputs, look_in="splits/*")
-        continents = {
-            name: each for name, each in settings.regions.items() if isinstance(each, str)
-        }
+        regions = settings.regions | ({"map_area": settings.map_area} if settings.map_area else {})
+        continents = {name: each for name, each in regions.items() if isinstance(each, str)}
         inputs |= {
             name: CONTINENT_OUTLINES if name in continents else Path(region)
-            for name, region in settings.regions.items()
+            for name, region in regions.items()
         }
         own = {n: s for n, s in self._study.shifts_of(task).items() if s.selects and not s.test_on}
         selections = {name: _selection(shift) for name, shift in own.items()}
         arguments = {"settings": settings, "continents": continents, "selections": selections}
         inputs |= _regions(own)
-        function = "earthadapt.tiles.split_jobs:make_splits"
-        return Artifact(stages.SPLITS, task, function, arguments, inputs, look_in="splits/*")
+        plots = self._study.source_of(task).own_file
+        if plots and plots.group:
+            upstream = with_upstream([self.tiles(task)])
+            inputs["points"] = next(each for each in upstream if each.stage is stages.POINTS)
+        return Artifact(
+            stages.SPLITS,
+            task,
+            "earthadapt.tiles.split_jobs:make_splits",
+            arguments,
+            inputs,
+            options={"own_plots": bool(plots)},  # the key of the tiles says so already
+            look_in="splits/*",
+        )
 
     def _shifts(self, task: str) -> Artifact | None:
         study = self._study
@@ -153,6 +163,8 @@ class Recipes:
             **self._shifted(run.task),
             **(self._other_tiles(run.task) if fold is None else {}),
         }
+        if method.learns_from_every_plot and fold is not None:
+            tested["whole splits"] = self.splits(run.task)
         return Artifact(
             stages.RECORD,
             run.slot,

@@ -5,7 +5,12 @@ from pathlib import Path
 
 from earthadapt.evaluation.runs import Run, paired_runs
 from earthadapt.evaluation.settings import Roles
-from earthadapt.methods.settings import AdaptationSettings, TrainedSettings, TttSettings
+from earthadapt.methods.settings import (
+    AdaptationSettings,
+    ForestSettings,
+    TrainedSettings,
+    TttSettings,
+)
 from earthadapt.report.settings import Ablation, ReportSettings
 from earthadapt.study.grid import Grid
 from earthadapt.tiles.shift_settings import SHIFT_KINDS
@@ -30,6 +35,13 @@ def report_settings(
     credited |= {task: study.tasks[task].credit for task in used}
     kinds = {task: study.source_of(task).task_kind for task in tasks}
     gaps = [gap for task in tasks for gap in study.gaps_of(task)]
+
+    own_tasks = [task for task in summarised if study.source_of(task).own_file]
+    shuffling: dict[str, Run] = {}
+    for run in sorted(runs, key=lambda run: -run.budget):
+        is_validated = run.task in own_tasks and study.splits_of(run.task).folds
+        if is_validated and isinstance(methods[run.method], ForestSettings):
+            shuffling.setdefault(run.task, run)
 
     def of_type(wanted: type) -> list[str]:
         return [name for name, method in methods.items() if isinstance(method, wanted)]
@@ -79,6 +91,8 @@ def report_settings(
             name: f"{each.kind.capitalize()} shift. {each.description}".strip()
             for name, each in shifts.items()
         },
+        own_tasks=own_tasks,
+        shuffling_runs=list(shuffling.values()),
     )
 
 

@@ -220,7 +220,7 @@ class Study(Settings):
     @model_validator(mode="after")
     def _methods_name_known_methods(self) -> Self:
         for name, kind in METHOD_KINDS.items():
-            if kind.baseline and name not in self.methods:
+            if kind.baseline and not kind.on_request and name not in self.methods:
                 raise FieldError(f"methods.{name}", "baselines stand in every table. Keep it.")
         joint = [name for name, m in self.methods.items() if method_kind(m.kind).trains_decoder]
         for name, method in self.methods.items():

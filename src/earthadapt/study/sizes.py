@@ -54,9 +54,3 @@ class TaskSizes:
             return Sizes(home, val, abroad + shifted)
         train = home * settings.train_percent / 100
         return Sizes(train, val, total - train - val + shifted)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

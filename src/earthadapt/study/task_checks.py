@@ -85,6 +85,10 @@ def _check_splits(study: Study, task: str) -> None:
     if not study.can_train_on(task):
         message = "it has no training tiles. Name it in a shift's `test_on`."
         raise FieldError(f"tasks.{task}", message)
+    splits = study.splits_of(task)
+    if splits.map_area and (not splits.folds or (source.own_file and source.own_file.group)):
+        message = f"it lays out folds, so {task} needs splits.folds and no points.group."
+        raise FieldError("splits.map_area", message)
     if prescribed and not source.own_splits():
         raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")
     if prescribed and source.own_budgets and set(study.budgets) - set(source.own_budgets):

@@ -1,6 +1,8 @@
 """Spatial-block cross-validation."""
 
+from contextlib import suppress
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -8,23 +10,76 @@ import shapely
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job, numbered_inputs
+from earthadapt.tiles.fold_matching import mismatches
 from earthadapt.tiles.geography import KM_PER_DEGREE
 from earthadapt.tiles.overlap import meeting
 from earthadapt.tiles.settings import SplitSettings
 
 BLOCKS_PER_FOLD, LEAST_BLOCK_IN_TILES = 4, 2
 FEWEST_TILES = 2  # R² is undefined on one
+SIDES_KM = (5000 * 0.8 ** np.arange(70)).tolist()  # down to a metre
+LARGEST_FOLD = 0.5  # of the plots, in matched folds
+
+
+class Layout(NamedTuple):
+    blocks: np.ndarray  # of each tile
+    folds: np.ndarray
+    block_km: float | None  # None if the blocks are the user's groups
 
 
 def lay_out(
-    lon: np.ndarray, lat: np.ndarray, shapes: np.ndarray, settings: SplitSettings
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Each tile's block and fold, and the side of a block in km."""
+    lon: np.ndarray,
+    lat: np.ndarray,
+    shapes: np.ndarray,
+    settings: SplitSettings,
+    groups: np.ndarray | None = None,
+    area: np.ndarray | None = None,
+) -> Layout:
+    """Lay out folds of square blocks, or of `groups`; or match them to the places in `area`."""
     assert settings.folds
+    if groups is not None:
+        blocks = np.unique(groups, return_inverse=True)[1]
+        if (count := blocks.max() + 1) < settings.folds:
+            raise UserError(
+                f"splits.folds: points.group has {count} groups. Ask for no more folds."
+            )
+        one_each = count == settings.folds
+        folds = blocks.astype(np.int8) if one_each else deal(blocks, settings.folds, settings.seed)
+        return Layout(blocks, folds, None)
+    if area is not None:
+        return _matched(lon, lat, shapes, settings, area)
     tile_km = KM_PER_DEGREE * float(np.median(np.ptp(shapely.bounds(shapes)[:, 1::2], axis=1)))
     km = settings.block_km or block_km(lon, lat, tile_km, settings.folds)
     blocks = blocks_of(lon, lat, km)
-    return blocks, deal(blocks, settings.folds, settings.seed), km
+    return Layout(blocks, deal(blocks, settings.folds, settings.seed), km)
+
+
+def _matched(
+    lon: np.ndarray, lat: np.ndarray, shapes: np.ndarray, settings: SplitSettings, area: np.ndarray
+) -> Layout:
+    """Of all sizes of block, take the best match that leaves each fold tiles to learn from."""
+    assert settings.folds
+    layouts, places = [], blocks_of(lon, lat, SIDES_KM[-1]).max() + 1
+    for km in SIDES_KM:
+        blocks = blocks_of(lon, lat, km)
+        sizes = np.bincount(blocks)
+        if len(sizes) >= settings.folds and sizes.max() <= LARGEST_FOLD * len(blocks):
+            layouts.append(Layout(blocks, deal(blocks, settings.folds, settings.seed), km))
+        if len(sizes) == places:
+            break
+    distances = mismatches(np.stack([lon, lat]), area, (each.folds for each in layouts))
+    for layout in (layouts[place] for place in np.argsort(distances, kind="stable")):
+        with suppress(UserError):
+            for fold in range(settings.folds):
+                one_fold(shapes, layout.blocks, layout.folds == fold, settings.val_percent, 0)
+            return layout
+    raise too_few("no size of block leaves each fold tiles to learn from")
+
+
+def at_their_polygons(places: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Move the pixels of each polygon, which share an id, to one of them, and so into one block."""
+    _, first, owner = np.unique(ids, return_index=True, return_inverse=True)
+    return places[first[owner]]
 
 
 def blocks_of(lon: np.ndarray, lat: np.ndarray, km: float) -> np.ndarray:

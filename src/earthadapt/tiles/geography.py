@@ -65,3 +65,8 @@ def lies_on_the_earth(crs: str) -> bool:
     except ProjError:
         return False
     return CRS(crs).is_geographic or CRS(crs).is_projected
+
+
+def encode_location(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    lon, lat = np.radians(lon), np.radians(lat)
+    return np.stack([np.cos(lon), np.sin(lon), np.cos(lat), np.sin(lat)], axis=1)

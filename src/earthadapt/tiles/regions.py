@@ -56,6 +56,10 @@ def read_region(
     return region
 
 
+def outline_of(file: Path, continent: str | None, setting: str) -> shapely.Geometry:
+    return read_continents(file)[continent] if continent else read_region(file, setting)
+
+
 def _layers_of(path: Path, encoding: str | None) -> Layers:
     import geopandas  # slow to import, and continents do without it
 

@@ -62,6 +62,11 @@ class TileGrid(Settings):
     # Any corner of a pixel, for tiles around points without bounds.
     origin: Annotated[tuple[float, float], Field(exclude_if=lambda xy: not any(xy))] = (0, 0)
 
+    @property
+    def corner(self) -> tuple[float, float]:
+        """A corner of the lattice that the pixels of every tile lie on."""
+        return (self.bounds[0], self.bounds[3]) if self.bounds else self.origin
+
     @model_validator(mode="after")
     def _is_on_the_earth(self) -> Self:
         if self.crs == UTM and self.bounds:
@@ -108,6 +113,7 @@ class SplitSettings(Settings):
     hold_out: Region = "Africa"
     tune_on: Region = None
     leave_out: Region = None
+    map_area: Region = None  # the folds are matched to it
     train_percent: Annotated[int, Field(ge=1, le=98)] = 70
     val_percent: Annotated[int, Field(ge=1, le=98)] = 15
     seed: Annotated[int, Field(ge=0)] = 42
@@ -130,6 +136,10 @@ class SplitSettings(Settings):
             raise ValueError("train_percent and val_percent must add up to less than 100.")
         if len(set(self.regions.values())) < len(self.regions):
             raise ValueError(f"{', '.join(self.regions)} must each name another region.")
+        if self.map_area and (self.block_km or self.folds == 0):
+            raise FieldError(
+                "map_area", "it sets the blocks of folds. Remove block_km or folds: 0."
+            )
         if self.folds == 1:
             raise FieldError("folds", "give at least 2, or 0 for a random test in their place.")
         for name, field in type(self).model_fields.items():

@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job
 from earthadapt.tiles import folds
-from earthadapt.tiles.coverage import has_values
+from earthadapt.tiles.coverage import Coverage, has_values
+from earthadapt.tiles.fold_matching import places_in
 from earthadapt.tiles.folds import FEWEST_TILES
 from earthadapt.tiles.overlap import meeting, outlines
-from earthadapt.tiles.regions import footprints, sides
+from earthadapt.tiles.regions import footprints, outline_of, sides
 from earthadapt.tiles.selections import select, too_few
 from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Selection
@@ -39,17 +42,24 @@ def make_splits(
     settings: SplitSettings,
     continents: Mapping[str, str],
     selections: Mapping[str, Selection],
+    own_plots: bool = False,
 ) -> None:
     store = TileStore(job.inputs["tiles"])
     labelled = moments_of(store.read_labels, np.arange(len(store)))[:, :, 0].any(axis=1)
-    usable = labelled & has_values(Tiles(store, np.arange(len(store))))
+    every = Tiles(store, np.arange(len(store)))
+    usable = labelled & (Coverage(every).at_points(every) if own_plots else has_values(every))
     shapes = outlines(store)
     home, abroad = _by_region(job, store, shapes, usable, continents)
     home, selected = _by_selection(job, store, shapes, usable, home, abroad, selections)
+    ids = store.ids()[home] if own_plots else home
+    lon, lat = (folds.at_their_polygons(each[home], ids) for each in (store.lon, store.lat))
+    groups = _groups_of(ids, job.inputs["points"]) if "points" in job.inputs else None
     if settings.folds:
         rows, joins_at_budget = _all_for_a_refit(home, settings)
-    elif settings.block_km:
-        blocks = folds.blocks_of(store.lon[home], store.lat[home], settings.block_km)
+    elif groups is not None or settings.block_km or len(set(ids)) < len(ids):
+        if groups is None:
+            groups = folds.blocks_of(lon, lat, settings.block_km) if settings.block_km else ids
+        blocks = np.unique(groups, return_inverse=True)[1]
         rows, joins_at_budget = _divide_blocks(home, blocks, shapes, settings)
     else:
         rows, joins_at_budget = divide(home, settings)
@@ -61,7 +71,7 @@ def make_splits(
     sizes = ", ".join(f"{name} {len(members):,}" for name, members in rows.items())
     left_out = {
         "without a label": np.sum(~labelled),
-        "without a value in any layer": np.sum(labelled & ~usable),
+        "on no data" if own_plots else "without a value in any layer": np.sum(labelled & ~usable),
         "by a region, or on its boundary": usable.sum() - len(home) - len(tested),
     }
     account = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items() if count)
@@ -84,16 +94,23 @@ def make_splits(
         )
     splits = measured_splits(store, rows, joins_at_budget)
     if settings.folds:
-        blocks, fold_of, km = folds.lay_out(
-            store.lon[home], store.lat[home], shapes[home], settings
-        )
+        area = None
+        if file := job.inputs.get("map_area"):
+            area = places_in(outline_of(file, continents.get("map_area"), "splits.map_area"))
+        blocks, fold_of, km = folds.lay_out(lon, lat, shapes[home], settings, groups, area)
         splits = replace(splits, blocks=blocks, folds=fold_of, block_km=km)
-        sizes = f"{len(home):,} tiles in {blocks.max() + 1:,} blocks of {km:,.4g} km"
+        sizes = f"{len(home):,} tiles in {blocks.max() + 1:,} {splits.blocks_in_words}"
         sizes += "".join(
             f", {s} {len(rows[s]):,}" for s in (*REGION_SPLITS.values(), *selected) if s in rows
         )
     splits.write(job.output)
     job.say(f"{sizes}; left out: {account or 'none'}")
+
+
+def _groups_of(ids: np.ndarray, points_file: Path) -> np.ndarray:
+    points = read_archive(points_file, "points file", newest=1)[1]
+    order = np.argsort(points["ids"], kind="stable")
+    return points["groups"][order[np.searchsorted(points["ids"], ids, sorter=order)]]
 
 
 def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:

@@ -39,6 +39,10 @@ class Splits:
         return {name: rows for name, rows in self.rows.items() if name not in hidden}
 
     @property
+    def blocks_in_words(self) -> str:
+        return f"blocks of {self.block_km:,.4g} km" if self.block_km else "groups"
+
+    @property
     def test_splits(self) -> list[str]:
         return [name for name in self.rows if name not in (TRAIN, VAL, TUNING)]
 

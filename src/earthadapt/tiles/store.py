@@ -21,6 +21,15 @@ LABEL = "label"
 FAULTS = (OSError, RuntimeError, AttributeError, KeyError, IndexError, ValueError)
 
 
+def as_read(modality: StoredModality, values: np.ndarray) -> np.ndarray:
+    """Turn values in source units into float32, and class codes into positions."""
+    codes = np.array(modality.codes)
+    if not len(codes):
+        return values.astype(np.float32, copy=False)
+    positions = np.searchsorted(codes, values).clip(max=len(codes) - 1)
+    return np.where(codes[positions] == values, positions, MISSING_CLASS)
+
+
 class TileStore:
     """An open store. Values come as float32 with NaN, and classes as int64 positions with -1."""
 
@@ -50,11 +59,7 @@ class TileStore:
         if name not in self.modalities:
             return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
         values = self._read_rows(name, rows)
-        codes = np.array(self.modalities[name].codes)
-        if not len(codes):
-            return values
-        positions = np.searchsorted(codes, values).clip(max=len(codes) - 1)
-        return np.where(codes[positions] == values, positions, MISSING_CLASS)
+        return as_read(self.modalities[name], values)
 
     def read_labels(self, rows: np.ndarray) -> np.ndarray:
         """(rows, outputs, y, x) or (rows, outputs), whatever the kind. Classes are 0 or 1."""
@@ -68,6 +73,11 @@ class TileStore:
         """Each tile's CRS, and the six coefficients of its affine transform."""
         with self._naming_damage():
             return self._file["crs"][:], self._file["transform"][:]
+
+    def ids(self) -> np.ndarray:
+        """For tiles around points: each one's row in the file of points."""
+        with self._naming_damage():
+            return self._file["id"][:]
 
     def digest(self) -> str:
         with self._naming_damage():

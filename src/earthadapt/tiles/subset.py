@@ -1,36 +1,49 @@
 """Some rows of a tile store, read in batches, and those that a method may learn from."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
+from earthadapt.tiles.memory import MemoryStore
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.splits import TUNING, VAL, Splits
+from earthadapt.tiles.patches import Patches, pixels_under
+from earthadapt.tiles.splits import EVERY_BUDGET, SPATIAL_CV, TUNING, VAL, Splits
 from earthadapt.tiles.statistics import Moments
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.views import ViewedStore
 from earthadapt.tiles.wavelengths import SUFFIX
 
 KEEP_IN_MEMORY_BYTES = 64_000_000  # a variable; larger ones are read batch by batch
+PIXELS_PER_BATCH = 250_000
 
 
 class Tiles:
     """A store's rows without their labels. Positions count from 0 within the subset."""
 
-    def __init__(self, store: TileStore | ViewedStore, rows: np.ndarray) -> None:
+    def __init__(self, store: TileStore | ViewedStore | MemoryStore, rows: np.ndarray) -> None:
         self._store = store
         self._rows = rows
         self._in_memory: dict[str, np.ndarray] = {}
         self.modalities = store.modalities
         self.tile_size = store.tile_size
-        self.lon = store.lon[rows]
-        self.lat = store.lat[rows]
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @cached_property
+    def lon(self) -> np.ndarray:
+        return self._store.lon[self._rows]
+
+    @cached_property
+    def lat(self) -> np.ndarray:
+        return self._store.lat[self._rows]
+
+    def at_most(self, count: int) -> "Tiles":
+        """Return evenly spaced tiles of these."""
+        return self.part(np.arange(0, len(self), max(1, -(-len(self) // count))))
 
     def part(self, positions: np.ndarray) -> "Tiles":
         return Tiles(self._store, self._rows[positions])
@@ -41,6 +54,26 @@ class Tiles:
 
     def read(self, names: Iterable[str], positions: np.ndarray) -> dict[str, np.ndarray]:
         return {name: self._fetch(name, partial(self._read, name), positions) for name in names}
+
+    def patches(self, name: str, positions: np.ndarray, margin: int) -> Patches:
+        """Return a per-pixel modality around the point of each tile."""
+        if isinstance(self._store, MemoryStore) and self._store.windows:
+            return self._store.patches(name, self._rows[positions], margin)
+        values = self.read([name], positions)[name]
+        maps = values.reshape(len(values), -1, self.tile_size, self.tile_size)
+        return Patches.around(maps, self._own_pixels[positions], margin)
+
+    @property
+    def patches_at_once(self) -> int:
+        """How many positions to ask patches for. A window serves all without a copy."""
+        if isinstance(self._store, MemoryStore) and self._store.windows:
+            return max(1, len(self))
+        return max(1, PIXELS_PER_BATCH // self.tile_size**2)
+
+    @cached_property
+    def _own_pixels(self) -> np.ndarray:
+        crs, transforms = (each[self._rows] for each in self._store.grids())
+        return pixels_under(self.lon, self.lat, crs, transforms, self.tile_size)
 
     def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
         if not name.endswith(SUFFIX):
@@ -62,6 +95,8 @@ class Tiles:
 
 
 class LabelledTiles(Tiles):
+    _store: TileStore | ViewedStore
+
     def labels(self, positions: np.ndarray) -> np.ndarray:
         return self._fetch(LABEL, self._store.read_labels, positions)
 
@@ -74,6 +109,7 @@ class TrainingData:
     val: LabelledTiles
     statistics: dict[str, Moments]
     tuning: LabelledTiles | None = None
+    blocks: np.ndarray | None = None  # of the training tiles, in cross-validation
 
     @classmethod
     def of(cls, store: TileStore, splits: Splits, budget: int) -> Self:
@@ -85,3 +121,20 @@ class TrainingData:
             statistics=splits.statistics(budget),
             tuning=LabelledTiles(store, splits.rows[TUNING]) if TUNING in splits.rows else None,
         )
+
+    @classmethod
+    def outside_the_test(cls, store: TileStore, splits: Splits, whole: Splits, budget: int) -> Self:
+        """Train on the validation tiles too, and on those that overlap a fold's test tiles.
+
+        `splits` are a fold's, or else the same as `whole`.
+        """
+        rows, blocks = whole.training_rows(budget), None
+        if splits.folds is None and SPATIAL_CV in splits.rows:
+            rows = np.setdiff1d(rows, splits.rows[SPATIAL_CV])
+            rows = rows if len(rows) else splits.training_rows(budget)
+        elif budget == EVERY_BUDGET[-1]:
+            rows = np.union1d(rows, splits.rows[VAL])
+        if whole.blocks is not None:
+            blocks = whole.blocks[np.searchsorted(whole.rows[SPATIAL_CV], rows)]
+        data = cls.of(store, splits, budget)
+        return replace(data, train=LabelledTiles(store, rows), blocks=blocks)

@@ -45,6 +45,9 @@ class ViewedStore:
         values = self._bands(modality, rows)
         return coarsened(values, factor) if (factor := self._view.coarsen.get(name)) else values
 
+    def grids(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._store.grids()
+
     def read_labels(self, rows: np.ndarray) -> np.ndarray:
         labels = self._store.read_labels(rows)
         if self._view.classes is None:

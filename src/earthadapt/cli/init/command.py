@@ -4,18 +4,19 @@ import re
 import shlex
 from io import StringIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from ruamel.yaml import YAML
 
-from earthadapt.cli.init.points import fitted_to, read_plots, require_some_held_out
+from earthadapt.cli.init.points import Plots, read_plots
 from earthadapt.cli.init.sources import (
     over_earth_engine,
     over_rasters,
     over_the_atlas,
     seen_from,
 )
+from earthadapt.cli.init.validation import fitted_to, require_some_held_out
 from earthadapt.cli.own_data import writing_out
 from earthadapt.cli.point_options import (
     OF_POSITIONS,
@@ -24,25 +25,26 @@ from earthadapt.cli.point_options import (
     File,
     Layers,
     NoData,
-    Value,
+    checked,
     note,
     taking,
 )
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SHIPPED_STUDIES
 from earthadapt.study.loading import load_grid
-from earthadapt.tiles.settings import DEFAULT_FOLDS
+from earthadapt.tiles.settings import SplitSettings, TileGrid
 
-if TYPE_CHECKING:
-    from earthadapt.labels.point_set import Points
-
+PLOTS_FOR_A_NETWORK = 10_000
+NETWORK_TRAINING = {"epochs": 20, "warmup_epochs": 2, "peak_rate": 0.003}
 HEADING = "# A study of your plots. docs/own-data.md has every setting.\n"
 
 
 @taking(OF_POSITIONS | OF_VALUES)
 def init(
     file: File,
-    value: Value,
+    value: Annotated[
+        list[str], typer.Option(metavar="COLUMN", help="The labels. Repeat it for more tasks.")
+    ],
     layer: Layers = None,
     categorical: Categorical = None,
     no_data: NoData = None,
@@ -55,6 +57,19 @@ def init(
     ] = None,
     hold_out: Annotated[
         str | None, typer.Option(metavar="REGION", help="A continent or a polygon file.")
+    ] = None,
+    map_area: Annotated[
+        str | None, typer.Option(metavar="REGION", help="Match the folds to a map of this.")
+    ] = None,
+    pixels: Annotated[
+        int | None,
+        typer.Option(metavar="COUNT", help="The most to take of a polygon; 0 takes its middle."),
+    ] = None,
+    network: Annotated[
+        bool | None,
+        typer.Option(
+            help=f"Train a small CNN too. The default from {PLOTS_FOR_A_NETWORK:,} plots on."
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="STUDY.yaml")] = None,
     *,
@@ -70,19 +85,68 @@ def init(
         raise UserError(
             "give either --earth-engine, or --layer with --resolution, --categorical and --no-data."
         )
-    points, reading = read_plots(file, value, reading)
+    if len({_name(each, "value").casefold() for each in value}) < len(value):
+        raise UserError("--value: two of the columns would give their tasks one name.")
+    plots = [read_plots(file, each, reading) for each in value]
     if layer:
         study, grid, image = over_rasters(
-            layer, categorical or [], no_data or [], size, resolution, out.parent, points
+            layer, categorical or [], no_data or [], size, resolution, out.parent
         )
+        plots = [each.sampled(grid, pixels) for each in plots]
+        plots = [each.on_the_layers(study["sources"]["local"], out.parent) for each in plots]
     elif earth_engine:
         study, grid, image = over_earth_engine(earth_engine, size)
     else:
         study, grid, image = over_the_atlas(size)
+        plots = [each.sampled(grid, pixels) for each in plots]
+    if earth_engine and pixels:
+        raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
+    if network and not image:
+        raise UserError("--network: it needs a continuous layer, and all are categorical.")
+    count = min(len(set(each.points.ids)) for each in plots)
+    has_network = image and (count >= PLOTS_FOR_A_NETWORK if network is None else network)
+    splits: dict[str, Any] = {"folds": min(each.folds() for each in plots)}
+    regions = {
+        name: given for name, given in [("hold_out", hold_out), ("map_area", map_area)] if given
+    }
+    files = {name: Path(given) for name, given in regions.items() if Path(given).is_file()}
+    settings, fitted = checked(SplitSettings, splits | regions | files), grid
+    for each in plots:
+        may_refine = not (resolution or earth_engine or each.reading.get("pixels"))
+        fitted = fitted_to(fitted, each.points, settings, not size, may_refine, bool(has_network))
     ((source_name, source),) = study["sources"].items()
-    fitted = fitted_to(
-        grid, points, may_shrink=not size, may_refine=not (resolution or earth_engine)
-    )
+    if changes := _changes(grid, fitted):
+        (source if earth_engine else source.setdefault("grid", {})).update(changes)
+    if not source:
+        del study["sources"]
+    where = {"file": seen_from(out.parent, file)}
+    study |= {
+        "description": f"{', '.join(value)} in {file.name}, " + study.get("description", ""),
+        "tasks": {
+            _name(name, "value"): {
+                "source": source_name,
+                "points": where | {"value": name} | each.reading,
+            }
+            for name, each in zip(value, plots, strict=True)
+        },
+        "splits": splits | regions | {n: seen_from(out.parent, f) for n, f in files.items()},
+        "methods": ["forest", "jt", "ttt_geo"] if has_network else ["forest"],
+        "budgets": [100],
+        "seeds": [41],
+    }
+    if has_network:
+        study["encoders"] = {"cnn": {"kind": "cnn", "input": image}}
+        study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
+    elif image and network is None:
+        note(f"with {count:,} plots, the study has no network. --network adds one.")
+    if (SHIPPED_STUDIES / out.name).exists():
+        study["name"] = f"my_{out.stem}"
+    _write(out, {name: section for name, section in study.items() if section}, plots)
+    typer.echo(out)
+    note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
+
+
+def _changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
     changes = {
         name: getattr(fitted, name)
         for name in ("tile_size", "resolution")
@@ -90,47 +154,16 @@ def init(
     }
     if changes:
         note(f"the plots lie close together, so tiles have {fitted.tile_size} px a side.")
-        if "resolution" in changes:
-            note(
-                f"their pixels are {grid.resolution / fitted.resolution:.0f} times finer than the "
-                "layers', which can hardly tell these plots apart. Finer rasters (--layer) or "
-                "--earth-engine could."
-            )
-        (source if earth_engine else source.setdefault("grid", {})).update(changes)
-    if not source:
-        del study["sources"]
-    task = {
-        "source": source_name,
-        "points": {"file": seen_from(out.parent, file), "value": value} | reading,
-    }
-    region = (
-        seen_from(out.parent, Path(hold_out)) if hold_out and Path(hold_out).is_file() else hold_out
-    )
-    study |= {
-        "description": f"{value} in {file.name}, " + study.get("description", ""),
-        "tasks": {_name(value, "value"): task},
-        "splits": {"folds": DEFAULT_FOLDS} | ({"hold_out": region} if region else {}),
-        "encoders": {"cnn": {"kind": "cnn", "input": image}} if image else None,
-        "methods": ["jt", "ttt_geo"] if image else ["trees"],
-        "budgets": [100],
-        "seeds": [41],
-        "training": {
-            "epochs": 20,
-            "warmup_epochs": 2,
-            "peak_rate": 0.003,
-            "batch_size": 16 if len(points) < 1000 else 64,
-        }
-        if image
-        else None,
-    }
-    if (SHIPPED_STUDIES / out.name).exists():
-        study["name"] = f"my_{out.stem}"
-    _write(out, {name: section for name, section in study.items() if section}, points)
-    typer.echo(out)
-    note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
+    if "resolution" in changes:
+        note(
+            f"their pixels are {grid.resolution / fitted.resolution:.0f} times finer than the "
+            "layers', which can hardly tell these plots apart. Finer rasters (--layer) or "
+            "--earth-engine could."
+        )
+    return changes
 
 
-def _write(out: Path, study: dict[str, Any], points: "Points") -> None:
+def _write(out: Path, study: dict[str, Any], plots: list[Plots]) -> None:
     yaml, text = YAML(typ="safe", pure=True), StringIO()
     yaml.width, yaml.sort_base_mapping_type_on_output = 1000, False  # type: ignore[assignment]
     yaml.dump(study, text)
@@ -140,8 +173,9 @@ def _write(out: Path, study: dict[str, Any], points: "Points") -> None:
             written = load_grid({"study": str(partial)}).study
         except UserError as error:
             raise UserError(str(error).removeprefix(f"{partial}: ")) from error
-        if region := written.splits_of(*written.tasks).hold_out:
-            require_some_held_out(points, region)
+        for task, each in zip(written.tasks, plots, strict=True):
+            if region := written.splits_of(task).hold_out:
+                require_some_held_out(each.points, region)
 
 
 def _name(text: str, otherwise: str) -> str:

@@ -1,6 +1,6 @@
-"""What the plots of a first study suggest, and whether they can be validated on."""
+"""What the plots of a first study suggest."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +12,79 @@ from earthadapt.cli.point_options import (
 )
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.tiles.settings import DEFAULT_FOLDS, SplitSettings, TileGrid
+from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.tiles.settings import DEFAULT_FOLDS, TileGrid
 
 if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
     from earthadapt.labels.table import LabelTable
 
 TOPSOIL_CM, DEEPEST_IN_METRES = 30, 5
-SMALLEST_SIZE, MOST_HALVINGS = 8, 6
+ENOUGH_PIXELS, MOST_OF_A_POLYGON = 10_000, 1000
+MOST_GROUPS_AS_FOLDS = 10
 
 
-def read_plots(file: Path, value: str, reading: dict[str, Any]) -> tuple["Points", dict[str, Any]]:
+@dataclass(frozen=True)
+class Plots:
+    points: "Points"
+    table: "LabelTable"
+    value: str
+    reading: dict[str, Any]  # as the study will have it
+
+    def sampled(self, grid: TileGrid, pixels: int | None) -> "Plots":
+        """Take polygons as their pixels, if that is asked for or they mostly hold several."""
+        from earthadapt.labels.polygon_pixels import at_pixels
+
+        most = pixels
+        if most is None:
+            most = min(MOST_OF_A_POLYGON, max(1, ENOUGH_PIXELS // len(self.points)))
+        reading = self.reading | {"pixels": most}
+        settings = table_settings(self.table.path, self.value, reading)
+        points = at_pixels(self.points, self.table, settings, grid)
+        if not pixels and len(points) < 2 * len(self.points):
+            return self
+        note(
+            f"the {len(self.points):,} polygons give {len(points):,} pixels, up to {most:,} each, "
+            "and each lies wholly in one fold. --pixels changes that."
+        )
+        return replace(self, points=points, reading=reading)
+
+    def on_the_layers(self, source: dict[str, Any], folder: Path) -> "Plots":
+        """Leave out the plots that lie on no data, as the splits will."""
+        from earthadapt.sources.rasters.point_tiles import covered_points
+
+        layers = {}
+        for name, layer in source["modalities"].items():
+            files = layer["raster"] if isinstance(layer["raster"], list) else [layer["raster"]]
+            layers[name] = layer | {"raster": [folder / file for file in files]}
+        settings, points = (
+            RasterSettings.model_validate(source | {"modalities": layers}),
+            self.points,
+        )
+        covered = covered_points(settings, points)
+        if not covered.any():
+            raise UserError(
+                f"--layer: no plot lies on {', '.join(layers)}; the first is at {points.lon[0]:g}, "
+                f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and "
+                "each CRS."
+            )
+        if not covered.all():
+            note(
+                f"{(~covered).sum():,} of the {len(points):,} points lie outside the layers or on "
+                "no data, and are left out. If that is unexpected, check each CRS."
+            )
+        return replace(self, points=points.only(covered))
+
+    def folds(self) -> int:
+        """A few groups are a fold each."""
+        if self.points.groups is None:
+            return DEFAULT_FOLDS
+        if (count := len(set(self.points.groups))) < 2:
+            raise UserError("--group: all plots are in one group, so none is left to test on.")
+        return count if count <= MOST_GROUPS_AS_FOLDS else DEFAULT_FOLDS
+
+
+def read_plots(file: Path, value: str, reading: dict[str, Any]) -> Plots:
     """Return the plots, and how to read them, with what the file itself suggests."""
     from earthadapt.labels import merging
     from earthadapt.labels.reader import read_points
@@ -45,9 +106,8 @@ def read_plots(file: Path, value: str, reading: dict[str, Any]) -> tuple["Points
         raise UserError(
             f"{file}: {value} is the same for every plot, so there is nothing to learn."
         )
-    return points, {
-        name: list(each) if isinstance(each, tuple) else each for name, each in reading.items()
-    }
+    lists = {name: list(each) for name, each in reading.items() if isinstance(each, tuple)}
+    return Plots(points, table, value, reading | lists)
 
 
 def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float]]:
@@ -68,57 +128,3 @@ def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float
         f"0 to {depth}. --depth changes that."
     )
     return {"depth": [0, depth]}
-
-
-def require_some_held_out(points: "Points", region: str | Path) -> None:
-    import shapely
-
-    from earthadapt.tiles.regions import read_continents, read_region, touching
-
-    outline = (
-        read_region(region)
-        if isinstance(region, Path)
-        else read_continents(CONTINENT_OUTLINES)[region]
-    )
-    inside = touching(shapely.points(points.lon, points.lat), outline)
-    if inside.all() or not inside.any():
-        raise UserError(
-            f"--hold-out: {'every' if inside.any() else 'no'} plot lies in {region}. Choose a "
-            "region that holds part of them, or leave the option out."
-        )
-
-
-def fitted_to(grid: TileGrid, points: "Points", may_shrink: bool, may_refine: bool) -> TileGrid:
-    """The largest tiles with which each fold still learns from half of the other plots."""
-    from earthadapt.sources.rasters.placing import tiles_around
-    from earthadapt.tiles import folds
-    from earthadapt.tiles.overlap import outlines_of
-
-    settings, fault = SplitSettings(folds=DEFAULT_FOLDS), None
-    for candidate in _ever_smaller(grid, may_shrink, may_refine):
-        tiles = tiles_around(candidate, points.lon, points.lat)
-        shapes = outlines_of(tiles.crs, tiles.transforms, tiles.tile_size)
-        try:
-            blocks, fold_of, _ = folds.lay_out(points.lon, points.lat, shapes, settings)
-            tested = [fold_of == fold for fold in range(DEFAULT_FOLDS)]
-            kept = [
-                sum(map(len, folds.one_fold(shapes, blocks, each, settings.val_percent, 0)))
-                for each in tested
-            ]
-        except UserError as error:
-            fault = error
-            continue
-        if all(2 * count >= (~each).sum() for count, each in zip(kept, tested, strict=True)):
-            return candidate
-        fault = None
-    if fault:
-        raise UserError(f"the plots are too few or too close together to validate on. {fault}")
-    return candidate
-
-
-def _ever_smaller(grid: TileGrid, may_shrink: bool, may_refine: bool) -> Iterator[TileGrid]:
-    yield grid
-    while may_shrink and grid.tile_size > SMALLEST_SIZE:
-        yield (grid := grid.model_copy(update={"tile_size": grid.tile_size // 2}))
-    for _ in range(MOST_HALVINGS * may_refine):
-        yield (grid := grid.model_copy(update={"resolution": grid.resolution / 2}))

@@ -9,14 +9,12 @@ from earthadapt.cli.own_data import FLAGS, described_layers, origin_in_utm
 from earthadapt.cli.point_options import (
     checked,
 )
-from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.study.documents import find_study, names_a_path, read_documents
 from earthadapt.tiles.settings import UTM, TileGrid
 
 if TYPE_CHECKING:
-    from earthadapt.labels.point_set import Points
     from earthadapt.sources.rasters.files import RasterFile
 
 ATLAS, USUAL_SIZE = "atlas_layers", 32
@@ -55,7 +53,6 @@ def over_rasters(
     size: int | None,
     metres: float | None,
     folder: Path,
-    points: "Points",
 ) -> Draft:
     """Draft a source whose tiles take the first continuous layer's pixels, unless those vary."""
     from earthadapt.sources.rasters.stack import open_files
@@ -67,11 +64,6 @@ def over_rasters(
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
     with ExitStack() as opened:
         files = open_files(source.modalities[name].local_files, name, name, opened)
-    if not any(file.holds(points.lon, points.lat).any() for file in files):
-        raise UserError(
-            f"{files[0].origin}: no plot lies on this layer; the first is at {points.lon[0]:g}, "
-            f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and each CRS."
-        )
     grid |= {} if metres else _own_pixels(files)
     grid |= origin_in_utm(layers, grid) if grid["crs"] == UTM else {}
     for each in layers.values():

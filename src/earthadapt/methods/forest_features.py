@@ -1,0 +1,123 @@
+"""The table that `forest` learns from: the pixel under a point, its surroundings, and its tile."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from earthadapt.methods.tree_features import across_bands
+from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
+from earthadapt.tiles.patches import Patches, widest_radius
+from earthadapt.tiles.subset import Tiles
+
+# In pixels around the one under the point, as far as the tile reaches.
+MEAN_RADII, DEVIATION_RADII, SHARE_RADII = (1, 4, 12), (1, 4), (4,)
+MOST_CLASSES = 32  # of one layer; the commonest on the tiles count
+MOST_COUNTED_TILES = 5000
+FEWEST_BANDS_OF_A_SERIES = 4
+
+
+class Column(NamedTuple):
+    modality: str
+    band: str  # empty for a class map, and for a summary across bands
+    is_local: bool  # it does not look beyond the pixel, or is the whole tile's
+
+
+class Features(NamedTuple):
+    modalities: list[StoredModality]
+    classes: Mapping[str, np.ndarray]  # by class map: the positions of those that get a column
+    tile_size: int
+
+    @classmethod
+    def of(cls, train: Tiles) -> Self:
+        sample = train.at_most(MOST_COUNTED_TILES)
+        maps = (each for each in train.modalities.values() if each.categorical)
+        return cls.with_classes(train, {m.name: _commonest_classes(sample, m) for m in maps})
+
+    @classmethod
+    def with_classes(cls, train: Tiles, classes: Mapping[str, np.ndarray]) -> Self:
+        # Location would draw straight lines across a map.
+        modalities = [each for each in train.modalities.values() if each.encodes != "location"]
+        return cls(modalities, classes, train.tile_size)
+
+    def columns(self, tiles: Tiles) -> list[Column]:
+        return [name for names, _ in self._parts(tiles, np.arange(1), None) for name in names]
+
+    def table(
+        self, tiles: Tiles, positions: np.ndarray, pixels: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return a row a point; or, with flat indices as `pixels`, a row for each of those."""
+        parts = [values for _, values in self._parts(tiles, positions, pixels)]
+        return np.concatenate(parts, dtype=np.float32).T
+
+    def _parts(
+        self, tiles: Tiles, positions: np.ndarray, pixels: np.ndarray | None
+    ) -> Iterator[tuple[list[Column], np.ndarray]]:
+        """Yield some columns' names, and their values as (columns, rows)."""
+        margin = max(self._fitting(MEAN_RADII), default=0)
+        for modality in self.modalities:
+            name = modality.name
+            if modality.per_pixel and pixels is None:
+                yield from self._of_patches(modality, tiles.patches(name, positions, margin))
+                continue
+            values = tiles.read([name], positions)[name]
+            if modality.per_pixel:
+                maps = values.reshape(len(values), -1, self.tile_size, self.tile_size)
+                yield from self._of_patches(modality, Patches.of_every_pixel(maps, margin, pixels))
+            else:
+                rows = values if pixels is None else values[pixels // self.tile_size**2]
+                yield from self._of_tiles(modality, rows)
+
+    def _of_tiles(
+        self, modality: StoredModality, values: np.ndarray
+    ) -> Iterator[tuple[list[Column], np.ndarray]]:
+        whole = Column(modality.name, "", True)
+        if modality.categorical:
+            hits = values == self.classes[modality.name][:, None]
+            yield [whole] * len(hits), np.where(values == MISSING_CLASS, np.nan, hits)
+            return
+        yield [whole._replace(band=band) for band in modality.bands], values.T
+        if modality.channels >= FEWEST_BANDS_OF_A_SERIES:
+            summaries = across_bands(values.astype(np.float64)).T
+            yield [whole] * len(summaries), summaries
+
+    def _of_patches(
+        self, modality: StoredModality, patches: Patches
+    ) -> Iterator[tuple[list[Column], np.ndarray]]:
+        known = patches.holding(patches.known)
+        if modality.categorical:
+            classes = self.classes[modality.name]
+            hits = patches.holding(patches.values == classes[:, None, None])
+            for radius in (0, *self._fitting(SHARE_RADII)):
+                names = [Column(modality.name, "", radius == 0)] * len(classes)
+                yield names, hits.sums(radius) / _counts(known, radius)
+            return
+        names = [Column(modality.name, band, False) for band in modality.bands]
+        yield [name._replace(is_local=True) for name in names], patches.sums(0)
+        values = patches.holding(np.where(known.values, patches.values, np.float64(0)))
+        squares = patches.holding(values.values**2)
+        for radius in self._fitting(MEAN_RADII):
+            counts = _counts(known, radius)
+            yield names, (means := values.sums(radius) / counts)
+            if radius in self._fitting(DEVIATION_RADII):
+                yield names, np.sqrt((squares.sums(radius) / counts - means**2).clip(min=0))
+
+    def _fitting(self, radii: tuple[int, ...]) -> list[int]:
+        return sorted({min(radius, widest_radius(self.tile_size)) for radius in radii} - {0})
+
+
+def _counts(known: Patches, radius: int) -> np.ndarray | int:
+    """Return how many pixels have a value, and NaN in place of 0."""
+    if known.values.all():
+        return (2 * radius + 1) ** 2
+    counts = known.sums(radius)
+    return np.where(counts > 0, counts, np.nan)
+
+
+def _commonest_classes(tiles: Tiles, modality: StoredModality) -> np.ndarray:
+    counts = np.zeros(modality.channels, dtype=int)
+    for positions in tiles.batches(tiles.patches_at_once):
+        values = tiles.read([modality.name], positions)[modality.name]
+        counts += np.bincount(values[values != MISSING_CLASS], minlength=modality.channels)
+    commonest = np.argsort(-counts, kind="stable")[:MOST_CLASSES]
+    return np.sort(commonest[: max(1, np.count_nonzero(counts))])
