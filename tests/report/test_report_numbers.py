@@ -176,11 +176,11 @@ def test_a_messy_file_of_published_scores_reads_as_the_clean_one(tmp_path, conte
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no column task"),
+        ("", "it is empty"),
         (CLEAN.replace("value", "score"), "no column value"),
         (CLEAN.replace("-0.25", "high"), "line 2: .* must be numbers"),
         (CLEAN.replace("-0.25", "45.2"), "not percentages"),
-        (CLEAN.replace(".", ","), "line 2 has more cells"),
+        (CLEAN.replace(".", ","), "row 2 has 7 cells"),
     ],
 )
 def test_a_faulty_file_of_published_scores_is_named(tmp_path, text, message):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.report import macros
+from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import Exhibit, planned
 from earthadapt.report.figures import (
@@ -13,6 +14,7 @@ from earthadapt.report.figures import (
     cost,
     examples,
     gains,
+    importance,
     labels,
     leave_one_out,
     missing_values,
@@ -24,10 +26,11 @@ from earthadapt.report.figures import (
     robustness,
     shift_gaps,
     split_map,
+    validation,
 )
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import Plate
-from earthadapt.report.tables import adaptation, aggregates, data, ranking, scores, shifts
+from earthadapt.report.tables import adaptation, aggregates, data, plots, ranking, scores, shifts
 from earthadapt.report.tables.base import Table
 from earthadapt.report.tables.claims import claims_table
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
@@ -37,6 +40,10 @@ from earthadapt.runtime.locations import ledger_file, macros_file, report_files
 # In the order of the page. Planning imports these modules, so they import seaborn and scipy.stats
 # only inside their functions.
 FIGURES: tuple[Exhibit[Plate], ...] = (
+    validation.draw_observed,
+    validation.draw_confusion,
+    importance.draw,
+    validation.draw_residual_map,
     split_map.draw,
     budgets.draw,
     random_vs_geographic.draw_encoders,
@@ -59,6 +66,8 @@ FIGURES: tuple[Exhibit[Plate], ...] = (
     examples.draw,
 )
 TABLES: tuple[Exhibit[Table], ...] = (
+    plots.methods,
+    plots.accuracy,
     scores.scores,
     scores.tests,
     shifts.gaps,
@@ -113,7 +122,8 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         pictures=pictures,
         captions=captions,
         tables=tables,
+        answers={task: Answer(content, task).sentences() for task in settings.own_tasks},
         claims=claims_table(content),
-        warnings=power_warnings(content.tests),
+        warnings=power_warnings(content.tests) if settings.is_a_benchmark else [],
     )
     remove_outdated(study, files_of_report(settings))

@@ -1,5 +1,6 @@
 """A look at one tile store."""
 
+from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
 
@@ -18,7 +19,7 @@ from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.summary import measure
 
-DPI, SHOWN_TILES, MOST_SHOWN_LAYERS = 200, 8, 12
+DPI, SHOWN_TILES, MOST_SHOWN_LAYERS = 200, 8, 24
 NO_DATA_COLOUR = "#FF00FF"
 COLOUR_BANDS = (("red", "green", "blue"), ("b4", "b3", "b2"), ("b04", "b03", "b02"))
 
@@ -49,7 +50,15 @@ class Inspection:
             ends = np.fmin.reduce(statistics[:, 2]), np.fmax.reduce(statistics[:, 3])
             cells = [name, "pixel" if each.per_pixel else "tile", _holds(each)]
             cells += ["" if each.categorical or np.isnan(end) else f"{end:.5g}" for end in ends]
+            by_band = (
+                not each.categorical and 1 < each.channels <= MOST_SHOWN_LAYERS and each.per_pixel
+            )
+            cells[3:] = ["", ""] if by_band else cells[3:]
             table.add_row(*map(Text, [*cells, *(f"{share:.1%}" for share in shares)]))
+            for band, (_, _, low, high) in (
+                zip(each.bands, statistics, strict=True) if by_band else ()
+            ):
+                table.add_row(*map(Text, ["", "", band, f"{low:.5g}", f"{high:.5g}"]))
         console.print(table)
         sizes = ", ".join(f"{name} {len(rows):,}" for name, (rows, _) in self._groups.items())
         none = "none in the file. With --config, those of a study are shown"
@@ -73,7 +82,11 @@ class Inspection:
         rows = np.unique((2 * np.arange(SHOWN_TILES) + 1) * len(store) // (2 * SHOWN_TILES))
         labels = store.read_labels(rows)
         maps = [each for each in store.modalities.values() if each.per_pixel][:MOST_SHOWN_LAYERS]
-        layers = {each.name: _pictures(each, store.read(each.name, rows)) for each in maps}
+        layers: dict[str, np.ndarray] = {}
+        for each in maps:
+            layers |= _lines_of(
+                each, store.read(each.name, rows), MOST_SHOWN_LAYERS - len(maps) + 1
+            )
         if store.kind.is_class_map:
             labels = np.where(np.isnan(labels[:, 0]), MISSING_CLASS, labels.argmax(axis=1))
         layers |= {LABEL: _pictures(store.label, labels)} if store.label.per_pixel else {}
@@ -83,7 +96,7 @@ class Inspection:
             for panel in axes.flat:
                 panel.set(xticks=[], yticks=[], frame_on=False)
             for line, (name, pictures) in zip(axes, layers.items(), strict=False):
-                line[0].set_ylabel(name[:14], fontsize=6.5)
+                line[0].set_ylabel("\n".join(part[:14] for part in name.split("\n")), fontsize=6.5)
                 for panel, tile in zip(line, pictures, strict=False):
                     panel.imshow(tile, interpolation="nearest")
             for panel, row, label in zip(axes[0], rows, labels, strict=False):
@@ -108,6 +121,18 @@ def _in_words(label: StoredModality, values: np.ndarray) -> str:
     if label.categorical:
         return label.bands[int(values.argmax())][:16]
     return f"{values[0]:.4g}" if label.channels == 1 else f"{np.nansum(values):.0f} classes"
+
+
+def _lines_of(modality: StoredModality, values: np.ndarray, most: int) -> dict[str, np.ndarray]:
+    """Return one line of tiles for a picture or a class map, and otherwise one for each band."""
+    names = {name.lower() for name in modality.bands}
+    is_a_picture = any(set(trio) <= names for trio in COLOUR_BANDS)
+    if modality.categorical or is_a_picture or not 1 < modality.channels <= most:
+        return {modality.name: _pictures(modality, values)}
+    return {
+        f"{modality.name}\n{band}": _pictures(replace(modality, bands=(band,)), values[:, [place]])
+        for place, band in enumerate(modality.bands)
+    }
 
 
 def _pictures(modality: StoredModality, values: np.ndarray) -> np.ndarray:

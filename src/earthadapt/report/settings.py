@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.evaluation.settings import Bootstrap, Gap
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.methods.settings import Seeds
@@ -73,6 +73,24 @@ class ReportSettings:
     published_tiles: dict[str, int | None]  # how many the paper has, by task of its release
     gaps: list[Gap]
     shifts: dict[str, str]  # those that the study names, with their descriptions
+    own_tasks: list[str]  # whose labels are from the user's file
+    shuffling_runs: list[Run]  # one for each task whose layers' importance is measured
+
+    @property
+    def is_a_benchmark(self) -> bool:
+        return len(self.own_tasks) < len(self.tasks)
+
+    @property
+    def ranks_methods(self) -> bool:
+        """Whether there is more to rank than one table of the user's plots shows."""
+        return self.is_a_benchmark or len({r.encoder for r in self.runs} - {NO_ENCODER}) > 1
+
+    @property
+    def has_budgets(self) -> bool:
+        return len({run.budget for run in self.runs}) > 1
+
+    def own_tasks_with(self, classes: bool) -> list[tuple[str]]:
+        return [(task,) for task in self.own_tasks if (task in self.with_classes) == classes]
 
     @property
     def adapted_pairs(self) -> list[tuple[Run, Run]]:

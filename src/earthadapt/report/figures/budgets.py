@@ -29,7 +29,11 @@ def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
     return [(method,) for method in methods if settings.twin_pairs(method)]
 
 
-@exhibit("budgets", for_each=_swept_methods_or_baselines)
+@exhibit(
+    "budgets",
+    when=lambda settings: settings.is_a_benchmark or settings.has_budgets,
+    for_each=_swept_methods_or_baselines,
+)
 def draw(content: Content, method: str | None = None) -> Plate:
     scores = content.scores
     is_baseline = scores["encoder"] == NO_ENCODER

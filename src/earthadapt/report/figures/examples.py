@@ -21,6 +21,7 @@ CLASS_COLOURS = (
 )  # fmt: skip
 OTHER_COLOUR, NO_DATA_COLOUR = "#DDDDDD", "#FFFFFF"
 MOST_WHITE_HEADROOM = 1.5
+LEAST_SHARED_RANGE = 0.3
 LARGEST_SIDE = 0.9  # inches
 
 
@@ -45,7 +46,8 @@ def draw(content: Content, task: str) -> Plate:
             pictures = [palette[values] for values in versions.values()]
             legend += keys
         else:
-            pictures = [_stretched(values, observed) for values in versions.values()]
+            is_colour = modality.channels == 3 and _share_a_range(observed)
+            pictures = [_stretched(values, observed, is_colour) for values in versions.values()]
         for place, (source, picture) in enumerate(zip(versions, pictures, strict=True)):
             colour = look(source, content.settings.encoders)["color"] if place else INK
             strips.append((f"{modality.name}\n{source}", colour, picture))
@@ -78,7 +80,7 @@ def draw(content: Content, task: str) -> Plate:
         f"Test tiles of {task}, and what each encoder reconstructs from its input after joint "
         "training, before any adaptation. The tiles are evenly spaced through each split, not "
         "chosen by eye. A tile and its reconstructions share one linear stretch, which brightens "
-        "dark colour images; classes show the likeliest.",
+        "dark colour images; bands in different units get one each. Classes show the likeliest.",
     )
 
 
@@ -88,8 +90,18 @@ def _position(lon: float, lat: float) -> str:
     return f"{abs(lat):.0f}°{'NS'[int(lat < 0)]} {abs(lon):.0f}°{'EW'[int(lon < 0)]}"
 
 
-def _stretched(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
+def _share_a_range(observed: np.ndarray) -> bool:
+    """Whether the bands could be a picture's, and are not measurements in different units."""
+    low, high = (end.reduce(observed, axis=(0, 2, 3)) for end in (np.fmin, np.fmax))
+    return bool(np.min(high - low) > LEAST_SHARED_RANGE * (high.max() - low.min()))
+
+
+def _stretched(values: np.ndarray, observed: np.ndarray, is_colour: bool) -> np.ndarray:
     """(tiles, y, x, 3): three bands as colour, and otherwise the first through a colour map."""
+    if values.shape[1] == 3 and not is_colour:
+        least, most = (end.reduce(observed, (0, 2, 3), keepdims=True) for end in (np.fmin, np.fmax))
+        scaled = (values - least) / np.where(most > least, most - least, 1)
+        return np.nan_to_num(np.moveaxis(scaled, 1, -1).clip(0, 1), nan=1)
     bands = slice(3 if values.shape[1] == 3 else 1)
     known = observed[:, bands][np.isfinite(observed[:, bands])]
     low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)

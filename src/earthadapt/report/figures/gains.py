@@ -19,6 +19,7 @@ from earthadapt.report.style import (
     look,
     mark_size,
 )
+from earthadapt.tiles.splits import SPATIAL_CV
 
 FEWEST_ENCODERS_FOR_A_BOX = 5
 MOST_COMPARISONS_IN_A_NARROW_PANEL = 4
@@ -108,8 +109,14 @@ def _caption(content: Content, baselines: list[str], relative: bool) -> str:
         text += " Boxes are made over the encoders for each seed, and then averaged."
     if relative:
         return f"{text} Here it is a share of what the baseline left to a perfect score."
+    blocks = dict.fromkeys(
+        f"the folds' {splits.blocks_in_words}"
+        if name == SPATIAL_CV
+        else f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles"
+        for splits in content.results.splits.values()
+        for name in splits.test_splits
+    )
     return (
-        f"{text} The interval of the mean is a paired bootstrap over "
-        f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles, and covers test sampling "
-        "only."
+        f"{text} The interval of the mean is a paired bootstrap over {' or '.join(blocks)}, and "
+        "covers test sampling only."
     )

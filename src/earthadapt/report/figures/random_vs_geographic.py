@@ -13,7 +13,10 @@ from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, key,
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST
 
 
-@exhibit("random_vs_geographic", when=lambda settings: settings.hold_out or not settings.shifts)
+@exhibit(
+    "random_vs_geographic",
+    when=lambda settings: settings.hold_out or (settings.is_a_benchmark and not settings.shifts),
+)
 def draw(content: Content) -> Plate:
     """Draw a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders

@@ -8,7 +8,7 @@ from earthadapt.report.figures.facets import name_rows
 from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, mark_size, panels
 
 
-@exhibit("ranks")
+@exhibit("ranks", when=lambda settings: settings.ranks_methods)
 def draw(content: Content) -> Plate:
     ranks = summarise(content.ranks, ["split", "encoder", "method"])
     methods = list(

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, score
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import is_narrow, label_scale, task_by_split
@@ -22,6 +22,10 @@ SCALES = {"r2": "Residual", "miou": "IoU"}
 @exhibit("residuals", when=lambda settings: settings.adapted_pairs)
 def draw(content: Content) -> Plate:
     runs = shown_runs(content)
+    # Beside the user's own plots, the baselines are rivals.
+    alike = {run._replace(encoder=NO_ENCODER, method="") for run in runs}
+    own = (run for run in content.settings.runs if run.task in content.settings.own_tasks)
+    runs = runs + [run for run in own if run._replace(method="") in alike and run.method != "mean"]
     methods = list(dict.fromkeys(run.method for run in runs))
     figure, facets = task_by_split(content, row_height=2 if is_narrow(content) else 1.7)
     for (task, split), panel in facets.items():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from textwrap import fill
+from typing import Any
 
 import numpy as np
 import shapely
@@ -64,7 +65,9 @@ def draw(content: Content) -> Plate:
         "The tiles of each split.",
         f"{hold_out} is held out." if hold_out else "",
         "The random test has no spatial buffer." if RANDOM_TEST in colours else "",
-        "A fold's model learns from no tile that overlaps the fold." if "fold 1" in colours else "",
+        "Apart from forest, no method learns from a tile that overlaps its test fold."
+        if "fold 1" in colours
+        else "",
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
         without,
     ]
@@ -86,7 +89,7 @@ def groups_of(splits: Splits, every_split: Iterable[str] = ()) -> dict[str, tupl
 
 def _sizes(splits: Splits) -> str:
     return ", ".join(
-        f"{len(rows):,} in blocks of {splits.block_km:,.4g} km"
+        f"{len(rows):,} in {splits.blocks_in_words}"
         if name == SPATIAL_CV
         else f"{len(rows):,} {name.replace('_', ' ')}"
         for name, rows in splits.shown.items()
@@ -97,7 +100,7 @@ def draw_places(
     panel: Axes,
     lon: np.ndarray,
     lat: np.ndarray,
-    groups: Mapping[str, tuple[np.ndarray, str]],
+    groups: Mapping[str, tuple[np.ndarray, Any]],
     continents: Path,
     scale: float = 1,
 ) -> None:

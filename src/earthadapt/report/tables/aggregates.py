@@ -14,7 +14,9 @@ FEWEST_TILES_IN_A_GROUP = 20
 OTHERS, WORST = "all others", "worst group"
 
 
-@exhibit("interquartile_means", when=lambda settings: len(settings.tasks) > 1)
+@exhibit(
+    "interquartile_means", when=lambda settings: len(settings.tasks) > 1 and settings.ranks_methods
+)
 def interquartile_means(content: Content) -> Table:
     cells = []
     for split, scores in content.at_top_budget.dropna(subset="value").groupby("split", sort=False):

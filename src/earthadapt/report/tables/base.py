@@ -59,3 +59,9 @@ def short(split: str) -> str:
 
 def number(value: float, digits: int = 3) -> str:
     return ABSENT if isnan(value) else f"{value:z.{digits}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def amount(value: float) -> str:
+    """Write a measurement with three digits, or as a whole number."""
+    text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
+    return ABSENT if isnan(value) else text.replace("-", "\N{MINUS SIGN}")

@@ -1,14 +1,13 @@
 """Tables about the tiles."""
 
 from collections import Counter
-from math import isnan
 
 import numpy as np
 
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.tables.base import ABSENT, Table, number, short
+from earthadapt.report.tables.base import ABSENT, Table, amount, number, short
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
 
@@ -25,7 +24,7 @@ def splits(content: Content) -> Table:
             budgets = content.budgets if split == TRAIN else []
             sizes = [len(members.training_rows(budget)) for budget in budgets]
             tiles = " / ".join(f"{size:,}" for size in sizes or [len(members.rows[split])])
-            rows.append([task, short(split), tiles, *map(_value, statistics)])
+            rows.append([task, short(split), tiles, *map(amount, statistics)])
     columns = [("", title) for title in ("Task", "Split", "Tiles")]
     budgets_text = " / ".join(f"{budget}%" for budget in content.budgets)
     return Table(
@@ -43,7 +42,7 @@ def modalities(content: Content) -> Table:
     for task, summary in content.summaries.items():
         for modality in (each for each in summary.modalities if not each.categorical):
             for band, statistics in zip(modality.bands, summary.bands[modality.name], strict=True):
-                cells.setdefault((modality.name, band), {})[task] = [*map(_value, statistics[:2])]
+                cells.setdefault((modality.name, band), {})[task] = [*map(amount, statistics[:2])]
     rows = [
         [*name, *(text for task in content.summaries for text in row.get(task, [ABSENT] * 2))]
         for name, row in cells.items()
@@ -70,7 +69,8 @@ def overlap(content: Content) -> Table:
         rows,
         2,
         "The share of test tiles that overlap a tile which their model was trained on. Tiles that "
-        "only abut do not count.",
+        "only abut do not count. The method forest is not counted: it "
+        "learns from all plots outside the test.",
     )
 
 
@@ -87,11 +87,6 @@ def ledger(content: Content) -> Table:
         [("", title) for title in ("Task", "Outcome", "Cause", "Points")],
         rows,
         3,
-        "Points that were dropped or failed, and so have no tile; tiles that lack a modality; and "
+        "Points that were dropped or failed, and are in no split; tiles that lack a modality; and "
         "labels that were merged or estimated. Each task's ledger, beside scores.csv, lists them.",
     )
-
-
-def _value(value: float) -> str:
-    text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
-    return ABSENT if isnan(value) else text.replace("-", "\N{MINUS SIGN}")

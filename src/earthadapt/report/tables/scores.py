@@ -33,34 +33,45 @@ def scores(content: Content) -> Table:
 
 @exhibit("intervals", when=lambda settings: settings.with_intervals)
 def intervals(content: Content) -> Table:
+    scales = {task: summary.label.encodes for task, summary in content.summaries.items()}
     found = [
-        (run.task, run.method, run.encoder, *interval)
+        (run.task, run.method, run.encoder, *interval[:-1])
         for run, record in content.results.records.items()
         if run.budget == content.budgets[-1]
-        and (interval := interval_of(record, content.results.splits[run.task]))
+        and (
+            interval := interval_of(
+                record, content.results.splits[run.task], scales.get(run.task, "")
+            )
+        )
     ]
     names = ["task", "method", "encoder"]
     means = (
-        pd.DataFrame(found, columns=[*names, *Interval._fields]).groupby(names, sort=False).mean()
+        pd.DataFrame(found, columns=[*names, *Interval._fields[:-1]])
+        .groupby(names, sort=False)
+        .mean()
     )
     rows = [
         [*name, f"{width:.3g}", number(100 * inside, 1), number(100 * outside, 1)]
         for name, width, inside, outside in means.itertuples()
     ]
-    columns = [("", title) for title in ("Task", "Method", "Encoder", "Half-width")]
+    columns = [("", title) for title in ("Task", "Method", "Encoder", "Mean half-width")]
     places = "Training region", content.settings.hold_out or "Elsewhere"
     return Table(
         columns + [("Coverage (%)", place) for place in places],
         rows,
         3,
         f"{PERCENT}% conformal intervals from the errors of the spatial folds, on the scale that "
-        "is modelled. In the training region, each fold is covered by the width that the others "
+        "is modelled. In the training region, each fold is covered by the widths that the others "
         "give. Coverage elsewhere is known only if a region is held out. "
         + content.seeds_note("without errors"),
     )
 
 
-@exhibit("budgets", for_each=lambda settings: [(task,) for task in settings.tasks])
+@exhibit(
+    "budgets",
+    when=lambda settings: settings.is_a_benchmark or settings.has_budgets or settings.shifts,
+    for_each=lambda settings: [(task,) for task in settings.tasks],
+)
 def budgets(content: Content, task: str) -> Table:
     table = content.with_shifts[content.with_shifts["task"] == task]
     table = table.sort_values("budget", kind="stable")
@@ -100,7 +111,7 @@ def seeds(content: Content, method: str, task: str) -> Table:
     )
 
 
-@exhibit("ranks")
+@exhibit("ranks", when=lambda settings: settings.ranks_methods)
 def mean_ranks(content: Content) -> Table:
     table = content.ranks
     grouped = table.assign(group=table["split"].map(content.split_title), column=table["method"])

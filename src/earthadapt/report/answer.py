@@ -1,0 +1,140 @@
+"""For a task from the user's file: which method is best, how good, and if it beats the mean."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
+from earthadapt.evaluation.conformal import PERCENT, interval_of
+from earthadapt.evaluation.metrics import metrics_of
+from earthadapt.evaluation.predictions import observed_and_predicted
+from earthadapt.evaluation.records import Columns
+from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.report.content import Content
+from earthadapt.report.tables.base import amount, number
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, Splits
+
+BASELINE = "mean"
+
+
+@dataclass(frozen=True)
+class Answer:
+    content: Content
+    task: str
+
+    @property
+    def label(self) -> StoredModality:
+        return self.content.summaries[self.task].label
+
+    @property
+    def splits(self) -> Splits:
+        return self.content.results.splits[self.task]
+
+    @property
+    def split(self) -> str:
+        return SPATIAL_CV if SPATIAL_CV in self.splits.rows else RANDOM_TEST
+
+    @property
+    def tested_on(self) -> str:
+        return "spatial cross-validation" if self.split == SPATIAL_CV else "the random test"
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """Each method's first seed at the largest budget. The best over all seeds comes first."""
+        scores = self.content.scores.query("task == @self.task and split == @self.split")
+        scores = scores[scores["budget"] == scores["budget"].max()]
+        groups = scores.groupby(["encoder", "method", "budget"], sort=False, as_index=False)
+        means = groups.agg({"seed": "first", "value": "mean"})
+        ordered = means.sort_values("value", ascending=False, kind="stable")
+        return [Run(self.task, *row) for row in ordered[list(Run._fields[1:])].to_numpy().tolist()]
+
+    @property
+    def best(self) -> Run:
+        return next((run for run in self.runs if run.method != BASELINE), self.runs[0])
+
+    def columns(self, run: Run, split: str = "") -> Columns:
+        return self.content.results.records[run].splits[split or self.split]
+
+    def pairs(self, run: Run, split: str = "") -> list[np.ndarray]:
+        return observed_and_predicted(self.columns(run, split), self.label)
+
+    def errors(self, run: Run, split: str = "") -> tuple[float, float]:
+        """Return the mean absolute error and the RMSE, in the label's units."""
+        errors = np.subtract(*self.pairs(run, split))
+        return np.abs(errors).mean(), np.sqrt(np.mean(errors**2))
+
+    def confusion(self) -> pd.DataFrame:
+        """Return the best run's counts: a row for each observed class, a column for each mapped."""
+        counts = np.zeros((self.label.channels,) * 2, dtype=int)
+        np.add.at(counts, tuple(self.pairs(self.best)), 1)
+        return pd.DataFrame(counts, list(self.label.bands), list(self.label.bands))
+
+    def sentences(self) -> list[str]:
+        count = len(self.splits.rows[self.split])
+        opening = f"{name_of(self.best)} does best in {self.tested_on}, on {count:,} points."
+        if self.runs[0] != self.best:
+            opening = f"No method does better than the mean in {self.tested_on}."
+            opening += f" The closest is {name_of(self.best)}."
+        sentences = [opening, self._how_good(self.split), self._against_the_mean()]
+        if GEOGRAPHIC_TEST in self.splits.rows:
+            good = self._how_good(GEOGRAPHIC_TEST)
+            sentences.append(
+                f"In {self.content.settings.hold_out}, which was held out, i{good[1:]}"
+            )
+        record = self.content.results.records[self.best]
+        interval = interval_of(record, self.splits, self.label.encodes)
+        if interval and np.isfinite(interval.coverage_inside):
+            covered = f"{interval.coverage_inside:.0%}"
+            sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
+        return sentences
+
+    def _how_good(self, split: str) -> str:
+        score = self.content.score(self.best, split)
+        if self.label.categorical:
+            return f"It gives {score:.0%} of the points their class."
+        absolute, root = (
+            f"{amount(e)} {self.label.units}".strip() for e in self.errors(self.best, split)
+        )
+        scale = " on the log scale" if self.label.encodes else ""
+        explained = f"its R²{scale} is {number(score, 2)}"
+        return f"It is off by {absolute} on average (RMSE {root}), and {explained}."
+
+    def _against_the_mean(self) -> str:
+        """Compare with one value for all points, which is harder to beat than the folds' means."""
+        content, ours = self.content, self.columns(self.best)
+        constant = ours | {
+            "prediction": np.broadcast_to(ours["label"].mean(0), ours["label"].shape)
+        }
+        metric = metrics_of(content.results.records[self.best].task_kind)[
+            content.metrics[self.task]
+        ]
+        bootstrap = content.settings.bootstrap
+        blocks = content.results.blocks(self.task, self.split, bootstrap.block_degrees)
+        if not blocks.any():  # all in one block, which every resample would repeat
+            blocks = np.arange(len(blocks))
+        every = np.ones((1, len(blocks)))
+        weights = (every, *block_weights(blocks, bootstrap.resamples, bootstrap.seed))
+        gains = np.concatenate([metric(ours, each) - metric(constant, each) for each in weights])
+        gain, (low, high) = gains[0], percentile_interval(gains[1:])
+        observed, guessed = observed_and_predicted(constant, self.label)
+        if self.label.categorical:
+            rival = f"the commonest class, which is right for {np.mean(observed == guessed):.0%}"
+        else:
+            error = f"{amount(np.abs(observed - guessed).mean())} {self.label.units}".strip()
+            rival = f"the mean, which is off by {error}"
+        margin = (
+            f"the gain in {content.metric_title(self.task).replace('Acc', 'acc')} is "
+            f"{number(gain, 2)}, with a 95% interval from {number(low, 2)} to {number(high, 2)}"
+        )
+        if not gain > 0 or self.runs[0] != self.best:
+            return f"It does not beat {rival}, so do not rely on its differences between places."
+        if low > 0:
+            return f"It beats {rival}: {margin}."
+        return f"It is ahead of {rival}, but that may be chance: {margin}."
+
+
+def name_of(run: Run) -> str:
+    return run.method if run.encoder == NO_ENCODER else f"{run.method} on {run.encoder}"

@@ -1,0 +1,118 @@
+"""For a task from the user's file: observed against predicted, and where the errors lie."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import CenteredNorm
+from matplotlib.ticker import FuncFormatter, SymmetricalLogLocator
+
+from earthadapt.report.answer import Answer, name_of
+from earthadapt.report.content import Content
+from earthadapt.report.exhibits import exhibit
+from earthadapt.report.figures.split_map import draw_places
+from earthadapt.report.style import COLOURS, GREY, INK, Plate, add_legend, key, panels
+
+MOST_SHOWN_CLASSES, LONGEST_NAME = 20, 22
+
+
+@exhibit("observed", for_each=lambda settings: settings.own_tasks_with(classes=False))
+def draw_observed(content: Content, task: str) -> Plate:
+    answer = Answer(content, task)
+    tested = [name for name in answer.splits.test_splits if name not in content.settings.shifts]
+    tested.sort(key=lambda name: name != answer.split)
+    figure, axes = panels(1, len(tested), 3.3, sharex=True, sharey=True)
+    pairs = [answer.pairs(answer.best, split) for split in tested]
+    low, high = np.min(np.hstack(pairs)), np.max(np.hstack(pairs))
+    units = f" ({answer.label.units})" if answer.label.units else ""
+    for panel, split, (observed, predicted) in zip(axes.flat, tested, pairs, strict=True):
+        is_crowded = len(observed) > 1000
+        marks = {"linewidths": 0, "alpha": 0.25 if is_crowded else 0.7, "rasterized": is_crowded}
+        panel.scatter(predicted, observed, 5 if is_crowded else 12, COLOURS[0], **marks)
+        panel.plot([low, high], [low, high], color=INK, linewidth=0.7)
+        if answer.label.encodes:
+            scale = {"functions": (lambda x: np.log1p(np.maximum(x, -0.999)), np.expm1)}
+            panel.set_xscale("function", **scale)
+            panel.set_yscale("function", **scale)
+        for axis in (panel.xaxis, panel.yaxis) if answer.label.encodes else ():
+            if high + 1 > 8 * (low + 1):
+                steps = (1, 2, 5) if high + 1 < 100 * (low + 1) else (1,)
+                axis.set_major_locator(SymmetricalLogLocator(subs=steps, linthresh=1, base=10))
+                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        panel.set_box_aspect(1)
+        panel.set(title=content.split_title(split), xlabel=f"Predicted {task}{units}")
+    axes[0, 0].set_ylabel(f"Observed {task}{units}")
+    return Plate(
+        figure,
+        f"Observed against predicted {task}, by {name_of(answer.best)}. Each point was predicted "
+        "by a model that did not learn from it. Above the line, the prediction is too low.",
+    )
+
+
+@exhibit("confusion", for_each=lambda settings: settings.own_tasks_with(classes=True))
+def draw_confusion(content: Content, task: str) -> Plate:
+    answer = Answer(content, task)
+    every = answer.confusion()
+    hits, observed, predicted = np.diag(every), every.sum(axis=1), every.sum(axis=0)
+    shown = np.sort(np.argsort(-observed.to_numpy(), kind="stable")[:MOST_SHOWN_CLASSES])
+    counts, names = every.iloc[shown, shown], [name[:LONGEST_NAME] for name in every.index[shown]]
+    figure, ((panel,),) = panels(1, 1, 1.7 + 0.3 * len(shown))
+    shares = counts.to_numpy() / observed.to_numpy()[shown, None].clip(min=1)
+    panel.imshow(shares, "Blues", vmin=0, vmax=1, aspect=0.65)
+    for (row, column), count in np.ndenumerate(counts.to_numpy()):
+        colour = "white" if shares[row, column] > 0.55 else INK if count else GREY
+        panel.text(column, row, f"{count:,}", color=colour, ha="center", va="center", fontsize=7)
+    places = range(len(shown))
+    panel.set_xticks(places, names, rotation=40, rotation_mode="xtick")
+    panel.set_yticks(places, names)
+    panel.set(xlabel="Predicted", ylabel="Observed")
+    panel.grid(False)
+    for axis, totals, title in (
+        (panel.secondary_xaxis("top").xaxis, predicted, "User's accuracy"),
+        (panel.secondary_yaxis("right").yaxis, observed, "Producer's accuracy"),
+    ):
+        accuracies = (hits / totals).iloc[shown]
+        axis.set_ticks(places, ["" if np.isnan(each) else f"{each:.0%}" for each in accuracies])
+        axis.set_label_text(title)
+    some = f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(every) else ""
+    return Plate(
+        figure,
+        f"The confusion matrix of {task}, by {name_of(answer.best)} in {answer.tested_on}. A "
+        f"cell's shade is its share of the observed class.{some}",
+    )
+
+
+@exhibit("residual_map", for_each=lambda settings: [(task,) for task in settings.own_tasks])
+def draw_residual_map(content: Content, task: str) -> Plate:
+    answer = Answer(content, task)
+    columns, label = answer.columns(answer.best), answer.label
+    rows, (figure, ((panel,),)) = columns["row"], panels(1, 1, 3.4)
+    groups: dict[str, tuple[np.ndarray, Any]]
+    if label.categorical:
+        is_right = np.equal(*answer.pairs(answer.best))
+        groups = {
+            "Right class": (rows[is_right], "#BBBBBB"),
+            "Wrong": (rows[~is_right], COLOURS[1]),
+        }
+        add_legend(figure, [key(name, marker="s", color=c) for name, (_, c) in groups.items()])
+    else:
+        residuals = (columns["label"] - columns["prediction"])[:, 0]
+        norm = CenteredNorm(halfrange=np.percentile(np.abs(residuals), 98) or 1)
+        scale = ScalarMappable(norm, colormaps["coolwarm"])
+        order = np.argsort(np.abs(residuals), kind="stable")  # the large ones lie on top
+        groups = {"": (rows[order], scale.to_rgba(residuals[order]))}
+        units = label.encodes or label.units
+        title = "Observed minus predicted" + (f"\n{units}" if units else "")
+        figure.colorbar(scale, panel.inset_axes((1.03, 0.1, 0.03, 0.8)), label=title, extend="both")
+    places = (
+        np.where(np.isin(range(len(each)), rows), each, np.nan)
+        for each in (answer.splits.lon, answer.splits.lat)
+    )
+    lon, lat = places
+    draw_places(panel, lon, lat, groups, content.inputs["continents"])
+    return Plate(
+        figure,
+        f"The errors of {name_of(answer.best)} on {task} in {answer.tested_on}. Patches of one "
+        "colour point to something that the layers do not show.",
+    )
