@@ -28,6 +28,7 @@ set-threads:
   train: &threads 5
   train_for_now: *threads
   evaluate: 2
+  map_part: 8
 set-resources:
   train: &training
     gpu: 1

@@ -13,7 +13,8 @@ import shapely
 from earthadapt.evaluation.records import Record
 from earthadapt.labels.settings import TablePoints
 from earthadapt.prediction import sliding
-from earthadapt.prediction.area import read_boundary
+from earthadapt.prediction.area import projected, read_boundary
+from earthadapt.tiles.settings import TileGrid
 from earthadapt.tiles.store import TileStore
 from tests.support import earth_engine
 from tests.support.commands import earthadapt, refusal
@@ -36,7 +37,7 @@ def centred(encoder, head, decoder, inputs, targets):
     predictions = head(encoder(inputs))
     return predictions - predictions.mean() + 1
 """
-ADDED = ["ttt_fast", "align", "fused"]
+ADDED = ["ttt_fast", "align", "fused", "forest"]
 pytestmark = pytest.mark.xdist_group("predict")
 
 
@@ -58,7 +59,10 @@ def trained(tmp_path_factory):
         folder,
         {"value": "SOC", "log": True, "units": "g/kg"},
         splits={"folds": 2, "hold_out": "Africa"},
-        methods=methods | {"own": {"kind": "centring:centred"}} | {name: {} for name in ADDED},
+        methods=methods
+        | {"own": {"kind": "centring:centred"}}
+        | {name: {} for name in ADDED}
+        | {"forest": {"trees": 20}},
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -123,11 +127,17 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
     assert len(lon) > 20
     assert shapely.contains_xy(region.buffer(0.3), lon, lat).all()
     table, _ = at_points(lon, lat, "--method", "jt")
-    np.testing.assert_allclose(values[:, *pixels].T, table.iloc[:, 3:], 1e-5)
+    np.testing.assert_allclose(values[:, *pixels].T, table.iloc[:, 3:8], 1e-5)
     with rasterio.open("map.tif") as raster:
         assert raster.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
         assert raster.units[0] == "g/kg"
-        assert raster.descriptions == ("prediction", "lower", "upper", "unfamiliar")
+        assert raster.descriptions == (
+            "prediction",
+            "lower",
+            "upper",
+            "unfamiliar",
+            "dissimilarity",
+        )
     assert Path("map.png").exists()
     assert f"{len(lon)} tiles to predict: about" in said
     dry, *_ = mapped("--method", "jt", "--water", "cover=10", resolution=0.5)
@@ -208,7 +218,13 @@ def test_nothing_is_predicted_beyond_the_layers_though_a_tile_reaches_them(plan)
 def test_a_boundary_drawn_across_the_date_line_stays_there(tmp_path):
     ring = shapely.Polygon([(178, -19), (-179, -19), (-179, -16), (178, -16)])
     geopandas.GeoSeries([ring], crs=4326).to_file(file := tmp_path / "fiji.gpkg")
-    assert read_boundary("fiji", TablePoints(file=file, value="")).bounds == (178, -19, 181, -16)
+    boundary = read_boundary("fiji", TablePoints(file=file, value=""))
+    assert projected(boundary, TileGrid(resolution=1, tile_size=4))[1].bounds == (
+        178,
+        -19,
+        181,
+        -16,
+    )
 
 
 def test_other_layers_fewer_layers_and_unfamiliar_ground(plan):
@@ -233,7 +249,10 @@ def test_other_layers_fewer_layers_and_unfamiliar_ground(plan):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("region.gpkg --out a.tif", "give --resolution"),
+        ("--out a.csv", "give their file"),
+        ("plots.csv --out a.csv --date 2020-01-01", "this study has none"),
+        ("region.gpkg --out a.tif --sample plots.csv", "has none"),
+        ("--out a.tif --workflow-profile slum", "no folder slum"),
         ("region.gpkg --out a.tif --resolution fine", "such as 250m"),
         ("plots.csv --out a.tif --resolution 1", "no polygon"),
         ("Afrika --out a.tif --resolution 1", "Did you mean 'Africa'"),

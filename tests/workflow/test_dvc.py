@@ -110,7 +110,7 @@ def test_another_study_file_cannot_take_the_name_and_prune_the_first(project):
     (project.root / "trial/tiny.yaml").write_text("extends: ../tiny.yaml\nsplits: {seed: 7}")
     before, other = project.files(), "study=trial/tiny.yaml"
     assert "belongs to the study tiny.yaml" in project.run(other, status=2)
-    assert "belongs to" in project.earthadapt("prune", "--config", other, "--yes", status=2)
+    assert "belongs to" in project.tool("earthadapt", "prune", "--config", other, "--yes", status=2)
     assert project.files() == before
 
 

@@ -18,7 +18,7 @@ READ_ONLY = 'mount --bind . . && mount -o remount,bind,ro "$PWD" && cd "$PWD"'
 
 
 @pytest.mark.parametrize("has_run_before", [False, True])
-def test_a_folder_that_cannot_be_written(released, has_run_before):
+def test_a_folder_that_cannot_be_written(upgraded, has_run_before):
     if subprocess.run(["unshare", "-rm", "sh", "-c", READ_ONLY], capture_output=True).returncode:
         pytest.skip("this system does not let a user mount a folder read-only")
     failed = record_of(plan_of(), "trees")
@@ -31,7 +31,7 @@ def test_a_folder_that_cannot_be_written(released, has_run_before):
     commands = (
         f"{EARTHADAPT} {c} --config study=tiny.yaml; echo $?" for c in ("run", "prune", "status")
     )
-    output = Project(released).call("unshare", "-rm", "sh", "-c", "\n".join([READ_ONLY, *commands]))
+    output = Project(upgraded).call("unshare", "-rm", "sh", "-c", "\n".join([READ_ONLY, *commands]))
     assert "Traceback" not in output
     assert output.count("work in a copy of your own.\n2\n") == 2
     assert "1 failed" in output
@@ -39,13 +39,13 @@ def test_a_folder_that_cannot_be_written(released, has_run_before):
     assert output.endswith("\n0\n")
 
 
-def test_a_library_that_cannot_be_loaded_is_named(released, monkeypatch):
+def test_a_library_that_cannot_be_loaded_is_named(upgraded, monkeypatch):
     # What `ulimit -v` does to a CUDA build of torch, on any build.
     write_text(Path("broken/torch.py"), "raise ImportError('failed to map segment')")
-    monkeypatch.setenv("PYTHONPATH", str(released / "broken"), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(upgraded / "broken"), prepend=":")
     target = checkpoint_of(plan_of(seeds=[2]), "ft").path
     config = json.dumps({"study": "tiny.yaml", "seeds": [2]})
-    output = Project(released).tool("earthadapt", "job", config, target, status=2)
+    output = Project(upgraded).tool("earthadapt", "job", config, target, status=2)
     assert "failed to map segment" in output
     assert "ulimit -v" in output
     assert "Traceback" not in output

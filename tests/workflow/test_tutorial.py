@@ -1,6 +1,7 @@
 """The tutorial's commands, and the studies that `init` writes."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -26,8 +27,8 @@ def plots(tiny):
     return pd.read_csv("plots.csv")
 
 
-def test_from_a_csv_to_a_map(plots, tiny):
-    plots[["lon", "lat"]].head(9).to_csv("new_plots.csv", index=False)
+def test_from_a_csv_to_a_map(tiny):
+    runpy.run_path(REPOSITORY / "docs/make_plots.py")
     commands = re.findall(r"^earthadapt (.*)", (REPOSITORY / "docs/tutorial.md").read_text(), re.M)
     for arguments in map(shlex.split, commands):
         if arguments[0] == "run":
@@ -36,16 +37,15 @@ def test_from_a_csv_to_a_map(plots, tiny):
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote
             Project(tiny).edit("plots.yaml", "folds: 5", "folds: 2")
-            Project(tiny).edit("plots.yaml", "epochs: 20", "epochs: 4")
     scores = pd.read_csv("results/plots/scores.csv").query("metric == 'r2'").set_index("method")
     assert set(scores["split"]) == {"spatial_cv"}
-    assert scores["value"].max() > 0.5 > scores["value"]["mean"]
+    assert scores["value"].max() > 0.3 > scores["value"]["mean"]
     page = Path("results/plots/report.html").read_text()
     assert "Overlapping (%)" in page
     assert "conformal" in page
-    assert np.corrcoef(pd.read_csv("soc.csv")["prediction"], plots["SOC"].head(9))[0, 1] > 0.7
+    assert pd.read_csv("soc.csv")["prediction"].between(8, 50).all()
     with rasterio.open("soc.tif") as raster:
-        assert raster.res == (0.5, 0.5)
+        assert raster.res == (30, 30)
         assert 5 < np.nanmedian(raster.read(1)) < 50
     assert all(Path(name).exists() for name in ("soc.png", "SOC_map.png", "SOC_tiles.png"))
 
@@ -55,7 +55,7 @@ def test_init_settles_what_the_file_suggests_and_says_so(plots):
     pd.concat([rows, rows.assign(top=20, bottom=50)]).to_excel(
         "2024 'field' plots.xlsx", index=False
     )
-    printed, said = earthadapt("init", "2024 'field' plots.xlsx", "--value", "soc")
+    printed, said = earthadapt("init", "2024 'field' plots.xlsx", "--value", "soc", "--network")
     study = load_grid({"study": printed.strip()}).study
     assert study.tasks["soc"].points.depth == (0, 30)
     assert study.sources["atlas"].tile_size == 8

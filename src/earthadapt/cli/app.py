@@ -1,5 +1,7 @@
 """The `earthadapt` command."""
 
+import atexit
+import gc
 import json
 import sys
 from functools import partial
@@ -11,7 +13,7 @@ import typer
 from earthadapt.cli import own_data
 from earthadapt.cli.init.command import init
 from earthadapt.cli.inspect import inspect
-from earthadapt.cli.predict import predict
+from earthadapt.cli.predict import map_part, predict
 from earthadapt.cli.strict import StrictCommand
 from earthadapt.cli.study_options import Config, any_plan_for, confirmed, plan_for
 from earthadapt.keys import revisions
@@ -200,6 +202,9 @@ def agents(context: typer.Context) -> None:
     load("earthadapt.agents.commands:app")(context.args, prog_name="earthadapt agents")
 
 
+app.command(hidden=True)(map_part)
+
+
 @app.command(hidden=True)
 def job(config_json: str, output: Path) -> None:
     """Make one artifact. The workflow's rules call this."""
@@ -218,6 +223,10 @@ def trial(request: str) -> None:
 
 
 def main() -> None:
+    # These commands would spend much of their time on collecting garbage while they import.
+    if sys.argv[1:2] in (["init"], ["predict"]):
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         with naming_a_refusal():
             app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")

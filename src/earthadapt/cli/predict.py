@@ -1,29 +1,23 @@
 """`earthadapt predict`."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from earthadapt.cli.own_data import MOST_LISTED, require_new_file, writing_out
-from earthadapt.cli.point_options import (
-    OF_POSITIONS,
-    Layers,
-    checked,
-    layer_files,
-    list_skipped,
-    table_settings,
-    taking,
-)
-from earthadapt.cli.study_options import Config, confirmed, plan_for
-from earthadapt.keys.input_files import input_checksums
+from earthadapt.cli.own_data import MOST_LISTED, writing_out
+from earthadapt.cli.point_options import OF_POSITIONS, Layers, list_skipped, table_settings, taking
+from earthadapt.cli.prediction_request import Request, say
+from earthadapt.cli.study_options import Config, confirmed
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.settings import is_data
-from earthadapt.sources.rasters.settings import RasterLayer
-from earthadapt.storage.last_run import plan_with_results
+from earthadapt.runtime.files import write_text
 
 if TYPE_CHECKING:
+    import numpy as np
+
+    from earthadapt.labels.point_set import Points
     from earthadapt.prediction.estimate import Cost
     from earthadapt.prediction.model import Model
 
@@ -32,17 +26,25 @@ ASK_ABOVE_REQUESTS = 1000
 Name = Annotated[str | None, typer.Option(metavar="NAME", rich_help_panel="Choosing the run")]
 
 
+def _of_maps(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Maps")
+
+
 @taking(OF_POSITIONS)
 def predict(
-    places: Annotated[
-        str, typer.Argument(help="A file of points; for a map, a boundary file or a continent.")
-    ],
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="A .csv or .parquet of points, or a .tif map.")
     ],
+    places: Annotated[
+        str | None,
+        typer.Argument(
+            help="A file of points. For a map: a boundary file, a continent, or nothing, which "
+            "maps where the layers have data."
+        ),
+    ] = None,
     config: Config = None,
     resolution: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Of a map: 250m, 5km or 0.5deg.")
+        str | None, _of_maps("SIZE", "Such as 250m, 5km or 0.5deg. By default, the tiles' own.")
     ] = None,
     task: Name = None,
     method: Name = None,
@@ -52,9 +54,23 @@ def predict(
     without: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A layer to do without.")
     ] = None,
-    water: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=CODE", help="One more class to mask.")
+    date: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DAY", help="Where a timeline's steps begin, or a column of such days."
+        ),
     ] = None,
+    water: Annotated[list[str] | None, _of_maps("NAME=CODE", "One more class to mask.")] = None,
+    sample: Annotated[
+        Path | None, _of_maps("FILE", "A probability sample of true classes, to estimate areas.")
+    ] = None,
+    sample_value: Annotated[
+        str | None, _of_maps("COLUMN", "Its column of classes, if the plots' is named otherwise.")
+    ] = None,
+    workflow_profile: Annotated[
+        str | None, _of_maps("NAME", "Predict the chunks in Snakemake jobs, as under slurm.")
+    ] = None,
+    jobs: Annotated[int, _of_maps("COUNT", "How many such jobs, at most.")] = 50,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the cost.")] = False,
     yes: Annotated[
         bool, typer.Option("--yes", help="Spend Earth Engine quota without asking.")
@@ -63,83 +79,85 @@ def predict(
     reading: dict[str, Any],
 ) -> None:
     """Predict with a finished study's best method, at points or over an area."""
-    from earthadapt.labels.reader import read_points
-    from earthadapt.prediction import area, at_points
-    from earthadapt.prediction.choice import choose_run
-    from earthadapt.prediction.estimate import Cost, seconds_a_tile
-    from earthadapt.prediction.maps import MapJob
-    from earthadapt.prediction.model import Model
-    from earthadapt.prediction.sliding import Slider
-    from earthadapt.prediction.water import water_classes
+    from earthadapt.prediction.map_files import files_of_a_map
+    from earthadapt.workflow.map_jobs import profile_folder, run_parts
 
     is_map = out.suffix.lower() in MAPS
-    if out.suffix.lower() not in (*MAPS, *TABLES) or is_map != bool(resolution):
+    is_for_points = places and not (resolution or sample or workflow_profile)
+    if not (is_map or (out.suffix.lower() in TABLES and is_for_points)):
         raise UserError(
-            f"{out}: for points, end --out in .csv or .parquet. For a map, end it in .tif and give "
-            "--resolution."
+            f"{out}: for points, give their file and end --out in .csv or .parquet. For a map, "
+            "which alone takes --resolution, --sample and --workflow-profile, end it in .tif."
         )
-    replacements = _replacements(layer or [], without or [])
-    is_continent = is_map and not is_data(Path(places))
-    settings = None if is_continent else table_settings(Path(places), "", reading)
+    if jobs < 1:
+        raise UserError("--jobs: give 1 or more.")
+    profile = profile_folder(workflow_profile) if workflow_profile else None
     wanted = {"task": task, "method": method, "encoder": encoder, "seed": seed}
-    plan, note = plan_with_results(plan_for(config), wanted)
-    if note:
-        _say(f"note: {note}")
-    run = choose_run(plan, _say, **wanted)
-    used = [
-        path
-        for each in (*plan.artifacts, plan.report)
-        for path in each.inputs.values()
-        if isinstance(path, Path)
-    ]
-    require_new_file(out, [Path(places), *used, *(p for ps in replacements.values() for p in ps)])
+    changes = layer or [], without or [], water or []
+    request = Request(places, reading, config or [], wanted, *changes, resolution, date)
+    written = files_of_a_map(out) if is_map else [out]
+    model = request.model(written, also_read=[sample] if sample else [])
     _require_writable(out)
-    model = Model(plan, run)
+    goes_ahead = partial(_goes_ahead, model, dry_run=dry_run, yes=yes)
     with ExitStack() as opened:
-        cutter = model.cutter(replacements, opened)
-        if resolution:
-            pixels = area.source_pixels(resolution, cutter.grid)
-            boundary = area.read_boundary(places, settings)
-            grid = area.Area.of(boundary, cutter.grid, pixels, dense=model.label.per_pixel)
-            _say(
-                f"{grid.width:,} x {grid.height:,} pixels of {grid.transform.a:.6g} in "
-                f"{grid.crs[:30]}, each {grid.coarseness} of the source's wide"
-            )
-            wet = water_classes(model.store.modalities, water or [])
-            _say(
-                f"water is masked by {', '.join(wet)}"
-                if wet
-                else "water is not masked: see --water"
-            )
-            checksums = {
-                name: [*map(input_checksums, files)] for name, files in replacements.items()
-            }
-            job = MapJob(Slider(model, cutter, grid, wet), checksums)
-            if not _goes_ahead(model, job.estimate(), dry_run, yes):
+        cutter = request.cutter(model, opened)
+        if is_map:
+            from earthadapt.prediction.class_areas import write_areas
+
+            reference = _read_sample(model, sample, sample_value) if sample else None
+            job = request.map_job(model, cutter)
+            if not goes_ahead(job.estimate()):
                 return
-            job.run(out)
+            elsewhere = None
+            if profile:
+                file, parts = job.folder / "request.json", min(jobs, len(job.chunks))
+                write_text(file, request.for_the_run(model.run).as_json())
+                elsewhere = partial(run_parts, file, parts, profile, not model.is_baseline)
+            job.run(out, elsewhere)
+            if model.label.categorical:
+                write_areas(out, model.label.bands, reference, say)
         else:
-            assert settings
-            points = read_points(settings)
-            list_skipped(settings.file, len(points), points.ledger, MOST_LISTED)
-            seconds = len(points) * seconds_a_tile(model, cutter, points.lon, points.lat)
-            estimate = Cost(len(points), 0, seconds, cutter.requests(points.lon, points.lat))
-            if not _goes_ahead(model, estimate, dry_run, yes):
+            from earthadapt.prediction import at_points
+            from earthadapt.prediction.estimate import cost_of_points
+
+            points, table = request.points(model, cutter)
+            list_skipped(table.path, len(points), points.ledger, MOST_LISTED)
+            if not goes_ahead(cost_of_points(model, cutter, points)):
                 return
-            at_points.write_table(at_points.predict_points(model, cutter, points), out)
+            predicted = at_points.predict_points(model, cutter, points)
+            at_points.write_table(at_points.with_own_columns(predicted, table), out)
         for remark in (*cutter.remarks(), model.on_trust()):
-            _say(remark)
+            say(remark)
     typer.echo(out)
 
 
-def _replacements(entries: list[str], without: list[str]) -> dict[str, tuple[Path, ...]]:
-    found: dict[str, tuple[Path, ...]] = dict.fromkeys(without, ())
-    for name, patterns in layer_files(entries).items():
-        layer = checked(RasterLayer, {"raster": patterns}, raster=f"--layer {name}")
-        if not layer.local_files:
-            raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
-        found[name] = layer.local_files
-    return found
+def map_part(file: Path, part: int, parts: int) -> None:
+    """Predict every so many chunks of a map. workflow/map.smk calls this."""
+    request = Request.from_json(file.read_text("utf-8"))
+    model = request.model()
+    with ExitStack() as opened:
+        cutter = request.cutter(model, opened)
+        job = request.map_job(model, cutter)
+        if job.folder != file.parent:
+            raise UserError("the study, its inputs or the code changed after the map was begun.")
+        job.predict(list(job.chunks)[part::parts])
+        for remark in cutter.remarks():
+            say(remark)
+
+
+def _read_sample(model: "Model", file: Path, column: str | None) -> tuple["Points", "np.ndarray"]:
+    from earthadapt.labels.reader import read_points
+    from earthadapt.prediction.class_areas import require_apart, true_classes
+
+    if not model.label.categorical:
+        raise UserError(f"--sample: it gives the areas of classes, and {model.run.task} has none.")
+    plots = model.source.own_file
+    if not (value := column or (plots and plots.value)):
+        raise UserError("--sample-value: name the sample's column of classes.")
+    points = read_points(table_settings(file, value, {"classes": True}))
+    list_skipped(file, len(points), points.ledger, MOST_LISTED)
+    require_apart(points, file, model.data.train)
+    return points, true_classes(points, file, model.label.bands)
 
 
 def _require_writable(out: Path) -> None:
@@ -154,13 +172,9 @@ def _require_writable(out: Path) -> None:
 
 
 def _goes_ahead(model: "Model", estimate: "Cost", dry_run: bool, yes: bool) -> bool:
-    _say(estimate.in_words(model.plan.grid.study.machine.earth_engine.requests))
+    say(estimate.in_words(model.plan.grid.study.machine.earth_engine.requests))
     if not (dry_run or yes or estimate.requests <= ASK_ABOVE_REQUESTS or confirmed("Go on?")):
         raise UserError(
             "nothing was predicted. Pass --yes to spend that quota without being asked."
         )
     return not dry_run
-
-
-def _say(message: str) -> None:
-    typer.echo(f"[predict] {message}", err=True)

@@ -12,11 +12,12 @@ from earthadapt.evaluation.runs import NO_ENCODER
 from earthadapt.rehearsal.casting import stand_ins
 from earthadapt.rehearsal.estimate import Cost, Outcomes, costs_by_encoder
 from earthadapt.rehearsal.running import Rehearsal
+from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import DATA, SCRATCH
 from earthadapt.storage.listing import uses_dvc
 from earthadapt.storage.space import gigabytes
 from earthadapt.study.plan import Plan
-from earthadapt.study.sizes import ASSUMED_TILES, TaskSizes, duration
+from earthadapt.study.sizes import ASSUMED_TILES, TaskSizes
 from earthadapt.workflow.checks import check_unfinished_runs
 
 STEP_NAMES = {"checkpoints": "training {}", "records": "scoring {}", "": "{}"}

@@ -12,12 +12,12 @@ from rich.table import Table
 
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import DATA
 from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
 from earthadapt.storage.time_left import time_to_finish
 from earthadapt.study.plan import Plan
-from earthadapt.study.sizes import duration
 from earthadapt.workflow.jobs import lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"

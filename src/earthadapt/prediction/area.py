@@ -18,7 +18,7 @@ from earthadapt.labels.sheets import chosen_sheets
 from earthadapt.labels.vectors import table_of
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.sources.rasters.placing import origin_of
+from earthadapt.sources.cutting import Cutter
 from earthadapt.tiles.geography import (
     METRES_PER_EQUATORIAL_DEGREE,
     from_degrees,
@@ -28,10 +28,12 @@ from earthadapt.tiles.geography import (
     utm_crs,
     wrapped,
 )
+from earthadapt.tiles.memory import Cells
 from earthadapt.tiles.regions import Layers, NoPolygon, read_continents, read_region
-from earthadapt.tiles.settings import UTM, WGS84, TileGrid
+from earthadapt.tiles.settings import UTM, WGS84, Bounds, TileGrid
 
-MOST_TILES, MOST_PIXELS = 5_000_000, 2_000_000_000  # within the area's bounds
+MOST_FETCHED_TILES, MOST_PIXELS = 5_000_000, 2_000_000_000  # within the area's bounds
+OVERHANG = 0.1  # of a pixel; a boundary that went through degrees misses an edge by a little
 WIDEST_IN_ONE_ZONE = 30  # degrees
 METRES = {
     "m": 1,
@@ -64,6 +66,29 @@ def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
             "Check --where." if settings.where else "For points, end --out in .csv or .parquet."
         )
         raise UserError(f"{settings.file}: it gives no polygon to map. {remedy}") from error
+
+
+def projected(boundary: shapely.Geometry, grid: TileGrid) -> tuple[str, shapely.Geometry]:
+    """Return the map's CRS, and the boundary in it."""
+    boundary = _in_one_piece(boundary)
+    crs = _zone_of(boundary.bounds) if grid.crs == UTM else grid.crs
+    return crs, boundary if crs == WGS84 else _projected(boundary, from_degrees(crs))
+
+
+def of_the_layers(cutter: Cutter) -> tuple[str, shapely.Geometry]:
+    """Return the map's CRS, and the bounds of the layers in it."""
+    crs = _zone_of(cutter.extent(WGS84)) if cutter.grid.crs == UTM else cutter.grid.crs
+    return crs, shapely.box(*cutter.extent(crs))
+
+
+def _zone_of(bounds: Bounds) -> str:
+    west, south, east, north = bounds
+    if east - west > WIDEST_IN_ONE_ZONE:
+        raise UserError(
+            f"the area spans {east - west:.0f}° of longitude, and the limit for a map in one UTM "
+            f"zone is {WIDEST_IN_ONE_ZONE}°. Map it in parts."
+        )
+    return utm_crs((west + east) / 2, (south + north) / 2)
 
 
 def _projected(shape: shapely.Geometry, projection: Transformer) -> shapely.Geometry:
@@ -111,34 +136,29 @@ class Area:
     span: int
 
     @classmethod
-    def of(cls, boundary: shapely.Geometry, grid: TileGrid, pixels: float, dense: bool) -> Self:
+    def of(
+        cls, outline: shapely.Geometry, crs: str, cutter: Cutter, pixels: float, dense: bool
+    ) -> Self:
         """Lay a map on the source's pixels. A `dense` prediction uses a tile's middle half."""
-        boundary, crs = _in_one_piece(boundary), grid.crs
-        west, south, east, north = boundary.bounds
-        if crs == UTM:
-            if east - west > WIDEST_IN_ONE_ZONE:
-                raise UserError(
-                    f"the area spans {east - west:.0f}° of longitude, and the limit for a map in "
-                    f"one UTM zone is {WIDEST_IN_ONE_ZONE}°. Map it in parts."
-                )
-            crs = utm_crs((west + east) / 2, (south + north) / 2)
-        outline = boundary if crs == WGS84 else _projected(boundary, from_degrees(crs))
+        grid = cutter.grid
         if not np.isfinite(outline.bounds).all():
             raise UserError(f"the area does not lie within {crs}, the CRS of the study's tiles.")
         coarseness = max(1, floor(pixels + 1e-3))
         span = max(1, grid.tile_size // 2 // coarseness) if dense else 1
-        (x, y), step = origin_of(grid), coarseness * grid.resolution
+        (x, y), step = grid.corner, coarseness * grid.resolution
         west, south, east, north = outline.bounds
         left, top = (
-            x + step * floor((west - x) / step + 1e-6),
-            y - step * floor((y - north) / step + 1e-6),
+            x + step * floor((west - x) / step + OVERHANG),
+            y - step * floor((y - north) / step + OVERHANG),
         )
-        height, width = (max(1, ceil(side / step - 1e-6)) for side in (top - south, east - left))
-        if height * width > min(MOST_PIXELS, MOST_TILES * span**2):
+        height, width = (
+            max(1, ceil(side / step - OVERHANG)) for side in (top - south, east - left)
+        )
+        most = min(MOST_PIXELS, MOST_FETCHED_TILES * span**2) if cutter.is_remote else MOST_PIXELS
+        if height * width > most:
             raise UserError(
-                f"the map would have {width:,} x {height:,} pixels from "
-                f"{height * width // span**2:,} tiles. The limits are {MOST_PIXELS:,} pixels and "
-                f"{MOST_TILES:,} tiles: give a coarser --resolution or a smaller area."
+                f"the map would have {width:,} x {height:,} pixels, and the limit is {most:,}. "
+                "Give a coarser --resolution or a smaller area."
             )
         shapely.prepare(outline)
         return cls(
@@ -148,6 +168,17 @@ class Area:
     @property
     def tiles_a_side(self) -> tuple[int, int]:
         return ceil(self.height / self.span), ceil(self.width / self.span)
+
+    @property
+    def stride(self) -> int:
+        """The source's pixels from one tile to the next."""
+        return self.span * self.coarseness
+
+    def cells(self, first: np.ndarray, places: np.ndarray, size: int, day: float | None) -> Cells:
+        """Return the tiles at `places`, which count from the row and column `first`."""
+        corner = self.transform @ Affine.translation(*first[::-1] * self.span)
+        pixels = corner @ Affine.scale(1 / self.coarseness)
+        return Cells(self.crs, pixels, self.stride, size, places, day)
 
     def inside(self, top: int, left: int, size: int) -> np.ndarray:
         """Whether each pixel's centre is inside, for `size` tiles a side from this tile on."""
@@ -173,9 +204,8 @@ class Area:
         self, row: int, column: int, crs: str, transform: Sequence[float], size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The tile's own rows and columns, as (span, n, span, n): those in each of its pixels."""
-        whole = self.span * self.coarseness
-        used = min(whole, max(1, size // 2))
-        steps = ((whole - used) // 2 + np.arange(used) + 0.5) / self.coarseness
+        used = min(self.stride, max(1, size // 2))
+        steps = ((self.stride - used) // 2 + np.arange(used) + 0.5) / self.coarseness
         x, y = self.transform @ np.meshgrid(column * self.span + steps, row * self.span + steps)
         if crs != self.crs:
             x, y = transformer(self.crs, crs).transform(x, y)

@@ -3,30 +3,37 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 import rasterio
-import rasterio.shutil
 from filelock import FileLock
+from joblib import cpu_count
 from rasterio.windows import Window
+from threadpoolctl import threadpool_limits
 
 from earthadapt.keys.code import code_digest
 from earthadapt.prediction.choice import describe
-from earthadapt.prediction.estimate import Cost, seconds_a_tile
+from earthadapt.prediction.class_maps import write_colours
+from earthadapt.prediction.estimate import Cost, seconds_a_tile_of_a_map
+from earthadapt.prediction.geotiffs import writing_geotiff
+from earthadapt.prediction.map_files import preview_of, sidecar_of
 from earthadapt.prediction.model import CLASS, UNFAMILIAR
 from earthadapt.prediction.preview import draw_preview
 from earthadapt.prediction.sliding import Chunk, Slider
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import naming_a_full_disk, replacing
-from earthadapt.runtime.locations import SCRATCH
+from earthadapt.runtime.files import hash_of, naming_a_full_disk, replacing
+from earthadapt.runtime.job import duration
+from earthadapt.runtime.locations import PACKAGE, SCRATCH
 from earthadapt.sources.cutting import TilesFailed
-from earthadapt.sources.earth_engine.workers import duration
-from earthadapt.sources.rasters.raster import GDAL_CACHE_BYTES
 
 PREDICTIONS = SCRATCH / "predictions"
+GDAL_CACHE_BYTES = (
+    256_000_000  # a row of chunks of a Sentinel-2 scene, so no block is decoded twice
+)
 
 
 class MapJob:
@@ -42,116 +49,119 @@ class MapJob:
             code_digest(*self._model.artifact.code),
             grid,
             slider.water,
+            slider.day,
             layer_checksums,
-            code_digest((__name__,)),
+            [hash_of(file) for file in sorted(PACKAGE.rglob("*.py"))],
         )
         key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
-        self._folder = PREDICTIONS / key
-        self._chunks: dict[Chunk, int] = {}
+        self.folder = PREDICTIONS / key
+        self.chunks = {chunk: int(wanted.sum()) for chunk, wanted in slider.chunks()}
+        if not self.chunks:
+            raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
+        self._threads = cpu_count() if slider.is_quick else 1  # a network uses all cores itself
 
     def estimate(self) -> Cost:
-        slider, requests, sample = self._slider, 0, None
-        for chunk, rows, columns in slider.chunks():
-            self._chunks[chunk] = len(rows)
-            if not self._file(chunk).exists():
-                centres = slider.area.centres(rows, columns)
+        slider, waiting, requests = self._slider, self._waiting(list(self.chunks)), 0
+        for chunk, wanted in slider.chunks() if slider.cutter.is_remote else ():
+            if chunk in waiting:
+                centres = slider.area.centres(*(np.argwhere(wanted) + chunk).T)
                 requests += slider.cutter.requests(*centres)
-                sample = centres if sample is None or len(rows) > len(sample[0]) else sample
-        if not self._chunks:
-            raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
-        left = sum(count for chunk, count in self._chunks.items() if not self._file(chunk).exists())
-        each = seconds_a_tile(self._model, slider.cutter, *sample, slider) if sample else 0
-        return Cost(left, sum(self._chunks.values()) - left, left * each, requests)
+        left, seconds = sum(waiting.values()), 0.0
+        if left:
+            fullest = [chunk for chunk, count in waiting.items() if count == max(waiting.values())]
+            each = seconds_a_tile_of_a_map(slider, fullest[len(fullest) // 2])
+            seconds = left * each / min(self._threads, len(waiting))
+        return Cost(left, sum(self.chunks.values()) - left, seconds, requests)
 
-    def run(self, out: Path) -> None:
-        say = self._model.job.say
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._folder.with_suffix(".lock")), naming_a_full_disk(PREDICTIONS):
-            waiting = {c: count for c, count in self._chunks.items() if not self._file(c).exists()}
-            started, done, total, failure = perf_counter(), 0, sum(waiting.values()), None
-            for chunk, count in waiting.items():
-                try:
-                    self._predict(chunk)
-                except TilesFailed as error:
-                    failure = error
-                done += count
-                minutes = (perf_counter() - started) / 60 * (total - done) / done
-                self._model.job.progress(done, total, "tile", f"{duration(minutes)} left")
-            if failure:
-                raise UserError(f"the map is not complete: in one chunk, {failure}")
-            self._write(out, say)
-            draw_preview(out, out.with_suffix(".png"))
-            shutil.rmtree(self._folder)
+    def run(self, out: Path, elsewhere: Callable[[], None] | None = None) -> None:
+        """Write the map. `elsewhere` has other machines predict the chunks first."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.with_suffix(".lock")), naming_a_full_disk(PREDICTIONS):
+            if elsewhere and self._waiting(list(self.chunks)):
+                elsewhere()
+            self.predict(list(self.chunks))
+            with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+                self._write(out)
+                if CLASS in self._model.names:
+                    write_colours(out, self._model.label.bands, self.folder)
+            draw_preview(out, preview_of(out))
+            shutil.rmtree(self.folder)
+
+    def predict(self, chunks: Sequence[Chunk]) -> None:
+        """Predict those of the chunks that are not finished."""
+        waiting = self._waiting(chunks)
+        started, done, total, failure = perf_counter(), 0, sum(waiting.values()), None
+        with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+            for count, error in zip(waiting.values(), self._attempts(list(waiting)), strict=True):
+                done, failure = done + count, error or failure
+                seconds = (perf_counter() - started) * (total - done) / done
+                self._model.job.progress(done, total, "tile", f"{duration(seconds)} left")
+        if failure:
+            raise UserError(f"the map is not complete: in one chunk, {failure}")
+
+    def _attempts(self, chunks: Sequence[Chunk]) -> Iterator[TilesFailed | None]:
+        if self._threads == 1 or not chunks:
+            yield from map(self._attempt, chunks)
+            return
+        self._model.prepare()
+        with threadpool_limits(1), ThreadPoolExecutor(self._threads) as pool:
+            try:
+                yield from pool.map(self._attempt, chunks)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _waiting(self, chunks: Sequence[Chunk]) -> dict[Chunk, int]:
+        return {chunk: self.chunks[chunk] for chunk in chunks if not self._file(chunk).exists()}
 
     def _file(self, chunk: Chunk) -> Path:
-        return self._folder / "{}_{}.npz".format(*chunk)
+        return self.folder / "{}_{}.npy".format(*chunk)
 
-    def _predict(self, chunk: Chunk) -> None:
-        tiles = self._file(chunk).with_suffix(".nc")
+    def _attempt(self, chunk: Chunk) -> TilesFailed | None:
+        tiles, area = self._file(chunk).with_suffix(".nc"), self._slider.area
         tiles.unlink(missing_ok=True)
-        values = self._slider.predict(chunk, tiles)
+        try:
+            values = self._slider.predict(chunk, tiles)
+        except TilesFailed as error:
+            return error
+        top, left = (area.span * each for each in chunk)
         with replacing(self._file(chunk)) as partial, partial.open("wb") as file:
-            np.savez_compressed(file, values=values)
+            is_empty = np.isnan(values[0]).all()
+            np.save(file, values[:, : 0 if is_empty else area.height - top, : area.width - left])
         tiles.unlink(missing_ok=True)
+        return None
 
-    def _write(self, out: Path, say: Callable[[str], None]) -> None:
-        model, area, plain = self._model, self._slider.area, self._folder / "plain.tif"
-        layout = {
-            "crs": area.crs,
-            "transform": area.transform,
-            "width": area.width,
-            "height": area.height,
-        }
-        packing = {"compress": "deflate", "bigtiff": "if_safer"}
-        mapped = flagged = 0
-        with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES, GDAL_PAM_ENABLED="NO"):
-            with rasterio.open(
-                plain,
-                "w",
-                "GTiff",
-                count=len(model.names),
-                dtype="float32",
-                nodata=np.nan,
-                tiled=True,
-                **layout,
-                **packing,
-            ) as raster:
-                raster.descriptions = model.names
-                raster.units = ["" if n == UNFAMILIAR else model.label.units for n in model.names]
-                raster.update_tags(
-                    task=model.run.task, run=describe(model.run), trust=model.on_trust()
-                )
-                raster.update_tags(
-                    study=model.plan.grid.study.name,
-                    record=model.artifact.key,
-                    scale=model.label.encodes,
-                )
-                if CLASS in model.names:
-                    raster.update_tags(classes=json.dumps(model.label.bands))
-                for chunk in self._chunks:
+    def _write(self, out: Path) -> None:
+        model, area, mapped, flagged = self._model, self._slider.area, 0, 0
+        grid = area.crs, area.transform, (area.height, area.width)
+        with writing_geotiff(
+            out, self.folder, *grid, len(model.names), "float32", np.nan
+        ) as raster:
+            raster.descriptions, raster.units = model.names, model.units
+            raster.update_tags(**self._tags())
+            for chunk in self.chunks:
+                values = np.load(self._file(chunk), allow_pickle=False)
+                if values.size:
                     top, left = (area.span * each for each in chunk)
-                    with np.load(self._file(chunk), allow_pickle=False) as archive:
-                        values = archive["values"][:, : area.height - top, : area.width - left]
                     raster.write(values, window=Window(left, top, *values.shape[:0:-1]))
-                    mapped, flagged = (
-                        mapped + np.isfinite(values[-1]).sum(),
-                        flagged + np.nansum(values[-1], dtype=float),
-                    )
+                    mapped += int(np.isfinite(values[0]).sum())
+                    flagged += int((values[model.names.index(UNFAMILIAR)] == 1).sum())
             if not mapped:
                 raise UserError(
-                    "the whole area is water, or outside every layer. Check the boundary, and give "
-                    "rasters that cover it with --layer."
+                    "the whole area is water, or outside every layer or most of them. Check the "
+                    "boundary, and give rasters that cover it with --layer."
                 )
-            with replacing(out) as partial:
-                rasterio.shutil.copy(
-                    plain, partial, "COG", overview_resampling="nearest", **packing
-                )
-                # GDAL only logs a failure to flush to a full disk.
-                with rasterio.open(partial) as raster:
-                    windows = (window for _, window in raster.block_windows())
-                    if (
-                        sum(np.isfinite(raster.read(raster.count, window=w)).sum() for w in windows)
-                        != mapped
-                    ):
-                        raise OSError(f"{out} was not written whole")
-        say(f"{mapped:,} pixels, of which {flagged / mapped:.1%} are unfamiliar ground")
+        sidecar_of(out).unlink(missing_ok=True)  # it would describe an earlier map
+        model.job.say(f"{mapped:,} pixels, of which {flagged / mapped:.1%} are unfamiliar ground")
+
+    def _tags(self) -> dict[str, str]:
+        model, day = self._model, self._slider.day
+        tags = {
+            "task": model.run.task,
+            "run": describe(model.run),
+            "trust": model.on_trust(),
+            "study": model.plan.grid.study.name,
+            "record": model.artifact.key,
+            "scale": model.label.encodes,
+        }
+        tags |= {"classes": json.dumps(model.label.bands)} if CLASS in model.names else {}
+        return tags | ({} if day is None else {"date": str(np.datetime64(int(day), "D"))})

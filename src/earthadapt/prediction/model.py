@@ -1,7 +1,7 @@
 """A finished run, ready to predict in the label's own units."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from math import isnan
@@ -11,8 +11,10 @@ from typing import cast
 import numpy as np
 
 from earthadapt.evaluation.conformal import PERCENT, interval_of
+from earthadapt.evaluation.evaluate import training_data
+from earthadapt.evaluation.predictions import in_its_units
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.code import plugin_digests
 from earthadapt.methods.interface import Context, Predictor
@@ -24,7 +26,7 @@ from earthadapt.runtime.job import Job
 from earthadapt.sources.cutting import Cutter, CutterRequest, Replacements
 from earthadapt.storage.damage import require_whole_files
 from earthadapt.study.plan import Plan
-from earthadapt.tiles.modality import LOGARITHM
+from earthadapt.tiles.coverage import Coverage
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles, TrainingData
@@ -42,7 +44,7 @@ def require_made(plan: Plan, paths: Sequence[Path]) -> None:
 
 
 class Model:
-    def __init__(self, plan: Plan, run: Run) -> None:
+    def __init__(self, plan: Plan, run: Run, without: Collection[str] = ()) -> None:
         self.plan, self.run, self.artifact = plan, run, plan.records[run]
         self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
         inputs = self.artifact.input_paths
@@ -50,62 +52,92 @@ class Model:
         self.job = Job.of_command("predict", inputs)
         self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
         self.label = self.store.label
-        self.interval = interval_of(Record.read(self.artifact.path), self._splits)
+        record = Record.read(self.artifact.path)
+        self.interval = interval_of(record, self._splits, self.label.encodes)
+        self.source, self._without = plan.grid.study.source_of(run.task), without
+        self.is_baseline = run.encoder == NO_ENCODER
 
     @cached_property
     def data(self) -> TrainingData:
-        return TrainingData.of(self.store, self._splits, self.run.budget)
+        return training_data(self.job.inputs, self.artifact.settings["method"], self.run.budget)
 
     @cached_property
     def predictor(self) -> Predictor:
-        """The predictor that evaluation used. Trees are fitted again, to the same result."""
+        """The predictor that evaluation used. Trees that were not kept are fitted again."""
         for plugin in self.artifact.plugins:
             plugins.allow(plugin)
         plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
         settings = self.artifact.settings
-        context = Context(self.job, self.data, self.run.seed)
+        context = Context(self.job, self.data, self.run.seed, record_key=self.artifact.key)
         return load(settings["predictor"])(settings["method"], context)
 
     @cached_property
     def familiarity(self) -> Familiarity:
-        return Familiarity(self.store, self._splits)
+        explain = self.predictor.explain
+        places = (lambda tiles: explain(tiles).places) if explain else None
+        return Familiarity(self.store, self._splits, places)
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.data.train, self._without)
+
+    def prepare(self) -> None:
+        """Load all that threads will share."""
+        _ = self.familiarity, self.coverage
 
     def cutter(self, replacements: Replacements, opened: ExitStack) -> Cutter:
         require, inputs = partial(require_made, self.plan), self.tiles.input_paths
         request = CutterRequest(self.job, self.store, inputs, replacements, require, opened)
-        return self.plan.grid.study.source_of(self.run.task).cutter(request)
+        return self.source.cutter(request)
 
     def predict(self, tiles: Tiles) -> np.ndarray:
         """Return predictions that are shaped like labels, in the tiles' order."""
         positions, values = zip(*self.predictor.predict(tiles), strict=True)
         return np.concatenate(values)[np.argsort(np.concatenate(positions))]
 
+    def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
+        """Return a column for each tile: its outputs, their spread, and its dissimilarity."""
+        if self.predictor.explain:
+            predictions, spread, places = self.predictor.explain(tiles)
+        else:
+            predictions = self.predict(tiles) if predictions is None else predictions
+            spread, places = np.ones(len(tiles)), self.familiarity.places_of(tiles)
+        return np.vstack([predictions.T, spread, self.familiarity.dissimilarity(places)])
+
     @property
     def names(self) -> list[str]:
+        trust, shares = [UNFAMILIAR, "dissimilarity"], [f"p({n})" for n in self.label.bands]
         if self.label.categorical:
-            return [CLASS, "probability", UNFAMILIAR]
+            return [CLASS, "probability", *trust, *shares]
         if self.store.kind.has_several_classes:
-            return [*(f"p({name})" for name in self.label.bands), UNFAMILIAR]
-        return ["prediction", *(["lower", "upper"] if self.interval else []), UNFAMILIAR]
+            return [*shares, *trust]
+        return ["prediction", *(["lower", "upper"] if self.interval else []), *trust]
 
-    def outputs(self, predictions: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        """Turn (outputs, ...) into (`names`, ...), in the label's units. NaN stays NaN."""
-        absent = np.isnan(predictions).any(axis=0)
+    @property
+    def units(self) -> list[str]:
+        return [
+            self.label.units if n in ("prediction", "lower", "upper") else "" for n in self.names
+        ]
+
+    def outputs(self, assessed: np.ndarray) -> np.ndarray:
+        """Turn what `assess` gives into (`names`, ...), in the label's units. NaN stays NaN."""
+        predictions, (spread, dissimilarity) = assessed[:-2], assessed[-2:]
+        trust = [dissimilarity > 1, dissimilarity]
         if self.label.categorical:
-            predictions = np.stack([predictions.argmax(axis=0), predictions.max(axis=0)])
-        elif self.interval:
-            width = self.interval.half_width
-            predictions = np.concatenate([predictions, predictions - width, predictions + width])
-        if self.label.encodes == LOGARITHM:
-            predictions = 10 ** predictions.astype(np.float64) - 1
-        return np.where(absent, np.nan, np.concatenate([predictions, unfamiliar[None]]))
+            bands = [predictions.argmax(axis=0), predictions.max(axis=0), *trust, *predictions]
+        else:
+            if self.interval:
+                ends = self.interval.calibration.around(predictions[0], spread)
+                predictions = np.concatenate([predictions, ends])
+            bands = [*in_its_units(predictions, self.label), *trust]
+        return np.where(np.isnan(assessed[0]), np.nan, bands)
 
     def on_trust(self) -> str:
         if not self.store.kind.is_regression:
             return "probabilities are not calibrated."
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."
-        _, inside, outside = self.interval
+        inside, outside = self.interval.coverage_inside, self.interval.coverage_outside
         region = self.plan.grid.study.splits_of(self.run.task).hold_out
         at_home = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
         abroad = (

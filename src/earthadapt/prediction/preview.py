@@ -1,78 +1,112 @@
-"""A picture of a predicted map."""
+"""A picture of a predicted map: the prediction, how sure it is, and how unlike the plots."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
 from typing import Any
 
 import numpy as np
 import rasterio
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, Normalize
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from earthadapt.report.style import add_legend, key, panels, paper_style
+from earthadapt.evaluation.conformal import PERCENT
+from earthadapt.prediction.class_maps import class_colours
+from earthadapt.report.style import PAGE_WIDTH, add_legend, key, panels, paper_style
 from earthadapt.runtime.files import replacing
 
 LONGEST_SIDE, DPI = 1200, 200
-FAMILIARITY = {"Like the training tiles": "#D0D0D0", "Unfamiliar ground": "#BB5566"}
+# Grey up to 1, and purple for unfamiliar ground, which no usual class has.
+DISSIMILARITY = LinearSegmentedColormap.from_list(
+    "dissimilarity", [(0, "#EDEDED"), (0.5, "#909090"), (0.5001, "#C77CE8"), (1, "#4B0A75")]
+)
 MOST_NAMED_CLASSES = 20
 LONGEST_NAME = 30
+WIDE = 0.55  # height over width; the panels of a flatter map stand below each other
 
 
 def draw_preview(geotiff: Path, picture: Path) -> None:
     with rasterio.open(geotiff) as raster:
         step = -(-max(raster.shape) // LONGEST_SIDE)
         shape = [max(1, side // step) for side in raster.shape]
-        first, unfamiliar = raster.read([1, raster.count], out_shape=(2, *shape))
+        first, *others = raster.descriptions
+        shown = [first, *{"lower", "upper", "probability", "dissimilarity"}.intersection(others)]
+        indexes = [raster.descriptions.index(name) + 1 for name in shown]
+        bands = dict(zip(shown, raster.read(indexes, out_shape=(len(shown), *shape)), strict=True))
         west, south, east, north = raster.bounds
-        tags, name, units = raster.tags(), raster.descriptions[0], raster.units[0]
-        in_degrees, crs = raster.crs.is_geographic, raster.crs.to_string()[:LONGEST_NAME]
+        tags, units = raster.tags(), raster.units[0]
+        in_degrees, crs = raster.crs.is_geographic, raster.crs.to_string()
     classes = json.loads(tags.get("classes", "[]"))
+    layers = _layers(bands, first, classes, units or "", bool(tags.get("scale")))
+    task = tags["task"]
+    titles = {first: task if first in ("prediction", "class") else f"{task}: {first}"}
     extent = np.array([west, east, south, north]) / (1 if in_degrees else 1000)
     with paper_style():
-        height = np.clip(2.7 * shape[0] / shape[1], 1.2, 5) + 1.2
-        figure, ((left, right),) = panels(1, 2, height, sharex=True, sharey=True)
-        shown = {"extent": extent, "interpolation": "nearest"}
-        image = left.imshow(first, **shown, **_colours(first, classes, bool(tags.get("scale"))))
-        if not classes:
-            scale = figure.colorbar(image, ax=left, shrink=0.7, extend="both", label=units or None)
-            if isinstance(image.norm, LogNorm):
-                scale.locator, scale.formatter = (
-                    LogLocator(subs=(1, 2, 5)),
-                    StrMethodFormatter("{x:g}"),
-                )
-                scale.minorticks_off()
-        right.imshow(unfamiliar, ListedColormap([*FAMILIARITY.values()]), vmin=0, vmax=1, **shown)
-        for panel, title in ((left, f"{tags['task']}: {name}"), (right, "Familiarity")):
-            _label(panel, title, in_degrees, crs)
-        right.set_ylabel("")
-        legend = [
-            (n[:LONGEST_NAME], image.cmap(code)) for code, n in enumerate(classes) if code in first
+        ratio, count = shape[0] / shape[1], len(layers)
+        if is_wide := ratio < WIDE:
+            figure, axes = panels(count, 1, count * (5.5 * ratio + 0.5) + 0.8, sharex=True)
+        else:
+            height = min((PAGE_WIDTH - 0.9) / count * ratio, 5) + 1.7
+            figure, axes = panels(1, count, height, sharey=True)
+        for panel, (title, (values, label, colours)) in zip(axes.flat, layers.items(), strict=True):
+            image = panel.imshow(values, extent=extent, interpolation="nearest", **colours)
+            if label is not None:
+                where = "right" if is_wide else "bottom"
+                _scale(figure.colorbar(image, ax=panel, location=where, shrink=0.85, label=label))
+            _label(panel, titles.get(title, title), in_degrees, crs)
+            panel.label_outer()
+            panel.set_anchor("N")
+        named = [
+            key(name[:LONGEST_NAME], marker="s", color=colour)
+            for code, (name, colour) in enumerate(zip(classes, class_colours(classes), strict=True))
+            if code in bands[first]
         ]
-        entries = [*legend[:MOST_NAMED_CLASSES], *FAMILIARITY.items()]
-        add_legend(figure, [key(text, marker="s", color=colour) for text, colour in entries], 4)
-        figure.suptitle(f"{tags['run']}\n{fill(tags['trust'], 120)}", fontsize=7.5)
+        add_legend(figure, named[:MOST_NAMED_CLASSES], 4)
+        figure.suptitle(f"{tags['run']}\n{fill(tags['trust'], 100)}", fontsize=7.5)
         with replacing(picture) as partial:
             figure.savefig(partial, format="png", dpi=DPI)
 
 
-def _colours(values: np.ndarray, classes: Sequence[str], logarithmic: bool) -> dict[str, Any]:
+def _layers(
+    bands: dict[str, np.ndarray], first: str, classes: list[str], units: str, logarithmic: bool
+) -> dict[str, tuple[np.ndarray, str | None, dict[str, Any]]]:
+    """Return each panel's values, the label of its scale, and its colours, by its title."""
+    layers: dict[str, tuple[np.ndarray, str | None, dict[str, Any]]] = {}
     if classes:
-        palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
-        colours = ListedColormap([palette(code % palette.N) for code in range(len(classes))])
-        return {"cmap": colours, "vmin": -0.5, "vmax": len(classes) - 0.5}
+        colours = ListedColormap(class_colours(classes))
+        layers[first] = bands[first], None, {"cmap": colours, "vmin": -0.5, "vmax": colours.N - 0.5}
+        sure = {"cmap": "cividis", "vmin": 1 / len(classes), "vmax": 1}
+        layers["Probability"] = bands["probability"], "of the mapped class", sure
+    else:
+        layers[first] = bands[first], units, _stretch(bands[first], "viridis", logarithmic)
+    if "lower" in bands:
+        width = bands["upper"] - bands["lower"]
+        title = f"Width of the {PERCENT}% interval"
+        layers[title] = width, units, _stretch(width, "magma_r", logarithmic)
+    unlike = {"cmap": DISSIMILARITY, "vmin": 0, "vmax": 2}
+    return layers | {"Dissimilarity": (bands["dissimilarity"], "unfamiliar above 1", unlike)}
+
+
+def _stretch(values: np.ndarray, colours: str, logarithmic: bool) -> dict[str, Any]:
     known = values[np.isfinite(values)]
     low, high = np.percentile(known, [1, 99]) if len(known) else (0, 1)
     wide = logarithmic and high > 10 * low > 0
-    return {"cmap": "viridis", "norm": (LogNorm if wide else Normalize)(low, high)}
+    return {"cmap": colours, "norm": (LogNorm if wide else Normalize)(low, high)}
+
+
+def _scale(scale: Any) -> None:
+    if isinstance(scale.norm, LogNorm):
+        decades = np.log10(scale.vmax / scale.vmin)
+        scale.locator = LogLocator(subs=(1, 2, 5) if decades < 2 else (1,))
+        scale.formatter = StrMethodFormatter("{x:g}")
+        scale.minorticks_off()
 
 
 def _label(panel: Axes, title: str, in_degrees: bool, crs: str) -> None:
-    axes = ("Longitude (°)", "Latitude (°)") if in_degrees else (f"x / 1000 in {crs}", "y / 1000")
+    system = f" in {crs}" if len(crs) <= LONGEST_NAME else ""
+    axes = ("Longitude (°)", "Latitude (°)") if in_degrees else ("x / 1000", f"y / 1000{system}")
     panel.set(title=title, xlabel=axes[0], ylabel=axes[1])
-    panel.locator_params(nbins=5)
+    panel.locator_params(nbins=4)
     panel.ticklabel_format(useOffset=False)
     panel.grid(False)

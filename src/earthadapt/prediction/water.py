@@ -31,6 +31,20 @@ def water_classes(
     return {name: places for name, places in found.items() if places}
 
 
+def on_water(tiles: Tiles, classes: Mapping[str, list[int]], pixels: int) -> np.ndarray:
+    """Whether over half of a square around each tile's point is water, in any of the maps.
+
+    The square is about `pixels` wide, and no wider than about half of the tile.
+    """
+    radius = min(pixels // 2, tiles.tile_size // 4)
+    wet = np.zeros(len(tiles), dtype=bool)
+    for positions in tiles.batches(tiles.patches_at_once) if classes else ():
+        maps = [(tiles.patches(name, positions, radius), each) for name, each in classes.items()]
+        water = np.any([np.isin(patches.values, places) for patches, places in maps], axis=0)
+        wet[positions] = maps[0][0].holding(water).sums(radius)[0] > (2 * radius + 1) ** 2 / 2
+    return wet
+
+
 def water_in(tiles: Tiles, position: int, classes: Mapping[str, list[int]]) -> np.ndarray:
     """(y, x): where any of the class maps says so."""
     maps = tiles.read(classes, np.array([position]))

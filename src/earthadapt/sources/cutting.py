@@ -10,7 +10,8 @@ import numpy as np
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.settings import TileGrid
+from earthadapt.tiles.memory import Cells, MemoryStore
+from earthadapt.tiles.settings import Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
 
 UNLABELLED = "tile_regression"
@@ -33,15 +34,31 @@ class CutterRequest(NamedTuple):
 
 class Cutter(Protocol):
     grid: TileGrid
+    bands: int  # how many it reads for a pixel
+    is_remote: bool
+    needs_dates: bool
 
-    def cut(self, lon: np.ndarray, lat: np.ndarray, path: Path) -> np.ndarray:
+    def cut(
+        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
+    ) -> np.ndarray:
         """Write a tile store, and return the positions of the places that are in it, if any."""
+
+    def cut_cells(
+        self, cells: Cells, path: Path
+    ) -> tuple[TileStore | MemoryStore | None, np.ndarray]:
+        """Return the tiles of a map's chunk, in memory or at `path`, and which cells have one."""
+
+    def extent(self, crs: str) -> Bounds:
+        """Return the bounds of its layers."""
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         """The most that Earth Engine will be asked."""
 
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         """Time a trial at these places. It is 0 where a trial would cost requests."""
+
+    def forget_remarks(self) -> None:
+        """Leave what was cut so far, as a trial, out of the remarks."""
 
     def remarks(self) -> list[str]:
         """Return remarks on all that was cut."""

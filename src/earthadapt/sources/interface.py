@@ -20,6 +20,7 @@ from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 if TYPE_CHECKING:
+    from earthadapt.labels.settings import TablePoints
     from earthadapt.sources.cutting import Cutter, CutterRequest
 
 USUAL_CLASSES = 10  # assumed where only the tiles can tell
@@ -122,6 +123,11 @@ class Source(ABC, Generic[OfSource, OfTask]):
     @abstractmethod
     def tiles(self) -> Artifact:
         """Return the recipe of the task's tile store."""
+
+    @property
+    def own_file(self) -> "TablePoints | None":
+        """How to read the user's own file of points, if the task has one."""
+        return None
 
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""

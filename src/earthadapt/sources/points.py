@@ -10,7 +10,7 @@ from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints,
 from earthadapt.sources.download_recipes import download
 from earthadapt.sources.interface import OfSource, Source, TaskSettings
 from earthadapt.sources.release.settings import LABELS
-from earthadapt.tiles.settings import SplitSettings
+from earthadapt.tiles.settings import SplitSettings, TileGrid
 
 
 class PointTask(TaskSettings):
@@ -32,7 +32,6 @@ class PointSource(Source[OfSource, PointTask]):
 
     @property
     def own_file(self) -> TablePoints | None:
-        """How to read the user's own file of points, if the task has one."""
         return self.task.points if isinstance(self.task.points, TablePoints) else None
 
     def splits(self, asked: SplitSettings) -> SplitSettings:
@@ -62,7 +61,7 @@ class PointSource(Source[OfSource, PointTask]):
 
             read_points(self.own_file)
 
-    def listed_points(self, side: int | None) -> Artifact:
+    def listed_points(self, side: int | None, grid: TileGrid | None = None) -> Artifact:
         """Return the recipe of points that a file lists. Boxes of `side` metres may not overlap."""
         settings = self.task.points
         assert isinstance(settings, TablePoints | WosisPoints)
@@ -72,5 +71,6 @@ class PointSource(Source[OfSource, PointTask]):
             function, request = "earthadapt.labels.wosis:make_points", {"url": settings.url}
             file = file or download("wosis", ".zip", "fetch_url", request, licence=settings.credit)
         assert file
-        arguments = {"settings": settings, "side": side}
+        arguments: dict[str, Any] = {"settings": settings, "side": side}
+        arguments |= {"grid": grid} if self.own_file and self.own_file.pixels else {}
         return Artifact(stages.POINTS, self.name, function, arguments, {"file": file})

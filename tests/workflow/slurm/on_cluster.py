@@ -2,12 +2,20 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from tests.support.project import Project
+import geopandas
+import numpy as np
+import shapely
+
+from tests.support.project import REPOSITORY, Project
+from tests.support.scenes import BOUNDS, CRS, LAYERS, STUDY, finished, mapped, write_scene
+from tests.support.tiny import read_raster
 
 ON_SLURM = (
     "--workflow-profile", "slurm",
@@ -105,3 +113,19 @@ def test_code_edited_while_a_job_is_queued_yields_no_result(tmp_path):
     assert project.files() == before
     (log,) = project.root.glob(".snakemake/slurm_logs/**/*.log")
     assert "start the run again" in log.read_text()
+
+
+def test_a_maps_chunks_are_jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scene()
+    finished("--value", "count", *LAYERS)
+    geopandas.GeoSeries([shapely.box(BOUNDS[2] - 3000, *BOUNDS[1:])], crs=CRS).to_file("wide.gpkg")
+    expected, before = mapped("wide.gpkg")[0]["upper"], len(jobs("COMPLETED"))
+    shutil.copytree(REPOSITORY / "profiles/slurm", "profiles/slurm")
+    with Path("profiles/slurm/config.yaml").open("a") as profile:
+        for flag, value in zip(ON_SLURM[2::2], ON_SLURM[3::2], strict=True):
+            print(f"{flag.removeprefix('--')}: {value}", file=profile)
+    command = "predict", "wide.gpkg", *STUDY, "--out", "jobs.tif", *ON_SLURM[:2]
+    Project(tmp_path).tool("earthadapt", *command)
+    assert len(jobs("COMPLETED")) == before + 2
+    np.testing.assert_array_equal(read_raster("jobs.tif")[2], expected)

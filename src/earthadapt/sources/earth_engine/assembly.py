@@ -15,9 +15,8 @@ from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import TileNote, read_tile, requests_for
 from earthadapt.sources.interface import FixedModality
-from earthadapt.sources.rasters.layers import encode_location
 from earthadapt.sources.release.importing import stored_modality
-from earthadapt.tiles.geography import days_since_1970
+from earthadapt.tiles.geography import days_since_1970, encode_location
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, writing
 

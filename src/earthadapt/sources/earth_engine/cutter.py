@@ -12,21 +12,30 @@ from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import REQUESTS_PER_TILE, read_tile, requests_for
-from earthadapt.tiles.settings import UTM, TileGrid
+from earthadapt.tiles.memory import Cells
+from earthadapt.tiles.settings import UTM, Bounds, TileGrid
+from earthadapt.tiles.store import TileStore
 
 
 class EarthEngineCutter:
+    is_remote, needs_dates = True, False
+
     def __init__(
         self, source: EarthEngineSettings, connection: Connection, request: CutterRequest
     ) -> None:
         if request.replacements:
             raise UserError("--layer and --without apply to a source of rasters only.")
         self.grid = TileGrid(crs=UTM, resolution=PIXEL_METRES, tile_size=source.tile_size)
+        self.bands = sum(
+            1 if m.categorical else m.channels for m in request.trained.modalities.values()
+        )
         self._job, self._source = request.job, source
         self._service = Service(connection, source.assets)
         self._lacks: Counter[str] = Counter()
 
-    def cut(self, lon: np.ndarray, lat: np.ndarray, path: Path) -> np.ndarray:
+    def cut(
+        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
+    ) -> np.ndarray:
         points = unlabelled(lon, lat)
         requests = requests_for(points, self._source)
         if failures := shards.fetch_missing(self._job, self._service, requests, among=requests):
@@ -48,12 +57,22 @@ class EarthEngineCutter:
             )
         return kept
 
+    def cut_cells(self, cells: Cells, path: Path) -> tuple[TileStore | None, np.ndarray]:
+        kept = self.cut(cells.placement.lon, cells.placement.lat, path)
+        return TileStore(path) if len(kept) else None, kept
+
+    def extent(self, crs: str) -> Bounds:
+        raise UserError("Earth Engine's layers cover the Earth. Give a boundary file to map.")
+
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         wanted = requests_for(unlabelled(lon, lat), self._source)
         return REQUESTS_PER_TILE * len({each.path for each in wanted if not each.path.exists()})
 
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         return 0
+
+    def forget_remarks(self) -> None:
+        self._lacks.clear()
 
     def remarks(self) -> list[str]:
         return [f"{count:,} tiles have {lack}" for lack, count in self._lacks.items()]

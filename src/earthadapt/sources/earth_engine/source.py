@@ -100,6 +100,9 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         return self.listed_points(side if source.remove_overlaps else None)
 
     def check_task(self) -> None:
+        if self.own_file and self.own_file.pixels:
+            message = "polygons are sampled at the pixels of your own rasters only. Remove it."
+            raise FieldError(f"tasks.{self.name}.points.pixels", message)
         if self.own_file and self.own_file.date:
             message = "Earth Engine's tiles have their scenes' dates. Remove this setting."
             raise FieldError(f"tasks.{self.name}.points.date", message)

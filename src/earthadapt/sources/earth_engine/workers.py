@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.halting import Halt, Streak, raise_if_announced
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, duration
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.sources.earth_engine.faults import RequestFailed
 from earthadapt.sources.earth_engine.service import Service
@@ -115,10 +115,4 @@ class Pace:
         if self._done == 1 or not seconds:
             return ""
         per_minute = 60 * (self._done - 1) / seconds
-        return f"{per_minute:,.1f} a minute, {duration(left / per_minute)} left"
-
-
-def duration(minutes: float) -> str:
-    if minutes >= 120:
-        return f"{minutes / 60:,.1f} h"
-    return f"{minutes:.0f} min" if minutes >= 2 else f"{60 * minutes:.0f} s"
+        return f"{per_minute:,.1f} a minute, {duration(60 * left / per_minute)} left"

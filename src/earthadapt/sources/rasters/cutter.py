@@ -1,8 +1,10 @@
 """Tiles at new places, from rasters."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Lock
 from time import perf_counter
 
 import numpy as np
@@ -14,12 +16,17 @@ from earthadapt.sources.rasters.layers import Layer
 from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.point_tiles import write_tiles
 from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.windows import read_cells
+from earthadapt.tiles.memory import Cells, MemoryStore
+from earthadapt.tiles.settings import WGS84, Bounds
+
+MOST_OVERHANG = 10  # a layer with this many times the usual one's area does not widen a map
 
 
 class RasterCutter:
+    is_remote = False
+
     def __init__(self, source: RasterSettings, request: CutterRequest) -> None:
-        if series := [name for name, layer in source.modalities.items() if layer.timeline]:
-            raise UserError(f"{series[0]} has a timeline, and `predict` takes no dates.")
         replacements, inputs, opened = request.replacements, request.inputs, request.opened
         if unknown := sorted(set(replacements) - set(source.modalities)):
             name = unknown[0]
@@ -32,17 +39,45 @@ class RasterCutter:
             for name, paths in files.items()
             if paths
         }
+        if not self._layers:
+            raise UserError("--without: no layer is left to predict from.")
         for name, layer in self._layers.items():
             layer.modality, layer.unknown_codes = self._modalities[name], set()
-        self._empty: Counter[str] = Counter()
-        self._count = 0
+        self.bands = sum(layer.raster.band_count for layer in self._layers.values())
+        self.needs_dates = any(source.modalities[name].timeline for name in self._layers)
+        self._reading = Lock()  # GDAL's files serve one thread at a time
+        self.forget_remarks()
 
-    def cut(self, lon: np.ndarray, lat: np.ndarray, path: Path) -> np.ndarray:
-        placement, modalities = tiles_around(self.grid, lon, lat), [*self._modalities.values()]
-        points = unlabelled(lon, lat)
+    def cut(
+        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
+    ) -> np.ndarray:
+        placement = replace(tiles_around(self.grid, lon, lat), date=days)
+        points, modalities = unlabelled(lon, lat), [*self._modalities.values()]
         self._empty += write_tiles(path, placement, self._layers, modalities, points, UNLABELLED)
         self._count += len(lon)
         return points.ids
+
+    def cut_cells(self, cells: Cells, path: Path) -> tuple[MemoryStore, np.ndarray]:
+        with self._reading:
+            store, empty = read_cells(cells, self._layers, self._modalities)
+            self._empty += empty
+            self._count += len(store)
+        return store, np.arange(len(store))
+
+    def extent(self, crs: str) -> Bounds:
+        layers = [layer.raster for layer in self._layers.values()]
+        corners = np.reshape([each.bounds_in(WGS84) for each in layers], (-1, 2, 2))
+        areas = np.ptp(corners, axis=1).prod(axis=1)
+        largest = MOST_OVERHANG * np.quantile(areas, 0.5, method="lower")
+        local = np.array(
+            [
+                each.bounds_in(crs)
+                for each, area in zip(layers, areas, strict=True)
+                if area <= largest
+            ]
+        )
+        (west, south), (east, north) = local[:, :2].min(axis=0), local[:, 2:].max(axis=0)
+        return west, south, east, north
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         return 0
@@ -50,10 +85,14 @@ class RasterCutter:
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         with TemporaryDirectory() as folder:
             started = perf_counter()
-            self.cut(lon, lat, Path(folder, "trial.nc"))
+            self.cut(lon, lat, Path(folder, "trial.nc"), np.zeros(len(lon)))
             seconds = perf_counter() - started
-        self._empty, self._count = Counter(), 0  # the trial stays out of the remarks
+        self.forget_remarks()
         return seconds / len(lon)
+
+    def forget_remarks(self) -> None:
+        self._empty: Counter[str] = Counter()
+        self._count = 0
 
     def remarks(self) -> list[str]:
         absent = (

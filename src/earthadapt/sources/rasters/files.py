@@ -17,7 +17,7 @@ from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import from_degrees, lies_on_the_earth
+from earthadapt.tiles.geography import is_same, lies_on_the_earth, transformer
 
 MOST_OPEN_FILES = 32
 # Many files write float32's least value, and round it to -3.4e38 in their tag.
@@ -72,13 +72,14 @@ class RasterFile(ABC):
         corners = np.array(self.transform @ (np.indices((2, 2)).T * [self.width, self.height]).T)
         return np.concatenate([corners.min(axis=(1, 2)), corners.max(axis=(1, 2))])
 
-    def holds(self, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-        """Whether each point lies within its bounds."""
-        x, y = np.array(from_degrees(self.crs.to_wkt()).transform(lon.tolist(), lat.tolist()))
-        west, south, east, north = self.bounds
-        if self.crs.is_geographic:
-            x = west + (x - west) % 360
-        return (west <= x) & (x <= east) & (south <= y) & (y <= north)
+    def bounds_in(self, crs: str) -> np.ndarray:
+        """In degrees, bounds across the date line reach past 180."""
+        if is_same(crs, self.crs.to_wkt()):
+            return self.bounds
+        west, south, east, north = transformer(self.crs.to_wkt(), crs).transform_bounds(
+            *self.bounds
+        )
+        return np.array([west, south, east + 360 * (east < west), north])
 
 
 class GdalFile(RasterFile):

@@ -11,11 +11,11 @@ from earthadapt.sources.rasters.labels import RasterLabels
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.layers import (
     Layer,
-    encode_location,
     in_blocks,
     open_layers,
 )
 from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings, RasterTask
+from earthadapt.tiles.geography import encode_location
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import write_store

@@ -13,17 +13,13 @@ from earthadapt.runtime.job import numbered_inputs
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.raster import Raster
 from earthadapt.sources.rasters.settings import LARGEST_CODE, ModalityLayer, RasterSettings
+from earthadapt.sources.rasters.warping import Pixels
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.writer import Placement
 
 PIXELS_PER_BLOCK = 250_000
 MOST_FOUND_CLASSES = 1000
-
-
-def encode_location(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    lon, lat = np.radians(lon), np.radians(lat)
-    return np.stack([np.cos(lon), np.sin(lon), np.cos(lat), np.sin(lat)], axis=1)
 
 
 def in_blocks(rows: np.ndarray, tile_size: int) -> list[np.ndarray]:
@@ -66,13 +62,13 @@ class Layer:
         resampling = settings.resampling or ("nearest" if categorical else blending)
         self._averaged = averaged
         lattice = lattice.one_pixel_a_tile() if lattice and averaged else lattice
-        self._raster = Raster(name, settings, paths, expected, resampling, lattice, opened)
-        self.remarks = self._raster.remarks
-        if self._raster.band_count != expected:
+        self.raster = Raster(name, settings, paths, expected, resampling, lattice, opened)
+        self.remarks = self.raster.remarks
+        if self.raster.band_count != expected:
             remedy = "A class map has one." if categorical else "Name every band under `bands`."
             remedy = "The timeline needs a date for each." if settings.timeline else remedy
             raise UserError(
-                f"{self._raster.origin}: the raster has {self._raster.band_count} bands, and the "
+                f"{self.raster.origin}: the raster has {self.raster.band_count} bands, and the "
                 f"study describes {expected}. {remedy}"
             )
 
@@ -92,7 +88,7 @@ class Layer:
                     else f"over {MOST_FOUND_CLASSES:,} codes"
                 )
                 raise UserError(
-                    f"{self._raster.origin}: the raster holds {cause}, so it is no class map. "
+                    f"{self.raster.origin}: the raster holds {cause}, so it is no class map. "
                     "Do not call it categorical, or set its no-data value."
                 )
         codes = tuple(int(code) for code in found) or (0,)
@@ -101,25 +97,36 @@ class Layer:
 
     def read(self, tiles: Placement) -> np.ndarray:
         if not self.modality.categorical:
-            values = self._raster.read_at(_one_pixel_a_tile(tiles) if self._averaged else tiles)
+            values = self.raster.read_at(_one_pixel_a_tile(tiles) if self._averaged else tiles)
             if self._timeline:
                 assert tiles.date is not None  # the study is refused without
                 values = from_each_date(values, self._timeline, tiles.date, self.modality.channels)
             return values if self.modality.per_pixel else values[..., 0, 0]
-        values = self._codes(tiles)
+        values = self._of_listed_classes(self._codes(tiles))
+        return values if self.modality.per_pixel else self._commonest(values)
+
+    def read_window(self, window: Pixels, day: float | None) -> np.ndarray:
+        """Return (band, y, x), pixel by pixel even if the layer is per tile."""
+        values = self.raster.read(window.from_its_corner())
+        if self._timeline:
+            days = np.array([day])
+            return from_each_date(values[None], self._timeline, days, self.modality.channels)[0]
+        return self._of_listed_classes(values) if self.modality.categorical else values
+
+    def _of_listed_classes(self, values: np.ndarray) -> np.ndarray:
         unlisted = ~np.isin(values, self.modality.codes) & ~np.isnan(values)
         if self.unknown_codes is not None:
             self.unknown_codes.update(int(code) for code in np.unique(values[unlisted]))
             values[unlisted] = np.nan
         elif unlisted.any():
             raise UserError(
-                f"{self._raster.origin}: the raster holds the code {values[unlisted][0]:.16g}. "
+                f"{self.raster.origin}: the raster holds the code {values[unlisted][0]:.16g}. "
                 "List it under `classes`, or under `missing` if it means no data."
             )
-        return values if self.modality.per_pixel else self._commonest(values)
+        return values
 
     def _codes(self, tiles: Placement) -> np.ndarray:
-        return self._raster.read_at(tiles)[:, 0]
+        return self.raster.read_at(tiles)[:, 0]
 
     def _commonest(self, values: np.ndarray) -> np.ndarray:
         codes = np.array(self.modality.codes)

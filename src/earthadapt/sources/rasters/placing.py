@@ -10,16 +10,11 @@ from earthadapt.tiles.settings import UTM, TileGrid
 from earthadapt.tiles.writer import Placement
 
 
-def origin_of(grid: TileGrid) -> tuple[float, float]:
-    """A corner of the lattice that the pixels of every tile lie on."""
-    return (grid.bounds[0], grid.bounds[3]) if grid.bounds else grid.origin
-
-
 def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
     """Place a tile around each point, which lies within half a pixel of its centre."""
     own = [utm_crs(*place) for place in zip(lon, lat, strict=True)] if grid.crs == UTM else None
     names = np.array(own or [CRS(grid.crs).to_string()] * len(lon), dtype=object)
-    (west, north), step = origin_of(grid), grid.resolution
+    (west, north), step = grid.corner, grid.resolution
     transforms = np.tile([step, 0, 0, 0, -step, 0.0], (len(lon), 1))
     for crs in set(names):
         here = names == crs

@@ -8,21 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from earthadapt.labels.ledger import INCOMPLETE, write_ledger
+from earthadapt.labels.ledger import DROPPED, INCOMPLETE, write_ledger
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.sources.rasters.layers import (
     Layer,
-    encode_location,
     in_blocks,
     open_layers,
 )
 from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings
+from earthadapt.tiles.coverage import Coverage, least_counts
+from earthadapt.tiles.geography import encode_location
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL, TileStore
+from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.writer import Placement, writing
 
 LARGEST_STORE_BYTES = 10**12
@@ -98,7 +100,20 @@ def write_tiles(
     return empty
 
 
-def make_ledger(job: Job) -> None:
+def covered_points(source: RasterSettings, points: Points) -> np.ndarray:
+    """Whether enough of the user's own layers have a value at each point."""
+    pixels = tiles_around(source.grid.model_copy(update={"tile_size": 1}), points.lon, points.lat)
+    counts = np.zeros((2, len(points)), dtype=int)
+    with ExitStack() as opened:
+        for name, settings in source.modalities.items():
+            raster = Layer(name, settings, settings.local_files, None, opened).raster
+            for rows in _blocks_of_neighbours(pixels):
+                bands = np.isfinite(raster.read_at(pixels.of(rows))).sum(axis=(1, 2, 3))
+                counts[:, rows] += [bands > 0, bands]
+    return np.all(counts >= least_counts(counts), axis=0)
+
+
+def make_ledger(job: Job, own_plots: bool = False) -> None:
     points, store = Points.read(job.inputs["listed points"]), TileStore(job.inputs["tiles"])
     entries = list(points.ledger)
     for rows in in_blocks(np.arange(len(store)), store.tile_size):
@@ -110,6 +125,10 @@ def make_ledger(job: Job) -> None:
                 points.entry(row, INCOMPLETE, name, "outside the layer, or on no data")
                 for row in lacking
             ]
+    if own_plots:
+        every = Tiles(store, np.arange(len(store)))
+        bare = np.flatnonzero(~Coverage(every).at_points(every))
+        entries += [points.entry(row, DROPPED, "on no data") for row in bare]
     write_ledger(job.output, entries)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 import rasterio
 from rasterio.transform import Affine
 
+from earthadapt.sources.rasters.files import RasterFile
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.mosaic import Mosaic, mosaics_of
 from earthadapt.sources.rasters.settings import RasterLayer
@@ -24,6 +25,7 @@ BLOCK_HEIGHT, BLOCK_WIDTH = 128, 512  # GDAL's own, in which a grid is warped
 BYTES_OF_KEPT_BLOCKS = 128_000_000
 NEIGHBOURHOOD = 128  # pixels; tiles that begin in one such square are read together
 MOST_WASTE = 3  # unless that reads this many times their pixels
+PIXELS_WORTH_A_READ = 256  # a smaller tile takes as long
 
 
 class Raster:
@@ -48,6 +50,20 @@ class Raster:
         block_bytes = 8 * self.band_count * BLOCK_HEIGHT * BLOCK_WIDTH
         self._block = lru_cache(max(4, BYTES_OF_KEPT_BLOCKS // block_bytes))(self._read_block)
 
+    @property
+    def first_file(self) -> RasterFile:
+        return self._files[0]
+
+    @cached_property
+    def averages_one_lattice(self) -> bool:
+        first = self.first_file
+        on_the_first = Mosaic(first, self._values.read)
+        return self._resampling == "average" and all(map(on_the_first.add, self._files[1:]))
+
+    def bounds_in(self, crs: str) -> np.ndarray:
+        each = np.array([file.bounds_in(crs) for file in self._files])
+        return np.concatenate([each[:, :2].min(axis=0), each[:, 2:].max(axis=0)])
+
     def read(self, window: Pixels) -> np.ndarray:
         """Return (band, y, x)."""
         on_a_grid = self._lattice is not None
@@ -64,7 +80,8 @@ class Raster:
             for tile, (left, top) in zip(values, corners.T.tolist(), strict=True):
                 self._fill_from_blocks(tile, top, left)
             return values
-        for window, members in _windows_of_neighbours(tiles):
+        least = 0 if self._resampling == "average" else PIXELS_WORTH_A_READ
+        for window, members in _windows_of_neighbours(tiles, max(size**2, least)):
             found = self.read(window)
             for member, (top, left) in members.items():
                 values[member] = found[:, top : top + size, left : left + size]
@@ -141,7 +158,9 @@ class Patchwork:
         return sorted(near)
 
 
-def _windows_of_neighbours(tiles: Placement) -> list[tuple[Pixels, dict[int, tuple[int, int]]]]:
+def _windows_of_neighbours(
+    tiles: Placement, pixels_a_tile: int
+) -> list[tuple[Pixels, dict[int, tuple[int, int]]]]:
     """Return windows, each with the top and left of its tiles in it, by their numbers."""
     groups, size = defaultdict(list), tiles.tile_size
     corners = tiles.transforms[:, [5, 2]] / tiles.transforms[:, [4, 0]]
@@ -152,7 +171,8 @@ def _windows_of_neighbours(tiles: Placement) -> list[tuple[Pixels, dict[int, tup
     windows = []
     for (crs, *_), group in groups.items():
         is_close = (
-            np.prod(np.ptp(corners[group], axis=0) + size) <= MOST_WASTE * len(group) * size**2
+            np.prod(np.ptp(corners[group], axis=0) + size)
+            <= MOST_WASTE * len(group) * pixels_a_tile
         )
         for numbers in [group] if is_close else np.reshape(group, (-1, 1)).tolist():
             offsets = np.round(corners[numbers] - corners[numbers[0]]).astype(int)

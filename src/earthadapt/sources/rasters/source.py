@@ -159,7 +159,7 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
 
     def tiles(self) -> Artifact:
         # The role has a space, which no layer's name has.
-        points = {"listed points": self.listed_points(side=None)}
+        points = {"listed points": self.listed_points(None, self.settings.grid)}
         return Artifact(
             stages.TILES,
             self.name,
@@ -172,7 +172,10 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
     def ledger(self, tiles: Artifact) -> Artifact:
         function = "earthadapt.sources.rasters.point_tiles:make_ledger"
         inputs = {"listed points": tiles.inputs["listed points"], "tiles": tiles}
-        return Artifact(stages.LEDGER, self.name, function, {}, inputs, expected_bytes=0)
+        options = {"own_plots": bool(self.own_file)}  # the key of the points says so already
+        return Artifact(
+            stages.LEDGER, self.name, function, {}, inputs, options=options, expected_bytes=0
+        )
 
     def has_dates(self) -> bool:
         return bool(self.own_file and self.own_file.date)

@@ -96,7 +96,7 @@ def resampled(
     values = mosaic.read(start, end)
     if same_crs and first.transform.is_rectilinear and first.transform.a:
         ends = places[:, [0, -1], [0, -1]] - start[:, None]
-        edges = [np.linspace(*pair, count + 1) for pair, count in zip(ends, shape, strict=True)]
+        edges = [np.linspace(a, b, count + 1) for (a, b), count in zip(ends, shape, strict=True)]
         if (found := _without_warping(values, edges, resampling, on_a_grid)) is not None:
             return found
     gaps = np.isnan(values) if len(values) > 1 else np.zeros(1)

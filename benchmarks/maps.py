@@ -1,0 +1,99 @@
+"""A `forest` map with all its bands, against a script's random forest, each as a whole command.
+
+Run `python -m benchmarks.maps [--classes] [--large]`. The scene is made up: six bands, 4,000,000
+pixels and 1,000 plots. `--large` maps ten times the pixels too. It exits with 1 on a missed target.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+import pandas as pd
+import rasterio
+from rasterio.transform import from_origin
+from scipy.ndimage import zoom
+
+from benchmarks import map_script
+
+SIDE, BANDS, PLOTS, CRS = 2000, 6, 1000, "EPSG:32633"
+TRANSFORM = from_origin(400_000, 5_000_000, 10, 10)
+MOST_OF_THE_SCRIPT, MOST_FOR_TEN_TIMES, MOST_BYTES = 2, 11, 2e9
+EARTHADAPT = sys.executable, "-m", "earthadapt"
+STUDY = "--config", "study=plots.yaml"
+
+
+def write_scene(path: str, copies: int) -> np.ndarray:
+    generator = np.random.default_rng(0)
+    image = zoom(generator.normal(2000, 400, (BANDS, 50, 50)), (1, 40, 40), order=1)
+    image = (image + generator.normal(0, 100, image.shape)).clip(1).astype(np.uint16)
+    layout = {"tiled": True, "compress": "deflate", "zlevel": 1}
+    with rasterio.open(
+        path, "w", "GTiff", SIDE, copies * SIDE, BANDS, CRS, TRANSFORM, "uint16", **layout
+    ) as raster:
+        for top in range(0, copies * SIDE, SIDE):
+            raster.write(image, window=((top, top + SIDE), (0, SIDE)))
+    return image
+
+
+def write_plots(image: np.ndarray, has_classes: bool) -> None:
+    generator = np.random.default_rng(1)
+    rows, columns = generator.integers(0, SIDE, (2, PLOTS))
+    red, green, infrared = image[:3, rows, columns].astype(float)
+    value = 100 * infrared / (infrared + red) + green / 100 + generator.normal(0, 4, PLOTS)
+    x, y = TRANSFORM @ (columns + 0.5, rows + 0.5)
+    labels = pd.qcut(value, 7, list("abcdefg")) if has_classes else value
+    pd.DataFrame({"x": x, "y": y, "value": labels}).to_csv("plots.csv", index=False)
+
+
+def measured(*command: str) -> tuple[float, int]:
+    """Return a command's seconds and its peak memory in bytes."""
+    started = perf_counter()
+    with Path("log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(Path("log").read_text())
+    return perf_counter() - started, usage.ru_maxrss * 1024
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", action="store_true", help="Map 7 classes, and not a number.")
+    parser.add_argument("--large", action="store_true")
+    options = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_plots(write_scene("image.tif", 1), options.classes)
+        reading = "--value", "value", "--crs", CRS, "--layer", "image=image.tif"
+        measured(*EARTHADAPT, "init", "plots.csv", *reading)
+        measured(*EARTHADAPT, "run", "records", *STUDY)
+        script = (
+            sys.executable,
+            map_script.__file__,
+            "plots.csv",
+            "value",
+            "image.tif",
+            "theirs.tif",
+        )
+        predict = *EARTHADAPT, "predict", *STUDY, "--method", "forest", "--out", "ours.tif"
+        (theirs, _), (ours, memory) = measured(*script), measured(*predict)
+        print(f"script: {theirs:.1f} s; forest: {ours:.1f} s, {memory / 1e9:.2f} GB")
+        print(f"{ours / theirs:.2f} times the script's time (at most {MOST_OF_THE_SCRIPT})")
+        is_met = ours <= MOST_OF_THE_SCRIPT * theirs
+        if options.large:
+            write_scene("large.tif", 10)
+            seconds, memory = measured(*predict, "--layer", "image=large.tif")
+            print(
+                f"ten times the pixels: {seconds / ours:.1f} times as long (at most "
+                f"{MOST_FOR_TEN_TIMES}), {memory / 1e9:.2f} GB (under {MOST_BYTES / 1e9:g})"
+            )
+            is_met &= seconds <= MOST_FOR_TEN_TIMES * ours and memory < MOST_BYTES
+    return int(not is_met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,144 @@
+"""From the options of `earthadapt predict` to a model, and to points or a map."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import typer
+
+from earthadapt.cli.own_data import require_new_file
+from earthadapt.cli.point_options import checked, layer_files, table_settings
+from earthadapt.cli.study_options import plan_for
+from earthadapt.evaluation.runs import Run
+from earthadapt.keys.input_files import input_checksums
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.settings import is_data
+from earthadapt.sources.rasters.settings import RasterLayer
+from earthadapt.storage.last_run import plan_with_results
+
+if TYPE_CHECKING:
+    from earthadapt.labels.point_set import Points
+    from earthadapt.labels.table import LabelTable
+    from earthadapt.prediction.maps import MapJob
+    from earthadapt.prediction.model import Model
+    from earthadapt.sources.cutting import Cutter
+
+NEEDS_A_DATE = (
+    "a layer has a timeline. Give the day on which its steps begin, as in --date 2021-06-30"
+)
+
+
+def say(message: str) -> None:
+    typer.echo(f"[predict] {message}", err=True)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that decide the values. A job on another machine reads them as JSON."""
+
+    places: str | None
+    reading: dict[str, Any]
+    config: list[str]
+    wanted: dict[str, Any]
+    layers: list[str]
+    without: list[str]
+    water: list[str]
+    resolution: str | None
+    date: str | None
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def for_the_run(self, run: Run) -> Self:
+        return replace(self, wanted={name: getattr(run, name) for name in self.wanted})
+
+    def model(self, written: Sequence[Path] = (), also_read: Sequence[Path] = ()) -> "Model":
+        from earthadapt.prediction.choice import choose_run
+        from earthadapt.prediction.model import Model
+
+        given = [path for paths in self._replacements.values() for path in paths]
+        plan, note = plan_with_results(plan_for(self.config), self.wanted)
+        if note:
+            say(f"note: {note}")
+        run = choose_run(plan, say, **self.wanted)
+        inputs = [path for each in plan.artifacts for path in each.inputs.values()]
+        inputs += filter(None, [plan.grid.study.report.published_scores])
+        used = [path for path in inputs if isinstance(path, Path)]
+        for file in written:
+            require_new_file(file, [Path(self.places or ""), *used, *given, *also_read])
+        return Model(plan, run, [name for name, files in self._replacements.items() if not files])
+
+    def cutter(self, model: "Model", opened: ExitStack) -> "Cutter":
+        cutter = model.cutter(self._replacements, opened)
+        if self.date and (cutter.is_remote or not model.source.has_dates()):
+            raise UserError("--date: it is for rasters with a timeline, and this study has none.")
+        return cutter
+
+    def points(self, model: "Model", cutter: "Cutter") -> tuple["Points", "LabelTable"]:
+        import numpy as np
+
+        from earthadapt.labels.files import read_table
+        from earthadapt.labels.reader import read_points
+        from earthadapt.labels.table import matches
+
+        settings = table_settings(Path(self.places or ""), "", self.reading)
+        table, day, column = read_table(settings), self._day(), self.date
+        if cutter.needs_dates and not column:
+            column = model.source.own_file.date if model.source.own_file else None
+            if not (column and matches(column, table.columns)):
+                raise UserError(f"{NEEDS_A_DATE}, or name a column of such days.")
+        if day is None:
+            return read_points(settings.model_copy(update={"date": column}), table), table
+        points = read_points(settings, table)
+        return replace(points, days=np.full(len(points), day)), table
+
+    def map_job(self, model: "Model", cutter: "Cutter") -> "MapJob":
+        from earthadapt.prediction import area
+        from earthadapt.prediction.maps import MapJob
+        from earthadapt.prediction.sliding import Slider
+        from earthadapt.prediction.water import water_classes
+
+        if (self.date or cutter.needs_dates) and self._day() is None:
+            raise UserError(f"--date: {NEEDS_A_DATE}.")
+        pixels = area.source_pixels(self.resolution, cutter.grid) if self.resolution else 1
+        if self.places is None:
+            crs, outline = area.of_the_layers(cutter)
+        else:
+            file = Path(self.places)
+            settings = table_settings(file, "", self.reading) if is_data(file) else None
+            crs, outline = area.projected(area.read_boundary(self.places, settings), cutter.grid)
+        grid = area.Area.of(outline, crs, cutter, pixels, dense=model.label.per_pixel)
+        say(
+            f"{grid.width:,} x {grid.height:,} pixels of {grid.transform.a:.6g} in "
+            f"{grid.crs[:30]}, each {grid.coarseness} of the source's wide"
+        )
+        wet = water_classes(model.store.modalities, self.water)
+        say(f"water is masked by {', '.join(wet)}" if wet else "water is not masked: see --water")
+        checksums = {n: [*map(input_checksums, files)] for n, files in self._replacements.items()}
+        return MapJob(Slider(model, cutter, grid, wet, self._day()), checksums)
+
+    def _day(self) -> float | None:
+        """Return --date in days since 1970, if it is a day."""
+        try:
+            return float((date.fromisoformat(self.date or "") - date(1970, 1, 1)).days)
+        except ValueError:
+            return None
+
+    @cached_property
+    def _replacements(self) -> dict[str, tuple[Path, ...]]:
+        found: dict[str, tuple[Path, ...]] = dict.fromkeys(self.without, ())
+        for name, patterns in layer_files(self.layers).items():
+            layer = checked(RasterLayer, {"raster": patterns}, raster=f"--layer {name}")
+            if not layer.local_files:
+                raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
+            found[name] = layer.local_files
+        return found
