@@ -214,3 +214,10 @@ def test_atlas_layers(tiny, recording):
         shutil.copytree(REPOSITORY / "downloads", "downloads")
     tiles = record_of(plan_of(study="atlas_data"), "mean", "cci").inputs["tiles"]
     recording.check_artifacts("atlas", tiles.inputs["label"], tiles.inputs["climate_zone"])
+
+
+def test_forest_on_groups_of_plots(tiny, recording):
+    write_plots(tiny, count=60)
+    points = {"value": "SOC", "log": True, "group": "land use"}
+    write_study(tiny, points, methods={"forest": {"trees": 10}})
+    recording.check_artifacts("forest", record_of(plan_of(study="plots.yaml"), "forest"))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -78,45 +79,40 @@ class Answer:
         if self.runs[0] != self.best:
             opening = f"No method does better than the mean in {self.tested_on}."
             opening += f" The closest is {name_of(self.best)}."
-        sentences = [opening, self._how_good(self.split), self._against_the_mean()]
-        if GEOGRAPHIC_TEST in self.splits.rows:
-            good = self._how_good(GEOGRAPHIC_TEST)
-            sentences.append(
-                f"In {self.content.settings.hold_out}, which was held out, i{good[1:]}"
-            )
+        sentences = [opening, f"It {self._how_good(self.split)}.", self._against_the_mean()]
         record = self.content.results.records[self.best]
         interval = interval_of(record, self.splits, self.label.encodes)
         if interval and np.isfinite(interval.coverage_inside):
             covered = f"{interval.coverage_inside:.0%}"
             sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
+        if GEOGRAPHIC_TEST in self.splits.rows:
+            region, good = self.content.settings.hold_out, self._how_good(GEOGRAPHIC_TEST)
+            sentences.append(f"In {region}, which was held out, it {good}.")
         return sentences
 
     def _how_good(self, split: str) -> str:
         score = self.content.score(self.best, split)
         if self.label.categorical:
-            return f"It gives {score:.0%} of the points their class."
+            return f"gives {score:.0%} of the points their class"
         absolute, root = (
             f"{amount(e)} {self.label.units}".strip() for e in self.errors(self.best, split)
         )
         scale = " on the log scale" if self.label.encodes else ""
         explained = f"its R²{scale} is {number(score, 2)}"
-        return f"It is off by {absolute} on average (RMSE {root}), and {explained}."
+        return f"is off by {absolute} on average (RMSE {root}), and {explained}"
 
     def _against_the_mean(self) -> str:
         """Compare with one value for all points, which is harder to beat than the folds' means."""
         content, ours = self.content, self.columns(self.best)
-        constant = ours | {
-            "prediction": np.broadcast_to(ours["label"].mean(0), ours["label"].shape)
-        }
-        metric = metrics_of(content.results.records[self.best].task_kind)[
-            content.metrics[self.task]
-        ]
+        labels, kind = ours["label"], content.results.records[self.best].task_kind
+        constant = ours | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
+        metric = metrics_of(kind)[content.metrics[self.task]]
         bootstrap = content.settings.bootstrap
         blocks = content.results.blocks(self.task, self.split, bootstrap.block_degrees)
         if not blocks.any():  # all in one block, which every resample would repeat
             blocks = np.arange(len(blocks))
-        every = np.ones((1, len(blocks)))
-        weights = (every, *block_weights(blocks, bootstrap.resamples, bootstrap.seed))
+        resampled = block_weights(blocks, bootstrap.resamples, bootstrap.seed)
+        weights = chain([np.ones((1, len(blocks)))], resampled)
         gains = np.concatenate([metric(ours, each) - metric(constant, each) for each in weights])
         gain, (low, high) = gains[0], percentile_interval(gains[1:])
         observed, guessed = observed_and_predicted(constant, self.label)
@@ -126,7 +122,7 @@ class Answer:
             error = f"{amount(np.abs(observed - guessed).mean())} {self.label.units}".strip()
             rival = f"the mean, which is off by {error}"
         margin = (
-            f"the gain in {content.metric_title(self.task).replace('Acc', 'acc')} is "
+            f"the gain in {'accuracy' if self.label.categorical else 'R²'} is "
             f"{number(gain, 2)}, with a 95% interval from {number(low, 2)} to {number(high, 2)}"
         )
         if not gain > 0 or self.runs[0] != self.best:
