@@ -149,7 +149,7 @@ def test_values_beyond_a_limit_are_kept_by_a_stated_rule(rule, below):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ("init", "a.csv", "--value", "zinc", "--value=lead"),
+        ("labels", "a.csv", "--value", "zinc", "--value=lead"),
         ("labels", "a.csv", "--value", "v", "--depth", 0, 5, "--depth", 0, 30),
         ("status", "--config", "seeds=1", "seeds=2"),
         ("run", "--config", "seeds=1", "--config", "budgets=5"),

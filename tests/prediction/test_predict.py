@@ -315,8 +315,10 @@ def test_a_map_from_earth_engine_counts_its_requests_masks_water_and_retries(wor
     site.cover["label"][1][:] = 1
     world.patches[ASSETS.worldcover_2020][-1][1][:] = 10
     site.cover["label"][1][:, : site.cover["label"][0].width // 2] = 0
-    earth_engine.write_study(Path(), server, places, connection={"retries": 0})
-    finish(study="live.yaml", budgets=[100], seeds=[1], splits={"folds": 2})
+    earth_engine.write_study(Path(), server, [(60, 10), *places], connection={"retries": 0})
+    build(finish(study="live.yaml", budgets=[100], seeds=[1], splits={"folds": 2}).scores)
+    listed = pd.read_csv("results/live/predictions.csv")  # the first plot has no scene
+    np.testing.assert_allclose(listed["lon"], 10 + (listed["row"] - 3) / 2, atol=1e-3)
     geopandas.GeoSeries([shapely.Point(20.3, 47)], crs=4326).to_crs(site.crs).buffer(250).to_file(
         "region.gpkg"
     )

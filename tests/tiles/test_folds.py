@@ -121,13 +121,14 @@ def test_an_interval_covers_like_errors_and_shows_when_it_does_not():
 
     def columns(spread):
         return {
-            "label": np.zeros((4000, 1)),
-            "prediction": generator.normal(0, 1, (4000, 1)) * spread,
+            "row": rows,
+            "label": generator.normal(0, 1, (4000, 1)) * spread,
+            "prediction": np.zeros((4000, 1)),
         }
 
     splits = Splits({}, rows, {}, rows, rows, rows, folds=rows % 2)
     tested = {"spatial_cv": columns(1), "geographic_test": columns(2)}
     interval = interval_of(Record("tile_regression", tested, {}), splits)
-    assert interval == pytest.approx((1.645, 0.9, 0.589), rel=0.04)
+    assert interval[:3] == pytest.approx((1.645, 0.9, 0.589), rel=0.04)
     tested["spatial_cv"] = columns(np.where(rows % 2, 1, 100)[:, None])
     assert interval_of(Record("tile_regression", tested, {}), splits).coverage_inside < 0.55

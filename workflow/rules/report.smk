@@ -3,7 +3,7 @@ rule score:
     input:
         records=upstream_of(SCORES, RECORD, EPISODES),
         splits=upstream_of(SCORES, SPLITS, SHIFTS),
-        tiles=upstream_of(SCORES, TILES),
+        plots=upstream_of(SCORES, POINTS, LEDGER),
     output:
         artifact=str(SCORES.path),
         tables=exported(SCORES.exports),

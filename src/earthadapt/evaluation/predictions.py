@@ -1,16 +1,18 @@
 """Each tested plot's label and prediction, in the user's own terms."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results
+from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.text import as_cell
 from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV
-from earthadapt.tiles.store import TileStore
 
 
 def in_its_units(values: np.ndarray, label: StoredModality) -> np.ndarray:
@@ -26,23 +28,27 @@ def observed_and_predicted(columns: Columns, label: StoredModality) -> list[np.n
     return [in_its_units(each[:, 0], label) for each in pair]
 
 
-def predictions_table(results: Results, stores: Mapping[str, TileStore]) -> pd.DataFrame:
+def predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataFrame:
     """Return the rows of predictions.csv, for each method at its largest budget."""
     by_budget = sorted(results.records, key=lambda run: run.budget)
     largest = set({run._replace(budget=0): run for run in by_budget}.values())
-    ids = {task: store.ids() for task, store in stores.items()}
+    plots = {
+        task: _with_tiles(task, len(splits.lon), inputs)
+        for task, splits in results.splits.items()
+        if f"points {task}" in inputs
+    }
     parts = []
     for run, record in results.records.items():
-        if run.task not in stores or run not in largest:
+        if run.task not in plots or run not in largest:
             continue
-        splits, label = results.splits[run.task], stores[run.task].label
+        splits, label = results.splits[run.task], plots[run.task].label(record.task_kind)
         for split in splits.test_splits:
             rows, folds = record.splits[split]["row"], splits.folds
             names = {name: getattr(run, name) for name in ("task", "method", "encoder", "seed")}
             observed, predicted = observed_and_predicted(record.splits[split], label)
             columns = {
                 "split": split,
-                "row": ids[run.task][rows],
+                "row": plots[run.task].ids[rows],
                 "lon": splits.lon[rows],
                 "lat": splits.lat[rows],
                 "fold": folds + 1 if split == SPATIAL_CV and folds is not None else "",
@@ -51,6 +57,16 @@ def predictions_table(results: Results, stores: Mapping[str, TileStore]) -> pd.D
             }
             parts.append(pd.DataFrame(names | columns).astype({"fold": str}))
     return pd.concat(parts)
+
+
+def _with_tiles(task: str, tiles: int, inputs: Mapping[str, Path]) -> Points:
+    """Return the points in the order of the store, which is too large to be an input here."""
+    points = Points.read(inputs[f"points {task}"])
+    if len(points) == tiles:
+        return points
+    ledger = read_ledger(inputs[f"ledger {task}"])
+    lost = [entry.id for entry in ledger if entry.outcome in (DROPPED, FAILED)]
+    return points.only(~np.isin(points.ids, lost))
 
 
 def _as_text(values: np.ndarray, label: StoredModality, digits: int) -> list[str]:

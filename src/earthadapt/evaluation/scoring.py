@@ -18,7 +18,6 @@ from earthadapt.runtime.locations import (
     scores_file,
     tests_file,
 )
-from earthadapt.tiles.store import TileStore
 
 
 def write_scores(
@@ -35,12 +34,8 @@ def write_scores(
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
     tables = {scores_file(study): results.scores(), tests_file(study): tests}
     tables[claims_file(study)] = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
-    inputs = job.inputs.items()
-    stores = {
-        role.split()[1]: TileStore(path) for role, path in inputs if role.startswith("tiles ")
-    }
-    if stores:
-        tables[predictions_file(study)] = predictions_table(results, stores)
+    if any(role.startswith("points ") for role in job.inputs):
+        tables[predictions_file(study)] = predictions_table(results, job.inputs)
     else:
         predictions_file(study).unlink(missing_ok=True)
     if gaps:

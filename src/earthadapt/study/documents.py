@@ -107,7 +107,7 @@ def names_a_path(keys: tuple[str, ...], value: str) -> bool:
         return key in path_fields()
     if key == "raster" or keys[-2:] == ("raster", ""):
         return not value.startswith(ATLAS_PREFIX)
-    return key in PATH_KEYS or (key in REGIONS and looks_like_a_path(value))
+    return key in PATH_KEYS or (key in (*REGIONS, "map_area") and looks_like_a_path(value))
 
 
 def looks_like_a_path(text: str) -> bool:

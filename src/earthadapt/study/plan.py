@@ -164,9 +164,13 @@ class Plan(BasePlan):
         extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
         self._results = {role: keyed(artifact) for role, artifact in results.items()}
         self._extras = {role: keyed(artifact) for role, artifact in extras.items()}
-        own = [t for t in tasks if grid.study.source_of(t).own_file and usable(recipes.tiles(t))]
-        self._own_tiles = {f"tiles {task}": keyed(recipes.tiles(task)) for task in own}
-        self.report_inputs = [*(self._results | self._extras | self._own_tiles).values()]
+        self._own_plots = {
+            f"{role} {task}": keyed(artifact)
+            for task, ledger in ledgers.items()
+            if grid.study.source_of(task).own_file and usable(recipes.points(task))
+            for role, artifact in (("points", recipes.points(task)), ("ledger", ledger))
+        }
+        self.report_inputs = [*(self._results | self._extras | self._own_plots).values()]
         self.recipes, self.tiles = recipes, recipes.tiles
 
     @cached_property
@@ -180,7 +184,7 @@ class Plan(BasePlan):
     def scores(self) -> Artifact:
         study, gaps = self.grid.study, self.report_settings.gaps
         files = [scores_file(study.name), tests_file(study.name), claims_file(study.name)]
-        files += [predictions_file(study.name)] if self._own_tiles else []
+        files += [predictions_file(study.name)] if self._own_plots else []
         files += [robustness_file(study.name)] if gaps else []
         return Artifact(
             stages.STAMP,
@@ -194,7 +198,7 @@ class Plan(BasePlan):
                 "gaps": gaps,
                 "roles": roles_in_claims(self.grid),
             },
-            self._results | self._own_tiles,
+            self._results | self._own_plots,
             exports=tuple(files),
         )
 

@@ -45,6 +45,10 @@ class Recipes:
     def ledger(self, task: str) -> Artifact | None:
         return self._study.source_of(task).ledger(self.tiles(task))
 
+    def points(self, task: str) -> Artifact:
+        upstream = with_upstream([self.tiles(task)])
+        return next(each for each in upstream if each.stage is stages.POINTS)
+
     def folds(self, task: str) -> range:
         return range(self._study.splits_of(task).folds or 0)
 
@@ -66,8 +70,7 @@ class Recipes:
         inputs |= _regions(own)
         plots = self._study.source_of(task).own_file
         if plots and plots.group:
-            upstream = with_upstream([self.tiles(task)])
-            inputs["points"] = next(each for each in upstream if each.stage is stages.POINTS)
+            inputs["points"] = self.points(task)
         return Artifact(
             stages.SPLITS,
             task,
