@@ -92,7 +92,7 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     (superseded,) = run_and_find_new(MORE_TREES)
     (shared,) = run_and_find_new("methods={trees: {iterations: 8}}")
     extra_seed = run_and_find_new("methods=[mean]", "seeds=[2]")
-    project.run("study=other.yaml", options=["records"])
+    project.run("study=other.yaml")
     before = project.files()
 
     listing = project.earthadapt("prune")
