@@ -15,13 +15,14 @@ encoders:
     input: rgb
     full_scale: 255
 
-# The baselines and the methods of the paper run: mean, trees, lp, ft, jt, ttt and ttt_geo.
+# The baselines and the paper's methods always run: mean, trees, lp, ft, jt, ttt and ttt_geo.
 methods:
   lp:
     training: {peak_rate: 3.0e-2}  # where the mean validation score levels off
   # As in the paper, at least one step is taken.
   ttt: {min_steps: 1}
   ttt_geo: {min_steps: 1}
+  assimilate: {}
 
 budgets: [5, 50, 100]
 seeds: [41]

@@ -1,7 +1,7 @@
 # Where the methods beyond the paper were developed. No tile of Africa is in any split.
 extends: atlas_full
 
-methods: [jt, ttt_geo, ttt_fast, ttt_tuned, ttt_input, align, fused]
+methods: [forest, jt, ttt_geo, assimilate, ttt_fast, ttt_input, fused, ft_all]
 seeds: [41]
 
 splits:

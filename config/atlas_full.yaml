@@ -2,17 +2,31 @@
 extends: atlas
 
 tasks: [ndvi_min, population, dense_vegetation, cci]
-methods: [lp, ft, jt, ttt, ttt_geo, ttt_fast, ttt_tuned, ttt_input, align, fused]
+
+encoders:
+  # It reads what the trees read.
+  small_cnn_all:
+    kind: cnn
+    input: rgb
+    further_inputs: [elevation, land_cover, climate_zone, biome, precipitation, temperature]
+    methods: [ft_all]
+
+methods:
+  ttt_fast: {}
+  ttt_input: {}
+  fused: {}
+  ft_all: {kind: ft, encoders: [small_cnn_all]}
+
 budgets: [100]
 seeds: [41, 42, 43, 44, 45]
 
 splits:
-  tune_on: Oceania
+  tune_on: Oceania  # no model trains on it
 
 report:
   group_by: biome
 
 comparisons:
   batching: {methods: [ttt_geo], baseline: ttt}
-  variants: {methods: [ttt_fast, ttt_tuned, ttt_input, align], baseline: jt}
+  variants: {methods: [ttt_fast, ttt_input], baseline: jt}
   fusion: {methods: [fused], baseline: trees}

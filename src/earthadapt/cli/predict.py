@@ -100,7 +100,7 @@ def predict(
     _require_writable(out)
     goes_ahead = partial(_goes_ahead, model, dry_run=dry_run, yes=yes)
     with ExitStack() as opened:
-        cutter = request.cutter(model, opened)
+        cutter = request.cutter(model, opened, is_map)
         if is_map:
             from earthadapt.prediction.class_areas import write_areas
 

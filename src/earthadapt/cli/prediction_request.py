@@ -16,6 +16,7 @@ from earthadapt.cli.point_options import checked, layer_files, table_settings
 from earthadapt.cli.study_options import plan_for
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys.input_files import input_checksums
+from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import RasterLayer
@@ -77,8 +78,8 @@ class Request:
             require_new_file(file, [Path(self.places or ""), *used, *given, *also_read])
         return Model(plan, run, [name for name, files in self._replacements.items() if not files])
 
-    def cutter(self, model: "Model", opened: ExitStack) -> "Cutter":
-        cutter = model.cutter(self._replacements, opened)
+    def cutter(self, model: "Model", opened: ExitStack, is_map: bool = True) -> "Cutter":
+        cutter = model.cutter(self._replacements, opened, None if is_map else self._places(model))
         if self.date and (cutter.is_remote or not model.source.has_dates()):
             raise UserError("--date: it is for rasters with a timeline, and this study has none.")
         return cutter
@@ -90,7 +91,7 @@ class Request:
         from earthadapt.labels.reader import read_points
         from earthadapt.labels.table import matches
 
-        settings = table_settings(Path(self.places or ""), "", self.reading)
+        settings = self._places(model)
         table, day, column = read_table(settings), self._day(), self.date
         if cutter.needs_dates and not column:
             column = model.source.own_file.date if model.source.own_file else None
@@ -125,6 +126,10 @@ class Request:
         say(f"water is masked by {', '.join(wet)}" if wet else "water is not masked: see --water")
         checksums = {n: [*map(input_checksums, files)] for n, files in self._replacements.items()}
         return MapJob(Slider(model, cutter, grid, wet, self._day()), checksums)
+
+    def _places(self, model: "Model") -> TablePoints:
+        given = table_settings(Path(self.places or ""), "", self.reading)
+        return model.source.reading_of_places(given)
 
     def _day(self) -> float | None:
         """Return --date in days since 1970, if it is a day."""

@@ -39,6 +39,7 @@ class Points:
     ledger: tuple[LedgerEntry, ...] = ()
     days: np.ndarray | None = None  # since 1970
     groups: np.ndarray | None = None  # numbered in the order of their names
+    regions: np.ndarray | None = None  # likewise
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -70,6 +71,7 @@ class Points:
             labels=self.labels[rows],
             days=None if self.days is None else self.days[rows],
             groups=None if self.groups is None else self.groups[rows],
+            regions=None if self.regions is None else self.regions[rows],
         )
 
     def without_overlaps(self, side: float | None) -> Self:
@@ -93,8 +95,8 @@ class Points:
             "ledger": self.ledger,
         }
         arrays = {name: getattr(self, name) for name in ("ids", "lon", "lat", "labels", "shots")}
-        arrays |= {} if self.days is None else {"days": self.days}
-        arrays |= {} if self.groups is None else {"groups": self.groups}
+        optional = {"days": self.days, "groups": self.groups, "regions": self.regions}
+        arrays |= {name: each for name, each in optional.items() if each is not None}
         write_archive(job.output, FORMAT, FORMAT_VERSION, header, arrays)
         job.say(account)
 

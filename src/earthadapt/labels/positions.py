@@ -15,19 +15,33 @@ from earthadapt.tiles.geography import lies_on_the_earth, transformer
 from earthadapt.tiles.settings import WGS84
 
 
+class NoPositions(UserError):
+    """The table has no columns of positions."""
+
+
+def has_positions(table: LabelTable, settings: TablePoints) -> bool:
+    try:
+        Positions(table, settings)
+    except NoPositions:
+        return False
+    return settings.positions
+
+
 class Positions:
     """A table's positions, with NaN where a row has none, or one that cannot be read."""
 
     def __init__(self, table: LabelTable, settings: TablePoints) -> None:
         self._table, self._settings = table, settings
-        named = settings.lon or settings.lat
-        self._columns = [] if table.shapes is not None and not named else self._find_columns()
+        has_shapes = table.shapes is not None and not (settings.lon or settings.lat)
+        self._columns = [] if has_shapes or not settings.positions else self._find_columns()
         self.numbers = Numbers(table, settings.decimal, self._columns)
 
     def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
         """For some rows of the table: longitudes, latitudes, and the positions as written."""
         columns = [column[table.cells.index] for column in self._columns]
         written = texts(columns[0]) if len(columns) == 1 else pd.Series("", table.cells.index)
+        if not self._settings.positions:
+            return np.full(len(written), np.nan), np.full(len(written), np.nan), written
         shapes, declared = self.shapes_in(table)
         crs = CRS(declared or WGS84)
         if not lies_on_the_earth(crs.to_wkt()):
@@ -61,6 +75,10 @@ class Positions:
         x = np.where(x > 180, np.round(x - 360, 12), x)
         return np.where(known, x, np.nan), np.where(known, y, np.nan), written
 
+    @property
+    def column_names(self) -> list[str]:
+        return [str(column.name) for column in self._columns]
+
     def shapes_in(self, table: LabelTable) -> tuple[np.ndarray | None, str | None]:
         """Return the geometries of some rows, if they have any, and the CRS that is declared."""
         shapes, own_crs = (None, None) if self._columns else (table.shapes, table.crs)
@@ -92,7 +110,7 @@ class Positions:
         if outlines := table.usual(GEOMETRY):
             return [table.column(outlines[0], "lon")]
         listed = ", ".join(repr(name[:30]) for name in table.columns[:20])
-        raise UserError(
+        raise NoPositions(
             f"{table.path}: no columns of longitude and latitude were found among {listed}. Name "
             f"them with {option('lon')} and {option('lat')}."
         )

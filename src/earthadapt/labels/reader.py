@@ -12,6 +12,7 @@ from earthadapt.labels import merging
 from earthadapt.labels.dates import read_days
 from earthadapt.labels.files import read_table
 from earthadapt.labels.filters import first_unmet
+from earthadapt.labels.groups import plain_name, with_groups
 from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
 from earthadapt.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
 from earthadapt.labels.point_set import Points
@@ -72,13 +73,14 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
     ]
     table = whole.only((unmet == "") & ~sums)
     lon, lat, written = positions.read(table)
-    values, classes, text = _values(table, settings, positions.numbers, placed=~np.isnan(lon))
+    placed = ~np.isnan(lon) | (not settings.positions)
+    values, classes, text = _values(table, settings, positions.numbers, placed)
     points = Points(table.cells.index.to_numpy(np.int64), lon, lat, values, classes, settings.units)
-    for row in np.flatnonzero(np.isnan(lon)):
+    for row in np.flatnonzero(~placed):
         cause, detail = _lack("position", written.iloc[row])
         ledger.append(LedgerEntry(int(points.ids[row]), None, None, DROPPED, cause, detail))
-    usable = ~np.isnan(lon) & (~np.isnan(values) | (not settings.value))
-    for row in np.flatnonzero(~np.isnan(lon) & ~usable):
+    usable = placed & (~np.isnan(values) | (not settings.value))
+    for row in np.flatnonzero(placed & ~usable):
         cause, detail = _lack("value", text.iloc[row])
         if BOUND.match(text.iloc[row]) and not (settings.censored or settings.classes):
             detail += f"; {option('censored')} can keep it"
@@ -95,11 +97,13 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         undated = np.flatnonzero(usable & np.isnan(days))
         ledger += [points.entry(row, DROPPED, "no date") for row in undated]
         points, usable = replace(points, days=days), ~np.isnan(days)
-    if settings.group:
-        groups = _groups(table.column(settings.group, "group"))
-        ungrouped = np.flatnonzero(usable & (groups < 0))
-        ledger += [points.entry(row, DROPPED, "no group") for row in ungrouped]
-        points, usable = replace(points, groups=groups), usable & (groups >= 0)
+    points = with_groups(points, table, settings)
+    for cause, numbers in (("no region", points.regions), ("no group", points.groups)):
+        if numbers is not None:
+            ledger += [
+                points.entry(r, DROPPED, cause) for r in np.flatnonzero(usable & (numbers < 0))
+            ]
+            usable = usable & (numbers >= 0)
     points = replace(points.only(usable), ledger=tuple(ledger))
     if settings.depth:
         top, bottom = merging.depths(table.only(usable), settings, positions.numbers)
@@ -112,19 +116,6 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         remedy = f" If the values are classes, set {option('classes')}." if unread else ""
         raise UserError(f"{table.path}: no row is usable: {account}.{remedy}")
     return _logarithms(points, table.path) if settings.log else points
-
-
-def _groups(column: pd.Series) -> np.ndarray:
-    """Number the distinct names in their order, with 2 before 10. An empty cell gets -1."""
-    names = texts(column, {""}).map(_plain_name).str.casefold()
-    order = sorted(
-        set(names) - {""}, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)
-    )
-    return pd.Index(order).get_indexer(pd.Index(names)).astype(np.int64)
-
-
-def _plain_name(name: str) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(name.split()))
 
 
 def _summary_rows(table: LabelTable, value: str) -> np.ndarray:
@@ -178,7 +169,7 @@ def _values(
     coded = pd.to_numeric(text, errors="coerce").to_numpy(float)
     absent = absent | among(coded, [*codes, *FILL_VALUES])
     # Spellings that differ in case or spacing are one class, under the commonest of them.
-    names = text.where(~absent & placed, "").map(_plain_name)
+    names = text.where(~absent & placed, "").map(plain_name)
     spelling: dict[str, str] = {}
     for name, _ in Counter(names[names != ""]).most_common():
         spelling.setdefault(name.casefold(), name)

@@ -31,6 +31,7 @@ from earthadapt.tiles.task_kinds import TaskKindName
 
 MOST_POINTS = 1_000_000
 POINT_ID = "id"
+PLACE = "place"  # as `group`, where no column has this name: the rows at one position
 WOSIS_URL = "https://files.isric.org/public/wosis_snapshot/WoSIS_2023_December.zip"
 IUCN_RANGES = DOWNLOADS / "MAMMALS_TERRESTRIAL_ONLY" / "MAMMALS_TERRESTRIAL_ONLY.shp"
 PAPERS_AFRICA = SHIPPED_STUDIES / "Africa.geojson"
@@ -87,7 +88,14 @@ class TablePoints(Settings):
     encoding: Encoding = None
     censored: Annotated[Censoring | None, Field(exclude_if=not_)] = None
     group: Annotated[str | None, Field(exclude_if=not_)] = None
+    regions: Annotated[str | None, Field(exclude_if=not_)] = None  # a column; each is one fold
     pixels: Annotated[int, Field(ge=0, le=MOST_POINTS, exclude_if=not_)] = 0
+    positions: Annotated[bool, Field(exclude_if=bool)] = True
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether the file, and not the positions, says which rows stay in one split."""
+        return bool(self.group or self.regions or not self.positions)
 
     @property
     def task_kind(self) -> TaskKindName:
@@ -105,6 +113,9 @@ class TablePoints(Settings):
         }
         if given := [name for name, is_set in numeric.items() if is_set and self.classes]:
             raise FieldError(given[0], "classes are no numbers. Merge them by commonest or first.")
+        by_place = {"merge": self.merge != "keep", "depth": self.depth, "pixels": self.pixels}
+        if given := [name for name, is_set in by_place.items() if is_set and not self.positions]:
+            raise FieldError(given[0], "it goes by the rows' positions, and there are none.")
         return self
 
 
@@ -149,7 +160,7 @@ POINT_KINDS: dict[str, type[Settings]] = {
 }
 
 
-def _points(entry: Any) -> Settings:
+def read_points_entry(entry: Any) -> Settings:
     if not isinstance(entry, Mapping):
         raise ValueError("expected settings, such as {file: plots.csv, value: SOC}.")
     kind = str(entry.get("kind", "table"))
@@ -160,4 +171,4 @@ def _points(entry: Any) -> Settings:
     return POINT_KINDS[kind].model_validate(entry)
 
 
-PointsOfAnyKind = Annotated[PointSettings, PlainValidator(_points)]
+PointsOfAnyKind = Annotated[PointSettings, PlainValidator(read_points_entry)]

@@ -10,30 +10,20 @@ from earthadapt.adaptation.batching import geographic_batches, great_circle_batc
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.quality import ReconstructionQuality
 from earthadapt.methods.settings import MethodSettings
-from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
+from earthadapt.methods.trained import BATCH_SIZE, Batch, TrainedModel
 from earthadapt.models.device import device_name
 from earthadapt.models.reconstruction import Reconstruction
-from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.subset import Tiles
-
-Batch = dict[str, Tensor]
 
 
 class JointModel(TrainedModel):
     def __init__(self, context: Context) -> None:
         super().__init__(context.job)
-        self.encoder, self.head = self.model.encoder, self.model.head
-        self._reconstruction = Reconstruction.restored(self.checkpoint, self.model)
-        self.decoder = self._reconstruction.to(self.device).requires_grad_(False).decoder
+        reconstruction = Reconstruction.restored(self.checkpoint, self.model)
+        self.decoder = reconstruction.to(self.device).requires_grad_(False).decoder
         modalities = list(self.model.spec.modalities.values())
         self.quality = ReconstructionQuality(modalities, context.authors_scores)
-
-    def load(self, tiles: Tiles, positions: np.ndarray) -> tuple[Batch, Batch]:
-        """The encoder's inputs, and the decoder's targets."""
-        names = dict.fromkeys([*tiles.modalities, *self.encoder.inputs])
-        batch = as_tensors(tiles.read(names, positions), self.device)
-        return batch, self._reconstruction.targets(batch)
 
     @torch.no_grad()
     def predict_and_reconstruct(self, inputs: Batch, targets: Mapping[str, Tensor]) -> np.ndarray:

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from earthadapt.methods.settings import (
     AlignSettings,
+    AssimilationSettings,
     FastTttSettings,
+    FineTuningSettings,
     ForestSettings,
     FusedSettings,
+    JointSettings,
     MethodSettings,
     PluginMethodSettings,
     TrainedSettings,
@@ -50,9 +53,9 @@ METHOD_KINDS = {
     "lp": MethodKind(
         TrainedSettings, _AS_TRAINED, "earthadapt.training.probe:train", stores_encoder=False
     ),
-    "ft": MethodKind(TrainedSettings, _AS_TRAINED, "earthadapt.training.fine_tune:train"),
+    "ft": MethodKind(FineTuningSettings, _AS_TRAINED, "earthadapt.training.fine_tune:train"),
     "jt": MethodKind(
-        TrainedSettings,
+        JointSettings,
         "earthadapt.methods.joint:predictor",
         "earthadapt.training.joint:train",
         budgets=(FULL_BUDGET,),
@@ -64,6 +67,7 @@ METHOD_KINDS = {
     "ttt_geo": MethodKind(
         TttSettings, "earthadapt.methods.ttt:geographic_predictor", budgets=(FULL_BUDGET,)
     ),
+    "assimilate": _beyond_the_paper(AssimilationSettings, "assimilate:predictor"),
     "ttt_fast": _beyond_the_paper(FastTttSettings, "ttt_variants:fast_predictor"),
     "ttt_tuned": _beyond_the_paper(TunedTttSettings, "ttt_variants:tuned_predictor"),
     "ttt_input": _beyond_the_paper(TttVariantSettings, "ttt_variants:input_predictor"),

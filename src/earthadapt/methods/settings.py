@@ -1,11 +1,13 @@
 """Settings of methods, and the budgets and seeds of their runs."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from operator import not_
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -18,6 +20,10 @@ from earthadapt.runtime.settings import Names, PluginSettings, Settings, Trainin
 
 def _sorted_once(values: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(values)))
+
+
+def _is_one(value: float) -> bool:
+    return value == 1
 
 
 Budgets = Annotated[
@@ -50,6 +56,35 @@ class MethodSettings(Settings):
 
 class TrainedSettings(MethodSettings):
     training: TrainingChanges = {}
+
+    @property
+    def training_options(self) -> dict[str, Any]:
+        """Further arguments of the training job. Those at their defaults are left out of keys."""
+        return {}
+
+
+class FineTuningSettings(TrainedSettings):
+    objective: Annotated[PluginSettings | None, Field(exclude_if=not_)] = None
+
+    @property
+    def training_options(self) -> dict[str, Any]:
+        return {"objective": self.objective} if self.objective else {}
+
+
+class JointSettings(FineTuningSettings):
+    reconstruction_weight: Annotated[NonNegativeFloat, Field(exclude_if=_is_one)] = 1
+
+    @property
+    def training_options(self) -> dict[str, Any]:
+        weight = self.reconstruction_weight
+        return super().training_options if weight == 1 else {"reconstruction_weight": weight}
+
+    @model_validator(mode="after")
+    def _has_one_objective(self) -> Self:
+        if self.objective and self.reconstruction_weight != 1:
+            message = "the objective makes the whole loss. Give it the weight under its `options`."
+            raise FieldError("reconstruction_weight", message)
+        return self
 
 
 class AdaptationSettings(MethodSettings):
@@ -92,6 +127,10 @@ class AlignSettings(AdaptationSettings):
 
 class PluginMethodSettings(PluginSettings, AdaptationSettings):
     batching: Batching = "random"
+
+
+class AssimilationSettings(AdaptationSettings):
+    batch_size: PositiveInt = 64
 
 
 class TreeSettings(MethodSettings):

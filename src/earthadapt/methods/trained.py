@@ -12,11 +12,12 @@ from earthadapt.methods.settings import MethodSettings
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.device import device_name, prepare_device
 from earthadapt.models.encoders.base import weights_of
-from earthadapt.models.scaling import as_tensors
+from earthadapt.models.scaling import ReconstructionTargets, as_tensors
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.subset import Tiles
 
 BATCH_SIZE = 64
+Batch = dict[str, Tensor]
 
 
 class TrainedModel:
@@ -26,6 +27,14 @@ class TrainedModel:
         self.device = prepare_device()
         self.checkpoint = Checkpoint.read(job.inputs["checkpoint"])
         self.model = self.checkpoint.model(weights_of(job)).to(self.device)
+        self.encoder, self.head = self.model.encoder, self.model.head
+        self._targets = ReconstructionTargets(self.model.spec).to(self.device)
+
+    def load(self, tiles: Tiles, positions: np.ndarray) -> tuple[Batch, Batch]:
+        """The encoder's inputs, and a decoder's targets."""
+        names = dict.fromkeys([*tiles.modalities, *self.encoder.inputs])
+        batch = as_tensors(tiles.read(names, positions), self.device)
+        return batch, self._targets(batch)
 
     @torch.no_grad()
     def predict(self, batch: Mapping[str, Tensor]) -> np.ndarray:

@@ -10,8 +10,9 @@ import torch
 from earthadapt.adaptation.step_count import choose_step_count, task_loss_by_step
 from earthadapt.adaptation.ttt import Update, adapted_by, exact_update
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import Batch, JointModel, batches_of
+from earthadapt.methods.joint import JointModel, batches_of
 from earthadapt.methods.settings import TttSettings
+from earthadapt.methods.trained import Batch
 from earthadapt.models.device import device_name
 from earthadapt.models.scaling import as_tensors
 from earthadapt.runtime.job import Work

@@ -95,6 +95,18 @@ class ModalityDecoder(nn.Module):
             self._classes_are_checked = False
 
 
+def check_targets(
+    modalities: Sequence[Modality], outputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+) -> None:
+    """Raise a ValueError for a target with a wrong name, shape or class."""
+    if unknown := sorted(targets.keys() - outputs.keys()):
+        raise ValueError(unknown_name("modality", unknown[0], outputs))
+    for modality in modalities:
+        if modality.name in targets:
+            _check_shape(modality, outputs[modality.name], targets[modality.name])
+            _check_classes(modality, targets[modality.name])
+
+
 def _squared_error(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     valid = target.isfinite()
     # Masked before squaring: afterwards the loss would be finite and its gradient NaN.

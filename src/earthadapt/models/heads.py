@@ -58,7 +58,14 @@ class Head(nn.Module):
         return self.predict(features)
 
     def predict(self, features: Tensor) -> Tensor:
-        raise NotImplementedError
+        return self.from_logits(self.logits(features))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return the scores of classes, or a regression's prediction in the label's units."""
+        return self.layers(features)
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The mean over all labelled values of the batch, and 0 if there is none."""
@@ -75,7 +82,7 @@ class RegressionHead(Head):
         super().__init__(layers)
         self.mean, self.std = mean, std
 
-    def predict(self, features: Tensor) -> Tensor:
+    def logits(self, features: Tensor) -> Tensor:
         return self.layers(features) * self.std + self.mean
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -83,8 +90,8 @@ class RegressionHead(Head):
 
 
 class MultilabelHead(Head):
-    def predict(self, features: Tensor) -> Tensor:
-        return self.layers(features).sigmoid()
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
@@ -93,8 +100,8 @@ class MultilabelHead(Head):
 class SingleLabelHead(Head):
     """One class for each tile, or for each pixel."""
 
-    def predict(self, features: Tensor) -> Tensor:
-        return self.layers(features).softmax(dim=1)
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1)
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         # Their mean over the classes is the cross-entropy.

@@ -6,7 +6,9 @@ from earthadapt.models.encoders import any_image_settings, sentinel_settings
 from earthadapt.models.encoders.settings import (
     CnnSettings,
     EncoderSettings,
+    MlpSettings,
     PluginEncoderSettings,
+    PrestoSettings,
     TimmSettings,
 )
 from earthadapt.runtime.plugins import is_import_path
@@ -24,6 +26,8 @@ def _encoder(settings: type[EncoderSettings], module: str) -> EncoderKind:
 
 ENCODER_KINDS = {
     "cnn": _encoder(CnnSettings, "cnn"),
+    "mlp": _encoder(MlpSettings, "mlp"),
+    "presto": _encoder(PrestoSettings, "presto"),
     "timm": _encoder(TimmSettings, "timm_model"),
     "convnextv2": _encoder(sentinel_settings.ConvNextSettings, "convnextv2"),
     "convnextv2_mm": _encoder(sentinel_settings.MultimodalConvNextSettings, "convnextv2_mm"),

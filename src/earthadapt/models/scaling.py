@@ -1,6 +1,6 @@
 """From source units to what networks see."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -29,11 +29,11 @@ class Standardise(nn.Module):
 class ReconstructionTargets(nn.Module):
     """The decoder's targets: measured modalities as z-scores, classes and encodings as they are."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, names: Iterable[str] | None = None) -> None:
         super().__init__()
-        self.measured = [name for name in spec.modalities if name in spec.statistics]
+        self.names = list(spec.modalities if names is None else names)
+        self.measured = [name for name in self.names if name in spec.statistics]
         self.scalers = nn.ModuleList(Standardise(spec.statistics[n]) for n in self.measured)
-        self.names = list(spec.modalities)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         scaled = zip(self.measured, self.scalers, strict=True)

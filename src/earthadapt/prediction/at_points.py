@@ -41,8 +41,10 @@ def predict_points(model: Model, cutter: Cutter, points: Points) -> pd.DataFrame
         usable = np.flatnonzero(covered if model.source.own_file else has_values(every))
         tiles, predictions = every.part(usable), None
         if not model.predictor.explain:
-            places = points.lon[rows], points.lat[rows]
-            own_pixels = pixels_under(*places, *store.grids(), store.tile_size)
+            own_pixels = np.zeros((len(rows), 2), dtype=int)
+            if model.label.per_pixel:
+                places = points.lon[rows], points.lat[rows]
+                own_pixels = pixels_under(*places, *store.grids(), store.tile_size)
             predictions = _predictions_at(own_pixels[usable], model, tiles)
         assessed[:, rows[usable]] = model.assess(tiles, predictions)
         assessed[:, rows[~covered]] = np.nan

@@ -17,6 +17,7 @@ from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.code import plugin_digests
+from earthadapt.labels.settings import TablePoints
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.prediction.familiarity import Familiarity
 from earthadapt.runtime import plugins
@@ -85,9 +86,11 @@ class Model:
         """Load all that threads will share."""
         _ = self.familiarity, self.coverage
 
-    def cutter(self, replacements: Replacements, opened: ExitStack) -> Cutter:
+    def cutter(
+        self, replacements: Replacements, opened: ExitStack, places: TablePoints | None = None
+    ) -> Cutter:
         require, inputs = partial(require_made, self.plan), self.tiles.input_paths
-        request = CutterRequest(self.job, self.store, inputs, replacements, require, opened)
+        request = CutterRequest(self.job, self.store, inputs, replacements, require, opened, places)
         return self.source.cutter(request)
 
     def predict(self, tiles: Tiles) -> np.ndarray:

@@ -29,6 +29,7 @@ def _kind_of(grid: Grid, run: Run) -> Hashable:
     """Return what sets a method's cost, apart from the encoder and the tiles."""
     method = grid.study.methods[run.method]
     if isinstance(method, TrainedSettings):
-        return method.kind, repr(method.training), repr(grid.study.tasks[run.task].training)
+        changes = method.training, grid.study.tasks[run.task].training, method.training_options
+        return method.kind, repr(changes)
     start = method.starts_from if isinstance(method, AdaptationSettings) else ""
     return start, method.model_dump_json(exclude={"without", "min_steps", "max_steps"})

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,6 +14,8 @@ from earthadapt.runtime.errors import UserError, unknown_name
 
 ENCODER_ARGUMENTS = ("channels",)
 METHOD_ARGUMENTS = ("encoder", "head", "decoder", "inputs", "targets")
+METHOD_CLASS_ARGUMENTS = ("encoder", "head", "decoder", "data")
+OBJECTIVE_ARGUMENTS = (*METHOD_ARGUMENTS, "labels")
 _allowed: set[str] = set()
 
 
@@ -35,7 +37,7 @@ def allow(plugin: Plugin) -> None:
 
 def with_options(
     import_path: str, arguments: Sequence[str], options: Mapping[str, Any]
-) -> Callable[..., Any]:
+) -> partial[Any]:
     """The function, waiting for `arguments` by position."""
     if import_path not in _allowed:
         raise UserError(
@@ -46,6 +48,10 @@ def with_options(
         parameters = inspect.signature(function).parameters
     except (ImportError, AttributeError, TypeError) as error:
         raise UserError(f"kind: cannot load {import_path}: {error}.") from error
+    if tuple(arguments) == METHOD_ARGUMENTS and inspect.isclass(function):
+        if not callable(getattr(function, "predict", None)):
+            raise UserError(f"kind: the class {import_path} needs predict(self, inputs, targets).")
+        arguments = METHOD_CLASS_ARGUMENTS
     own = list(parameters)[len(arguments) :]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if not takes_any and (unknown := sorted(options.keys() - own)):

@@ -106,6 +106,12 @@ class PluginSettings(Settings):
         return Plugin(self.kind, self.folder)
 
 
+def plugins_of(*entries: Settings | None) -> tuple[Plugin, ...]:
+    """Return the user's code that these entries name, as their kind or in a setting."""
+    parts = (part for entry in entries if entry for part in (entry, *vars(entry).values()))
+    return tuple(part.plugin for part in parts if isinstance(part, PluginSettings))
+
+
 def as_mapping(entry: Any) -> Mapping[str, Any]:
     if not isinstance(entry, Mapping):
         raise ValueError("expected settings, such as {kind: ...}.")

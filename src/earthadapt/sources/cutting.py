@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from earthadapt.labels.point_set import Points
+from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.memory import Cells, MemoryStore
@@ -30,6 +31,7 @@ class CutterRequest(NamedTuple):
     replacements: Replacements
     require_files: Callable[[Sequence[Path]], None]  # refuses those that are missing or damaged
     opened: ExitStack
+    places: TablePoints | None = None  # how their file is read; a map has none
 
 
 class Cutter(Protocol):

@@ -129,6 +129,11 @@ class Source(ABC, Generic[OfSource, OfTask]):
         """How to read the user's own file of points, if the task has one."""
         return None
 
+    @property
+    def is_a_benchmark(self) -> bool:
+        """Whether the report compares methods, in place of answering a mapper's questions."""
+        return not self.own_file
+
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
         return None
@@ -187,6 +192,10 @@ class Source(ABC, Generic[OfSource, OfTask]):
     def fits_store(self, path: Path) -> bool:
         """Whether an earlier store was cut as these settings would cut it, whatever its values."""
         return False
+
+    def reading_of_places(self, given: "TablePoints") -> "TablePoints":
+        """Return how `predict` reads a file of places, from the options that were `given`."""
+        return given
 
     def cutter(self, request: "CutterRequest") -> "Cutter":
         """Return what cuts tiles at new places, for `predict`."""

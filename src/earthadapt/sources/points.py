@@ -74,3 +74,16 @@ class PointSource(Source[OfSource, PointTask]):
         arguments: dict[str, Any] = {"settings": settings, "side": side}
         arguments |= {"grid": grid} if self.own_file and self.own_file.pixels else {}
         return Artifact(stages.POINTS, self.name, function, arguments, {"file": file})
+
+
+def ledger_of_cut_points(tiles: Artifact, own_plots: bool) -> Artifact:
+    """Return the recipe of the ledger of a store that has a tile for each listed point."""
+    return Artifact(
+        stages.LEDGER,
+        tiles.name,
+        "earthadapt.sources.rasters.point_tiles:make_ledger",
+        {},
+        {"listed points": tiles.inputs["listed points"], "tiles": tiles},
+        options={"own_plots": own_plots},  # the key of the points says so already
+        expected_bytes=0,
+    )

@@ -8,12 +8,14 @@ from earthadapt.sources.earth_engine.source import EarthEngineSource
 from earthadapt.sources.interface import Source, SourceSettings, TaskSettings
 from earthadapt.sources.rasters.source import RasterSource
 from earthadapt.sources.release.source import ReleaseSource
+from earthadapt.sources.table.source import TableSource
 
 SOURCE_KINDS: dict[str, type[Source[Any, Any]]] = {
     "rasters": RasterSource,  # type: ignore[type-abstract]
     "release": ReleaseSource,
     "earth_engine": EarthEngineSource,
     "dataset": DatasetSource,
+    "table": TableSource,
 }
 
 

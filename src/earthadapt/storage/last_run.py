@@ -11,7 +11,7 @@ from earthadapt.keys import stages
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.runtime.locations import RESULTS
-from earthadapt.runtime.settings import PluginSettings
+from earthadapt.runtime.settings import plugins_of
 from earthadapt.storage.first_release import keys_found, settings_found, tasks_as_described
 from earthadapt.study.documents import as_document, names_a_path
 from earthadapt.study.grid import Grid
@@ -95,7 +95,7 @@ def earlier_plan(plan: Plan) -> Plan | None:
 
 def _plugins_of(grid: Grid) -> dict[str, tuple[str, Path]]:
     entries = [*grid.study.encoders.items(), *grid.study.methods.items()]
-    return {n: (e.kind, e.folder.resolve()) for n, e in entries if isinstance(e, PluginSettings)}
+    return {n: (p.import_path, p.folder.resolve()) for n, e in entries for p in plugins_of(e)}
 
 
 def _finished_runs(plan: Plan) -> list[Run]:

@@ -81,12 +81,13 @@ def as_document(origin: str, content: Mapping[str, Any], folder: Path, is_path: 
             raise _too_large(origin)
         if isinstance(value, Mapping):
             copied = {str(name): copy((*keys, str(name)), item) for name, item in value.items()}
-            names_plugin = len(keys) == 2 and is_import_path(str(value.get("kind")))
+            is_an_entry = len(keys) == 2 or keys[2:] == ("objective",)
+            names_plugin = is_an_entry and is_import_path(str(value.get("kind")))
             return {"folder": folder} | copied if names_plugin else copied
         if isinstance(value, list | tuple):
             return [copy((*keys, ""), item) for item in value]
         # A plug-in's options are its own, and none is taken for a path.
-        if isinstance(value, str) and keys[2:3] != ("options",) and is_path(keys, value):
+        if isinstance(value, str) and "options" not in keys[2:4] and is_path(keys, value):
             return _anchored(value, folder)
         return value
 
@@ -100,7 +101,7 @@ def _anchored(path: str, folder: Path) -> Path:
 def names_a_path(keys: tuple[str, ...], value: str) -> bool:
     key = keys[-1]
     if keys[0] == "tasks" and keys[2:3] == ("points",):
-        return keys[3:] in (("file",), ("region",))
+        return keys[3:] in (("file",), ("region",), ("folder",))
     if keys[0] == "shifts":
         return keys[2:] == ("region",) and looks_like_a_path(value)
     if keys[0] in ("sources", "tasks") and len(keys) == 3:

@@ -143,7 +143,8 @@ class Grid:
         chosen: dict[tuple[str, str], Run] = {}
         by_falling_budget = sorted(self.runs, key=lambda run: -run.budget)
         for run in filter(None, map(self.starting_point, by_falling_budget)):
-            if method_kind(self.study.methods[run.method].kind).trains_decoder:
+            has_maps = any(m.per_pixel for m in self.study.source_of(run.task).modalities.values())
+            if has_maps and method_kind(self.study.methods[run.method].kind).trains_decoder:
                 chosen.setdefault((run.task, run.encoder), run)
         candidates = list(dict.fromkeys(encoder for _, encoder in chosen))
         if any(self.drops_checkpoints_of(run.method) for run in chosen.values()):

@@ -90,8 +90,17 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
             elif isinstance(entries, dict) and section in selected:
                 kept = [name for name in selected[section] if entries.get(name, {}) is not None]
                 selected[section] = kept + [n for n in entries if entries[n] is not None]
-        merged = _with_requested_methods(overlay(merged, content), selected.get("methods", []))
+        merged = overlay(merged, _dropping_what_needs_jt(content))
+        merged = _with_requested_methods(merged, selected.get("methods", []))
     return _compare_added_methods(_fit_the_papers_comparison(merged)), selected
+
+
+def _dropping_what_needs_jt(content: dict[str, Any]) -> dict[str, Any]:
+    """A study that removes `jt` need not know that the study it extends has `assimilate`."""
+    methods = content.get("methods")
+    if isinstance(methods, dict) and methods.get("jt", {}) is None:
+        return content | {"methods": {"assimilate": None} | methods}
+    return content
 
 
 def _with_requested_methods(merged: dict[str, Any], selected: list[str]) -> dict[str, Any]:

@@ -167,7 +167,7 @@ class Plan(BasePlan):
         self._own_plots = {
             f"{role} {task}": keyed(artifact)
             for task, ledger in ledgers.items()
-            if grid.study.source_of(task).own_file and usable(recipes.points(task))
+            if not grid.study.source_of(task).is_a_benchmark and usable(recipes.points(task))
             for role, artifact in (("points", recipes.points(task)), ("ledger", ledger))
         }
         self.report_inputs = [*(self._results | self._extras | self._own_plots).values()]

@@ -8,12 +8,12 @@ from earthadapt.evaluation.runs import Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, with_upstream
 from earthadapt.methods.registry import method_kind
-from earthadapt.methods.settings import TrainedSettings
+from earthadapt.methods.settings import AssimilationSettings, TrainedSettings
 from earthadapt.models.encoders.settings import PublishedWeights
 from earthadapt.models.registry import encoder_kind
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.runtime.plugins import Plugin
-from earthadapt.runtime.settings import PluginSettings
+from earthadapt.runtime.settings import PluginSettings, plugins_of
 from earthadapt.sources.download_recipes import download
 from earthadapt.study.grid import Grid
 from earthadapt.study.shift_checks import stand_ins
@@ -69,7 +69,7 @@ class Recipes:
         arguments = {"settings": settings, "continents": continents, "selections": selections}
         inputs |= _regions(own)
         plots = self._study.source_of(task).own_file
-        if plots and plots.group:
+        if plots and plots.has_groups:
             inputs["points"] = self.points(task)
         return Artifact(
             stages.SPLITS,
@@ -144,6 +144,7 @@ class Recipes:
                 "training": training,
                 "budget": run.budget,
                 "seed": run.seed,
+                **method.training_options,
             },
             self._data(run.task, fold) | self.weights(run.encoder) | self._fold_records(run, fold),
             also_uses=self._builder(run),
@@ -166,7 +167,10 @@ class Recipes:
             **self._shifted(run.task),
             **(self._other_tiles(run.task) if fold is None else {}),
         }
-        if method.learns_from_every_plot and fold is not None:
+        # Without positions, only the groups of all folds tell the regions of the training tiles.
+        is_placed = self._study.source_of(run.task).has_positions()
+        sees_regions = isinstance(method, AssimilationSettings | PluginSettings) and not is_placed
+        if (method.learns_from_every_plot or sees_regions) and fold is not None:
             tested["whole splits"] = self.splits(run.task)
         return Artifact(
             stages.RECORD,
@@ -224,11 +228,7 @@ class Recipes:
         return (encoder_kind(self._study.encoders[run.encoder].kind).build,)
 
     def _plugins(self, run: Run) -> tuple[Plugin, ...]:
-        entries: list[object] = [
-            self._study.encoders.get(run.encoder),
-            self._study.methods[run.method],
-        ]
-        return tuple(entry.plugin for entry in entries if isinstance(entry, PluginSettings))
+        return plugins_of(self._study.encoders.get(run.encoder), self._study.methods[run.method])
 
     def weight_check(self, encoder: str, task: str) -> Artifact:
         source = self._study.source_of(task)

@@ -36,7 +36,7 @@ def report_settings(
     kinds = {task: study.source_of(task).task_kind for task in tasks}
     gaps = [gap for task in tasks for gap in study.gaps_of(task)]
 
-    own_tasks = [task for task in summarised if study.source_of(task).own_file]
+    own_tasks = [task for task in summarised if not study.source_of(task).is_a_benchmark]
     shuffling: dict[str, Run] = {}
     for run in sorted(runs, key=lambda run: -run.budget):
         is_validated = run.task in own_tasks and study.splits_of(run.task).folds

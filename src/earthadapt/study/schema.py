@@ -40,11 +40,15 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
             message = unknown_name(f"{what} kind", kind, kinds)
             raise FieldError("kind", f"{message} Your own code goes by module:function.")
         settings = look_up(kind).settings.model_validate(entry)
-        if isinstance(settings, PluginSettings):
-            try:
-                module_file(settings.plugin)
-            except ValueError as error:
-                raise FieldError("kind", str(error)) from error
+        for field, part in (
+            ("kind", settings),
+            ("objective.kind", vars(settings).get("objective")),
+        ):
+            if isinstance(part, PluginSettings):
+                try:
+                    module_file(part.plugin)
+                except ValueError as error:
+                    raise FieldError(field, str(error)) from error
         return settings
 
     return PlainValidator(validate)
@@ -223,10 +227,14 @@ class Study(Settings):
             if kind.baseline and not kind.on_request and name not in self.methods:
                 raise FieldError(f"methods.{name}", "baselines stand in every table. Keep it.")
         joint = [name for name, m in self.methods.items() if method_kind(m.kind).trains_decoder]
+        trained = [name for name, m in self.methods.items() if isinstance(m, TrainedSettings)]
         for name, method in self.methods.items():
-            if isinstance(method, AdaptationSettings) and method.starts_from not in joint:
-                message = unknown_name("jointly trained method", method.starts_from, joint)
-                raise FieldError(f"methods.{name}.starts_from", message)
+            if isinstance(method, AdaptationSettings):
+                is_own = isinstance(method, PluginSettings)
+                what, starts = ("trained", trained) if is_own else ("jointly trained", joint)
+                _require(
+                    f"methods.{name}.starts_from", f"{what} method", [method.starts_from], starts
+                )
         for family, comparison in self.comparisons.items():
             names = (*comparison.methods, comparison.baseline)
             _require(f"comparisons.{family}", "method", names, self.methods)

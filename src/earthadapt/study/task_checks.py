@@ -63,10 +63,12 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
 def _check_need(
     owner: str, need: Need, layers: Mapping[str, DescribedModality], every_modality: list[str]
 ) -> None:
-    fitting = [name for name, layer in layers.items() if _form(layer) == need.form]
-    allowed = fitting if need.form else [*every_modality, *COORDINATES]
+    fitting = [name for name, layer in layers.items() if _form(layer).endswith(need.form)]
+    unbound = {"any": every_modality, "": [*every_modality, *COORDINATES]}
+    allowed = unbound.get(need.form, fitting)
     if need.modality not in allowed:
-        message = unknown_name(f"{need.form} modality".strip(), need.modality, allowed)
+        what = "modality" if need.form in unbound else f"{need.form} modality"
+        message = unknown_name(what, need.modality, allowed)
         raise FieldError(f"{owner}.{need.field}", message)
     for band in need.bands:
         bands = layers[need.modality].bands or (need.modality,)
@@ -86,9 +88,19 @@ def _check_splits(study: Study, task: str) -> None:
         message = "it has no training tiles. Name it in a shift's `test_on`."
         raise FieldError(f"tasks.{task}", message)
     splits = study.splits_of(task)
-    if splits.map_area and (not splits.folds or (source.own_file and source.own_file.group)):
-        message = f"it lays out folds, so {task} needs splits.folds and no points.group."
+    plots = source.own_file
+    if splits.map_area and (not splits.folds or (plots and plots.has_groups)):
+        message = f"it lays out folds, so {task} needs splits.folds and no points.group or regions."
         raise FieldError("splits.map_area", message)
+    if plots and plots.regions and not splits.folds:
+        message = "each region is one fold. Set splits.folds to their number."
+        raise FieldError(f"tasks.{task}.points.regions", message)
+    if plots and not plots.positions and source.has_positions():
+        message = "only a source of kind table does without them."
+        raise FieldError(f"tasks.{task}.points.positions", message)
+    if plots and not plots.positions and splits.regions:
+        message = f"the rows of {task} have no positions. Name a column under points.regions."
+        raise FieldError(f"splits.{next(iter(splits.regions))}", message)
     if prescribed and not source.own_splits():
         raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")
     if prescribed and source.own_budgets and set(study.budgets) - set(source.own_budgets):

@@ -13,7 +13,7 @@ from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.fold_matching import mismatches
 from earthadapt.tiles.geography import KM_PER_DEGREE
 from earthadapt.tiles.overlap import meeting
-from earthadapt.tiles.settings import SplitSettings
+from earthadapt.tiles.settings import MOST_FOLDS, SplitSettings
 
 BLOCKS_PER_FOLD, LEAST_BLOCK_IN_TILES = 4, 2
 FEWEST_TILES = 2  # R² is undefined on one
@@ -34,9 +34,12 @@ def lay_out(
     settings: SplitSettings,
     groups: np.ndarray | None = None,
     area: np.ndarray | None = None,
+    regions: np.ndarray | None = None,
 ) -> Layout:
-    """Lay out folds of square blocks, or of `groups`; or match them to the places in `area`."""
+    """Lay out folds of square blocks, `groups` or `regions`; or match them to places in `area`."""
     assert settings.folds
+    if regions is not None and groups is not None:
+        return _one_for_each_region(regions, groups, settings.folds)
     if groups is not None:
         blocks = np.unique(groups, return_inverse=True)[1]
         if (count := blocks.max() + 1) < settings.folds:
@@ -52,6 +55,21 @@ def lay_out(
     km = settings.block_km or block_km(lon, lat, tile_km, settings.folds)
     blocks = blocks_of(lon, lat, km)
     return Layout(blocks, deal(blocks, settings.folds, settings.seed), km)
+
+
+def _one_for_each_region(regions: np.ndarray, groups: np.ndarray, count: int) -> Layout:
+    folds, blocks = (np.unique(each, return_inverse=True)[1] for each in (regions, groups))
+    if (found := folds.max() + 1) != count:
+        raise UserError(
+            f"splits.folds: points.regions has {found} regions with usable rows, and each is one "
+            f"fold. Set folds: {found}; the limits are 2 and {MOST_FOLDS}."
+        )
+    if np.unique([blocks, folds], axis=1).shape[1] > blocks.max() + 1:
+        raise UserError(
+            "points.group: a group has rows in several of points.regions, so it cannot stay "
+            "together. Give each group a name of its own, or do without `group`."
+        )
+    return Layout(blocks, folds.astype(np.int8), None)
 
 
 def _matched(

@@ -17,7 +17,7 @@ COORDINATES = ("lon", "lat", "date")
 RESERVED_NAMES = (*COORDINATES, "tile", "x", "y", "label", "crs", "transform", "affine", LOCATION)
 LARGEST_TILE = 1024
 LARGEST_UTM_TILE_METRES = 2_000_000
-DEFAULT_FOLDS = 5
+DEFAULT_FOLDS, MOST_FOLDS = 5, 20
 MOST_GRID_TILES = 1_000_000
 Bounds = tuple[float, float, float, float]
 
@@ -117,7 +117,7 @@ class SplitSettings(Settings):
     train_percent: Annotated[int, Field(ge=1, le=98)] = 70
     val_percent: Annotated[int, Field(ge=1, le=98)] = 15
     seed: Annotated[int, Field(ge=0)] = 42
-    folds: Annotated[int, Field(ge=0, le=20)] | None = None  # None: by the kind of task
+    folds: Annotated[int, Field(ge=0, le=MOST_FOLDS)] | None = None  # None: by the kind of task
     block_km: Annotated[float, Field(ge=1e-3, le=20_000)] | None = None
 
     @property

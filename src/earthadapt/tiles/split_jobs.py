@@ -53,7 +53,8 @@ def make_splits(
     home, selected = _by_selection(job, store, shapes, usable, home, abroad, selections)
     ids = store.ids()[home] if own_plots else home
     lon, lat = (folds.at_their_polygons(each[home], ids) for each in (store.lon, store.lat))
-    groups = _groups_of(ids, job.inputs["points"]) if "points" in job.inputs else None
+    listed = _listed_with(ids, job.inputs["points"]) if "points" in job.inputs else {}
+    groups = listed.get("groups")
     if settings.folds:
         rows, joins_at_budget = _all_for_a_refit(home, settings)
     elif groups is not None or settings.block_km or len(set(ids)) < len(ids):
@@ -97,7 +98,9 @@ def make_splits(
         area = None
         if file := job.inputs.get("map_area"):
             area = places_in(outline_of(file, continents.get("map_area"), "splits.map_area"))
-        blocks, fold_of, km = folds.lay_out(lon, lat, shapes[home], settings, groups, area)
+        blocks, fold_of, km = folds.lay_out(
+            lon, lat, shapes[home], settings, groups, area, listed.get("regions")
+        )
         splits = replace(splits, blocks=blocks, folds=fold_of, block_km=km)
         sizes = f"{len(home):,} tiles in {blocks.max() + 1:,} {splits.blocks_in_words}"
         sizes += "".join(
@@ -107,10 +110,12 @@ def make_splits(
     job.say(f"{sizes}; left out: {account or 'none'}")
 
 
-def _groups_of(ids: np.ndarray, points_file: Path) -> np.ndarray:
+def _listed_with(ids: np.ndarray, points_file: Path) -> dict[str, np.ndarray]:
+    """Return the groups of these points, and their regions if they have any."""
     points = read_archive(points_file, "points file", newest=1)[1]
     order = np.argsort(points["ids"], kind="stable")
-    return points["groups"][order[np.searchsorted(points["ids"], ids, sorter=order)]]
+    rows = order[np.searchsorted(points["ids"], ids, sorter=order)]
+    return {name: points[name][rows] for name in ("groups", "regions") if name in points}
 
 
 def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:

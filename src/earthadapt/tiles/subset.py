@@ -25,28 +25,28 @@ class Tiles:
 
     def __init__(self, store: TileStore | ViewedStore | MemoryStore, rows: np.ndarray) -> None:
         self._store = store
-        self._rows = rows
+        self.rows = rows
         self._in_memory: dict[str, np.ndarray] = {}
         self.modalities = store.modalities
         self.tile_size = store.tile_size
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @cached_property
     def lon(self) -> np.ndarray:
-        return self._store.lon[self._rows]
+        return self._store.lon[self.rows]
 
     @cached_property
     def lat(self) -> np.ndarray:
-        return self._store.lat[self._rows]
+        return self._store.lat[self.rows]
 
     def at_most(self, count: int) -> "Tiles":
         """Return evenly spaced tiles of these."""
         return self.part(np.arange(0, len(self), max(1, -(-len(self) // count))))
 
     def part(self, positions: np.ndarray) -> "Tiles":
-        return Tiles(self._store, self._rows[positions])
+        return Tiles(self._store, self.rows[positions])
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
         for start in range(0, len(self), size):
@@ -58,7 +58,7 @@ class Tiles:
     def patches(self, name: str, positions: np.ndarray, margin: int) -> Patches:
         """Return a per-pixel modality around the point of each tile."""
         if isinstance(self._store, MemoryStore) and self._store.windows:
-            return self._store.patches(name, self._rows[positions], margin)
+            return self._store.patches(name, self.rows[positions], margin)
         values = self.read([name], positions)[name]
         maps = values.reshape(len(values), -1, self.tile_size, self.tile_size)
         return Patches.around(maps, self._own_pixels[positions], margin)
@@ -72,7 +72,7 @@ class Tiles:
 
     @cached_property
     def _own_pixels(self) -> np.ndarray:
-        crs, transforms = (each[self._rows] for each in self._store.grids())
+        crs, transforms = (each[self.rows] for each in self._store.grids())
         return pixels_under(self.lon, self.lat, crs, transforms, self.tile_size)
 
     def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -88,9 +88,9 @@ class Tiles:
     ) -> np.ndarray:
         if name in self._in_memory:
             return self._in_memory[name][positions]
-        values = read(self._rows[positions])
+        values = read(self.rows[positions])
         if len(positions) < len(self) and values[0].nbytes * len(self) <= KEEP_IN_MEMORY_BYTES:
-            self._in_memory[name] = read(self._rows)
+            self._in_memory[name] = read(self.rows)
         return values
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys.code import code_digest
+from earthadapt.methods.settings import FineTuningSettings
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.settings import TimmSettings
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.locations import SCRATCH
-from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS
+from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS, OBJECTIVE_ARGUMENTS
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.sources.interface import Source
 from earthadapt.study.schema import Study
@@ -34,6 +35,8 @@ def faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str 
     for name in sorted({run.method for run in runs}):
         if isinstance(method := study.methods[name], PluginSettings):
             yield f"methods.{name}", _plugin_fault(method, METHOD_ARGUMENTS)
+        elif isinstance(method, FineTuningSettings) and method.objective:
+            yield f"methods.{name}.objective", _plugin_fault(method.objective, OBJECTIVE_ARGUMENTS)
 
 
 def _wavelength_fault(settings: ResizedSettings, source: Source[Any, Any]) -> str | None:

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from earthadapt.models.encoders.base import Encoder, Weights
 from earthadapt.models.encoders.convnextv2 import WIDTH, atto
+from earthadapt.models.encoders.inputs import channels
 from earthadapt.models.encoders.sentinel_settings import MultimodalConvNextSettings
 from earthadapt.models.scaling import ReconstructionTargets
 from earthadapt.models.spec import ModelSpec
-from earthadapt.tiles.modality import Modality
 
 
 class MultimodalConvNext(Encoder):
@@ -42,13 +42,6 @@ class MultimodalConvNext(Encoder):
             vector = torch.cat([channels(each, scaled[each.name]) for each in self.vectors], dim=1)
             patches = patches + functional.linear(vector, of_vectors.sum((2, 3)))[..., None, None]
         return self.network(patches)
-
-
-def channels(modality: Modality, values: Tensor) -> Tensor:
-    if not modality.categorical:
-        return values.nan_to_num(0, 0, 0)
-    classes = modality.channels + 1
-    return functional.one_hot(values % classes, classes).movedim(-1, 1).float()  # -1 comes last
 
 
 def build(settings: MultimodalConvNextSettings, spec: ModelSpec, weights: Weights) -> Encoder:

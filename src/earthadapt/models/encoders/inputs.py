@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.nn import functional
 
 from earthadapt.models.encoders.sentinel_settings import MultisensorSettings
 from earthadapt.models.scaling import Standardise
 from earthadapt.models.spec import ModelSpec
+from earthadapt.tiles.modality import Modality
 from earthadapt.tiles.statistics import Moments
 
 
@@ -63,6 +65,14 @@ class RadarPass(nn.Module):
         passes = torch.stack([bands(batch) for bands in self.passes], dim=1)
         best = passes.isfinite().flatten(2).sum(dim=2).argmax(dim=1)
         return passes[torch.arange(len(passes), device=best.device), best]
+
+
+def channels(modality: Modality, values: Tensor) -> Tensor:
+    """Return bands with 0 for no data, or one-hot classes with one more for no data."""
+    if not modality.categorical:
+        return values.nan_to_num(0, 0, 0)
+    classes = modality.channels + 1
+    return functional.one_hot(values % classes, classes).movedim(-1, 1).float()  # -1 comes last
 
 
 def as_map(tokens: Tensor) -> Tensor:

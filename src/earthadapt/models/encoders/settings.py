@@ -1,6 +1,7 @@
 """Settings of the encoders that suit any data."""
 
 from collections.abc import Mapping
+from operator import not_
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from earthadapt.runtime.settings import (
 )
 
 PretrainingGroup = Literal["none", "unimodal", "multimodal"]
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
 class Need(NamedTuple):
@@ -23,7 +25,15 @@ class Need(NamedTuple):
 
     field: str
     modality: str
-    form: Literal["continuous per-pixel", "continuous per-tile", "categorical per-pixel", ""]
+    # Empty takes `lon`, `lat` and `date` too.
+    form: Literal[
+        "continuous per-pixel",
+        "continuous per-tile",
+        "categorical per-pixel",
+        "per-tile",
+        "any",
+        "",
+    ]
     bands: tuple[str, ...] = ()
     bands_field: str = ""
 
@@ -41,6 +51,15 @@ class PublishedWeights(NamedTuple):
     @property
     def on_hub(self) -> bool:
         return bool(self.file)
+
+
+PRESTO_WEIGHTS = PublishedWeights(
+    "https://raw.githubusercontent.com/nasaharvest/presto/"
+    "13173d028f035abcbcc3b13829314323a5c15d02/data/default_model.pt",
+    licence="MIT",
+    megabytes=4,
+    sha256="559c9d76f525bdf2dd3774da8b1e7f1510769b73baacac12e9e4d8d5c67fbe65",
+)
 
 
 class EncoderSettings(Settings):
@@ -83,13 +102,53 @@ class ImageSettings(EncoderSettings):
 
 
 class CnnSettings(ImageSettings):
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (16, 32, 64, 64)
+    widths: Widths = (16, 32, 64, 64)
     strides: tuple[PositiveInt, ...] = (1, 2, 2, 1)
+    further_inputs: Annotated[Names, Field(exclude_if=not_)] = ()
+
+    def needs(self) -> list[Need]:
+        return [*super().needs(), *(Need("further_inputs", n, "any") for n in self.further_inputs)]
 
     @model_validator(mode="after")
     def _one_stride_a_layer(self) -> Self:
         if len(self.strides) != len(self.widths):
             raise FieldError("strides", f"give one stride for each of {len(self.widths)} widths.")
+        return self
+
+
+class MlpSettings(EncoderSettings):
+    inputs: Annotated[Names, Field(min_length=1)]
+    widths: Widths = (128, 128)
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+    def needs(self) -> list[Need]:
+        return [Need("inputs", name, "per-tile") for name in self.inputs]
+
+
+class PrestoSettings(EncoderSettings):
+    libraries = ("rslearn",)
+    multimodal_pretraining = True
+
+    inputs: Annotated[Names, Field(min_length=1)]
+    months: tuple[Annotated[int, Field(ge=1, le=12)], ...] = ()  # where no band month_1 says
+    full_scale: PositiveFloat = 10_000  # a reflectance of 1
+    location: bool = True
+    pretrained: bool = True
+    weights: OptionalFile = None
+
+    def needs(self) -> list[Need]:
+        return [Need("inputs", name, "per-tile") for name in self.inputs]
+
+    def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
+        return {"weights": self.weights or PRESTO_WEIGHTS} if self.pretrained else {}
+
+    def millions_of_parameters(self) -> float:
+        return 0.4
+
+    @model_validator(mode="after")
+    def _weights_have_one_origin(self) -> Self:
+        if self.weights and not self.pretrained:
+            raise FieldError("weights", "would be ignored, because pretrained is false.")
         return self
 
 

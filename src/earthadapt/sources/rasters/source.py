@@ -14,7 +14,7 @@ from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import fields_below
 from earthadapt.sources.download_recipes import download
 from earthadapt.sources.interface import Source, TaskSettings
-from earthadapt.sources.points import PointSource, PointTask
+from earthadapt.sources.points import PointSource, PointTask, ledger_of_cut_points
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.sources.rasters.settings import (
     LOCATION_MODALITY,
@@ -170,12 +170,7 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
         )
 
     def ledger(self, tiles: Artifact) -> Artifact:
-        function = "earthadapt.sources.rasters.point_tiles:make_ledger"
-        inputs = {"listed points": tiles.inputs["listed points"], "tiles": tiles}
-        options = {"own_plots": bool(self.own_file)}  # the key of the points says so already
-        return Artifact(
-            stages.LEDGER, self.name, function, {}, inputs, options=options, expected_bytes=0
-        )
+        return ledger_of_cut_points(tiles, own_plots=bool(self.own_file))
 
     def has_dates(self) -> bool:
         return bool(self.own_file and self.own_file.date)

@@ -1,0 +1,89 @@
+"""The published sets of field labels as tables, and the jobs that read them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from earthadapt.labels.point_set import Points
+from earthadapt.labels.reader import read_points
+from earthadapt.labels.table import LabelTable
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import Job
+from earthadapt.sources.table.catalogue import FIELD_DATA
+from earthadapt.sources.table.rows import write_training_rows
+from earthadapt.sources.table.settings import PublishedRows, TableSettings
+
+FUEL_MOISTURE_BANDS = (
+    "VV", "VH", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B11", "B12",
+    "temperature", "precipitation", "elevation", "slope", "NDVI",
+)  # fmt: skip
+FUEL_MOISTURE_REGIONS = {"west": -180, "middle": -114, "east": -104}  # by their western edge
+CROPLAND_BANDS = {
+    "blue": "B2", "green": "B3", "red": "B4", "red_edge_1": "B5", "red_edge_2": "B6",
+    "red_edge_3": "B7", "nir": "B8", "swir_1": "B11", "swir_2": "B12",
+}  # fmt: skip
+FULL_REFLECTANCE = 10_000
+SAMPLING_SEED = 0
+Files = Mapping[str, Path]
+
+
+def make_points(job: Job, rows: PublishedRows) -> None:
+    read_points(rows.reading, _table(rows, job.inputs)).finish(job, rows.kind)
+
+
+def make_store(job: Job, source: TableSettings, rows: PublishedRows) -> None:
+    points = Points.read(job.inputs["listed points"])
+    write_training_rows(job, source, rows.reading, _table(rows, job.inputs), points)
+
+
+def _table(rows: PublishedRows, inputs: Files) -> LabelTable:
+    files = {name: inputs[name] for name in rows.data.checksums}
+    try:
+        cells = _fuel_moisture(files) if rows.kind == "fuel_moisture" else _cropland(files)
+    except (ValueError, KeyError, IndexError, EOFError) as error:
+        folder = next(iter(files.values())).parent
+        raise UserError(
+            f"{folder}: the files of {rows.kind} are not as published ({error}). Fetch them again."
+        ) from error
+    cells.index = pd.RangeIndex(1, len(cells) + 1)
+    if rows.rows_a_region:
+        shuffled = cells.iloc[np.random.default_rng(SAMPLING_SEED).permutation(len(cells))]
+        cells = shuffled.groupby("region").head(rows.rows_a_region).sort_index()
+    return LabelTable(Path(rows.kind), cells)
+
+
+def _fuel_moisture(files: Files) -> pd.DataFrame:
+    arrays = {name: np.load(file, allow_pickle=False) for name, file in files.items()}
+    lat, lon = arrays["latlon"].T
+    region = np.digitize(lon, list(FUEL_MOISTURE_REGIONS.values())) - 1
+    columns = {
+        "lon": lon,
+        "lat": lat,
+        "site": arrays["site"],
+        "region": np.array(list(FUEL_MOISTURE_REGIONS))[region],
+        "fuel_moisture": arrays["target"],
+    }
+    for step, bands in enumerate(arrays["s1_s2_era5_srtm"].transpose(1, 2, 0)):
+        of_the_step = dict(zip(FUEL_MOISTURE_BANDS, bands, strict=True)) | {
+            "month": arrays["month"][:, step] + 1,
+            "dynamic_world": arrays["dynamic_world"][:, step],
+        }
+        columns |= {f"{name}_{step + 1}": values for name, values in of_the_step.items()}
+    return pd.DataFrame(columns)
+
+
+def _cropland(files: Files) -> pd.DataFrame:
+    """The source ends a name in _S1 or _S2 for a half of the year, and not for a satellite."""
+    parts = []
+    for region, file in files.items():
+        names = pd.read_csv(file, sep=" ", nrows=0).columns.drop("#")
+        parts.append(pd.read_csv(file, sep=" ", skiprows=1, names=names).assign(region=region))
+    cells = pd.concat(parts, ignore_index=True)
+    cells = cells.drop_duplicates(cells.columns.drop("region"))
+    cells.columns = cells.columns.str.replace(r"_S(\d)$", r"_\1", regex=True)
+    for name, band in CROPLAND_BANDS.items():
+        for half in (1, 2):
+            cells[f"{band}_{half}"] = FULL_REFLECTANCE * cells.pop(f"{name}_{half}")
+    return cells.assign(cover=np.where(cells.pop("Class") == 1, *FIELD_DATA["cropland"].classes))
