@@ -47,6 +47,7 @@ pictures: $(VENV)/.installed
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.decoder_speed
 	$(BIN)/python -m benchmarks.adaptation_speed
+	$(BIN)/python -m benchmarks.assimilation_speed
 	$(BIN)/python -m benchmarks.batched_step
 	$(BIN)/python -m benchmarks.probe_speed
 	$(BIN)/python -m benchmarks.earth_engine

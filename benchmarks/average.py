@@ -1,4 +1,4 @@
-"""Whether a plain average of `assimilate` and the tree methods beats `trees` in the held-out region.
+"""Whether a plain average of `assimilate` and the tree methods beats `trees` where held out.
 
 Run `python -m benchmarks.average atlas_dev` after that study. It would have to lead by 0.02 in the
 mean to be worth a method of its own.
@@ -50,7 +50,7 @@ def main() -> None:
         runs = {name: run._replace(method=name, encoder=NO_ENCODER) for name in ("trees", "forest")}
         for blend in BLENDS:
             mean = np.mean([predictions(runs.get(name, run)) for name in blend], axis=0)
-            value = score(metric, tile_columns(store.read_labels(rows), mean))
+            value = score(metric, {"row": rows} | tile_columns(store.read_labels(rows), mean))
             scores.append((" + ".join(blend), run.task, value))
     table = pd.DataFrame(scores, columns=["average of", "task", "score"])
     table = table.pivot_table("score", "average of", "task", sort=False)

@@ -1,4 +1,4 @@
-# Every atlas task and method, with seeds enough for the tests. It takes an hour or more on two CPU cores.
+# Every atlas task, with seeds enough to test adaptation. It takes an hour or more on two CPU cores.
 extends: atlas
 
 tasks: [ndvi_min, population, dense_vegetation, cci]
@@ -11,11 +11,15 @@ encoders:
     further_inputs: [elevation, land_cover, climate_zone, biome, precipitation, temperature]
     methods: [ft_all]
 
+# jt, ttt_geo and assimilate get every seed. The others would more than double the time.
 methods:
-  ttt_fast: {}
-  ttt_input: {}
-  fused: {}
-  ft_all: {kind: ft, encoders: [small_cnn_all]}
+  lp: &few {most_seeds: 1}
+  ft: *few
+  ttt: *few
+  ttt_fast: *few
+  ttt_input: *few
+  fused: *few
+  ft_all: {<<: *few, kind: ft, encoders: [small_cnn_all]}
 
 budgets: [100]
 seeds: [41, 42, 43, 44, 45]

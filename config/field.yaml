@@ -51,7 +51,7 @@ encoders:
     training: {epochs: 5, warmup_epochs: 1, peak_rate: 1.0e-3}
 
 methods:
-  forest: {seeds: [41]}
+  forest: {most_seeds: 1}
   lp:
     training: {epochs: 20, peak_rate: 1.0e-2}
   ttt: {min_steps: 1, batch_size: 32}

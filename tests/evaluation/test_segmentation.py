@@ -91,7 +91,7 @@ def test_codes_with_one_name_are_one_class(tiny):
 def test_every_method_segments_and_unlisted_codes_are_ignored(tiny):
     plan = plan_of(
         tasks=segmenting({"10": "low", "300": "high"}, training={"epochs": 4, "keep": "last"}),
-        methods=["lp", "ft", "jt", "ttt", "align", "fused"],
+        methods=["lp", "ft", "jt", "ttt", "align", "fused", "assimilate"],
         report={"group_by": "cover"},
     )
     build(plan.report)

@@ -27,10 +27,11 @@ from tests.support.plots import write_plots, write_study
 from tests.support.project import REPOSITORY
 from tests.support.recording import FOLDER
 from tests.support.release import write_release
+from tests.support.tables import field_plan, write_field_files, write_rows, write_table_study
 from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles_of
 
-# They only word a message, which is left out of the hash.
-WORDING = {"tally"}
+# One only words a message, and the other only imports a public name. The hash leaves them out.
+WORDING = {"tally", "__getattr__"}
 
 
 @pytest.fixture(autouse=True)
@@ -214,6 +215,39 @@ def test_atlas_layers(tiny, recording):
         shutil.copytree(REPOSITORY / "downloads", "downloads")
     tiles = record_of(plan_of(study="atlas_data"), "mean", "cci").inputs["tiles"]
     recording.check_artifacts("atlas", tiles.inputs["label"], tiles.inputs["climate_zone"])
+
+
+ASSIMILATING = """
+import earthadapt
+
+class Own:
+    def __init__(self, encoder, head, decoder, data):
+        self.encoder, self.head = encoder, head
+        batches = ((encoder(i), t, head(encoder(i)), *rest) for i, t, *rest in data.train)
+        self.correct = earthadapt.Assimilation(decoder, batches)
+
+    def predict(self, inputs, targets):
+        features = self.encoder(inputs)
+        return self.correct(features, targets, self.head(features))
+"""
+
+
+def test_tables_and_assimilate(tiny, recording, monkeypatch):
+    write_rows()
+    presto = {"kind": "presto", "inputs": "optical", "pretrained": False, "methods": "lp"}
+    encoders = {"mlp": {"kind": "mlp", "inputs": "optical", "widths": [16]}, "presto": presto}
+    bands = {"optical": {"columns": ["red", "nir"], "names": ["B8", "B8A"], "steps": 2}}
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("recorded_assimilation.py").write_text(ASSIMILATING)
+    methods = {"assimilate": {}, "own": {"kind": "recorded_assimilation:Own"}}
+    plan = write_table_study(
+        modalities=bands, encoders=encoders, methods=methods, splits={"folds": 0}
+    )
+    records = [each for run, each in plan.records.items() if run.method in ("lp", *methods)]
+    write_field_files()
+    field = field_plan("fuel", "crops")
+    published = (tiles_of(field, task) for task in field.grid.tasks)
+    recording.check_artifacts("tables", *records, *published)
 
 
 def test_forest_on_groups_of_plots(tiny, recording):

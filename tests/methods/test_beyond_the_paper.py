@@ -36,7 +36,7 @@ from tests.support.tiny import (
     tiles_of,
 )
 
-ADDED = ["ttt_fast", "ttt_tuned", "ttt_input", "align", "fused"]
+ADDED = ["assimilate", "ttt_fast", "ttt_tuned", "ttt_input", "align", "fused"]
 TUNED = {"tune_on": "north.gpkg"}
 
 

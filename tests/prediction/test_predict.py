@@ -37,7 +37,7 @@ def centred(encoder, head, decoder, inputs, targets):
     predictions = head(encoder(inputs))
     return predictions - predictions.mean() + 1
 """
-ADDED = ["ttt_fast", "align", "fused", "forest"]
+ADDED = ["assimilate", "ttt_fast", "align", "fused", "forest"]
 pytestmark = pytest.mark.xdist_group("predict")
 
 
@@ -151,7 +151,7 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ttt_geo", "own", "align", "fused"])
+@pytest.mark.parametrize("method", ["ttt_geo", "own", "align", "fused", "assimilate"])
 def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch, method):
     whole, *_ = mapped("--method", method)
     monkeypatch.setattr(sliding, "LARGEST_CHUNK", 8)

@@ -177,3 +177,13 @@ def timm_encoder(**settings):
 def test_models_and_files_are_checked_before_any_job(tiny, changes, message):
     with pytest.raises(UserError, match=message):
         check_unfinished_runs(plan_of(**changes))
+
+
+def test_most_seeds_takes_the_first_of_whatever_seeds_the_study_has():
+    grid = load_grid({"seeds": [7, 3, 5], "methods": {"ft": {"most_seeds": 2}}})
+    assert (grid.seeds_of("ft"), grid.seeds_of("jt")) == ([3, 5], [3, 5, 7])
+
+
+def test_a_study_without_jt_need_not_remove_the_default_assimilate():
+    grid = load_grid({"methods": dict.fromkeys(["jt", "ttt", "ttt_geo"])})
+    assert grid.methods == ["mean", "trees", "lp", "ft"]

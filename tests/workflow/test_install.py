@@ -13,7 +13,13 @@ from tests.support.tiny import write_tiny_study
 
 
 def test_the_public_surface():
-    assert earthadapt.__all__ == ["Modality", "ModalityDecoder", "adapted", "geographic_batches"]
+    assert earthadapt.__all__ == [
+        "Assimilation",
+        "Modality",
+        "ModalityDecoder",
+        "adapted",
+        "geographic_batches",
+    ]
     assert all(callable(getattr(earthadapt, name)) for name in earthadapt.__all__)
 
 

@@ -14,6 +14,7 @@ from earthadapt.keys.code import plugin_files, read_code_again
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.splits import Splits
 from earthadapt.workflow.checks import check_unfinished_runs
 from tests.support.project import REPOSITORY
 from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, record_of
@@ -84,6 +85,72 @@ def test_a_method_built_on_the_public_interface_equals_ttt_geo(tiny):
     np.testing.assert_array_equal(predictions(plan, "own")[0], predictions(paper, "ttt_geo")[0])
 
 
+def test_assimilate_needs_nothing_that_a_plug_in_lacks(tiny):
+    source = "from earthadapt.methods.assimilate import Assimilate as predict"
+    as_a_plug_in = predictions(method(source, batch_size=64), "own")[0]
+    plan = plan_of(tasks=OTHER_TASKS, methods=["assimilate"])
+    np.testing.assert_allclose(as_a_plug_in, predictions(plan, "assimilate")[0], rtol=1e-5)
+    assert not np.allclose(as_a_plug_in, predictions(plan, "jt")[0], rtol=0.01)
+
+
+COUNTING = """
+import torch
+class predict:
+    def __init__(self, encoder, head, decoder, data, step: float = 1):
+        assert decoder is None
+        self.head, self.step, self.calls = head, step, 0
+        self.tiles = [sum(len(batch.labels) for batch in part) for part in (data.train, data.val)]
+        assert len({int(region) for batch in data.train for region in batch.regions}) == 6
+        head.layers.linear.bias.data.zero_()
+    def predict(self, inputs, targets):
+        self.calls += 1
+        moved = self.head.layers.linear.bias.data.add_(self.step)
+        assert moved == self.calls * self.step
+        return torch.full((len(targets["rain"]), 1), 100.0 * sum(self.tiles) + self.calls)
+"""
+
+
+def test_a_class_starts_from_ft_sees_the_labelled_tiles_and_keeps_state_within_a_split(tiny):
+    plan = method(COUNTING, starts_from="ft", batch_size=2, options={"step": "0.5"})
+    check_unfinished_runs(plan)
+    record = record_of(plan, "own", "mean_height")
+    splits = Record.read(build(record)).splits
+    rows = Splits.read(record.inputs["splits"].path).rows
+    for columns in splits.values():
+        calls = columns["prediction"] - 100 * (len(rows["train"]) + len(rows["val"]))
+        assert set(calls.flat) == set(range(1, len(calls) // 2 + 1))
+
+
+OBJECTIVE = """
+import torch
+def loss(encoder, head, decoder, inputs, targets, labels, weight: float = 1):
+    assert "label" not in inputs and "lat" in inputs
+    features = encoder(inputs)
+    errors = decoder.losses(features, targets).values() if decoder else [torch.zeros(1)]
+    return head.loss(features, labels) + weight * torch.stack(list(errors)).nanmean()
+"""
+
+
+def test_an_objective_can_repeat_ft_and_jt_with_another_weight(tiny):
+    Path("own.py").write_text(OBJECTIVE)
+    own = {"objective": {"kind": "own:loss", "options": {"weight": "3"}}}
+    methods = {
+        "weighted": {"kind": "jt", "reconstruction_weight": 3},
+        "own_jt": {"kind": "jt"} | own,
+        "own_ft": {"kind": "ft"} | own,
+    }
+    plan = plan_of(tasks=OTHER_TASKS, methods=methods)
+    found = {name: predictions(plan, name)[0] for name in (*methods, "ft", "jt")}
+    np.testing.assert_allclose(found["own_jt"], found["weighted"], rtol=1e-3)
+    np.testing.assert_allclose(found["own_ft"], found["ft"], rtol=1e-3)
+    assert not np.allclose(found["weighted"], found["jt"], rtol=1e-3)
+    Path("own.py").write_text(OBJECTIVE.replace("weight *", "2 * weight *"))
+    read_code_again()
+    edited = plan_of(tasks=OTHER_TASKS, methods=methods)
+    moved = [n for n in found if not checkpoint_of(edited, n, "mean_height").path.exists()]
+    assert moved == ["own_jt", "own_ft"]
+
+
 def test_a_key_follows_imports_and_not_the_folder(tiny):
     files = {
         "own_package/__init__.py": "",
@@ -146,6 +213,7 @@ GOOD = "def predict(encoder, head, decoder, inputs, targets, steps: int = 1): ..
         (GOOD, {"kind": "own:predit"}, "cannot load own:predit"),
         (GOOD, {"kind": "onw:predict"}, "there is no file onw.py"),
         ("def predict(encoder): ...", {}, "cannot take"),
+        ("class predict: ...", {}, "needs predict"),
         ("def predict(:", {}, r"own.py: line 1"),
         ("import absent_library", {}, "No module named 'absent_library'"),
         ("1 / 0", {}, "raised ZeroDivisionError"),

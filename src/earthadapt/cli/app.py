@@ -162,16 +162,19 @@ def prune(
 def publish(
     config: Config = None,
     check: Annotated[bool, typer.Option("--check", help="Verify it, and write nothing.")] = False,
+    also: Annotated[
+        list[str] | None, typer.Option(metavar="STUDY", help="One more study for the record.")
+    ] = None,
 ) -> None:
     """Replace the record in published/, and data.dvc, with a finished study's."""
-    plan = any_plan_for(config)
+    plans = [any_plan_for(config), *(any_plan_for([f"study={each}"]) for each in also or ())]
     if check:
-        for warning in published.check(plan):
+        for warning in published.check(*plans):
             typer.echo(f"warning: {warning}", err=True)
         typer.echo(f"{published.REMOTE}/ holds exactly what {POINTER} lists.")
         return
     with folder_claimed():
-        typer.echo(published.publish(plan))
+        typer.echo(published.publish(*plans))
 
 
 @command()

@@ -13,6 +13,8 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import WORKFLOW
 from earthadapt.runtime.plugins import Plugin
 
+FIRST_NAMES = ("Modality", "ModalityDecoder", "adapted", "geographic_batches")
+
 
 class PluginCode(NamedTuple):
     files: dict[str, Path]  # by module
@@ -30,9 +32,8 @@ def plugin_code(plugin: Plugin) -> PluginCode:
         seen.add(module)
         top = module.partition(".")[0]
         if top == earthadapt.__name__:
-            name = module.removeprefix(f"{top}.")
-            homes = earthadapt._HOMES
-            code.borrowed.update(homes.values() if module == top else [homes.get(name, module)])
+            names = FIRST_NAMES if module == top else [module.removeprefix(f"{top}.")]
+            code.borrowed.update(earthadapt._HOMES.get(name, module) for name in names)
         elif top == entry.partition(".")[0] or _lies_in(plugin.folder, top):
             spec = _find(module, plugin.folder)
             if spec and spec.origin and spec.origin.endswith(".py"):
@@ -40,7 +41,15 @@ def plugin_code(plugin: Plugin) -> PluginCode:
                 waiting += _imported_by(spec)
             if "." in module:
                 waiting.append(module.rpartition(".")[0])
+    if earthadapt.__name__ in seen:
+        code.borrowed.update(earthadapt._HOMES[name] for name in _mentioned_names(code))
     return code
+
+
+def _mentioned_names(code: PluginCode) -> list[str]:
+    """A name that came after the first release counts only where used, so that it moves no key."""
+    text = b"".join(file.read_bytes() for file in code.files.values())
+    return [name for name in earthadapt._HOMES if name.encode() in text]
 
 
 def module_file(plugin: Plugin) -> Path:

@@ -112,7 +112,8 @@ class Positions:
         listed = ", ".join(repr(name[:30]) for name in table.columns[:20])
         raise NoPositions(
             f"{table.path}: no columns of longitude and latitude were found among {listed}. Name "
-            f"them with {option('lon')} and {option('lat')}."
+            f"them with {option('lon')} and {option('lat')}. A study of the file's own columns "
+            "needs none: see --columns, or points.positions."
         )
 
 

@@ -47,6 +47,7 @@ class MethodSettings(Settings):
     encoders: Annotated[Names | None, Field(exclude=True)] = None
     tasks: Annotated[Names | None, Field(exclude=True)] = None
     seeds: Annotated[Seeds | None, Field(exclude=True)] = None
+    most_seeds: Annotated[PositiveInt | None, Field(exclude=True)] = None
     learns_from_every_plot: ClassVar[bool] = False  # outside the test fold
 
     @property

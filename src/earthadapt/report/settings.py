@@ -74,6 +74,7 @@ class ReportSettings:
     gaps: list[Gap]
     shifts: dict[str, str]  # those that the study names, with their descriptions
     own_tasks: list[str]  # whose labels are from the user's file
+    unplaced: list[str]  # the tasks without positions
     shuffling_runs: list[Run]  # one for each task whose layers' importance is measured
 
     @property

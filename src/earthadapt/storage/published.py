@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,12 +18,12 @@ from earthadapt.study.plan import BasePlan
 
 REMOTE = Path("published")
 OBJECTS = REMOTE / "files" / "md5"
-MOST_BYTES = 3_000_000
+MOST_BYTES = 15_000_000
 
 
-def publish(plan: BasePlan) -> str:
-    """Replace the remote's contents, and data.dvc, with what the plan's report is made from."""
-    files = [artifact.path for artifact in plan.report_inputs]
+def publish(*plans: BasePlan) -> str:
+    """Replace the remote's contents, and data.dvc, with what the plans' reports are made from."""
+    files = _report_inputs(plans)
     if not uses_dvc():
         raise UserError("this folder has no .dvc/. Publish from the root of a clone.")
     if missing := [path for path in files if not path.exists()]:
@@ -45,11 +46,12 @@ def publish(plan: BasePlan) -> str:
             move_into_place(staging / path, path)
         for path in _files_in(REMOTE) - fresh:
             path.unlink()
-    set_claims(plan.grid, plan.data_files)
+    for plan in plans:
+        set_claims(plan.grid, plan.data_files)
     return f"{REMOTE}/ and {POINTER} now hold {len(files)} files ({size:,} bytes). Commit both."
 
 
-def check(plan: BasePlan) -> list[str]:
+def check(*plans: BasePlan) -> list[str]:
     """Refuse a remote that differs from data.dvc; return a warning for stale keys."""
     with dvc_repository() as repository:
         tracked = tracked_files(repository)
@@ -60,13 +62,18 @@ def check(plan: BasePlan) -> list[str]:
             raise UserError(f"{POINTER} lists {path}, which {REMOTE}/ lacks. {remedy}")
     if len(objects) != len(set(tracked.values())) + 1:  # one more for the listing itself
         raise UserError(f"{REMOTE}/ holds other objects than {POINTER} lists. {remedy}")
-    stale = [artifact for artifact in plan.report_inputs if artifact.path not in tracked]
+    files = _report_inputs(plans)
+    stale = [path for path in files if path not in tracked]
     if not stale:
         return []
     return [
-        f"the published record is stale: {len(stale)} of {len(plan.report_inputs)} keys have "
+        f"the published record is stale: {len(stale)} of {len(files)} keys have "
         "changed, so `dvc pull` leaves work to do. Run the study, then `earthadapt publish`."
     ]
+
+
+def _report_inputs(plans: Iterable[BasePlan]) -> list[Path]:
+    return list(dict.fromkeys(artifact.path for plan in plans for artifact in plan.report_inputs))
 
 
 def _stage(files: list[Path], staging: Path) -> None:

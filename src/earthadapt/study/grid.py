@@ -106,8 +106,9 @@ class Grid:
         ]
 
     def seeds_of(self, method: str) -> list[int]:
-        allowed = self.study.methods[method].seeds or self.study.seeds
-        return [seed for seed in self.study.seeds if seed in allowed]
+        settings = self.study.methods[method]
+        allowed = settings.seeds or self.study.seeds
+        return [seed for seed in self.study.seeds if seed in allowed][: settings.most_seeds]
 
     def encoders_of(self, method: str) -> list[str]:
         if self.is_baseline(method):

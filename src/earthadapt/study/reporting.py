@@ -92,6 +92,7 @@ def report_settings(
             for name, each in shifts.items()
         },
         own_tasks=own_tasks,
+        unplaced=[task for task in tasks if not study.source_of(task).has_positions()],
         shuffling_runs=list(shuffling.values()),
     )
 

@@ -1,6 +1,5 @@
 """`earthadapt init`: a first study of the user's plots."""
 
-import re
 import shlex
 from io import StringIO
 from pathlib import Path
@@ -9,12 +8,19 @@ from typing import Annotated, Any
 import typer
 from ruamel.yaml import YAML
 
+from earthadapt.cli.init.columns import (
+    SOURCE,
+    offer_columns,
+    over_columns,
+    without_positions_if_need_be,
+)
 from earthadapt.cli.init.points import Plots, read_plots
 from earthadapt.cli.init.sources import (
     over_earth_engine,
     over_rasters,
     over_the_atlas,
     seen_from,
+    usable_name,
 )
 from earthadapt.cli.init.validation import fitted_to, require_some_held_out
 from earthadapt.cli.own_data import writing_out
@@ -27,10 +33,12 @@ from earthadapt.cli.point_options import (
     NoData,
     checked,
     note,
+    table_settings,
     taking,
 )
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SHIPPED_STUDIES
+from earthadapt.sources.table.settings import ROW_GRID
 from earthadapt.study.loading import load_grid
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 
@@ -46,6 +54,13 @@ def init(
         list[str], typer.Option(metavar="COLUMN", help="The labels. Repeat it for more tasks.")
     ],
     layer: Layers = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]COLUMN,...",
+            help="Learn from these columns of the file, in place of layers. * matches any text.",
+        ),
+    ] = None,
     categorical: Categorical = None,
     no_data: NoData = None,
     earth_engine: Annotated[
@@ -68,27 +83,42 @@ def init(
     network: Annotated[
         bool | None,
         typer.Option(
-            help=f"Train a small CNN too. The default from {PLOTS_FOR_A_NETWORK:,} plots on."
+            help=f"Train a small network too. The default from {PLOTS_FOR_A_NETWORK:,} plots on."
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="STUDY.yaml")] = None,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Write a short study of a file's plots, over your rasters, Earth Engine or else the atlas."""
-    out = out or Path(f"{_name(file.stem, 'plots')}.yaml")
+    """Write a short study of a file's plots, over its columns, rasters or global layers."""
+    out = out or Path(f"{usable_name(file.stem, 'plots')}.yaml")
     if out.exists():
         raise UserError(f"{out} exists. Delete it, or name another file with --out.")
+    if columns and (layer or earth_engine or size or resolution or pixels or map_area):
+        raise UserError(
+            "--columns: a row is all that the model sees, so leave out --layer, --earth-engine, "
+            "--size, --resolution, --pixels and --map-area."
+        )
     has_two_sources = layer and earth_engine
-    has_options_of_layers_only = not layer and (resolution or categorical or no_data)
+    has_options_of_layers_only = not (layer or columns) and (resolution or categorical or no_data)
     if has_two_sources or has_options_of_layers_only:
         raise UserError(
             "give either --earth-engine, or --layer with --resolution, --categorical and --no-data."
         )
-    if len({_name(each, "value").casefold() for each in value}) < len(value):
+    if len({usable_name(each, "value").casefold() for each in value}) < len(value):
         raise UserError("--value: two of the columns would give their tasks one name.")
+    if columns:
+        # Rows at one place may differ in their columns, as those of two dates do.
+        reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading)
     plots = [read_plots(file, each, reading) for each in value]
-    if layer:
+    image: str | None
+    if columns:
+        of_rows = table_settings(file, value[0], plots[0].reading)
+        study = over_columns(
+            columns, categorical or [], no_data or [], plots[0].table, of_rows, value
+        )
+        grid, image = ROW_GRID, SOURCE
+    elif layer:
         study, grid, image = over_rasters(
             layer, categorical or [], no_data or [], size, resolution, out.parent
         )
@@ -98,6 +128,7 @@ def init(
         study, grid, image = over_earth_engine(earth_engine, size)
     else:
         study, grid, image = over_the_atlas(size)
+        offer_columns(plots[0].table, value)
         plots = [each.sampled(grid, pixels) for each in plots]
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
@@ -111,7 +142,7 @@ def init(
     }
     files = {name: Path(given) for name, given in regions.items() if Path(given).is_file()}
     settings, fitted = checked(SplitSettings, splits | regions | files), grid
-    for each in plots:
+    for each in () if columns else plots:
         may_refine = not (resolution or earth_engine or each.reading.get("pixels"))
         fitted = fitted_to(fitted, each.points, settings, not size, may_refine, bool(has_network))
     ((source_name, source),) = study["sources"].items()
@@ -123,19 +154,24 @@ def init(
     study |= {
         "description": f"{', '.join(value)} in {file.name}, " + study.get("description", ""),
         "tasks": {
-            _name(name, "value"): {
+            usable_name(name, "value"): {
                 "source": source_name,
                 "points": where | {"value": name} | each.reading,
             }
             for name, each in zip(value, plots, strict=True)
         },
         "splits": splits | regions | {n: seen_from(out.parent, f) for n, f in files.items()},
-        "methods": ["forest", "jt", "ttt_geo"] if has_network else ["forest"],
+        "methods": ["forest"],
         "budgets": [100],
         "seeds": [41],
     }
     if has_network:
-        study["encoders"] = {"cnn": {"kind": "cnn", "input": image}}
+        encoder: dict[str, Any] = (
+            {"inputs": list(source["modalities"])} if columns else {"input": image}
+        )
+        kind = "mlp" if columns else "cnn"
+        study["encoders"] = {kind: {"kind": kind} | encoder}
+        study["methods"] += ["ft"] if columns else ["jt", "ttt_geo", "assimilate"]
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:
         note(f"with {count:,} plots, the study has no network. --network adds one.")
@@ -176,8 +212,3 @@ def _write(out: Path, study: dict[str, Any], plots: list[Plots]) -> None:
         for task, each in zip(written.tasks, plots, strict=True):
             if region := written.splits_of(task).hold_out:
                 require_some_held_out(each.points, region)
-
-
-def _name(text: str, otherwise: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40]
-    return name if name[:1].isalpha() else f"{otherwise}_{name}".rstrip("_")

@@ -13,7 +13,7 @@ from earthadapt.cli.point_options import (
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.settings import RasterSettings
-from earthadapt.tiles.settings import DEFAULT_FOLDS, TileGrid
+from earthadapt.tiles.settings import DEFAULT_FOLDS, MOST_FOLDS, TileGrid
 
 if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
@@ -76,7 +76,14 @@ class Plots:
         return replace(self, points=points.only(covered))
 
     def folds(self) -> int:
-        """A few groups are a fold each."""
+        """Each region is a fold, and so is each of a few groups."""
+        if self.points.regions is not None:
+            if not 2 <= (count := len(set(self.points.regions))) <= MOST_FOLDS:
+                raise UserError(
+                    f"--regions: the column has {count:,} regions, and the limits are 2 and "
+                    f"{MOST_FOLDS}. --group deals any number of groups into folds."
+                )
+            return count
         if self.points.groups is None:
             return DEFAULT_FOLDS
         if (count := len(set(self.points.groups))) < 2:
@@ -91,7 +98,7 @@ def read_plots(file: Path, value: str, reading: dict[str, Any]) -> Plots:
 
     settings, table = with_its_kind(file, value, reading)
     reading = reading | ({"classes": True} if settings.classes else {})
-    if not (settings.classes or settings.depth):
+    if settings.positions and not (settings.classes or settings.depth):
         reading |= _topsoil(table, settings)
     points = read_points(table_settings(file, value, reading), table)
     if "merge" not in reading and any(True for _ in merging.repeats(points)):

@@ -1,6 +1,7 @@
 """The source of a first study: its settings, its grid and the layer that the encoder sees."""
 
 import os
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -96,6 +97,11 @@ def _own_pixels(files: list["RasterFile"]) -> dict[str, Any]:
         else finest.crs.linear_units_factor[1]
     )
     return {"resolution": float(f"{unit * abs(finest.transform.determinant) ** 0.5:.2g}")}
+
+
+def usable_name(text: str, otherwise: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40]
+    return name if name[:1].isalpha() else f"{otherwise}_{name}".rstrip("_")
 
 
 def seen_from(folder: Path, path: Path) -> str:

@@ -53,7 +53,9 @@ def fitted_to(
         tiles = tiles_around(candidate, points.lon, points.lat)
         shapes = outlines_of(tiles.crs, tiles.transforms, tiles.tile_size)
         try:
-            blocks, fold_of, _ = folds.lay_out(lon, lat, shapes, settings, points.groups, area)
+            blocks, fold_of, _ = folds.lay_out(
+                lon, lat, shapes, settings, points.groups, area, points.regions
+            )
             tested = [fold_of == fold for fold in set(fold_of)]
             kept = [
                 sum(map(len, folds.one_fold(shapes, blocks, each, settings.val_percent, 0)))

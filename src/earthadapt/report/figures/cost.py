@@ -30,17 +30,17 @@ def draw(content: Content) -> Plate:
     for panel, split in zip(axes[0], content.splits, strict=True):
         panel.axhline(0, color=INK, linewidth=0.7)
         for method, own in pairs[pairs["split"] == split].groupby("method", sort=False):
-            seconds, gain = own["seconds"].mean(), own["gain"]
+            seconds, gain = own["seconds"].median(), own["gain"]
             panel.errorbar(
                 seconds, gain.mean(), gain.sem() if len(gain) > 1 else 0, **looks[method]
             )
         panel.set(title=content.split_title(split), xlabel="Seconds a run")
-    longest = pairs.groupby("method")["seconds"].mean().max()
+    longest = pairs.groupby("method")["seconds"].median().max()
     axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
     add_legend(figure, [key(method, **look) for method, look in looks.items()], 7)
     return Plate(
         figure,
-        "Gain over the joint training that each method starts from, against the wall time of its "
-        "choices and of all its test splits. Mean and standard error over tasks, encoders and "
-        "seeds. Times are those of the machines that made the records.",
+        "Gain over the joint training that each method starts from, against the median wall time "
+        "of its choices and of all its test splits. Mean and standard error over tasks, encoders "
+        "and seeds. Times are those of the machines that made the records.",
     )

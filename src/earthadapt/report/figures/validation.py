@@ -83,7 +83,10 @@ def draw_confusion(content: Content, task: str) -> Plate:
     )
 
 
-@exhibit("residual_map", for_each=lambda settings: [(task,) for task in settings.own_tasks])
+@exhibit(
+    "residual_map",
+    for_each=lambda settings: [(t,) for t in settings.own_tasks if t not in settings.unplaced],
+)
 def draw_residual_map(content: Content, task: str) -> Plate:
     answer = Answer(content, task)
     columns, label = answer.columns(answer.best), answer.label

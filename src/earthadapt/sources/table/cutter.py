@@ -10,10 +10,9 @@ from earthadapt.labels.files import read_table
 from earthadapt.labels.reader import read_points
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.sources.cutting import UNLABELLED, CutterRequest
-from earthadapt.sources.table.rows import PIXEL_DEGREES, Columns, write_rows
-from earthadapt.sources.table.settings import TableSettings
+from earthadapt.sources.table.rows import Columns, write_rows
+from earthadapt.sources.table.settings import ROW_GRID, TableSettings
 from earthadapt.tiles.memory import Cells
-from earthadapt.tiles.settings import TileGrid
 
 NO_MAP = (
     "this study learnt from a table's columns, so it has no layers to map. Give a table with the "
@@ -22,7 +21,7 @@ NO_MAP = (
 
 
 class TableCutter:
-    grid = TileGrid(resolution=PIXEL_DEGREES, tile_size=1)
+    grid = ROW_GRID
     bands, is_remote, needs_dates = 0, False, False
 
     def __init__(self, source: TableSettings, request: CutterRequest) -> None:

@@ -1,6 +1,6 @@
 """From a table's rows to a tile store, whose tiles have one pixel."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from earthadapt.labels.files import read_table
 from earthadapt.labels.groups import plain_name
-from earthadapt.labels.numbers import Numbers, among, texts
+from earthadapt.labels.numbers import NO_VALUE, Numbers, among, texts
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.positions import Positions
 from earthadapt.labels.reader import MOST_CLASSES, NO_CLASS
@@ -16,14 +16,11 @@ from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.labels.table import LabelTable, matches
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.sources.table.settings import ColumnGroup, TableSettings
+from earthadapt.sources.table.settings import ROW_GRID, ColumnGroup, TableSettings
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, writing
-
-# About 10 m. A row this near to a tested one is not trained on.
-PIXEL_DEGREES = 1e-4
 
 
 class Columns:
@@ -74,10 +71,9 @@ class Columns:
         return names.where(~absent, "").str.replace(" ", "_")
 
     def _of_numbers(self, cells: pd.Series, group: ColumnGroup) -> np.ndarray:
-        values, text = self._numbers.of(cells), texts(cells)
-        written = (text != "") & ~text.str.casefold().isin([m.casefold() for m in group.missing])
-        unread = text[written & np.isnan(self._numbers.with_fill_values(cells))]
-        if 2 * len(unread) > written.sum():
+        values = self._numbers.of(cells)
+        unread, written = _unread(cells, values, group.missing)
+        if 2 * len(unread) > written:
             raise self._table.fault(
                 unread.index[0],
                 f"{cells.name!r} holds text, such as {unread.iloc[0][:40]!r}. If those are "
@@ -90,6 +86,19 @@ class Columns:
             )
         codes = pd.to_numeric(pd.Series(group.missing, dtype=object), errors="coerce").dropna()
         return np.where(among(values, codes), np.nan, values)
+
+
+def holds_text(cells: pd.Series, numbers: Numbers) -> bool:
+    unread, written = _unread(cells, numbers.of(cells), ())
+    return 2 * len(unread) > written
+
+
+def _unread(cells: pd.Series, values: np.ndarray, missing: Iterable[str]) -> tuple[pd.Series, int]:
+    """Return the cells whose text is no number, and how many cells hold anything."""
+    text = texts(cells[np.isnan(values)], {*NO_VALUE, *map(str.lower, missing)})
+    is_a_fill_value = pd.to_numeric(text.str.replace(",", "."), errors="coerce").notna()
+    unread = text[(text != "") & ~is_a_fill_value]
+    return unread, len(unread) + int(np.isfinite(values).sum())
 
 
 def make_store(job: Job, source: TableSettings, reading: TablePoints) -> None:
@@ -125,9 +134,9 @@ def require_columns(source: TableSettings, reading: TablePoints, table: LabelTab
 def write_rows(
     path: Path, points: Points, values: Mapping[StoredModality, np.ndarray], task_kind: str
 ) -> None:
-    transforms = np.tile([PIXEL_DEGREES, 0, 0, 0, -PIXEL_DEGREES, 0], (len(points), 1))
-    transforms[:, 2] = points.lon - PIXEL_DEGREES / 2
-    transforms[:, 5] = points.lat + PIXEL_DEGREES / 2
+    side = ROW_GRID.resolution
+    transforms = np.tile([side, 0, 0, 0, -side, 0], (len(points), 1))
+    transforms[:, 2], transforms[:, 5] = points.lon - side / 2, points.lat + side / 2
     crs = np.where(np.isnan(points.lon), "", WGS84).tolist()
     placement = Placement(1, points.lon, points.lat, crs, transforms, points.days)
     with writing(path, task_kind, placement, list(values), points.label(task_kind)) as store:

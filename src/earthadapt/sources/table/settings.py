@@ -11,9 +11,11 @@ from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
 from earthadapt.sources.interface import SourceSettings, TaskSettings
 from earthadapt.sources.table.catalogue import FIELD_DATA, FieldData
-from earthadapt.tiles.settings import RESERVED_NAMES
+from earthadapt.tiles.settings import RESERVED_NAMES, TileGrid
 
 MOST_COLUMNS = 2000
+# A row is a tile of one pixel of about 10 m. One that overlaps a tested row is not trained on.
+ROW_GRID = TileGrid.model_construct(resolution=1e-4, tile_size=1)
 
 
 class ColumnGroup(Settings):
