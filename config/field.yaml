@@ -1,4 +1,4 @@
-# Real field labels with real Sentinel pixels. Each region is held out in turn. See docs/field.md.
+# Real field labels with real Sentinel pixels. Each region is held out in turn. See docs/tables.md.
 description: >-
   Field labels with the Sentinel pixels under them. Each score pools the regions, and each region is
   predicted by models that did not learn from it. These are not the tasks of MMEarth-Bench.

@@ -19,6 +19,7 @@ def test_the_python_example():
         names,
     )
     assert np.isfinite(names["predictions"].numpy()).all()
+    assert names["corrected"].shape == names["predictions"].shape
 
 
 def test_the_study_examples(tiny):
@@ -32,6 +33,8 @@ def test_the_study_examples(tiny):
     }
     (tiny / "own.yaml").write_text(first_block("docs/own-data.md", "yaml"))
     assert load_grid({"study": "own.yaml"}).study.splits_of("carbon").folds == 5
+    (tiny / "table.yaml").write_text(first_block("docs/tables.md", "yaml"))
+    assert "assimilate" in load_grid({"study": "table.yaml"}).methods
     assert load_grid({"study": "alps.yaml"}).tasks == ["height"]
     assert Plan(load_grid({})).data_files < Plan(load_grid({"study": "mine.yaml"})).data_files
 
