@@ -29,7 +29,7 @@ class Assimilate:
     ) -> None:
         self.encoder, self.head, kind = encoder, head, TASK_KINDS[data.task_kind]
         of_classes = "softmax" if kind.has_one_class else "sigmoid"
-        used = {each.name for each in usable(data.modalities)} - set(encoder.inputs)
+        used = {m.name for m in usable(data.modalities) if not m.encodes} - set(encoder.inputs)
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
             for inputs, targets, labels, regions in chain(data.train, data.val)
