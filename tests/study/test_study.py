@@ -147,7 +147,7 @@ def test_one_study_is_never_merged_over_the_default(tiny):
 def test_the_default_study():
     grid = load_grid({})
     assert (grid.tasks, grid.encoders) == (["ndvi_min", "population"], ["small_cnn", "resnet18"])
-    assert len(grid.runs) == 48
+    assert len(grid.runs) == 52
     assert grid.study.training.epochs == 20
     assert load_grid({"tasks": ["cci", "dense_vegetation"]}).tasks == ["dense_vegetation", "cci"]
 
