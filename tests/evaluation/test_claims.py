@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from earthadapt.evaluation.claims import judge_claims
+from earthadapt.evaluation.claims import judge_claims, verdict
 from earthadapt.evaluation.runs import Run
 from earthadapt.evaluation.settings import Bootstrap, Roles
 from earthadapt.study.loading import load_grid
@@ -40,6 +40,11 @@ def judged(runs, score, blocks=5):
 def known_score(run, split):
     score = FINE_TUNED[run.budget][run.encoder] if run.method == "ft" else JOINT[run.method]
     return score - (0.2 if split == "geographic_test" else 0)
+
+
+def test_a_difference_of_rounding_decides_nothing():
+    assert verdict(1e-9, 3e-8, 0) == verdict(-3e-8, -1e-9, 0) == "undecided"
+    assert (verdict(1e-4, 1, 0), verdict(-1, -1e-4, 0)) == ("supported", "contradicted")
 
 
 def test_each_claim_gets_its_difference_and_verdict():

@@ -17,6 +17,7 @@ from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
 
 COLUMNS = ["claim", "split", "estimate", "ci_low", "ci_high", "verdict"]
 MARGIN = 0.05  # how far behind training from scratch may be, and still compete
+ROUNDING = 1e-6  # two runs that do the same can differ by this much
 FEWEST_BLOCKS = 5  # fewer have so few resamples that an interval would look too certain
 CLAIMS = {
     "scores_fall": "Scores fall in the held-out region",
@@ -126,9 +127,9 @@ def judge_claims(
 
 
 def verdict(low: float, high: float, threshold: float) -> str:
-    if low > threshold:
+    if low > threshold + ROUNDING:
         return "supported"
-    return "contradicted" if high < threshold else "undecided"
+    return "contradicted" if high < threshold - ROUNDING else "undecided"
 
 
 def _over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
