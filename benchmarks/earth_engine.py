@@ -1,6 +1,6 @@
-"""Requests a tile, and the gain from 16 workers at 200 ms latency, against the stand-in.
+"""Requests a tile, the gain from 16 workers, and the cost of being throttled, on the stand-in.
 
-Run `python -m benchmarks.earth_engine`. It exits with 1 above 4 requests, or below 8 times.
+Run `python -m benchmarks.earth_engine`. It exits with 1 if any of them misses its target.
 A first pass has the stand-in evaluate every request. The timed passes get those replies again, so
 that its work, which the real service does elsewhere, does not take this machine's cores.
 """
@@ -22,6 +22,7 @@ from tests.support.stand_in.service import standing_in
 from tests.support.stand_in.world import World
 
 LATENCY, WORKERS, MOST_REQUESTS, LEAST_GAIN = 0.2, 16, 4, 8
+SLOTS, DEFAULT_WORKERS, MOST_LOSS = 5, 20, 1.3
 # The shard's whole job is timed, with its sign-in, in a process of its own as under Snakemake.
 MEASURED = """
 import time, tests.support.guard.sitecustomize, earthadapt.sources.earth_engine.shards
@@ -40,7 +41,9 @@ build(tiles)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiles", type=int, default=240)
-    count = parser.parse_args().tiles
+    parser.add_argument("--only-throttled", action="store_true")
+    options = parser.parse_args()
+    count = options.tiles
     world = World()
     places = [(0.3 + step / 10, 45.0) for step in range(count)]
     for place in places:
@@ -52,7 +55,7 @@ def main() -> int:
         def seconds(workers: int) -> float:
             with TemporaryDirectory() as folder:
                 points = {"kind": "wosis", "property": "pH", "file": str(archive)}
-                connection = {"requests": workers, "shards": 1}
+                connection = {"requests": workers, "shards": 1, "pause_seconds": 2}
                 write_study(Path(folder), server, points, {"tile_size": 128}, connection)
                 environment = os.environ | KEEP_FREED_MEMORY | {"PYTHONPATH": str(REPOSITORY)}
                 command = [sys.executable, "-c", MEASURED]
@@ -61,13 +64,26 @@ def main() -> int:
         server.replies = {}
         seconds(2)
         requests, server.latency = server.count() / count, LATENCY
+        server.slots = SLOTS
+        fitted, before = seconds(SLOTS), server.count()
+        throttled = seconds(DEFAULT_WORKERS)  # a tile that failed would stop the store's job
+        refused = sum(bool(fault) for _, _, fault in server.requests[before:])
+        print(
+            f"{count} tiles where {SLOTS} requests are allowed at once: {DEFAULT_WORKERS} workers "
+            f"{throttled:.1f} s with {refused} refusals, {SLOTS} workers {fitted:.1f} s: "
+            f"{throttled / fitted:.2f} times (target {MOST_LOSS})"
+        )
+        if options.only_throttled:
+            return int(throttled / fitted > MOST_LOSS)
+        server.slots = None
         alone, together = seconds(1), seconds(WORKERS)
     print(
         f"{count} soil tiles of 128 px: {requests:.2f} requests a tile; "
         f"at {LATENCY * 1000:.0f} ms, one worker {alone:.1f} s, "
         f"{WORKERS} workers {together:.1f} s: {alone / together:.1f} times"
     )
-    return int(requests > MOST_REQUESTS or alone / together < LEAST_GAIN)
+    is_slow = alone / together < LEAST_GAIN or throttled / fitted > MOST_LOSS
+    return int(requests > MOST_REQUESTS or is_slow)
 
 
 if __name__ == "__main__":

@@ -113,9 +113,8 @@ def test_neither_the_connection_nor_the_division_of_work_is_in_a_key(server):
 @pytest.mark.parametrize(
     ("fault", "tries", "message"),
     [
-        (BUSY, 3, "HTTP 429"),
+        ((429, "Too many concurrent aggregations."), 3, "HTTP 429.* Lowering"),
         (BROKEN, 3, "HTTP 500"),
-        ((403, "User rate limit exceeded."), 3, "HTTP 403"),
         ((503, "Earth Engine memory capacity exceeded."), 3, "HTTP 503"),
         (CUT, 3, "connection failed"),
         (JUNK, 3, "not readable"),
@@ -135,10 +134,34 @@ def test_pauses_grow(server, monkeypatch):
     service, pauses = connected(server, retries=8, pause_seconds=2), []
     monkeypatch.setattr("random.uniform", max)
     monkeypatch.setattr("time.sleep", lambda seconds: seconds and pauses.append(seconds))
-    server.fault = lambda kind, body: BUSY
+    server.fault = lambda kind, body: BROKEN
     with pytest.raises(RequestFailed):
         service.value(ee.Number(1))
     assert pauses == [2, 4, 8, 16, 32, 64, 120, 120]
+
+
+@pytest.mark.parametrize("refusal", [BUSY, (403, "User rate limit exceeded.")])
+def test_being_throttled_is_no_failure_until_nothing_gets_through(server, refusal):
+    server.fault = lambda kind, body: refusal if server.count() < 9 else None
+    assert connected(server, retries=0).value(ee.Number(7)) == 7
+    server.fault = lambda kind, body: refusal
+    with pytest.raises(Halt, match=r"refused every request .* Check the project's quota"):
+        connected(server, patience_seconds=0.05).value(ee.Number(7))
+
+
+def test_concurrency_follows_the_service_down_and_up_again(server, capsys):
+    service, server.latency, server.slots = connected(server, requests=8, retries=0), 0.02, 2
+
+    def answers(count):
+        results = workers.in_parallel(service, lambda n: service.value(ee.Number(n)), range(count))
+        return [result for _, result in sorted(results)]
+
+    assert answers(40) == list(range(40))
+    assert sum(bool(fault) for _, _, fault in server.requests) < 30
+    assert capsys.readouterr().err.count("is in restricted mode") == 1
+    server.slots, server.most_open_requests = None, 0
+    answers(100)
+    assert server.most_open_requests > 4
 
 
 def test_jobs_share_one_limit_and_give_up_on_a_dead_service(server, monkeypatch):

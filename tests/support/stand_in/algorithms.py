@@ -1,5 +1,6 @@
 """The algorithms that the stand-in knows, under their names on the wire."""
 
+import functools
 import hashlib
 import operator
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,15 @@ import shapely
 
 from tests.support.stand_in import geometry
 from tests.support.stand_in.geometry import DEGREES, EARTH, relates
-from tests.support.stand_in.rasters import Band, EvaluationError, bilinear, centres, nearest, slope
+from tests.support.stand_in.rasters import (
+    Band,
+    EvaluationError,
+    Grid,
+    bilinear,
+    centres,
+    nearest,
+    slope,
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,8 @@ def _projection(image):
 
 def _reduce_region(image, reducer, geometry, crs, scale):
     outline = geometry.exterior.xy
-    window = crs._replace(step=scale).window(*_to(crs.crs, *outline))
+    lattice = Grid(crs, 0, 0, scale, 1, 1) if isinstance(crs, str) else crs._replace(step=scale)
+    window = lattice.window(*_to(lattice.crs, *outline))
     inside = _within(geometry, window)
     values = {band.name: band.read(window)[inside] for band in image.bands}
     valid = {name: each[~np.isnan(each)] for name, each in values.items()}
@@ -139,6 +149,27 @@ def _composite(reduce, collection):
 
     first = collection[0].bands if collection else ()
     return Element(bands=tuple(band(index, each.name) for index, each in enumerate(first)))
+
+
+def _mosaic(stack, axis):
+    """The last image that has a value lies on top."""
+    return functools.reduce(lambda below, above: np.where(np.isnan(above), below, above), stack)
+
+
+def _map(collection, baseAlgorithm):
+    """Whatever the function does to an image's properties, its index stays."""
+    mapped = ((each, baseAlgorithm(each)) for each in collection)
+    return Collection(
+        replace(new, properties=new.properties | {"system:index": old.get("system:index")})
+        if isinstance(new, Element) and new.bands
+        else new
+        for old, new in mapped
+    )
+
+
+def _to_bands(collection):
+    named = ((image.get("system:index"), band) for image in collection for band in image.bands)
+    return Element(bands=tuple(replace(band, name=f"{i}_{band.name}") for i, band in named))
 
 
 def _test(predicate, leftField=None, rightValue=None, rightField=None, leftValue=None):
@@ -200,7 +231,7 @@ ALGORITHMS = {
         [each.geometry for each in collection]
     ),
     "Collection.limit": _limit,
-    "Collection.map": lambda collection, baseAlgorithm: Collection(map(baseAlgorithm, collection)),
+    "Collection.map": _map,
     "Collection.randomColumn": _random_column,
     "Collection.reduceColumns": lambda collection, reducer, selectors: reducer(
         [[each.get(name) for name in selectors] for each in collection]
@@ -245,6 +276,8 @@ ALGORITHMS = {
     "Image.toFloat": lambda value: value.each_band(lambda band: replace(band, dtype="f4")),
     "Image.unmask": _unmask,
     "Image.updateMask": _update_mask,
+    "ImageCollection.mosaic": partial(_composite, _mosaic),
+    "ImageCollection.toBands": _to_bands,
     "List.map": lambda list, baseAlgorithm, dropNulls=False: [*map(baseAlgorithm, list)],
     "Projection": lambda crs: crs,
     "Reducer.mean": lambda: np.mean,
@@ -254,6 +287,7 @@ ALGORITHMS = {
     ),
     "reduce.max": partial(_composite, np.nanmax),
     "reduce.mean": partial(_composite, np.nanmean),
+    "reduce.median": partial(_composite, np.nanmedian),
     "reduce.min": partial(_composite, np.nanmin),
     "reduce.mode": partial(_composite, _mode),
     "reduce.sum": partial(_composite, _sum),

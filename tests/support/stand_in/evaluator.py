@@ -4,6 +4,7 @@ import io
 import json
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.stand_in.algorithms import ALGORITHMS, Collection, Element
 from tests.support.stand_in.rasters import EvaluationError, Grid
 
 MOST_BYTES, MOST_BANDS = 48 << 20, 1024
+MOST_REDUCTIONS = 20  # in one request. The service does not publish its limit.
 # The service's own signatures, as the client's package ships them.
 SIGNATURES = Path(find_spec("ee").origin).parent / "tests" / "algorithms.json"
 
@@ -45,6 +47,15 @@ def evaluate(expression, assets):
         "ImageCollection.load": lambda id: load("ImageCollection", id),
         "Collection.loadTable": lambda tableId: load("Collection", tableId),
     }
+
+    reductions = count(1)
+
+    def reduce_region(**arguments):
+        if next(reductions) > MOST_REDUCTIONS:
+            raise EvaluationError("Too many concurrent aggregations.")
+        return ALGORITHMS["Image.reduceRegion"](**arguments)
+
+    known["Image.reduceRegion"] = reduce_region
 
     def reference(name, scope):
         if name not in scope:

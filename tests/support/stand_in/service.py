@@ -1,5 +1,6 @@
 """The stand-in's HTTP side, with sign-in, counters and faults on demand."""
 
+import gzip
 import json
 import threading
 import time
@@ -21,8 +22,14 @@ from tests.support.stand_in.rasters import EvaluationError
 
 PROJECT, TOKEN = "test-project", "ya29.stand-in-token"
 VALUE, PIXELS, ASSETS = "value:compute", "image:computePixels", "listAssets"
-ASSETS_PER_PAGE = 2
+ASSETS_PER_PAGE, CHUNK_BYTES = 2, 1 << 16
 BUSY = (429, "Too Many Requests: Request was rejected because the concurrency limit was exceeded.")
+# As a user past the monthly quota reported it.
+RESTRICTED = (
+    429,
+    "Too Many Requests: Exceeded Earth Engine concurrency limit. Your project is in Restricted "
+    "Mode.",
+)
 BROKEN = (500, "An internal error has occurred.")
 TIMED_OUT = (400, "Computation timed out.")
 CUT, JUNK, TRICKLE = "cut body", "junk", "trickle"
@@ -35,6 +42,7 @@ class StandIn:
     key_file: Path | None = None
     registered: bool = True
     latency: float = 0
+    slots: int | None = None  # a request beyond so many is refused at once
     # Given a request's kind and body, it returns None or one of the faults above.
     fault: Callable = lambda kind, body: None
     # If set, a request that was evaluated before is answered from here.
@@ -101,6 +109,16 @@ DISCOVERY = {
 }
 
 
+def _gzipped(content):
+    """Large replies are only wrapped, which spares the cores that the client needs."""
+    return gzip.compress(content, compresslevel=0 if len(content) > 100_000 else 6)
+
+
+def _in_chunks(content):
+    chunks = (content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES))
+    return b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in (*chunks, b""))
+
+
 @cache
 def private_key():
     key = rsa.generate_private_key(65537, 2048)
@@ -114,6 +132,8 @@ def standing_in(assets, folder):
     state, counting = StandIn(assets), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
         def log_message(self, *_):
             pass
 
@@ -141,10 +161,14 @@ def standing_in(assets, folder):
 
         def compute(self, kind, body):
             with counting:
-                fault = state.fault(kind, body)
+                is_full = state.slots is not None and state.open_requests >= state.slots
+                fault = RESTRICTED if is_full else state.fault(kind, body)
                 state.requests.append((kind, body, fault))
-                state.open_requests += 1
+                state.open_requests += not is_full
                 state.most_open_requests = max(state.most_open_requests, state.open_requests)
+            if is_full:
+                self.refuse(*RESTRICTED)
+                return
             time.sleep(state.latency)
             try:
                 content = b"<html>" if fault == JUNK else state.answer(kind, body)
@@ -166,8 +190,13 @@ def standing_in(assets, folder):
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
-                self.send_header("Content-Length", str(len(content)))
+                self.send_header("Connection", "close")
+                self.send_header("Transfer-Encoding", "chunked")
+                if "gzip" in self.headers.get("Accept-Encoding", ""):
+                    self.send_header("Content-Encoding", "gzip")
+                    content = _gzipped(content)
                 self.end_headers()
+                content = _in_chunks(content)
                 while fault == TRICKLE and content:
                     self.wfile.write(content[:1])
                     content = content[1:]

@@ -11,7 +11,7 @@ from earthadapt.runtime.files import replacing
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import LOGS
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import read_tile, requests_for
+from earthadapt.sources.earth_engine.tile_files import requests_for
 
 
 def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> None:
@@ -20,10 +20,10 @@ def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> Non
     failures = failures_in(path for role, path in job.inputs.items() if role.startswith("shard"))
     entries, tiles = list(points.ledger), 0
     for row, request in enumerate(requests_for(points, source)):
-        if request.path in failures and not request.path.exists():
-            entries.append(points.entry(row, FAILED, "no answer", failures[request.path]))
+        if lacking := [path for path in request.paths if path in failures and not path.exists()]:
+            entries.append(points.entry(row, FAILED, "no answer", failures[lacking[0]]))
             continue
-        note, _ = read_tile(request.path, with_values=False)
+        note, _ = request.read(with_values=False)
         if note.dropped:
             entries.append(points.entry(row, DROPPED, *note.dropped))
         entries += [points.entry(row, INCOMPLETE, *each) for each in note.missing.items()]

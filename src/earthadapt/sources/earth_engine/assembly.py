@@ -13,7 +13,12 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import TileNote, read_tile, requests_for
+from earthadapt.sources.earth_engine.tile_files import (
+    TileNote,
+    TileRequest,
+    read_tile,
+    requests_for,
+)
 from earthadapt.sources.interface import FixedModality
 from earthadapt.sources.release.importing import stored_modality
 from earthadapt.tiles.geography import days_since_1970, encode_location
@@ -30,19 +35,19 @@ def make_store(
     points, ledger = Points.read(job.inputs["points"]), job.inputs["ledger"]
     lost = [entry.id for entry in read_ledger(ledger) if entry.outcome in (DROPPED, FAILED)]
     points = points.only(~np.isin(points.ids, lost))
-    files = [request.path for request in requests_for(points, source)]
-    notes = [read_tile(file, with_values=False)[0] for file in files]
+    requests = requests_for(points, source)
+    notes = [read_tile(request.path, with_values=False)[0] for request in requests]
     if any(note.dropped for note in notes):
         raise UserError(f"{ledger}: Earth Engine now answers otherwise. Delete it and run again.")
     biomes = json.loads(job.inputs["ecoregions"].read_bytes())
-    write_tiles(job, job.output, points, files, notes, biomes, task_kind, layers)
+    write_tiles(job, job.output, points, requests, notes, biomes, task_kind, layers)
 
 
 def write_tiles(
     job: Job,
     path: Path,
     points: Points,
-    files: Sequence[Path],
+    requests: Sequence[TileRequest],
     notes: Sequence[TileNote],
     biome_by_ecoregion: Mapping[str, str],
     task_kind: str,
@@ -64,15 +69,15 @@ def write_tiles(
     with writing(path, task_kind, placement, modalities, label) as store:
         for name, values in known.items():
             store.put(name, 0, values)
-        for row, file in enumerate(files):
-            _, fetched = read_tile(file)
+        for row, request in enumerate(requests):
+            _, fetched = request.read()
             if per_pixel:
                 shots = points.shots_of(row)
                 fetched[LABEL] = grids[row].paint(shots["lon"], shots["lat"], shots["value"])
             for name in (name for name in store.unwritten if name not in known):
                 absent = np.full(store.file[name].shape[1:], np.nan, dtype=np.float32)
                 store.put(name, row, fetched.get(name, absent)[None])
-            job.progress(row + 1, len(files), "tile")
+            job.progress(row + 1, len(requests), "tile")
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
         for name, field in (
             ("sentinel2_scene", "scene"),

@@ -32,3 +32,4 @@ class Connection(Settings):
     deadline_seconds: Annotated[float, Field(gt=0, le=3600)] = 330
     retries: Annotated[int, Field(ge=0, le=20)] = 6
     pause_seconds: Annotated[float, Field(ge=0, le=60)] = 2
+    patience_seconds: Annotated[float, Field(ge=0)] = 1800  # with every request refused

@@ -11,7 +11,7 @@ from earthadapt.sources.earth_engine import assembly, ecoregions, shards
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import REQUESTS_PER_TILE, read_tile, requests_for
+from earthadapt.sources.earth_engine.tile_files import requests_for
 from earthadapt.tiles.memory import Cells
 from earthadapt.tiles.settings import UTM, Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
@@ -40,20 +40,21 @@ class EarthEngineCutter:
         requests = requests_for(points, self._source)
         if failures := shards.fetch_missing(self._job, self._service, requests, among=requests):
             raise TilesFailed(
-                f"{len(failures):,} tiles failed ({next(iter(failures.values()))}). Run again to "
+                f"{sum(not each.is_fetched for each in requests):,} tiles failed "
+                f"({next(iter(failures.values()))}). Run again to "
                 "try just those."
             )
-        notes = [read_tile(request.path, with_values=False)[0] for request in requests]
+        notes = [request.read(with_values=False)[0] for request in requests]
         self._lacks.update(note.dropped[0] for note in notes if note.dropped)
         self._lacks.update(f"no {name}" for note in notes for name in note.missing)
         kept = np.flatnonzero([not note.dropped for note in notes])
         if len(kept):
             asset = self._source.assets.ecoregions
             biomes = ecoregions.biome_by_ecoregion(self._service, asset, remembered=True)
-            files, notes = [requests[row].path for row in kept], [notes[row] for row in kept]
+            requests, notes = [requests[row] for row in kept], [notes[row] for row in kept]
             layers = [*self._source.modalities.items()]
             assembly.write_tiles(
-                self._job, path, points.only(kept), files, notes, biomes, UNLABELLED, layers
+                self._job, path, points.only(kept), requests, notes, biomes, UNLABELLED, layers
             )
         return kept
 
@@ -66,7 +67,7 @@ class EarthEngineCutter:
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         wanted = requests_for(unlabelled(lon, lat), self._source)
-        return REQUESTS_PER_TILE * len({each.path for each in wanted if not each.path.exists()})
+        return sum({each.path: each.requests_left for each in wanted}.values())
 
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         return 0

@@ -41,6 +41,16 @@ class Unavailable(RequestFailed):
         self.asked_pause = asked_pause
 
 
+class Throttled(Unavailable):
+    """The service takes no more requests just now. That is no failure of this one."""
+
+    was_alone = False  # no other request of ours was open, so sending fewer cannot help
+
+    @property
+    def is_restricted(self) -> bool:
+        return "restricted mode" in str(self).lower()
+
+
 class TooHeavy(RequestFailed):
     """The computation ran out of time or memory. Each try costs quota."""
 
@@ -75,14 +85,14 @@ def _from_status(error: HttpError, assets: dict[str, str]) -> Exception:
         return RequestFailed(message)
     if _TOO_HEAVY.search(said):
         return TooHeavy(message)
-    if "concurrent" in said:
-        message += " Lowering machine.earth_engine.requests may help."
-    passing = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-    if passing or _BUSY.search(said):
-        asked = str(error.resp.get("retry-after", ""))
-        return Unavailable(
-            message, min(int(asked), LONGEST_PAUSE_SECONDS) if asked.isdigit() else 0
-        )
+    asked = str(error.resp.get("retry-after", ""))
+    pause = min(int(asked), LONGEST_PAUSE_SECONDS) if asked.isdigit() else 0
+    if "aggregations" in said:  # one request can be the cause, so its tries are counted
+        return Unavailable(f"{message} Lowering machine.earth_engine.requests may help.", pause)
+    if status == HTTPStatus.TOO_MANY_REQUESTS or _BUSY.search(said):
+        return Throttled(message, pause)
+    if status >= 500 or status == HTTPStatus.REQUEST_TIMEOUT:
+        return Unavailable(message, pause)
     if status == HTTPStatus.UNAUTHORIZED:
         return Halt(f"Earth Engine: the credentials were refused. {SIGN_IN}")
     if status == HTTPStatus.FORBIDDEN or re.match(r"Project .* (not found|deleted)", said):

@@ -1,4 +1,4 @@
-"""Fetching one tile, in two requests."""
+"""Fetching one tile, in two requests and one for each further layer."""
 
 import json
 from typing import Any
@@ -7,11 +7,18 @@ import numpy as np
 from filelock import FileLock
 
 from earthadapt.runtime.files import write_text
-from earthadapt.sources.earth_engine import dates, layers, survey
+from earthadapt.sources.earth_engine import dates, further_layers, layers, survey
 from earthadapt.sources.earth_engine.faults import RequestFailed
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
-from earthadapt.sources.earth_engine.tile_files import TileNote, TileRequest, write_tile
+from earthadapt.sources.earth_engine.tile_files import (
+    VALUES,
+    TileNote,
+    TileRequest,
+    in_classes,
+    read_tile,
+    write_tile,
+)
 from earthadapt.sources.release.settings import MODALITIES
 
 CLASS_CODES = {
@@ -36,12 +43,18 @@ def fetch_to_file(service: Service, request: TileRequest) -> None:
     with FileLock(lock):
         if not path.exists():
             known = json.loads(surveyed.read_bytes()) if surveyed.exists() else None
-            found = known or service.value(survey.question(request))
+            found = known or survey.answers(service.value, request)
             try:
                 write_tile(path, *fetch(service, request, found))
             except RequestFailed:
                 write_text(surveyed, json.dumps(found))  # the next run then asks for pixels only
                 raise
+        for layer in request.source.layers.values():
+            if not (file := request.path_of(layer)).exists():
+                grid, year = read_tile(path, with_values=False)[0].grid, request.source.year
+                values = {VALUES: further_layers.fetch(service, layer, year, grid)} if grid else {}
+                is_masked = bool(values) and np.isnan(values[VALUES]).all()
+                write_tile(file, TileNote(missing={VALUES: MASKED} if is_masked else {}), values)
     surveyed.unlink(missing_ok=True)
     lock.unlink(missing_ok=True)
 
@@ -90,9 +103,7 @@ def _why_no_scene(request: TileRequest, scenes: int) -> tuple[str, str]:
 def _modality(name: str, by_name: dict[str, np.ndarray]) -> np.ndarray:
     """Return one modality, as the tile store holds it."""
     if name in CLASS_CODES:
-        found, codes = by_name[f"{name}_{layers.CLASS}"], np.array(CLASS_CODES[name])
-        positions = np.searchsorted(codes[:-1], found)
-        return np.where(codes[positions] == found, positions, np.nan).astype(np.float32)
+        return in_classes(by_name[f"{name}_{layers.CLASS}"], CLASS_CODES[name])
     absent = np.full_like(next(iter(by_name.values())), np.nan)
     maps = np.stack([by_name.get(f"{name}_{band}", absent) for band in MODALITIES[name].bands])
     if MODALITIES[name].per_pixel:

@@ -10,7 +10,14 @@ import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.halting import Halt
-from earthadapt.sources.earth_engine import ecoregions, fetching, gedi, layers, survey
+from earthadapt.sources.earth_engine import (
+    ecoregions,
+    fetching,
+    further_layers,
+    gedi,
+    layers,
+    survey,
+)
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.faults import NO_ASSET, RequestFailed
 from earthadapt.sources.earth_engine.grids import PixelGrid
@@ -70,7 +77,7 @@ class LiveCheck:
 
     @cached_property
     def _found(self) -> dict[str, Any]:
-        return self._service.value(survey.question(self._request))
+        return survey.answers(self._service.value, self._request)
 
     @cached_property
     def _tile(self) -> tuple[TileNote, dict[str, np.ndarray]]:
@@ -197,4 +204,12 @@ def check_access(source: EarthEngineSettings, connection: Connection) -> Service
             f"Earth Engine could not open the source's assets ({error}). Run again, or see which "
             "is at fault with `earthadapt check-earth-engine`."
         ) from None
+    for name, layer in source.layers.items():
+        try:
+            service.value(further_layers.probe(layer))
+        except RequestFailed as error:
+            raise Halt(
+                f"layers.{name}: Earth Engine could not open it ({error}). Check its `asset` and "
+                "`bands`. A collection needs a `reducer`, and a single image takes none."
+            ) from None
     return service

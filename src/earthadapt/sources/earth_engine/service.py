@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import random
 from collections.abc import Callable, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -23,12 +24,14 @@ from earthadapt.sources.earth_engine.faults import (
     LONGEST_PAUSE_SECONDS,
     SIGN_IN,
     RequestFailed,
+    Throttled,
     TooHeavy,
     Unavailable,
     explain,
 )
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.settings import FOLDER, Assets
+from earthadapt.sources.earth_engine.throttle import Throttle
 from earthadapt.sources.earth_engine.transport import Transport
 
 Answer = TypeVar("Answer")
@@ -49,6 +52,7 @@ class Service:
         self.connection = connection
         self._settings_of_assets = {asset: name for name, asset in assets.model_dump().items()}
         self._connecting, self._connected = Lock(), False
+        self._throttle = Throttle(connection)
 
     def connect(self) -> None:
         """Log in. Expressions can be built only after this."""
@@ -143,33 +147,34 @@ class Service:
         ee.data.setDefaultWorkloadTag(WORKLOAD_TAG)
 
     def _persist(self, request: Callable[[], Answer]) -> Answer:
-        heavy_tries = 0
+        failures, heavy_tries, bound = 0, 0, self.connection.pause_seconds
 
         def attempt() -> Answer:
-            nonlocal heavy_tries
-            raise_if_announced()
-            try:
-                return request()
-            except Halt:
-                raise
-            except Exception as error:  # the client wraps only some of its faults
-                fault = explain(error, self._settings_of_assets)
-            heavy_tries += isinstance(fault, TooHeavy)
-            raise fault
-
-        backoff = tenacity.wait_random_exponential(
-            self.connection.pause_seconds, max=LONGEST_PAUSE_SECONDS
-        )
+            nonlocal failures, heavy_tries
+            with self._throttle.turn():
+                raise_if_announced()
+                try:
+                    return request()
+                except Halt:
+                    raise
+                except Exception as error:  # the client wraps only some of its faults
+                    fault = explain(error, self._settings_of_assets)
+                failures += not isinstance(fault, Throttled)
+                heavy_tries += isinstance(fault, TooHeavy)
+                raise fault
 
         def pause(state: tenacity.RetryCallState) -> float:
+            nonlocal bound
             fault = state.outcome and state.outcome.exception()
-            return max(backoff(state), getattr(fault, "asked_pause", 0))
+            asked = getattr(fault, "asked_pause", 0)
+            if isinstance(fault, Throttled) and not fault.was_alone:
+                return asked  # it waits for its turn instead
+            seconds, bound = random.uniform(0, bound), min(2 * bound, LONGEST_PAUSE_SECONDS)
+            return max(seconds, asked)
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((Unavailable, TooHeavy)),
-            stop=lambda state: (
-                state.attempt_number > self.connection.retries or heavy_tries >= MOST_HEAVY_TRIES
-            ),
+            stop=lambda _: failures > self.connection.retries or heavy_tries >= MOST_HEAVY_TRIES,
             wait=pause,
             reraise=True,
         )(attempt)

@@ -23,7 +23,8 @@ def fetch_shard(
     requests = requests_for(Points.read(job.inputs["points"]), source)
     own = requests[shard::shards]
     failures = fetch_missing(job, Service(connection, source.assets), own, among=requests)
-    receipt = {"files": [request.path.as_posix() for request in own], "failures": failures}
+    files = [path.as_posix() for request in own for path in request.paths]
+    receipt = {"files": files, "failures": failures}
     job.output.write_text(json.dumps(receipt))
 
 
@@ -31,19 +32,20 @@ def fetch_missing(
     job: Job, service: Service, requests: Sequence[TileRequest], among: Sequence[TileRequest]
 ) -> dict[str, str]:
     """The reason for each file that could not be made. Progress is that of all `among`."""
-    wanted = list({each.path: each for each in requests if not each.path.exists()}.values())
+    wanted = list({each.path: each for each in requests if not each.is_fetched}.values())
     allowed = wanted[0].source.allow_failures if wanted else 0
     results = in_parallel(service, partial(fetch_to_file, service), wanted, allowed)
-    failures, pace, done = {}, Pace(), 0
+    failures, pace, done = dict[str, str](), Pace(), 0
     try:
         for count, (position, failure) in enumerate(results, start=1):
             if failure:
                 request = wanted[position]
-                failures[request.path.as_posix()] = str(failure)
+                lacking = (path for path in request.paths if not path.exists())
+                failures |= {path.as_posix(): str(failure) for path in lacking}
                 job.say(f"the tile at {request.lon}, {request.lat} failed: {failure}")
             done = min(done + (not failure), len(among) - 1)
             if count in (1, len(wanted)):  # other shards go on meanwhile
-                done = sum(each.path.exists() for each in among)
+                done = sum(each.is_fetched for each in among)
             detail = pace.after_one_more(len(among) - done)
             if count == len(wanted):
                 job.say(f"tile {done}/{len(among)} {detail}".rstrip())

@@ -16,13 +16,35 @@ Scene = dict[str, Any]
 MARGIN_METRES = 200
 CLOUDY_FROM_PERCENT = 10
 LARGEST_SHARE = 0.1  # of the disc, under cloud or without data
-MOST_SCENES = 5000
+IN_DOUBT_BELOW = 2 * LARGEST_SHARE
+MOST_SCENES = 1600  # each has three of the 5,000 bands that a stack may have
 ARGUMENT = "_MAPPING_VAR_0_0"  # as the client names that of a function with none inside
 TIME, INDEX = "system:time_start", "system:index"
 SHARES = CLOUDS, CLOUDLESS, NO_DATA = "MSK_CLDPRB", "probability", "SCL"
 
 
-def question(request: TileRequest) -> ee.Dictionary:
+def answers(ask: Callable[[ee.ComputedObject], Any], request: TileRequest) -> dict[str, Any]:
+    """Ask the question, and give each optical scene its `shares`."""
+    found, own = ask(_question(request)), utm_crs(request.lon, request.lat)
+    _note_shares(found["optical"], found.pop("shares"))
+    # A scene of the next zone was resampled. Where that could matter, its own pixels decide.
+    in_doubt = {
+        scene["projection"]["crs"]
+        for scene in found["optical"]
+        if 0 < max(share or 0 for share in scene["shares"].values()) < IN_DOUBT_BELOW
+    }
+    for crs in sorted(in_doubt - {own}):
+        scenes = [scene for scene in found["optical"] if scene["projection"]["crs"] == crs]
+        _note_shares(scenes, ask(_shares(request, crs)))
+    return found
+
+
+def _note_shares(scenes: Iterable[Scene], shares: dict[str, float | None]) -> None:
+    for scene in scenes:
+        scene["shares"] = {name: shares.get(f"{scene['index']}_{name}") for name in SHARES}
+
+
+def _question(request: TileRequest) -> ee.Dictionary:
     assets, year = request.source.assets, request.source.year
     point, square = ee.Geometry.Point(request.lon, request.lat), surroundings(request)
     climate = scenes_of(assets.climate, (date(year - 1, 1, 1), date(year + 1, 1, 1)))
@@ -30,7 +52,8 @@ def question(request: TileRequest) -> ee.Dictionary:
     radar = _covering(scenes_of(assets.sentinel1, *request.windows), square)
     return ee.Dictionary(
         {
-            "optical": _optical_scenes(request, point),
+            "optical": _optical_scenes(request).toList(MOST_SCENES).map(_optical_facts()),
+            "shares": _shares(request, utm_crs(request.lon, request.lat)),
             "radar": radar.filter(ee.Filter.eq("instrumentMode", "IW"))
             .toList(MOST_SCENES)
             .map(_radar_facts()),
@@ -85,34 +108,43 @@ def _covering(scenes: ee.ImageCollection, area: ee.Geometry) -> ee.ImageCollecti
     return scenes.filterBounds(area).filter(ee.Filter.contains(leftField=".geo", rightValue=area))
 
 
-def _optical_scenes(request: TileRequest, point: ee.Geometry) -> ee.List:
-    assets, radius = request.source.assets, request.source.tile_size * PIXEL_METRES / 2
-    clouds = scenes_of(assets.cloud_probability, *request.windows).filterBounds(point)
-    disc = point.buffer(radius)
+def _optical_scenes(request: TileRequest) -> ee.ImageCollection:
+    scenes = scenes_of(request.source.assets.sentinel2, *request.windows)
+    return _covering(scenes, _disc(request, MARGIN_METRES)).limit(MOST_SCENES)
 
-    def describe(element: ee.ComputedObject) -> ee.Dictionary:
-        scene = ee.Image(element)
-        projection = scene.select("B4").projection()
+
+def _disc(request: TileRequest, margin: int = 0) -> ee.Geometry:
+    radius = request.source.tile_size * PIXEL_METRES / 2
+    return ee.Geometry.Point(request.lon, request.lat).buffer(radius + margin)
+
+
+def _shares(request: TileRequest, crs: str) -> ee.Dictionary:
+    """Each scene's SHARES, as `<index>_<name>`. A reduction for each scene would be refused."""
+    clouds = scenes_of(request.source.assets.cloud_probability, *request.windows)
+    clouds = clouds.filterBounds(ee.Geometry.Point(request.lon, request.lat))
+
+    def screens(scene: ee.Image) -> ee.Image:
         # Where a cloud layer is absent or masked, the sky is unknown, which is never clear.
         linked = scene.linkCollection(clouds, [CLOUDLESS])
         chance = linked.addBands(ee.Image.constant(100).rename(CLOUDS)).select([CLOUDS, CLOUDLESS])
         cloudy = chance.unmask(100, False).gte(CLOUDY_FROM_PERCENT)
-        empty = scene.select(NO_DATA).unmask(0, False).eq(0)
-        shares = cloudy.addBands(empty).reduceRegion(
-            ee.Reducer.mean(), disc, crs=projection, scale=PIXEL_METRES
-        )
+        return cloudy.addBands(scene.select(NO_DATA).unmask(0, False).eq(0))
+
+    # With the constant, there is a band to reduce even if there is no scene.
+    stack = ee.Image.constant(0).addBands(_optical_scenes(request).map(screens).toBands())
+    return stack.reduceRegion(ee.Reducer.mean(), _disc(request), crs=crs, scale=PIXEL_METRES)
+
+
+@cache
+def _optical_facts() -> ee.CustomFunction:
+    def describe(element: ee.ComputedObject) -> ee.Dictionary:
+        scene = ee.Image(element)
+        projection = scene.select("B4").projection()
         return ee.Dictionary(
-            {
-                "index": scene.get(INDEX),
-                "time": scene.get(TIME),
-                "projection": projection,
-                "shares": shares,
-            }
+            {"index": scene.get(INDEX), "time": scene.get(TIME), "projection": projection}
         )
 
-    scenes = scenes_of(assets.sentinel2, *request.windows)
-    scenes = _covering(scenes, point.buffer(radius + MARGIN_METRES))
-    return scenes.toList(MOST_SCENES).map(_function(describe))
+    return _function(describe)
 
 
 @cache

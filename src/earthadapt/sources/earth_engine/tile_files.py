@@ -5,7 +5,7 @@ Tasks and studies therefore share tiles, and an edit to a table fetches only its
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from io import BytesIO
@@ -23,11 +23,17 @@ from earthadapt.runtime.files import replacing
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.sources.earth_engine import dates
 from earthadapt.sources.earth_engine.grids import PixelGrid
-from earthadapt.sources.earth_engine.settings import FETCH_TILES, FOLDER, EarthEngineSettings
+from earthadapt.sources.earth_engine.settings import (
+    FETCH_TILES,
+    FOLDER,
+    CatalogueLayer,
+    EarthEngineSettings,
+)
 
 FORMAT, FORMAT_VERSION = "Earth Engine tile", 1
 TILES = FOLDER / "tiles"
 REQUESTS_PER_TILE = 2
+VALUES = "values"  # of a further layer, whose name is no part of its file
 DECIMALS = 7  # a centimetre, so that rounding in a reprojection asks for no new tile
 
 
@@ -52,9 +58,52 @@ class TileRequest:
     def path(self) -> Path:
         assets = self.source.assets.model_dump(exclude={"gedi", "gedi_index"})
         recipe = revision_of(FETCH_TILES)
-        request = [recipe, self.lon, self.lat, self.windows, self.source.tile_size, assets]
-        digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
-        return TILES / digest[:2] / f"{digest[2:24]}.zst"
+        return _file_of([recipe, self.lon, self.lat, self.windows, self.source.tile_size, assets])
+
+    def path_of(self, layer: CatalogueLayer) -> Path:
+        window = layer.window(self.source.year)
+        return _file_of([self.path.name, layer.asset, layer.bands, layer.reducer, window])
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        """The file of the paper's modalities, and one for each further layer."""
+        return [self.path, *map(self.path_of, self.source.layers.values())]
+
+    @property
+    def is_fetched(self) -> bool:
+        return all(path.exists() for path in self.paths)
+
+    @property
+    def requests_left(self) -> int:
+        tile, *further = (not path.exists() for path in self.paths)
+        return REQUESTS_PER_TILE * tile + sum(further)
+
+    def read(self, with_values: bool = True) -> tuple["TileNote", dict[str, np.ndarray]]:
+        """Return the tile with its further layers, as the store holds them."""
+        note, values = read_tile(self.path, with_values)
+        for name, layer in self.source.layers.items():
+            own, fetched = read_tile(self.path_of(layer), with_values)
+            if own.missing:
+                note.missing[name] = own.missing[VALUES]
+            if VALUES in fetched:
+                values[name] = (
+                    in_classes(fetched[VALUES][0], layer.classes)
+                    if layer.classes
+                    else fetched[VALUES]
+                )
+        return note, values
+
+
+def _file_of(request: list[Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
+    return TILES / digest[:2] / f"{digest[2:24]}.zst"
+
+
+def in_classes(values: np.ndarray, listed: Iterable[int]) -> np.ndarray:
+    """Return each pixel's place among the sorted codes, and NaN for any other code."""
+    codes = np.array(sorted(listed))
+    places = np.searchsorted(codes[:-1], values)
+    return np.where(codes[places] == values, places, np.nan).astype(np.float32)
 
 
 def requests_for(points: Points, source: EarthEngineSettings) -> list[TileRequest]:
