@@ -199,7 +199,7 @@ def test_floods(files):
     np.testing.assert_array_equal(floods.values(chip, "radar"), radar)
     assert (floods.mask(chip) == mask[0]).all()
     assert set(mask.flat) == {-1, 0, 1}
-    np.testing.assert_array_equal(floods.store.date[:2], [day("2017-05-28"), np.nan])
+    np.testing.assert_array_equal(floods.store.date[:2], [day("2017-05-28"), day("2018-08-04")])
 
     small = Imported(files, "sen1floods11", {"tile_size": 4})
     assert small.position(chip) == floods.position(chip) == pytest.approx((80.208, 6.992))
@@ -305,7 +305,6 @@ def test_mistakes_are_refused_at_planning(task, source, changes, message):
     ("task", "file"),
     [
         ("resisc45", "resisc45/NWPU-RESISC45/beach/beach_004.jpg"),
-        ("ftw_denmark", "ftw/denmark/label_masks/semantic_3class/g0_00018.tif"),
         ("ftw_denmark", "ftw/denmark/chips_denmark.parquet"),
         ("eurosat", "eurosat/m-eurosat/id_0001.hdf5"),
         ("eurosat", "eurosat/m-eurosat/label_map.json"),
@@ -326,6 +325,17 @@ def test_a_bad_file_is_named(files, task, file, harm):
     with pytest.raises(UserError, match=f"{path.name}.* Restore it"):
         build(store)
     assert not store.path.exists()
+
+
+def test_a_chip_without_a_mask_is_left_out_but_a_damaged_mask_is_named(files):
+    folder = copy_of(files, "ftw")
+    mask = folder / "ftw/denmark/label_masks/semantic_3class/g0_00018.tif"
+    whole = len(TileStore(build(tiles(folder, "ftw_denmark"))))
+    mask.write_bytes(mask.read_bytes()[:100])
+    with pytest.raises(UserError, match=f"{mask.name}.* Restore it"):
+        build(tiles(folder, "ftw_denmark"))
+    mask.unlink()
+    assert len(TileStore(build(tiles(folder, "ftw_denmark")))) == whole - 2  # its two windows
 
 
 def test_a_key_follows_the_content_and_not_the_place(files):

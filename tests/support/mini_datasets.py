@@ -241,7 +241,8 @@ def write_sen1floods11(folder):
     for split, lines in lists.items():
         listing = folder / f"splits/flood_handlabeled/flood_{split}_data.csv"
         write_bytes(listing, "".join(lines).encode())
-    events = {"features": [{"properties": {"location": "Sri-Lanka", "s2_date": "2017/05/28"}}]}
+    days = {"Sri-Lanka": "2017/05/28", "Cambodia": "2018/08/04"}
+    events = {"features": [{"properties": {"location": n, "s2_date": d}} for n, d in days.items()]}
     (folder / "Sen1Floods11_Metadata.geojson").write_text(json.dumps(events))
 
 

@@ -34,6 +34,8 @@ def serving(folder):
             state.starts.append(start)
             file = folder / self.path.lstrip("/")
             fault = state.faults.pop(0) if state.faults else {}
+            if self.headers["User-Agent"].lower().startswith("python-"):
+                fault = 403  # as at Source Cooperative
             if isinstance(fault, int) or not file.is_file():
                 self.send_error(fault if isinstance(fault, int) else 404)
                 return

@@ -24,13 +24,13 @@ TIMEOUT_SECONDS = 60
 BLOCK_BYTES = 1 << 20
 FAULTS = (requests.RequestException, HTTPError)
 WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-# Ranges count the bytes of the file itself.
-UNCOMPRESSED = {"Accept-Encoding": "identity"}
+# Ranges count the bytes of the file itself. Source Cooperative refuses some libraries' own names.
+HEADERS = {"Accept-Encoding": "identity", "User-Agent": "earthadapt"}
 
 
 def remote_size(url: str) -> int | None:
     try:
-        with requests.get(url, headers=UNCOMPRESSED, stream=True, timeout=10) as response:
+        with requests.get(url, headers=HEADERS, stream=True, timeout=10) as response:
             return _extent(response)[1] if response.ok else None
     except requests.RequestException:  # the download will say what is wrong
         return None
@@ -76,7 +76,7 @@ def _go_on(job: Job, url: str, partial: Path) -> None:
     version_file = partial.with_suffix(".version")
     version = version_file.read_text() if version_file.exists() else None
     have = _size(partial) if version is not None else 0
-    headers = UNCOMPRESSED | ({"Range": f"bytes={have}-"} if have else {})
+    headers = HEADERS | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
         status = response.status_code
         resumed = status == HTTPStatus.PARTIAL_CONTENT

@@ -78,7 +78,10 @@ class ClaySettings(ResizedSettings):
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(
-            "made-with-clay/Clay-legacy", "v1/clay-v1-base.ckpt", "main", "Apache 2.0"
+            "made-with-clay/Clay-legacy",
+            "v1/clay-v1-base.ckpt",
+            "f521faece53b6b15df4deb2fc7215a03e561fb46",
+            "Apache 2.0",
         )
 
 

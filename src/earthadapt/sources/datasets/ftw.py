@@ -28,7 +28,7 @@ def chips(
             f"{country}/{name}/{window}",
             split,
             partial(_images, _image_file(folder / country, name, window)),
-            mask=partial(read_mask, folder / country / f"label_masks/semantic_3class/{name}.tif"),
+            mask=partial(read_mask, _mask_file(folder / country, name)),
         )
         for country in countries
         for name, split in _splits(folder / country, scheme).items()
@@ -37,7 +37,7 @@ def chips(
 
 
 def _splits(folder: Path, scheme: str) -> dict[str, str]:
-    """Return each chip's split by name. Some hundreds have no image, and are left out."""
+    """Return each chip's split by name. Some hundreds lack an image or a mask, and are left out."""
     table = folder / f"chips_{folder.name}.parquet"
     with reading(table):
         columns = parquet.read_table(table, columns=["aoi_id", "split"]).to_pydict()
@@ -50,6 +50,7 @@ def _splits(folder: Path, scheme: str) -> dict[str, str]:
         name: split
         for name, split in splits.items()
         if all(_image_file(folder, name, window).exists() for window in "ab")
+        and _mask_file(folder, name).exists()
     }
     if scheme == "cut_train":
         splits = {name: split for name, split in splits.items() if split != RANDOM_TEST}
@@ -68,6 +69,10 @@ def _by_country(country: str, names: Sequence[str]) -> dict[str, str]:
 
 def _image_file(folder: Path, name: str, window: str) -> Path:
     return folder / "s2_images" / f"window_{window}" / f"{name}.tif"
+
+
+def _mask_file(folder: Path, name: str) -> Path:
+    return folder / "label_masks" / "semantic_3class" / f"{name}.tif"
 
 
 def _images(path: Path) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ LISTS = {
     for name, split in (("train", TRAIN), ("valid", VAL), ("test", RANDOM_TEST))
 }
 EVENTS = "Sen1Floods11_Metadata.geojson"
+CHIP_NAMES = {"Cambodia": "Mekong"}  # of an event whose chips do not bear its own
 OPTICAL, RADAR, MASK = "S2Hand", "S1Hand", "LabelHand"
 
 
@@ -57,7 +58,10 @@ def _dates(path: Path) -> dict[str, float]:
     with reading(path):
         events = [feature["properties"] for feature in json.loads(path.read_bytes())["features"]]
         return {
-            e["location"]: float(days_since_1970(e["s2_date"].replace("/", "-"))) for e in events
+            CHIP_NAMES.get(e["location"], e["location"]): float(
+                days_since_1970(e["s2_date"].replace("/", "-"))
+            )
+            for e in events
         }
 
 
