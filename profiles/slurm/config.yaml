@@ -36,6 +36,7 @@ set-resources:
     runtime: 1440
   train_for_now: *training
   fine_tune: *training
+  play: *training  # hosted models are played on the login node, by play_hosted
   evaluate:
     gpu: 1
     mem_mb: 8000 + 8000 * attempt

@@ -17,11 +17,12 @@ from inspect_ai.log import list_eval_logs
 
 from earthadapt.agents.checks import AgentChecks
 from earthadapt.agents.episodes import read_episodes
-from earthadapt.agents.record import sandboxes
+from earthadapt.agents.record import sandboxes, tools
+from earthadapt.agents.record.questions import Asked
 from earthadapt.agents.study.plan import AgentPlan
 from earthadapt.agents.study.record import Limits
 from earthadapt.runtime.errors import UserError
-from tests.support.commands import earthadapt
+from tests.support.commands import earthadapt, refusal
 from tests.support.project import Project, jobs_in
 from tests.support.tiny import build
 
@@ -168,9 +169,53 @@ def test_without_a_sandbox_no_code_runs(monkeypatch):
 
 
 def test_dockers_container_has_no_network_and_only_the_view():
-    service = sandboxes.compose_file(Path("/a$b"), Limits(), None)["services"]["default"]
-    assert (service["network_mode"], service["user"]) == ("none", "1000:1000")
-    assert [(each["source"], each["read_only"]) for each in service["volumes"]] == [("/a$$b", True)]
+    service = sandboxes.compose_file(Path("/a$b"), Limits(), None, cpus=2)["services"]["default"]
+    assert (service["network_mode"], service["user"], service["cpus"]) == ("none", "1000:1000", 2)
+    view, work = service["volumes"]
+    assert (view["source"], view["read_only"]) == ("/a$$b", True)
+    assert work == {"type": "volume", "target": "/work"}
+
+
+def test_changing_one_question_replays_that_one_alone():
+    def play(texts, **changes):
+        Path("played").write_text("")
+        plan = plan_for(texts, {"script": "scripts:dying"}, settings="closed_book", **changes)
+        assert len(read_episodes(build(*plan.report_inputs))) == len(texts) * changes.get(
+            "passes", 1
+        )
+        return sorted(line.split()[0] for line in Path("played").read_text().splitlines()), plan
+
+    assert play(["first", "second"])[0] == ["first", "second"]
+    assert play(["first", "other", "added"])[0] == ["added", "other"]
+    played, plan = play(["first", "other"], passes=2)
+    assert played == ["first", "other"]
+    plan.report_inputs[0].path.unlink()
+    assert play(["first", "other"], passes=2)[0] == ["first", "first", "other", "other"]
+    assert play(["first"], limits={"messages": 9})[0] == ["first"]
+
+
+def test_an_answer_may_take_the_values_that_the_benchmark_offers():
+    fields = [{"name": "interval", "kind": "ci"}, {"name": "count", "kind": "choice"}]
+    submit = tools.submit_tool(Asked(id="q", question="?", fields=fields), closed_book=True)
+    offered = submit.parameters.properties
+    assert [each.type for each in offered["interval"].anyOf] == ["array", "null"]
+    assert [each.type for each in offered["count"].anyOf] == ["integer", "string"]
+
+
+def test_status_and_report_take_a_study_whose_agents_have_not_all_finished():
+    plan_for(["first"], {"script": "scripts:dying"}, settings="closed_book")
+    study = json.loads(Path("s.yaml").read_text())
+    study["agents"]["hosted"] = {"model": "openai-api/server/model"}
+    Path("s.yaml").write_text(json.dumps(study))
+    own, hosted = (plan := AgentPlan({"study": "s.yaml"})).report_inputs
+    assert plan.hosted == [hosted]
+    assert "no agent has finished" in refusal("report", "--config", "study=s.yaml")
+    build(own)
+    printed, _ = earthadapt("status", "--all", "--config", "study=s.yaml")
+    assert "2 runs: 1 done, 0 running, 1 waiting, 0 failed" in printed
+    assert "waiting  earthrecord/hosted/closed_book/site" in printed
+    assert "1 runs, 1 missing" in earthadapt("report", "--config", "study=s.yaml")[0]
+    assert "left out: hosted in earthrecord" in Path("results/s/report.html").read_text()
 
 
 @pytest.mark.slow
@@ -322,5 +367,6 @@ def test_the_example_moves_the_agent_that_trusts_one_sensor(tmp_path):
     assert project.tracked() == project.files()
     references = project.root / "config/agents_example/references.jsonl"
     printed, _ = earthadapt("agents", "score", references, results / "earthrecord_runs.jsonl")
+    assert printed.startswith("model,question,pass,right,setting,version\n")
     right = pd.read_csv(StringIO(printed)).groupby("model")["right"].sum()
     assert right.to_dict() == {"cross_checking": 5, "guessing": 3, "one_sensor": 3}

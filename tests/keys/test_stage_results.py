@@ -16,10 +16,11 @@ from earthadapt.keys.code import stages_of
 from earthadapt.keys.logic import PACKAGE, definitions_used_by, file_of
 from earthadapt.study.recipes import Recipes
 from earthadapt.workflow import jobs
+from tests.agents.test_gym_released import plan_for as served_plan
 from tests.agents.test_record_episodes import needs_sandbox
 from tests.sources.test_datasets import grid_of
 from tests.sources.test_release import plan_for as release_plan
-from tests.support import mini_datasets
+from tests.support import mini_datasets, tool_server
 from tests.support.earth_engine import plan_for
 from tests.support.gym import SOLVER, question, recipes_of, write_questions
 from tests.support.label_surveys import write_ranges, write_wosis
@@ -27,6 +28,7 @@ from tests.support.plots import write_plots, write_study
 from tests.support.project import REPOSITORY
 from tests.support.recording import FOLDER
 from tests.support.release import write_release
+from tests.support.stand_in.world import ASSETS
 from tests.support.tables import field_plan, write_field_files, write_rows, write_table_study
 from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles_of
 
@@ -169,6 +171,23 @@ def test_earth_engine(world, server, recording):
         tiles = tiles_of(plan_for(server, points))
         last = tiles if name in ("table", "gedi") else tiles.inputs["points"]
         recording.check_artifacts(f"earth_engine_{name}", last)
+
+
+def test_further_layers_of_earth_engine(world, server, recording):
+    world.site(10, 40).whole()
+    layers = {"spread": {"asset": ASSETS.canopy_height_std, "bands": "b1"}}
+    plan = plan_for(server, [(10, 40)], {"layers": layers})
+    recording.check_artifacts("earth_engine_layers", tiles_of(plan))
+
+
+def test_the_released_gym(tiny, recording, loopback_only, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    tool_server.write_release(tiny / "release")
+    calling = f"def play(question, tools):\n    yield {tool_server.COUNT!r}, {{}}\n    return '1'\n"
+    Path("gold_player.py").write_text(calling)
+    with tool_server.serving_tools(tiny / "release") as server:
+        recording.check_artifacts("released_gym", served_plan(server.url).scores)
+    del sys.modules["gold_player"]
 
 
 @pytest.mark.slow

@@ -50,3 +50,17 @@ rule play:
         make=RUN.command,
     shell:
         MAKE
+
+
+# Compute nodes may have no network, and these need no GPU.
+use rule play as play_hosted with:
+    wildcard_constraints:
+        key=RUN.hosted_keys,
+    threads: 1
+
+
+localrules:
+    play_hosted,
+
+
+ruleorder: play_hosted > play

@@ -16,6 +16,7 @@ from earthadapt.cli.strict import StrictCommand
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.text import as_cell
 
+FURTHER = ("setting", "version")
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
@@ -24,6 +25,8 @@ class StoredRun(PublishedLine):
     question: str
     number: Annotated[int, Field(alias="pass")]
     answer: dict[str, Any] | None = None
+    setting: str | None = None
+    version: str | None = None
 
 
 @app.callback()
@@ -36,15 +39,20 @@ def score(
     references: Annotated[Path, typer.Argument(metavar="REFERENCES.jsonl")],
     runs: Annotated[Path, typer.Argument(metavar="RUNS.jsonl")],
 ) -> None:
-    """Score stored EarthRecord answers, and print CSV: model,question,pass,right."""
-    known, rows = read_references(references), []
-    for line, run in read_lines(runs, StoredRun):
+    """Score stored EarthRecord answers, and print CSV: model,question,pass,right.
+
+    `setting` and `version` follow, if the runs have them.
+    """
+    known, stored, rows = read_references(references), [*read_lines(runs, StoredRun)], []
+    further = [name for name in FURTHER if any(getattr(run, name) for _, run in stored)]
+    for line, run in stored:
         if run.question not in known:
             raise UserError(
                 f"{runs}: line {line}: question: {unknown_name('id', run.question, known)}"
             )
         right = is_right(known[run.question], run.answer or {})
-        rows.append((as_cell(run.model), as_cell(run.question), run.number, int(right)))
+        cells = (as_cell(getattr(run, name) or "") for name in further)
+        rows.append((as_cell(run.model), as_cell(run.question), run.number, int(right), *cells))
     csv.writer(sys.stdout, lineterminator="\n").writerows(
-        [("model", "question", "pass", "right"), *rows]
+        [("model", "question", "pass", "right", *further), *rows]
     )

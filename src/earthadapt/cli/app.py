@@ -27,9 +27,9 @@ from earthadapt.storage.claims import claims_of, set_claims
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.listing import POINTER
 from earthadapt.storage.lock import folder_claimed
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow import jobs, launcher, stamps
-from earthadapt.workflow.planning import any_plan
+from earthadapt.workflow.planning import AGENT_PLAN, any_plan
 
 app = typer.Typer(
     help="Measure and narrow the geographic generalisation gap of Earth-observation models.",
@@ -64,7 +64,7 @@ def status(
     """Show a study's done, running, waiting and failed runs, and the time and disk still needed."""
     from earthadapt.cli.status import show
 
-    show(plan_for(config), every_run)
+    show(any_plan_for(config), every_run)
 
 
 @command()
@@ -84,17 +84,31 @@ def report(
     ] = False,
 ) -> None:
     """Report the runs that have finished, and name the others. It works during a run too."""
-    plan, note = (plan_for(config), "") if current else plan_with_results(plan_for(config))
+    whole = any_plan_for(config)
+    if not isinstance(whole, Plan):
+        _report_agents(whole, config or [])
+        return
+    plan, note = (whole, "") if current else plan_with_results(whole)
     if note:
         typer.echo(f"note: {note} --current reports only what is up to date.", err=True)
     plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
     name, missing = plan.grid.study.name, len(plan.report_settings.missing)
     if not note:
         set_claims(plan.grid, claims_of(name) | plan.data_files)
+    _write_report(plan, len(plan.records) - missing, missing)
+
+
+def _report_agents(whole: BasePlan, config: list[str]) -> None:
+    plan = load(AGENT_PLAN)(launcher.parse_config(config), finished_only=True)
+    set_claims(plan.grid, claims_of(plan.grid.study.name) | plan.data_files)
+    _write_report(plan, len(plan.evaluations), len(whole.evaluations) - len(plan.evaluations))
+
+
+def _write_report(plan: BasePlan, runs: int, missing: int) -> None:
     for artifact in (plan.scores, plan.report):
         stamps.discard_if_untrue(artifact)
         jobs.make(artifact)
-    typer.echo(f"{page_file(name)}: {len(plan.records) - missing:,} runs, {missing:,} missing.")
+    typer.echo(f"{page_file(plan.grid.study.name)}: {runs:,} runs, {missing:,} missing.")
 
 
 @command("import")

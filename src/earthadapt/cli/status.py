@@ -10,14 +10,13 @@ from filelock import Timeout
 from rich.console import Console
 from rich.table import Table
 
-from earthadapt.evaluation.runs import Run
 from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import DATA
 from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
 from earthadapt.storage.time_left import time_to_finish
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow.jobs import lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
@@ -25,16 +24,18 @@ MOST_NAMED = 3
 LOG_TAIL_BYTES = 4000
 
 
-def show(plan: Plan, every_run: bool) -> None:
+def show(plan: BasePlan, every_run: bool) -> None:
+    """A run is named by its folder. An agent's is all its episodes on one view or benchmark."""
     state_of = cache(_state)
-    states: dict[Run, str] = {}
-    logs: dict[Run, Path] = {}
-    stopped: dict[Path, list[Run]] = defaultdict(list)
-    for run, record in plan.records.items():
+    records = {each.name: each for each in plan.evaluations}
+    states: dict[str, str] = {}
+    logs: dict[str, Path] = {}
+    stopped: dict[Path, list[str]] = defaultdict(list)
+    for run, record in records.items():
         missing = to_make([record])
         failed = [each for each in missing if state_of(each) == FAILED]
         # A run that waits for a download, or for another run's checkpoint, is not running.
-        own = [each for each in missing if each.name == run.slot and state_of(each) == RUNNING]
+        own = [each for each in missing if each.name == run and state_of(each) == RUNNING]
         found = {FAILED: failed, RUNNING: own, WAITING: missing}
         states[run] = next((state for state in found if found[state]), DONE)
         logs[run] = (*failed, *own, record)[0].log
@@ -50,15 +51,17 @@ def show(plan: Plan, every_run: bool) -> None:
     counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
     print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
     Console(highlight=False).print(_by_task(states))
-    reasons = Reasons(plan)
-    why = {run: reasons.of(plan.records[run]) for run in states if states[run] == WAITING}
+    why, time = {}, []
+    if isinstance(plan, Plan):
+        reasons, time = Reasons(plan), [_time(plan)]
+        why = {run: reasons.of(records[run]) for run in states if states[run] == WAITING}
     for run in states if every_run else ():
         its_log = f"  {logs[run]}" if logs[run].exists() else ""
         because = f"  ({'; '.join(why[run])})" if why.get(run, [NEW]) != [NEW] else ""
-        print(f"{states[run]:8} {run.slot}{its_log}{because}")
+        print(f"{states[run]:8} {run}{its_log}{because}")
     for log in running:
         print(f"in progress: {log}")
-    for line in (*_reasons_to_wait(why), *_failures(stopped), "", _time(plan), _disk(plan)):
+    for line in (*_reasons_to_wait(why), *_failures(stopped), "", *time, _disk(plan)):
         print(line)
 
 
@@ -86,7 +89,7 @@ def _is_locked(lock: Path) -> bool:
     return False
 
 
-def _reasons_to_wait(why: dict[Run, list[str]]) -> Iterator[str]:
+def _reasons_to_wait(why: dict[str, list[str]]) -> Iterator[str]:
     counts = Counter(reason for reasons in why.values() for reason in reasons)
     if counts.keys() - {NEW}:
         yield from ("", "Why runs are waiting:")
@@ -95,19 +98,20 @@ def _reasons_to_wait(why: dict[Run, list[str]]) -> Iterator[str]:
         yield "A run whose code, settings and input values turn out the same is not trained again."
 
 
-def _by_task(states: dict[Run, str]) -> Table:
-    counts = Counter((run.task, state) for run, state in states.items())
+def _by_task(states: dict[str, str]) -> Table:
+    tasks = [run.partition("/")[0] for run in states]
+    counts = Counter(zip(tasks, states.values(), strict=True))
     table = Table("task", box=None, pad_edge=False)
     for state in STATES:
         table.add_column(state, justify="right")
-    for task in dict.fromkeys(run.task for run in states):
+    for task in dict.fromkeys(tasks):
         table.add_row(task, *(f"{counts[task, state]:,}" for state in STATES))
     return table
 
 
-def _failures(stopped: dict[Path, list[Run]]) -> Iterator[str]:
+def _failures(stopped: dict[Path, list[str]]) -> Iterator[str]:
     for log, runs in stopped.items():
-        named = ", ".join(run.slot for run in runs[:MOST_NAMED]) or "a part of the report"
+        named = ", ".join(runs[:MOST_NAMED]) or "a part of the report"
         more = f" and {len(runs) - MOST_NAMED:,} more" if len(runs) > MOST_NAMED else ""
         yield from ("", f"failed: {named}{more}", f"  log: {log}", f"  {_last_words(log)}")
 
@@ -130,7 +134,7 @@ def _time(plan: Plan) -> str:
     return f"Time still needed: about {duration(seconds)} with one job at a time{rest}."
 
 
-def _disk(plan: Plan) -> str:
+def _disk(plan: BasePlan) -> str:
     needs, unknown = space_to_finish(plan)
     parts = [f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size]
     total = f"about {gigabytes(sum(needs.values()))} ({', '.join(parts)})" if parts else "none"

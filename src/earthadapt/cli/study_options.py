@@ -26,8 +26,8 @@ def plan_for(config: list[str] | None) -> Plan:
     plan = any_plan_for(config)
     if not isinstance(plan, Plan):
         raise UserError(
-            f"{plan.grid.file}: this command does not take a study of agents. `earthadapt run "
-            "--dry-run` shows what is left of it."
+            f"{plan.grid.file}: this command does not take a study of agents. `earthadapt "
+            "status` shows what is left of it."
         )
     return plan
 

@@ -11,14 +11,14 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.storage.listing import uses_dvc
 from earthadapt.storage.tracking import dvc_repository
-from earthadapt.study.plan import Plan
+from earthadapt.study.plan import BasePlan
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
 
 
-def space_to_finish(plan: Plan) -> tuple[dict[str, float], int]:
+def space_to_finish(plan: BasePlan) -> tuple[dict[str, float], int]:
     """Bytes by purpose, and how many files have neither a known size nor a finished likeness."""
     finished = defaultdict(list)
     for artifact in plan.artifacts:

@@ -82,6 +82,11 @@ class BasePlan(ABC):
         return []
 
     @property
+    def hosted(self) -> list[Artifact]:
+        """The jobs that call a model over the network."""
+        return []
+
+    @property
     def weight_checks(self) -> list[Artifact]:
         """The jobs that load, once each, the files of weights that missing runs need."""
         return []

@@ -78,6 +78,7 @@ class WorkflowRun:
             for program in (["earthadapt"], [forked], [forked, fork_server.WITH_TORCH])
         )
         self.dropped_keys = self._dropped_keys()
+        self.hosted_keys = "|".join(each.key for each in self.plan.hosted) or "(?!)"
 
     def _dropped_keys(self) -> str:
         """A regular expression for the checkpoints to delete. Another study's are spared."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import printable
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 import numpy as np
@@ -37,6 +37,12 @@ arithmetic to the calculator. After an error, correct the call. Keep the answer 
 number or a date.
 
 About this archive: {readme}"""
+
+
+class Opening(NamedTuple):
+    prompt: str
+    schemas: list[dict[str, Any]]
+    pictures: list[Picture]
 
 
 class AnyText(spaces.Text):
@@ -77,9 +83,10 @@ class EOGym(gymnasium.Env[Observation, str]):
         detector: Detector | None = None,
         describer: Describer | None = None,
     ) -> None:
-        self._questions = {question.id: (question, site) for question, site in questions}
+        self._questions = {question.id: question for question, _ in questions}
+        self._sites = {question.id: site for question, site in questions}
         self._rules, self._helpers = rules or Rules(), (detector, describer)
-        self._workspace: Workspace | None = None
+        self._gold: str | None = None  # of the episode in progress
         self._unpacked: TemporaryDirectory[str] | None = None
         self.action_space = AnyText()
         self.observation_space = spaces.Dict(text=AnyText(), images=spaces.Sequence(AnyPicture()))
@@ -102,37 +109,49 @@ class EOGym(gymnasium.Env[Observation, str]):
         drawn = [*self._questions][self.np_random.integers(len(self._questions))]
         if (chosen := (options or {}).get("id", drawn)) not in self._questions:
             raise UserError(unknown_name("question", chosen, self._questions))
-        question, site = self._questions[chosen]
-        self._workspace, self._gold = Workspace(site, *self._helpers), question.gt_answer
-        self._offered = (self._rules.tools == "own" and question.tools) or TOOL_NAMES
-        self._calls_left = self._rules.calls
+        question = self._questions[chosen]
+        prompt, schemas, pictures = self._begin(question)
+        self._gold, self._calls_left = question.gt_answer, self._rules.calls
         unnamed = [image for image in question.images if image not in question.question]
         text = f"Images: {', '.join(question.images)}\n" if unnamed else ""
-        pictures = tuple(picture_of(site, self._workspace.view(image)) for image in question.images)
-        prompt = (SIMPLE + DETAILED * (self._rules.prompt == "detailed")).format(
-            calls=self._rules.calls, sensors=", ".join(site.sensors), readme=site.archive.readme
-        )
-        info = {"id": chosen, "prompt": prompt, "tools": [*map(schema_of, self._offered)]}
-        observation = {"text": f"{text}Question: {question.question}", "images": pictures}
-        return observation, info | {"calls_left": self._calls_left}
+        info = {"id": chosen, "prompt": prompt, "tools": schemas, "calls_left": self._calls_left}
+        return _seen(f"{text}Question: {question.question}", *pictures), info
 
     def step(self, action: str) -> Transition:
-        if not (workspace := self._workspace):
+        if (gold := self._gold) is None:
             raise gymnasium.error.ResetNeeded("no episode is in progress. Call reset.")
         if isinstance(action, str) and not action.lstrip().startswith("{"):
-            self._workspace, answer = None, final_answer(action)
-            return _seen(""), float(matches(answer, self._gold)), True, False, {"answer": answer}
+            self._gold, answer = None, final_answer(action)
+            return _seen(""), float(matches(answer, gold)), True, False, {"answer": answer}
         if not self._calls_left:
-            self._workspace = None
-            return _seen(_error("no call is left.")), 0.0, False, True, {"calls_left": 0}
+            self._gold = None
+            return _seen(error_text("no call is left.")), 0.0, False, True, {"calls_left": 0}
         self._calls_left -= 1
-        workspace.shown.clear()
-        call, text = decoded(action) if isinstance(action, str) else action, _error(FORM)
+        call, seen = decoded(action) if isinstance(action, str) else action, _seen(error_text(FORM))
         if isinstance(call, Mapping) and "name" in call:
             given = call.get("arguments")
-            arguments = decoded(given) if isinstance(given, str) else given
-            text = output_of(workspace, self._offered, call["name"], arguments)
-        return _seen(text, *workspace.shown), 0.0, False, False, {"calls_left": self._calls_left}
+            text, shown = self._call(
+                call["name"], decoded(given) if isinstance(given, str) else given
+            )
+            seen = _seen(text, *shown)
+        return seen, 0.0, False, False, {"calls_left": self._calls_left}
+
+    def _begin(self, question: Trajectory) -> Opening:
+        site = self._sites[question.id]
+        self._workspace = Workspace(site, *self._helpers)
+        self._offered = (self._rules.tools == "own" and question.tools) or TOOL_NAMES
+        prompt = SIMPLE + DETAILED if self._rules.prompt == "detailed" else SIMPLE
+        return Opening(
+            prompt.format(
+                calls=self._rules.calls, sensors=", ".join(site.sensors), readme=site.archive.readme
+            ),
+            [*map(schema_of, self._offered)],
+            [picture_of(site, self._workspace.view(image)) for image in question.images],
+        )
+
+    def _call(self, name: Any, arguments: Any) -> tuple[str, Sequence[Picture]]:
+        self._workspace.shown.clear()
+        return output_of(self._workspace, self._offered, name, arguments), self._workspace.shown
 
     def close(self) -> None:
         if self._unpacked:
@@ -154,5 +173,5 @@ def _seen(text: str, *pictures: Picture) -> Observation:
     return {"text": text, "images": pictures}
 
 
-def _error(message: str) -> str:
+def error_text(message: str) -> str:
     return json.dumps({"error": message})

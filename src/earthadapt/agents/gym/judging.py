@@ -8,7 +8,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from earthadapt.agents.episodes import Episode
 from earthadapt.agents.gym.answers import final_answer, matches
 from earthadapt.agents.gym.played import read_played
-from earthadapt.agents.gym.trajectories import read_gold
+from earthadapt.agents.gym.trajectories import read_trajectories
 from earthadapt.agents.models.playing import play
 from earthadapt.agents.study.agent import Agent
 from earthadapt.runtime.job import Job
@@ -22,7 +22,7 @@ YES = re.compile(r"\W*yes\b", re.IGNORECASE)
 
 
 def judge_answers(job: Job, agent: Agent) -> None:
-    gold, samples = read_gold(job.inputs["trajectories"]).values(), []
+    gold, samples = read_trajectories(job.inputs["trajectories"]).values(), []
     for question, rollout, played in read_played(job.inputs["played"], gold):
         answer, wanted = final_answer(played.reply), question.gt_answer
         prompt = PROMPT.format(question=question.question, reference=wanted, candidate=answer)

@@ -1,5 +1,6 @@
 """Pass@k and the tool-use metrics."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import comb, isclose
@@ -7,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from earthadapt.agents.gym.released import FOLDERS
 from earthadapt.agents.gym.trajectories import Step, decoded
 from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
 
 TOLERANCE = 1e-6
 RESAMPLES = 2000
+RANDOM_ENDING = re.compile(r"_[0-9a-f]{8,}(?=\.[a-zA-Z0-9]+$)")
 Ratio = tuple[float, float]  # a question's part of a numerator and of a denominator
 
 
@@ -108,11 +111,20 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, str) and isinstance(b, str):
-        return a.lower().split() == b.lower().split()
+        return _plain(a) == _plain(b)
     try:
         return a == b or isclose(a, b, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     except (TypeError, OverflowError):
         return False
+
+
+def _plain(text: str) -> list[str]:
+    """A path counts from the benchmark's folder on, and without the random ending of a new file."""
+    if "/" in text:
+        path = re.sub(r"^https?://[^/]*([^?#]*).*", r"\1", text.strip().replace("\\", "/"))
+        start = next((path.index(f"{name}/") for name in FOLDERS if f"{name}/" in path), 0)
+        text = RANDOM_ENDING.sub("_", re.sub("/+", "/", path[start:]))
+    return text.lower().split()
 
 
 def _is_illegal(output: str | None) -> bool:

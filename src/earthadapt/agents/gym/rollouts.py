@@ -1,7 +1,7 @@
 """The job that lets an agent play every question."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from anyio import from_thread, to_thread
@@ -14,11 +14,13 @@ from earthadapt.agents.episodes import Episode
 from earthadapt.agents.gym.conversation import content_of, opening, questions_of, result
 from earthadapt.agents.gym.environment import EOGym, action_of
 from earthadapt.agents.gym.pictures import Picture
-from earthadapt.agents.gym.trajectories import IMAGE_MARK
+from earthadapt.agents.gym.released import require_images
+from earthadapt.agents.gym.served import ServedGym, require_running
+from earthadapt.agents.gym.trajectories import IMAGE_MARK, Trajectory, read_trajectories
 from earthadapt.agents.gym.workspace import Describer
 from earthadapt.agents.models.playing import open_model, play
 from earthadapt.agents.study.agent import Agent
-from earthadapt.agents.study.gym_settings import DETECTOR_CODE, DetectorSettings, Rules
+from earthadapt.agents.study.gym_settings import DETECTOR_CODE, DetectorSettings, Rules, ToolServer
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 
@@ -41,12 +43,33 @@ def play_questions(
     detect = load(DETECTOR_CODE)(job, detector, sites) if detector else None
     adapter = job.inputs.get("describer adapter")
     describe = _asking(open_model(describer, adapter, temperature=0)) if describer else None
+    playing = in_the_gym(lambda: EOGym(questions, rules, detect, describe))
+    _play(job, agent, [each for each, _ in questions], rollouts, temperature, playing)
+
+
+def play_released(
+    job: Job, agent: Agent, rules: Rules, rollouts: int, temperature: float, server: ToolServer
+) -> None:
+    questions = read_trajectories(job.inputs["trajectories"])
+    require_images(server.folder, questions)
+    require_running(server)
+    playing = in_the_gym(lambda: ServedGym([*questions.values()], rules, server))
+    _play(job, agent, questions.values(), rollouts, temperature, playing)
+
+
+def _play(
+    job: Job,
+    agent: Agent,
+    questions: Iterable[Trajectory],
+    rollouts: int,
+    temperature: float,
+    playing: Solver,
+) -> None:
     samples = [
         Sample(each.question, id=f"{each.id}/{n}", metadata={"id": each.id, "rollout": n})
-        for each, _ in questions
+        for each in questions
         for n in range(1, rollouts + 1)
     ]
-    playing = in_the_gym(lambda: EOGym(questions, rules, detect, describe))
     play(job, agent, samples, _outcome, {"temperature": temperature}, solver=playing)
 
 

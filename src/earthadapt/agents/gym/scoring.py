@@ -11,7 +11,7 @@ from earthadapt.agents.episodes import read_episodes
 from earthadapt.agents.gym.answers import final_answer, matches
 from earthadapt.agents.gym.metrics import Estimate, Rollout, estimates, ratios_of, rollout_of
 from earthadapt.agents.gym.played import read_played
-from earthadapt.agents.gym.trajectories import read_gold, write_trajectories
+from earthadapt.agents.gym.trajectories import read_trajectories, write_trajectories
 from earthadapt.agents.study.gym_settings import result_files
 from earthadapt.runtime.job import Job
 
@@ -19,7 +19,7 @@ DIGITS = 6
 
 
 def write_scores(job: Job, study: str, agents: Sequence[str]) -> None:
-    gold = read_gold(job.inputs["trajectories"]).values()
+    gold = read_trajectories(job.inputs["trajectories"]).values()
     scores: list[tuple[Any, ...]] = []
     runs, trajectories = [], []
     for agent in agents:

@@ -56,9 +56,10 @@ def play(
     samples: Sequence[Sample],
     outcome: Callable[[TaskState], Episode],
     generate: Mapping[str, Any] | None = None,
+    earlier: Mapping[Any, Episode] | None = None,
     **task: Any,
 ) -> None:
-    """Write the `outcome` of each sample to the job's output. `task` goes to Inspect's Task."""
+    """Write the `outcome` of each sample, or its `earlier` one. `task` goes to Inspect's Task."""
 
     def file_of(sample_id: object) -> Path:
         return job.scratch / "episodes" / hashlib.sha256(str(sample_id).encode()).hexdigest()[:16]
@@ -75,6 +76,8 @@ def play(
 
         return keep
 
+    for sample_id, episode in (earlier or {}).items():
+        write_text(file_of(sample_id), json.dumps(episode))
     waiting, faults = unplayed(), []
     if len(waiting) < len(samples):
         job.say(f"resuming after {len(samples) - len(waiting):,} finished episodes")

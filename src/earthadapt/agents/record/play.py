@@ -14,6 +14,7 @@ from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.episodes import Episode
 from earthadapt.agents.models.playing import play, transcript
 from earthadapt.agents.record import bubblewrap, sandboxes, tools
+from earthadapt.agents.record.earlier import earlier_episodes
 from earthadapt.agents.record.questions import INSUFFICIENT, Asked
 from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.record import Limits, RecordSettings, ViewFolder
@@ -51,15 +52,22 @@ def play_view(
         for place, question in enumerate(questions)
         for number in range(1, passes + 1)
     ]
+    played = earlier_episodes(job, questions)
+    ids = {
+        (each.metadata["question"], each.metadata["pass"]): each.id
+        for each in samples
+        if each.metadata
+    }
     play(
         job,
         agent,
         samples,
         _outcome,
+        earlier={ids[place]: played[place] for place in ids.keys() & played.keys()},
         name="earthrecord",
         solver=_analyst({each.id: each for each in questions}, setting, limits),
         sandbox=None if closed_book else _sandbox(job, folder, record),
-        time_limit=limits.seconds,
+        working_limit=limits.seconds,  # waiting for a rate limit does not count
         message_limit=limits.messages,
     )
 
@@ -117,7 +125,9 @@ def _sandbox(job: Job, folder: ViewFolder | None, record: RecordSettings) -> San
         context = scratch / "docker"
         context.mkdir(exist_ok=True)
         (context / "Dockerfile").write_text(sandboxes.DOCKERFILE)
-        compose = sandboxes.compose_file(view, record.limits, record.image)
+        compose = sandboxes.compose_file(
+            view, record.limits, record.image, sandboxes.dockers_cpus()
+        )
         (context / "compose.yaml").write_text(json.dumps(compose))
         return SandboxEnvironmentSpec("docker", str(context / "compose.yaml"))
     hidden = Path.cwd(), record.file("references"), record.file("questions")

@@ -41,6 +41,14 @@ class Asked(PublishedLine):
     location: Any = None
     fields: Annotated[tuple[AnswerField, ...], Field(min_length=1)]
 
+    @property
+    def corrections(self) -> tuple[str, ...]:
+        """The first release offered other values for these fields, so its episodes do not count."""
+        changed = (
+            f.kind == "ci" or f.alt or (f.kind == "choice" and not f.choices) for f in self.fields
+        )
+        return ("values of answers",) if any(changed) else ()
+
     @model_validator(mode="after")
     def _fields_are_distinct(self) -> Self:
         names = [*(field.name for field in self.fields), *ABOUT_THE_ANSWER]

@@ -26,9 +26,10 @@ SYSTEM = (
 PYTHON_PARTS = ("bin", "lib", "lib64", "share", "pyvenv.cfg")
 DOCKERFILE = """\
 FROM python:3.11-slim
-RUN apt-get update && apt-get install --yes --no-install-recommends libexpat1
-RUN pip install --no-cache-dir geopandas matplotlib numpy pandas pillow rasterio \\
-    scikit-image scikit-learn scipy statsmodels xarray
+RUN apt-get update && apt-get install --yes --no-install-recommends gdal-bin git jq libexpat1
+RUN pip install --no-cache-dir dask geopandas h5netcdf matplotlib netCDF4 numpy pandas pillow \\
+    pyyaml rasterio rioxarray scikit-image scikit-learn scipy statsmodels tqdm xarray
+RUN mkdir --mode=1777 /work
 """
 PROBE_SECONDS = 20
 
@@ -97,9 +98,15 @@ def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: L
     ]  # fmt: skip
 
 
-def compose_file(view: Path, limits: Limits, image: str | None) -> dict[str, Any]:
+def dockers_cpus() -> int:
+    """Docker refuses to give a container more, and may itself run in a smaller virtual machine."""
+    command = ["docker", "info", "--format", "{{.NCPU}}"]
+    return int(subprocess.check_output(command, timeout=PROBE_SECONDS))
+
+
+def compose_file(view: Path, limits: Limits, image: str | None, cpus: int) -> dict[str, Any]:
     source = str(view).replace("$", "$$")  # Compose would expand it
-    service = {
+    service: dict[str, Any] = {
         **({"image": image} if image else {"build": "."}),
         "command": ["sleep", "infinity"],
         "init": True,
@@ -107,11 +114,14 @@ def compose_file(view: Path, limits: Limits, image: str | None) -> dict[str, Any
         "user": f"{USER}:{USER}",
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
-        "cpus": limits.cpus,
+        "cpus": min(limits.cpus, cpus),
         "mem_limit": f"{limits.memory_gb}g",
         "working_dir": "/work",
         "environment": {"HOME": "/work"},
-        "tmpfs": ["/work:exec,mode=1777"],
         "volumes": [{"type": "bind", "source": source, "target": "/data", "read_only": True}],
     }
+    if image:  # a volume takes the rights of the image's /work, which may shut our user out
+        service["tmpfs"] = ["/work:exec,mode=1777"]
+    else:  # on the disk, so that files do not count against the memory
+        service["volumes"].append({"type": "volume", "target": "/work"})
     return {"services": {"default": service}}

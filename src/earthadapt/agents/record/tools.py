@@ -15,14 +15,19 @@ LARGEST_IMAGE_BYTES = 8 << 20
 IMAGE_FORMATS = ("PNG", "JPEG")
 ANSWER = "answer"
 VALUES: dict[str, dict[str, Any]] = {
-    "choice": {"type": "string"},
+    "choice": {"type": "integer"},  # if it lists no options
     "num": {"type": "number"},
     "year": {"type": "integer"},
     "month": {"type": "integer"},
     "set": {"type": "array", "items": {"type": "integer"}},
     "ci": {"type": "array", "items": {"type": "number"}},
 }
-HINTS = {"month": "From 1 to 12.", "set": "A list of years.", "ci": "The lower and upper end."}
+NULL = {"type": "null"}
+HINTS = {
+    "month": "From 1 to 12.",
+    "set": "A list of years.",
+    "ci": "The lower and upper end, or null.",
+}
 ABOUT_THE_ANSWER = {
     "confidence": {"type": "number", "description": "That the conclusion is right, from 0 to 100."},
     "datasets_used": {
@@ -53,8 +58,12 @@ def _schema(field: AnswerField) -> dict[str, Any]:
     words = [*(field.choices if field.kind == "choice" else field.alt or ()), INSUFFICIENT]
     worded = {"type": "string", "enum": list(dict.fromkeys(words))}
     schema: dict[str, Any] = {"anyOf": [VALUES[field.kind], worded]}
-    if field.kind in ("choice", "ci"):
-        schema = worded if field.choices else VALUES[field.kind]
+    if field.kind == "ci":
+        schema = {"anyOf": [VALUES["ci"], NULL]}
+    elif field.kind == "choice" and field.choices:
+        schema = worded
+    elif field.alt:
+        schema["anyOf"].append(NULL)
     return schema | {
         "description": f"{field.desc or field.name} {HINTS.get(field.kind, '')}".strip()
     }

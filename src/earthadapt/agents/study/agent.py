@@ -40,6 +40,10 @@ class Agent(Settings):
         return bool(self.model and self.model.startswith(LOCAL))
 
     @property
+    def is_hosted(self) -> bool:
+        return bool(self.model and not self.is_local)
+
+    @property
     def plugins(self) -> tuple[Plugin, ...]:
         own = self.script and not self.script.startswith("earthadapt.")
         return (Plugin(self.script, self.folder),) if own and self.script else ()

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from earthadapt.agents.gym.trajectories import read_gold
+from earthadapt.agents.gym.released import ToolCatalogue
+from earthadapt.agents.gym.trajectories import read_gold, read_trajectories
 from earthadapt.agents.study.agent import Agent, episodes_artifact
 from earthadapt.agents.study.gym_detector import detector_files
 from earthadapt.agents.study.gym_settings import (
@@ -38,8 +40,13 @@ class GymRecipes:
         self.detector_plan: Plan | None = None
         self._detector: Inputs = {}
         self.episodes = cache(self._episodes)
-        if gym:
+        if gym and gym.server:
+            ToolCatalogue.read(gym.server.tools_file)
+            read_trajectories(gym.trajectories)
+            self._inputs = {"trajectories": gym.trajectories, "tools": gym.server.tools_file}
+        elif gym:
             self._inputs, self._tested = self._questions("eogym", gym.trajectories, gym.archive)
+        if gym:
             for field, name in (("judge", gym.judge), ("describer", gym.describer)):
                 if name is not None and name not in agents:
                     raise FieldError(f"eogym.{field}", unknown_name("agent", name, agents))
@@ -84,17 +91,29 @@ class GymRecipes:
                 (*uses, DETECTOR_CODE, *checkpoint.also_uses),
                 plugins + checkpoint.plugins,
             )
-        settings = {
+        settings: dict[str, Any] = {
             "rules": self._rules,
-            "archive": gym.archive,
             "rollouts": gym.rollouts,
             "temperature": gym.temperature,
-            "describer": describer,
-            "detector": gym.detector,
         }
-        function = "earthadapt.agents.gym.rollouts:play_questions"
+        options: dict[str, Any] = {}
+        if gym.server:
+            function, options = (
+                "earthadapt.agents.gym.rollouts:play_released",
+                {"server": gym.server},
+            )
+        else:
+            function = "earthadapt.agents.gym.rollouts:play_questions"
+            settings |= {"archive": gym.archive, "describer": describer, "detector": gym.detector}
         played = episodes_artifact(
-            f"{folder}/played", function, self._agents[agent], settings, inputs, uses, plugins
+            f"{folder}/played",
+            function,
+            self._agents[agent],
+            settings,
+            inputs,
+            uses,
+            plugins,
+            **options,
         )
         if not gym.judge:
             return {"played": played}
@@ -134,7 +153,11 @@ class GymRecipes:
         places: dict[tuple[object, ...], str] = {}
         for place, each in read_gold(file).items():
             if not (name := each.archive or default):
-                raise FieldError(f"{section}.archive", f"is required, as {place} names none.")
+                raise FieldError(
+                    f"{section}.archive",
+                    f"is required, as {place} names none. The released benchmark needs `server` "
+                    "instead.",
+                )
             if name not in self._archives:
                 raise UserError(
                     f"{place}: archive: {unknown_name('archive', name, self._archives)}"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from earthadapt.agents.study.agent import LOCAL
 from earthadapt.runtime.errors import FieldError
@@ -16,6 +16,10 @@ DETECTOR_CODE = "earthadapt.agents.gym.detector:TrainedDetector"
 def result_files(study: str) -> tuple[Path, ...]:
     names = "eogym.csv", "eogym_runs.csv", "eogym_trajectories.jsonl"
     return tuple(RESULTS / study / name for name in names)
+
+
+def _without_a_route(url: str) -> str:
+    return url.rstrip("/").removesuffix("/execute")
 
 
 class Rules(Settings):
@@ -38,6 +42,15 @@ class DetectorSettings(Settings):
     offset: float = 0
 
 
+class ToolServer(Settings):
+    """The released benchmark's own tool server. Only the list of tools is in a key."""
+
+    url: Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$"), AfterValidator(_without_a_route)]
+    folder: Path  # holds EO_GYM_DATA/
+    tools_file: ExistingFile
+    seconds: PositiveFloat = 600  # for one call
+
+
 class GymSettings(Rules):
     trajectories: ExistingFile
     archive: str | None = None
@@ -46,6 +59,19 @@ class GymSettings(Rules):
     judge: str | None = None
     describer: str | None = None
     detector: DetectorSettings | None = None
+    server: ToolServer | None = None
+
+    @model_validator(mode="after")
+    def _has_one_set_of_tools(self) -> Self:
+        ours = {"archive": self.archive, "describer": self.describer, "detector": self.detector}
+        given = [
+            name for name, value in (ours | {"prompt": self.prompt != "simple"}).items() if value
+        ]
+        if self.server and given:
+            raise FieldError(
+                given[0], "the released benchmark has its own. Remove this or `server`."
+            )
+        return self
 
     @property
     def rules(self) -> Rules:

@@ -13,7 +13,7 @@ from earthadapt.study.documents import Document, looks_like_a_path
 from earthadapt.study.loading import COMMAND_LINE, blame, documents_of, overlay
 
 PATH_KEYS = (
-    "folder", "raster", "timeline", "files", "table", "references", "trajectories",
+    "folder", "raster", "timeline", "files", "table", "references", "trajectories", "tools_file",
     "data_folder", "downloads_folder", "scratch_folder",
 )  # fmt: skip
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 from earthadapt.agents.record.questions import ORIGINAL, Question, read_questions
@@ -64,12 +65,13 @@ class RecordRecipes:
     ) -> Artifact:
         record, opened = self._record, setting != "closed_book"
         archive = {"view": self._archives[view]} if opened and view in self._archives else {}
-        return episodes_artifact(
+        asked = [each.asked() for each in self._asked(setting, view)]
+        episodes = episodes_artifact(
             "/".join(["earthrecord", agent, setting, re.sub(r"[^\w-]", "_", view)]),
             "earthadapt.agents.record.play:play_view",
             self._study.agents[agent],
             {
-                "questions": [each.asked() for each in self._asked(setting, view)],
+                "questions": asked,
                 "setting": setting,
                 "passes": record.passes,
                 "limits": record.limits,
@@ -78,6 +80,8 @@ class RecordRecipes:
             {**archive, **adapter},
             record=record,
         )
+        corrections = {name for question in asked for name in question.corrections}
+        return replace(episodes, corrections=tuple(sorted(corrections)))
 
     def _folder(self, view: str) -> ViewFolder:
         released = self._record.folder and self._record.folder / "views"

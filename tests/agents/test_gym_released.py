@@ -1,0 +1,105 @@
+"""The released EO-Gym, played through a stand-in for its tool server."""
+
+import json
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from earthadapt.agents.gym.environment import action_of
+from earthadapt.agents.gym.released import local_file
+from earthadapt.agents.gym.served import ServedGym
+from earthadapt.agents.gym.trajectories import read_trajectories
+from earthadapt.agents.study.gym_settings import Rules
+from earthadapt.agents.study.plan import AgentPlan
+from earthadapt.runtime.errors import UserError
+from tests.support.tiny import build
+from tests.support.tool_server import (
+    COUNT,
+    CROP,
+    IMAGE,
+    OTHER,
+    PROMPT,
+    serving_tools,
+    write_release,
+)
+
+GOLD_PLAYER = f"""
+import json
+
+def play(question, tools):
+    told = yield {CROP!r}, {{"image_url": {IMAGE!r}, "aoi": [0, 0, 0.5, 0.5]}}
+    crop = json.loads(told.splitlines()[0])["cropped_path"]
+    told = yield {COUNT!r}, {{"optical_image_urls": [crop], "text_prompt": "ship"}}
+    return f"Final Answer: {{json.loads(told)['boxes']}}"
+"""
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch, loopback_only):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    write_release(tmp_path / "release")
+    Path("gold_player.py").write_text(GOLD_PLAYER)
+    with serving_tools(tmp_path / "release") as server:
+        yield server
+    sys.modules.pop("gold_player", None)
+
+
+def plan_for(url, **changes):
+    files = {"url": url, "folder": "release", "tools_file": "release/tools.json"}
+    gym = {"trajectories": "release/test_set.jsonl", "server": files, "rollouts": 1} | changes
+    Path("s.yaml").write_text(
+        json.dumps({"eogym": gym, "agents": {"a": {"script": "gold_player:play"}}})
+    )
+    return AgentPlan({"study": "s.yaml"})
+
+
+def gym_at(url, **rules):
+    settings = plan_for(url).loaded.study.eogym
+    questions = read_trajectories(settings.trajectories).values()
+    return ServedGym([*questions], Rules(**rules), settings.server)
+
+
+def test_the_gold_calls_score_1_though_the_server_names_its_files_anew(server):
+    plan = plan_for(f"{server.url}/execute")
+    server.status = 503
+    with pytest.raises(UserError, match=r"1 of 1 episodes did not finish: .*does not answer"):
+        build(plan.scores)
+    server.status = 200
+    build(plan.scores)
+    scores = pd.read_csv("results/s/eogym.csv").set_index("metric")["value"]
+    assert scores[["pass@1", "exact", "parameters", "illegal_rate"]].tolist() == [1, 1, 1, 0]
+    assert plan_for("http://127.0.0.1:1").scores.path == plan.scores.path
+
+
+def test_an_episode_has_the_records_prompt_and_the_tools_of_its_data_source(server):
+    gym = gym_at(server.url)
+    seen, info = gym.reset()
+    assert (info["prompt"], [tool["name"] for tool in info["tools"]]) == (PROMPT, [CROP, COUNT])
+    assert [picture.shape for picture in seen["images"]] == [(10, 12, 3)]
+    assert "there is no tool" in gym.step(action_of(OTHER, {}))[0]["text"]
+    assert not server.calls
+    assert [picture.shape for picture in gym.step(action_of(CROP, {}))[0]["images"]] == [(5, 6, 3)]
+    server.status = 500
+    assert gym.step(action_of(COUNT, {}))[0]["text"].startswith(
+        "Error: the tool server answered 500"
+    )
+    assert len(gym_at(server.url, tools="all").reset()[1]["tools"]) == 3
+
+
+def test_only_files_of_the_benchmarks_folders_are_shown():
+    assert local_file(Path("here"), f"https://host.invalid/x/{IMAGE}") == Path("here", IMAGE)
+    assert local_file(Path("here"), "image_cache/../../secret.png") is None
+    assert local_file(Path("here"), "/home/secret.png") is None
+
+
+def test_mistakes_are_named(server):
+    with pytest.raises(UserError, match=r"eogym\.prompt: the released benchmark has its own"):
+        plan_for(server.url, prompt="detailed")
+    with pytest.raises(UserError, match="The released benchmark needs `server`"):
+        plan_for(server.url, server=None)
+    Path("release", IMAGE).unlink()
+    with pytest.raises(UserError, match="line 1: images: there is no file"):
+        build(plan_for(server.url).scores)
