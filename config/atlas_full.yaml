@@ -22,7 +22,7 @@ methods:
   ft_all: {<<: *few, kind: ft, encoders: [small_cnn_all]}
 
 budgets: [100]
-seeds: [41, 42, 43, 44, 45]
+seeds: [41, 42, 43, 44]
 
 splits:
   tune_on: Oceania  # no model trains on it
