@@ -2,9 +2,19 @@ PYTHON ?= $(if $(shell command -v python3.11),python3.11,python3)
 VENV ?= .venv
 STUDY ?= atlas
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint envs/constraints.txt --editable
+# Without a GPU, set this to the address of PyTorch's index of CPU builds, before .venv is built.
+TORCH_INDEX ?=
 
-.PHONY: study figures encoders agents manuscript test test-quick test-slurm lint pictures benchmark
+# Most modules are never imported, so each is compiled when it first is, and Python must keep that.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(PIP) --constraint envs/constraints.txt --editable
+PINS = sed '/Only the extras/q' envs/constraints.txt
+TORCH_PINS := ^(torch|torchvision)==
+CUDA_PINS := ^(nvidia|cuda|triton)
+
+.PHONY: study figures install install-torch install-others encoders agents manuscript
+.PHONY: test test-quick test-slurm lint reference pictures benchmark
 
 study: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
@@ -12,6 +22,9 @@ study: $(VENV)/.installed
 figures: $(VENV)/.installed
 	$(BIN)/dvc pull
 	$(BIN)/snakemake --cores all
+	$(BIN)/snakemake --cores all --config study=atlas_full
+
+install: $(VENV)/.installed
 
 encoders: $(VENV)/.installed-encoders
 
@@ -41,6 +54,7 @@ lint: $(VENV)/.installed-dev
 
 # Needs Graphviz. `tred` leaves out each arrow that others imply.
 pictures: $(VENV)/.installed
+	dot -Tsvg docs/images/methods.dot -o docs/images/methods.svg
 	dot -Tsvg docs/images/packages.dot -o docs/images/packages.svg
 	$(BIN)/snakemake --rulegraph | tred | dot -Tsvg -Grankdir=LR -Granksep=0.3 -o docs/images/rules.svg
 
@@ -64,18 +78,38 @@ benchmark: $(VENV)/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml envs/constraints.txt | $(BIN)/python
+# pip uses one core, so two share the pinned packages of a new environment, and resolve nothing.
+# The project's own installation then adds whatever they could not.
+$(VENV)/.pinned: | $(BIN)/python
+	$(MAKE) --no-print-directory --jobs 2 install-torch install-others PINS="$(PINS)"
+	touch $@
+
+install-torch:
+ifdef TORCH_INDEX
+	$(PINS) | grep -E '$(TORCH_PINS)' > $(VENV)/torch.txt
+	$(PIP) --no-deps --index-url '$(TORCH_INDEX)' --requirement $(VENV)/torch.txt
+else ifeq ($(shell uname),Linux)
+	$(PINS) | grep -E '$(TORCH_PINS)|$(CUDA_PINS)' > $(VENV)/torch.txt
+	-$(PIP) --no-deps --requirement $(VENV)/torch.txt
+endif
+
+install-others:
+	$(PINS) | grep -Ev '$(TORCH_PINS)|$(CUDA_PINS)' > $(VENV)/others.txt
+	-$(PIP) --no-deps --requirement $(VENV)/others.txt
+
+$(VENV)/.installed: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.installed-encoders: pyproject.toml envs/constraints.txt | $(BIN)/python
+$(VENV)/.installed-encoders: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
 	$(INSTALL) '.[encoders]'
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-agents: pyproject.toml envs/constraints.txt | $(BIN)/python
+$(VENV)/.installed-agents: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
 	$(INSTALL) '.[agents]'
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
+$(VENV)/.installed-dev: PINS = cat envs/constraints.txt
+$(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
 	$(INSTALL) '.[dev,encoders,agents]'
 	touch $@ $(VENV)/.installed $(VENV)/.installed-encoders $(VENV)/.installed-agents

@@ -16,7 +16,7 @@ def environment_file() -> Path:
     yaml.default_flow_style = False
     content = yaml.load(CONDA_ENVIRONMENT)
     lines = CONDA_ENVIRONMENT.with_name("constraints.txt").read_text("utf-8").splitlines()
-    content["dependencies"][-1] = {"pip": [line for line in lines if not line.startswith("#")]}
+    content["dependencies"][-1] = {"pip": [line for line in lines if "==" in line]}
     path = FOLDER / CONDA_ENVIRONMENT.name
     with replacing(path) as partial:
         yaml.dump(content, partial)
