@@ -39,8 +39,8 @@ onstart:
 
 
 onsuccess:
-    RUN.finish()
+    RUN.finish(succeeded=True)
 
 
 onerror:
-    RUN.finish()
+    RUN.finish(succeeded=False)

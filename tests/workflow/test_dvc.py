@@ -1,5 +1,6 @@
 """DVC tracking, pruning and the published record."""
 
+import re
 import shutil
 
 import pytest
@@ -47,6 +48,20 @@ def test_a_run_keeps_the_entries_that_were_not_pulled(published, tmp_path, with_
     assert clone.files() - listed
     assert clone.tracked() == listed | clone.files()
     assert clone.call("git", "status", "--porcelain", "published") == ""
+
+
+def test_the_closing_advice_shares_what_no_remote_has(published, tmp_path):
+    clone = published.clone(tmp_path / "clone")
+    output = clone.run("methods=[mean]", "seeds=[1, 2]", options=["records"])
+    assert re.search(r"lists \d+ files that no remote has", output)
+    advice = re.search(r"commit it: +(.*)", output)[1].replace("URL", str(tmp_path / "store"))
+    for command in advice.split(" && "):
+        clone.tool(*command.split())
+    assert "no remote has" not in clone.tool("earthadapt", "snapshot")
+    clone.commit()
+    colleague = clone.clone(tmp_path / "colleague")
+    colleague.tool("dvc", "pull")
+    assert colleague.files() == clone.tracked()
 
 
 def test_a_new_key_with_the_bytes_of_an_absent_file_is_tracked_beside_it(project):

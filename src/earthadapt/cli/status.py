@@ -17,11 +17,10 @@ from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.storage.space import gigabytes, space_to_finish
 from earthadapt.storage.time_left import time_to_finish
 from earthadapt.study.plan import BasePlan, Plan
-from earthadapt.workflow.jobs import lock_of, scratch_of
+from earthadapt.workflow.jobs import last_words, lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
 MOST_NAMED = 3
-LOG_TAIL_BYTES = 4000
 
 
 def show(plan: BasePlan, every_run: bool) -> None:
@@ -113,15 +112,7 @@ def _failures(stopped: dict[Path, list[str]]) -> Iterator[str]:
     for log, runs in stopped.items():
         named = ", ".join(runs[:MOST_NAMED]) or "a part of the report"
         more = f" and {len(runs) - MOST_NAMED:,} more" if len(runs) > MOST_NAMED else ""
-        yield from ("", f"failed: {named}{more}", f"  log: {log}", f"  {_last_words(log)}")
-
-
-def _last_words(log: Path) -> str:
-    tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
-    last = tail.strip().rpartition("\n")[2]
-    if not last or last.startswith("["):  # progress, so nothing was said about the end
-        return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
-    return last
+        yield from ("", f"failed: {named}{more}", f"  log: {log}", f"  {last_words(log)}")
 
 
 def _time(plan: Plan) -> str:

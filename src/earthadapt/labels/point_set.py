@@ -98,7 +98,7 @@ class Points:
         optional = {"days": self.days, "groups": self.groups, "regions": self.regions}
         arrays |= {name: each for name, each in optional.items() if each is not None}
         write_archive(job.output, FORMAT, FORMAT_VERSION, header, arrays)
-        job.say(account)
+        job.say(f"note: {account}")
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -9,6 +9,7 @@ from pathlib import Path
 from earthadapt.runtime.locations import DATA
 
 POINTER = Path("data.dvc")
+PUBLISHED_REMOTE = "published"  # only `earthadapt publish` writes to it
 Listing = dict[Path, str]  # each file's MD5
 
 
@@ -23,7 +24,12 @@ def listing_hashes() -> list[str]:
 
 
 def cached_copy(md5: str) -> Path:
-    return _cache_folder(Path.cwd()) / "files" / "md5" / md5[:2] / md5[2:]
+    return stored_copy(_cache_folder(Path.cwd()), md5)
+
+
+def stored_copy(store: Path, md5: str) -> Path:
+    """Return where DVC keeps a file in its cache, or in a remote that is a folder."""
+    return store / "files" / "md5" / md5[:2] / md5[2:]
 
 
 def listed_files() -> Listing:

@@ -11,12 +11,12 @@ from earthadapt.runtime.files import move_into_place
 from earthadapt.runtime.locations import DATA, SCRATCH
 from earthadapt.storage.claims import set_claims
 from earthadapt.storage.damage import require_whole
-from earthadapt.storage.listing import POINTER, uses_dvc
+from earthadapt.storage.listing import POINTER, PUBLISHED_REMOTE, uses_dvc
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import dvc_repository, tracked_files
 from earthadapt.study.plan import BasePlan
 
-REMOTE = Path("published")
+REMOTE = Path(PUBLISHED_REMOTE)
 OBJECTS = REMOTE / "files" / "md5"
 MOST_BYTES = 15_000_000
 

@@ -17,10 +17,12 @@ from earthadapt.runtime.locations import DATA
 from earthadapt.storage.damage import damage_error, is_artifact, is_damaged
 from earthadapt.storage.listing import (
     POINTER,
+    PUBLISHED_REMOTE,
     Listing,
     cached_copy,
     joined_listings,
     listing_hashes,
+    stored_copy,
     uses_dvc,
 )
 from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
@@ -70,10 +72,36 @@ def snapshot() -> str:
         sound = {path: md5 for path, md5 in present.items() if path not in withheld}
         _copy_to_cache(repository, sound)
         _write_listing(repository, listed | sound)
+        advice = _advice_on_pushing(repository, listed | sound, changed)
     if faults:
         more = f" {len(faults) - 1:,} more files are damaged too." if len(faults) > 1 else ""
         raise UserError(f"{next(iter(faults.values()))}{more} All sound files are tracked.")
-    return f"{POINTER} tracks {DATA}/ ({len(changed)} files new or changed)."
+    return f"{POINTER} tracks {DATA}/ ({len(changed)} files new or changed).{advice}"
+
+
+def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> str:
+    """Say if no remote has some listed files, and what to do. No network is asked.
+
+    Remotes that are folders are looked into. Any other is taken to lack only the changed files.
+    """
+    urls = [remote["url"] for remote in repository.config["remote"].values() if "url" in remote]
+    folders = [Path(url) for url in urls if "://" not in url]
+    candidates = listed if len(folders) == len(urls) else changed
+    unpushed = sum(
+        not any(stored_copy(folder, md5).exists() for folder in folders)
+        for md5 in candidates.values()
+    )
+    if not unpushed:
+        return ""
+    default = repository.config["core"].get("remote")
+    has_own_remote = default not in (None, PUBLISHED_REMOTE)
+    adding = "" if has_own_remote else "dvc fetch && dvc remote add --default mine URL && "
+    undoing = f"\n  or to undo that, and keep the files:  git restore {POINTER}"
+    return (
+        f" It now lists {unpushed:,} files that no remote has."
+        f"\n  To share them, before you commit it:  {adding}dvc push"
+        f"{undoing if Path('.git').exists() else ''}"
+    )
 
 
 def untrack(deleted: Sequence[Path]) -> None:

@@ -26,6 +26,7 @@ from earthadapt.storage.manifests import Manifest
 from earthadapt.workflow import stamps
 
 JOBS = SCRATCH / "jobs"
+LOG_TAIL_BYTES = 4000
 
 
 def scratch_of(artifact: Artifact) -> Path:
@@ -35,6 +36,21 @@ def scratch_of(artifact: Artifact) -> Path:
 
 def lock_of(artifact: Artifact) -> FileLock:
     return FileLock(scratch_of(artifact).with_suffix(".lock"))
+
+
+def label_of(artifact: Artifact) -> str:
+    """Return what a job's lines begin with. A run's learning curve is filed under it too."""
+    is_tracked = artifact.stage.is_tracked
+    return artifact.folder.relative_to(DATA).as_posix() if is_tracked else artifact.name
+
+
+def last_words(log: Path) -> str:
+    """Return why a job failed, as far as its log says."""
+    tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
+    last = tail.strip().rpartition("\n")[2]
+    if not last or last.startswith("["):  # progress, so nothing was said about the end
+        return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
+    return last
 
 
 def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
@@ -52,13 +68,12 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
     for path in artifact.input_paths.values():
         if not path.exists():
             raise UserError(f"{path} has gone since the run began. Start the run again.")
-    # Progress lines begin with this, and a run's learning curve is filed under it.
-    label = artifact.folder.relative_to(DATA) if artifact.stage.is_tracked else Path(artifact.name)
+    label = label_of(artifact)
     staging = scratch / "output"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     job = Job(
-        label=label.as_posix(),
+        label=label,
         key=artifact.key,
         inputs=artifact.input_paths,
         output=staging / artifact.path.name,

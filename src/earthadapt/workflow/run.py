@@ -13,14 +13,14 @@ from functools import lru_cache
 from inspect import signature
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from earthadapt.keys.artifact import Artifact, once_each, to_make
 from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.locations import CONDA_ENVIRONMENT
+from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file
 from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
 from earthadapt.storage.damage import require_whole_old_store
 from earthadapt.storage.last_run import remember
@@ -30,6 +30,9 @@ from earthadapt.study.plan import Plan
 from earthadapt.workflow import conda, fork_server, stamps
 from earthadapt.workflow.checks import StudyChecks
 from earthadapt.workflow.planning import any_plan
+
+if TYPE_CHECKING:
+    from earthadapt.workflow.progress import ProgressDisplay
 
 AGENT_CHECKS = "earthadapt.agents.checks:AgentChecks"
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
@@ -146,8 +149,16 @@ class WorkflowRun:
         # Snakemake then starts no more jobs. A SIGTERM would do that too, but its handler waits for
         # ever if it interrupts the scheduler, whose lock it needs.
         watch_for_a_halt(self._workflow.scheduler.exit_gracefully)
+        self._writes_report = self.plan.report.path in outputs
+        self._display = self._start_display()
         forks = self._workflow.local_exec and not self._uses_conda
         self._fork_server = fork_server.start(*self._code_of_jobs(outputs)) if forks else None
+
+    def _start_display(self) -> "ProgressDisplay | None":
+        from earthadapt.workflow.progress import ProgressDisplay, is_wanted  # rich is slow to load
+
+        with _one_message():
+            return ProgressDisplay(self.plan, self._workflow) if is_wanted(self._workflow) else None
 
     def _code_of_jobs(self, outputs: set[Path]) -> tuple[list[str], list[str]]:
         """Return the modules that these jobs import, torch aside, and all stages in their keys."""
@@ -166,7 +177,9 @@ class WorkflowRun:
         stages = (path for each in coded for path in each.code[0])
         return list(dict.fromkeys(modules)), list(dict.fromkeys(stages))
 
-    def finish(self) -> None:
+    def finish(self, succeeded: bool) -> None:
+        if self._display:
+            self._display.stop(succeeded)
         if self._fork_server:
             self._fork_server.communicate()
         with _one_message():
@@ -174,10 +187,16 @@ class WorkflowRun:
             print(snapshot(), file=sys.stderr)
             self._lock.release()
             raise_if_announced()
+        if succeeded and self._writes_report:
+            print(closing_lines(self.plan.grid.study.name), file=sys.stderr)
 
     def _remember(self) -> None:
         if isinstance(self.plan, Plan):
             remember(self.plan)
+
+
+def closing_lines(study: str) -> str:
+    return f"\nThe report is {page_file(study)}"
 
 
 def _untracked(value: str) -> Callable[..., str]:

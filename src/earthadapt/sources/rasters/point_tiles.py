@@ -61,7 +61,7 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
             f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and each CRS."
         )
     for name, count in (+empty).items():
-        job.say(f"{name}: {count:,} of {len(points):,} points lie outside it, or on no data")
+        job.say(f"note: {name}: {count:,} of {len(points):,} points lie outside it, or on no data")
     for remark in (remark for layer in layers.values() for remark in layer.remarks()):
         job.say(f"note: {remark}")
 
