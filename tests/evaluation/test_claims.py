@@ -52,14 +52,14 @@ def test_each_claim_gets_its_difference_and_verdict():
     runs = [Run(t, e, *m, s) for t, e, m, s in product("ab", ROLES.pretraining, methods, (1, 2))]
     rows = judged(runs, known_score)
     expected = {("scores_fall", "geographic_test"): (pytest.approx(0.2), "supported")}
-    for claim, estimate, verdict in (
+    for claim, estimate, judgement in (
         ("pretraining_helps", 0.2, "supported"),
         ("scratch_competes", -0.03, "supported"),
         ("multimodal_helps", -0.2, "contradicted"),
         ("ttt_helps", 0.04, "supported"),
         ("geographic_batches_help", 0, "undecided"),
     ):
-        expected |= {(claim, split): (pytest.approx(estimate), verdict) for split in SPLITS}
+        expected |= {(claim, split): (pytest.approx(estimate), judgement) for split in SPLITS}
     assert {name: (row.estimate, row.verdict) for name, row in rows.items()} == expected
     assert all(row.ci_low < row.estimate < row.ci_high for row in rows.values())
     assert {row.verdict for row in judged(runs, known_score, blocks=4).values()} == {"undecided"}

@@ -39,7 +39,7 @@ def adapted(
     get back their modes, and the encoder its weights, buffers, `requires_grad` and gradients.
 
     With `batched`, all modalities' backward passes are taken as one, which gives the same update
-    but for rounding. By default that is done on a GPU, where it is faster.
+    but for rounding. By default that is done on a GPU, where each pass launches many kernels.
     """
     if steps < 0 or not (isfinite(step_size) and step_size >= 0):
         raise ValueError(f"steps and step_size cannot be negative; got {steps} and {step_size}")
