@@ -16,6 +16,7 @@ from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 PIXELS_PER_BATCH = 65_536
+ROWS_IN_THE_CACHE = 2048  # every tree walks these before the next are read
 
 
 def predictor(settings: TreeSettings, context: Context) -> Predictor:
@@ -130,10 +131,12 @@ def _model_of(arrays: Arrays) -> Callable[[np.ndarray], np.ndarray]:
     trees = [TreePredictor(each, no_classes, no_classes) for each in nodes]
 
     def model(rows: np.ndarray) -> np.ndarray:
-        rows = np.ascontiguousarray(rows[:, arrays["observed"]], dtype=np.float64)
         sums = np.repeat(arrays["starts"][:, None], len(rows), axis=1).astype(np.float64)
-        for output, tree in zip(outputs, trees, strict=True):
-            sums[output] += tree.predict(rows, no_classes, no_columns, n_threads=1)
+        for start in range(0, len(rows), ROWS_IN_THE_CACHE):
+            part = slice(start, start + ROWS_IN_THE_CACHE)
+            block = np.ascontiguousarray(rows[part][:, arrays["observed"]], dtype=np.float64)
+            for output, tree in zip(outputs, trees, strict=True):
+                sums[output, part] += tree.predict(block, no_classes, no_columns, n_threads=1)
         return np.where(arrays["is_logit"], expit(sums.T), sums.T)
 
     return model
