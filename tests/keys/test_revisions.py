@@ -158,6 +158,7 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
     [
         ("tiles/writer.py", "not every tile of", "some tile of"),
         ("training/fit.py", "training diverged at once", "the loss is not finite"),
+        ("training/settings.py", "Passes over the training tiles", "Rounds"),
         ("training/resuming.py", "resuming after", "going on from"),
         ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),
         ("tiles/store.py", "self.task_kind: str =", "self.task_kind ="),
@@ -169,7 +170,7 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
         ),
     ],
 )
-def test_messages_annotations_and_additions_do_not_count(edited, file, old, new):
+def test_messages_descriptions_annotations_and_additions_do_not_count(edited, file, old, new):
     assert edited(file, old, new) == set()
 
 

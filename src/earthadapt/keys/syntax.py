@@ -49,6 +49,7 @@ class Logic:
         kind, fields = _without_docstring(node)
         if isinstance(node, ast.ClassDef):
             self._in_classes.update(node.body)
+            fields["body"] = [each for each in fields["body"] if not _describes_a_field(each)]
         elif isinstance(node, _SIGNATURES):
             self._note(fields.pop("annotation", None) or fields.pop("returns", None))
         elif isinstance(node, ast.AnnAssign) and node not in self._in_classes:
@@ -69,6 +70,10 @@ class Logic:
         elif annotation:
             for child in ast.iter_child_nodes(annotation):
                 self._note(child)
+
+
+def _describes_a_field(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def _dotted_name(node: ast.AST | None) -> str | None:
