@@ -36,8 +36,20 @@ def agents() -> None:
 
 @app.command(cls=StrictCommand)
 def score(
-    references: Annotated[Path, typer.Argument(metavar="REFERENCES.jsonl")],
-    runs: Annotated[Path, typer.Argument(metavar="RUNS.jsonl")],
+    references: Annotated[
+        Path,
+        typer.Argument(
+            metavar="REFERENCES.jsonl", help="The right answers, one a line. It may be gzipped."
+        ),
+    ],
+    runs: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUNS.jsonl",
+            help="A line for each run, with `model`, `question` (a reference's `id`), `pass` "
+            "and `answer`. It may be gzipped.",
+        ),
+    ],
 ) -> None:
     """Score stored EarthRecord answers, and print CSV: model,question,pass,right.
 

@@ -51,7 +51,11 @@ for function in (
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run() -> None:
-    """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH."""
+    """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH.
+
+    After `--config`, any top-level key of a study may follow, such as "seeds=[41, 42]". Snakemake's
+    own options work too, such as `--cores` and `--dry-run`.
+    """
     # Not the parsed arguments, from which `--` has been dropped.
     launcher.launch(sys.argv[sys.argv.index("run", 1) + 1 :])
 
@@ -59,7 +63,9 @@ def run() -> None:
 @command()
 def status(
     config: Config = None,
-    every_run: Annotated[bool, typer.Option("--all", help="List every run and its log.")] = False,
+    every_run: Annotated[
+        bool, typer.Option("--all", help="List every run, its log and why it waits.")
+    ] = False,
 ) -> None:
     """Show a study's done, running, waiting and failed runs, and the time and disk still needed."""
     from earthadapt.cli.status import show
@@ -69,7 +75,10 @@ def status(
 
 @command()
 def rehearse(config: Config = None) -> None:
-    """Try a study's weights, data and device on a few batches, and estimate its time and disk."""
+    """Try a study's weights, data and device on a few batches, and estimate its time and disk.
+
+    It exits with 1 if anything failed.
+    """
     from earthadapt.cli.rehearse import rehearse
 
     if not rehearse(plan_for(config), launcher.parse_config(config or [])):
@@ -80,7 +89,11 @@ def rehearse(config: Config = None) -> None:
 def report(
     config: Config = None,
     current: Annotated[
-        bool, typer.Option("--current", help="Never fall back on the last finished run.")
+        bool,
+        typer.Option(
+            "--current",
+            help="Report only what is up to date, and never fall back on the last finished run.",
+        ),
     ] = False,
 ) -> None:
     """Report the runs that have finished, and name the others. It works during a run too."""
@@ -113,9 +126,13 @@ def _write_report(plan: BasePlan, runs: int, missing: int) -> None:
 
 @command("import")
 def import_release(
-    folder: Annotated[Path, typer.Argument(help="Holds ID/ID.h5 and its JSON files.")],
-    task: Annotated[str, typer.Option(metavar="ID", help=", ".join(LABELS))],
-    out: Annotated[Path, typer.Option(metavar="FILE.nc")],
+    folder: Annotated[
+        Path, typer.Argument(help="The release's folder, which holds ID/ID.h5 and its JSON files.")
+    ],
+    task: Annotated[
+        str, typer.Option(metavar="ID", help=f"The task to import: {', '.join(LABELS)}.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.nc", help="The tile store to write.")],
 ) -> None:
     """Turn one task of MMEarth-Bench's release into a tile store."""
     from earthadapt.sources.release.importing import import_task
@@ -134,11 +151,23 @@ def import_release(
 
 @command("check-earth-engine")
 def check_earth_engine(
-    project: Annotated[str | None, typer.Option(help="A registered Cloud project.")] = None,
-    key_file: Annotated[Path | None, typer.Option(help="A service account's JSON key.")] = None,
+    project: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="A registered Cloud project. By default, that of `earthengine set_project`, "
+            "or of the key.",
+        ),
+    ] = None,
+    key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A service account's JSON key.")
+    ] = None,
     url: Annotated[str | None, typer.Option(help="Another endpoint of the service.")] = None,
 ) -> None:
-    """Fetch one live tile, and test what the recipe assumes of Earth Engine."""
+    """Fetch one live tile, and test what the recipe assumes of Earth Engine.
+
+    It takes 15 to 30 requests, and exits with 1 if an assumption fails.
+    """
     from earthadapt.cli.live_check import check_live
 
     if not check_live(project=project, key_file=key_file, url=url):
@@ -175,9 +204,17 @@ def prune(
 @command()
 def publish(
     config: Config = None,
-    check: Annotated[bool, typer.Option("--check", help="Verify it, and write nothing.")] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check",
+            help="Write nothing. Fail if published/ and data.dvc disagree, and warn if the "
+            "code has moved on to other keys.",
+        ),
+    ] = False,
     also: Annotated[
-        list[str] | None, typer.Option(metavar="STUDY", help="One more study for the record.")
+        list[str] | None,
+        typer.Option(metavar="STUDY", help="One more study for the record. Repeat it for more."),
     ] = None,
 ) -> None:
     """Replace the record in published/, and data.dvc, with a finished study's."""
@@ -195,9 +232,18 @@ def publish(
 def revise(
     changed: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[STAGE]...", help="Those whose results change, or that are new."),
+        typer.Argument(
+            metavar="[STAGE]...",
+            help="The stages whose results change, each by any unique part of its path. Give "
+            "the whole path of one that is new or has moved.",
+        ),
     ] = None,
-    check: Annotated[bool, typer.Option("--check", help="List edited stages, and fail.")] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Write nothing. List the edited stages, and fail if there are any."
+        ),
+    ] = False,
 ) -> None:
     """After editing earthadapt's code, record it, so that only the named stages run again."""
     if not check:

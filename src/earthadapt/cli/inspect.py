@@ -14,13 +14,15 @@ from earthadapt.storage.damage import require_whole_files
 
 def inspect(
     store: Annotated[
-        Path | None, typer.Argument(help="A tile store. Without one, those of the study.")
+        Path | None, typer.Argument(help="A tile store (.nc). Without one, those of the study.")
     ] = None,
     config: Config = None,
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FOLDER", help="For the pictures; by default, the store's or the current one."
+            metavar="FOLDER",
+            help="Where to draw `<name>_map.png` and `<name>_tiles.png`. By default, the "
+            "store's folder, or the current one for a store under data/.",
         ),
     ] = None,
 ) -> None:

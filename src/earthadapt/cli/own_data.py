@@ -48,7 +48,11 @@ FLAGS = {
 
 @taking(OF_POSITIONS | OF_VALUES)
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
-    """Print a file's points as they are understood: lon,lat,value in WGS 84."""
+    """Print a file's points as they are understood: lon,lat,value in WGS 84.
+
+    The points are in the file's order. Standard error gets each skipped row, and why it was
+    skipped.
+    """
     from earthadapt.labels.reader import read_points
     from earthadapt.runtime.text import as_cell
 
@@ -69,15 +73,18 @@ def tiles(
     file: File,
     value: Value,
     layer: Layers,
-    size: Annotated[int, typer.Option(metavar="PIXELS", help="Of a tile's side.")],
-    resolution: Annotated[float, typer.Option(metavar="METRES", help="Of a pixel.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.nc")],
+    size: Annotated[int, typer.Option(metavar="PIXELS", help="The side of a tile.")],
+    resolution: Annotated[float, typer.Option(metavar="METRES", help="The side of a pixel.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.nc", help="The tile store to write.")],
     categorical: Categorical = None,
     no_data: NoData = None,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Cut a tile around each point from local rasters, in its UTM zone, into a tile store."""
+    """Cut a tile around each point from local rasters, in its UTM zone, into a tile store.
+
+    It needs no study.
+    """
     from earthadapt.labels.reader import read_points
     from earthadapt.sources.rasters.point_tiles import cut_points
 

@@ -21,11 +21,23 @@ CHOSEN = ("filtered out", "outside the depths")
 Command = Callable[..., None]
 OF_POSITIONS = {
     "lon": (str, "COLUMN", "The column of longitude or x, if its name is unusual."),
-    "lat": (str, "COLUMN", "Likewise of latitude or y."),
-    "crs": (str, "CRS", "Of the positions, such as EPSG:32633."),
-    "sheet": (str, "NAME", "The sheet of a workbook, or the layer of a vector file."),
+    "lat": (str, "COLUMN", "The column of latitude or y, if its name is unusual."),
+    "crs": (
+        str,
+        "CRS",
+        "The CRS of the positions, such as EPSG:32633. It overrides what the file says.",
+    ),
+    "sheet": (
+        str,
+        "NAME",
+        "The sheet of a workbook, the layer of a vector file, or the file in an archive.",
+    ),
     "decimal": (str, "MARK", 'The decimal mark, "." or ",", where the file leaves it unclear.'),
-    "encoding": (str, "NAME", "Of a text file or shapefile that is not UTF-8, such as cp1251."),
+    "encoding": (
+        str,
+        "NAME",
+        "The encoding of a text file or shapefile that is not UTF-8, such as cp1251.",
+    ),
     "where": (
         list[str],
         "CONDITION",
@@ -34,14 +46,22 @@ OF_POSITIONS = {
 }
 OF_VALUES = {
     "missing": (list[str], "VALUE", "One more value that means no data."),
-    "censored": (str, "RULE", "Keep a value such as <0.5 as half its limit, the limit, or zero."),
+    "censored": (
+        str,
+        "RULE",
+        "Keep a value such as `<0.5` as `half` its limit, as the `limit`, or as `zero`.",
+    ),
     "depth": (tuple[float, float], "TOP BOTTOM", "Average each place's layers over these depths."),
     "top": (str, "COLUMN", "The column of each layer's top, if its name is unusual."),
-    "bottom": (str, "COLUMN", "Likewise of its bottom."),
+    "bottom": (str, "COLUMN", "The column of each layer's bottom, if its name is unusual."),
     "merge": (str, "RULE", "For a repeated place: keep, mean, median, commonest or first."),
-    "group": (str, "COLUMN", "Rows with one value in it, or at one `place`, stay in one fold."),
-    "regions": (str, "COLUMN", "Hold out each of its values in turn."),
-    "units": (str, "TEXT", "Of the values."),
+    "group": (
+        str,
+        "COLUMN",
+        "Rows with one value in this column stay in one fold. `place` groups them by position.",
+    ),
+    "regions": (str, "COLUMN", "Hold out each value of this column in turn."),
+    "units": (str, "TEXT", "The units of the values."),
     "classes": (bool, "", "The values are classes, even if they look like numbers."),
     "log": (bool, "", "Model log10(1 + value)."),
 }
@@ -50,11 +70,13 @@ Value = Annotated[str, typer.Option(metavar="COLUMN", help="The column of the la
 Layers = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME=RASTER...", help="A layer's files: bands, parts of a mosaic, or both."
+        metavar="NAME=RASTER...",
+        help="A layer's files: bands, parts of a mosaic, or both. Repeat it for more layers.",
     ),
 ]
 Categorical = Annotated[
-    list[str] | None, typer.Option(metavar="NAME...", help="Layers of classes.")
+    list[str] | None,
+    typer.Option(metavar="NAME...", help="The layers or columns that hold classes."),
 ]
 NoData = Annotated[
     list[str] | None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from earthadapt.cli.own_data import MOST_LISTED, writing_out
-from earthadapt.cli.point_options import OF_POSITIONS, Layers, list_skipped, table_settings, taking
+from earthadapt.cli.point_options import OF_POSITIONS, list_skipped, table_settings, taking
 from earthadapt.cli.prediction_request import Request, say
 from earthadapt.cli.study_options import Config, confirmed
 from earthadapt.runtime.errors import UserError
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 MAPS, TABLES = (".tif", ".tiff"), (".csv", ".parquet", ".geoparquet")
 ASK_ABOVE_REQUESTS = 1000
-Name = Annotated[str | None, typer.Option(metavar="NAME", rich_help_panel="Choosing the run")]
+
+
+def _of_the_run(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Choosing the run")
 
 
 def _of_maps(metavar: str, text: str) -> Any:
@@ -33,7 +36,10 @@ def _of_maps(metavar: str, text: str) -> Any:
 @taking(OF_POSITIONS)
 def predict(
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="A .csv or .parquet of points, or a .tif map.")
+        Path,
+        typer.Option(
+            metavar="FILE", help="The file to write: a .csv or .parquet of points, or a .tif map."
+        ),
     ],
     places: Annotated[
         str | None,
@@ -44,41 +50,84 @@ def predict(
     ] = None,
     config: Config = None,
     resolution: Annotated[
-        str | None, _of_maps("SIZE", "Such as 250m, 5km or 0.5deg. By default, the tiles' own.")
+        str | None,
+        _of_maps(
+            "SIZE",
+            "The side of a pixel, such as 250m, 5km or 0.5deg, or a number in the units "
+            "of the map's CRS. It is rounded down to a whole number of the source's "
+            "pixels, and is one of them by default.",
+        ),
     ] = None,
-    task: Name = None,
-    method: Name = None,
-    encoder: Name = None,
-    seed: Annotated[int | None, typer.Option(rich_help_panel="Choosing the run")] = None,
-    layer: Layers = None,
+    task: Annotated[str | None, _of_the_run("NAME", "The task, if the study has several.")] = None,
+    method: Annotated[
+        str | None,
+        _of_the_run(
+            "NAME",
+            "By default, the method with the best mean score in spatial validation. "
+            "Without folds, name one: test scores never choose.",
+        ),
+    ] = None,
+    encoder: Annotated[
+        str | None, _of_the_run("NAME", "By default, the best in spatial validation.")
+    ] = None,
+    seed: Annotated[int | None, _of_the_run("SEED", "By default, the first.")] = None,
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=RASTER...",
+            help="Other files for a layer, with the same bands and units. Class codes that "
+            "training did not see are no data.",
+        ),
+    ] = None,
     without: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A layer to do without.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A layer, or a table's modality, to do without."),
     ] = None,
     date: Annotated[
         str | None,
         typer.Option(
-            metavar="DAY", help="Where a timeline's steps begin, or a column of such days."
+            metavar="DAY",
+            help="For a source with a timeline, the day on which the steps begin. Points may "
+            "name a column of days, and by default take the column that the plots had.",
         ),
     ] = None,
-    water: Annotated[list[str] | None, _of_maps("NAME=CODE", "One more class to mask.")] = None,
+    water: Annotated[
+        list[str] | None, _of_maps("NAME=CODE", "One more class of a layer to mask as water.")
+    ] = None,
     sample: Annotated[
-        Path | None, _of_maps("FILE", "A probability sample of true classes, to estimate areas.")
+        Path | None,
+        _of_maps(
+            "FILE",
+            "Points with their true class, to estimate each class's area. They must be "
+            "drawn at random, and not be training plots.",
+        ),
     ] = None,
     sample_value: Annotated[
-        str | None, _of_maps("COLUMN", "Its column of classes, if the plots' is named otherwise.")
+        str | None,
+        _of_maps("COLUMN", "The sample's column of classes, if it is not named as the plots' is."),
     ] = None,
     workflow_profile: Annotated[
-        str | None, _of_maps("NAME", "Predict the chunks in Snakemake jobs, as under slurm.")
+        str | None,
+        _of_maps(
+            "NAME", "Predict the chunks in Snakemake jobs, under this profile, such as slurm."
+        ),
     ] = None,
-    jobs: Annotated[int, _of_maps("COUNT", "How many such jobs, at most.")] = 50,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the cost.")] = False,
+    jobs: Annotated[int, _of_maps("COUNT", "The most jobs to share the chunks among.")] = 50,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only estimate the time and the requests.")
+    ] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", help="Spend Earth Engine quota without asking.")
+        bool,
+        typer.Option("--yes", help="Do not ask before making over 1,000 requests to Earth Engine."),
     ] = False,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Predict with a finished study's best method, at points or over an area."""
+    """Predict with a finished study's best method, at points or over an area.
+
+    It takes a run at the largest budget, and warns if that does not beat `mean`, or the best single
+    value for all plots.
+    """
     from earthadapt.prediction.map_files import files_of_a_map
     from earthadapt.workflow.map_jobs import profile_folder, run_parts
 

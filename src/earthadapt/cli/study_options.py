@@ -12,7 +12,11 @@ from earthadapt.workflow.planning import any_plan
 
 Config = Annotated[
     list[str] | None,
-    typer.Option(metavar="KEY=VALUE", help="As for `run`, such as study=mine.yaml."),
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="The study and changes to it, as for `run`: study=mine.yaml. Several entries "
+        "may follow. By default, the study is atlas.",
+    ),
 ]
 
 

@@ -44,53 +44,92 @@ from earthadapt.tiles.settings import SplitSettings, TileGrid
 
 PLOTS_FOR_A_NETWORK = 10_000
 NETWORK_TRAINING = {"epochs": 20, "warmup_epochs": 2, "peak_rate": 0.003}
-HEADING = "# A study of your plots. docs/own-data.md has every setting.\n"
+HEADING = "# A study of your plots. docs/settings.md has every setting.\n"
 
 
 @taking(OF_POSITIONS | OF_VALUES)
 def init(
     file: File,
     value: Annotated[
-        list[str], typer.Option(metavar="COLUMN", help="The labels. Repeat it for more tasks.")
+        list[str],
+        typer.Option(metavar="COLUMN", help="The column of the labels. Repeat it for more tasks."),
     ],
     layer: Layers = None,
     columns: Annotated[
         list[str] | None,
         typer.Option(
             metavar="[NAME=]COLUMN,...",
-            help="Learn from these columns of the file, in place of layers. * matches any text.",
+            help="Learn from these columns of the file, in place of layers. NAME is their "
+            "modality's. A `*` matches any text, but never a label, a position, a group, "
+            "a date or an identifier. Repeat it for more modalities.",
         ),
     ] = None,
     categorical: Categorical = None,
     no_data: NoData = None,
     earth_engine: Annotated[
-        int | None, typer.Option(metavar="YEAR", help="Take its 12 modalities.")
+        int | None,
+        typer.Option(
+            metavar="YEAR", help="Take the paper's 12 modalities for this year from Earth Engine."
+        ),
     ] = None,
-    size: Annotated[int | None, typer.Option(metavar="PIXELS", help="Of a tile's side.")] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PIXELS",
+            help="The side of a tile. Without it, tiles shrink if a fold would lose over half "
+            "of the other plots to overlap.",
+        ),
+    ] = None,
     resolution: Annotated[
-        float | None, typer.Option(metavar="METRES", help="Of a pixel, for --layer.")
+        float | None,
+        typer.Option(
+            metavar="METRES",
+            help="With --layer: the side of a pixel, and tiles then lie in UTM. By default, "
+            "they take the CRS and pixels of the first continuous layer.",
+        ),
     ] = None,
     hold_out: Annotated[
-        str | None, typer.Option(metavar="REGION", help="A continent or a polygon file.")
+        str | None,
+        typer.Option(
+            metavar="REGION", help="Add a geographic test in this continent or polygon file."
+        ),
     ] = None,
     map_area: Annotated[
-        str | None, typer.Option(metavar="REGION", help="Match the folds to a map of this.")
+        str | None,
+        typer.Option(
+            metavar="REGION", help="Match the folds to a map of this continent or polygon file."
+        ),
     ] = None,
     pixels: Annotated[
         int | None,
-        typer.Option(metavar="COUNT", help="The most to take of a polygon; 0 takes its middle."),
+        typer.Option(
+            metavar="COUNT",
+            help="The most pixels to take of a polygon; 0 keeps one point for each. By "
+            "default, polygons that hold two pixels or more on average give up to 1,000 "
+            "each, and 10,000 in all.",
+        ),
     ] = None,
     network: Annotated[
         bool | None,
         typer.Option(
-            help=f"Train a small network too. The default from {PLOTS_FOR_A_NETWORK:,} plots on."
+            help="Train a small network too: a CNN on the first continuous layer, or an MLP on "
+            f"--columns. It is the default from {PLOTS_FOR_A_NETWORK:,} plots on."
         ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="STUDY.yaml")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="STUDY.yaml", help="The study to write. By default, it is named after the file."
+        ),
+    ] = None,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Write a short study of a file's plots, over its columns, rasters or global layers."""
+    """Write a short study of a file's plots, over its columns, rasters or global layers.
+
+    The study runs `forest`, `trees` and `mean`, with a task for each --value. Without --layer,
+    --columns or --earth-engine, it learns from the atlas. The command says what it chose.
+    """
     out = out or Path(f"{usable_name(file.stem, 'plots')}.yaml")
     if out.exists():
         raise UserError(f"{out} exists. Delete it, or name another file with --out.")
