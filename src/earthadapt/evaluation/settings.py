@@ -9,8 +9,13 @@ from earthadapt.runtime.settings import Names, Settings
 
 
 class Comparison(Settings):
+    """A family of tests, whose p-values Holm's method corrects together."""
+
     methods: Annotated[tuple[str, ...], Field(min_length=1)]
+    """The methods to test. Each is compared with `baseline`, on the task's main metric at budget
+    100."""
     baseline: str
+    """The method that they should beat."""
 
     @model_validator(mode="after")
     def _methods_differ(self) -> Self:
@@ -20,15 +25,26 @@ class Comparison(Settings):
 
 
 class Bootstrap(Settings):
+    """The intervals in `tests.csv`, which resample square blocks of test tiles."""
+
     block_degrees: Annotated[float, Field(ge=1e-6, le=180)] = 10
+    """The side of a block, in degrees. Under spatial cross-validation, the folds' own blocks are
+    used."""
     resamples: Annotated[int, Field(ge=100, le=100_000)] = 1000
+    """How often the blocks are resampled."""
     seed: Annotated[int, Field(ge=0)] = 0
+    """The seed of the resampling."""
 
 
 class Examples(Settings):
+    """The figure of example tiles and their reconstructions."""
+
     modalities: tuple[str, ...] = ()
-    bands: dict[str, Annotated[Names, Field(min_length=1, max_length=3)]] = {}  # by modality
+    """The per-pixel modalities to draw; by default the first three."""
+    bands: dict[str, Annotated[Names, Field(min_length=1, max_length=3)]] = {}
+    """By modality, one to three bands to draw; by default its first three."""
     tiles_per_split: Annotated[int, Field(ge=1, le=8)] = 4
+    """How many tiles to draw from each test split."""
 
 
 class Roles(NamedTuple):

@@ -66,31 +66,80 @@ Conditions = Annotated[
 
 
 class TablePoints(Settings):
+    """Points and labels from your own file: a table, a workbook, a vector file or a GEDI L4A
+    granule. Each key but `kind`, `file`, `credit`, `date`, `pixels` and `positions` is also an
+    option of the commands `labels`, `init` and `tiles`."""
+
     kind: Literal["table"] = "table"
+    """The kind of points. It may be left out."""
     file: Annotated[ExistingFile, Field(exclude=True)]
-    value: str  # empty for points that need no label
+    """The file. It may have up to 1,000,000 rows, 2,000 columns and 1,000 classes."""
+    value: str
+    """The column of labels. Names of columns match whatever their case or spacing, and units in
+    brackets may be left out."""
     classes: bool = False
+    """The values are classes, which makes a single-label task. The commands set it themselves for a
+    column of text. Spellings that differ in case are one class, as are `1` and `1.0`. `none` and
+    `nil` are classes."""
     lon: str | None = None
+    """The column of longitude or x. It is needed only if its name is not a usual one, such as
+    `lon`, `Longitude`, `LONWGS84` or `X`. A column of WKT or GeoJSON works too."""
     lat: str | None = None
+    """The column of latitude or y, if its name is not a usual one."""
     date: str | None = None
+    """A column that dates the tiles, for a temporal shift or a layer's `timeline`. It holds years,
+    or days such as `2021-06-30` with `-`, `/`, `.` or nothing between the parts. Rows of different
+    dates are not merged."""
     crs: Crs | None = None
+    """The CRS of the positions, if it is not WGS 84. It overrides what the file says."""
     sheet: str | None = None
+    """The sheet of a workbook, the layer of a vector file or the file in an archive, if several
+    fit."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark, if the file does not settle what `1,234` means."""
     missing: Names = ()
+    """More values that mean no data."""
     where: Conditions = ()
+    """Conditions that a row must all meet, such as `quality != bad`. Each is a column, one of `==`,
+    `!=`, `<`, `<=`, `>` and `>=`, and a number, a text or a date as `YYYY-MM-DD`. An empty cell
+    meets only `!=` and `== NA`."""
     depth: tuple[float, float] | None = None
+    """The top and bottom of a range of depths, in the file's units. Each place gets the mean over
+    the part of this range that its layers cover, weighted by thickness. Layers that overlap count
+    equally there."""
     top: str | None = None
+    """For `depth`: the column of each layer's top, if its name is unusual."""
     bottom: str | None = None
+    """For `depth`: the column of each layer's bottom, if its name is unusual."""
     merge: Literal["keep", "mean", "median", "commonest", "first"] = "keep"
+    """What becomes of rows within about 10 cm of each other. `keep` leaves them apart. The others
+    make one point, with that summary of their values. Classes take no `mean` or `median`."""
     log: bool = False
+    """Model and score log10(1 + value), after any averaging. Predictions are converted back."""
     units: str = ""
+    """The units of the values, for the store, the report and maps."""
     credit: Caption = ""
+    """Whom to credit for the labels in the report."""
     encoding: Encoding = None
+    """The encoding of a text file or shapefile, such as `cp1251`. UTF-8, UTF-16 and Windows-1252
+    are recognised. Any other single-byte encoding passes for Windows-1252, so a note says which was
+    used for letters beyond ASCII."""
     censored: Annotated[Censoring | None, Field(exclude_if=not_)] = None
+    """Keep a value such as `<0.5` as `half` its limit, as the `limit`, or as `zero`. A value such
+    as `>100` becomes its limit. The ledger lists them. Without this key, such rows are skipped."""
     group: Annotated[str | None, Field(exclude_if=not_)] = None
-    regions: Annotated[str | None, Field(exclude_if=not_)] = None  # a column; each is one fold
+    """A column whose rows of one value stay together in one fold or split. With as many groups as
+    folds, each is a fold, in the order of their names. `place` groups the rows at one position,
+    unless a column has that name."""
+    regions: Annotated[str | None, Field(exclude_if=not_)] = None
+    """A column, each of whose values is held out in turn. `splits.folds` must be their number, from
+    2 to 20. A `group` then shapes validation and the bootstrap, and may not span two regions."""
     pixels: Annotated[int, Field(ge=0, le=MOST_POINTS, exclude_if=not_)] = 0
+    """Over rasters, take each polygon as up to this many of the pixels whose centres it holds,
+    drawn at random. They all lie in one fold. With 0, a polygon is one point."""
     positions: Annotated[bool, Field(exclude_if=bool)] = True
+    """`false` is for a source of kind `table` whose rows have no positions. `ttt_geo`, `hold_out`
+    and the map of residuals are then not available."""
 
     @property
     def has_groups(self) -> bool:
@@ -120,34 +169,65 @@ class TablePoints(Settings):
 
 
 class WosisPoints(Settings):
+    """Soil profiles from WoSIS that are placed to about 100 m, and have a layer within 0 to 5 cm.
+    Several such layers give their mean over depth, and where they overlap they count equally."""
+
     kind: Literal["wosis"]
+    """The kind of points."""
     property: Literal["nitrogen", "organic_carbon", "pH"]
+    """The property of the soil that is the label."""
     url: Annotated[str, Field(pattern="^https?://", exclude=True)] = WOSIS_URL
+    """The address of the WoSIS snapshot."""
     file: OptionalFile = None
+    """A local copy of the snapshot, in place of the download."""
     encoding: Encoding = None
+    """The encoding of the snapshot's text files, if it is not UTF-8, UTF-16 or Windows-1252."""
     credit: Caption = "; ".join(WOSIS_TERMS)
+    """Whom to credit for the labels in the report."""
     task_kind: ClassVar[TaskKindName] = "tile_regression"
 
 
 class GediPoints(Settings):
+    """Biomass from GEDI L4A, through Earth Engine. Tiles are centred on good shots in random order.
+    The label is `agbd` in the pixel under each good shot within 650 m."""
+
     kind: Literal["gedi"]
+    """The kind of points."""
     tiles: Annotated[int, Field(ge=1, le=MOST_POINTS)] = 20_000
+    """How many tiles to draw. Each biome gets an equal share, and each ecoregion its part of that
+    by its area within 51.6° of the equator."""
     seed: Seed = 42
+    """The seed of the draw."""
     credit: Caption = "; ".join(GEDI_TERMS)
+    """Whom to credit for the labels in the report."""
     task_kind: ClassVar[TaskKindName] = "pixel_regression"
 
 
 class IucnPoints(Settings):
+    """Points in IUCN's range maps. The label is every chosen species whose range meets the outer
+    tile, which is one pixel wider each way."""
+
     kind: Literal["iucn"]
+    """The kind of points."""
     # Checked only if the task runs, so that the other tasks do without it.
     file: Annotated[Path, Field(exclude=True)] = IUCN_RANGES
+    """The range maps, which you must download yourself. By default they are
+    `downloads/MAMMALS_TERRESTRIAL_ONLY/MAMMALS_TERRESTRIAL_ONLY.shp`."""
     region: Annotated[ExistingFile, Field(exclude=True)] = PAPERS_AFRICA
+    """A polygon file. Points are drawn both inside and outside it. By default it is the paper's
+    Africa."""
     species: Annotated[int, Field(ge=2, le=500)] = 100
+    """How many species to take. They are the first by name that have enough range."""
     least_km2: PositiveFloat = 6000
+    """The range in km² that a species must have, both inside and outside the region."""
     inside: Annotated[int, Field(ge=1, le=1000)] = 100
+    """The points to draw for each species inside the region."""
     outside: Annotated[int, Field(ge=1, le=1000)] = 300
+    """The points to draw for each species outside the region."""
     seed: Seed = 42
+    """The seed of the draw."""
     credit: Caption = "IUCN Red List, mammal ranges; IUCN Red List terms, non-commercial use only"
+    """Whom to credit for the labels in the report."""
     task_kind: ClassVar[TaskKindName] = "multilabel"
 
 

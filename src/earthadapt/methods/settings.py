@@ -42,12 +42,22 @@ Batching = Literal["random", "geographic", "great_circle"]
 
 
 class MethodSettings(Settings):
+    """Every method takes these keys."""
+
     kind: str
+    """One of the kinds of method, or `module:function` for your own. An entry that is named after a
+    kind needs none."""
     budgets: Annotated[Budgets | None, Field(exclude=True)] = None
+    """Limit it to these of the study's budgets. By default `mean`, `trees`, `forest`, `lp` and `ft`
+    run at all of them, and every other kind at 100 alone."""
     encoders: Annotated[Names | None, Field(exclude=True)] = None
+    """Limit it to these of the study's encoders."""
     tasks: Annotated[Names | None, Field(exclude=True)] = None
+    """Limit it to these of the study's tasks."""
     seeds: Annotated[Seeds | None, Field(exclude=True)] = None
+    """Limit it to these of the study's seeds."""
     most_seeds: Annotated[PositiveInt | None, Field(exclude=True)] = None
+    """Take only this many of its seeds, from the first on."""
     learns_from_every_plot: ClassVar[bool] = False  # outside the test fold
 
     @property
@@ -56,7 +66,11 @@ class MethodSettings(Settings):
 
 
 class TrainedSettings(MethodSettings):
+    """Linear probing: the head is trained on the features of the frozen encoder."""
+
     training: TrainingChanges = {}
+    """Changes to the study's `training` for this method. They win over the encoder's and the
+    task's."""
 
     @property
     def training_options(self) -> dict[str, Any]:
@@ -65,7 +79,10 @@ class TrainedSettings(MethodSettings):
 
 
 class FineTuningSettings(TrainedSettings):
+    """Fine-tuning: the encoder and the head are trained on the task's loss."""
+
     objective: Annotated[PluginSettings | None, Field(exclude_if=not_)] = None
+    """A loss of your own to minimise, in place of the built-in one."""
 
     @property
     def training_options(self) -> dict[str, Any]:
@@ -73,7 +90,12 @@ class FineTuningSettings(TrainedSettings):
 
 
 class JointSettings(FineTuningSettings):
+    """Joint training: the encoder, the head and a decoder of every modality are trained
+    together."""
+
     reconstruction_weight: Annotated[NonNegativeFloat, Field(exclude_if=_is_one)] = 1
+    """The weight of the reconstruction loss beside the task's. With an `objective`, it must stay
+    1."""
 
     @property
     def training_options(self) -> dict[str, Any]:
@@ -90,14 +112,25 @@ class JointSettings(FineTuningSettings):
 
 class AdaptationSettings(MethodSettings):
     starts_from: Annotated[str, Field(exclude=True)] = "jt"
+    """The method whose checkpoint it starts from, which must be of kind `jt`. A plug-in may start
+    from any trained method."""
     batch_size: PositiveInt = 8
+    """Test tiles in one batch."""
 
 
 class TttSettings(AdaptationSettings):
+    """Test-time training (TTT-MMR): the encoder takes steps on each batch's reconstruction losses.
+    `ttt` batches the tiles at random, and `ttt_geo` by place."""
+
     step_size: PositiveFloat = 0.01
+    """The size of a step against the mean of the modalities' normalised gradients."""
     min_steps: NonNegativeInt = 0
+    """The fewest steps that validation may choose. With 0 it may decline to adapt; the paper takes
+    1."""
     max_steps: PositiveInt = 5
+    """The most steps that validation may choose."""
     without: Names = ()
+    """Modalities to leave out of the loss."""
 
     @model_validator(mode="after")
     def _some_step_count_is_allowed(self) -> Self:
@@ -107,44 +140,85 @@ class TttSettings(AdaptationSettings):
 
 
 class TttVariantSettings(TttSettings):
+    """`ttt_geo` that reconstructs only the encoder's input. It is the control for whether the other
+    modalities matter."""
+
     batching: Batching = "geographic"
+    """How test tiles are put into batches: at `random`, by halving their area recursively in plain
+    degrees (`geographic`), or by halving it on the sphere (`great_circle`), which keeps neighbours
+    together over the date line and near the poles."""
 
 
 class FastTttSettings(TttVariantSettings):
+    """`ttt_geo` with one backward pass through the encoder for all modalities together. It
+    estimates the length of each modality's gradient."""
+
     calibration_batches: PositiveInt = 8
+    """On how many validation batches that estimate is calibrated by exact passes, once a run."""
 
 
 class TunedTttSettings(FastTttSettings):
+    """`ttt_fast` with its step count and step size chosen in the region `splits.tune_on`."""
+
     step_factors: Annotated[
         tuple[PositiveFloat, ...], Field(min_length=1, max_length=20), BeforeValidator(as_list)
     ] = (0.25, 1, 4)
+    """The multiples of `step_size` to try."""
 
 
 class AlignSettings(AdaptationSettings):
+    """It moves each channel of a batch's features to its mean and deviation on the training
+    tiles."""
+
     batch_size: PositiveInt = 64
     batching: Batching = "random"
+    """How test tiles are put into batches, as for `ttt_input`."""
     strength: Annotated[float, Field(gt=0, le=1)] = 1
+    """The batch's share in the statistics. The rest is the training tiles'."""
 
 
 class PluginMethodSettings(PluginSettings, AdaptationSettings):
+    """Your own function or class, which is given a trained model and each batch of test tiles."""
+
     batching: Batching = "random"
+    """How test tiles are put into batches, as for `ttt_input`."""
 
 
 class AssimilationSettings(AdaptationSettings):
+    """A ridge regression of the head's error on the other modalities and the decoder's errors
+    corrects the prediction of `jt`. It takes no gradient step."""
+
     batch_size: PositiveInt = 64
+    """Tiles in one pass through the network. A tile's prediction does not depend on the others."""
 
 
 class TreeSettings(MethodSettings):
+    """A baseline without an encoder: gradient-boosted trees on summaries of every modality but the
+    location."""
+
     iterations: PositiveInt = 100
+    """The rounds of boosting."""
     pixels_per_tile: PositiveInt = 48
+    """For a pixel task, how many pixels of each tile are sampled to train on."""
 
 
 class ForestSettings(MethodSettings):
-    trees: Annotated[int, Field(ge=1, le=5000)] = 100  # in each of its two forests
+    """The mapper's baseline, without an encoder: two forests and a ridge regression on the pixel
+    under the point and its surroundings."""
+
+    trees: Annotated[int, Field(ge=1, le=5000)] = 100
+    """The trees in each of its two forests."""
     pixels_per_tile: PositiveInt = 48
+    """For a pixel task, how many pixels of each tile are sampled to train on."""
     learns_from_every_plot: ClassVar[bool] = True
 
 
 class FusedSettings(TreeSettings, AdaptationSettings):
+    """Two sets of boosted trees on every modality, averaged with the encoder's prediction. It takes
+    no gradient step."""
+
     batch_size: PositiveInt = 64
+    """Tiles in one pass through the network."""
     max_encoder_share: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The largest share that the encoder may get in the average. Validation chooses from 0 to this,
+    in five steps."""

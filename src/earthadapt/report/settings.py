@@ -29,14 +29,32 @@ Edges = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising
 
 
 class ReportOptions(Settings):
-    label_bins: dict[str, dict[str, Edges]] = {}  # by task, then split
+    """What the report draws, and how."""
+
+    label_bins: dict[str, dict[str, Edges]] = {}
+    """By task and then by test split, the rising edges of the label bins in the figures `residuals`
+    and `residual_boxes`. A pixel task's residuals are stored in bins whose width is a power of ten,
+    2 to 20 to a standard deviation, so use round edges."""
     residual_seeds: Seeds | None = None
-    published_ranking: dict[str, dict[str, tuple[str, ...]]] = {}  # by split, then task
-    group_by: str | None = None  # a categorical modality
+    """The seeds that `residuals` and `residual_boxes` pool; by default all."""
+    published_ranking: dict[str, dict[str, tuple[str, ...]]] = {}
+    """By test split and then by task (or `all`), a published order of the encoders from best to
+    worst. The table `encoder_ranking` compares the study's order with it."""
+    group_by: str | None = None
+    """A categorical modality, such as `biome`. The report then gives the scores in each of its
+    classes."""
     published_scores: OptionalFile = None
+    """A CSV file of up to 10 MB, with the columns `task,encoder,method,split,value` and optionally
+    `budget`. The study's scores are drawn against these."""
     authors_reconstruction: bool = False
+    """Score reconstruction as the paper's authors do, with a table for each task and method. They
+    average R² over the channels of location and month, and count a class that is only predicted as
+    0. Turning it on scores those runs again."""
     residual_boxes: bool = False
+    """Draw the figure `residual_boxes`. For a pixel task, the runs of `jt` and of adaptation are
+    then scored again, to count their residuals in steps of a tenth of a stored bin."""
     ties_by_name: bool = False
+    """Order encoders of equal mean rank by name, and not by mean score."""
 
 
 class Ablation(NamedTuple):

@@ -95,11 +95,16 @@ Switch = Annotated[bool, Field(exclude_if=not_)]
 
 
 class PluginSettings(Settings):
-    """Settings whose `kind` is an import path, `module:function`."""
+    """Your own code, as an encoder, a method or a training objective."""
 
     kind: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*:[^\W\d]\w*$")]
+    """The import path of your code, as `module:function`. A class will do too."""
     options: dict[str, Any] = {}
+    """Keyword arguments for it. They are checked before any job starts, and converted to the
+    annotated types."""
     folder: Annotated[Path, Field(exclude=True)] = Path()
+    """Where the module is looked for, after the installed ones; by default the study file's
+    folder."""
 
     @property
     def plugin(self) -> Plugin:

@@ -75,11 +75,17 @@ class SourceSettings(Settings):
 
 
 class TaskSettings(Settings):
-    """An entry under `tasks`. A subclass gives `kind` and `credit` as fields or properties."""
+    """Every task takes these keys. Its source decides which others it takes.
+
+    A subclass gives `kind` and `credit` as fields or properties.
+    """
 
     source: Annotated[str, Field(exclude=True)]
+    """The name of the source that its tiles come from."""
     description: Caption = ""
+    """Text about the task, for the report."""
     training: TrainingChanges = {}
+    """Changes to the study's `training` for this task."""
 
     if TYPE_CHECKING:
 

@@ -14,7 +14,10 @@ from earthadapt.tiles.settings import SplitSettings, TileGrid
 
 
 class PointTask(TaskSettings):
+    """A task with a tile around each point, on a source of kind `rasters` or `earth_engine`."""
+
     points: PointsOfAnyKind
+    """The points and their labels."""
 
     @property
     def kind(self) -> str:

@@ -12,13 +12,29 @@ from earthadapt.sources.earth_engine.connection import Connection
 
 
 class Machine(Settings):
+    """The folders, processes and connections of the machine. None of these changes an artifact's
+    key."""
+
     data_folder: Path | None = None
+    """Another place for `data/`, which becomes a link to it. The link stays for other studies. If
+    `data/` holds files already, it is refused: move them first. `dvc cache dir --local PATH` moves
+    DVC's copy."""
     downloads_folder: Path | None = None
+    """Another place for `downloads/`, under the same rules as `data_folder`."""
     scratch_folder: Path | None = None
+    """Another place for `scratch/`, under the same rules as `data_folder`."""
     parallel_runs: PositiveInt | None = None
+    """The most runs at once on this machine; by default one for each core. They share out the
+    cores, and all use the first GPU. The study `paper` sets 1."""
     workers: Annotated[int, Field(ge=0, le=256)] = 0
+    """How many further processes read each run's training batches. With 0, the run reads them
+    itself. The study `paper` sets 4."""
     checkpoints: Literal["keep", "keep_joint", "drop"] = "keep"
+    """`drop` deletes the checkpoints of `ft` and `jt` once the run has scored them. `keep_joint`
+    keeps those of `jt`, so that a new adaptation method needs no training. Another study's
+    checkpoints are spared. `earthadapt prune` deletes those that were scored earlier."""
     earth_engine: Connection = Connection()
+    """The connection to Earth Engine."""
 
     @property
     def moved_folders(self) -> dict[Path, Path]:

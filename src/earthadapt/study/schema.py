@@ -72,29 +72,57 @@ def _task(entry: Any, so_far: ValidationInfo) -> Settings:
 
 
 class Study(Settings):
-    """A study. `tasks`, `encoders` and `methods` hold all that is defined; `Grid` selects."""
+    """A study of encoders and methods: the data, and the grid of runs on it.
+
+    `tasks`, `encoders` and `methods` hold all that is defined; `Grid` selects.
+    """
 
     name: Annotated[str, Field(pattern=r"^\w[\w-]*$")]
+    """The study's folder under `results/` and `paper/`. By default it is the file's name. It is
+    never inherited, and two files may not share one."""
     description: str = ""
+    """Text for the top of the report."""
     sources: dict[Name, Annotated[SourceSettings, PlainValidator(_source)]]
+    """Where tiles come from, by name."""
     tasks: Annotated[
         dict[Name, Annotated[TaskSettings, PlainValidator(_task)]],
         Field(min_length=1),
     ]
+    """What to predict, by name. A list of names selects among the tasks that are defined."""
     splits: SplitSettings = SplitSettings()
+    """How each task's tiles are divided for training, validation and testing."""
     shifts: dict[Name, Shift] = {}
+    """Further sets of test tiles, by name."""
     encoders: dict[
         Name, Annotated[EncoderSettings, _by_kind("encoder", ENCODER_KINDS, encoder_kind)]
     ] = {}
+    """The networks that turn a tile into features, by name. A list of names selects among the
+    encoders that are defined."""
     methods: dict[Name, Annotated[MethodSettings, _by_kind("method", METHOD_KINDS, method_kind)]]
+    """The ways to predict, by name. The baselines and the paper's methods are defined already,
+    under their kinds' names: `mean`, `trees`, `lp`, `ft`, `jt`, `ttt` and `ttt_geo`. The other
+    kinds run once a study names them, as in `methods: [fused]`. A list of names selects, but the
+    baselines always run, and so does any method that a selected one starts from."""
     budgets: Budgets = (5, 50, 100)
+    """The shares of the training labels to train with, in whole percent. A smaller budget's tiles
+    are among a larger one's."""
     seeds: Seeds = (41, 42, 43)
+    """Each run is repeated with each seed. Seeds set the initial weights, the order of batches and
+    dropout. They do not change the splits."""
     training: Training = Training()
+    """How networks are trained."""
     comparisons: dict[Name, Comparison] = {}
+    """Families of statistical tests, by name. The family `adaptation`, of `ttt` and `ttt_geo`
+    against `jt`, is there by default. A plug-in or a method beyond the paper that no family names
+    is tested against its starting point, in a family of its own."""
     bootstrap: Bootstrap = Bootstrap()
+    """How the intervals in `tests.csv` are computed."""
     examples: Examples = Examples()
+    """What the figure of example tiles shows."""
     report: ReportOptions = ReportOptions()
+    """What the report draws, and how."""
     machine: Machine = Machine()
+    """This machine's folders, processes and connections."""
 
     def source_of(self, task: str) -> Source[Any, Any]:
         entry = self.tasks[task]

@@ -54,13 +54,25 @@ Crs = Annotated[str, AfterValidator(_known_crs)]
 
 
 class TileGrid(Settings):
+    """The pixels that every layer is resampled to, and the size of a tile."""
+
     crs: Annotated[str, AfterValidator(_crs_or_utm)] = WGS84
-    bounds: Bounds | None = None  # tiles around points do without
+    """The tiles' coordinate reference system. For tiles around points, `utm` puts each tile in its
+    point's own zone, where it may be at most 2,000 km wide."""
+    bounds: Bounds | None = None
+    """West, south, east and north, in the units of the CRS. Whole tiles are laid from the
+    north-west corner, up to 1,000,000 before `keep`. A task with a label raster needs bounds.
+    Around points they limit nothing, and only fix where the pixels begin. `utm` takes none."""
     resolution: PositiveFloat
+    """The side of a pixel, in the units of the CRS."""
     tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    """The side of a tile, in pixels."""
     centre_latitudes: tuple[float, float] = (-90, 90)
-    # Any corner of a pixel, for tiles around points without bounds.
+    """Keep only the tiles whose centre lies between these latitudes, with the southern one first.
+    It does not apply to tiles around points."""
     origin: Annotated[tuple[float, float], Field(exclude_if=lambda xy: not any(xy))] = (0, 0)
+    """For tiles around points without `bounds`: x and y of any corner of a pixel. `init` and
+    `tiles` take it from a layer in UTM, so that Landsat is not blurred."""
 
     @property
     def corner(self) -> tuple[float, float]:
@@ -109,16 +121,41 @@ REGIONS = ("hold_out", "tune_on", "leave_out")
 
 
 class SplitSettings(Settings):
+    """How each task's tiles are divided. A region is a continent, `none`, or a file that OGR reads,
+    in any CRS. The polygons of all the file's layers count, and may cross the date line or surround
+    a pole. The continents are Africa, Antarctica, Asia, Europe, North America, Oceania and South
+    America."""
+
     prescribed: bool = False
+    """Use the splits and band statistics that come with the source, such as the release's. The
+    other keys here must then keep their defaults. A source of kind `dataset` always uses its
+    own."""
     hold_out: Region = "Africa"
+    """The region of the geographic test. No model trains on a tile whose bounding box touches it.
+    For a task from your own points, the default is `none`."""
     tune_on: Region = None
+    """Another region that no model trains on, where `ttt_tuned` makes its choices. It is not
+    scored."""
     leave_out: Region = None
-    map_area: Region = None  # the folds are matched to it
+    """A region that is in no split at all."""
+    map_area: Region = None
+    """The region that you mean to map. The blocks take the size at which the folds are as far from
+    their training plots as this region is from all plots. It needs folds, and excludes
+    `block_km`."""
     train_percent: Annotated[int, Field(ge=1, le=98)] = 70
+    """The training tiles, in percent of the tiles outside those regions."""
     val_percent: Annotated[int, Field(ge=1, le=98)] = 15
+    """The validation tiles, in percent of the same tiles. What `train_percent` and this leave is
+    the random test, so the two must add up to less than 100."""
     seed: Annotated[int, Field(ge=0)] = 42
-    folds: Annotated[int, Field(ge=0, le=MOST_FOLDS)] | None = None  # None: by the kind of task
+    """The seed of that division, and of the tiles in each budget."""
+    folds: Annotated[int, Field(ge=0, le=MOST_FOLDS)] | None = None
+    """The folds of spatial cross-validation, which then replaces the random test. Give 2 or more,
+    or 0 for none. The default is 5 for a task from your own points, and otherwise 0."""
     block_km: Annotated[float, Field(ge=1e-3, le=20_000)] | None = None
+    """The side of the folds' square blocks, in km. By default it follows from the plots' spread.
+    Given without folds, it sends whole blocks to training, validation and the random test, and no
+    training tile overlaps a test tile."""
 
     @property
     def regions(self) -> dict[str, str | Path]:

@@ -36,21 +36,46 @@ Factor = Annotated[int, Field(ge=2)]
 
 
 class Shift(Settings):
+    """A further set of test tiles. It is a selection (`region`, `dates`), a view (`bands`,
+    `rescale`, `coarsen`), another source (`test_on`, `split`, `classes`), or a combination of
+    these."""
+
     kind: ShiftKind
+    """It groups the results, and changes no tile."""
     description: Caption = ""
+    """Text for the report."""
     tasks: Names = ()
+    """The trained tasks that it applies to; by default all."""
     metric: str | None = None
-    # A selection.
+    """The metric of `robustness.csv`; by default the task's main one. It may be any of the task's
+    metrics but `rmse`."""
     region: Region = None
+    """Select the tiles in a continent or a polygon file, as for `splits.hold_out`. Selected tiles
+    are held out, so a new selection trains every model again."""
     dates: Period | None = None
-    # A view. Bands go by modality, then from the trained band to its stand-in.
+    """Select the tiles of a year, or between a first and a last day or year, as in
+    `[2011-09-01, 2013]`. Tiles have dates if they come from Earth Engine, the release,
+    `bigearthnet`, `sen1floods11`, or points with a `date`."""
     bands: dict[str, dict[str, str]] = {}
+    """By modality, a stand-in for each band to replace, as in
+    `{s2: {B02: B05, B03: radar.VH, B04: none}}`. `none` means no data. With `test_on`, it matches
+    the trained bands to the other source's."""
     rescale: bool = False
+    """Bring each stand-in from its own mean and deviation to those of the trained band, both over
+    the training tiles. With `test_on`, the stand-in's come from the tested tiles. It is required
+    where the units differ."""
     coarsen: dict[str, Factor] = {}
-    # Another source. Classes go from that task's to this one's.
+    """By modality, a divisor of the tile size. Blocks of that many pixels a side are averaged, and
+    resampled bilinearly to the tile's grid."""
     test_on: str | None = None
+    """Another task, of the same kind and tile size, whose tiles are tested. It is not trained,
+    unless a shift lists it under `tasks` or the study selects it."""
     split: str | None = None
+    """With `test_on`: one of the splits that its source prescribes; by default all its tiles.
+    `region` and `dates` narrow them further."""
     classes: dict[str, str] | None = None
+    """With `test_on`: from its classes to the trained ones, or to `none`. Classes that match by
+    name need no entry, and the rest are left out. Without this key, all must match by name."""
 
     @property
     def selects(self) -> bool:

@@ -15,19 +15,36 @@ from earthadapt.runtime.settings import Settings
 
 
 class Training(Settings):
-    """Settings of training. The defaults are the paper's, except that it leaves labels unscaled."""
+    """How networks are trained. The defaults are the paper's, except that it leaves labels
+    unscaled. A task, an encoder or a trained method can change any of these under its own
+    `training`. The method's changes win over the encoder's, and those over the task's."""
 
     epochs: PositiveInt = 100
+    """Passes over the training tiles. There is no early stopping."""
     batch_size: PositiveInt = 64
+    """Tiles in one step of the optimiser."""
     peak_rate: PositiveFloat = 1e-4
+    """AdamW's highest learning rate. The rate rises linearly from `floor_rate` to this, and then
+    falls back along a cosine."""
     floor_rate: NonNegativeFloat = 1e-6
+    """The learning rate at the start and at the end. It is at most `peak_rate`."""
     warmup_epochs: NonNegativeInt = 10
+    """The epochs over which the rate rises to `peak_rate`. They are at most `epochs`."""
     weight_decay: NonNegativeFloat = 0.05
+    """AdamW's weight decay, on all parameters alike."""
     standardise_labels: bool = True
+    """Z-score regression labels in the loss, so that its balance with the reconstruction loss does
+    not depend on the label's units. The paper does not."""
     precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` trains the encoder in mixed precision, which needs less memory. Weights, heads,
+    losses, adaptation and testing stay in float32."""
     accumulation_steps: PositiveInt = 1
+    """Pass each batch in this many parts, to save memory. The gradient is that of the whole batch,
+    unless the encoder has batch normalisation. It is at most `batch_size`."""
     keep: Literal["best", "last"] = "best"
+    """The epoch to test: the `best` by the main metric on the validation tiles, or the `last`."""
     head_norm: bool = True
+    """`false` leaves LayerNorm out of a tile task's head."""
 
     @model_validator(mode="after")
     def _schedule_is_possible(self) -> Self:

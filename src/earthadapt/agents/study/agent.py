@@ -21,19 +21,41 @@ Benchmark = Literal["earthrecord", "eogym"]
 
 
 class Agent(Settings):
+    """An agent: either a `model` or a `script`. API keys go in environment variables, and a study
+    that holds one is refused."""
+
     model: Annotated[str, Field(pattern=r"^[\w-]+/.")] | None = None
+    """Any model of Inspect AI, as `provider/name`, or a local vision-language model, as
+    `vlm/<name or folder>`. OpenAI's client is installed; another provider names the package that it
+    needs."""
     script: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*:[^\W\d]\w*$")] | None = None
+    """`module:function` beside the study, in place of a model. It is a generator that takes the
+    question and the tools' schemas, yields `(tool, arguments)` and is sent each output. It runs
+    outside the sandbox."""
     base_url: str | None = None
-    options: dict[str, Any] = {}  # of the provider
+    """The provider's address."""
+    options: dict[str, Any] = {}
+    """The provider's arguments. A `vlm/` model takes three. `revision` is a commit: set it, since
+    the model's name is in the key and its files are not. `context` (4096) is the most tokens of
+    text, beyond which the oldest exchanges after the question are left out. `images` (4) is how
+    many of the latest images are shown."""
     generate: dict[str, Any] = {}
+    """Inspect's settings of generation, such as `temperature`. For a `vlm/` model, `max_tokens` is
+    512 by default, `temperature` is the benchmark's or else 0, and `seed` is 0. Each of its
+    episodes derives its own seed from that."""
     adapter: Annotated[str | None, Field(exclude=True)] = None
+    """An entry of `fine_tuning`, for a `vlm/` model."""
     benchmarks: Annotated[tuple[Benchmark, ...], BeforeValidator(as_list), Field(exclude=True)] = (
         "earthrecord",
         "eogym",
     )
+    """The benchmarks that it plays. Give `[]` to an agent that only judges or describes."""
     parallel: Annotated[int, Field(ge=1, le=256, exclude=True)] = 4
+    """Episodes at once in each job."""
     description: Caption = ""
+    """Text about the agent, for the report."""
     folder: Annotated[Path, Field(exclude=True)] = Path()
+    """Where the `script` is looked for; by default the study file's folder."""
 
     @property
     def is_local(self) -> bool:

@@ -39,21 +39,34 @@ def _dated_files(given: Any) -> dict[date, Path]:
 
 
 class Series(Settings):
-    """One sensor's bands: from a raster with a layer a date, a file a date, or a table."""
+    """One sensor's bands. Give one of `raster`, `files` and `table`."""
 
     sensor: Name
+    """The sensor's name."""
     bands: Annotated[tuple[Name, ...], Field(min_length=1), BeforeValidator(as_list)]
+    """The names of its bands."""
     scale: float = 1
+    """A value is the file's times `scale`, plus `offset`."""
     offset: float = 0
+    """It is added after `scale`."""
     raster: OptionalFile = None
+    """A raster of one band, with a layer for each date. It needs a `timeline`."""
     timeline: Timeline | None = None
+    """The dates of the layers of `raster`, as a list or a file with one a line."""
     files: Annotated[dict[date, Path] | None, PlainValidator(_dated_files), Field(exclude=True)] = (
         None
     )
+    """A pattern with `*`. Each file has all the `bands`, and a date such as `20210630` or
+    `2021-06-30` in its path."""
     table: OptionalFile = None
+    """The values of one pixel: a CSV file or workbook with a column for each band. Rows of one day
+    are averaged."""
     date_column: str = "date"
+    """The table's column of dates."""
     ordinal_dates: bool = False
+    """The table's dates count days from year 1."""
     where: Conditions = ()
+    """Conditions that a row of the table must all meet, as for a task's `points`."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -69,16 +82,28 @@ class Series(Settings):
 
 
 class LabelMap(Settings):
+    """A class map of an archive's site, which holds for every date."""
+
     raster: Annotated[ExistingFile, Field(exclude=True)]
+    """The raster of class codes."""
     classes: Annotated[dict[int, str], Field(min_length=1)]
+    """The name of each code."""
 
 
 class ArchiveSettings(Settings):
-    readme: str = ""  # agents read this
+    """A site's rasters, indexed by sensor, date and band. An archive may have 100,000 rasters, and
+    an input file 250,000,000 values."""
+
+    readme: str = ""
+    """Text about the archive, which agents read."""
     series: tuple[Series, ...] = ()
+    """The sensors' data."""
     labels: LabelMap | None = None
+    """A class map, for EO-Gym's detection. EarthRecord's agents never see it."""
     made_up: bool = False
+    """Take the example's made-up valley, in place of `series`."""
     credit: Caption = ""
+    """Whom to credit for the data in the report."""
 
     @model_validator(mode="after")
     def _has_rasters(self) -> Self:
@@ -88,18 +113,28 @@ class ArchiveSettings(Settings):
 
 
 class ViewSettings(Settings):
-    """A `sensor` that is rescaled or removed, or else a placebo."""
+    """An archive with one change: `rescale` or `remove`, which make an altered view, or
+    `placebo`."""
 
     of: Annotated[str, Field(exclude=True)]
+    """The archive that it changes."""
     questions: Annotated[Names | None, Field(exclude=True)] = None
-    # Which way it pushes a trend: for the report only.
+    """The ids of the questions to put to it; by default all that are about its archive."""
     pushes: Annotated[int, Field(ge=-1, le=1, exclude=True)] = 0
+    """-1 or 1, if the change pushes a trend down or up. Only the report uses it."""
     sensor: str | None = None
+    """The sensor whose scenes are changed. `rescale` and `remove` need it."""
     dates: Period | None = None
+    """Change only the scenes of a year, or between a first and a last day or year."""
     rescale: dict[str, float] = {}
+    """By band, a factor to multiply those scenes by."""
     remove: bool = False
+    """Leave those scenes out."""
     placebo: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Leave out this share of the clear scenes at random, and at least one. A scene is clear if
+    half of its pixels have values."""
     seed: Annotated[int, Field(ge=0)] = 0
+    """The seed of the placebo's draw."""
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Self:

@@ -14,11 +14,18 @@ Setting = Literal["record", "closed_book", "no_image"]
 
 
 class Limits(Settings):
+    """The limits of one episode. One that reaches a limit has no answer."""
+
     seconds: PositiveInt = 3600
+    """The time for the whole episode. Waiting for a rate limit does not count."""
     messages: PositiveInt = 300
+    """The most messages."""
     call_seconds: PositiveInt = 1800
+    """The time for one call of bash or Python."""
     memory_gb: PositiveInt = 24
+    """The sandbox's memory, in GB. Under bubblewrap it limits each process."""
     cpus: PositiveInt = 4
+    """The sandbox's CPUs. Under bubblewrap it only sets the libraries' threads."""
 
 
 class ViewFolder(Settings):
@@ -37,18 +44,33 @@ class ViewFolder(Settings):
 
 
 class RecordSettings(Settings):
-    folder: Path | None = None  # in the released layout
+    """EarthRecord, in which an agent writes code in a sandbox. Give `questions` and `references`,
+    or `folder`."""
+
+    folder: Path | None = None
+    """The benchmark in its released layout: `questions.jsonl`, `references.jsonl` and
+    `views/<view>/`. Each view is read once for its checksum."""
     questions: OptionalFile = None
+    """The questions, as a JSON Lines file of up to 500 MB."""
     references: OptionalFile = None
-    only: Names | None = None  # ids of questions
+    """Their right answers, as a JSON Lines file of up to 500 MB."""
+    only: Names | None = None
+    """The ids of the questions to play; by default all."""
     settings: Annotated[tuple[Setting, ...], Field(min_length=1), BeforeValidator(as_list)] = (
         "record",
         "closed_book",
     )
+    """How each question is played. `record` gives the agent the archive and every tool.
+    `closed_book` gives it the question's `location` and only the submit tool. `no_image` is
+    `record` without the image viewer."""
     passes: Annotated[int, Field(ge=1, le=100)] = 3
+    """How often each question is played in each setting."""
     limits: Limits = Limits()
+    """The limits of one episode."""
     sandbox: Literal["auto", "docker", "bubblewrap"] = "auto"
-    image: str | None = None  # for Docker
+    """Where the agent's code runs. `auto` takes Docker, or else bubblewrap."""
+    image: str | None = None
+    """Your own Docker image, in place of ours."""
 
     def file(self, name: str) -> Path:
         return getattr(self, name) or (self.folder or Path()) / f"{name}.jsonl"

@@ -14,15 +14,28 @@ from earthadapt.study.machine import Machine
 
 
 class AgentStudy(Settings):
+    """A study of agents is a file of its own, with these keys at its top. It needs `earthrecord`,
+    `eogym` or both."""
+
     name: Annotated[str, Field(pattern=r"^\w[\w-]*$")]
+    """The study's folder under `results/` and `paper/`. By default it is the file's name. It is
+    never inherited, and two files may not share one."""
     description: str = ""
+    """Text for the top of the report."""
     agents: Annotated[dict[Name, Agent], Field(min_length=1)]
+    """The agents, by name. A list of names selects among the agents that are defined."""
     archives: dict[Name, ArchiveSettings] = {}
+    """The sites that questions are about, by name."""
     views: dict[Name, ViewSettings] = {}
+    """Changed copies of the archives, by name."""
     earthrecord: RecordSettings | None = None
+    """The benchmark in which an agent writes code in a sandbox."""
     eogym: GymSettings | None = None
+    """The benchmark in which an agent calls fixed tools."""
     fine_tuning: dict[Name, LoraSettings] = {}
+    """LoRA adapters to train, by name."""
     machine: Machine = Machine()
+    """This machine's folders and processes."""
 
     @model_validator(mode="after")
     def _entries_name_known_entries(self) -> Self:

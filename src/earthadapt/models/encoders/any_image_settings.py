@@ -18,12 +18,20 @@ TORCHVISION_TERMS = "BSD 3-Clause, and ImageNet's terms"
 
 
 class ResizedSettings(PretrainedSettings):
+    """EarthShift's encoders run on tiles of any size, bands and units, and take these keys. The
+    bands are z-scored with the training budget's statistics, gaps become 0, and the tile is resized
+    bilinearly."""
+
     stride: ClassVar[int] = 16  # resized pixels to a cell of the feature map
     millions: ClassVar[float | None] = None
 
     input: str = "image"
     size: PositiveInt = 224
-    wavelengths: dict[str, PositiveFloat] = {}  # micrometres, by band
+    """The side of a tile after resizing, in pixels. It is a multiple of 16, or of 8 for `croma` and
+    `clay`, and of 32 for `resnet50`."""
+    wavelengths: dict[str, PositiveFloat] = {}
+    """By band, its wavelength in micrometres, as in `{pan: 0.59}`. Those of `red`, `green`, `blue`,
+    `nir`, `VV` and `VH` are known, and so are Sentinel-2's, as `B2` or `B02`."""
 
     def needs(self) -> list[Need]:
         named = tuple(self.wavelengths)
@@ -44,6 +52,8 @@ class ResizedSettings(PretrainedSettings):
 
 
 class DofaSettings(ResizedSettings):
+    """DOFA, for any bands. It needs every band's wavelength."""
+
     multimodal_pretraining = True
     libraries = ("torchgeo",)
     millions = 111.2
@@ -55,6 +65,8 @@ class DofaSettings(ResizedSettings):
 
 
 class CromaSettings(ResizedSettings):
+    """CROMA, whose network takes 12 bands of Sentinel-2."""
+
     multimodal_pretraining = True
     libraries = ("torchgeo",)
     stride = 8
@@ -69,12 +81,15 @@ class CromaSettings(ResizedSettings):
 
 
 class ClaySettings(ResizedSettings):
+    """Clay v1 base, for any bands. It needs every band's wavelength."""
+
     multimodal_pretraining = True
     libraries = ("terratorch",)
     stride = 8
     millions = 92.1
     size: PositiveInt = 256
     resolution: PositiveFloat = 10
+    """The side of a pixel in metres, as the network is told."""
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(
@@ -86,6 +101,8 @@ class ClaySettings(ResizedSettings):
 
 
 class PrithviSettings(ResizedSettings):
+    """Prithvi-EO 2.0 (300M), whose network takes B2, B3, B4, B8A, B11 and B12."""
+
     libraries = ("terratorch",)
     millions = 303.9
 
@@ -100,9 +117,12 @@ class PrithviSettings(ResizedSettings):
 
 
 class TerraFmSettings(ResizedSettings):
+    """TerraFM, whose network takes 12 bands of Sentinel-2."""
+
     multimodal_pretraining = True
     millions = 104.7
     level: Literal["L1C", "L2A"] = "L1C"
+    """Which of its Sentinel-2 stems to use, by processing level."""
 
     def published(self) -> PublishedWeights:
         revision = "3631173fec2c3a445a71e15985e0f3d5aaf4ecb3"
@@ -110,6 +130,8 @@ class TerraFmSettings(ResizedSettings):
 
 
 class ClipSettings(ResizedSettings):
+    """OpenAI's CLIP ViT-B/16, whose network takes RGB."""
+
     millions = 85.8
 
     def published(self) -> PublishedWeights:
@@ -123,9 +145,13 @@ class ClipSettings(ResizedSettings):
 
 
 class ResNetSettings(ResizedSettings):
+    """ResNet-50 with ImageNet weights, whose network takes RGB."""
+
     stride = 32
     millions = 23.5
     publisher: Literal["timm", "torchvision"] = "timm"
+    """Whose weights to use. torchvision's are those that EarthShift uses. They come from a plain
+    URL, under BSD 3-Clause and ImageNet's terms."""
 
     def published(self) -> PublishedWeights:
         if self.publisher == "torchvision":
@@ -138,8 +164,12 @@ class ResNetSettings(ResizedSettings):
 
 
 class VitSettings(ResizedSettings):
+    """ViT-B/16 with ImageNet weights, whose network takes RGB."""
+
     millions = 85.8
     publisher: Literal["google", "torchvision"] = "google"
+    """Whose weights to use. torchvision's are those that EarthShift uses. They come from a plain
+    URL, under BSD 3-Clause and ImageNet's terms."""
 
     def published(self) -> PublishedWeights:
         if self.publisher == "torchvision":
@@ -156,17 +186,25 @@ class VitSettings(ResizedSettings):
 
 # These have the network and weights of the kind without `_image`, whose `size` is `variant` here.
 class Dinov3ImageSettings(ResizedSettings):
+    """The network and weights of `dinov3`, on resized tiles."""
+
     pretraining: Literal["web", "satellite"] = "web"
+    """The images that its weights were trained on."""
     variant: Literal["large", "small"] = "large"
+    """The size of the network. `small` has no satellite weights."""
 
     def published(self) -> PublishedWeights:
         return dinov3_weights(self.variant, self.pretraining, "variant")
 
 
 class TerraMindImageSettings(ResizedSettings):
+    """The network and weights of `terramind`, on resized tiles. The network takes 12 bands of
+    Sentinel-2."""
+
     multimodal_pretraining = True
     libraries = ("terratorch",)
     variant: Literal["base", "tiny"] = "base"
+    """The size of the network."""
 
     def published(self) -> PublishedWeights:
         return terramind_weights(self.variant)
@@ -176,9 +214,13 @@ class TerraMindImageSettings(ResizedSettings):
 
 
 class GalileoImageSettings(ResizedSettings):
+    """The network and weights of `galileo`, on resized tiles. NDVI is masked, and so is any group
+    of bands that the data lacks."""
+
     multimodal_pretraining = True
     libraries = ("rslearn",)
     variant: Literal["base", "tiny", "nano"] = "base"
+    """The size of the network."""
 
     def published(self) -> PublishedWeights:
         return galileo_weights(self.variant)

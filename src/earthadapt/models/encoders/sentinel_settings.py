@@ -23,6 +23,8 @@ DINOV3_TAGS = {"web": "lvd1689m", "satellite": "sat493m"}
 
 
 class ConvNextSettings(ImageSettings):
+    """ConvNeXt V2 Atto from scratch, on z-scored bands."""
+
     patch_size = 32
     input: str = "Sentinel2"
     bands: Names = RGB
@@ -32,6 +34,8 @@ class ConvNextSettings(ImageSettings):
 
 
 class MultimodalConvNextSettings(EncoderSettings):
+    """ConvNeXt V2 Atto from scratch, on every modality."""
+
     patch_size = 32
 
     def millions_of_parameters(self) -> float:
@@ -54,13 +58,19 @@ class OpticalSettings(PretrainedSettings):
 
 class PhotoSettings(OpticalSettings):
     bands: Names = RGB
-    full_scale: PositiveFloat | None = None  # None: each tile and band is stretched on its own
+    """Your names for red, green and blue, in that order."""
+    full_scale: PositiveFloat | None = None
+    """The input value of white. Without it, each tile and band is stretched from its least value to
+    its greatest."""
 
 
 class ScaleMaeSettings(PhotoSettings):
+    """Scale-MAE: a ViT-L/16 for RGB, whose positions know the ground resolution."""
+
     libraries = ("torchgeo",)
     corrections_in_bfloat16 = ("Scale-MAE's positions are float32",)
     resolution: PositiveFloat = 10
+    """The side of a pixel in metres, as the network is told."""
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(
@@ -90,22 +100,34 @@ def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWei
 
 
 class Dinov3Settings(PhotoSettings):
+    """DINOv3: a ViT for RGB, with patches of 16 pixels."""
+
     pretraining: Literal["web", "satellite"] = "web"
+    """The images that its weights were trained on."""
     size: Literal["large", "small"] = "large"
+    """The size of the network. `small` has no satellite weights."""
     fixed_attention_biases: Switch = False
+    """Never train the biases of query, key and value, as in Meta's network. The default is timm's
+    network."""
     bfloat16_periods: Switch = False
+    """Round the rotary periods to bfloat16, as Meta's files do."""
 
     def published(self) -> PublishedWeights:
         return dinov3_weights(self.size, self.pretraining, "size")
 
 
 class SatlasSettings(OpticalSettings):
+    """SatlasNet: a Swin transformer for nine bands of Sentinel-2."""
+
     libraries = ("torchgeo",)
     patch_size = 32
     bands: Names = (*RGB, "B5", "B6", "B7", "B8", "B11", "B12")
+    """Your names for the default's bands, in that order."""
     size: Literal["base", "tiny"] = "base"
-    # The reflectance of white in ESA's true-colour images, which the weights were trained on.
+    """The size of the network."""
     rgb_full_scale: PositiveFloat = 3558
+    """The stored reflectance at which red, green and blue saturate. The default is that of ESA's
+    true-colour images, which the weights were trained on."""
 
     def published(self) -> PublishedWeights:
         file, megabytes = {
@@ -117,8 +139,11 @@ class SatlasSettings(OpticalSettings):
 
 
 class MpmaeSettings(OpticalSettings):
+    """MP-MAE: MMEarth's ConvNeXt V2 Atto, for 12 bands of Sentinel-2."""
+
     multimodal_pretraining = True
     bands: Names = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8A", "B8", "B9", "B11", "B12")
+    """Your names for the default's bands, in that order. B8A comes before B8."""
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(
@@ -133,16 +158,24 @@ class MpmaeSettings(OpticalSettings):
 
 
 class MultisensorSettings(OpticalSettings):
+    """`terramind`, `copernicus_fm` and `galileo` read radar and terrain beside Sentinel-2, and take
+    these keys."""
+
     multimodal_pretraining = True
     bands: Names = TWELVE_BANDS
+    """Your names for the default's bands, in that order."""
     sentinel2_only: bool = False
+    """Read `input` and no other modality."""
     radar: str = "Sentinel1"
-    # VV and VH of each pass. A tile uses the pass with the most values, and the first on a tie.
+    """The modality that holds Sentinel-1."""
     radar_passes: Annotated[tuple[tuple[str, str], ...], Field(min_length=1)] = (
         ("ascending_VV", "ascending_VH"),
         ("descending_VV", "descending_VH"),
     )
+    """The names of the VV and VH bands of each pass. A tile uses the pass with the most values, and
+    the first on a tie."""
     terrain: str = "ASTER_GDEM"
+    """A modality with the band `elevation`. Galileo needs the band `slope` too."""
 
     def needs(self) -> list[Need]:
         return super().needs() + ([] if self.sentinel2_only else self._needs_beside_sentinel2())
@@ -167,9 +200,13 @@ def terramind_weights(size: str) -> PublishedWeights:
 
 
 class TerraMindSettings(MultisensorSettings):
+    """TerraMind, on Sentinel-2, radar, elevation and RGB."""
+
     libraries = ("terratorch",)
     size: Literal["base", "tiny"] = "base"
+    """The size of the network."""
     rgb_offset: NonNegativeFloat = 0
+    """It is subtracted from the stored reflectance before the stretch to RGB."""
 
     def published(self) -> PublishedWeights:
         return terramind_weights(self.size)
@@ -179,9 +216,14 @@ class TerraMindSettings(MultisensorSettings):
 
 
 class CopernicusSettings(MultisensorSettings):
+    """Copernicus-FM, on Sentinel-2, radar, elevation, place and date."""
+
     libraries = ("torchgeo",)
-    resolution: Annotated[float, Field(ge=2)] = 10  # the model knows no smaller patch area
+    resolution: Annotated[float, Field(ge=2)] = 10
+    """The side of a pixel in metres, as the network is told. Below 2 m, a patch would be smaller
+    than any that the network knows."""
     embeddings: OptionalFile = None
+    """A local copy of `varname_embed_llama3.2_1B.pt`, in place of the download."""
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(
@@ -216,15 +258,26 @@ def galileo_weights(size: str) -> PublishedWeights:
 
 
 class GalileoSettings(MultisensorSettings):
+    """Galileo, on Sentinel-2, NDVI, radar, terrain, climate, land cover, place and month."""
+
     libraries = ("rslearn",)
     bands: Names = ("B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B11", "B12")
     size: Literal["base", "tiny", "nano"] = "base"
+    """The size of the network."""
     land_cover: str = "DynamicWorld"
+    """The per-pixel modality that holds Dynamic World's classes."""
     temperature: tuple[str, str] = ("temperature", "month_mean")
+    """The per-tile modality that holds the temperature, and its band."""
     precipitation: tuple[str, str] = ("precipitation", "month")
+    """The per-tile modality that holds the precipitation, and its band."""
     fallback_scaling: Switch = False
+    """Scale the inputs by the fixed numbers that Galileo's normaliser falls back on, as the paper's
+    authors do. By default, two deviations either side of the mean become 0 and 1."""
     without_ndvi: Switch = False
+    """Leave out NDVI, as the paper's authors do with Sentinel-2 alone."""
     fills_in_cover_mean: Switch = False
+    """Let a tile's mean land cover include the pretraining means that fill its gaps, as the paper's
+    authors do."""
 
     def published(self) -> PublishedWeights:
         return galileo_weights(self.size)

@@ -63,6 +63,8 @@ PRESTO_WEIGHTS = PublishedWeights(
 
 
 class EncoderSettings(Settings):
+    """Every encoder takes these keys."""
+
     libraries: ClassVar[tuple[str, ...]] = ()  # from the `encoders` extra
     patch_size: ClassVar[int] = 1
     # Whether its pretraining drew on several sensors.
@@ -70,9 +72,14 @@ class EncoderSettings(Settings):
     corrections_in_bfloat16: ClassVar[tuple[str, ...]] = ()
 
     kind: str
+    """One of the kinds of encoder, or `module:function` for your own."""
     training: TrainingChanges = {}
+    """Changes to the study's `training` for this encoder. They win over the task's."""
     methods: Annotated[Names | None, Field(exclude=True)] = None
+    """Limit it to these of the study's methods."""
     twin_of: Annotated[str | None, Field(exclude=True)] = None
+    """The encoder of which this is a version on fewer modalities. The report compares the two, and
+    gives them one colour."""
 
     def needs(self) -> list[Need]:
         return []
@@ -95,16 +102,25 @@ class EncoderSettings(Settings):
 
 class ImageSettings(EncoderSettings):
     input: str
+    """The continuous per-pixel modality that it reads."""
     bands: Names = ()
+    """The bands of `input` to use, in order. If it is empty, all are used."""
 
     def needs(self) -> list[Need]:
         return [Need("input", self.input, "continuous per-pixel", self.bands, "bands")]
 
 
 class CnnSettings(ImageSettings):
+    """A small network from scratch. Each layer is a 3x3 convolution, GroupNorm and ReLU. Inputs are
+    z-scored with the training budget's statistics, and no data becomes 0."""
+
     widths: Widths = (16, 32, 64, 64)
+    """The channels of each layer."""
     strides: tuple[PositiveInt, ...] = (1, 2, 2, 1)
+    """The stride of each layer. Give one for each of `widths`."""
     further_inputs: Annotated[Names, Field(exclude_if=not_)] = ()
+    """More modalities to read, of any kind. Per-pixel ones join the input's bands, and per-tile
+    values are added after the first layer."""
 
     def needs(self) -> list[Need]:
         return [*super().needs(), *(Need("further_inputs", n, "any") for n in self.further_inputs)]
@@ -117,24 +133,40 @@ class CnnSettings(ImageSettings):
 
 
 class MlpSettings(EncoderSettings):
+    """A multilayer perceptron from scratch, for tables. It reads z-scores, one-hot classes and a
+    flag for each missing number."""
+
     inputs: Annotated[Names, Field(min_length=1)]
+    """The per-tile modalities that it reads."""
     widths: Widths = (128, 128)
+    """The units of each layer."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of units that is dropped during training."""
 
     def needs(self) -> list[Need]:
         return [Need("inputs", name, "per-tile") for name in self.inputs]
 
 
 class PrestoSettings(EncoderSettings):
+    """Presto (Tseng et al., 2023; MIT), for a pixel's time series in a table. It finds its bands by
+    name, for up to 24 steps."""
+
     libraries = ("rslearn",)
     multimodal_pretraining = True
 
     inputs: Annotated[Names, Field(min_length=1)]
-    months: tuple[Annotated[int, Field(ge=1, le=12)], ...] = ()  # where no band month_1 says
-    full_scale: PositiveFloat = 10_000  # a reflectance of 1
+    """The per-tile modalities that it reads."""
+    months: tuple[Annotated[int, Field(ge=1, le=12)], ...] = ()
+    """The month of each step, unless there are bands called `month`. By default the steps count
+    from January."""
+    full_scale: PositiveFloat = 10_000
+    """The number that stands for a reflectance of 1."""
     location: bool = True
+    """Give it each row's position."""
     pretrained: bool = True
+    """Start from the official weights. `false` starts at random."""
     weights: OptionalFile = None
+    """A local copy of `default_model.pt`, in place of the download."""
 
     def needs(self) -> list[Need]:
         return [Need("inputs", name, "per-tile") for name in self.inputs]
@@ -153,9 +185,19 @@ class PrestoSettings(EncoderSettings):
 
 
 class PretrainedSettings(ImageSettings):
+    """Every pretrained encoder of images takes these keys. Its weights are fetched by a job of
+    their own."""
+
     pretrained: bool = True
+    """Start from the published weights. `false` starts at random."""
     revision: Annotated[str | None, Field(exclude=True)] = None
+    """Another commit of the weights' repository on Hugging Face. By default it is a pinned one, but
+    for `timm` it is `main`: pin a commit there, or the key cannot notice new weights. Weights from
+    a plain URL take none."""
     weights: OptionalFile = None
+    """A local file in the makers' layout, in place of the download. One that does not fit the
+    network is an error. `timm` takes only `.safetensors`, and DINOv3 takes Meta's `.pth` or timm's
+    `.safetensors`."""
 
     def published(self) -> PublishedWeights:
         raise NotImplementedError
@@ -182,9 +224,18 @@ class PretrainedSettings(ImageSettings):
 
 
 class TimmSettings(PretrainedSettings):
+    """Any model of timm that gives feature maps. Inputs are z-scored with the training budget's
+    statistics, and no data becomes 0."""
+
     model: Annotated[str, AfterValidator(lambda name: name.removeprefix("timm/"))]
+    """Its name in timm. To download weights, add their tag, as in `resnet18.a1_in1k`. They come
+    from `timm/<model>` on Hugging Face."""
     stage: int = -1
+    """The entry of timm's `feature_info` to stop at; -1 is the last. For a ResNet, 0 is the stem
+    and 1 is `layer1`."""
     full_scale: PositiveFloat | None = None
+    """The input value of white, such as 255. With it, the model's own normalisation is used in
+    place of z-scores."""
 
     def published(self) -> PublishedWeights:
         return PublishedWeights(f"timm/{self.model}", "model.safetensors", "main")
@@ -197,11 +248,21 @@ class TimmSettings(PretrainedSettings):
 
 
 class PluginEncoderSettings(PluginSettings, EncoderSettings):
+    """A torch module that your own function builds. Give either `input` or `inputs`."""
+
     input: str | None = None
+    """One continuous per-pixel modality. Your module gets a tensor."""
     bands: Names = ()
+    """The bands of `input` to use, in order; by default all."""
     inputs: Names = ()
+    """Any modalities, and `lon`, `lat` and `date` (days since 1970). `channels` is then a dict, and
+    your module gets a dict."""
     normalise: bool = True
+    """Give it z-scores, with 0 for no data. `false` gives source units, with NaN. Classes are
+    always int64, with -1 for no data."""
     weights: OptionalFile = None
+    """A state dict, as `.safetensors` or a torch file of tensors. It is loaded strictly into your
+    module."""
 
     def needs(self) -> list[Need]:
         if self.input:

@@ -20,10 +20,18 @@ SPLITS = ("train", "val", "random_test")
 
 
 class DatasetSettings(SourceSettings):
+    """A published data set of labelled chips."""
+
     kind: Literal["dataset"]
+    """The kind of source."""
     name: str
+    """Which data set it is. `ftw` is Fields of The World."""
     tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    """The side of a tile in pixels; by default the data set's own. Each chip is resized whole:
+    images bilinearly, and masks by nearest neighbour."""
     folder: Annotated[Path | None, Field(exclude=True)] = None
+    """Your own copy of the files. Nothing is then downloaded. By default they lie in
+    `downloads/datasets/<name>`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -72,12 +80,21 @@ def _as_renaming(given: object) -> object:
 
 
 class DatasetTask(TaskSettings):
-    # From the data set's own name to the task's.
+    """A task on a source of kind `dataset`."""
+
     classes: Annotated[
         dict[str, Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_renaming)
     ] = None
+    """A list of the data set's classes to keep, or a mapping from them to new names, which can
+    merge them. Their order is the store's. By default all are kept. Other classes are removed from
+    a tile's labels or ignored in its mask, and a chip with no kept class is dropped."""
     splits: str = "official"
+    """`official` takes the data set's own splits, and `all_test` puts every chip in `random_test`.
+    Two more are for `ftw` alone. `by_country` shuffles each country's chips with EarthShift's
+    seeds, and cuts them 70/10/20. `cut_train` drops the official test chips, and tests on 200 in
+    612 of the training chips."""
     only: Names = SPLITS
+    """The splits to import. `[random_test]` makes a test set, which cannot be trained on."""
     _data_set: DataSet = PrivateAttr()
 
     @property
@@ -127,10 +144,12 @@ class DatasetTask(TaskSettings):
 
 
 class FieldsTask(DatasetTask):
-    """A task of Fields of The World."""
+    """A task on the data set `ftw`, Fields of The World."""
 
     countries: Annotated[Names, Field(min_length=1)] = DATA_SETS["ftw"].countries
+    """The countries to import; by default all 25."""
     windows: Literal["a", "b", "both"] = "both"
+    """The season to import. With `both`, a chip gives two tiles, which lie in one split."""
 
     @property
     def parts(self) -> tuple[str, ...]:

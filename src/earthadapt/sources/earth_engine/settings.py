@@ -27,19 +27,35 @@ AssetId = Annotated[str, Field(pattern=r"^[\w./-]+$")]
 
 
 class Assets(Settings):
+    """The ids of the assets that the paper's modalities and GEDI's labels come from. Give another
+    id for one that has moved."""
+
     sentinel2: AssetId = "COPERNICUS/S2_SR_HARMONIZED"
+    """Sentinel-2's surface reflectance, for `Sentinel2`."""
     cloud_probability: AssetId = "COPERNICUS/S2_CLOUD_PROBABILITY"
+    """The cloud probabilities by which a Sentinel-2 scene is chosen."""
     sentinel1: AssetId = "COPERNICUS/S1_GRD"
+    """The radar scenes, for `Sentinel1`."""
     elevation: AssetId = "projects/sat-io/open-datasets/ASTER/GDEM"
+    """The elevation model, for `ASTER_GDEM`."""
     canopy_height: AssetId = "users/nlang/ETH_GlobalCanopyHeight_2020_10m_v1"
+    """The canopy height, for `ETH_GCH`."""
     canopy_height_std: AssetId = "users/nlang/ETH_GlobalCanopyHeightSD_2020_10m_v1"
+    """The standard deviation of the canopy height, for `ETH_GCH`."""
     dynamic_world: AssetId = "GOOGLE/DYNAMICWORLD/V1"
+    """The land cover, for `DynamicWorld`."""
     worldcover_2020: AssetId = "ESA/WorldCover/v100"
+    """The land cover for `ESA_WorldCover`, up to the year 2020."""
     worldcover_2021: AssetId = "ESA/WorldCover/v200"
+    """The land cover for `ESA_WorldCover`, from the year 2021 on."""
     climate: AssetId = "ECMWF/ERA5_LAND/MONTHLY_AGGR"
+    """The monthly climate, for `precipitation` and `temperature`."""
     ecoregions: AssetId = "RESOLVE/ECOREGIONS/2017"
+    """The polygons, for `biome` and `ecoregion`."""
     gedi: AssetId = "LARSE/GEDI/GEDI04_A_002"
+    """The folder of GEDI L4A's tables of shots, for biomass labels."""
     gedi_index: AssetId = "LARSE/GEDI/GEDI04_A_002_INDEX"
+    """The index of those tables."""
 
 
 def finished_year(year: int) -> int:
@@ -54,15 +70,25 @@ def finished_year(year: int) -> int:
 
 
 class CatalogueLayer(Settings):
-    """A further layer: an image of the catalogue or, with a `reducer`, a collection."""
+    """A further modality from Earth Engine's catalogue: an image or, with a `reducer`, a
+    collection. It is resampled by nearest neighbour, and no cloud is masked."""
 
     asset: AssetId
+    """The id of the image or collection."""
     bands: Annotated[Names, Field(min_length=1, max_length=MOST_LAYER_BANDS)]
+    """The names of the bands to fetch."""
     reducer: Literal["mosaic", "mean", "median", "mode", "min", "max", "sum"] | None = None
-    dates: tuple[date, date] | Literal["all"] | None = None  # None: the source's year
+    """How a collection's scenes become one image. A single image takes none."""
+    dates: tuple[date, date] | Literal["all"] | None = None
+    """The first and last day of a collection's scenes, or `all`. By default they are those of the
+    source's `year`."""
     classes: dict[int, str] = {}
+    """For one band of classes, the name of each code. Other codes are no data. A collection of
+    classes takes the reducer `mosaic` or `mode`."""
     units: str = ""
+    """The units of the values, for the report."""
     credit: Caption = ""
+    """Whom to credit for the layer in the report."""
 
     def window(self, year: int) -> Window | None:
         """The first day, and the day after the last."""
@@ -90,14 +116,27 @@ class CatalogueLayer(Settings):
 
 
 class EarthEngineSettings(SourceSettings):
+    """The paper's 12 modalities around any points, fetched from Earth Engine."""
+
     kind: Literal["earth_engine"]
+    """The kind of source."""
     year: Annotated[int, AfterValidator(finished_year)] = 2020
+    """The year of the scenes, from 2017 on. It must have been over for 100 days, so that its
+    climate is published. Sentinel-2 is not global before 2019, and canopy height is always that of
+    2020."""
     months: tuple[Annotated[int, Field(ge=1, le=12)], ...] = ()
+    """The months in which to look for scenes, such as `[1, 2, 12]`; by default the growing
+    season."""
     tile_size: Annotated[int, Field(ge=2, le=LARGEST_TILE)] = TILE_SIZE
+    """The side of a tile, in pixels of 10 m. It must be even."""
     remove_overlaps: bool = True
+    """Thin the points of a table or of WoSIS until no two tiles meet."""
     allow_failures: NonNegativeInt = 0
+    """How many of a task's tiles may fail, and be left out of its store."""
     assets: Assets = Assets()
+    """Other ids for assets that have moved."""
     layers: Annotated[dict[Name, CatalogueLayer], Field(exclude_if=not_)] = {}
+    """Further modalities from the catalogue, by name."""
 
     @model_validator(mode="after")
     def _layers_have_names_of_their_own(self) -> Self:

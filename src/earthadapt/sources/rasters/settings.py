@@ -68,8 +68,12 @@ Numbers = Annotated[
 
 
 class Download(Settings):
+    """A raster that is fetched by a job of its own."""
+
     url: Annotated[str, Field(pattern="^https?://")]
+    """The file's address, over HTTP or HTTPS."""
     sha256: Sha256
+    """The SHA-256 that the file must have, as 64 hex digits in lower case."""
 
 
 def matching_files(pattern: Path) -> list[Path]:
@@ -100,21 +104,41 @@ def _raster(given: Any) -> AtlasLayer | Download | Path | tuple[Path, ...]:
 
 
 class RasterLayer(Settings):
+    """Modalities and labels from rasters share these keys."""
+
     # The plan keys a raster by its content or its download, never by where it lies.
     raster: Annotated[
         AtlasLayer | Download | Path | tuple[Path, ...],
         PlainValidator(_raster),
         Field(exclude=True),
     ]
+    """A georeferenced file that GDAL reads, a NetCDF file or a Zarr folder, in any CRS, also in a
+    `.zip` or `.gz`; a download; or `atlas:NAME` for a layer of the atlas. A modality may also list
+    up to 10,000 files, with `*` and `?`. Those that cover the same ground are bands, and the others
+    form a mosaic."""
     resampling: Literal["nearest", "bilinear", "average"] | None = None
+    """How it is resampled to the tiles' pixels; by default `bilinear`. Classes always use
+    `nearest`."""
     classes: dict[Annotated[int, Field(ge=-LARGEST_CODE, le=LARGEST_CODE)], str] = {}
+    """The name of each code. This makes a modality categorical, and a code that is neither here nor
+    under `missing` is then an error. The label of a `multilabel` or `segmentation` task needs two
+    or more. In a segmentation, codes with one name are one class, and any other code is ignored."""
     units: str = ""
+    """The units of the values. They are kept in the store, and shown in the report."""
     credit: Caption = ""
+    """Whom to credit for the layer in the report."""
     # The rest is in a key only if it is set.
     variable: Annotated[str, Field(exclude_if=not_)] = ""
+    """Of a file or archive with several rasters, the one to read. By default it is the one that is
+    named like the layer."""
     missing: Annotated[Numbers, Field(exclude_if=not_)] = ()
+    """Stored numbers that mean no data, besides those that the file marks. The commands take them
+    as `--no-data NAME=VALUE`."""
     scale: Annotated[float, Field(exclude_if=lambda scale: scale == 1)] = 1
+    """A value is the file's times `scale`, plus `offset`. It may not be 0, and classes take
+    none."""
     offset: Annotated[float, Field(exclude_if=not_)] = 0
+    """It is added after `scale`. Sentinel-2 since processing baseline 04.00 needs -1000."""
 
     @property
     def is_class_map(self) -> bool:
@@ -139,13 +163,23 @@ class RasterLayer(Settings):
 
 
 class ModalityLayer(RasterLayer):
+    """A modality from rasters."""
+
     bands: tuple[str, ...] = ()
+    """A name for every band. They are needed when there are several. A class map takes none."""
     per_pixel: bool = True
+    """`false` gives one value a tile: the mean, or the commonest class."""
     missing: Numbers = ()
-    categorical: bool = False  # with the codes that the tiles hold, if `classes` lists none
-    # For a raster with a band a date: each tile takes `steps` of them, from its own date on.
+    categorical: bool = False
+    """Take the classes from the codes on the tiles, if `classes` lists none. There may be up to
+    1,000, of any integers within ±2^53."""
     timeline: Timeline | None = None
+    """For a raster with a band for each date: those dates in order, as a list or a file with one a
+    line. It goes with `steps`. `earthadapt predict` then takes `--date`."""
     steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] | None = None
+    """How many of the timeline's bands a tile takes, from its point's `date` on. They are called
+    `step1`, `step2` and so on, unless `bands` names them. Steps outside the timeline have no
+    data."""
 
     @model_validator(mode="before")
     @classmethod
@@ -177,13 +211,21 @@ class ModalityLayer(RasterLayer):
 
 
 class ClassSelection(Settings):
+    """The pixels of some classes of a class map."""
+
     modality: str
+    """A per-pixel modality that lists its `classes`."""
     classes: Annotated[tuple[int, ...], Field(min_length=1)]
+    """The codes of the classes."""
 
 
 class TileFilter(ClassSelection):
+    """A rule on the share of a tile that some classes cover."""
+
     at_least: Share = 0
+    """Keep a tile only if they cover at least this share of it."""
     below: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Keep a tile only if they cover less than this share of it."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
@@ -193,19 +235,37 @@ class TileFilter(ClassSelection):
 
 
 class Label(RasterLayer):
+    """A task's label from one raster."""
+
     within: ClassSelection | None = None
+    """Only these pixels count. For a density they give the area, and all counts are kept."""
     summary: Literal["mean", "density"] = "mean"
+    """How a `tile_regression` label is made from the pixels. With `density`, the raster holds
+    counts, and the label is their sum over the area in km²."""
     log: bool = False
+    """Model and score log10(1 + label)."""
     min_cover: Share = 0.01
+    """In a `multilabel` task, the share of a tile that a class must cover to be present."""
 
 
 class RasterSettings(SourceSettings):
+    """Tiles from your own rasters or the atlas, on a grid or around points."""
+
     kind: Literal["rasters"] = "rasters"
+    """The kind of source. It may be left out."""
     grid: TileGrid
+    """The tiles' CRS, pixels and size."""
     modalities: Annotated[dict[Name, ModalityLayer], Field(min_length=1)]
+    """The layers, by name. The tile store keeps the names `tile`, `x`, `y`, `lon`, `lat`, `date`,
+    `label`, `crs`, `transform`, `affine`, `location` and `*_band` for itself, and around points
+    `id` too."""
     location: bool = True
+    """Add the modality `location`: the cosine and sine of longitude and latitude."""
     keep: tuple[TileFilter, ...] = ()
-    expected_share: Annotated[Share, Field(exclude=True)] = 1  # of the grid, that `keep` leaves
+    """Rules that a tile of the grid must all meet. They do not apply to tiles around points."""
+    expected_share: Annotated[Share, Field(exclude=True)] = 1
+    """About what share of the grid's tiles is kept. Only `earthadapt rehearse` uses it, before the
+    tiles exist."""
 
     @model_validator(mode="after")
     def _names_are_usable(self) -> Self:
@@ -232,8 +292,15 @@ class RasterSettings(SourceSettings):
 
 
 class RasterTask(TaskSettings):
+    """A task on a grid of tiles, on a source of kind `rasters`."""
+
     kind: TaskKindName
+    """What the label is: the raster's pixels (`pixel_regression`), their mean or density
+    (`tile_regression`), the classes that are present in the tile (`multilabel`), or each pixel's
+    class (`segmentation`). The main metric is R² for a regression, mAP for `multilabel` and mIoU
+    for `segmentation`."""
     label: Label
+    """The raster of labels."""
 
     @property
     def credit(self) -> str:

@@ -176,9 +176,15 @@ def known_task(task: str) -> str:
 
 
 class ReleaseSettings(SourceSettings):
+    """MMEarth-Bench's released tiles, with their splits and band statistics."""
+
     kind: Literal["release"]
+    """The kind of source."""
     url: Annotated[str, Field(pattern="^https?://")] = URL
+    """Where the files are downloaded from. Give another to use a mirror."""
     folder: Path | None = None
+    """Files that you have already, in place of the download. It holds `biomass/biomass.h5`, and so
+    on. They are keyed by content, so their keys differ from those of a download."""
 
     @property
     def modalities(self) -> dict[str, FixedModality]:
@@ -190,7 +196,10 @@ class ReleaseSettings(SourceSettings):
 
 
 class ReleasedTask(TaskSettings):
+    """A task on a source of kind `release`."""
+
     id: Annotated[str, AfterValidator(known_task)]
+    """Which of the released tasks it is."""
 
     @property
     def kind(self) -> TaskKindName:

@@ -19,15 +19,23 @@ ROW_GRID = TileGrid.model_construct(resolution=1e-4, tile_size=1)
 
 
 class ColumnGroup(Settings):
-    """A modality: some columns of numbers, or one column of classes."""
+    """A modality from a table: some columns of numbers, or one column of classes."""
 
     columns: Annotated[Names, Field(min_length=1)]
-    steps: Annotated[int, Field(ge=0, le=MOST_COLUMNS)] = 0  # each name then ends in _1, _2, ...
-    names: Names = ()  # of the bands, if they differ from the columns'
+    """Its columns. They are read as labels are, and a cell that is no number is missing."""
+    steps: Annotated[int, Field(ge=0, le=MOST_COLUMNS)] = 0
+    """How many steps a series has. Each name under `columns` then stands for the columns that end
+    in `_1`, `_2` and so on. With 0, it is no series."""
+    names: Names = ()
+    """What to call the bands, if not as the columns. Give one for each of `columns`."""
     categorical: bool = False
+    """It is one column of classes, of which there may be 1,000."""
     missing: Names = ()
+    """More values that mean no data."""
     units: str = ""
+    """The units of the values, for the report."""
     credit: Caption = ""
+    """Whom to credit for the columns in the report."""
 
     @property
     def every_column(self) -> tuple[str, ...]:
@@ -66,8 +74,12 @@ class ColumnGroup(Settings):
 
 
 class TableSettings(SourceSettings):
+    """Modalities from the columns of a task's own file. Each row is a tile of one pixel."""
+
     kind: Literal["table"]
+    """The kind of source."""
     modalities: Annotated[dict[Name, ColumnGroup], Field(min_length=1)]
+    """Groups of columns, by name. Together they may have up to 2,000 columns."""
 
     @property
     def tile_size(self) -> int:
@@ -86,11 +98,14 @@ class TableSettings(SourceSettings):
 
 
 class PublishedRows(Settings):
-    """One of the published sets of field labels."""
+    """One of the published sets of field labels, for a source of kind `table`."""
 
     kind: Literal["fuel_moisture", "cropland"]
-    folder: Annotated[Path | None, Field(exclude=True)] = None  # of its files, if they are here
+    """Live fuel moisture in the western US, or cropland in eight regions of Africa."""
+    folder: Annotated[Path | None, Field(exclude=True)] = None
+    """Your own copy of its files, in place of the download."""
     rows_a_region: Annotated[int, Field(ge=10, le=MOST_POINTS)] | None = None
+    """Draw at most this many rows from each region, at random; by default all are taken."""
 
     @property
     def data(self) -> FieldData:
@@ -112,7 +127,10 @@ def _rows(entry: Any) -> Any:
 
 
 class TableTask(TaskSettings):
+    """A task on a source of kind `table`."""
+
     points: Annotated[TablePoints | PublishedRows, PlainValidator(_rows)]
+    """The rows and their labels. Rows that are merged keep the columns of the first."""
 
     @property
     def reading(self) -> TablePoints:
