@@ -20,7 +20,7 @@ READING = "Reading the file"  # several commands have these options, and the pag
 
 def commands() -> dict[str, Any]:
     """Return the commands that are not hidden, by what follows `earthadapt`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, command in _commands_of(app).items():
         if name == "agents":  # it hands its arguments to an app that is loaded on demand
             found |= {f"{name} {sub}": each for sub, each in _commands_of(agents_app).items()}

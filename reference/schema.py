@@ -61,7 +61,7 @@ def _defined_or_selected(entry: Schema) -> Schema:
     return _any_of(_by_name(entry), _one_or_list(TEXT | {"title": "name"}))
 
 
-def _enum(names: Iterable[str]) -> Schema:
+def _enum(names: Iterable[str | None]) -> Schema:
     return {"enum": list(names)}
 
 

@@ -113,7 +113,7 @@ def _form_in_words(form: Schema, plural: bool) -> str:
     if "enum" in form or "const" in form:
         *others, last = (f"`{each}`" for each in form.get("enum") or [form["const"]])
         return f"{', '.join(others)} or {last}" if others else last
-    noun = form.get("title") or NOUNS[form.get("format", form["type"])]
+    noun = form.get("title") or NOUNS[form.get("format") or form["type"]]
     noun += "s" if plural else ""
     if items := form.get("prefixItems"):
         return f"{noun} of {len(items)} {_type_in_words(items[0], plural=True)}"

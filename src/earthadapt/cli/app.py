@@ -53,8 +53,8 @@ for function in (
 def run() -> None:
     """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH.
 
-    After `--config`, any top-level key of a study may follow, such as "seeds=[41, 42]". Snakemake's
-    own options work too, such as `--cores` and `--dry-run`.
+    After `--config`, any top-level key of a study may follow, such as "seeds=[41,
+    42]". Snakemake's own options work too, such as `--cores` and `--dry-run`.
     """
     # Not the parsed arguments, from which `--` has been dropped.
     launcher.launch(sys.argv[sys.argv.index("run", 1) + 1 :])

@@ -50,8 +50,8 @@ FLAGS = {
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """Print a file's points as they are understood: lon,lat,value in WGS 84.
 
-    The points are in the file's order. Standard error gets each skipped row, and why it was
-    skipped.
+    The points are in the file's order. Standard error gets each skipped row, and
+    why it was skipped.
     """
     from earthadapt.labels.reader import read_points
     from earthadapt.runtime.text import as_cell

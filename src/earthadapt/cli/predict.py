@@ -125,8 +125,8 @@ def predict(
 ) -> None:
     """Predict with a finished study's best method, at points or over an area.
 
-    It takes a run at the largest budget, and warns if that does not beat `mean`, or the best single
-    value for all plots.
+    It takes a run at the largest budget, and warns if that does not beat `mean`,
+    or the best single value for all plots.
     """
     from earthadapt.prediction.map_files import files_of_a_map
     from earthadapt.workflow.map_jobs import profile_folder, run_parts

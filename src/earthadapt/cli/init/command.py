@@ -127,8 +127,9 @@ def init(
 ) -> None:
     """Write a short study of a file's plots, over its columns, rasters or global layers.
 
-    The study runs `forest`, `trees` and `mean`, with a task for each --value. Without --layer,
-    --columns or --earth-engine, it learns from the atlas. The command says what it chose.
+    The study runs `forest`, `trees` and `mean`, with a task for each --value.
+    Without --layer, --columns or --earth-engine, it learns from the atlas. The
+    command says what it chose.
     """
     out = out or Path(f"{usable_name(file.stem, 'plots')}.yaml")
     if out.exists():
