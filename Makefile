@@ -52,6 +52,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/snakefmt --check Snakefile workflow
 	$(BIN)/snakemake --lint
 
+reference: $(VENV)/.installed
+	$(BIN)/python -m reference
+
 # Needs Graphviz. `tred` leaves out each arrow that others imply.
 pictures: $(VENV)/.installed
 	dot -Tsvg docs/images/methods.dot -o docs/images/methods.svg
