@@ -31,3 +31,6 @@ training:
   epochs: 20
   warmup_epochs: 2
   peak_rate: 3.0e-3
+
+report:
+  names: {small_cnn: Small CNN, resnet18: ResNet-18}

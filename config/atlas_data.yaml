@@ -66,3 +66,11 @@ splits:
   hold_out: Africa
 
 seeds: [41]
+
+report:
+  names:
+    ndvi_min: Minimum NDVI
+    population: Population density
+    dense_vegetation: Dense vegetation
+    cci: Land-cover classes
+    rgb: RGB image

@@ -29,6 +29,9 @@ splits:
 
 report:
   group_by: biome
+  names:
+    small_cnn_all: Small CNN, all layers
+    ft_all: Fine-tuning, all layers as inputs
 
 comparisons:
   batching: {methods: [ttt_geo], baseline: ttt}

@@ -18,3 +18,6 @@ shifts:
       mean and deviation of blue.
     bands: {rgb: {blue: green}}
     rescale: true
+
+report:
+  names: {coarse: Coarser pixels, no_blue: No blue band}

@@ -76,3 +76,17 @@ machine:
   parallel_runs: 1  # on one machine, runs would otherwise crowd its GPU
   workers: 4
   checkpoints: drop
+
+report:
+  names:
+    resisc45: RESISC45
+    ucmerced: UC Merced
+    ftw_season: Fields, by season
+    ftw_south_africa_season: Fields in South Africa, by season
+    ftw_germany_year: Fields in Germany, by year
+    ftw_germany_denmark: Fields, Germany to Denmark
+    ftw_germany_cambodia: Fields, Germany to Cambodia
+    eurosat: EuroSAT
+    bigearthnet: BigEarthNet
+    sen1floods11: Sen1Floods11
+    deepglobe: DeepGlobe

@@ -60,3 +60,6 @@ methods:
 
 budgets: [100]
 seeds: [41, 42, 43]
+
+report:
+  names: {fuel_moisture: Live fuel moisture, cropland: Cropland, scratch: Small MLP, presto: Presto}

@@ -77,6 +77,12 @@ examples:
   bands: {Sentinel2: [B4, B3, B2]}
 
 report:
+  names:
+    biomass: Biomass
+    soil_nitrogen: Soil nitrogen
+    soil_organic_carbon: Soil organic carbon
+    soil_pH: Soil pH
+    species: Species
   authors_reconstruction: true
   ties_by_name: true
   residual_boxes: true

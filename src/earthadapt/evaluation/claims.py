@@ -118,7 +118,7 @@ def judge_claims(
     rows = []
     for claim, split in sorted(differences, key=lambda each: list(CLAIMS).index(each[0])):
         generator = np.random.default_rng(bootstrap.seed)
-        by_task = [_over_seeds(each, generator) for each in differences[claim, split].values()]
+        by_task = [over_seeds(each, generator) for each in differences[claim, split].values()]
         estimate, *resampled = np.mean(by_task, axis=0)
         low, high = percentile_interval(np.array(resampled))
         threshold = -MARGIN if claim == "scratch_competes" else 0
@@ -132,7 +132,7 @@ def verdict(low: float, high: float, threshold: float) -> str:
     return "contradicted" if high < threshold - ROUNDING else "undecided"
 
 
-def _over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
+def over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
     """Average the observed differences, and each resample's over seeds that are drawn anew."""
     values = np.array(by_seed)
     drawn = generator.integers(len(values), size=values.shape)

@@ -12,11 +12,11 @@ from earthadapt.evaluation.conformal import PERCENT, interval_of
 from earthadapt.evaluation.metrics import metrics_of
 from earthadapt.evaluation.predictions import observed_and_predicted
 from earthadapt.evaluation.records import Columns
-from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.evaluation.runs import Run
 from earthadapt.report.content import Content
 from earthadapt.report.tables.base import amount, number
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, Splits
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 
 BASELINE = "mean"
 
@@ -36,7 +36,7 @@ class Answer:
 
     @property
     def split(self) -> str:
-        return SPATIAL_CV if SPATIAL_CV in self.splits.rows else RANDOM_TEST
+        return self.content.home_split(self.task)
 
     @property
     def tested_on(self) -> str:
@@ -55,6 +55,10 @@ class Answer:
     @property
     def best(self) -> Run:
         return next((run for run in self.runs if run.method != BASELINE), self.runs[0])
+
+    @property
+    def best_name(self) -> str:
+        return self.content.names.run(self.best)
 
     def columns(self, run: Run, split: str = "") -> Columns:
         return self.content.results.records[run].splits[split or self.split]
@@ -75,10 +79,10 @@ class Answer:
 
     def sentences(self) -> list[str]:
         count = len(self.splits.rows[self.split])
-        opening = f"{name_of(self.best)} does best in {self.tested_on}, on {count:,} points."
+        opening = f"The best method in {self.tested_on}, on {count:,} points, is {self.best_name}."
         if self.runs[0] != self.best:
             opening = f"No method does better than the mean in {self.tested_on}."
-            opening += f" The closest is {name_of(self.best)}."
+            opening += f" The closest is {self.best_name}."
         sentences = [opening, f"It {self._how_good(self.split)}.", self._against_the_mean()]
         record = self.content.results.records[self.best]
         interval = interval_of(record, self.splits, self.label.encodes)
@@ -86,7 +90,7 @@ class Answer:
             covered = f"{interval.coverage_inside:.0%}"
             sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
         if GEOGRAPHIC_TEST in self.splits.rows:
-            region, good = self.content.settings.hold_out, self._how_good(GEOGRAPHIC_TEST)
+            region, good = self.content.names.region, self._how_good(GEOGRAPHIC_TEST)
             sentences.append(f"In {region}, which was held out, it {good}.")
         return sentences
 
@@ -130,7 +134,3 @@ class Answer:
         if low > 0:
             return f"It beats {rival}: {margin}."
         return f"It is ahead of {rival}, but that may be chance: {margin}."
-
-
-def name_of(run: Run) -> str:
-    return run.method if run.encoder == NO_ENCODER else f"{run.method} on {run.encoder}"

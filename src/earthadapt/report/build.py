@@ -1,14 +1,14 @@
 """The job that writes a study's figures, tables and report.html."""
 
 import shutil
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.report import macros
-from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import Exhibit, planned
+from earthadapt.report.exhibits import Exhibit, Made, planned
 from earthadapt.report.figures import (
     budgets,
     cost,
@@ -26,8 +26,10 @@ from earthadapt.report.figures import (
     robustness,
     shift_gaps,
     split_map,
+    summary,
     validation,
 )
+from earthadapt.report.findings import as_text, findings_of
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import Plate
 from earthadapt.report.tables import adaptation, aggregates, data, plots, ranking, scores, shifts
@@ -35,11 +37,12 @@ from earthadapt.report.tables.base import Table
 from earthadapt.report.tables.claims import claims_table
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.locations import ledger_file, macros_file, report_files
+from earthadapt.runtime.locations import ledger_file, macros_file, report_files, summary_file
 
 # In the order of the page. Planning imports these modules, so they import seaborn and scipy.stats
 # only inside their functions.
 FIGURES: tuple[Exhibit[Plate], ...] = (
+    summary.draw,
     validation.draw_observed,
     validation.draw_confusion,
     importance.draw,
@@ -96,7 +99,7 @@ TABLES: tuple[Exhibit[Table], ...] = (
 def files_of_report(settings: ReportSettings) -> tuple[Path, ...]:
     figures, tables = planned(FIGURES, settings), planned(TABLES, settings)
     ledgers = (ledger_file(settings.study, task) for task in settings.with_ledger)
-    return (*report_files(settings.study, figures, tables), *ledgers)
+    return (*report_files(settings.study, figures, tables), summary_file(settings.study), *ledgers)
 
 
 def write_report(job: Job, settings: ReportSettings) -> None:
@@ -112,7 +115,11 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         for name, (make, subjects) in planned(TABLES, settings).items()
     }
     tables = write_tables(job, study, tables, caveat)
-    job.staged(macros_file(study)).write_text(macros.render(content, captions, tables), "utf-8")
+    findings = findings_of(content)
+    text = as_text(findings, len(settings.missing))
+    job.staged(summary_file(study)).write_text(text, "utf-8")
+    results = macros.render(content, as_text(findings), captions, tables)
+    job.staged(macros_file(study)).write_text(results, "utf-8")
     for task in settings.with_ledger:
         shutil.copyfile(job.inputs[f"ledger {task}"], job.staged(ledger_file(study, task)))
     write_page(
@@ -122,8 +129,19 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         pictures=pictures,
         captions=captions,
         tables=tables,
-        answers={task: Answer(content, task).sentences() for task in settings.own_tasks},
+        figure_titles=_headings(FIGURES, content),
+        table_titles=_headings(TABLES, content),
+        findings=findings,
+        names=content.names,
+        key=content.names.key(content.with_shifts["split"].unique()),
         claims=claims_table(content),
         warnings=power_warnings(content.tests) if settings.is_a_benchmark else [],
     )
     remove_outdated(study, files_of_report(settings))
+
+
+def _headings(exhibits: Iterable[Exhibit[Made]], content: Content) -> dict[str, str]:
+    return {
+        name: each.heading(content, subjects)
+        for name, (each, subjects) in planned(exhibits, content.settings).items()
+    }

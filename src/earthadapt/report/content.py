@@ -13,9 +13,10 @@ from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.robustness import robustness
 from earthadapt.evaluation.runs import NO_ENCODER, Run, paired_runs
+from earthadapt.report.names import Names
 from earthadapt.report.settings import ReportSettings
 from earthadapt.runtime.locations import tests_file
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
 from earthadapt.tiles.summary import Summary
 
 METRIC_TITLES = {
@@ -44,6 +45,10 @@ class Content:
             na_values={column: [""] for column in NUMBERS_IN_TESTS},
         )
         return cls(settings, Results.read(settings.runs, inputs), tests, inputs)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.settings)
 
     @cached_property
     def all_scores(self) -> pd.DataFrame:
@@ -166,22 +171,24 @@ class Content:
         tasks: dict[str, dict[str, None]] = {}
         for gap in self.settings.gaps:
             tasks.setdefault(METRIC_TITLES[gap.metric], {})[gap.task] = None
-        named = [f"{metric} for {', '.join(names)}" for metric, names in tasks.items()]
+        named = [f"{metric} for {self.names.tasks(own)}" for metric, own in tasks.items()]
         return f"The score is {'; '.join(named if len(named) > 1 else tasks)}."
 
+    def home_split(self, task: str) -> str:
+        """Return the task's test split in the regions that its models were trained on."""
+        return SPATIAL_CV if SPATIAL_CV in self.results.splits[task].rows else RANDOM_TEST
+
     def split_title(self, split: str) -> str:
-        if split in self.settings.shifts:
-            return split
-        if split == SPATIAL_CV:
-            return "Spatial cross-validation"
-        title = split.replace("_", " ").capitalize()
-        return f"{title} ({self.settings.hold_out})" if split == GEOGRAPHIC_TEST else title
+        return self.names.split(split)
 
     def splits_in_words(self) -> str:
-        words = {SPATIAL_CV: "spatial cross-validation"}
-        titles = (self.split_title(split) for split in self.splits)
-        pairs = zip(self.splits, titles, strict=True)
-        return " and on ".join(words.get(s, f"the {t[0].lower()}{t[1:]}") for s, t in pairs)
+        """Return the test splits as they follow "on"."""
+        words = {
+            RANDOM_TEST: "random test tiles",
+            SPATIAL_CV: "the folds of spatial cross-validation",
+            GEOGRAPHIC_TEST: f"held-out tiles in {self.names.region}",
+        }
+        return " and on ".join(words.get(split) or self.names.split(split) for split in self.splits)
 
     def seeds_note(self, spread: str) -> str:
         count = self.scores["seed"].nunique()

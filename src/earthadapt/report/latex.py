@@ -1,38 +1,19 @@
 """Tables as LaTeX. They need the packages booktabs and graphicx."""
 
+from collections.abc import Iterable
+from textwrap import wrap
+
 from earthadapt.report.tables.base import Table
+from earthadapt.report.tex_text import escape
 
 MOST_ROWS_AT_FULL_SIZE = 44
-
-ESCAPES = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",  # after a line break, LaTeX would read a length
-        "\n": " ",
-        "²": r"\textsuperscript{2}",
-        "°": r"\textdegree{}",
-        "≥": r"$\geq$",
-        "±": r"$\pm$",
-        "\N{MINUS SIGN}": "$-$",
-        "\N{EN DASH}": "--",
-    }
-)
-
-
-def escape(text: str) -> str:
-    return text.translate(ESCAPES)
+HEADING_WIDTH = 14  # letters
 
 
 def render(table: Table, label: str) -> str:
     groups, rules, start = [], [], 1
     for title, span in table.groups:
-        groups.append(rf"\multicolumn{{{span}}}{{c}}{{{escape(title)}}}")
+        groups.append(rf"\multicolumn{{{span}}}{{c}}{{{_heading(title, span)}}}")
         if title:
             rules.append(rf"\cmidrule(lr){{{start}-{start + span - 1}}}")
         start += span
@@ -48,9 +29,9 @@ def render(table: Table, label: str) -> str:
         r"\toprule",
         " & ".join(groups) + r" \\",
         " ".join(rules),
-        _row([title for _, title in table.columns]),
+        _row(_heading(title) for _, title in table.columns),
         r"\midrule",
-        *map(_row, table.rows),
+        *(_row(map(escape, row)) for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}}",
         r"\end{table*}",
@@ -58,5 +39,14 @@ def render(table: Table, label: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(cells: list[str]) -> str:
-    return " & ".join(map(escape, cells)) + r" \\"
+def _heading(title: str, columns: int = 1) -> str:
+    """Break a long heading into lines, which keeps the table narrow."""
+    lines = wrap(title, HEADING_WIDTH * columns, break_long_words=False, break_on_hyphens=False)
+    if len(lines) < 2:
+        return escape(title)
+    stacked = r"\\".join(map(escape, lines))
+    return rf"\begin{{tabular}}[b]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}"
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"

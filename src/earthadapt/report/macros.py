@@ -6,14 +6,16 @@ from pathlib import Path
 
 from earthadapt.evaluation.comparisons import ALPHA, power_warnings
 from earthadapt.report.content import Content
-from earthadapt.report.latex import escape
 from earthadapt.report.settings import ALL_TASKS
 from earthadapt.report.tables.base import number, short
 from earthadapt.report.tables.ranking import agreement, encoder_order, fine_tuning_scores
+from earthadapt.report.tex_text import escape
 
 
-def render(content: Content, captions: Mapping[str, str], tables: Iterable[str]) -> str:
-    return definitions(_results(content), captions, tables)
+def render(
+    content: Content, findings: str, captions: Mapping[str, str], tables: Iterable[str]
+) -> str:
+    return definitions([*_results(content), ("findings", findings.strip())], captions, tables)
 
 
 def definitions(
@@ -34,15 +36,15 @@ def listed(path: Path, what: str) -> list[str]:
 
 
 def _results(content: Content) -> Iterator[tuple[str, object]]:
-    settings, tests = content.settings, content.tests
+    settings, tests, names = content.settings, content.tests, content.names
     yield from {
         "study": settings.study,
         "description": settings.description,
-        "hold-out": settings.hold_out or "spatial blocks",
+        "hold-out": names.region if settings.hold_out else "spatial blocks",
         "splits": content.splits_in_words(),
         "runs": f"{len(settings.runs):,}",
-        "tasks": ", ".join(content.tasks),
-        "encoders": ", ".join(content.encoders) or "none",
+        "tasks": names.tasks(content.tasks),
+        "encoders": ", ".join(map(names.encoder, content.encoders)) or "none",
         "seeds": ", ".join(map(str, sorted(content.scores["seed"].unique()))),
         "budgets": ", ".join(f"{budget}%" for budget in content.budgets),
         "top-budget": f"{content.budgets[-1]}%",
@@ -55,7 +57,7 @@ def _results(content: Content) -> Iterator[tuple[str, object]]:
         if order := encoder_order(
             fine_tuning_scores(content), split, ALL_TASKS, settings.options.ties_by_name
         ):
-            yield f"best/{short(split)}", order[0]
+            yield f"best/{short(split)}", names.encoder(order[0])
         if found := agreement(content, split, ALL_TASKS):
             yield f"tau/{short(split)}", number(found.tau, 2)
     for (method, baseline, split), rows in tests.groupby(["method", "baseline", "split"]):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 from math import ceil
+from textwrap import fill
 from typing import Any
 
 import matplotlib as mpl
@@ -46,6 +47,8 @@ METHOD_COLOURS = (
 )
 MOST_LARGE_MARKS = 5
 LEGEND_ROW_HEIGHT = 0.19
+LEGEND_LETTER, LEGEND_MARK = 0.062, 0.55  # inches: a letter's width, and a mark's with its spaces
+ROW_NAME_WIDTH = 22  # letters
 INK, GREY = "#222222", "#8C8C8C"
 
 
@@ -122,15 +125,25 @@ def key(label: str, **style: Any) -> Line2D:
     return Line2D([], [], label=label, **defaults | style)
 
 
-def encoder_keys(shown: Sequence[str], twins: Mapping[str, str | None]) -> list[Line2D]:
-    return [key(encoder, **look(encoder, twins)) for encoder in shown]
+def wrapped(name: str, width: int = ROW_NAME_WIDTH) -> str:
+    """Break a name into lines of at most `width` letters, unless a short word is longer."""
+    is_too_long = any(len(word) > 1.5 * width for word in name.split())
+    return fill(name, width, break_on_hyphens=False, break_long_words=is_too_long)
 
 
 def add_legend(figure: Figure, keys: Sequence[Artist], most_columns: int = 5) -> None:
     if keys:
+        lengths = np.array([len(str(each.get_label())) for each in keys])
         columns = min(len(keys), most_columns)
+        while columns > 1 and _legend_width(lengths, columns) > figure.get_figwidth():
+            columns -= 1
         figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * ceil(len(keys) / columns))
         figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False)
+
+
+def _legend_width(lengths: np.ndarray, columns: int) -> float:
+    longest = [column.max() for column in np.array_split(lengths, columns)]
+    return float(LEGEND_MARK * columns + LEGEND_LETTER * sum(longest))
 
 
 def dodge(count: int, spread: float = 0.6) -> np.ndarray:

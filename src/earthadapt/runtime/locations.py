@@ -49,6 +49,11 @@ def page_file(study: str) -> Path:
     return RESULTS / study / "report.html"
 
 
+def summary_file(study: str) -> Path:
+    """Return where the sentences that open the report lie, as plain text in UTF-8."""
+    return RESULTS / study / "summary.txt"
+
+
 def macros_file(study: str) -> Path:
     return PAPER / study / "results.tex"
 

@@ -100,6 +100,8 @@ def _anchored(path: str, folder: Path) -> Path:
 
 def names_a_path(keys: tuple[str, ...], value: str) -> bool:
     key = keys[-1]
+    if keys[:2] == ("report", "names"):  # an encoder may well be called "embeddings"
+        return False
     if keys[0] == "tasks" and keys[2:3] == ("points",):
         return keys[3:] in (("file",), ("region",), ("folder",))
     if keys[0] == "shifts":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from earthadapt.evaluation.runs import Run, paired_runs
 from earthadapt.evaluation.settings import Roles
+from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.methods.settings import (
     AdaptationSettings,
     ForestSettings,
@@ -43,6 +44,9 @@ def report_settings(
         if is_validated and isinstance(methods[run.method], ForestSettings):
             shuffling.setdefault(run.task, run)
 
+    # A built-in method's readable name would be untrue of another kind under its identifier.
+    redefined = {n: n for n, method in methods.items() if n in METHOD_KINDS and method.kind != n}
+
     def of_type(wanted: type) -> list[str]:
         return [name for name, method in methods.items() if isinstance(method, wanted)]
 
@@ -78,7 +82,7 @@ def report_settings(
         ],
         order=[*study.encoders, *tasks],
         bootstrap=study.bootstrap,
-        options=study.report,
+        options=study.report.model_copy(update={"names": redefined | study.report.names}),
         has_tests=any(
             paired_runs(present, task, method, comparison.baseline)
             for task, comparison in product(tasks, study.comparisons.values())

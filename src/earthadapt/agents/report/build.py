@@ -20,6 +20,12 @@ TABLES = {
     "controls": earthrecord.controls,
     "eogym": eogym.table,
 }
+TITLES = {
+    "earthrecord": "Scores on EarthRecord",
+    "behaviour": "Behaviour on EarthRecord",
+    "controls": "Controls",
+    "eogym": "Scores on EO-Gym",
+}
 
 
 def write_report(job: Job, settings: AgentReport) -> None:
@@ -31,5 +37,14 @@ def write_report(job: Job, settings: AgentReport) -> None:
     job.staged(macros_file(study)).write_text(
         definitions(results.items(), captions, tables), "utf-8"
     )
-    write_page(job, study, settings=settings, pictures=pictures, captions=captions, tables=tables)
+    write_page(
+        job,
+        study,
+        settings=settings,
+        pictures=pictures,
+        captions=captions,
+        tables=tables,
+        figure_titles=TITLES,
+        table_titles=TITLES,
+    )
     remove_outdated(study, settings.files)

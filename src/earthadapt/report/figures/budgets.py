@@ -33,6 +33,7 @@ def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
     "budgets",
     when=lambda settings: settings.is_a_benchmark or settings.has_budgets,
     for_each=_swept_methods_or_baselines,
+    title="Score by label budget",
 )
 def draw(content: Content, method: str | None = None) -> Plate:
     scores = content.scores
@@ -46,15 +47,16 @@ def draw(content: Content, method: str | None = None) -> Plate:
     lines = shown.assign(
         line=shown["encoder"].where(shown["encoder"] != NO_ENCODER, shown["method"])
     )
+    subject = content.names.phrase(method) if method else "the baselines"
     return Plate(
         _lines(content, lines, styles),
-        f"Score of {method or 'the baselines'} against label budget. Baselines are dotted. Smaller "
+        f"Score of {subject} against label budget. Baselines are dotted. Smaller "
         "budgets nest in larger ones and train for as many epochs. Each panel has its own scale. "
         + content.seeds_note("with its standard error"),
     )
 
 
-@exhibit("multimodal", for_each=_methods_with_twins)
+@exhibit("multimodal", for_each=_methods_with_twins, title="Multimodal input")
 def draw_twins(content: Content, method: str) -> Plate:
     pairs = content.settings.twin_pairs(method)
     styles = {run.encoder: _style(content, run.encoder) for pair in pairs for run in pair[::-1]}
@@ -62,7 +64,8 @@ def draw_twins(content: Content, method: str) -> Plate:
     return Plate(
         _lines(content, shown.assign(line=shown["encoder"]), styles, legend_rows=2),
         f"Multimodal input (solid) against the same encoder on fewer modalities (dashed), with "
-        f"{method}. Each panel has its own scale. " + content.seeds_note("with its standard error"),
+        f"{content.names.phrase(method)}. Each panel has its own scale. "
+        + content.seeds_note("with its standard error"),
     )
 
 
@@ -93,6 +96,10 @@ def _lines(
         label_scale(content, panel, task, content.metric_title(task))
         if split == content.splits[-1]:
             panel.set_xlabel("Labels (%)")
-    keys = [key(name, **style) for name, style in styles.items()]
+    names, encoders = content.names, set(scores["encoder"])
+    keys = [
+        key(names.encoder(line) if line in encoders else names.method(line), **style)
+        for line, style in styles.items()
+    ]
     add_legend(figure, keys, min(5, -(-len(keys) // legend_rows)))
     return figure

@@ -9,7 +9,7 @@ from earthadapt.report.exhibits import exhibit
 from earthadapt.report.style import INK, Plate, add_legend, key, method_look, panels
 
 
-@exhibit("cost", when=lambda settings: settings.adapted_pairs)
+@exhibit("cost", when=lambda settings: settings.adapted_pairs, title="Gain against time")
 def draw(content: Content) -> Plate:
     records, methods = content.results.records, content.adaptation_methods
     pairs = pd.DataFrame(
@@ -37,7 +37,9 @@ def draw(content: Content) -> Plate:
         panel.set(title=content.split_title(split), xlabel="Seconds a run")
     longest = pairs.groupby("method")["seconds"].median().max()
     axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
-    add_legend(figure, [key(method, **look) for method, look in looks.items()], 7)
+    add_legend(
+        figure, [key(content.names.method(method), **look) for method, look in looks.items()], 7
+    )
     return Plate(
         figure,
         "Gain over the joint training that each method starts from, against the median wall time "

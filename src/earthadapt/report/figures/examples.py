@@ -9,10 +9,9 @@ from matplotlib.patches import Patch
 from earthadapt.evaluation.examples import ExampleTiles
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.style import INK, PAGE_WIDTH, Plate, look
-from earthadapt.report.tables.base import short
+from earthadapt.report.style import INK, PAGE_WIDTH, Plate, look, wrapped
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.splits import SPATIAL_CV
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
 
 # Tol's muted set; rarer classes share the grey.
 CLASS_COLOURS = (
@@ -25,7 +24,11 @@ LEAST_SHARED_RANGE = 0.3
 LARGEST_SIDE = 0.9  # inches
 
 
-@exhibit("examples", for_each=lambda settings: [(run.task,) for run in settings.example_runs])
+@exhibit(
+    "examples",
+    for_each=lambda settings: [(run.task,) for run in settings.example_runs],
+    title="Example tiles",
+)
 def draw(content: Content, task: str) -> Plate:
     import seaborn as sns
 
@@ -35,7 +38,7 @@ def draw(content: Content, task: str) -> Plate:
         if run.task == task
     }
     first, splits = next(iter(by_encoder.values())), content.results.splits[task]
-    strips, legend = [], []
+    names, strips, legend = content.names, [], []
     for modality in first.modalities:
         observed = first.observed[modality.name]
         versions = {"observed": observed} | {
@@ -50,7 +53,8 @@ def draw(content: Content, task: str) -> Plate:
             pictures = [_stretched(values, observed, is_colour) for values in versions.values()]
         for place, (source, picture) in enumerate(zip(versions, pictures, strict=True)):
             colour = look(source, content.settings.encoders)["color"] if place else INK
-            strips.append((f"{modality.name}\n{source}", colour, picture))
+            lines = names.of(modality.name), names.encoder(source) if place else source
+            strips.append(("\n".join(wrapped(line, 14) for line in lines), colour, picture))
 
     side = min(LARGEST_SIDE, (PAGE_WIDTH - 0.9) / len(first.rows))
     height = side * len(strips) + 0.4 + 0.19 * np.ceil(len(legend) / 4)
@@ -63,11 +67,12 @@ def draw(content: Content, task: str) -> Plate:
             panel.set(xticks=[], yticks=[])
             sns.despine(ax=panel, left=True, bottom=True)
         row[0].set_ylabel(title, color=colour, rotation=0, ha="right", va="center")
+    titles = {SPATIAL_CV: "Training", RANDOM_TEST: "Random test", GEOGRAPHIC_TEST: names.region}
     for panel, tile in zip(axes[0], first.rows, strict=True):
         split = next(name for name in splits.test_splits if tile in splits.rows[name])
         position = _position(splits.lon[tile], splits.lat[tile])
         panel.set_title(
-            f"{'training' if split == SPATIAL_CV else short(split)}\n{position}",
+            f"{wrapped(titles.get(split) or names.split(split), 12)}\n{position}",
             fontsize=7,
             fontweight="normal",
         )
@@ -77,10 +82,11 @@ def draw(content: Content, task: str) -> Plate:
         )
     return Plate(
         figure,
-        f"Test tiles of {task}, and what each encoder reconstructs from its input after joint "
-        "training, before any adaptation. The tiles are evenly spaced through each split, not "
-        "chosen by eye. A tile and its reconstructions share one linear stretch, which brightens "
-        "dark colour images; bands in different units get one each. Classes show the likeliest.",
+        f"Test tiles of {names.task(task)}, and what each encoder reconstructs from its input "
+        "after joint training, before any adaptation. The tiles are evenly spaced through each "
+        "split, not chosen by eye. A tile and its reconstructions share one linear stretch, which "
+        "brightens dark colour images; bands in different units get one each. Classes show the "
+        "likeliest.",
     )
 
 
@@ -128,5 +134,5 @@ def _class_palette(modality: StoredModality, shown: np.ndarray) -> tuple[np.ndar
         for c, colour in coloured.items()
     ]
     if len(present) > len(coloured):
-        keys.append(Patch(color=OTHER_COLOUR, label=f"other {modality.name}"))
+        keys.append(Patch(color=OTHER_COLOUR, label=f"other {modality.name.replace('_', ' ')}"))
     return mpl.colors.to_rgba_array(colours)[:, :3], keys

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.report.content import Content
-from earthadapt.report.style import PAGE_WIDTH, panels
+from earthadapt.report.style import PAGE_WIDTH, key, look, panels, wrapped
 
 MARGINS = 0.5  # inches, for the titles and the axis below
 MOST_WIDE_PANELS = 3
-LONGEST_NARROW_TITLE = 14
+TITLE_LETTERS = 62  # that fit across all panels
+SHORTEST_TITLE_LINE = 12
 NARROWEST_PANEL = 1.3  # inches
 
 
@@ -22,12 +24,9 @@ def by_task(
 ) -> tuple[Figure, np.ndarray]:
     figure, axes = panels(rows, len(content.tasks), height, **options)
     figure.set_figwidth(max(PAGE_WIDTH, NARROWEST_PANEL * len(content.tasks)))
+    width = max(SHORTEST_TITLE_LINE, TITLE_LETTERS // len(content.tasks))
     for panel, task in zip(axes[0], content.tasks, strict=True):
-        title = task
-        if is_narrow(content) and len(task) > LONGEST_NARROW_TITLE:
-            cut = task.rfind("_", 1, LONGEST_NARROW_TITLE) + 1 or LONGEST_NARROW_TITLE
-            title = f"{task[:cut]}\n{task[cut:]}"
-        panel.set_title(title)
+        panel.set_title(wrapped(content.names.task(task), width))
     for panel in axes.flat:
         panel.xaxis.set_major_locator(MaxNLocator(3 if is_narrow(content) else 6, steps=[1, 2, 5]))
         panel.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5]))
@@ -41,7 +40,7 @@ def task_by_split(
     splits = content.splits
     figure, axes = by_task(content, len(splits), row_height * len(splits) + MARGINS, **sharing)
     for panel, split in zip(axes[:, -1], splits, strict=True):
-        title = content.split_title(split).replace(" (", "\n(")
+        title = wrapped(content.split_title(split), 18)
         panel.text(
             1.02, 0.5, title, transform=panel.transAxes, rotation=270, va="center", ma="center"
         )
@@ -49,21 +48,6 @@ def task_by_split(
         (task, split): axes[row, column]
         for row, split in enumerate(splits)
         for column, task in enumerate(content.tasks)
-    }
-
-
-def split_by_task(
-    content: Content, row_height: float, **sharing: Any
-) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    """Return panels with a row for each task, for those that need the width."""
-    tasks, splits = content.tasks, content.splits
-    figure, axes = panels(len(tasks), len(splits), row_height * len(tasks) + MARGINS, **sharing)
-    for panel, split in zip(axes[0], splits, strict=True):
-        panel.set_title(content.split_title(split))
-    return figure, {
-        (task, split): axes[row, column]
-        for row, task in enumerate(tasks)
-        for column, split in enumerate(splits)
     }
 
 
@@ -77,6 +61,11 @@ def label_scale(content: Content, panel: Axes, task: str, text: str) -> None:
     neighbour = content.tasks[place - 1]
     if not (place and is_narrow(content) and content.metrics[neighbour] == content.metrics[task]):
         panel.set_ylabel(text)
+
+
+def encoder_keys(content: Content, shown: Sequence[str]) -> list[Line2D]:
+    twins = content.settings.encoders
+    return [key(content.names.encoder(encoder), **look(encoder, twins)) for encoder in shown]
 
 
 def name_rows(panel: Axes, names: Sequence[str]) -> None:

@@ -7,27 +7,26 @@ from matplotlib.cbook import boxplot_stats
 
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.figures.facets import is_narrow, label_scale, split_by_task, task_by_split
+from earthadapt.report.figures.facets import encoder_keys, is_narrow, name_rows, task_by_split
 from earthadapt.report.style import (
     GREY,
     INK,
     Plate,
     add_legend,
     dodge,
-    encoder_keys,
     key,
     look,
     mark_size,
+    wrapped,
 )
 from earthadapt.tiles.splits import SPATIAL_CV
 
 FEWEST_ENCODERS_FOR_A_BOX = 5
-MOST_COMPARISONS_IN_A_NARROW_PANEL = 4
-MEAN_OFFSET = 0.4
+MEAN_OFFSET = 0.38
 BOX_STATISTICS = ("whislo", "q1", "med", "q3", "whishi")
 
 
-@exhibit("gains", when=lambda settings: settings.has_tests)
+@exhibit("gains", when=lambda settings: settings.has_tests, title="Gains of each method")
 def draw(content: Content) -> Plate:
     return _draw(content, relative=False)
 
@@ -43,30 +42,28 @@ def _draw(content: Content, relative: bool) -> Plate:
     )
     compared = list(dict.fromkeys(zip(gains["method"], gains["baseline"], strict=True)))
     baselines = list(gains["baseline"].unique())
-    names = [m if len(baselines) == 1 else f"{m} over {baseline}" for m, baseline in compared]
-    crowded = is_narrow(content) and len(compared) > MOST_COMPARISONS_IN_A_NARROW_PANEL
-    figure, facets = (split_by_task if crowded else task_by_split)(
-        content, row_height=1.6, sharex=True, sharey=not is_narrow(content)
+    rows = [wrapped(content.names.method(method)) for method, _ in compared]
+    if len(baselines) > 1:
+        overs = (wrapped(f"over {content.names.phrase(baseline)}", 26) for _, baseline in compared)
+        rows = [f"{row}\n{over}" for row, over in zip(rows, overs, strict=True)]
+    lines = max(row.count("\n") + 1 for row in rows)
+    row_height = max(0.125 * lines + 0.04, 0.22 + 0.04 * gains["encoder"].nunique())
+    figure, facets = task_by_split(
+        content, max(1.2, 0.25 + row_height * len(rows)), sharex=not is_narrow(content), sharey=True
     )
     for (task, split), panel in facets.items():
-        panel.axhline(0, color=INK, linewidth=0.7)
-        for x, comparison in enumerate(compared):
-            _draw_pairs(panel, x, _of(gains, task, split, *comparison), content)
+        panel.axvline(0, color=INK, linewidth=0.7)
+        for y, comparison in enumerate(compared):
+            _draw_pairs(panel, y, _of(gains, task, split, *comparison), content)
             tests = _of(content.tests, task, split, *comparison).head(0 if relative else 1)
             for test in tests.to_dict("records"):
-                panel.plot([x + MEAN_OFFSET] * 2, [test["ci_low"], test["ci_high"]], color=INK)
-                panel.plot(x + MEAN_OFFSET, test["mean_gain"], marker="_", markersize=6, color=INK)
-        panel.set_xticks(range(len(names)), names)
-        panel.set_xlim(-0.5, len(names) - 0.4)
-        panel.grid(False, axis="x")
-        scale = "Relative gain (%)" if relative else f"Gain in {content.metric_title(task)}"
-        if crowded:
-            panel.set_ylabel(f"{task}\n{scale}" if split == content.splits[0] else "")
-        elif not relative or task == content.tasks[0]:
-            label_scale(content, panel, task, scale)
-        if sum(map(len, names)) * len(content.tasks) > 60:
-            panel.tick_params(axis="x", labelrotation=45, labelrotation_mode="xtick")
-    keys = encoder_keys(list(gains["encoder"].unique()), content.settings.encoders)
+                panel.plot([test["ci_low"], test["ci_high"]], [y + MEAN_OFFSET] * 2, color=INK)
+                panel.plot(test["mean_gain"], y + MEAN_OFFSET, marker="|", markersize=6, color=INK)
+        name_rows(panel, rows)
+        if split == content.splits[-1]:
+            metric = content.metric_title(task)
+            panel.set_xlabel("Relative gain (%)" if relative else f"Gain in {metric}")
+    keys = encoder_keys(content, list(gains["encoder"].unique()))
     mean_key = key("Mean, 95% interval", marker="+", markersize=8)
     add_legend(figure, keys if relative else [*keys, mean_key])
     return Plate(figure, _caption(content, baselines, relative))
@@ -76,7 +73,7 @@ def _of(table: pd.DataFrame, *wanted: str) -> pd.DataFrame:
     return table[(table[["task", "split", "method", "baseline"]] == list(wanted)).all(axis=1)]
 
 
-def _draw_pairs(panel: Axes, x: int, gains: pd.DataFrame, content: Content) -> None:
+def _draw_pairs(panel: Axes, y: int, gains: pd.DataFrame, content: Content) -> None:
     groups = gains.dropna(subset="gain").groupby("encoder", sort=False)["gain"]
     if groups.ngroups >= FEWEST_ENCODERS_FOR_A_BOX:
         seeds = [
@@ -88,7 +85,8 @@ def _draw_pairs(panel: Axes, x: int, gains: pd.DataFrame, content: Content) -> N
         lines = {f"{part}props": {"color": GREY, "linewidth": 0.7} for part in ("whisker", "cap")}
         panel.bxp(
             [box],
-            [x],
+            [y],
+            orientation="horizontal",
             widths=0.6,
             showfliers=False,
             patch_artist=True,
@@ -99,11 +97,11 @@ def _draw_pairs(panel: Axes, x: int, gains: pd.DataFrame, content: Content) -> N
         )
     for offset, (encoder, values) in zip(dodge(groups.ngroups, 0.5), groups, strict=True):
         style = look(str(encoder), content.settings.encoders) | mark_size(groups.ngroups, 2.2)
-        panel.plot([x + offset] * len(values), values, linestyle="none", zorder=3, **style)
+        panel.plot(values, [y + offset] * len(values), linestyle="none", zorder=3, **style)
 
 
 def _caption(content: Content, baselines: list[str], relative: bool) -> str:
-    over = baselines[0] if len(baselines) == 1 else "its baseline"
+    over = content.names.phrase(baselines[0]) if len(baselines) == 1 else "its baseline"
     text = f"Gain of each method over {over} with all labels: one point for each encoder and seed."
     if content.gains["encoder"].nunique() >= FEWEST_ENCODERS_FOR_A_BOX:
         text += " Boxes are made over the encoders for each seed, and then averaged."

@@ -12,7 +12,11 @@ from earthadapt.tiles.splits import SPATIAL_CV
 MOST_BANDS, LONGEST_NAME = 15, 32
 
 
-@exhibit("importance", for_each=lambda settings: [(run.task,) for run in settings.shuffling_runs])
+@exhibit(
+    "importance",
+    for_each=lambda settings: [(run.task,) for run in settings.shuffling_runs],
+    title="Importance of the layers",
+)
 def draw(content: Content, task: str) -> Plate:
     run = next(run for run in content.settings.shuffling_runs if run.task == task)
     folds = content.results.records[run].summaries[SPATIAL_CV]["importance"]
@@ -35,14 +39,15 @@ def draw(content: Content, task: str) -> Plate:
         for row, name in enumerate(names):
             panel.plot(rises[name], np.full(len(folds), row), "o", color=INK, markersize=2)
         panel.axvline(0, color=INK, linewidth=0.7)
-        name_rows(panel, [": ".join(filter(None, name))[-LONGEST_NAME:] for name in names])
+        rows = (": ".join(filter(None, [content.names.of(layer), band])) for layer, band in names)
+        name_rows(panel, [row[-LONGEST_NAME:] for row in rows])
         panel.set_ylim(lines - 0.4, -0.6)
         loss = "Fall in accuracy (points)" if label.categorical else "Rise in squared error (%)"
         panel.set(title=title, xlabel=loss)
     return Plate(
         figure,
-        f"How much worse {run.method} predicts {task} when a layer or a band, with its "
-        "surroundings, is shuffled among the points of a test fold. Bars are means, and dots are "
-        "folds. Layers that repeat each other share their importance, and one that varies little "
-        "within a fold shows little.",
+        f"How much worse {content.names.phrase(run.method)} predicts {content.names.task(task)} "
+        "when a layer or a band, with its surroundings, is shuffled among the points of a test "
+        "fold. Bars are means, and dots are folds. Layers that repeat each other share their "
+        "importance, and one that varies little within a fold shows little.",
     )

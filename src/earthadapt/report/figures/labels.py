@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.style import Plate, add_legend, key, panels, split_colours
+from earthadapt.report.style import Plate, add_legend, key, panels, split_colours, wrapped
 from earthadapt.tiles.splits import TRAIN, TUNING, VAL
 
 MOST_COLUMNS, BINS = 3, 25
@@ -47,7 +47,8 @@ def draw(content: Content) -> Plate:
         drawer(
             panel, [(members, styles[name]) for name, members in shown.items() if name in styles]
         )
-        panel.set(title=task, xlabel=title, ylabel=f"{_counted(content, task)} of the split (%)")
+        panel.set(xlabel=title, ylabel=f"{_counted(content, task)} of the split (%)")
+        panel.set_title(wrapped(content.names.task(task), 72 // columns))
     for panel in axes.flat[len(drawers) :]:
         panel.remove()
     add_legend(figure, [key(content.split_title(name), **style) for name, style in styles.items()])

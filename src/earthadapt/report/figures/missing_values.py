@@ -4,7 +4,7 @@ import pandas as pd
 
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.style import Plate, panels
+from earthadapt.report.style import Plate, panels, wrapped
 
 TITLES = ("Tiles without the modality (%)", "Missing values (%)")
 
@@ -19,7 +19,7 @@ def draw(content: Content) -> Plate:
                 task: {name: 100 * pair[place] for name, pair in summary.missing.items()}
                 for task, summary in content.summaries.items()
             }
-        )
+        ).rename(index=content.names.of, columns=lambda task: wrapped(content.names.task(task), 18))
         for place in range(len(TITLES))
     ]
     slanted = len(content.summaries) > 2

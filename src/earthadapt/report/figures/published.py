@@ -4,9 +4,9 @@ import pandas as pd
 
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.figures.facets import label_scale, task_by_split
+from earthadapt.report.figures.facets import encoder_keys, label_scale, task_by_split
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
-from earthadapt.report.style import GREY, Plate, add_legend, encoder_keys, look
+from earthadapt.report.style import GREY, Plate, add_legend, look
 
 MATCHED_BY = ["task", "encoder", "method", "budget", "split"]
 
@@ -32,7 +32,7 @@ def draw(content: Content) -> Plate:
         if split == content.splits[-1]:
             panel.set_xlabel("Published")
     shown = [name for name in content.encoders if name in set(both["encoder"])]
-    add_legend(figure, encoder_keys(shown, content.settings.encoders))
+    add_legend(figure, encoder_keys(content, shown))
     differences = (both["ours"] - both["theirs"]).astype(float)
     summary = (
         f"Over {len(both):,} scores, ours are {differences.mean():+.3f} from them on average, "

@@ -8,32 +8,40 @@ from matplotlib.figure import Figure
 from earthadapt.evaluation.runs import NO_ENCODER
 from earthadapt.report.content import Content, summarise
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.figures.facets import by_task, name_rows
-from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, key, look, mark_size
+from earthadapt.report.figures.facets import by_task, encoder_keys, name_rows
+from earthadapt.report.style import Plate, add_legend, dodge, key, look, mark_size, wrapped
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST
 
 
 @exhibit(
     "random_vs_geographic",
     when=lambda settings: settings.hold_out or (settings.is_a_benchmark and not settings.shifts),
+    title="Scores of every method",
 )
 def draw(content: Content) -> Plate:
     """Draw a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders
     offsets = dict(zip(encoders, dodge(len(encoders), 0.8), strict=True))
-    row_height = 0.2 + 0.05 * len(encoders)
-    figure = _gaps(content, scores.assign(row=scores["method"]), offsets, row_height)
+    row_height = max(0.3, 0.2 + 0.05 * len(encoders))
+    figure = _gaps(
+        content, scores.assign(row=scores["method"].map(content.names.method)), offsets, row_height
+    )
     return Plate(figure, _caption(content, "Every method"))
 
 
-@exhibit("gap", for_each=lambda settings: [(each,) for each in settings.swept_methods])
+@exhibit(
+    "gap",
+    for_each=lambda settings: [(each,) for each in settings.swept_methods],
+    title="Scores of every encoder",
+)
 def draw_encoders(content: Content, method: str) -> Plate:
     """Draw a row for each encoder."""
     scores = content.at_top_budget
     is_baseline = scores["encoder"] == NO_ENCODER
-    rows = scores.assign(row=scores["encoder"].where(~is_baseline, scores["method"]))
+    named = content.names.within(scores)
+    rows = scores.assign(row=named["encoder"].where(~is_baseline, named["method"]))
     figure = _gaps(content, rows[is_baseline | (rows["method"] == method)], {}, row_height=0.18)
-    return Plate(figure, _caption(content, method))
+    return Plate(figure, _caption(content, content.names.opening(method)))
 
 
 def _gaps(
@@ -52,9 +60,9 @@ def _gaps(
             for split in (each for each in content.splits if each in score):
                 panel.plot(score[split], y, **style | _fill(split))
         panel.set(xlabel=content.metric_title(task))
-        name_rows(panel, rows)
+        name_rows(panel, [wrapped(row) for row in rows])
     split_keys = [key(content.split_title(s), marker="o", **_fill(s)) for s in content.splits]
-    add_legend(figure, split_keys + encoder_keys(list(offsets), content.settings.encoders), 4)
+    add_legend(figure, split_keys + encoder_keys(content, list(offsets)), 4)
     return figure
 
 

@@ -4,17 +4,17 @@ import numpy as np
 
 from earthadapt.report.content import Content, summarise
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.figures.facets import name_rows
-from earthadapt.report.style import Plate, add_legend, dodge, encoder_keys, look, mark_size, panels
+from earthadapt.report.figures.facets import encoder_keys, name_rows
+from earthadapt.report.style import Plate, add_legend, dodge, look, mark_size, panels, wrapped
 
 
-@exhibit("ranks", when=lambda settings: settings.ranks_methods)
+@exhibit("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
 def draw(content: Content) -> Plate:
     ranks = summarise(content.ranks, ["split", "encoder", "method"])
     methods = list(
         ranks.groupby("method", sort=False)["mean"].mean().sort_values(kind="stable").index
     )
-    height = 0.8 + (0.18 + 0.04 * len(content.encoders)) * len(methods)
+    height = 0.8 + max(0.3, 0.18 + 0.04 * len(content.encoders)) * len(methods)
     figure, axes = panels(1, len(content.splits), height, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         groups = ranks[ranks["split"] == split].groupby("encoder", sort=False)
@@ -24,8 +24,8 @@ def draw(content: Content) -> Plate:
             panel.errorbar(group["mean"], y, xerr=group["sem"].fillna(0), linestyle="none", **style)
         panel.set(title=content.split_title(split), xlabel="Mean rank (1 is best)")
         panel.set(xticks=range(1, len(methods) + 1), xlim=(0.6, len(methods) + 0.4))
-        name_rows(panel, methods)
-    add_legend(figure, encoder_keys(content.encoders, content.settings.encoders))
+        name_rows(panel, [wrapped(content.names.method(method)) for method in methods])
+    add_legend(figure, encoder_keys(content, content.encoders))
     return Plate(figure, describe(content))
 
 

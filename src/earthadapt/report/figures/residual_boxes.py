@@ -29,6 +29,7 @@ class Bin(NamedTuple):
 @exhibit(
     "residual_boxes",
     when=lambda settings: settings.options.residual_boxes and settings.adapted_pairs,
+    title="Residuals as box plots",
 )
 def draw(content: Content) -> Plate:
     runs = shown_runs(content)
@@ -55,8 +56,11 @@ def draw(content: Content) -> Plate:
         if split == content.splits[-1]:
             panel.set_xlabel("Classes" if by_classes else "Label")
     figure.align_xlabels()
-    keys = [Patch(color=c, label=name) for name, c in zip(methods, colours, strict=True)]
-    add_legend(figure, [*keys, Patch(color=BAR_COLOUR, label="share of the labels")])
+    keys = [
+        Patch(color=colour, label=content.names.method(method))
+        for method, colour in zip(methods, colours, strict=True)
+    ]
+    add_legend(figure, [*keys, Patch(color=BAR_COLOUR, label="Share of the labels")])
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
     return Plate(
         figure,

@@ -49,7 +49,8 @@ def draw(content: Content) -> Plate:
         if split == content.splits[-1]:
             panel.set_xlabel("Classes" if by_classes else "Label")
     figure.align_xlabels()
-    add_legend(figure, [key(name, **method_look(place)) for place, name in enumerate(methods)])
+    names = map(content.names.method, methods)
+    add_legend(figure, [key(name, **method_look(place)) for place, name in enumerate(names)])
     used = ", ".join(map(str, sorted({run.seed for run in runs})))
     return Plate(
         figure,

@@ -12,17 +12,18 @@ from earthadapt.evaluation.robustness import REFITS, fitted_line, line_band
 from earthadapt.report import shifts
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
+from earthadapt.report.figures.facets import encoder_keys
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import (
     GREY,
     INK,
     Plate,
     add_legend,
-    encoder_keys,
     key,
     look,
     mark_size,
     panels,
+    wrapped,
 )
 from earthadapt.report.tables.base import number
 
@@ -30,13 +31,15 @@ MOST_COLUMNS = 5
 MOST_CELLS_ACROSS = 14
 
 
-@exhibit("robustness", when=ReportSettings.scores_shifts)
+@exhibit("robustness", when=ReportSettings.scores_shifts, title="Scores under shifts")
 def draw_lines(content: Content) -> Plate:
     table = shifts.of_encoders(content)
     kinds, methods = list(table["shift"].unique()), list(table["method"].unique())
     rows_a_kind = ceil(len(methods) / MOST_COLUMNS)
     columns, rows = ceil(len(methods) / rows_a_kind), rows_a_kind * len(kinds)
-    figure, axes = panels(rows, columns, (1.65 if columns > 3 else 2.2) * rows + 0.3)
+    figure, axes = panels(
+        rows, columns, (1.65 if columns > 3 else 2.2) * rows + 0.15 + 0.3 * rows_a_kind
+    )
     by_kind = axes.reshape(len(kinds), -1)
     for (row, kind), (place, method) in product(enumerate(kinds), enumerate(methods)):
         panel, points = by_kind[row, place], table[table["shift"] == kind].dropna(subset="gap")
@@ -45,12 +48,14 @@ def draw_lines(content: Content) -> Plate:
         panel.tick_params(labelleft=not place % columns)
         panel.set_ylabel(f"OOD, {kind}" if not place % columns else "")
         panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5]))
-        panel.set_title(method if row == 0 or rows_a_kind > 1 else "")
+        if row == 0 or rows_a_kind > 1:
+            title = wrapped(content.names.method(method), 95 // columns)
+            panel.set_title(title, fontsize=7 if columns > 3 else None)
     for spare in by_kind[:, len(methods) :].flat:
         spare.remove()
     for panel in axes[-1]:
         panel.set_xlabel("ID")
-    keys = encoder_keys(content.encoders, content.settings.encoders)
+    keys = encoder_keys(content, content.encoders)
     lines = [key("Fitted line", linestyle="-"), key("No gap", linestyle=":", color=GREY)]
     add_legend(figure, keys + lines)
     return Plate(
@@ -93,11 +98,11 @@ def draw_table(content: Content) -> Plate:
     methods = list(means.index.unique("method"))
     most_columns = min(3, MOST_CELLS_ACROSS // len(means.columns))
     rows = ceil(len(methods) / most_columns)
-    height = 0.75 + 0.19 * means.groupby("method").size().max()
+    height = 0.9 + 0.19 * means.groupby("method").size().max()
     figure, axes = panels(rows, ceil(len(methods) / rows), height * rows)
     reach = max(1, means.abs().fillna(0).to_numpy().max())
     for panel, method in zip(axes.flat, methods, strict=False):
-        table = means.loc[method]
+        table = means.loc[method].rename(index=content.names.encoder)
         sns.heatmap(
             table,
             annot=table.map(number, digits=1),
@@ -112,7 +117,7 @@ def draw_table(content: Content) -> Plate:
             yticklabels=True,
             ax=panel,
         )
-        panel.set(title=method, xlabel="", ylabel="")
+        panel.set(title=wrapped(content.names.method(method), 20), xlabel="", ylabel="")
         panel.grid(False)
         panel.tick_params(length=0, labelrotation=0)
         panel.tick_params(axis="x", labelrotation=35, labelrotation_mode="xtick")

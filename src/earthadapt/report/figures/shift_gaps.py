@@ -12,11 +12,21 @@ from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.facets import name_rows
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.style import GREY, INK, Plate, add_legend, dodge, key, method_look, panels
+from earthadapt.report.style import (
+    GREY,
+    INK,
+    Plate,
+    add_legend,
+    dodge,
+    key,
+    method_look,
+    panels,
+    wrapped,
+)
 from earthadapt.report.tables.base import number
 
 
-@exhibit("shift_gaps", when=ReportSettings.scores_shifts)
+@exhibit("shift_gaps", when=ReportSettings.scores_shifts, title="Gaps under shifts")
 def draw_gaps(content: Content) -> Plate:
     groups = content.robustness.groupby(["shift", "task", "method"], sort=False)["gap"]
     table = groups.agg(value="mean", spread="std").reset_index()
@@ -29,7 +39,7 @@ def draw_gaps(content: Content) -> Plate:
     )
 
 
-@exhibit("recovery", when=shifts.adapts_under_a_shift)
+@exhibit("recovery", when=shifts.adapts_under_a_shift, title="Share of the gap recovered")
 def draw_recovery(content: Content) -> Plate:
     table = shifts.recovery(content).rename(columns={"share": "value"}).assign(spread=np.nan)
     figure, axes = _bars(content, table, "Share of the gap that adaptation recovers (%)")
@@ -67,7 +77,7 @@ def _bars(content: Content, table: pd.DataFrame, label: str) -> tuple[Figure, di
         panel.axvline(0, color=INK, linewidth=0.7)
         panel.use_sticky_edges = False
         panel.set_title(kind.capitalize(), loc="left")
-        name_rows(panel, names)
+        name_rows(panel, [wrapped(content.names.gap(name), 32) for name in names])
     axes[-1, 0].set_xlabel(label)
-    add_legend(figure, [key(name, **style) for name, style in looks.items()], 7)
+    add_legend(figure, [key(content.names.method(m), **style) for m, style in looks.items()], 7)
     return figure, dict(zip(tasks, axes[:, 0], strict=False))

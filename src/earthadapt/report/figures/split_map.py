@@ -24,11 +24,12 @@ TITLE_WIDTH = 70  # letters
 LARGEST_MARK = 9  # points
 
 
-@exhibit("split_map")
+@exhibit("split_map", title="Map of the splits")
 def draw(content: Content) -> Plate:
+    names = content.names
     tasks_by_layout: dict[bytes, list[str]] = {}
     unplaced = [t for t, each in content.results.splits.items() if np.isnan(each.lon).all()]
-    without = f"The tiles of {', '.join(unplaced)} have no positions." if unplaced else ""
+    without = f"The tiles of {names.tasks(unplaced)} have no positions." if unplaced else ""
     if len(unplaced) == len(content.tasks):
         figure = Figure((PAGE_WIDTH, 0.4))
         figure.text(0.5, 0.5, "No map: the tiles have no positions.", ha="center", va="center")
@@ -55,17 +56,17 @@ def draw(content: Content) -> Plate:
         draw_places(
             panel, splits.lon, splits.lat, groups, content.inputs["continents"], 1 / columns
         )
-        panel.set_title(fill(", ".join(tasks), TITLE_WIDTH // columns))
+        panel.set_title(fill(names.tasks(tasks), TITLE_WIDTH // columns))
         colours |= {name: colour for name, (_, colour) in groups.items()}
-        counts.append(f"{', '.join(tasks)}: {_sizes(splits)}")
-    titles = {name: TITLES.get(name) or content.split_title(name) for name in colours}
+        counts.append(f"{names.tasks(tasks)}: {_sizes(content, splits)}")
+    titles = {n: n.capitalize() if n.startswith("fold ") else names.split(n) for n in colours}
     add_legend(figure, [key(titles[n], marker="s", color=c) for n, c in colours.items()], 6)
-    hold_out = content.settings.hold_out
     sentences = [
         "The tiles of each split.",
-        f"{hold_out} is held out." if hold_out else "",
+        f"{names.region} is held out." if content.settings.hold_out else "",
         "The random test has no spatial buffer." if RANDOM_TEST in colours else "",
-        "Apart from forest, no method learns from a tile that overlaps its test fold."
+        f"Apart from {names.phrase('forest')}, no method learns from a tile that overlaps its "
+        "test fold."
         if "fold 1" in colours
         else "",
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
@@ -87,11 +88,17 @@ def groups_of(splits: Splits, every_split: Iterable[str] = ()) -> dict[str, tupl
     return groups
 
 
-def _sizes(splits: Splits) -> str:
+def _sizes(content: Content, splits: Splits) -> str:
+    uses = {
+        TRAIN: "for training",
+        VAL: "for validation",
+        TUNING: "for tuning",
+        RANDOM_TEST: "in the random test",
+    }
     return ", ".join(
         f"{len(rows):,} in {splits.blocks_in_words}"
         if name == SPATIAL_CV
-        else f"{len(rows):,} {name.replace('_', ' ')}"
+        else f"{len(rows):,} {uses.get(name) or content.names.place(name)}"
         for name, rows in splits.shown.items()
     )
 

@@ -8,7 +8,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import CenteredNorm
 from matplotlib.ticker import FuncFormatter, SymmetricalLogLocator
 
-from earthadapt.report.answer import Answer, name_of
+from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.figures.split_map import draw_places
@@ -17,11 +17,15 @@ from earthadapt.report.style import COLOURS, GREY, INK, Plate, add_legend, key, 
 MOST_SHOWN_CLASSES, LONGEST_NAME = 20, 22
 
 
-@exhibit("observed", for_each=lambda settings: settings.own_tasks_with(classes=False))
+@exhibit(
+    "observed",
+    for_each=lambda settings: settings.own_tasks_with(classes=False),
+    title="Observed against predicted",
+)
 def draw_observed(content: Content, task: str) -> Plate:
-    answer = Answer(content, task)
-    tested = [name for name in answer.splits.test_splits if name not in content.settings.shifts]
-    tested.sort(key=lambda name: name != answer.split)
+    answer, name = Answer(content, task), content.names.task(task)
+    tested = [each for each in answer.splits.test_splits if each not in content.settings.shifts]
+    tested.sort(key=lambda each: each != answer.split)
     figure, axes = panels(1, len(tested), 3.3, sharex=True, sharey=True)
     pairs = [answer.pairs(answer.best, split) for split in tested]
     low, high = np.min(np.hstack(pairs)), np.max(np.hstack(pairs))
@@ -41,16 +45,20 @@ def draw_observed(content: Content, task: str) -> Plate:
                 axis.set_major_locator(SymmetricalLogLocator(subs=steps, linthresh=1, base=10))
                 axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         panel.set_box_aspect(1)
-        panel.set(title=content.split_title(split), xlabel=f"Predicted {task}{units}")
-    axes[0, 0].set_ylabel(f"Observed {task}{units}")
+        panel.set(title=content.split_title(split), xlabel=f"Predicted {name}{units}")
+    axes[0, 0].set_ylabel(f"Observed {name}{units}")
     return Plate(
         figure,
-        f"Observed against predicted {task}, by {name_of(answer.best)}. Each point was predicted "
+        f"Observed against predicted {name}, by {answer.best_name}. Each point was predicted "
         "by a model that did not learn from it. Above the line, the prediction is too low.",
     )
 
 
-@exhibit("confusion", for_each=lambda settings: settings.own_tasks_with(classes=True))
+@exhibit(
+    "confusion",
+    for_each=lambda settings: settings.own_tasks_with(classes=True),
+    title="Confusion matrix",
+)
 def draw_confusion(content: Content, task: str) -> Plate:
     answer = Answer(content, task)
     every = answer.confusion()
@@ -78,14 +86,15 @@ def draw_confusion(content: Content, task: str) -> Plate:
     some = f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(every) else ""
     return Plate(
         figure,
-        f"The confusion matrix of {task}, by {name_of(answer.best)} in {answer.tested_on}. A "
-        f"cell's shade is its share of the observed class.{some}",
+        f"The confusion matrix of {content.names.task(task)}, by {answer.best_name} in "
+        f"{answer.tested_on}. A cell's shade is its share of the observed class.{some}",
     )
 
 
 @exhibit(
     "residual_map",
     for_each=lambda settings: [(t,) for t in settings.own_tasks if t not in settings.unplaced],
+    title="Map of the errors",
 )
 def draw_residual_map(content: Content, task: str) -> Plate:
     answer = Answer(content, task)
@@ -116,6 +125,7 @@ def draw_residual_map(content: Content, task: str) -> Plate:
     draw_places(panel, lon, lat, groups, content.inputs["continents"])
     return Plate(
         figure,
-        f"The errors of {name_of(answer.best)} on {task} in {answer.tested_on}. Patches of one "
-        "colour point to something that the layers do not show.",
+        f"The errors of {answer.best_name} on {content.names.task(task)} in "
+        f"{answer.tested_on}. Patches of one colour point to something that the layers do not "
+        "show.",
     )

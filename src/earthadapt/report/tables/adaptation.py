@@ -6,17 +6,19 @@ from earthadapt.evaluation.runs import Run
 from earthadapt.report.content import Content, summarise
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.tables.base import Table, arrange, number, pivot, short
+from earthadapt.report.tables.base import Table, arrange, number, pivot
 
 MOST_METHODS_UNDER_A_TASK = 3
 
 
-@exhibit("adaptation_ranks", when=lambda settings: settings.adapted_pairs)
+@exhibit(
+    "adaptation_ranks", when=lambda settings: settings.adapted_pairs, title="Ranks of adaptation"
+)
 def adaptation_ranks(content: Content) -> Table:
     runs = content.rows_of(content.adaptation_runs)
-    ranks = content.ranked(runs[runs["budget"] == runs["budget"].max()])
+    ranks = content.names.within(content.ranked(runs[runs["budget"] == runs["budget"].max()]))
     return pivot(
-        ranks.assign(group=ranks["split"].map(content.split_title), column=ranks["method"]),
+        ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         "Mean rank of joint training and of the methods that adapt it (1 is best), with the "
         "standard error over tasks and seeds. Ties share the better rank.",
@@ -28,10 +30,10 @@ def adaptation_ranks(content: Content) -> Table:
 def relative_gains(content: Content) -> Table:
     gains = content.gains
     return pivot(
-        gains.assign(
+        content.names.within(gains).assign(
             value=100 * gains["relative"],
             group=gains["split"].map(content.split_title),
-            column=gains["method"] + " over " + gains["baseline"],
+            column=list(map(content.names.comparison, gains["method"], gains["baseline"])),
         ),
         ["encoder"],
         "Relative gain in percent: the gain as a share of what the baseline left to a perfect "
@@ -44,7 +46,7 @@ def _chooses_steps(settings: ReportSettings) -> bool:
     return any(run.method in settings.step_choosers for run, _ in settings.adapted_pairs)
 
 
-@exhibit("steps", when=_chooses_steps)
+@exhibit("steps", when=_chooses_steps, title="Chosen steps")
 def steps(content: Content) -> Table:
     chosen = pd.DataFrame(
         {**run._asdict(), "text": _steps_of(content, run)}
@@ -52,7 +54,7 @@ def steps(content: Content) -> Table:
         if run.method in content.settings.step_choosers
     )
     cells = chosen.groupby(["encoder", "task", "method"], sort=False)["text"].agg(", ".join)
-    table = cells.reset_index().rename(columns={"method": "column"})
+    table = content.names.within(cells.reset_index()).rename(columns={"method": "column"})
     wide = chosen["method"].nunique() > MOST_METHODS_UNDER_A_TASK
     return arrange(
         table.assign(group="" if wide else table["task"]),
@@ -70,9 +72,10 @@ def _steps_of(content: Content, run: Run) -> str:
 
 @exhibit("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
+    names = content.names
     scores = pd.DataFrame(
         [
-            (modality, content.split_title(split), run.method, value)
+            (names.of(modality), names.split(split), names.method(run.method), value)
             for run in content.adaptation_runs
             for split, summary in content.results.records[run].summaries.items()
             if split not in content.settings.shifts
@@ -101,9 +104,10 @@ def _tasks_and_methods(settings: ReportSettings) -> list[tuple[str, str]]:
     for_each=_tasks_and_methods,
 )
 def reconstruction_of_a_task(content: Content, task: str, method: str) -> Table:
+    names = content.names
     scores = pd.DataFrame(
         [
-            (short(split), modality, "", run.encoder, value)
+            (names.split(split), names.of(modality), "", names.encoder(run.encoder), value)
             for run in content.adaptation_runs
             if (run.task, run.method) == (task, method)
             for split, summary in content.results.records[run].summaries.items()
@@ -116,6 +120,6 @@ def reconstruction_of_a_task(content: Content, task: str, method: str) -> Table:
     return arrange(
         cells.assign(text=[number(mean, 4) for mean in cells["mean"]]),
         ["split", "modality"],
-        f"Reconstruction of the test tiles of {task} with {method}, scored as by the paper's "
-        "authors. Mean over seeds.",
+        f"Reconstruction of the test tiles of {names.task(task)} with {names.phrase(method)}, "
+        "scored as by the paper's authors. Mean over seeds.",
     )

@@ -8,7 +8,7 @@ import pandas as pd
 from earthadapt.evaluation.aggregates import interquartile_mean, score_within
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.tables.base import Table, arrange, number, short
+from earthadapt.report.tables.base import Table, arrange, number
 
 FEWEST_TILES_IN_A_GROUP = 20
 OTHERS, WORST = "all others", "worst group"
@@ -27,7 +27,7 @@ def interquartile_means(content: Content) -> Table:
                 interval = f" [{number(low)}, {number(high)}]" if not isnan(low) else ""
                 cells.append((method, "", content.split_title(str(split)), number(mean) + interval))
     return arrange(
-        pd.DataFrame(cells, columns=["method", "group", "column", "text"]),
+        content.names.within(pd.DataFrame(cells, columns=["method", "group", "column", "text"])),
         ["method"],
         "The interquartile mean of each task's main metric, over tasks, encoders and seeds. The "
         "95% interval resamples the runs of each task, and so leaves test sampling out.",
@@ -38,11 +38,13 @@ def interquartile_means(content: Content) -> Table:
     "groups",
     when=lambda settings: settings.options.group_by,
     for_each=lambda settings: [(task,) for task in settings.summarised],
+    title="Scores within groups",
 )
 def groups(content: Content, task: str) -> Table:
     summary, splits = content.summaries[task], content.results.splits[task]
     modality = next(m for m in summary.modalities if m.name == content.settings.options.group_by)
     assert summary.groups is not None
+    names = content.names
     runs = content.at_top_budget.query("task == @task")
     by_error, cells = content.metrics[task] == "r2", []
     for split in splits.test_splits:
@@ -63,14 +65,15 @@ def groups(content: Content, task: str) -> Table:
             )
             rows = [(name, f"{members[str(name)].sum():,}", mean) for name, mean in means.items()]
             rows.append((WORST, "", means.max() if by_error else means.min()))
-            cells += [(short(split), *names, "", method, number(mean)) for *names, mean in rows]
-    index = ["split", modality.name + " class", "tiles"]
+            place, column = names.split(split), names.method(method)
+            cells += [(place, *group, "", column, number(mean)) for *group, mean in rows]
+    index = ["split", names.of(modality.name) + " class", "tiles"]
     metric = "RMSE (lower is better)" if by_error else content.metric_title(task)
     return arrange(
         pd.DataFrame(cells, columns=[*index, "group", "column", "text"]),
         index,
-        f"{metric} on {task} by each tile's {modality.name}, as a mean over encoders and seeds. "
-        f"Groups of under {FEWEST_TILES_IN_A_GROUP} tiles are pooled."
+        f"{metric} on {names.task(task)} by each tile's {names.of(modality.name)}, as a mean "
+        f"over encoders and seeds. Groups of under {FEWEST_TILES_IN_A_GROUP} tiles are pooled."
         + (
             " Only the classes that occur in a group count there."
             if content.metrics[task] == "map"

@@ -54,6 +54,7 @@ def _grouped(columns: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def short(split: str) -> str:
+    """Return what stands for a split in the keys of results.tex."""
     return "spatial CV" if split == SPATIAL_CV else split.removesuffix("_test")
 
 

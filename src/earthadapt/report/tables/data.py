@@ -7,12 +7,12 @@ import numpy as np
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
-from earthadapt.report.tables.base import ABSENT, Table, amount, number, short
+from earthadapt.report.tables.base import ABSENT, Table, amount, number
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
 
 
-@exhibit("splits", when=lambda settings: settings.summarised)
+@exhibit("splits", when=lambda settings: settings.summarised, title="Sizes of the splits")
 def splits(content: Content) -> Table:
     rows = []
     for task, summary in content.summaries.items():
@@ -24,7 +24,14 @@ def splits(content: Content) -> Table:
             budgets = content.budgets if split == TRAIN else []
             sizes = [len(members.training_rows(budget)) for budget in budgets]
             tiles = " / ".join(f"{size:,}" for size in sizes or [len(members.rows[split])])
-            rows.append([task, short(split), tiles, *map(amount, statistics)])
+            rows.append(
+                [
+                    content.names.task(task),
+                    content.split_title(split),
+                    tiles,
+                    *map(amount, statistics),
+                ]
+            )
     columns = [("", title) for title in ("Task", "Split", "Tiles")]
     budgets_text = " / ".join(f"{budget}%" for budget in content.budgets)
     return Table(
@@ -44,20 +51,26 @@ def modalities(content: Content) -> Table:
             for band, statistics in zip(modality.bands, summary.bands[modality.name], strict=True):
                 cells.setdefault((modality.name, band), {})[task] = [*map(amount, statistics[:2])]
     rows = [
-        [*name, *(text for task in content.summaries for text in row.get(task, [ABSENT] * 2))]
-        for name, row in cells.items()
+        [
+            content.names.of(name),
+            band,
+            *(text for task in content.summaries for text in row.get(task, [ABSENT] * 2)),
+        ]
+        for (name, band), row in cells.items()
     ]
-    columns = [(task, name) for task in content.summaries for name in STATISTICS[:2]]
+    columns = [
+        (content.names.task(task), name) for task in content.summaries for name in STATISTICS[:2]
+    ]
     caption = "Each band over all of a task's tiles, in the units of its source."
     return Table([("", "Modality"), ("", "Band"), *columns], rows, 2, caption)
 
 
-@exhibit("overlap", when=lambda settings: settings.summarised)
+@exhibit("overlap", when=lambda settings: settings.summarised, title="Overlap with training tiles")
 def overlap(content: Content) -> Table:
     rows = [
         [
-            task,
-            short(split),
+            content.names.task(task),
+            content.split_title(split),
             f"{len(content.results.splits[task].rows[split]):,}",
             number(100 * share, 1),
         ]
@@ -69,20 +82,21 @@ def overlap(content: Content) -> Table:
         rows,
         2,
         "The share of test tiles that overlap a tile which their model was trained on. Tiles that "
-        "only abut do not count. The method forest is not counted: it "
+        f"only abut do not count. {content.names.opening('forest')} is not counted: it "
         "learns from all plots outside the test.",
     )
 
 
-@exhibit("ledger", when=lambda settings: settings.with_ledger)
+@exhibit("ledger", when=lambda settings: settings.with_ledger, title="Dropped points")
 def ledger(content: Content) -> Table:
     rows = []
     for task in content.settings.with_ledger:
+        name = content.names.task(task)
         entries = read_ledger(content.inputs[f"ledger {task}"])
         counts = Counter((entry.outcome, entry.cause) for entry in entries)
-        rows += [[task, *kind, f"{count:,}"] for kind, count in sorted(counts.items())]
+        rows += [[name, *kind, f"{count:,}"] for kind, count in sorted(counts.items())]
         if not counts:
-            rows.append([task, "all whole", ABSENT, ABSENT])
+            rows.append([name, "all whole", ABSENT, ABSENT])
     return Table(
         [("", title) for title in ("Task", "Outcome", "Cause", "Points")],
         rows,

@@ -3,17 +3,23 @@
 import numpy as np
 
 from earthadapt.evaluation.metrics import macro_f1, score
-from earthadapt.report.answer import Answer, name_of
+from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import exhibit
 from earthadapt.report.tables.base import Table, amount, number
 
 
-@exhibit("methods", for_each=lambda settings: [(task,) for task in settings.own_tasks])
+@exhibit(
+    "methods",
+    for_each=lambda settings: [(task,) for task in settings.own_tasks],
+    title="Errors of each method",
+)
 def methods(content: Content, task: str) -> Table:
     answer, rows = Answer(content, task), []
     for run in answer.runs:
-        rows.append([name_of(run), number(content.score(run, answer.split))])
+        rows.append(
+            [content.names.run(run, in_a_sentence=False), number(content.score(run, answer.split))]
+        )
         if answer.label.categorical:
             rows[-1].append(number(score(macro_f1, answer.columns(run))))
         else:
@@ -25,13 +31,17 @@ def methods(content: Content, task: str) -> Table:
         [("", title) for title in ("Method", content.metric_title(task), *others)],
         rows,
         1,
-        f"Each method on {task} in {answer.tested_on}, with its first seed. "
+        f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
         + ("" if answer.label.categorical else units + scale)
         + "Every point is predicted by a model that did not learn from it.",
     )
 
 
-@exhibit("accuracy", for_each=lambda settings: settings.own_tasks_with(classes=True))
+@exhibit(
+    "accuracy",
+    for_each=lambda settings: settings.own_tasks_with(classes=True),
+    title="Accuracy by class",
+)
 def accuracy(content: Content, task: str) -> Table:
     answer = Answer(content, task)
     counts = answer.confusion()
@@ -46,7 +56,8 @@ def accuracy(content: Content, task: str) -> Table:
         [("", title) for title in titles],
         rows,
         1,
-        f"The classes of {task}, by {name_of(answer.best)} in {answer.tested_on}. User's accuracy "
+        f"The classes of {content.names.task(task)}, by {answer.best_name} in "
+        f"{answer.tested_on}. User's accuracy "
         "is the share of the points given a class that have it. Producer's accuracy is the share "
         "of a class's points that were given it.",
     )

@@ -19,13 +19,15 @@ def _has_several_encoders(settings: ReportSettings) -> bool:
 
 @exhibit("encoder_ranking", when=_has_several_encoders)
 def encoder_ranking(content: Content) -> Table:
-    places, comparisons = [], []
+    names, places, comparisons = content.names, [], []
     for split, task in product(content.splits, (ALL_TASKS, *content.tasks)):
-        column = content.split_title(split), task
+        column = names.split(split), task if task == ALL_TASKS else names.task(task)
         order = encoder_order(
             fine_tuning_scores(content), split, task, content.settings.options.ties_by_name
         )
-        places += [(name, *column, str(place)) for place, name in enumerate(order, start=1)]
+        places += [
+            (names.encoder(name), *column, str(place)) for place, name in enumerate(order, start=1)
+        ]
         if found := agreement(content, split, task):
             comparisons.append(("Kendall's tau", *column, number(found.tau, 2)))
             comparisons.append(("Encoders compared", *column, str(found.encoders)))

@@ -14,16 +14,16 @@ from earthadapt.report.content import Content
 from earthadapt.report.exhibits import Subjects, exhibit
 from earthadapt.report.figures import ranks
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.tables.base import Table, number, pivot, short
+from earthadapt.report.tables.base import Table, number, pivot
 
 
 @exhibit("scores")
 def scores(content: Content) -> Table:
-    table = content.at_top_budget
+    table, names = content.at_top_budget, content.names
     return pivot(
-        table.assign(
-            group=[f"{task} ({content.metric_title(task)})" for task in table["task"]],
-            column=table["split"].map(short),
+        names.within(table).assign(
+            group=[f"{names.task(task)} ({content.metric_title(task)})" for task in table["task"]],
+            column=table["split"].map(names.split),
         ),
         ["method", "encoder"],
         f"Scores with {content.budgets[-1]}% of the labels, on {content.splits_in_words()}. "
@@ -31,7 +31,7 @@ def scores(content: Content) -> Table:
     )
 
 
-@exhibit("intervals", when=lambda settings: settings.with_intervals)
+@exhibit("intervals", when=lambda settings: settings.with_intervals, title="Prediction intervals")
 def intervals(content: Content) -> Table:
     scales = {task: summary.label.encodes for task, summary in content.summaries.items()}
     found = [
@@ -46,7 +46,7 @@ def intervals(content: Content) -> Table:
     ]
     names = ["task", "method", "encoder"]
     means = (
-        pd.DataFrame(found, columns=[*names, *Interval._fields[:-1]])
+        content.names.within(pd.DataFrame(found, columns=[*names, *Interval._fields[:-1]]))
         .groupby(names, sort=False)
         .mean()
     )
@@ -55,7 +55,7 @@ def intervals(content: Content) -> Table:
         for name, width, inside, outside in means.itertuples()
     ]
     columns = [("", title) for title in ("Task", "Method", "Encoder", "Mean half-width")]
-    places = "Training region", content.settings.hold_out or "Elsewhere"
+    places = "Training region", content.names.region if content.settings.hold_out else "Elsewhere"
     return Table(
         columns + [("Coverage (%)", place) for place in places],
         rows,
@@ -71,18 +71,19 @@ def intervals(content: Content) -> Table:
     "budgets",
     when=lambda settings: settings.is_a_benchmark or settings.has_budgets or settings.shifts,
     for_each=lambda settings: [(task,) for task in settings.tasks],
+    title="Score by label budget",
 )
 def budgets(content: Content, task: str) -> Table:
     table = content.with_shifts[content.with_shifts["task"] == task]
     table = table.sort_values("budget", kind="stable")
     order = content.scores[["method", "encoder"]].drop_duplicates()
     return pivot(
-        order.merge(table).assign(
-            group=lambda rows: rows["split"].map(content.split_title),
+        content.names.within(order.merge(table)).assign(
+            group=lambda rows: rows["split"],
             column=lambda rows: rows["budget"].astype(str) + "%",
         ),
         ["method", "encoder"],
-        f"{content.metric_title(task)} on {task} by label budget. "
+        f"{content.metric_title(task)} on {content.names.task(task)} by label budget. "
         + content.seeds_note("± standard error"),
     )
 
@@ -95,30 +96,37 @@ def _methods_and_tasks_with_several_seeds(settings: ReportSettings) -> list[Subj
     return [subjects for subjects, found in seeds.items() if len(found) > 1]
 
 
-@exhibit("seeds", for_each=_methods_and_tasks_with_several_seeds)
+@exhibit("seeds", for_each=_methods_and_tasks_with_several_seeds, title="Every seed")
 def seeds(content: Content, method: str, task: str) -> Table:
     scores = content.scores[content.scores["task"] == task]
     own = scores["method"] == method
     beside = (scores["encoder"] == NO_ENCODER) & scores["budget"].isin(scores.loc[own, "budget"])
     table = scores[own | beside].sort_values(["split", "budget"], ascending=[False, True])
+    names = content.names
+    table = names.within(table)
     return pivot(
         table.assign(
-            group=table["split"].map(short) + ", " + table["budget"].astype(str) + "%",
+            group=table["split"] + ", " + table["budget"].astype(str) + "%",
             column=table["seed"].astype(str),
         ),
         ["method", "encoder"],
-        f"{content.metric_title(task)} of {method} on {task}, for each split, budget and seed.",
+        f"{content.metric_title(task)} of {names.phrase(method)} on {names.task(task)}, for "
+        "each split, budget and seed.",
     )
 
 
-@exhibit("ranks", when=lambda settings: settings.ranks_methods)
+@exhibit("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
 def mean_ranks(content: Content) -> Table:
-    table = content.ranks
-    grouped = table.assign(group=table["split"].map(content.split_title), column=table["method"])
+    table = content.names.within(content.ranks)
+    grouped = table.assign(group=table["split"], column=table["method"])
     return pivot(grouped, ["encoder"], ranks.describe(content), digits=1)
 
 
-@exhibit("classes", for_each=lambda settings: [(task,) for task in settings.with_classes])
+@exhibit(
+    "classes",
+    for_each=lambda settings: [(task,) for task in settings.with_classes],
+    title="Recall by class",
+)
 def classes(content: Content, task: str) -> Table:
     cells, names = [], content.summaries[task].label.bands
     for run, record in content.results.records.items():
@@ -126,15 +134,15 @@ def classes(content: Content, task: str) -> Table:
         for split, columns in record.splits.items() if wanted else ():
             truth, found = (columns[name].argmax(axis=1) for name in ("label", "prediction"))
             for position in np.unique(truth):
-                title = run.method + (
-                    f" ({run.encoder})"
+                title = content.names.method(run.method) + (
+                    f" ({content.names.encoder(run.encoder)})"
                     if run.encoder != NO_ENCODER and len(content.encoders) > 1
                     else ""
                 )
                 members = truth == position
                 cells.append(
                     (
-                        short(split),
+                        content.split_title(split),
                         names[position],
                         f"{members.sum():,}",
                         "Recall",
@@ -143,25 +151,28 @@ def classes(content: Content, task: str) -> Table:
                     )
                 )
     index = ["split", "class", "tiles"]
-    caption = f"The share of each class's tiles in {task} that were given that class. "
+    name = content.names.task(task)
+    caption = f"The share of each class's tiles in {name} that were given that class. "
     values = pd.DataFrame(cells, columns=[*index, "group", "column", "value"])
     return pivot(values, index, caption + content.seeds_note("± standard error"), digits=2)
 
 
-@exhibit("tests", when=lambda settings: settings.has_tests)
+@exhibit("tests", when=lambda settings: settings.has_tests, title="Tests of the gains")
 def tests(content: Content) -> Table:
     scores = content.all_scores[content.all_scores["budget"] == FULL_BUDGET]
-    names = list(scores.loc[scores["encoder"] == NO_ENCODER, "method"].unique())
+    names = content.names
+    baselines = list(scores.loc[scores["encoder"] == NO_ENCODER, "method"].unique())
     means = scores.groupby(["task", "split", "method"])["value"].mean()
     rows = [
         [
-            test["task"], short(test["split"]), f"{test['method']} over {test['baseline']}",
+            names.task(test["task"]), names.split(test["split"]),
+            names.comparison(test["method"], test["baseline"]),
             str(test["n"]), number(test["mean_gain"]),
             f"[{number(test['ci_low'])}, {number(test['ci_high'])}]",
             *(f"{test[p]:.2g}" for p in ("p", "p_holm")),
             *(
                 number(means.get((test["task"], test["split"], m), nan), 2)
-                for m in (test["method"], *names)
+                for m in (test["method"], *baselines)
             ),
         ]
         for test in content.tests.to_dict("records")
@@ -169,7 +180,7 @@ def tests(content: Content) -> Table:
     columns = [
         *(("", title) for title in ("Task", "Split", "Comparison", "n")),
         *(("Gain", title) for title in ("Mean", "95% interval", "p", "Holm")),
-        *(("Mean score", title) for title in ("Method", *names)),
+        *(("Mean score", title) for title in ("Method", *map(names.method, baselines))),
     ]
     caption = (
         "Paired gains in each task's main metric, with all labels. p is the one-sided Wilcoxon "

@@ -7,7 +7,7 @@ from earthadapt.report.settings import ReportSettings
 from earthadapt.report.tables.base import Table, arrange, number, pivot
 
 
-@exhibit("shift_gaps", when=ReportSettings.scores_shifts)
+@exhibit("shift_gaps", when=ReportSettings.scores_shifts, title="Gaps under shifts")
 def gaps(content: Content) -> Table:
     means = content.robustness.groupby(["shift", "task", "method"], sort=False)[
         ["id", "ood"]
@@ -15,7 +15,7 @@ def gaps(content: Content) -> Table:
     cells = means.rename(columns=str.upper).reset_index()
     cells = cells.melt(["shift", "task", "method"], var_name="column", ignore_index=False)
     return pivot(
-        cells.sort_index(kind="stable").rename(columns={"method": "group"}),
+        content.names.within(cells).sort_index(kind="stable").rename(columns={"method": "group"}),
         ["shift", "task"],
         "Scores in distribution (ID) and under each shift (OOD) with all labels, as means over "
         f"encoders and seeds. {content.gap_metrics()}",
@@ -25,17 +25,18 @@ def gaps(content: Content) -> Table:
 
 @exhibit("effective_robustness", when=shifts.has_a_fitted_line)
 def effective_robustness(content: Content) -> Table:
-    means = shifts.mean_robustness(content)
+    means, names = shifts.mean_robustness(content), content.names
     rows = [
-        [*names, *(number(each, 1) for each in values)] for names, *values in means.itertuples()
+        [names.method(method), names.encoder(encoder), *(number(each, 1) for each in values)]
+        for (method, encoder), *values in means.itertuples()
     ]
     columns = [("", title.capitalize()) for title in ("method", "encoder", *means.columns)]
     return Table(columns, rows, 2, shifts.describe_robustness(content))
 
 
-@exhibit("recovery", when=shifts.adapts_under_a_shift)
+@exhibit("recovery", when=shifts.adapts_under_a_shift, title="Share of the gap recovered")
 def recovery(content: Content) -> Table:
-    table = shifts.recovery(content)
+    table = content.names.within(shifts.recovery(content))
     titles = {"gap": ("Gap", 3), "gain": ("Gain", 3), "share": ("%", 0)}
     cells = table.melt(["shift", "task", "method"], list(titles), ignore_index=False)
     cells = cells.sort_index(kind="stable").reset_index(drop=True)
