@@ -359,6 +359,7 @@ def test_the_example_moves_the_agent_that_trusts_one_sensor(tmp_path):
     assert (solved["cross_checking", "record"], solved["cross_checking", "closed_book"]) == (1, 0.5)
     page = (results / "report.html").read_text()
     assert '<figure id="controls">' in page
+    assert '<a href="#controls">Controls</a>' in page
     assert "Made-up archives: valley" in page
     assert '<td class="text">one_sensor</td><td>2</td><td>0</td>' in page
     gym = pd.read_csv(results / "eogym.csv").set_index("metric")["value"]

@@ -178,8 +178,9 @@ def test_the_report_opens_with_the_answer_and_predictions_are_listed(study):
     assert covers["observed"].tolist() == listed["cover"].replace("=forest", "'=forest").tolist()
     assert set(counts["fold"]) == {"1", "2"}
     error = (counts["observed"].astype(float) - counts["predicted"].astype(float)).abs().mean()
-    opening = Path("results/plots/report.html").read_text().partition("<h2>Figures")[0]
-    assert "forest does best in spatial cross-validation" in opening
+    opening = Path("results/plots/report.html").read_text().partition("<nav>")[0]
+    assert "The best method in spatial cross-validation" in opening
+    assert "points, is the forest ensemble." in Path("results/plots/summary.txt").read_text("utf-8")
     assert f"off by {error:.3g} on average" in opening
     assert "It beats the mean" in opening
     assert f"gives {(covers['observed'] == covers['predicted']).mean():.0%} of" in opening

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from matplotlib.colors import to_hex
 
-from earthadapt.report import latex
 from earthadapt.report.build import FIGURES, TABLES
 from earthadapt.report.content import Content
 from earthadapt.report.exhibits import planned
@@ -36,17 +35,20 @@ def content_of(plan):
 def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
     plan = plan_of(**changes)
     settings = content_of(plan).settings
-    assert all(path.stat().st_size > 300 for path in plan.report.exports if path.suffix != ".rst")
+    exports = (path for path in plan.report.exports if path.suffix not in (".rst", ".txt"))
+    assert all(path.stat().st_size > 300 for path in exports)
     page = Path("results/tiny/report.html").read_text()
     assert page.count("<figcaption><b>") == len(planned(FIGURES, settings)) + len(
         planned(TABLES, settings)
     )
-    assert {link[:15] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png;"}
+    assert {link[:15] for link in re.findall(r'(?:src|href)="([^#"]+)', page)} == {
+        "data:image/png;"
+    }
     for table in Path("paper/tiny/tables").iterdir():
         if not table.name.startswith(("scores", "tests", "ranks", "budgets", "seeds")):
             continue
         cells = {cell.strip() for cell in re.split(r"&|\n|\\\\", table.read_text())}
-        assert {"mean", "trees"} <= cells, table
+        assert {"Mean label", "Boosted trees"} <= cells, table
 
 
 @pytest.mark.slow
@@ -57,7 +59,7 @@ def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     values = content.at_top_budget.query(
         "method == 'ft' and encoder == 'cnn' and split == 'random_test'"
     )["value"]
-    (row,) = (row for row in scores_table(content).rows if row[:2] == ["ft", "cnn"])
+    (row,) = (row for row in scores_table(content).rows if row[:2] == ["Fine-tuning", "cnn"])
     assert (
         row[2].replace("\N{MINUS SIGN}", "-")
         == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
@@ -96,7 +98,3 @@ def test_too_few_pairs_are_called_out_and_users_text_stays_text(tiny):
     assert page.count(r"&lt;script&gt;50% &amp; $\undefined$ {{ 7") == 3
     assert "n = 1 is too small to reach 0.05" in page
     assert "n = 1 is too small to reach 0.05" in Path("paper/tiny/tables/tests.tex").read_text()
-
-
-def test_latex_special_characters_are_escaped():
-    assert latex.escape(r"a_b 5% \x{$}&#") == r"a\_b 5\% \textbackslash{}x\{\$\}\&\#"

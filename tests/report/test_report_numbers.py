@@ -13,14 +13,13 @@ from earthadapt.evaluation.records import Record, ResidualBins
 from earthadapt.evaluation.runs import Run
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.reconstruction import Reconstruction
-from earthadapt.report.content import Content
 from earthadapt.report.figures import gains, leave_one_out, published, residuals
 from earthadapt.report.published_scores import read_published_scores
 from earthadapt.report.tables import adaptation, ranking
 from earthadapt.runtime.errors import UserError
-from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
+from tests.support.chosen_scores import content_of, write_records
 from tests.support.tiny import OTHER_TASKS, build, plan_of, record_of, splits_of, tiles_of
 
 CNN = {"kind": "cnn", "input": "image"}
@@ -40,26 +39,11 @@ BY_METHOD = {"ttt_geo": 0.1, "no_rain": 0.07}
 
 
 def plan_with_chosen_scores(**changes):
-    """Each prediction is too high by just as much as gives the chosen R²."""
     Path("chosen.yaml").write_text(STUDY)
     plan = plan_of(study="chosen.yaml", **changes)
-    for run, artifact in plan.records.items():
-        splits = Splits.read(build(splits_of(plan, run.task)))
-        store = TileStore(tiles_of(plan, run.task).path)
-        score, columns = BY_ENCODER[run.encoder] + BY_METHOD.get(run.method, 0), {}
-        for split in splits.test_splits:
-            labels = store.read_labels(splits.rows[split]).astype(float)
-            too_high = labels + labels.std() * (1 - score) ** 0.5
-            columns[split] = {"row": splits.rows[split], "label": labels, "prediction": too_high}
-        artifact.path.parent.mkdir(parents=True, exist_ok=True)
-        Record("tile_regression", columns, {"steps": run.seed + 2}).write(artifact.path)
-    return plan
-
-
-def content_of(plan, draw=False):
-    plan = Plan(plan.grid, finished_only=True)
-    build(plan.report if draw else plan.scores)
-    return Content.read(plan.report.settings["settings"], plan.report.input_paths)
+    return write_records(
+        plan, lambda run, _: BY_ENCODER[run.encoder] + BY_METHOD.get(run.method, 0)
+    )
 
 
 def rows(table):
@@ -95,7 +79,7 @@ def test_tables_figures_and_the_manuscripts_numbers(tiny):
     )
     assert (numbers["score/ft/random"], numbers["gain/ttt_geo/jt/geographic"]) == ("0.37", "0.100")
     assert (
-        r"ft & b & 0.200 & 0.200"
+        r"Fine-tuning & b & 0.200 & 0.200"
         in Path("paper/chosen/tables/seeds_ft_mean_height.tex").read_text()
     )
 
@@ -189,13 +173,18 @@ def test_a_faulty_file_of_published_scores_is_named(tmp_path, text, message):
         read_published_scores(tmp_path / "p.csv", RUNS)
 
 
-def test_many_methods_on_many_tasks_give_each_task_a_row(tiny):
+def test_many_methods_on_many_tasks_give_each_method_a_row(tiny):
     tasks = {f"task_{number}": OTHER_TASKS["mean_height"] for number in range(3)}
     methods = {name: {} for name in ("ttt", "ttt_fast", "ttt_input", "align")}
     content = content_of(plan_with_chosen_scores(tasks=tasks, methods=methods, budgets=[100]))
     panels = gains.draw(content).figure.axes
-    assert [panel.get_ylabel().split("\n")[0] for panel in panels[::2]] == ["mean_height", *tasks]
-    assert [panel.get_title() for panel in panels[:2]] == [
-        *map(content.split_title, content.splits)
+    assert [each.get_title() for each in panels[:4]] == [
+        "mean height",
+        "task 0",
+        "task 1",
+        "task 2",
     ]
-    assert adaptation.steps(content).rows[0][:3] == [content.tasks[0], "a", "3, 4"]
+    names = [label.get_text() for label in panels[0].get_yticklabels()]
+    assert len(names) == 5
+    assert "Feature alignment" in names
+    assert adaptation.steps(content).rows[0][:3] == ["mean height", "a", "3, 4"]

@@ -60,6 +60,7 @@ ACCENTS = {
     "\u0307": ".", "\u0308": '"', "\u030a": "r", "\u030b": "H", "\u030c": "v", "\u0323": "d",
     "\u0326": "textcommabelow", "\u0327": "c", "\u0331": "b",
 }  # fmt: skip
+GREEK_ACCENTS = {"\u0301": "acute", "\u0308": "ddot"}
 OGONEK = "\u0328"
 # The places of the letters in wncyr10, the Cyrillic font that comes with the AMS fonts.
 CYRILLIC = {
@@ -73,7 +74,10 @@ CYRILLIC = {
     )
     for place, letter in enumerate(letters, start)
 } | {"ї": r"\accent32\char61", "Ї": r"\accent32\char4"}
-_FONT = r"\csname studycyrillic\endcsname"  # so written, it survives in a caption
+_CYRILLIC_FONT = (
+    r"\protect\DeclareFontFamily{U}{wncy}{}"
+    r"\protect\DeclareFontShape{U}{wncy}{m}{n}{<->wncyr10}{}\usefont{U}{wncy}{m}{n}"
+)
 
 
 def escape(text: str) -> str:
@@ -84,7 +88,7 @@ def escape(text: str) -> str:
         if is_cyrillic:
             # The braces and the box keep the font from joining letters, as t and s to ts.
             letters = "{}".join(CYRILLIC[letter] for letter in run)
-            parts.append(rf"\mbox{{\expandafter\font{_FONT}=wncyr10 at 1em {_FONT}{letters}}}")
+            parts.append(rf"\mbox{{{_CYRILLIC_FONT}{letters}}}")
         else:
             parts += ("{}" if each == "\0" else _shown(each) or _marked(each) for each in run)
     return "".join(parts)
@@ -110,17 +114,18 @@ def _shown(character: str) -> str | None:
 
 
 def _accented(base: str, accents: list[str]) -> str | None:
-    shown = _shown(base)
-    if not shown or not base.isalpha() or set(accents) - {*ACCENTS, OGONEK}:
+    if not (base.isalpha() and (base.isascii() or base in SYMBOLS)):
+        return None
+    shown = SYMBOLS.get(base, base)
+    if accents == [OGONEK]:
+        return _T1 % rf"\k{{{shown}}}"
+    is_maths = shown.startswith("$")
+    commands, shown = GREEK_ACCENTS if is_maths else ACCENTS, shown.strip("$")
+    if not set(accents) <= set(commands):
         return None
     for accent in accents:
-        if accent == OGONEK:
-            shown = _T1 % rf"\k{{{shown}}}"
-        elif shown.startswith("$"):
-            shown = rf"$\{'acute' if accent == chr(0x301) else 'ddot'}{{{shown.strip('$')}}}$"
-        else:
-            shown = rf"\{ACCENTS[accent]}{{{shown}}}"
-    return shown
+        shown = rf"\{commands[accent]}{{{shown}}}"
+    return f"${shown}$" if is_maths else shown
 
 
 def _marked(character: str) -> str:

@@ -1,0 +1,85 @@
+"""Any name reaches the page, the figures and the manuscript."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from earthadapt.report import latex
+from earthadapt.report.tables.base import Table
+from earthadapt.report.tex_text import escape
+from tests.support.chosen_scores import content_of, write_records
+from tests.support.project import REPOSITORY
+from tests.support.tiny import OTHER_TASKS, plan_of
+
+needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+NAMES = {
+    "mean_height": "pH ≤ 5, Лес и ёж, άλφα Ω, 森林 🌲",
+    "cnn": r'*[1] "a" $\frac{ & 5% #_^~ <b>',
+    "jt": "“Łąka” São Tomé ```''' $x$",
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"a_b 5% \x{$}&#", r"a\_b 5\% \textbackslash{}x\{\$\}\&\#"),
+        ("≤ 5 µm²", r"$\leq$ 5 {$\mu$}m\textsuperscript{2}"),
+        ("Sa\u0303o λΣ", r"S\~{a}o $\lambda$$\Sigma$"),
+        ("--x", "-{}-x"),
+        ("森", r"\texttt{[U+68EE]}\allowbreak{}"),
+    ],
+)
+def test_text_stays_readable_or_is_marked(text, expected):
+    assert escape(text) == expected
+
+
+def test_every_character_becomes_ascii():
+    assert escape("".join(map(chr, range(0x20000)))).isascii()
+
+
+@needs_tex
+def test_every_character_that_is_shown_compiles_and_is_in_its_font(tmp_path):
+    shown = [each for each in map(chr, range(0x20000)) if "U+" not in escape(each)]
+    lines = ["".join(shown[start : start + 100]) for start in range(0, len(shown), 100)]
+    rows = [[text] for text in ("[1]", "*", *lines)]
+    table = Table([("", "a long heading [in] *several lines")], rows, 1, " ".join(NAMES.values()))
+    (tmp_path / "all.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\listoftables"
+        + latex.render(table, "all")
+        + r"\end{document}"
+    )
+    for _ in range(2):  # the second reads the caption back
+        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+        assert done.returncode == 0, done.stdout[-1000:]
+    assert b"Missing character" not in (tmp_path / "all.log").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hold_out", ["Africa", "none"])
+def test_a_study_of_strange_names_is_reported_and_compiles(tiny, hold_out):
+    name = "лес_森"
+    plan = plan_of(
+        name=name,
+        tasks={"height": None, "mean_height": OTHER_TASKS["mean_height"]},
+        splits={"hold_out": hold_out},
+        report={"names": NAMES},
+    )
+    content_of(write_records(plan, lambda run, split: 0.5), draw=True)
+    assert Path(f"results/{name}/summary.txt").read_text("utf-8").startswith(f"With {NAMES['jt']},")
+    page = Path(f"results/{name}/report.html").read_text("utf-8")
+    assert f"{NAMES['mean_height']}: <code>mean_height</code>" in page
+    assert "~ <b>" not in page
+    places = [page.index(text) for text in ("<h2>Findings", "Made-up data.", "<nav>", "too small")]
+    assert places == sorted(places)
+    assert set(re.findall('href="#([^"]*)', page)) <= set(re.findall(' id="([^"]*)', page))
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex")
+    for file in ("Makefile", "paper/manuscript.tex", "paper/studyresults.sty"):
+        shutil.copy(REPOSITORY / file, file)
+    done = subprocess.run(["make", "manuscript", f"STUDY={name}"], capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout[-1000:]
+    assert Path(f"paper/{name}/manuscript.pdf").exists()
