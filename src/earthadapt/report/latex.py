@@ -7,7 +7,7 @@ from earthadapt.report.tables.base import Table
 from earthadapt.report.tex_text import escape
 
 MOST_ROWS_AT_FULL_SIZE = 44
-HEADING_WIDTH = 14  # letters
+HEADING_WIDTH = 11  # letters
 
 
 def render(table: Table, label: str) -> str:

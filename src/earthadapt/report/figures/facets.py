@@ -17,6 +17,7 @@ MOST_WIDE_PANELS = 3
 TITLE_LETTERS = 62  # that fit across all panels
 SHORTEST_TITLE_LINE = 12
 NARROWEST_PANEL = 1.3  # inches
+LOW_ROW = 1.5  # inches: too low for a split's name on one line
 
 
 def by_task(
@@ -40,7 +41,7 @@ def task_by_split(
     splits = content.splits
     figure, axes = by_task(content, len(splits), row_height * len(splits) + MARGINS, **sharing)
     for panel, split in zip(axes[:, -1], splits, strict=True):
-        title = wrapped(content.split_title(split), 18)
+        title = wrapped(content.split_title(split), 18 if row_height > LOW_ROW else 11)
         panel.text(
             1.02, 0.5, title, transform=panel.transAxes, rotation=270, va="center", ma="center"
         )

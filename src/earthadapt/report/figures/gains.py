@@ -1,5 +1,8 @@
 """Paired gains of each method over its baseline."""
 
+from collections import Counter
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -41,13 +44,11 @@ def _draw(content: Content, relative: bool) -> Plate:
         content.gains.assign(gain=100 * content.gains["relative"]) if relative else content.gains
     )
     compared = list(dict.fromkeys(zip(gains["method"], gains["baseline"], strict=True)))
-    baselines = list(gains["baseline"].unique())
-    rows = [wrapped(content.names.method(method)) for method, _ in compared]
-    if len(baselines) > 1:
-        overs = (wrapped(f"over {content.names.phrase(baseline)}", 26) for _, baseline in compared)
-        rows = [f"{row}\n{over}" for row, over in zip(rows, overs, strict=True)]
-    lines = max(row.count("\n") + 1 for row in rows)
-    row_height = max(0.125 * lines + 0.04, 0.22 + 0.04 * gains["encoder"].nunique())
+    baselines = [name for name, _ in Counter(baseline for _, baseline in compared).most_common()]
+    rows = [_row_name(content, *comparison, usual=baselines[0]) for comparison in compared]
+    lines = [row.count("\n") + 1 for row in rows]
+    neighbours = max(map(sum, pairwise([0, *lines])))
+    row_height = max(0.065 * neighbours + 0.08, 0.22 + 0.04 * gains["encoder"].nunique())
     figure, facets = task_by_split(
         content, max(1.2, 0.25 + row_height * len(rows)), sharex=not is_narrow(content), sharey=True
     )
@@ -67,6 +68,12 @@ def _draw(content: Content, relative: bool) -> Plate:
     mean_key = key("Mean, 95% interval", marker="+", markersize=8)
     add_legend(figure, keys if relative else [*keys, mean_key])
     return Plate(figure, _caption(content, baselines, relative))
+
+
+def _row_name(content: Content, method: str, baseline: str, usual: str) -> str:
+    name = wrapped(content.names.method(method))
+    over = wrapped(f"(over {content.names.phrase(baseline)})", 25)
+    return name if baseline == usual else f"{name}\n{over}"
 
 
 def _of(table: pd.DataFrame, *wanted: str) -> pd.DataFrame:
@@ -101,7 +108,9 @@ def _draw_pairs(panel: Axes, y: int, gains: pd.DataFrame, content: Content) -> N
 
 
 def _caption(content: Content, baselines: list[str], relative: bool) -> str:
-    over = content.names.phrase(baselines[0]) if len(baselines) == 1 else "its baseline"
+    over = content.names.phrase(baselines[0])
+    if len(baselines) > 1:
+        over += ", or over the baseline that its row names,"
     text = f"Gain of each method over {over} with all labels: one point for each encoder and seed."
     if content.gains["encoder"].nunique() >= FEWEST_ENCODERS_FOR_A_BOX:
         text += " Boxes are made over the encoders for each seed, and then averaged."

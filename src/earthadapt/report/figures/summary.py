@@ -22,7 +22,7 @@ from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST
 UNADAPTED = "jt"
 TEST_TIME_TRAINING = (
     "Test-time training",
-    "MMEarth-Bench's method: the network\nadapts to the unlabelled test tiles",
+    "the published method: the network\nadapts to the unlabelled test tiles",
 )
 ROWS = {
     UNADAPTED: ("No adaptation", "the neural network as it was trained"),
