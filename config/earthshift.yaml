@@ -90,3 +90,14 @@ report:
     bigearthnet: BigEarthNet
     sen1floods11: Sen1Floods11
     deepglobe: DeepGlobe
+    to_ucmerced: To UC Merced
+    to_resisc45: To RESISC45
+    season_b: Second season
+    south_africa_season_b: Second season in South Africa
+    another_year: Another year
+    denmark: Denmark
+    cambodia: Cambodia
+    red_edge: Red edge
+    bigearthnet_radar: Radar on BigEarthNet
+    sen1floods11_radar: Radar on Sen1Floods11
+    to_dfc2022: To DFC2022

@@ -107,7 +107,7 @@ def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatc
     assert set(content.tests["method"]) == set(ADDED)
     assert {"cost", "interquartile_means", "groups_height"} < {p.stem for p in plan.report.exports}
     table = aggregates.groups(content, "height")
-    *groups, worst = (row[2:] for row in table.rows if row[0] == "geographic")
+    *groups, worst = (row[2:] for row in table.rows if row[0] == "Africa (held out)")
     splits = content.results.splits["height"]
     assert sum(int(row[0]) for row in groups) == len(splits.rows["geographic_test"])
     assert len(groups) > 1

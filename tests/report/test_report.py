@@ -47,8 +47,9 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
     for table in Path("paper/tiny/tables").iterdir():
         if not table.name.startswith(("scores", "tests", "ranks", "budgets", "seeds")):
             continue
-        cells = {cell.strip() for cell in re.split(r"&|\n|\\\\", table.read_text())}
-        assert {"Mean label", "Boosted trees"} <= cells, table
+        text = table.read_text().replace(r"\\", " ")  # a heading may take several lines
+        assert "Mean label" in text, table
+        assert "Boosted trees" in text, table
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_the_tutorial(project):
     for table in ("scores", "ranks", "adaptation_ranks", "relative_gains"):
         text = project.read(f"paper/mine/tables/{table}.tex")
         assert b"patches" in text
-        assert b"plain sgd" in text
+        assert b"plain sgd" in text.replace(rb"\\", b" ")
     project.edit("mine/my_method.py", "Plain gradient descent", "Descent")
     assert project.pending(study) == {}
     project.edit("mine/my_method.py", "lr=rate", "lr=2 * rate")

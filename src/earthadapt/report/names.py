@@ -62,7 +62,7 @@ class Names:
         return self._given.get(identifier) or identifier.replace("_", " ")
 
     def task(self, task: str) -> str:
-        return self._tasks[task]
+        return self._tasks.get(task) or self.of(task)
 
     def tasks(self, tasks: Iterable[str]) -> str:
         return ", ".join(map(self.task, tasks))

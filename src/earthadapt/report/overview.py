@@ -171,7 +171,9 @@ class Overview:
             own = runs[runs["method"] == self.reference]
             if len(own):
                 home, shifted = mean_score(own, HOME), mean_score(own, TARGET)
-                note = self._other_extent(own)
+                tasks = own["task"].unique()
+                has_all = len(tasks) == self.runs["task"].nunique()
+                note = self._other_extent(own) if has_all else f"on {names.tasks(tasks)}"
                 sentence = (
                     f"The score of {names.phrase(self.reference)} goes from {number(home, 2)} to "
                     f"{number(shifted, 2)} {names.place(shift)}"

@@ -109,7 +109,7 @@ def _shown(character: str) -> str | None:
         plain = "".join(filter(None, parts))
         command = {"<super>": r"\textsuperscript", "<sub>": r"\textsubscript"}.get(form, "")
         return f"{command}{{{plain}}}" if all(parts) else None
-    base, *accents = unicodedata.normalize("NFD", character)
+    base, *accents = list(unicodedata.normalize("NFD", character))
     return _accented(base, accents) if accents else None
 
 

@@ -40,15 +40,17 @@ BAR = 0.34  # of a row's height
 FOOTNOTE_WIDTH = 115  # letters
 
 
-def _has_a_gap_to_narrow(settings: ReportSettings) -> bool:
-    held_out = {gap.task for gap in settings.gaps if gap.outside == GEOGRAPHIC_TEST}
-    return any(run.method == UNADAPTED and run.task in held_out for run in settings.runs)
+def _tasks_with_a_gap(settings: ReportSettings) -> list[str]:
+    """Return the tasks with a held-out region, if any of them has a run to adapt."""
+    tasks = [gap.task for gap in settings.gaps if gap.outside == GEOGRAPHIC_TEST]
+    is_trained = any(run.method == UNADAPTED and run.task in tasks for run in settings.runs)
+    return tasks if is_trained else []
 
 
-@exhibit("summary", when=_has_a_gap_to_narrow, title="The main result")
+@exhibit("summary", when=_tasks_with_a_gap, title="The main result")
 def draw(content: Content) -> Plate:
     names = content.names
-    held_out = [t for t in content.tasks if GEOGRAPHIC_TEST in content.results.splits[t].rows]
+    held_out = _tasks_with_a_gap(content.settings)
     home = content.home_split(held_out[0])
     runs = side_by_side(content, held_out, (home, GEOGRAPHIC_TEST))
     # Of the paper's two ways of batching, show the one with more runs.
