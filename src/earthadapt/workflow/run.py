@@ -20,7 +20,7 @@ from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file
+from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file, summary_file
 from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
 from earthadapt.storage.damage import require_whole_old_store
 from earthadapt.storage.last_run import remember
@@ -196,7 +196,9 @@ class WorkflowRun:
 
 
 def closing_lines(study: str) -> str:
-    return f"\nThe report is {page_file(study)}"
+    summary = summary_file(study)
+    findings = summary.read_text("utf-8") if summary.exists() else ""  # agents' studies have none
+    return f"\n{findings}\nThe report is {page_file(study)}"
 
 
 def _untracked(value: str) -> Callable[..., str]:
