@@ -1,4 +1,4 @@
-# The default study: small enough for two CPU cores. Every setting is in docs/settings.md.
+# Two atlas tasks, two encoders and three budgets. Every setting is in docs/settings.md.
 extends: atlas_data
 
 tasks: [ndvi_min, population]

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.storage.claims import require_own_name, set_claims
 from earthadapt.study.loading import load_grid
 from earthadapt.workflow.checks import check_unfinished_runs
 from tests.support.tiny import OTHER_TASKS, STUDY, plan_of
@@ -147,9 +148,24 @@ def test_one_study_is_never_merged_over_the_default(tiny):
 def test_the_default_study():
     grid = load_grid({})
     assert (grid.tasks, grid.encoders) == (["ndvi_min", "population"], ["small_cnn", "resnet18"])
-    assert len(grid.runs) == 52
+    assert {run.method for run in grid.runs} >= {"lp", "ft", "jt", "ttt", "ttt_geo"}
+    assert {run.encoder for run in grid.runs} >= {"small_cnn", "resnet18"}
+    assert {run.budget for run in grid.runs} == {5, 50, 100}
     assert grid.study.training.epochs == 20
     assert load_grid({"tasks": ["cci", "dense_vegetation"]}).tasks == ["dense_vegetation", "cci"]
+
+
+def test_the_default_study_is_a_part_of_atlas_and_shares_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    part, whole = load_grid({}), load_grid({"study": "atlas"})
+    assert (len(part.runs), len(whole.runs)) == (30, 52)
+    assert Plan(part).data_files < Plan(whole).data_files
+    assert load_grid({"seeds": [41]}).runs == whole.runs
+    for first, second in ((part, whole), (whole, part)):
+        set_claims(first, [])
+        require_own_name(second)
+        with pytest.raises(UserError, match="belongs to the study atlas"):
+            require_own_name(load_grid({"study": "atlas_full", "name": "atlas"}))
 
 
 def test_removing_a_method_removes_it_from_the_papers_comparison(tiny):

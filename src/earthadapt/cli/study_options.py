@@ -15,7 +15,8 @@ Config = Annotated[
     typer.Option(
         metavar="KEY=VALUE",
         help="The study and changes to it, as for `run`: study=mine.yaml. Several entries "
-        "may follow. By default, the study is atlas.",
+        "may follow. Without `study`, the entries change atlas. With no entry, the study is "
+        "atlas_quick.",
     ),
 ]
 

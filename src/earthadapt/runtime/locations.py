@@ -15,6 +15,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the Snakefile, rules and shipped studies; a checkout has them at its root.
 WORKFLOW = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
 SHIPPED_STUDIES = WORKFLOW / "config"
+DEFAULT_STUDY, WHOLE_DEFAULT_STUDY = "atlas_quick", "atlas"
 CONDA_ENVIRONMENT = WORKFLOW / "envs" / "environment.yaml"
 CONTINENT_OUTLINES = PACKAGE / "tiles" / "continents.geojson"
 PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"

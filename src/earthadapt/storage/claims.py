@@ -6,7 +6,12 @@ from pathlib import Path
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.runtime.locations import RESULTS, SHIPPED_STUDIES
+from earthadapt.runtime.locations import (
+    DEFAULT_STUDY,
+    RESULTS,
+    SHIPPED_STUDIES,
+    WHOLE_DEFAULT_STUDY,
+)
 from earthadapt.study.plan import Named
 
 FILE_NAME = "artifacts.txt"
@@ -23,8 +28,9 @@ def claims_of_others(study: str) -> set[Path]:
 
 
 def set_claims(grid: Named, paths: Iterable[Path]) -> None:
-    shipped = grid.file.resolve().parent == SHIPPED_STUDIES
-    owner = grid.file.stem if shipped else Path(os.path.relpath(grid.file)).as_posix()
+    file = _owning_file(grid)
+    shipped = file.resolve().parent == SHIPPED_STUDIES
+    owner = file.stem if shipped else Path(os.path.relpath(file)).as_posix()
     lines = [OWNER + owner, *sorted(path.as_posix() for path in paths)]
     write_text(RESULTS / grid.study.name / FILE_NAME, "\n".join(lines) + "\n")
 
@@ -37,11 +43,18 @@ def require_own_name(grid: Named) -> None:
         file = next(
             (f for f in (SHIPPED_STUDIES / f"{owner}.yaml", Path(owner)) if f.is_file()), None
         )
-        if file and not file.samefile(grid.file):
+        if file and not file.samefile(_owning_file(grid)):
             raise UserError(
                 f"{grid.file}: name: {RESULTS / name} belongs to the study {owner}. Give this one "
                 "another `name`."
             )
+
+
+def _owning_file(grid: Named) -> Path:
+    """Return the study's file. The default study writes under the name of the whole one."""
+    if grid.file.resolve() == SHIPPED_STUDIES / f"{DEFAULT_STUDY}.yaml":
+        return SHIPPED_STUDIES / f"{WHOLE_DEFAULT_STUDY}.yaml"
+    return grid.file
 
 
 def _lines(study: str) -> list[str]:

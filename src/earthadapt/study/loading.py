@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.locations import DEFAULT_STUDY, WHOLE_DEFAULT_STUDY
 from earthadapt.runtime.plugins import is_import_path
 from earthadapt.runtime.settings import first_fault
 from earthadapt.study.documents import (
@@ -22,7 +23,6 @@ from earthadapt.study.documents import (
 from earthadapt.study.grid import Grid
 from earthadapt.study.schema import Study
 
-DEFAULT_STUDY = "atlas"
 COMMAND_LINE = "--config"
 PAPERS_COMPARISON = {"methods": ["ttt", "ttt_geo"], "baseline": "jt"}
 SELECTABLE = ("tasks", "encoders", "methods")
@@ -45,7 +45,9 @@ def documents_of(
 ) -> tuple[Path, list[Document]]:
     """The study's file; and what it extends, itself and the command line, in that order."""
     changes = _with_nulls(config)
-    path = find_study(str(changes.pop("study", DEFAULT_STUDY)), Path(), f"{COMMAND_LINE}: study")
+    # Changes apply to the whole study, since they may select runs that its quick part lacks.
+    reference = changes.pop("study", WHOLE_DEFAULT_STUDY if changes else DEFAULT_STUDY)
+    path = find_study(str(reference), Path(), f"{COMMAND_LINE}: study")
     *parents, own = read_documents(path, is_path)
     # A study never inherits its name, which would overwrite its parent's results.
     own = Document(own.origin, {"name": re.sub(r"[^\w-]|^-", "_", path.stem)} | own.content)
