@@ -7,7 +7,8 @@ from math import nan
 import pandas as pd
 import pytest
 
-from earthadapt.report.figures import summary
+from earthadapt.report import shifts
+from earthadapt.report.figures import ranks, summary
 from earthadapt.report.findings import as_text, findings_of
 from earthadapt.report.names import Names
 from earthadapt.report.tables.scores import scores as scores_table
@@ -169,3 +170,15 @@ def test_names_change_no_key_but_the_reports(tiny):
     plain, named = plan_of(), plan_of(report={"names": {"height": "Tree height"}})
     assert named.scores.key == plain.scores.key
     assert named.report.key != plain.report.key
+
+
+def test_an_encoder_with_few_methods_leaves_no_odd_ranks_or_empty_panels(tiny):
+    content = study(
+        lambda run, split: chosen(run, split) - 0.1 * (run.task == "b") - len(run.encoder) / 100,
+        tasks={"height": None, "a": TASK, "b": TASK},
+        encoders={"other": {"kind": "cnn", "input": "image", "methods": ["ft"]}},
+    )
+    plate = ranks.draw(content)
+    assert [text.get_text() for text in plate.figure.legends[0].texts] == ["cnn"]
+    assert "in the table only" in plate.caption
+    assert list(shifts.mean_robustness(content).index.unique("method")) == ["ft"]

@@ -7,6 +7,7 @@ import pytest
 from earthadapt.runtime.errors import UserError
 from earthadapt.storage.claims import require_own_name, set_claims
 from earthadapt.study.loading import load_grid
+from earthadapt.study.plan import Plan
 from earthadapt.workflow.checks import check_unfinished_runs
 from tests.support.tiny import OTHER_TASKS, STUDY, plan_of
 

@@ -37,6 +37,8 @@ def of_encoders(content: Content) -> pd.DataFrame:
 def mean_robustness(content: Content) -> pd.DataFrame:
     """Return points by method and encoder, best first: for each kind of shift, and their `mean`."""
     table = of_encoders(content)
+    has_a_line = table.groupby("method")["effective_robustness"].transform("count") > 0
+    table = table[has_a_line] if has_a_line.any() else table
     by_kind = table.groupby(["method", "encoder", "shift"], sort=False)["effective_robustness"]
     means = 100 * by_kind.mean().unstack("shift")[table["shift"].unique()]
     means["mean"] = means.mean(axis=1)

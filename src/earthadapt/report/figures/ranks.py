@@ -11,10 +11,14 @@ from earthadapt.report.style import Plate, add_legend, dodge, look, mark_size, p
 @exhibit("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
 def draw(content: Content) -> Plate:
     ranks = summarise(content.ranks, ["split", "encoder", "method"])
+    # Third of three and third of ten must not share an axis.
+    ranked = ranks.groupby("encoder")["method"].transform("nunique")
+    ranks, is_partial = ranks[ranked == ranked.max()], ranked.nunique() > 1
+    encoders = [each for each in content.encoders if each in set(ranks["encoder"])]
     methods = list(
         ranks.groupby("method", sort=False)["mean"].mean().sort_values(kind="stable").index
     )
-    height = 0.8 + max(0.3, 0.18 + 0.04 * len(content.encoders)) * len(methods)
+    height = 0.8 + max(0.3, 0.18 + 0.04 * len(encoders)) * len(methods)
     figure, axes = panels(1, len(content.splits), height, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         groups = ranks[ranks["split"] == split].groupby("encoder", sort=False)
@@ -25,8 +29,9 @@ def draw(content: Content) -> Plate:
         panel.set(title=content.split_title(split), xlabel="Mean rank (1 is best)")
         panel.set(xticks=range(1, len(methods) + 1), xlim=(0.6, len(methods) + 0.4))
         name_rows(panel, [wrapped(content.names.method(method)) for method in methods])
-    add_legend(figure, encoder_keys(content, content.encoders))
-    return Plate(figure, describe(content))
+    add_legend(figure, encoder_keys(content, encoders))
+    left_out = " Encoders with fewer methods are in the table only." if is_partial else ""
+    return Plate(figure, describe(content) + left_out)
 
 
 def describe(content: Content) -> str:
