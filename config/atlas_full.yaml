@@ -1,4 +1,4 @@
-# Every atlas task, with seeds enough to test adaptation. It takes an hour or more on two CPU cores.
+# Every atlas task, with seeds enough to test adaptation. It takes up to an hour on two CPU cores.
 extends: atlas
 
 tasks: [ndvi_min, population, dense_vegetation, cci]
@@ -22,7 +22,7 @@ methods:
   ft_all: {<<: *few, kind: ft, encoders: [small_cnn_all]}
 
 budgets: [100]
-seeds: [41, 42, 43, 44]
+seeds: [41, 42, 43, 44, 45]  # with fewer, no corrected test of adaptation can reach 0.05
 
 splits:
   tune_on: Oceania  # no model trains on it
