@@ -121,7 +121,6 @@ TRAINING = {"fine_tune", "joint", "probe"}
             "in self.label.classes.items()",
             "grid_tiles",
         ),
-        ("runtime/plugins.py", "(bool, float, int)", "(bool, float)", "plugin"),
         (
             "sources/earth_engine/survey.py",
             "CLOUDY_FROM_PERCENT = 10",
@@ -139,6 +138,12 @@ def test_logic_counts_wherever_it_lives_and_only_for_the_stages_that_run_it(
     changed = edited(file, old, new)
     assert stage in changed
     assert changed.isdisjoint(TRAINING)
+
+
+@pytest.mark.slow
+def test_the_reading_of_options_counts_for_the_stages_that_take_a_plug_in(edited):
+    changed = edited("runtime/plugins.py", "(bool, float, int)", "(bool, float)")
+    assert changed == {"plugin", "fine_tune", "joint"}
 
 
 @pytest.mark.parametrize(

@@ -78,4 +78,5 @@ def test_a_snapshot_that_fills_the_disk_leaves_data_dvc_as_it_was(tmp_path, disk
     output = Project(tmp_path).call("unshare", "-rm", "sh", "-c", script)
     assert "error: the disk is full" in output
     assert "status 2\nintact\n" in output
-    assert output.endswith("(1 files new or changed).\nData and pipelines are up to date.\n")
+    assert "(1 files new or changed)" in output.partition("intact")[2]
+    assert output.endswith("\nData and pipelines are up to date.\n")

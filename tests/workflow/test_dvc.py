@@ -53,11 +53,11 @@ def test_a_run_keeps_the_entries_that_were_not_pulled(published, tmp_path, with_
 def test_the_closing_advice_shares_what_no_remote_has(published, tmp_path):
     clone = published.clone(tmp_path / "clone")
     output = clone.run("methods=[mean]", "seeds=[1, 2]", options=["records"])
-    assert re.search(r"lists \d+ files that no remote has", output)
+    assert re.search(r"No remote has \d+ of the files it lists", output)
     advice = re.search(r"commit it: +(.*)", output)[1].replace("URL", str(tmp_path / "store"))
     for command in advice.split(" && "):
         clone.tool(*command.split())
-    assert "no remote has" not in clone.tool("earthadapt", "snapshot")
+    assert "No remote has" not in clone.tool("earthadapt", "snapshot")
     clone.commit()
     colleague = clone.clone(tmp_path / "colleague")
     colleague.tool("dvc", "pull")

@@ -98,7 +98,7 @@ def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> st
     adding = "" if has_own_remote else "dvc fetch && dvc remote add --default mine URL && "
     undoing = f"\n  or to undo that, and keep the files:  git restore {POINTER}"
     return (
-        f" It now lists {unpushed:,} files that no remote has."
+        f" No remote has {unpushed:,} of the files it lists."
         f"\n  To share them, before you commit it:  {adding}dvc push"
         f"{undoing if Path('.git').exists() else ''}"
     )
