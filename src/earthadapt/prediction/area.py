@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, floor
+from threading import Lock
 from typing import Self
 
 import numpy as np
@@ -134,6 +135,8 @@ class Area:
     outline: shapely.Geometry  # in `crs`
     coarseness: int
     span: int
+    # GEOS indexes a prepared outline while it answers, so two threads at once corrupt memory.
+    _using_outline: Lock = field(default_factory=Lock, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -185,14 +188,15 @@ class Area:
         side = size * self.span
         corner = np.array([left, top]) * self.span
         box = shapely.box(*self.transform @ corner, *self.transform @ (corner + side))
-        if not shapely.intersects(self.outline, box) or shapely.contains(self.outline, box):
-            return np.full((side, side), shapely.contains(self.outline, box))
         columns, rows = corner[:, None] + np.arange(side) + 0.5
         x, y = (
             self.transform.c + self.transform.a * columns,
             self.transform.f + self.transform.e * rows,
         )
-        return shapely.contains_xy(self.outline, x[None], y[:, None])
+        with self._using_outline:
+            if not shapely.intersects(self.outline, box) or shapely.contains(self.outline, box):
+                return np.full((side, side), shapely.contains(self.outline, box))
+            return shapely.contains_xy(self.outline, x[None], y[:, None])
 
     def centres(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the centres of tiles, in degrees."""
