@@ -37,7 +37,7 @@ LAYERS = (
 REFUSALS = {
     "rows": "labels long.csv --value v",
     "tile size": f"tiles {FEW}.csv --value v --size 5000 {LAYERS}",
-    "area": "predict Asia --resolution 1km --out a.tif --config study=plots.yaml",
+    "area": "predict Asia --resolution 100m --out a.tif --config study=plots.yaml",
     "study size": "status --config study=large.yaml",
     "nesting": "status --config study=deep.yaml",
 }
@@ -72,7 +72,7 @@ def prepare(folder: Path) -> None:
     (folder / "deep.yaml").write_text("description: " + "[" * 100_000)
     write_tiny_study(folder)
     write_plots(folder)
-    fine = {"local": {"grid": {"resolution": 0.01, "tile_size": 4}}}
+    fine = {"local": {"grid": {"resolution": 0.001, "tile_size": 4}}}
     write_study(folder, {"value": "SOC"}, sources=fine, methods=["trees"])
     command = [sys.executable, "-m", "earthadapt", "run", "records", "--config", "study=plots.yaml"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
