@@ -117,3 +117,21 @@ def test_a_store_too_large_for_memory_trains_to_the_same_weights(tiny, monkeypat
     artifact.path.unlink()
     monkeypatch.setattr(subset, "KEEP_IN_MEMORY_BYTES", 0)
     assert Checkpoint.read(build(artifact)).digest == in_memory
+
+
+def test_jt_predicts_the_same_at_new_places_without_its_decoder(tiny, monkeypatch):
+    plan = plan_of(methods=["jt"])
+    record = record_of(plan, "jt")
+    build(record)
+    store, splits = TileStore(tiles_of(plan).path), Splits.read(splits_of(plan).path)
+    job, data = Job.of_command("predict", record.input_paths), TrainingData.of(store, splits, 100)
+
+    def predictions(is_scored):
+        context = Context(job, data, seed=1, is_scored=is_scored)
+        predictor = load(record.settings["predictor"])(record.settings["method"], context)
+        batches = predictor.predict(Tiles(store, splits.rows["geographic_test"]))
+        return np.concatenate([values for _, values in batches])
+
+    with_decoder = predictions(is_scored=True)
+    monkeypatch.delattr(Reconstruction, "restored")
+    np.testing.assert_array_equal(predictions(is_scored=False), with_decoder)

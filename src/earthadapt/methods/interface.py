@@ -25,6 +25,7 @@ class Context:
     seed: int
     authors_scores: bool = False  # of reconstruction
     record_key: str = ""  # of a run that predicts at new places, whose fitted model is kept
+    is_scored: bool = True  # false in `predict`, where nothing calls `describe_split`
 
     def kept(self, name: str, fit: Callable[[], Arrays]) -> Arrays:
         return kept(f"{name}-{self.record_key}", fit) if self.record_key else fit()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from earthadapt.adaptation.batching import geographic_batches, great_circle_batches, random_batches
+from earthadapt.methods import trained
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.quality import ReconstructionQuality
 from earthadapt.methods.settings import MethodSettings
@@ -33,6 +34,8 @@ class JointModel(TrainedModel):
 
 
 def predictor(settings: MethodSettings, context: Context) -> Predictor:
+    if not context.is_scored:  # the decoder would take half of a map's time, and serve nothing
+        return trained.predictor(settings, context)
     joint = JointModel(context)
 
     def predict(tiles: Tiles) -> Predictions:

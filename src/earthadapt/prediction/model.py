@@ -69,7 +69,9 @@ class Model:
             plugins.allow(plugin)
         plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
         settings = self.artifact.settings
-        context = Context(self.job, self.data, self.run.seed, record_key=self.artifact.key)
+        context = Context(
+            self.job, self.data, self.run.seed, record_key=self.artifact.key, is_scored=False
+        )
         return load(settings["predictor"])(settings["method"], context)
 
     @cached_property
