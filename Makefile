@@ -20,6 +20,7 @@ study: $(VENV)/.installed
 	$(BIN)/snakemake --cores all
 
 figures: $(VENV)/.installed
+	$(BIN)/earthadapt snapshot
 	$(BIN)/dvc pull
 	$(BIN)/snakemake --cores all
 	$(BIN)/snakemake --cores all --config study=atlas_full

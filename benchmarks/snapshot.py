@@ -24,8 +24,9 @@ def measure(count: int) -> tuple[float, int]:
     with TemporaryDirectory() as folder, chdir(folder):
         Path(".dvc").mkdir()
         Path(".dvc/config").write_text("[core]\nno_scm = true\nanalytics = false\n")
-        Path("data").mkdir()
-        Path("data/first").write_text("so that the files are added to a listing")
+        first = Path("data/ledgers/first/000000000000.csv")
+        first.parent.mkdir(parents=True)
+        first.write_text("so that the files are added to a listing")
         snapshot()
         for number in range(count // 2):
             record = Path(f"data/records/seed{number}/{number:012x}.npz")

@@ -124,6 +124,12 @@ def test_the_parts_of_a_shapefile_count_in_capitals_too_and_its_index_does_not()
     }
 
 
+def test_a_shapefiles_parts_may_differ_in_case():
+    plots().to_file("plots.shp")
+    Path("plots.dbf").rename("plots.DBF")
+    assert {"plots.DBF", "plots.cpg"} <= set(map(str, input_files(Path("plots.shp"))))
+
+
 def test_an_edit_to_a_geopackage_that_another_program_holds_open_counts():
     plots().to_file("plots.gpkg", spatial_index=False)
     with closing(sqlite3.connect("plots.gpkg")) as editor:

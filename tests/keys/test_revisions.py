@@ -163,6 +163,7 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
     [
         ("tiles/writer.py", "not every tile of", "some tile of"),
         ("training/fit.py", "training diverged at once", "the loss is not finite"),
+        ("sources/rasters/settings.py", "give two days or more", "give at least two days"),
         ("training/settings.py", "Passes over the training tiles", "Rounds"),
         ("training/resuming.py", "resuming after", "going on from"),
         ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import sys
@@ -28,9 +29,9 @@ def repository(tmp_path, monkeypatch):
 
 
 def add_files(name, count):
-    Path("data", name).mkdir(parents=True)
+    Path("data/ledgers", name).mkdir(parents=True)
     for number in range(count):
-        Path("data", name, f"{number}.bin").write_text(f"{name} {number}")
+        Path("data/ledgers", name, f"{number:012}.csv").write_text(f"{name} {number}")
 
 
 def assert_all_is_stored():
@@ -116,3 +117,15 @@ def test_a_listing_that_was_never_pushed_is_named_and_nothing_is_dropped():
     shutil.rmtree(".dvc/cache")
     assert "must `dvc push`" in refusal("snapshot")
     assert Path("data.dvc").read_text() == pointer
+
+
+@pytest.mark.parametrize("in_git", [False, True])
+def test_tracking_starts_with_analytics_off(tmp_path_factory, monkeypatch, in_git):
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("new"))
+    if in_git:
+        Project(folder).call("git", "init", "--quiet")
+    add_files("first", 2)
+    (advice,) = re.findall("`earthadapt (.*)`", earthadapt("snapshot")[0])
+    earthadapt(*advice.split())
+    assert "analytics = false" in Path(".dvc/config").read_text().lower()
+    assert_all_is_stored()

@@ -1,4 +1,4 @@
-"""What the first release finished stays finished, and usable, whatever has moved its keys."""
+"""What an earlier release finished stays finished, and usable, whatever has moved its keys."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 
 from earthadapt.storage.last_run import remember
 from tests.support.commands import earthadapt, refusal
-from tests.support.released import PLOTS, OwnCode, finish
+from tests.support.released import ARCHIVES, PLOTS, OwnCode, finish, unpack
 from tests.support.tiny import plan_of, read_raster, write_raster
 
 pytestmark = pytest.mark.usefixtures("released")
@@ -37,9 +37,14 @@ def test_predict_works_at_once_after_an_upgrade():
 
 
 @pytest.mark.slow
-def test_nothing_is_trained_and_predictions_are_the_same():
+@pytest.mark.parametrize("release", ARCHIVES)
+def test_nothing_is_trained_and_predictions_are_the_same(release, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("released"))
+    unpack(Path(), release)
     assert finish("tiny.yaml") == finish("plots.yaml") == []
-    for method in ("trees", "jt", "ttt"):
+    methods = [file.stem.removeprefix("predicted_") for file in Path().glob("predicted_*.csv")]
+    assert {"trees", "jt", "ttt"} <= set(methods)
+    for method in methods:
         assert EARLIER not in assert_predicts_as_then(method)
     for study in ("tiny", "plots"):
         then = pd.read_csv(f"results/{study}/scores.csv")
@@ -144,3 +149,17 @@ def test_status_names_the_setting_or_input_that_has_changed():
     assert reasons() == ["5  the input rasters/rain.tif has changed"]
     listed, _ = earthadapt("status", "--all", "--config=study=tiny.yaml")
     assert "height/cnn/ft/budget100-seed1  (the input rasters/rain.tif has changed)" in listed
+
+
+def test_inspect_finds_the_tiles_of_the_last_finished_run():
+    printed, said = earthadapt("inspect", PLOTS)
+    assert "plots_map.png" in printed
+    assert EARLIER in said
+
+
+@pytest.mark.parametrize(
+    "content", ["[]", '{"format_version": 1, "settings": 1, "selected": 2, "keys": []}']
+)
+def test_a_note_of_the_last_run_that_holds_something_else_counts_as_absent(content):
+    Path("results/plots/last_run.json").write_text(content)
+    assert EARLIER in assert_predicts_as_then("trees")

@@ -68,6 +68,11 @@ def test_the_file_that_holds_the_mistake_is_named(tiny):
         plan_of(study="child.yaml")
 
 
+MERGED_WITHOUT_END = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 8)
+)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -78,6 +83,10 @@ def test_the_file_that_holds_the_mistake_is_named(tiny):
         ("seeds: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("seeds: &loop [*loop]", "too large"),
         ("seeds: " + "[" * 5000, "too large"),
+        (MERGED_WITHOUT_END, "too large"),
+        ("shifts: {a: {dates: [2021-02-30, 2021-06-30]}}", "line 1: cannot read '2021-02-30'"),
+        ("seeds: !!bool maybe", "line 1: cannot read 'maybe'"),
+        ("\ntraining: {{epochs: {a: 3}}}", "line 2: a key must be a name"),
     ],
     ids=lambda value: value[:20],
 )

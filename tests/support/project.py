@@ -17,7 +17,6 @@ COPIED_FILES = (
     "Snakefile",
     ".gitignore",
     ".gitattributes",
-    ".dvcignore",
     ".dvc/config",
     ".dvc/.gitignore",
 )

@@ -1,4 +1,4 @@
-"""A folder in which the first release finished two studies, and ways to carry on in it.
+"""Folders in which releases 0.1.0 and 0.2.0 finished two studies, and ways to carry on in them.
 
 `tiny.yaml` is the tiny study. `plots.yaml` has 60 made-up plots in two folds, and
 `predicted_METHOD.csv` holds what that release predicted at `new.csv`.
@@ -18,12 +18,15 @@ from earthadapt.workflow.jobs import make
 from tests.support.project import FIRST_FORMATS, REPOSITORY, Project
 from tests.support.tiny import plan_of
 
-ARCHIVE = FIRST_FORMATS / "finished_folder.zip"
+ARCHIVES = {
+    "0.1.0": FIRST_FORMATS / "finished_folder.zip",
+    "0.2.0": FIRST_FORMATS / "finished_folder_0.2.0.zip",
+}
 PLOTS = "--config=study=plots.yaml"
 
 
-def unpack(folder):
-    with zipfile.ZipFile(ARCHIVE) as archive:
+def unpack(folder, release="0.1.0"):
+    with zipfile.ZipFile(ARCHIVES[release]) as archive:
         archive.extractall(folder)
 
 

@@ -32,7 +32,7 @@ def serving(folder):
             start = int(asked[1]) if asked and state.ranges else 0
             state.requests.append(self.path)
             state.starts.append(start)
-            file = folder / self.path.lstrip("/")
+            file = folder / self.path.lstrip("/").partition("?")[0]
             fault = state.faults.pop(0) if state.faults else {}
             if self.headers["User-Agent"].lower().startswith("python-"):
                 fault = 403  # as at Source Cooperative

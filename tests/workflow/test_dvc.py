@@ -64,6 +64,21 @@ def test_the_closing_advice_shares_what_no_remote_has(published, tmp_path):
     assert colleague.files() == clone.tracked()
 
 
+def test_a_pull_after_data_dvc_is_restored_costs_no_file(published, tmp_path):
+    clone = published.clone(tmp_path / "clone")
+    sheet = clone.root / "data/raw/field_sheet.csv"
+    sheet.parent.mkdir(parents=True)
+    sheet.write_text("my plots")
+    clone.run("methods=[mean]", "seeds=[1, 2]", options=["records"])
+    own = {file: clone.read(file) for file in clone.files()}
+    clone.call("git", "restore", "data.dvc")
+    clone.tool("dvc", "pull")
+    assert sheet.read_text() == "my plots"
+    assert own.keys() - clone.files()
+    assert "brought back from its cache" in clone.run(options=["--dry-run"])
+    assert {file: clone.read(file) for file in own} == own
+
+
 def test_a_new_key_with_the_bytes_of_an_absent_file_is_tracked_beside_it(project):
     (old,) = project.files("data/splits")
     before, new = project.tracked(), "data/splits/height/0123456789ab.npz"
@@ -115,7 +130,8 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     assert "Nothing was deleted" in listing
     assert project.files() == before
     project.earthadapt("prune", "--yes")
-    assert project.files() == project.tracked() == before - {superseded}
+    assert project.files() == before - {superseded}
+    assert project.tracked() == before - {superseded, "data/notes.txt", "data/.has_user_files"}
     assert {original, shared, "data/notes.txt", *extra_seed} <= project.files()
     assert "Nothing is superseded" in project.earthadapt("prune")
 

@@ -151,6 +151,18 @@ def test_an_objective_can_repeat_ft_and_jt_with_another_weight(tiny):
     assert moved == ["own_jt", "own_ft"]
 
 
+def test_a_public_name_counts_where_a_plug_in_uses_it_and_not_in_its_comments(tiny):
+    def key(text):
+        Path("own.py").write_text(f"import earthadapt{text}\ndef build(channels): ...")
+        read_code_again()
+        entry = {"kind": "own:build", "input": "image"}
+        checkpoint = checkpoint_of(plan_of(encoders={"cnn": None, "own": entry}), "ft")
+        return checkpoint.key, stages_of(*checkpoint.code)
+
+    assert key("  # unlike Assimilation") == key("")
+    assert "earthadapt.adaptation.assimilation" in key("; earthadapt.Assimilation")[1]
+
+
 def test_a_key_follows_imports_and_not_the_folder(tiny):
     files = {
         "own_package/__init__.py": "",

@@ -17,16 +17,19 @@ from earthadapt.cli.predict import map_part, predict
 from earthadapt.cli.strict import StrictCommand
 from earthadapt.cli.study_options import Config, any_plan_for, confirmed, plan_for
 from earthadapt.keys import revisions
+from earthadapt.keys.input_files import input_files
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
 from earthadapt.runtime.importing import load, making_lasting_objects
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import page_file
+from earthadapt.runtime.privacy import redact_output
 from earthadapt.sources.release.settings import LABELS, MODALITIES, local_files
 from earthadapt.storage import pruning, published, tracking
 from earthadapt.storage.claims import claims_of, set_claims
 from earthadapt.storage.last_run import plan_with_results
-from earthadapt.storage.listing import POINTER
+from earthadapt.storage.listing import POINTER, PUBLISHED, uses_dvc
 from earthadapt.storage.lock import folder_claimed
+from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow import jobs, launcher, stamps
 from earthadapt.workflow.planning import AGENT_PLAN, any_plan
@@ -118,6 +121,7 @@ def _report_agents(whole: BasePlan, config: list[str]) -> None:
 
 
 def _write_report(plan: BasePlan, runs: int, missing: int) -> None:
+    keep_plots_out_of_git(plan)
     for artifact in (plan.scores, plan.report):
         stamps.discard_if_untrue(artifact)
         jobs.make(artifact)
@@ -141,8 +145,7 @@ def import_release(
         inputs = local_files(folder, task)
     except ValueError as error:
         raise UserError(str(error)) from error
-    if out.is_dir() or any(out.resolve() == path.resolve() for path in inputs.values()):
-        raise UserError(f"{out}: --out must name a new file, such as {task}.nc.")
+    own_data.require_no_input(out, inputs.values())
     with own_data.writing_out(out) as unfinished:
         job = Job.of_command(task, inputs, unfinished)
         import_task(job, task, LABELS[task], [*MODALITIES.items()])
@@ -175,9 +178,16 @@ def check_earth_engine(
 
 
 @command()
-def snapshot() -> None:
-    """Track new files of data/ in data.dvc, and join both sides of it after a merge."""
+def snapshot(
+    init: Annotated[
+        bool,
+        typer.Option("--init", help="First make this folder a DVC repository, with analytics off."),
+    ] = False,
+) -> None:
+    """Track new artifacts in data.dvc, and join both sides of it after a merge."""
     with folder_claimed():
+        if init and not uses_dvc():
+            tracking.start_tracking()
         typer.echo(tracking.snapshot())
 
 
@@ -190,6 +200,12 @@ def prune(
     plan = any_plan_for(config)
     with folder_claimed():
         files = pruning.superseded(plan)
+        for holder, count in pruning.spared_for_other_projects(plan).items():
+            typer.echo(
+                f"note: {count:,} files are spared, because another project claims them in "
+                f"{holder}. If it no longer needs them, remove that claim.",
+                err=True,
+            )
         for file in files:
             typer.echo(file)
         megabytes = sum(file.stat().st_size for file in files) / 1e6
@@ -222,7 +238,7 @@ def publish(
     if check:
         for warning in published.check(*plans):
             typer.echo(f"warning: {warning}", err=True)
-        typer.echo(f"{published.REMOTE}/ holds exactly what {POINTER} lists.")
+        typer.echo(f"{PUBLISHED}/ holds exactly what {POINTER} lists.")
         return
     with folder_claimed():
         typer.echo(published.publish(*plans))
@@ -274,6 +290,8 @@ def job(config_json: str, output: Path) -> None:
     with making_lasting_objects():
         plan = any_plan(json.loads(config_json))
         artifact = plan.find(output)
+    read = [path for path in artifact.inputs.values() if isinstance(path, Path)]
+    redact_output([*plan.named_paths, *(file for path in read for file in input_files(path))])
     jobs.make(artifact, plan.last_readers_of(artifact))
 
 

@@ -9,7 +9,10 @@ from earthadapt.cli.own_data import writing_out
 from earthadapt.cli.study_options import Config, plan_for
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.outputs import require_replaceable
 from earthadapt.storage.damage import require_whole_files
+from earthadapt.storage.last_run import plan_with_results
+from earthadapt.storage.sharing import has_private_plots, keep_out_of_git
 
 
 def inspect(
@@ -32,8 +35,14 @@ def inspect(
     found: dict[str, tuple[Path, Path | None]] = {}
     if store and not store.is_file():
         raise UserError(f"there is no file {store}. Check the path.")
+    is_private = True  # a store alone does not say whose plots it holds
     if config or not store:
-        for run, record in plan_for(config).records.items():
+        plan = plan_for(config)
+        if not any(plan.tiles(task).path.exists() for task in plan.grid.tasks):
+            plan, note = plan_with_results(plan)
+            typer.echo(f"note: {note}\n" if note else "", err=True, nl=False)
+        is_private = has_private_plots(plan)
+        for run, record in plan.records.items():
             tiles, splits = (record.input_paths[role] for role in ("tiles", "splits"))
             if tiles.exists() and (not store or store.samefile(tiles)):
                 found[run.task] = tiles, splits if splits.exists() else None
@@ -44,10 +53,13 @@ def inspect(
     for name, (tiles, its_splits) in found.items():
         folder = out or (Path() if tiles.resolve().is_relative_to(DATA.resolve()) else tiles.parent)
         require_whole_files(filter(None, [tiles, its_splits]))
+        pictures = [folder / f"{name}_{ending}.png" for ending in ("map", "tiles")]
+        require_replaceable(pictures)
         seen = inspection.Inspection(tiles, its_splits)
         seen.print()
-        for ending, draw in (("map", seen.draw_map), ("tiles", seen.draw_tiles)):
-            picture = folder / f"{name}_{ending}.png"
+        for picture, draw in zip(pictures, (seen.draw_map, seen.draw_tiles), strict=True):
             with writing_out(picture) as partial:
                 draw(partial)
+                if is_private:
+                    keep_out_of_git(picture)
             typer.echo(picture)

@@ -25,10 +25,12 @@ from earthadapt.cli.point_options import (
     table_settings,
     taking,
 )
+from earthadapt.keys.input_files import InputWatch, input_files
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import remove_partials, replacing
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.sources.rasters.source import raster_inputs
 from earthadapt.tiles.settings import UTM
@@ -93,13 +95,15 @@ def tiles(
     grid |= origin_in_utm(modalities, grid)
     source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
-    require_new_file(out, [file, *inputs.values()])
+    require_no_input(out, [file, *inputs.values()])
+    watch = InputWatch([file, *inputs.values()])
     settings, table = with_its_kind(file, value, reading)
     points = read_points(settings, table)
     list_skipped(file, len(points), points.ledger, MOST_LISTED)
     with writing_out(out) as partial:
         job = Job.of_command("tiles", inputs, partial)
         cut_points(job, points, source, settings.task_kind)
+        watch.require_unchanged()
     typer.echo(out)
 
 
@@ -143,6 +147,7 @@ def described_layers(
         for name, layer in source.modalities.items():
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
+            layers[name]["raster"] = list(map(str, layer.local_files))
             files = open_files(layer.local_files, name, name, opened)
             stack = Stack.of(files, 1 if layer.categorical else None)
             bands = stack.band_names
@@ -184,14 +189,19 @@ def _say_how_it_is_read(name: str, stack: "Stack") -> None:
         )
 
 
-def require_new_file(out: Path, inputs: Iterable[Path]) -> None:
-    if out.is_dir() or any(out.resolve() == path.resolve() for path in inputs):
+def require_no_input(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuse an output that is one of these inputs, or a sidecar or member of one."""
+    inputs = list(filter(is_data, inputs))
+    is_taken = out.is_dir() or any(out.resolve().is_relative_to(path.resolve()) for path in inputs)
+    parts = (file for path in inputs for file in input_files(path))
+    if is_taken or (out.exists() and any(map(out.samefile, parts))):
         raise UserError(f"{out}: --out must name a file, and none of the inputs.")
 
 
 @contextmanager
 def writing_out(out: Path) -> Iterator[Path]:
     try:
+        remove_partials(out.parent, out.name)
         with replacing(out) as partial:
             partial.touch()
             yield partial

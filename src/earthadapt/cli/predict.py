@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from earthadapt.cli.own_data import MOST_LISTED, writing_out
+from earthadapt.cli.own_data import MOST_LISTED, require_no_input, writing_out
 from earthadapt.cli.point_options import OF_POSITIONS, list_skipped, table_settings, taking
 from earthadapt.cli.prediction_request import Request, say
 from earthadapt.cli.study_options import Config, confirmed
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import write_text
+from earthadapt.runtime.files import remove_partials, write_text
+from earthadapt.runtime.outputs import require_replaceable
+from earthadapt.runtime.privacy import redact_output
 
 if TYPE_CHECKING:
     import numpy as np
@@ -128,7 +130,7 @@ def predict(
     It takes a run at the largest budget, and warns if that does not beat `mean`,
     or the best single value for all plots.
     """
-    from earthadapt.prediction.map_files import files_of_a_map
+    from earthadapt.prediction.map_files import side_files_of
     from earthadapt.workflow.map_jobs import profile_folder, run_parts
 
     is_map = out.suffix.lower() in MAPS
@@ -144,9 +146,9 @@ def predict(
     wanted = {"task": task, "method": method, "encoder": encoder, "seed": seed}
     changes = layer or [], without or [], water or []
     request = Request(places, reading, config or [], wanted, *changes, resolution, date)
-    written = files_of_a_map(out) if is_map else [out]
-    model = request.model(written, also_read=[sample] if sample else [])
-    _require_writable(out)
+    model, watch = request.model()
+    side_files = side_files_of(out, model.label.categorical) if is_map else []
+    _require_writable(out, side_files, {*request.inputs(model), *filter(None, [sample])})
     goes_ahead = partial(_goes_ahead, model, dry_run=dry_run, yes=yes)
     with ExitStack() as opened:
         cutter = request.cutter(model, opened, is_map)
@@ -154,12 +156,12 @@ def predict(
             from earthadapt.prediction.class_areas import write_areas
 
             reference = _read_sample(model, sample, sample_value) if sample else None
-            job = request.map_job(model, cutter)
+            job = request.map_job(model, cutter, watch)
             if not goes_ahead(job.estimate()):
                 return
             elsewhere = None
             if profile:
-                file, parts = job.folder / "request.json", min(jobs, len(job.chunks))
+                file, parts = job.folder.path / "request.json", min(jobs, len(job.chunks))
                 write_text(file, request.for_the_run(model.run).as_json())
                 elsewhere = partial(run_parts, file, parts, profile, not model.is_baseline)
             job.run(out, elsewhere)
@@ -174,6 +176,7 @@ def predict(
             if not goes_ahead(cost_of_points(model, cutter, points)):
                 return
             predicted = at_points.predict_points(model, cutter, points)
+            watch.require_unchanged()
             at_points.write_table(at_points.with_own_columns(predicted, table), out)
         for remark in (*cutter.remarks(), model.on_trust()):
             say(remark)
@@ -183,11 +186,13 @@ def predict(
 def map_part(file: Path, part: int, parts: int) -> None:
     """Predict every so many chunks of a map. workflow/map.smk calls this."""
     request = Request.from_json(file.read_text("utf-8"))
-    model = request.model()
+    redact_output(request.plan.named_paths)
+    model, watch = request.model()
+    redact_output(request.inputs(model))
     with ExitStack() as opened:
         cutter = request.cutter(model, opened)
-        job = request.map_job(model, cutter)
-        if job.folder != file.parent:
+        job = request.map_job(model, cutter, watch)
+        if job.folder.path != file.parent:
             raise UserError("the study, its inputs or the code changed after the map was begun.")
         job.predict(list(job.chunks)[part::parts])
         for remark in cutter.remarks():
@@ -209,8 +214,13 @@ def _read_sample(model: "Model", file: Path, column: str | None) -> tuple["Point
     return points, true_classes(points, file, model.label.bands)
 
 
-def _require_writable(out: Path) -> None:
-    """Refuse an output that cannot be written, before hours are spent on it."""
+def _require_writable(out: Path, side_files: list[Path], inputs: set[Path]) -> None:
+    """Refuse an output that may not or cannot be written, before hours are spent on it."""
+    for file in (out, *side_files):
+        require_no_input(file, inputs)
+    require_replaceable(side_files)
+    for file in (out, *side_files):
+        remove_partials(file.parent, file.name)
     probe = out.with_name(f".{out.name}.probe")
     try:
         with writing_out(probe):

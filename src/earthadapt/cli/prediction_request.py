@@ -1,7 +1,6 @@
 """From the options of `earthadapt predict` to a model, and to points or a map."""
 
 import json
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from datetime import date
@@ -11,16 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-from earthadapt.cli.own_data import require_new_file
 from earthadapt.cli.point_options import checked, layer_files, table_settings
 from earthadapt.cli.study_options import plan_for
 from earthadapt.evaluation.runs import Run
-from earthadapt.keys.input_files import input_checksums
+from earthadapt.keys.input_files import InputWatch
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.job import numbered_inputs
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import RasterLayer
 from earthadapt.storage.last_run import plan_with_results
+from earthadapt.study.plan import Plan
 
 if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
@@ -62,21 +62,41 @@ class Request:
     def for_the_run(self, run: Run) -> Self:
         return replace(self, wanted={name: getattr(run, name) for name in self.wanted})
 
-    def model(self, written: Sequence[Path] = (), also_read: Sequence[Path] = ()) -> "Model":
+    def model(self) -> tuple["Model", InputWatch]:
+        """Return the chosen model, and a watch on the user's layers that it will read."""
+        from earthadapt.prediction import staleness
         from earthadapt.prediction.choice import choose_run
         from earthadapt.prediction.model import Model
 
-        given = [path for paths in self._replacements.values() for path in paths]
-        plan, note = plan_with_results(plan_for(self.config), self.wanted)
+        # The last finished run may have had another task, which is then not the one that is meant.
+        only_task = self.plan.grid.tasks[0] if len(self.plan.grid.tasks) == 1 else None
+        wanted = self.wanted | {"task": self.wanted["task"] or only_task}
+        plan, note = plan_with_results(self.plan, wanted)
         if note:
             say(f"note: {note}")
-        run = choose_run(plan, say, **self.wanted)
-        inputs = [path for each in plan.artifacts for path in each.inputs.values()]
-        inputs += filter(None, [plan.grid.study.report.published_scores])
-        used = [path for path in inputs if isinstance(path, Path)]
-        for file in written:
-            require_new_file(file, [Path(self.places or ""), *used, *given, *also_read])
-        return Model(plan, run, [name for name, files in self._replacements.items() if not files])
+        run = choose_run(plan, say, **wanted)
+        model = Model(plan, run, [name for name, files in self._replacements.items() if not files])
+        layers = {
+            name: numbered_inputs(model.tiles.input_paths, name) for name in model.source.modalities
+        }
+        files = (file for each in (layers | self._replacements).values() for file in each)
+        watch = InputWatch(filter(is_data, files))
+        if note:
+            staleness.require_same_label(model, self.plan)
+        staleness.require_learnt_layers(model, self._replacements)
+        staleness.require_same_trees(model)
+        return model, watch
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_for(self.config)
+
+    def inputs(self, model: "Model") -> set[Path]:
+        """Return all that the command reads, or that the study names now or did in its last run."""
+        given = [path for paths in self._replacements.values() for path in paths]
+        stored = [artifact.path for artifact in model.plan.artifacts]
+        named = self.plan.named_paths | model.plan.named_paths
+        return {Path(self.places or ""), *given, *stored, *named}
 
     def cutter(self, model: "Model", opened: ExitStack, is_map: bool = True) -> "Cutter":
         cutter = model.cutter(self._replacements, opened, None if is_map else self._places(model))
@@ -102,7 +122,7 @@ class Request:
         points = read_points(settings, table)
         return replace(points, days=np.full(len(points), day)), table
 
-    def map_job(self, model: "Model", cutter: "Cutter") -> "MapJob":
+    def map_job(self, model: "Model", cutter: "Cutter", watch: InputWatch) -> "MapJob":
         from earthadapt.prediction import area
         from earthadapt.prediction.maps import MapJob
         from earthadapt.prediction.sliding import Slider
@@ -124,8 +144,10 @@ class Request:
         )
         wet = water_classes(model.store.modalities, self.water)
         say(f"water is masked by {', '.join(wet)}" if wet else "water is not masked: see --water")
-        checksums = {n: [*map(input_checksums, files)] for n, files in self._replacements.items()}
-        return MapJob(Slider(model, cutter, grid, wet, self._day()), checksums)
+        replaced = {
+            n: [watch.checksums[f] for f in files] for n, files in self._replacements.items()
+        }
+        return MapJob(Slider(model, cutter, grid, wet, self._day()), replaced, watch)
 
     def _places(self, model: "Model") -> TablePoints:
         given = table_settings(Path(self.places or ""), "", self.reading)

@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.storage.claims import require_own_name
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow import launcher
-from earthadapt.workflow.planning import any_plan
+from earthadapt.workflow.planning import recovered_plan
 
 Config = Annotated[
     list[str] | None,
@@ -22,9 +21,7 @@ Config = Annotated[
 
 
 def any_plan_for(config: list[str] | None) -> BasePlan:
-    plan = any_plan(launcher.parse_config(config or []))
-    require_own_name(plan.grid)
-    return plan
+    return recovered_plan(launcher.parse_config(config or []))
 
 
 def plan_for(config: list[str] | None) -> Plan:

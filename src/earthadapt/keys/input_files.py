@@ -5,7 +5,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -48,6 +49,42 @@ def input_files(path: Path) -> list[Path]:
     return usual + [file for real, file in further.items() if real not in known]
 
 
+class InputWatch:
+    """The checksums of some inputs, and a check that none has been written to since.
+
+    The check goes by the files' times, so it also notices an edit that was undone.
+    """
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._files = {path: input_files(path) for path in paths}
+        self._stamps = {file: _stamp(file) for files in self._files.values() for file in files}
+        self.checksums = {path: [*map(checksum, files)] for path, files in self._files.items()}
+
+    def require_unchanged(self, with_new_parts: bool = True) -> None:
+        """Raise InputChanged if a file has changed or, which is slower to see, gained a sidecar."""
+        for file, stamp in self._stamps.items():
+            if _stamp(file) != stamp:
+                raise InputChanged(file)
+        for path, files in self._files.items() if with_new_parts else ():
+            if input_files(path) != files:
+                raise InputChanged(path)
+
+
+class InputChanged(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} changed while it was being read, so what was made from it is discarded. Run "
+            "the same command again."
+        )
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    with suppress(FileNotFoundError):
+        state = file.stat()
+        return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
+    return ()
+
+
 def _usual_files(path: Path, listed_by: tuple[Path, ...]) -> list[Path]:
     if path.resolve() in listed_by or not path.is_file():
         return []
@@ -82,8 +119,15 @@ def _parts_of(path: Path) -> list[Path]:
     # A new sidecar changes the time of its folder.
     question = "parts", str(path), path.parent.stat().st_mtime_ns
     names = json.loads(remembered(path, question, partial(_ask_gdal, path)))
-    read = (name for name in names if not name.lower().endswith(UNREAD_ENDINGS))
+    read = (_as_spelt(name) for name in names if not name.lower().endswith(UNREAD_ENDINGS))
     return parts + [file for name in read for file in _files_behind(name, path)]
+
+
+def _as_spelt(name: str) -> str:
+    """GDAL may give a sidecar's suffix in the case of another sidecar's."""
+    stem, dot, suffix = name.rpartition(".")
+    spellings = (name, stem + dot + suffix.lower(), stem + dot + suffix.upper())
+    return next((each for each in spellings if Path(each).is_file()), name)
 
 
 def _files_behind(name: str, layer: Path) -> list[Path]:

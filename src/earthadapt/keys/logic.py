@@ -29,13 +29,16 @@ class Definition(NamedTuple):
 
 
 @cache
-def logic_hash(stage: str) -> str:
-    """Hash the logic of `module:function`, or of all that a `module` defines."""
-    lines = (_line(each) for each in definitions_used_by(stage))
+def logic_hash(stage: str, without: tuple[str, ...] = ()) -> str:
+    """Hash the logic of `module:function`, or of all that a `module` defines.
+
+    Names are not followed into the packages in `without`.
+    """
+    lines = (_line(each) for each in definitions_used_by(stage, without))
     return sha256_of_text("\n".join(sorted(filter(None, lines))))[:16]
 
 
-def definitions_used_by(stage: str) -> set[Definition]:
+def definitions_used_by(stage: str, without: tuple[str, ...] = ()) -> set[Definition]:
     module, _, function = stage.partition(":")
     if not file_of(module).is_file():
         return set()
@@ -44,7 +47,7 @@ def definitions_used_by(stage: str) -> set[Definition]:
     found: set[Definition] = set()
     while waiting:
         each = waiting.pop()
-        if isinstance(each, Definition) and each not in found and _is_followed(each):
+        if isinstance(each, Definition) and each not in found and _is_followed(each, without):
             found.add(each)
             waiting += _neighbours(each)
     return found
@@ -111,8 +114,9 @@ def _is_module(name: str) -> bool:
     return name.partition(".")[0] == PACKAGE.name and file_of(name).is_file()
 
 
-def _is_followed(definition: Definition) -> bool:
-    return definition.name not in REGISTRIES and not definition.module.startswith(__package__)
+def _is_followed(definition: Definition, without: tuple[str, ...] = ()) -> bool:
+    skipped = (__package__, *(f"{PACKAGE.name}.{package}." for package in without))
+    return definition.name not in REGISTRIES and not definition.module.startswith(skipped)
 
 
 @cache

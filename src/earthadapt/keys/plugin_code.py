@@ -48,8 +48,11 @@ def plugin_code(plugin: Plugin) -> PluginCode:
 
 def _mentioned_names(code: PluginCode) -> list[str]:
     """A name that came after the first release counts only where used, so that it moves no key."""
-    text = b"".join(file.read_bytes() for file in code.files.values())
-    return [name for name in earthadapt._HOMES if name.encode() in text]
+    nodes = (
+        node for file in code.files.values() for node in ast.walk(ast.parse(file.read_bytes()))
+    )
+    used = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
+    return [name for name in earthadapt._HOMES if name in used]
 
 
 def module_file(plugin: Plugin) -> Path:

@@ -54,3 +54,8 @@ EPISODES = Stage(DATA / "agents" / "episodes", "{players}", ".gz")
 LOADED = Stage(SCRATCH / "loaded", "{encoder}", ".ok")
 # A stamp stands for files with stable names, such as scores.csv or the figures.
 STAMP = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")
+
+TRACKED = (
+    LAYER, POINTS, LEDGER, TILES, SPLITS, SHIFTS, SUMMARY, CHECKPOINT, RECORD, EXAMPLES,
+    ARCHIVE, ADAPTER, EPISODES,
+)  # fmt: skip

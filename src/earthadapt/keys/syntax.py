@@ -10,7 +10,7 @@ from typing import Any
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SIGNATURES = (ast.arg, ast.FunctionDef, ast.AsyncFunctionDef)
 # What these are given is only ever shown to the user.
-_MESSAGES = ("UserError", "FieldError", "Halt", "RuntimeError", "say")
+_MESSAGES = ("UserError", "FieldError", "Halt", "RuntimeError", "TypeError", "ValueError", "say")
 _IMPORTS = (ast.Import, ast.ImportFrom)
 
 

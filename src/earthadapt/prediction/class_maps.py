@@ -14,6 +14,7 @@ from matplotlib.colors import to_hex
 from earthadapt.prediction.geotiffs import writing_geotiff
 from earthadapt.prediction.map_files import sidecar_of, whole_numbers_of
 from earthadapt.runtime.files import write_text
+from earthadapt.runtime.outputs import SIGNATURE
 
 # The first word that a class's name holds gives its colour, unless another class has taken that.
 USUAL_COLOURS = {
@@ -62,6 +63,7 @@ def write_colours(geotiff: Path, names: Sequence[str], scratch: Path) -> None:
 
 def _sidecar(names: Sequence[str], table: Sequence[tuple[int, ...]]) -> str:
     root = ElementTree.Element("PAMDataset")
+    root.append(ElementTree.Comment(SIGNATURE))
     band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
     ElementTree.SubElement(band, "ColorInterp").text = "Palette"
     categories, colours = (ElementTree.SubElement(band, n) for n in ("CategoryNames", "ColorTable"))

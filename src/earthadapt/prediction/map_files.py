@@ -19,5 +19,8 @@ def areas_of(geotiff: Path) -> Path:
     return geotiff.with_name(f"{geotiff.stem}_areas.csv")
 
 
-def files_of_a_map(geotiff: Path) -> list[Path]:
-    return [geotiff, preview_of(geotiff), whole_numbers_of(geotiff), areas_of(geotiff)]
+def side_files_of(geotiff: Path, has_classes: bool) -> list[Path]:
+    """Return the files that are replaced or deleted when this map is written."""
+    copy = whole_numbers_of(geotiff)
+    of_classes = [copy, sidecar_of(copy), areas_of(geotiff)] if has_classes else []
+    return [preview_of(geotiff), sidecar_of(geotiff), *of_classes]

@@ -1,8 +1,6 @@
 """Predicting a whole area, chunk by chunk, into a Cloud Optimized GeoTIFF."""
 
-import hashlib
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,27 +8,31 @@ from time import perf_counter
 
 import numpy as np
 import rasterio
-from filelock import FileLock
 from joblib import cpu_count
 from rasterio.windows import Window
 from threadpoolctl import threadpool_limits
 
+from earthadapt.keys.checksums import checksum
 from earthadapt.keys.code import code_digest
+from earthadapt.keys.input_files import InputWatch
+from earthadapt.keys.logic import logic_hash
+from earthadapt.keys.syntax import sha256_of_text
 from earthadapt.prediction.choice import describe
+from earthadapt.prediction.chunks import Chunk, ChunkFolder
 from earthadapt.prediction.class_maps import write_colours
 from earthadapt.prediction.estimate import Cost, seconds_a_tile_of_a_map
 from earthadapt.prediction.geotiffs import writing_geotiff
-from earthadapt.prediction.map_files import preview_of, sidecar_of
+from earthadapt.prediction.map_files import preview_of, side_files_of, sidecar_of
 from earthadapt.prediction.model import CLASS, UNFAMILIAR
 from earthadapt.prediction.preview import draw_preview
-from earthadapt.prediction.sliding import Chunk, Slider
+from earthadapt.prediction.sliding import Slider
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, naming_a_full_disk, replacing
 from earthadapt.runtime.job import duration
-from earthadapt.runtime.locations import PACKAGE, SCRATCH
+from earthadapt.runtime.outputs import SIGNATURE, require_replaceable
 from earthadapt.sources.cutting import TilesFailed
 
-PREDICTIONS = SCRATCH / "predictions"
+# These find a run and report on it. Editing them changes no value of a map.
+UNRELATED_PACKAGES = ("cli", "report", "storage", "study", "workflow")
 GDAL_CACHE_BYTES = (
     256_000_000  # a row of chunks of a Sentinel-2 scene, so no block is decoded twice
 )
@@ -39,22 +41,24 @@ GDAL_CACHE_BYTES = (
 class MapJob:
     """One map. Its finished chunks wait in scratch/, under a key of all that they depend on."""
 
-    def __init__(self, slider: Slider, layer_checksums: Mapping[str, object]) -> None:
-        self._slider, self._model, area = slider, slider.model, slider.area
-        grid = area.crs, area.transform[:6], area.span, slider.size, area.outline.wkb_hex
+    def __init__(
+        self, slider: Slider, replaced_layers: Mapping[str, object], watch: InputWatch
+    ) -> None:
+        self._slider, self._model, self._watch = slider, slider.model, watch
+        area, classes = slider.area, (type(slider), type(slider.cutter))
         recipe = (
             self._model.artifact.key,
+            checksum(self._model.artifact.path),  # a model can be trained again under its key
             # An earlier run's key does not cover today's rasters and code.
-            self._model.tiles.recipe,
+            list(watch.checksums.values()),
             code_digest(*self._model.artifact.code),
-            grid,
+            [logic_hash(f"{c.__module__}:{c.__name__}", UNRELATED_PACKAGES) for c in classes],
+            (area.crs, area.transform[:6], area.span, slider.size, area.outline.wkb_hex),
             slider.water,
             slider.day,
-            layer_checksums,
-            [hash_of(file) for file in sorted(PACKAGE.rglob("*.py"))],
+            replaced_layers,
         )
-        key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
-        self.folder = PREDICTIONS / key
+        self.folder = ChunkFolder(sha256_of_text(json.dumps(recipe, sort_keys=True))[:16])
         self.chunks = {chunk: int(wanted.sum()) for chunk, wanted in slider.chunks()}
         if not self.chunks:
             raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
@@ -75,17 +79,18 @@ class MapJob:
 
     def run(self, out: Path, elsewhere: Callable[[], None] | None = None) -> None:
         """Write the map. `elsewhere` has other machines predict the chunks first."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder.with_suffix(".lock")), naming_a_full_disk(PREDICTIONS):
+        with self.folder.writing(out):
             if elsewhere and self._waiting(list(self.chunks)):
                 elsewhere()
             self.predict(list(self.chunks))
+            self._watch.require_unchanged()
+            # The user may have saved a file under one of these names since the map was begun.
+            require_replaceable(side_files_of(out, CLASS in self._model.names))
             with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
                 self._write(out)
                 if CLASS in self._model.names:
-                    write_colours(out, self._model.label.bands, self.folder)
+                    write_colours(out, self._model.label.bands, self.folder.path)
             draw_preview(out, preview_of(out))
-            shutil.rmtree(self.folder)
 
     def predict(self, chunks: Sequence[Chunk]) -> None:
         """Predict those of the chunks that are not finished."""
@@ -111,22 +116,20 @@ class MapJob:
                 pool.shutdown(cancel_futures=True)
 
     def _waiting(self, chunks: Sequence[Chunk]) -> dict[Chunk, int]:
-        return {chunk: self.chunks[chunk] for chunk in chunks if not self._file(chunk).exists()}
-
-    def _file(self, chunk: Chunk) -> Path:
-        return self.folder / "{}_{}.npy".format(*chunk)
+        return {chunk: self.chunks[chunk] for chunk in chunks if not self.folder.is_whole(chunk)}
 
     def _attempt(self, chunk: Chunk) -> TilesFailed | None:
-        tiles, area = self._file(chunk).with_suffix(".nc"), self._slider.area
+        tiles, area = self.folder.file(chunk).with_suffix(".nc"), self._slider.area
         tiles.unlink(missing_ok=True)
         try:
             values = self._slider.predict(chunk, tiles)
         except TilesFailed as error:
             return error
+        finally:
+            self._watch.require_unchanged(with_new_parts=False)
         top, left = (area.span * each for each in chunk)
-        with replacing(self._file(chunk)) as partial, partial.open("wb") as file:
-            is_empty = np.isnan(values[0]).all()
-            np.save(file, values[:, : 0 if is_empty else area.height - top, : area.width - left])
+        rows = 0 if np.isnan(values[0]).all() else area.height - top
+        self.folder.write(chunk, values[:, :rows, : area.width - left])
         tiles.unlink(missing_ok=True)
         return None
 
@@ -134,12 +137,12 @@ class MapJob:
         model, area, mapped, flagged = self._model, self._slider.area, 0, 0
         grid = area.crs, area.transform, (area.height, area.width)
         with writing_geotiff(
-            out, self.folder, *grid, len(model.names), "float32", np.nan
+            out, self.folder.path, *grid, len(model.names), "float32", np.nan
         ) as raster:
             raster.descriptions, raster.units = model.names, model.units
             raster.update_tags(**self._tags())
             for chunk in self.chunks:
-                values = np.load(self._file(chunk), allow_pickle=False)
+                values = self.folder.read(chunk)
                 if values.size:
                     top, left = (area.span * each for each in chunk)
                     raster.write(values, window=Window(left, top, *values.shape[:0:-1]))
@@ -156,6 +159,7 @@ class MapJob:
     def _tags(self) -> dict[str, str]:
         model, day = self._model, self._slider.day
         tags = {
+            "TIFFTAG_SOFTWARE": SIGNATURE,
             "task": model.run.task,
             "run": describe(model.run),
             "trust": model.on_trust(),

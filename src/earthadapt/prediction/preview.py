@@ -15,6 +15,7 @@ from earthadapt.evaluation.conformal import PERCENT
 from earthadapt.prediction.class_maps import class_colours
 from earthadapt.report.style import PAGE_WIDTH, add_legend, key, panels, paper_style
 from earthadapt.runtime.files import replacing
+from earthadapt.runtime.outputs import SIGNATURE
 
 LONGEST_SIDE, DPI = 1200, 200
 # Grey up to 1, and purple for unfamiliar ground, which no usual class has.
@@ -65,7 +66,7 @@ def draw_preview(geotiff: Path, picture: Path) -> None:
         add_legend(figure, named[:MOST_NAMED_CLASSES], 4)
         figure.suptitle(f"{tags['run']}\n{fill(tags['trust'], 100)}", fontsize=7.5)
         with replacing(picture) as partial:
-            figure.savefig(partial, format="png", dpi=DPI)
+            figure.savefig(partial, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
 
 def _layers(

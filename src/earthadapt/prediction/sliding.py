@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from earthadapt.prediction.area import Area
+from earthadapt.prediction.chunks import Chunk
 from earthadapt.prediction.model import Model
 from earthadapt.prediction.water import on_water, water_in
 from earthadapt.sources.cutting import Cutter
@@ -22,7 +23,6 @@ ANCHOR_SPACING = 4
 LARGEST_CHUNK, LARGEST_QUICK_CHUNK = 48, 256  # tiles a side; an interruption loses a chunk's work
 CHUNK_BYTES = 256_000_000
 BYTES_A_VALUE, BYTES_OF_A_BANDS_FEATURES = 24, 120  # with the copies that are made on the way
-Chunk = tuple[int, int]  # the row and column of its first tile
 
 
 @dataclass

@@ -14,6 +14,7 @@ from rich.text import Text
 from earthadapt.report.figures.split_map import TITLES, draw_places, groups_of
 from earthadapt.report.style import INK, SPLIT_COLOURS, add_legend, key, panels, paper_style
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
+from earthadapt.runtime.outputs import SIGNATURE
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
@@ -75,7 +76,7 @@ class Inspection:
                 key(TITLES.get(n, n), marker="s", color=c) for n, (_, c) in self._groups.items()
             ]
             add_legend(figure, keys, 6)
-            figure.savefig(picture, format="png", dpi=DPI)
+            figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
     def draw_tiles(self, picture: Path) -> None:
         store = self._store
@@ -104,7 +105,7 @@ class Inspection:
                     f"tile {row}\n{_in_words(store.label, label)}", fontsize=6, fontweight="normal"
                 )
             add_legend(figure, [key("No data", marker="s", color=NO_DATA_COLOUR)])
-            figure.savefig(picture, format="png", dpi=DPI)
+            figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
 
 def _holds(modality: StoredModality) -> str:

@@ -55,6 +55,9 @@ class ReportOptions(Settings):
     then scored again, to count their residuals in steps of a tenth of a stored bin."""
     ties_by_name: bool = False
     """Order encoders of equal mean rank by name, and not by mean score."""
+    share_plots: Annotated[bool, Field(exclude=True)] = False
+    """Let git track the files that give the positions or values of your own plots, and let
+    `earthadapt publish` take their study."""
     names: dict[str, Annotated[str, Field(min_length=1, max_length=60)]] = {}
     """What the report calls a task, encoder, method, shift or modality, by its identifier."""
 

@@ -1,5 +1,6 @@
 """The look that all figures share."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,8 +83,11 @@ def paper_style() -> Iterator[None]:
         "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
         "text.parse_math": False,  # a $ in a name is a dollar sign
     }
-    with mpl.rc_context(sns.axes_style("ticks") | sns.plotting_context("paper")):
+    style = sns.axes_style("ticks") | sns.plotting_context("paper")
+    with mpl.rc_context(style), warnings.catch_warnings():
         mpl.rcParams.update(details)
+        # A letter that the font lacks is drawn as a box, and the text beside the figure has it.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         yield
 
 

@@ -1,7 +1,6 @@
 """Writing a report's figures, tables and page."""
 
 import re
-import warnings
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -34,9 +33,7 @@ def write_figures(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Write the figures, and return the pictures for the page and the captions."""
     pictures, captions = {}, {}
-    with paper_style(), warnings.catch_warnings():
-        # A letter that the font lacks is drawn as a box, and the caption or the page has it.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+    with paper_style():
         for done, (name, draw) in enumerate(drawers.items(), start=1):
             plate = draw()
             pdf, png = (job.staged(figure_file(study, name, end)) for end in FIGURE_SUFFIXES)

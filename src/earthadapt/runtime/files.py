@@ -1,12 +1,15 @@
 """Writing files so that none is ever seen half-written."""
 
 import errno
+import glob
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from earthadapt.runtime.errors import UserError
 
@@ -57,6 +60,22 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def add_lines(file: Path, lines: Sequence[str]) -> None:
+    """Append those lines that a file such as .gitignore lacks."""
+    content = file.read_bytes() if file.exists() else b""
+    if new := [line for line in map(str.encode, lines) if line not in content.splitlines()]:
+        with replacing(file.resolve()) as partial:
+            partial.write_bytes(b"\n".join([*filter(None, [content.rstrip(b"\n")]), *new, b""]))
+
+
+def remove_partials(folder: Path, name: str = "") -> None:
+    """Delete what killed processes were writing in a folder, or only to the file of this name."""
+    for partial in folder.glob(f".{glob.escape(name) or '*'}.*.partial"):
+        writer = partial.suffixes[-2][1:]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            partial.unlink(missing_ok=True)
 
 
 def move_into_place(finished: Path, destination: Path) -> None:

@@ -22,6 +22,17 @@ PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"
 FIGURE_SUFFIXES = (".pdf", ".png")
 
 
+def git_root(folder: Path) -> Path | None:
+    """Return the top of the git repository that a folder lies in."""
+    folder = folder.resolve()
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
+def private_folder(study: str) -> Path:
+    """Return where a study keeps the paths and addresses that its results leave out."""
+    return SCRATCH / "private" / study
+
+
 def scores_file(study: str) -> Path:
     return RESULTS / study / "scores.csv"
 

@@ -139,3 +139,14 @@ def first_fault(error: ValidationError) -> tuple[tuple[str, ...], str]:
     if fault["type"] in ("dict_type", "model_type"):
         return location, f"should hold `key: value` settings, not {fault['input']!r:.80}."
     return location, f"{fault['msg']}, not {fault['input']!r:.80}."
+
+
+def paths_in(value: object) -> Iterator[Path]:
+    """Yield every path that some settings hold, at any depth."""
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, BaseModel):
+        yield from paths_in(dict(value))
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from paths_in(item)

@@ -62,8 +62,10 @@ def known_encoding(name: str) -> str:
 
 def as_cell(text: str) -> str:
     """Escape text for a CSV file, so that no spreadsheet takes it for a formula."""
-    is_number = re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) and not is_number else text
+    is_number = re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text.strip())
+    # Spreadsheets skip white space before a formula.
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula and not is_number else text
 
 
 @cache

@@ -1,15 +1,21 @@
 """Jobs that fetch one file each."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from filelock import FileLock
+
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import add_lines
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import RESULTS, SCRATCH
 from earthadapt.sources.transfer import download, verify
 
 PARTIAL_DOWNLOAD = "download.partial"
+WEIGHT_COMMITS = RESULTS / "weight_commits.txt"
 CHANGE_THE_PIN = "change the pin, if the file was meant to change"
 
 
@@ -45,10 +51,11 @@ def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import GatedRepoError
 
-    job.say(f"downloading {file} of {repository} at {revision}")
     instead = "give the encoder a local file under `weights`"
     try:
-        found = hf_hub_download(repository, file, revision=revision, local_dir=job.scratch / "hub")
+        commit = _commit_of(repository, file, revision)
+        job.say(f"downloading {file} of {repository} at {commit}")
+        found = hf_hub_download(repository, file, revision=commit, local_dir=job.scratch / "hub")
     except GatedRepoError as error:
         raise UserError(
             f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`, "
@@ -60,3 +67,24 @@ def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
             f"{' '.join(str(error).split())} Check the network and the revision, or {instead}."
         ) from error
     Path(found).replace(job.output)
+
+
+def _commit_of(repository: str, file: str, revision: str) -> str:
+    """Return the commit that a branch or tag stood for when this project first asked.
+
+    A key names the revision as the study gives it, so it has to mean the same weights for good.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    with FileLock(SCRATCH / "weights.lock"):
+        lines = WEIGHT_COMMITS.read_text("utf-8").splitlines() if WEIGHT_COMMITS.exists() else []
+        for line in lines:
+            if line.split()[:-1] == [repository, revision]:
+                return line.split()[-1]
+        commit = get_hf_file_metadata(hf_hub_url(repository, file, revision=revision)).commit_hash
+        if not commit:
+            raise ValueError("the server named no commit.")
+        add_lines(WEIGHT_COMMITS, [f"{repository} {revision} {commit}"])
+    return commit

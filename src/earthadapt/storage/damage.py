@@ -7,18 +7,22 @@ from pathlib import Path
 
 from earthadapt.keys.artifact import KEY_DIGITS
 from earthadapt.keys.checksums import checksum
+from earthadapt.keys.stages import TRACKED
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.locations import DATA, DOWNLOADS
+from earthadapt.runtime.locations import DOWNLOADS
 from earthadapt.storage.listing import cached_copy, listed_files
 from earthadapt.storage.manifests import Manifest
 
 # A larger store checks each tile as it is read, and no job reads all of it for a checksum.
 LARGE_STORE_BYTES = 64_000_000
+ARTIFACT_PATH = re.compile(
+    "|".join(f"{s.folder}/.+/[0-9a-f]{{{KEY_DIGITS}}}{re.escape(s.suffix)}" for s in TRACKED)
+)
 
 
 def is_artifact(path: Path) -> bool:
     """Whether a file is named like an artifact. The user may keep others under data/."""
-    return path.is_relative_to(DATA) and bool(re.fullmatch(f"[0-9a-f]{{{KEY_DIGITS}}}", path.stem))
+    return bool(ARTIFACT_PATH.fullmatch(path.as_posix()))
 
 
 def is_large_store(path: Path) -> bool:

@@ -3,15 +3,19 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
 
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys import stages
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
-from earthadapt.runtime.locations import RESULTS
-from earthadapt.runtime.settings import plugins_of
+from earthadapt.runtime.locations import RESULTS, private_folder
+from earthadapt.runtime.privacy import redacted, unredacted
+from earthadapt.runtime.settings import first_fault, plugins_of
 from earthadapt.storage.first_release import keys_found, settings_found, tasks_as_described
 from earthadapt.study.documents import as_document, names_a_path
 from earthadapt.study.grid import Grid
@@ -34,10 +38,13 @@ def remember(plan: Plan) -> None:
     is_whole, is_a_slice = len(finished) == len(plan.records), keys.items() < earlier.items()
     if not finished or is_a_slice or (not is_whole and len(finished) < _records_among(earlier)):
         return
-    settings = {name: each for name, each in plan.grid.settings.items() if name != "machine"}
-    run = LastRun(settings, plan.grid.selected, dict(sorted(keys.items())))
+    settings = _as_json(plan.grid)
+    # The note leaves out credentials and folders outside the project, which this copy keeps.
+    if (shared := redacted(settings)) != settings:
+        write_text(_private_file_of(plan.grid), json.dumps(settings))
+    run = LastRun(shared, plan.grid.selected, dict(sorted(keys.items())))
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **run._asdict()}
-    text, file = json.dumps(content, indent=1, default=_as_text) + "\n", _file_of(plan.grid)
+    text, file = json.dumps(content, indent=1) + "\n", _file_of(plan.grid)
     if not file.exists() or file.read_bytes() != text.encode():
         write_text(file, text)
 
@@ -59,7 +66,7 @@ def plan_with_results(plan: Plan, wanted: Mapping[str, object] = {}) -> tuple[Pl
 
     finished = among(_finished_runs(plan))
     waiting = among(plan.records) - finished
-    if not waiting or not (earlier := earlier_plan(plan)):
+    if not waiting or not (earlier := earlier_plan(plan, is_needed=not finished)):
         return plan, ""
     usable = among(_finished_runs(earlier))
     if not (usable & waiting if finished else usable):
@@ -70,11 +77,18 @@ def plan_with_results(plan: Plan, wanted: Mapping[str, object] = {}) -> tuple[Pl
     )
 
 
-def earlier_plan(plan: Plan) -> Plan | None:
-    """Return the plan of the last finished run, if it can still be laid out."""
+def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
+    """Return the plan of the last finished run, if there is one.
+
+    If a file that it names has gone, return None, or say so if the run `is_needed`.
+    """
     present = plan.grid
     if noted := _read(present):
-        settings = as_document(FILE_NAME, noted.settings, Path(), names_a_path).content
+        settings = noted.settings
+        with suppress(FileNotFoundError, ValueError):
+            settings = unredacted(settings, json.loads(_private_file_of(present).read_bytes()))
+        settings = unredacted(settings, _as_json(present))
+        settings = as_document(FILE_NAME, settings, Path(), names_a_path).content
         selected, keys = noted.selected, noted.keys
     else:
         keys = keys_found(plan)
@@ -82,8 +96,14 @@ def earlier_plan(plan: Plan) -> Plan | None:
     own = {name: present.settings[name] for name in ("name", "machine") if name in present.settings}
     try:
         grid = Grid(settings | own, selected, present.file)
-    except ValueError:  # a file that it names has gone
-        return None
+    except ValueError as error:
+        if not is_needed:
+            return None
+        cause = first_fault(error)[1] if isinstance(error, ValidationError) else error
+        raise UserError(
+            f"{present.file}: these runs have not finished, and the last finished run cannot be "
+            f"used: {cause} Put that right, or run the study."
+        ) from error
     # A stored file never chooses code to run.
     named = _plugins_of(present)
     strange = {name for name, plugin in _plugins_of(grid).items() if plugin not in named.values()}
@@ -112,6 +132,11 @@ def _records_among(keys: Mapping[str, str]) -> int:
     return sum(Path(slot, f"{keys[slot]}.npz").exists() for slot in records)
 
 
+def _as_json(grid: Grid) -> dict[str, Any]:
+    settings = {name: section for name, section in grid.settings.items() if name != "machine"}
+    return dict(json.loads(json.dumps(settings, default=_as_text)))
+
+
 def _as_text(value: object) -> str:
     """Write a value as text. Paths are relative, so that a clone finds its own files."""
     return f"./{Path(os.path.relpath(value)).as_posix()}" if isinstance(value, Path) else str(value)
@@ -121,12 +146,16 @@ def _file_of(grid: Grid) -> Path:
     return RESULTS / grid.study.name / FILE_NAME
 
 
+def _private_file_of(grid: Grid) -> Path:
+    return private_folder(grid.study.name) / FILE_NAME
+
+
 def _read(grid: Grid) -> LastRun | None:
     """Read the note. One that is unreadable counts as absent, and the next run writes it again."""
     file = _file_of(grid)
     try:
         content = json.loads(file.read_bytes())
         require_known_format(file, FORMAT, content["format_version"], FORMAT_VERSION)
-        return LastRun(*(content[name] for name in LastRun._fields))
-    except (FileNotFoundError, ValueError, KeyError):
+        return TypeAdapter(LastRun).validate_python([content[name] for name in LastRun._fields])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None

@@ -9,7 +9,7 @@ from pathlib import Path
 from earthadapt.runtime.locations import DATA
 
 POINTER = Path("data.dvc")
-PUBLISHED_REMOTE = "published"  # only `earthadapt publish` writes to it
+PUBLISHED = Path("published")  # the folder of the published record, and the name of its remote
 Listing = dict[Path, str]  # each file's MD5
 
 
@@ -19,17 +19,28 @@ def uses_dvc() -> bool:
 
 def listing_hashes() -> list[str]:
     """Return the listing that data.dvc names; after a conflict, ours and then theirs."""
-    text = POINTER.read_text("utf-8") if uses_dvc() and POINTER.exists() else ""
-    return re.findall(r"\b[0-9a-f]{32}\.dir\b", text)
+    return hashes_in(POINTER.read_text("utf-8") if uses_dvc() and POINTER.exists() else "")
+
+
+def hashes_in(pointer: str) -> list[str]:
+    return re.findall(r"\b[0-9a-f]{32}\.dir\b", pointer)
+
+
+def cache_folder() -> Path:
+    return _cache_folder(Path.cwd())
 
 
 def cached_copy(md5: str) -> Path:
-    return stored_copy(_cache_folder(Path.cwd()), md5)
+    return stored_copy(cache_folder(), md5)
 
 
 def stored_copy(store: Path, md5: str) -> Path:
     """Return where DVC keeps a file in its cache, or in a remote that is a folder."""
     return store / "files" / "md5" / md5[:2] / md5[2:]
+
+
+def stored_files(store: Path) -> list[Path]:
+    return list(store.glob("files/md5/*/*"))
 
 
 def listed_files() -> Listing:
@@ -40,6 +51,12 @@ def listed_files() -> Listing:
 def joined_listings(hashes: Iterable[str]) -> Listing:
     """Join listings. Where two have a file, the first counts."""
     return _joined(tuple(map(cached_copy, hashes)))
+
+
+def ever_listed(store: Path) -> Listing:
+    """Join all listings in a cache or a remote. Where two have a file, the newest counts."""
+    files = store.absolute().glob("files/md5/*/*.dir")
+    return _joined(tuple(sorted(files, key=lambda file: -file.stat().st_mtime_ns)))
 
 
 @lru_cache(maxsize=1)

@@ -17,6 +17,11 @@ def manifest_file(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + SUFFIX)
 
 
+def described_by(file: Path) -> Path:
+    """Return the artifact that a manifest describes. Any other file stands for itself."""
+    return file.with_suffix("") if file.suffix == SUFFIX else file
+
+
 @dataclass(frozen=True)
 class Manifest:
     """How an artifact was made. For one of the first release, its provenance stands in."""

@@ -5,7 +5,13 @@ from pathlib import Path
 
 from earthadapt.keys.artifact import to_make
 from earthadapt.runtime.locations import FITTED_MODELS
-from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
+from earthadapt.storage.claims import (
+    claims_in,
+    claims_of,
+    claims_of_other_projects,
+    claims_of_others,
+    set_claims,
+)
 from earthadapt.storage.last_run import earlier_keys
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import untrack
@@ -28,6 +34,13 @@ def superseded(plan: BasePlan) -> list[Path]:
     return sorted(path for path in unwanted if path.is_file())
 
 
+def spared_for_other_projects(plan: BasePlan) -> dict[Path, int]:
+    """Count the superseded files that other projects claim, by where each claim is written."""
+    replaced = set(filter(Path.is_file, _replaced_claims(plan)))
+    counts = {where: len(replaced & claims) for where, claims in claims_of_other_projects().items()}
+    return {where: count for where, count in counts.items() if count}
+
+
 def prune(plan: BasePlan, files: Sequence[Path]) -> None:
     # The manifest of a dropped checkpoint stays, so that its records can be taken over.
     current = plan.data_files
@@ -41,7 +54,7 @@ def prune(plan: BasePlan, files: Sequence[Path]) -> None:
             fitted.unlink()
     study = plan.grid.study.name
     # Shared ones are let go too, or two studies would spare them for each other for ever.
-    if released := {*files, *_replaced_claims(plan) & claims_of_others(study)}:
+    if released := {*files, *_replaced_claims(plan) & claims_in(Path(), but=study)}:
         set_claims(plan.grid, claims_of(study) - released)
 
 

@@ -11,6 +11,7 @@ from earthadapt.keys.artifact import Artifact, key_of, to_make, with_keys
 from earthadapt.keys.code import stages_of
 from earthadapt.keys.revisions import FIRST, path_in_keys
 from earthadapt.runtime.locations import PACKAGE
+from earthadapt.runtime.privacy import redacted
 from earthadapt.storage.first_release import has_first_key
 from earthadapt.storage.last_run import earlier_keys, earlier_plan
 from earthadapt.storage.reuse import code_of, manifest_or_provenance
@@ -44,7 +45,7 @@ class Reasons:
     def _own_changes(self, artifact: Artifact) -> Iterator[str]:
         earlier = self._earlier.get(artifact.slot) or self._with_earlier_keys(artifact)
         manifest, what = manifest_or_provenance(earlier.path), artifact.stage.folder.name
-        then, now = manifest.recipe or earlier.recipe, artifact.recipe
+        then, now = redacted([manifest.recipe or earlier.recipe, artifact.recipe])
         for name, old, new in _differences(then["settings"], now["settings"]):
             setting = name.removeprefix("settings.")
             yield f"the setting {setting} of the {what} is {_shown(new)}, and was {_shown(old)}"

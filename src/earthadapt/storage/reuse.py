@@ -13,9 +13,10 @@ from earthadapt.keys.code import plugin_digests, stages_of
 from earthadapt.keys.revisions import path_in_keys, revision_of
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.privacy import redacted
 from earthadapt.storage.damage import is_artifact, require_whole
 from earthadapt.storage.digests import digest_of_file, provenance_in
-from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
+from earthadapt.storage.manifests import Manifest, described_by, manifest_file
 
 
 def take_over(artifact: Artifact, output: Path) -> tuple[Path, Manifest] | None:
@@ -55,7 +56,7 @@ def manifest_for(artifact: Artifact, digest: str, md5: str) -> Manifest:
         if isinstance(source, Artifact) and source.stage.is_tracked
     }
     digests = {role: manifest.digest for role, manifest in described.items() if manifest}
-    return Manifest(artifact.recipe, digest, md5, digests, code_of(artifact))
+    return Manifest(redacted(artifact.recipe), digest, md5, digests, code_of(artifact))
 
 
 def code_of(artifact: Artifact) -> dict[str, int | str]:
@@ -75,7 +76,7 @@ def _candidates(artifact: Artifact) -> Iterator[tuple[Path, Manifest]]:
     if not artifact.look_in or manifest_file(artifact.path).exists():
         return
     files = DATA.glob(f"{artifact.look_in}/*{artifact.suffix}*")
-    for path in sorted({file.with_name(file.name.removesuffix(SUFFIX)) for file in files}):
+    for path in sorted(set(map(described_by, files))):
         if is_artifact(path):
             yield path, manifest_or_provenance(path)
 

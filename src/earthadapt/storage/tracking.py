@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import StringIO
 from pathlib import Path
@@ -12,21 +14,34 @@ from ruamel.yaml import YAML
 
 from earthadapt.keys.checksums import checksum
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import naming_a_full_disk, write_text
-from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.files import naming_a_full_disk, replacing, write_text
+from earthadapt.runtime.locations import DATA, git_root
 from earthadapt.storage.damage import damage_error, is_artifact, is_damaged
 from earthadapt.storage.listing import (
     POINTER,
-    PUBLISHED_REMOTE,
+    PUBLISHED,
     Listing,
     cached_copy,
+    hashes_in,
     joined_listings,
     listing_hashes,
     stored_copy,
+    stored_files,
     uses_dvc,
 )
-from earthadapt.storage.manifests import SUFFIX, Manifest, manifest_file
+from earthadapt.storage.lock import folder_claimed
+from earthadapt.storage.manifests import Manifest, described_by, manifest_file
+from earthadapt.storage.recovery import (
+    Inventory,
+    displaced_artifacts,
+    guard_user_files,
+    hide_user_files,
+    restore_artifacts,
+)
 
+# The record is no default remote. data.dvc names it while it lists just the record, so that
+# `dvc pull` finds it, and `dvc push` never writes to it.
+FROM_THE_RECORD = {"remote": PUBLISHED.name, "push": False}
 # Git's markers, and all between them that is not our side.
 CONFLICT = re.compile(r"^<{7}.*?\n|^[=|]{7}.*?^>{7}.*?\n", re.MULTILINE | re.DOTALL)
 
@@ -39,8 +54,7 @@ def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
 
     root = folder.resolve()
     # A source archive has .dvc/ but no git repository.
-    in_git = any((parent / ".git").exists() for parent in (root, *root.parents))
-    config = {} if in_git else {"core": {"no_scm": True}}
+    config = {} if git_root(root) else {"core": {"no_scm": True}}
     try:
         with naming_a_full_disk(root), Repo(str(root), config=config) as repository:
             repository.scm_context.quiet = True  # its advice to commit data.dvc is often wrong here
@@ -52,31 +66,82 @@ def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
         ) from error
 
 
+def start_tracking() -> None:
+    """Make this folder a DVC repository. `dvc init` would report that to DVC's makers."""
+    from dvc.repo import Repo
+
+    os.environ["DVC_NO_ANALYTICS"] = "1"
+    root = git_root(Path())
+    with Repo.init(no_scm=not root, subdir=root not in (None, Path.cwd())) as repository:
+        _turn_off_analytics(repository, "repo")
+
+
+def recover() -> None:
+    """Undo what DVC has done to data/, or `dvc add` to data.dvc, since the last snapshot."""
+    if uses_dvc() and (displaced_artifacts() or _listings_before_dvc_add()):
+        # A run in progress does this as it ends, and then also reports a snapshot's errors.
+        with suppress(UserError, OSError), folder_claimed():
+            snapshot()
+
+
 def snapshot() -> str:
-    """Track new and changed files, and keep every other entry.
+    """Track new and changed artifacts, and keep every other entry.
 
     `dvc add data` would drop all that was not pulled, and adding files one by one writes a whole
     listing for each.
     """
     if not uses_dvc():
-        return (
-            f"{DATA}/ is not versioned, as this folder has no .dvc/. `dvc init` would start that."
-        )
+        return f"{DATA}/ is not versioned. `earthadapt snapshot --init` would start that."
+    guard_user_files()
+    restore_artifacts()
     if not (DATA.is_dir() and any(DATA.iterdir())) and len(listing_hashes()) < 2:
         return f"{DATA}/ holds nothing to track."
+    hide_user_files()
     with _locked_repository() as repository:
-        listed, present = tracked_files(repository), _present_files(repository)
+        _turn_off_analytics(repository, "local")
+        present = _present_files(repository)
+        listed = joined_listings(_listings_before_dvc_add()) | tracked_files(repository)
+        # A user's file that is listed and absent stays listed, so that it can still be pulled.
+        listed = {
+            path: md5
+            for path, md5 in listed.items()
+            if is_artifact(described_by(path)) or not path.exists()
+        }
         changed = {path: md5 for path, md5 in present.items() if listed.get(path) != md5}
         faults = {path: fault for path in changed if (fault := _fault_of(path, changed[path]))}
         withheld = {*faults, *map(manifest_file, faults)}
         sound = {path: md5 for path, md5 in present.items() if path not in withheld}
-        _copy_to_cache(repository, sound)
-        _write_listing(repository, listed | sound)
+        # With these in the cache, DVC needs no remote, and a push takes them along.
+        unfetched = {md5: stored_copy(PUBLISHED, md5) for md5 in listed.values()}
+        sources = {md5: file for md5, file in unfetched.items() if file.is_file()}
+        _copy_to_cache(repository, sources | {md5: path for path, md5 in sound.items()})
+        held = sound | {path: listed[path] for path in withheld if path in listed}
+        _write_listing(repository, listed | sound, held)
         advice = _advice_on_pushing(repository, listed | sound, changed)
     if faults:
         more = f" {len(faults) - 1:,} more files are damaged too." if len(faults) > 1 else ""
         raise UserError(f"{next(iter(faults.values()))}{more} All sound files are tracked.")
     return f"{POINTER} tracks {DATA}/ ({len(changed)} files new or changed).{advice}"
+
+
+def _turn_off_analytics(repository: Any, level: str) -> None:
+    """Stop the user's own DVC commands from calling its makers, unless the user has chosen."""
+    if "analytics" not in repository.config.read().get("core", {}):
+        with repository.config.edit(level) as config:
+            config["core"].update(analytics=False, check_update=False)
+
+
+def _listings_before_dvc_add() -> list[str]:
+    """Return the cached listings that data.dvc had, unless a snapshot or git wrote it last."""
+    last, now = Inventory.read().listing, listing_hashes()
+    if len(now) != 1 or now == [last]:
+        return []
+    committed = ""
+    if git_root(Path()):
+        command = ["git", "show", f"HEAD:./{POINTER}"]
+        committed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    known = [*filter(None, [last]), *hashes_in(committed)]
+    return [] if now[0] in known else [md5 for md5 in known if cached_copy(md5).is_file()]
 
 
 def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> str:
@@ -93,25 +158,37 @@ def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> st
     )
     if not unpushed:
         return ""
-    default = repository.config["core"].get("remote")
-    has_own_remote = default not in (None, PUBLISHED_REMOTE)
-    adding = "" if has_own_remote else "dvc fetch && dvc remote add --default mine URL && "
-    undoing = f"\n  or to undo that, and keep the files:  git restore {POINTER}"
+    has_own_remote = "remote" in repository.config["core"]
+    adding = "" if has_own_remote else "dvc remote add --default mine URL && "
     return (
         f" No remote has {unpushed:,} of the files it lists."
         f"\n  To share them, before you commit it:  {adding}dvc push"
-        f"{undoing if Path('.git').exists() else ''}"
     )
 
 
 def untrack(deleted: Sequence[Path]) -> None:
-    """Drop deleted files from data.dvc, so that `dvc pull` does not bring them back."""
+    """Drop deleted files from data.dvc and the inventory, so that nothing brings them back."""
     if deleted and listing_hashes():
         with _locked_repository() as repository:
-            listed = dict(tracked_files(repository))
+            listed, held = dict(tracked_files(repository)), Inventory.read().files
             for path in deleted:
                 listed.pop(path, None)
-            _write_listing(repository, listed)
+                held.pop(path, None)
+            _write_listing(repository, listed, held)
+
+
+def replace_the_record(files: Listing) -> None:
+    """Make these files all that the published record holds, and all that data.dvc lists."""
+    with _locked_repository() as repository:
+        _copy_to_cache(repository, {md5: path for path, md5 in files.items()})
+        hashes = [*files.values(), _cache_listing(repository, files)]
+        # In this order, data.dvc never lists an object that the record lacks.
+        for md5 in hashes:
+            with replacing(stored_copy(PUBLISHED, md5)) as partial:
+                shutil.copyfile(cached_copy(md5), partial)
+        _write_listing(repository, files, Inventory.read().files | files)
+    for path in set(stored_files(PUBLISHED)) - {stored_copy(PUBLISHED, md5) for md5 in hashes}:
+        path.unlink()
 
 
 def tracked_files(repository: Any) -> Listing:
@@ -120,8 +197,9 @@ def tracked_files(repository: Any) -> Listing:
 
     for md5 in listing_hashes():
         if not cached_copy(md5).is_file():
+            remote = PUBLISHED.name if stored_copy(PUBLISHED, md5).is_file() else None
             with suppress(Exception):  # each kind of remote fails in its own way
-                repository.cloud.pull([HashInfo("md5", md5)])
+                repository.cloud.pull([HashInfo("md5", md5)], remote=remote)
         if not cached_copy(md5).is_file():
             raise UserError(
                 f"{POINTER}: its listing {md5} is in neither DVC's cache nor the default remote. "
@@ -141,7 +219,7 @@ def _locked_repository() -> Iterator[Any]:
 
 
 def _present_files(repository: Any) -> Listing:
-    """Hash the files under data/. DVC reads only those that are new to it."""
+    """Hash the artifacts and their manifests. DVC reads only those that are new to it."""
     from dvc_data.hashfile.build import build
 
     if not DATA.is_dir():
@@ -150,21 +228,23 @@ def _present_files(repository: Any) -> Listing:
     tree: Any
     *_, tree = build(cache, folder, cache.fs, "md5", dry_run=True, ignore=repository.dvcignore)
     found = {DATA.joinpath(*parts): hashed.value for parts, _, hashed in tree}
-    return {path: md5 for path, md5 in found.items() if not _is_temporary(path)}
+    return {
+        path: md5
+        for path, md5 in found.items()
+        if is_artifact(described_by(path)) and not _is_placeholder(path)
+    }
 
 
-def _is_temporary(path: Path) -> bool:
-    """Whether a file is being written, or is the empty stand-in for a dropped checkpoint."""
-    if path.suffix == ".safetensors" and not path.stat().st_size:
-        manifest = Manifest.read(path)
-        return bool(manifest and manifest.md5 == checksum(path, "md5"))
-    return path.name.startswith(".")
+def _is_placeholder(path: Path) -> bool:
+    """Whether a file is the empty stand-in for a dropped checkpoint."""
+    if path.suffix != ".safetensors" or path.stat().st_size:
+        return False
+    manifest = Manifest.read(path)
+    return bool(manifest and manifest.md5 == checksum(path, "md5"))
 
 
 def _fault_of(path: Path, md5: str) -> UserError | None:
-    described = path.with_name(path.name.removesuffix(SUFFIX))
-    if not is_artifact(described):
-        return None
+    described = described_by(path)
     try:
         manifest = Manifest.read(described)
     except UserError as error:
@@ -172,9 +252,9 @@ def _fault_of(path: Path, md5: str) -> UserError | None:
     return damage_error(path) if path == described and is_damaged(path, md5, manifest) else None
 
 
-def _copy_to_cache(repository: Any, files: Listing) -> None:
+def _copy_to_cache(repository: Any, files: Mapping[str, Path]) -> None:
     absent = {}
-    for path, md5 in files.items():
+    for md5, path in files.items():
         copy = cached_copy(md5)
         if not copy.is_file() or copy.stat().st_size != path.stat().st_size:
             copy.unlink(missing_ok=True)  # a kill can leave one empty
@@ -184,27 +264,41 @@ def _copy_to_cache(repository: Any, files: Listing) -> None:
         cache.add([*absent.values()], cache.fs, [*absent], check_exists=False)
 
 
-def _write_listing(repository: Any, files: Listing) -> None:
-    """Write a listing, and then data.dvc at once, which so never names what the cache lacks."""
+def _cache_listing(repository: Any, files: Listing) -> str:
+    """Put a listing of these files into the cache, and return its hash."""
     from dvc_data.hashfile.db import add_update_tree
     from dvc_data.hashfile.tree import Tree
 
     entries = [{"relpath": path.relative_to(DATA).as_posix(), "md5": files[path]} for path in files]
     tree = Tree.from_list(entries, "md5")
     tree.digest()
-    if listing_hashes() == [tree.oid]:
-        return
     add_update_tree(repository.cache.local, tree)
+    return str(tree.oid)
+
+
+def _write_listing(repository: Any, files: Listing, held: Listing) -> None:
+    """Write a listing, then data.dvc, which so never names what the cache lacks, then `held`."""
+    listing = _cache_listing(repository, files)
     yaml, text = YAML(), StringIO()
-    if POINTER.exists():
-        pointer = yaml.load(CONFLICT.sub("", POINTER.read_text("utf-8")))
+    before = POINTER.read_text("utf-8") if POINTER.exists() else ""
+    if before:
+        pointer = yaml.load(CONFLICT.sub("", before))
     else:
         pointer = {"outs": [{"md5": "", "size": 0, "nfiles": 0, "hash": "md5", "path": str(DATA)}]}
         repository.scm_context.ignore(str(DATA.absolute()))
-    pointer["outs"][0].update(md5=tree.oid, nfiles=len(files))
-    try:
-        pointer["outs"][0]["size"] = sum(cached_copy(md5).stat().st_size for md5 in files.values())
-    except FileNotFoundError:  # some files were not pulled, and DVC does without the size
-        pointer["outs"][0].pop("size", None)
+    out = pointer["outs"][0]
+    if listing_hashes() != [listing]:
+        out.update(md5=listing, nfiles=len(files))
+        try:
+            out["size"] = sum(cached_copy(md5).stat().st_size for md5 in files.values())
+        except FileNotFoundError:  # some files were not pulled, and DVC does without the size
+            out.pop("size", None)
+    if stored_copy(PUBLISHED, listing).is_file():
+        out.update(FROM_THE_RECORD)
+    elif out.get("remote") == PUBLISHED.name:
+        for field in FROM_THE_RECORD:
+            out.pop(field, None)
     yaml.dump(pointer, text)
-    write_text(POINTER, text.getvalue())
+    if text.getvalue() != before:
+        write_text(POINTER, text.getvalue())
+    Inventory(held, listing).write()

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.locations import SHIPPED_STUDIES
@@ -129,7 +131,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise _too_large(path)
     try:
         content = _parsed(read_text(path))
-    except RecursionError as error:
+    except (RecursionError, OverflowError) as error:
         raise _too_large(path) from error
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -143,7 +145,38 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
+class _StudyConstructor(SafeConstructor):
+    """Builds a study's values. It limits their number first, and says where a faulty one is."""
+
+    def construct_document(self, node: Node) -> Any:
+        # Aliases and merge keys let a short file unfold without end.
+        waiting = [node]
+        for _ in range(2 * MOST_VALUES):  # keys count too
+            if not waiting:
+                return super().construct_document(node)
+            if isinstance(part := waiting.pop(), MappingNode):
+                for key, value in part.value:
+                    if not isinstance(key, ScalarNode):
+                        problem = "a key must be a name. Check the braces and brackets"
+                        raise ConstructorError(None, None, problem, key.start_mark)
+                    waiting += key, value
+            elif isinstance(part, SequenceNode):
+                waiting += part.value
+            if len(waiting) > 2 * MOST_VALUES:
+                break
+        raise OverflowError
+
+    def construct_object(self, node: Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError) as error:  # such as the day 2021-02-30
+            problem = f"cannot read {node.value!r:.60}: {error}"
+            raise ConstructorError(None, None, problem, node.start_mark) from error
+
+
 @lru_cache(maxsize=16)
 def _parsed(text: str) -> Any:
     """Parse YAML, and keep it: every job reads its study twice, for its kind and its settings."""
-    return YAML(typ="safe", pure=True).load(text)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _StudyConstructor
+    return yaml.load(text)

@@ -1,5 +1,9 @@
 """Settings of the machine, which change no result or key, and the links to moved folders."""
 
+import os
+import shutil
+import subprocess
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +13,8 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.runtime.settings import Settings
 from earthadapt.sources.earth_engine.connection import Connection
+
+RUNS_ON_A_GPU = 2
 
 
 class Machine(Settings):
@@ -24,8 +30,9 @@ class Machine(Settings):
     scratch_folder: Path | None = None
     """Another place for `scratch/`, under the same rules as `data_folder`."""
     parallel_runs: PositiveInt | None = None
-    """The most runs at once on this machine; by default one for each core. They share out the
-    cores, and all use the first GPU. The study `paper` sets 1."""
+    """The most runs at once on this machine. By default it is 2 where there is a GPU, since all use
+    the first one, and otherwise one for each core. They share out the cores. The study `paper` sets
+    1."""
     workers: Annotated[int, Field(ge=0, le=256)] = 0
     """How many further processes read each run's training batches. With 0, the run reads them
     itself. The study `paper` sets 4."""
@@ -36,11 +43,25 @@ class Machine(Settings):
     earth_engine: Connection = Connection()
     """The connection to Earth Engine."""
 
+    @cached_property
+    def runs_at_once(self) -> int | None:
+        """The most runs at once, or None for one on each core."""
+        return self.parallel_runs or (RUNS_ON_A_GPU if _has_a_gpu() else None)
+
     @property
     def moved_folders(self) -> dict[Path, Path]:
         targets = (self.data_folder, self.downloads_folder, self.scratch_folder)
         pairs = zip((DATA, DOWNLOADS, SCRATCH), targets, strict=True)
         return {usual: target for usual, target in pairs if target}
+
+
+def _has_a_gpu() -> bool:
+    """Whether jobs can see a GPU, judged by the driver's tool, since planning imports no torch."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if is_hidden or not shutil.which("nvidia-smi"):
+        return False
+    listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=False)
+    return listed.stdout.startswith(b"GPU ")
 
 
 def link_folders(machine: Machine) -> None:

@@ -22,6 +22,7 @@ from earthadapt.runtime.locations import (
     scores_file,
     tests_file,
 )
+from earthadapt.runtime.settings import paths_in
 from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
 from earthadapt.study.reporting import report_settings, roles_in_claims
@@ -67,6 +68,11 @@ class BasePlan(ABC):
     @property
     def data_files(self) -> set[Path]:
         return {each.path for each in self.artifacts if each.stage.is_tracked}
+
+    @cached_property
+    def named_paths(self) -> set[Path]:
+        """The study's file, and each file or folder that it names, even if no run needs it."""
+        return {self.grid.file, *paths_in(self.grid.study)}
 
     @property
     def downloads(self) -> list[Artifact]:

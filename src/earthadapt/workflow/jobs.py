@@ -2,8 +2,8 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,14 +11,22 @@ from filelock import FileLock
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.code import code_digest, plugin_files, read_code_again, stages_of
+from earthadapt.keys.input_files import InputChanged, InputWatch
 from earthadapt.keys.logic import definitions_used_by
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, move_into_place, naming_a_full_disk, write_text
+from earthadapt.runtime.files import (
+    hash_of,
+    move_into_place,
+    naming_a_full_disk,
+    remove_partials,
+    write_text,
+)
 from earthadapt.runtime.halting import Halt, announce
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import DATA, LOGS, SCRATCH
+from earthadapt.runtime.privacy import redacted
 from earthadapt.storage import reuse
 from earthadapt.storage.damage import require_whole
 from earthadapt.storage.digests import digest_of_file
@@ -72,6 +80,8 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
     staging = scratch / "output"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
+    for folder in {path.parent for path in (artifact.path, *artifact.exports)}:
+        remove_partials(folder)
     job = Job(
         label=label,
         key=artifact.key,
@@ -79,14 +89,18 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
         output=staging / artifact.path.name,
         scratch=scratch,
         curves=LOGS / label / f"{artifact.key}.csv",
-        recipe=artifact.recipe,
+        recipe=redacted(artifact.recipe),
         workers=artifact.workers,
     )
     try:
         with naming_a_full_disk(scratch):
             for source in artifact.upstream:
                 require_whole(source.path)
-            if manifest := _take_over(artifact, job, last_readers) or _work(artifact, job):
+            with _inputs_as_keyed(artifact, scratch):
+                manifest = _take_over(artifact, job, last_readers) or _work(artifact, job)
+            if artifact.exports:
+                stamps.export(artifact, job)
+            if manifest:
                 manifest.write(artifact.path)
             move_into_place(job.output, artifact.path)
     except Halt as halt:
@@ -94,6 +108,25 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _inputs_as_keyed(artifact: Artifact, scratch: Path) -> Iterator[None]:
+    """Fail the job unless the user's files are those in its key, from its start to its end."""
+    files = {role: path for role, path in artifact.inputs.items() if isinstance(path, Path)}
+    watch = InputWatch(files.values())
+    for role, path in files.items():
+        if watch.checksums[path] != artifact.recipe["inputs"][role]:
+            raise InputChanged(path)
+    try:
+        yield
+    finally:  # a file that is being saved may well be why the job failed
+        try:
+            watch.require_unchanged()
+        except InputChanged:
+            shutil.rmtree(scratch)  # so that no later attempt resumes from it
+            scratch.mkdir()
+            raise
 
 
 def _take_over(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Manifest | None:
@@ -113,8 +146,6 @@ def _work(artifact: Artifact, job: Job) -> Manifest | None:
     if not artifact.recipe_number:
         _import_keyed_code(artifact)
     load(artifact.function)(job, **artifact.settings, **artifact.options)
-    if artifact.exports:
-        stamps.export(artifact, job)
     if artifact.stage is stages.DOWNLOAD:
         line = f"{hash_of(job.output)}  {artifact.path.name}\n"
         write_text(Path(f"{artifact.path}.sha256"), line)

@@ -1,14 +1,35 @@
 """From Snakemake's `--config` values to the plan of a study, of either kind."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
+from earthadapt.runtime.locations import PAPER, RESULTS
+from earthadapt.storage.claims import require_own_name
+from earthadapt.storage.recovery import guard_user_files
+from earthadapt.storage.tracking import recover
 from earthadapt.study.loading import is_about_agents, load_grid
 from earthadapt.study.machine import link_folders
 from earthadapt.study.plan import BasePlan, Plan
 
 AGENT_PLAN = "earthadapt.agents.study.plan:AgentPlan"
+
+
+def recovered_plan(config: Mapping[str, Any]) -> BasePlan:
+    """Plan a study for a command, after bringing back whatever DVC has taken out of data/."""
+    # The study comes first, since it may say that data/ has been moved.
+    try:
+        plan = any_plan(config)
+    except UserError:  # it may read the user's files under data/
+        guard_user_files()
+        plan = any_plan(config)
+    require_own_name(plan.grid)
+    _require_no_output_as_input(plan)
+    guard_user_files()
+    recover()
+    return plan
 
 
 def any_plan(config: Mapping[str, Any]) -> BasePlan:
@@ -20,3 +41,16 @@ def any_plan(config: Mapping[str, Any]) -> BasePlan:
     grid = load_grid(config)
     link_folders(grid.study.machine)
     return Plan(grid)
+
+
+def _require_no_output_as_input(plan: BasePlan) -> None:
+    """Refuse a study that reads a file which its own report would replace."""
+    folders = [(folder / plan.grid.study.name).resolve() for folder in (RESULTS, PAPER)]
+    for path in plan.named_paths:
+        if any(map(path.resolve().is_relative_to, folders)):
+            outputs = [*plan.scores.exports, *plan.report.exports]
+            if path.resolve() in map(Path.resolve, outputs):
+                raise UserError(
+                    f"{plan.grid.file}: it reads {path}, which it also writes. Copy that file to "
+                    "another folder, and name the copy."
+                )

@@ -21,15 +21,16 @@ from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_ref
 from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file, summary_file
-from earthadapt.storage.claims import claims_of, claims_of_others, require_own_name, set_claims
+from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.damage import require_whole_old_store
 from earthadapt.storage.last_run import remember
 from earthadapt.storage.lock import claim_folder
+from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.plan import Plan
 from earthadapt.workflow import conda, fork_server, stamps
 from earthadapt.workflow.checks import StudyChecks
-from earthadapt.workflow.planning import any_plan
+from earthadapt.workflow.planning import any_plan, recovered_plan
 
 if TYPE_CHECKING:
     from earthadapt.workflow.progress import ProgressDisplay
@@ -57,18 +58,19 @@ class WorkflowRun:
                     "--configfile would merge that file over the default study. "
                     f"Use --config study={shlex.quote(str(configfiles[0]))}"
                 )
-            self.plan = any_plan(config)
+            # On a cluster, each job reads the Snakefile again.
+            self.plan = (any_plan if workflow.remote_exec else recovered_plan)(config)
             checks: Any = StudyChecks if isinstance(self.plan, Plan) else load(AGENT_CHECKS)
             self._checks, self.downloads = checks(self.plan), []
-            # On a cluster, each job reads the Snakefile again.
             if not workflow.remote_exec:
-                require_own_name(self.plan.grid)
                 self.downloads = [*map(str, self._checks.before_planning_jobs())]
                 for artifact in (self.plan.scores, self.plan.report):
                     stamps.discard_if_untrue(artifact)
                 # With nothing to do, Snakemake calls neither `start` nor `finish`.
-                if not workflow.dryrun and not to_make(self.plan.evaluations):
-                    self._remember()
+                if not workflow.dryrun:
+                    keep_plots_out_of_git(self.plan)
+                    if not to_make(self.plan.evaluations):
+                        self._remember()
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
             self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
@@ -93,7 +95,7 @@ class WorkflowRun:
     @property
     def threads_of_a_run(self) -> int:
         """The threads of one run. Sharing out the cores limits how many use the GPU at once."""
-        runs = self.plan.grid.study.machine.parallel_runs
+        runs = self.plan.grid.study.machine.runs_at_once
         local = self._workflow.local_exec and not self._workflow.remote_exec
         return ceil((self._workflow.resource_settings.cores or 1) / runs) if runs and local else 1
 

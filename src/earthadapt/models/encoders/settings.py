@@ -192,8 +192,9 @@ class PretrainedSettings(ImageSettings):
     """Start from the published weights. `false` starts at random."""
     revision: Annotated[str | None, Field(exclude=True)] = None
     """Another commit of the weights' repository on Hugging Face. By default it is a pinned one, but
-    for `timm` it is `main`: pin a commit there, or the key cannot notice new weights. Weights from
-    a plain URL take none."""
+    for `timm` it is `main`. A branch or tag is resolved to a commit at its first download, and
+    `results/weight_commits.txt` keeps that commit from then on. Weights from a plain URL take
+    none."""
     weights: OptionalFile = None
     """A local file in the makers' layout, in place of the download. One that does not fit the
     network is an error. `timm` takes only `.safetensors`, and DINOv3 takes Meta's `.pth` or timm's

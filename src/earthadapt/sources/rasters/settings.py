@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.outputs import is_output
 from earthadapt.runtime.settings import (
     Caption,
     Name,
@@ -77,7 +78,10 @@ class Download(Settings):
 
 
 def matching_files(pattern: Path) -> list[Path]:
-    """Return the files that match * and ?, in the order of their names, with B2 before B10."""
+    """Return the files that match * and ?, in the order of their names, with B2 before B10.
+
+    Our own outputs are passed over, since a map often lies beside the layers that it was made from.
+    """
     wild = [place for place, part in enumerate(pattern.parts) if "*" in part or "?" in part]
     if not wild or pattern.exists():
         return [existing_file(pattern)]
@@ -85,6 +89,8 @@ def matching_files(pattern: Path) -> list[Path]:
     found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if is_data(path)]
     if not found:
         raise ValueError(f"no file matches {pattern}. Paths are relative to the study file.")
+    if not (found := [path for path in found if not is_output(path)]):
+        raise ValueError(f"{pattern} matches only earthadapt's outputs. List each file by name.")
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
 
 
@@ -114,8 +120,8 @@ class RasterLayer(Settings):
     ]
     """A georeferenced file that GDAL reads, a NetCDF file or a Zarr folder, in any CRS, also in a
     `.zip` or `.gz`; a download; or `atlas:NAME` for a layer of the atlas. A modality may also list
-    up to 10,000 files, with `*` and `?`. Those that cover the same ground are bands, and the others
-    form a mosaic."""
+    up to 10,000 files, with `*` and `?`, which pass over earthadapt's own outputs. Those that cover
+    the same ground are bands, and the others form a mosaic."""
     resampling: Literal["nearest", "bilinear", "average"] | None = None
     """How it is resampled to the tiles' pixels; by default `bilinear`. Classes always use
     `nearest`."""

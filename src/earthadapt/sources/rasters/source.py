@@ -11,6 +11,7 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.labels.settings import POINT_ID
 from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.privacy import without_credentials
 from earthadapt.runtime.settings import fields_below
 from earthadapt.sources.download_recipes import download
 from earthadapt.sources.interface import Source, TaskSettings
@@ -43,7 +44,7 @@ def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:
 
 def _raster(origin: AtlasLayer | Download | Path) -> Artifact | Path:
     if isinstance(origin, Download):
-        name = Path(origin.url.partition("?")[0])
+        name = Path(without_credentials(origin.url.partition("?")[0]))
         return download(name.stem, name.suffix, "fetch_url", origin.model_dump())
     return _atlas_layer(origin) if isinstance(origin, AtlasLayer) else origin
 
