@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.sources.earth_engine import dates
+from earthadapt.sources.earth_engine import dates, survey
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
+from earthadapt.sources.earth_engine.tile_files import TileRequest
 from earthadapt.sources.release.settings import MODALITIES
 from earthadapt.tiles.geography import utm_crs
 from earthadapt.tiles.regions import footprints
@@ -122,6 +124,20 @@ def test_an_unknown_sky_is_never_clear_and_the_fullest_clear_scene_wins(world, s
     site.optical("2020-08-01")
     store, _ = acquire(server, [NORTH], {"months": [5, 6, 7, 8]})
     assert store.date == np.datetime64("2020-07-01")
+
+
+def test_a_large_tile_is_surveyed_though_its_scenes_pass_the_default_limit_of_pixels(world, server):
+    """The disc has 206,000 pixels, and 17 scenes have 51 bands."""
+    site = world.site(*NORTH, reach=2900)
+    for day in range(1, 17):
+        site.optical(f"2020-06-{day:02}", clouds=100)
+    site.optical("2020-07-01")
+    service = Service(Connection(**server.connection()), ASSETS)
+    service.connect()
+    source = EarthEngineSettings(kind="earth_engine", year=2020, tile_size=512)
+    scenes = survey.answers(service.value, TileRequest.at(*NORTH, source))["optical"]
+    assert len(scenes) == 17
+    assert dates.day_of(survey.clearest(scenes)["time"]) == date(2020, 7, 1)
 
 
 def test_a_masked_climate_cell_and_a_point_outside_every_biome_are_no_data(world, server):

@@ -118,11 +118,17 @@ def _projection(image):
     return grids.pop()
 
 
-def _reduce_region(image, reducer, geometry, crs, scale):
+def _reduce_region(image, reducer, geometry, crs, scale, maxPixels=10_000_000):
+    """The default limit is the service's, which counts a pixel once for each band."""
     outline = geometry.exterior.xy
     lattice = Grid(crs, 0, 0, scale, 1, 1) if isinstance(crs, str) else crs._replace(step=scale)
     window = lattice.window(*_to(lattice.crs, *outline))
     inside = _within(geometry, window)
+    if (found := inside.sum() * len(image.bands)) > maxPixels:
+        raise EvaluationError(
+            f"Image.reduceRegion: Too many pixels in the region. Found {found}, but maxPixels "
+            f"allows only {maxPixels}."
+        )
     values = {band.name: band.read(window)[inside] for band in image.bands}
     valid = {name: each[~np.isnan(each)] for name, each in values.items()}
     return {name: float(reducer(each)) if len(each) else None for name, each in valid.items()}

@@ -18,6 +18,8 @@ CLOUDY_FROM_PERCENT = 10
 LARGEST_SHARE = 0.1  # of the disc, under cloud or without data
 IN_DOUBT_BELOW = 2 * LARGEST_SHARE
 MOST_SCENES = 1600  # each has three of the 5,000 bands that a stack may have
+# A pixel counts once for each band, so the default of 10 million allows 15 scenes at 512 pixels.
+MAX_PIXELS = 1e10
 ARGUMENT = "_MAPPING_VAR_0_0"  # as the client names that of a function with none inside
 TIME, INDEX = "system:time_start", "system:index"
 SHARES = CLOUDS, CLOUDLESS, NO_DATA = "MSK_CLDPRB", "probability", "SCL"
@@ -132,7 +134,9 @@ def _shares(request: TileRequest, crs: str) -> ee.Dictionary:
 
     # With the constant, there is a band to reduce even if there is no scene.
     stack = ee.Image.constant(0).addBands(_optical_scenes(request).map(screens).toBands())
-    return stack.reduceRegion(ee.Reducer.mean(), _disc(request), crs=crs, scale=PIXEL_METRES)
+    return stack.reduceRegion(
+        ee.Reducer.mean(), _disc(request), crs=crs, scale=PIXEL_METRES, maxPixels=MAX_PIXELS
+    )
 
 
 @cache
