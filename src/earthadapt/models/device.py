@@ -1,6 +1,7 @@
 """Choosing the device, and making it repeatable."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,15 +13,16 @@ from earthadapt.runtime.errors import UserError
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 NO_GPU = ("", "-1", "NoDevFiles")
+CARDS = {50: "GTX 750", 60: "P100", 70: "V100", 75: "T4", 80: "A100", 90: "H100"}  # by `sm_` number
 Result = TypeVar("Result")
 
 
 def prepare_device() -> torch.device:
     """The GPU if there is one. `CUDA_VISIBLE_DEVICES=` keeps a run on the CPU."""
-    if given_by := _variable_that_gives_a_gpu():
-        _require_a_working_gpu(given_by)
-    if not torch.cuda.is_available():
+    given_by = _variable_that_gives_a_gpu()
+    if not (given_by or torch.cuda.is_available()):
         return torch.device("cpu")
+    _require_a_working_gpu(given_by)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # As in the paper: deterministic kernels where they exist, and TF32 matrix products.
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -66,14 +68,25 @@ def _variable_that_gives_a_gpu() -> str | None:
     return None
 
 
-def _require_a_working_gpu(given_by: str) -> None:
+def _require_a_working_gpu(given_by: str | None) -> None:
+    """Run a kernel, because torch also calls a GPU available if it has no kernels for it."""
     try:
         torch.ones(1, device="cuda").item()
     except (RuntimeError, AssertionError) as error:  # a build without CUDA raises the second
         cause = " ".join(str(error).split()).rstrip(".")
-        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+        origin = f"{given_by}={os.environ[given_by]} gives this job" if given_by else "there is"
         raise UserError(
-            f"{given_by}={os.environ[given_by]} gives this job a GPU, which torch cannot use: "
-            f"{cause}. This torch is built for {build}; compare that with `nvidia-smi`. To run on "
-            f"the CPU, set {VISIBLE_GPUS} to nothing."
+            f"{origin} a GPU, which torch cannot use: {cause}. This torch is built for "
+            f"{_supported_hardware()}. Compare that with `nvidia-smi --query-gpu=name,compute_cap,"
+            f"driver_version --format=csv`. To run on the CPU, set {VISIBLE_GPUS} to nothing."
         ) from error
+
+
+def _supported_hardware() -> str:
+    """Return the CUDA version and the oldest card of this build of torch, in words."""
+    numbers = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not numbers:  # some versions list none unless the driver works
+        return f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+    oldest = min(map(int, numbers))
+    card = f" ({CARDS[oldest]} or newer)" if oldest in CARDS else ""
+    return f"CUDA {torch.version.cuda} and compute capability {oldest / 10} or more{card}"
