@@ -134,14 +134,17 @@ def test_an_encoder_that_no_gradient_reaches_is_refused(cut_off):
         pytest.fail("nothing was adapted")
 
 
-def test_an_encoder_that_cannot_be_batched_takes_the_loop():
+def test_an_encoder_that_cannot_be_batched_takes_the_loop_and_says_why_once(caplog):
     encoder, decoder, inputs, targets = setting()
     with adapted(encoder, decoder, inputs, targets, batched=False):
         looped = flat(encoder)
     # Reading a gradient's value is what `vmap` refuses.
     encoder[0].weight.register_hook(lambda gradient: gradient + 0 * gradient.sum().item())
-    with adapted(encoder, decoder, inputs, targets, batched=True):
-        assert torch.equal(flat(encoder), looped)
+    for _ in range(2):
+        with adapted(encoder, decoder, inputs, targets, batched=True):
+            assert torch.equal(flat(encoder), looped)
+    (message,) = caplog.messages
+    assert "one modality at a time" in message and ".item()" in message
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -39,6 +39,27 @@ import os
 def take_all_memory(encoder, head, decoder, inputs, targets):
     os.kill(os.getpid(), 9)
 """
+UNBATCHABLE = """\
+from earthadapt.adaptation.ttt import adapted
+
+def as_on_a_gpu(encoder, head, decoder, inputs, targets):
+    weight = next(encoder.parameters()).requires_grad_()
+    hook = weight.register_hook(lambda gradient: gradient + 0 * gradient.sum().item())
+    with hook, adapted(encoder, decoder, inputs, targets, steps=1, batched=True):
+        return head(encoder(inputs))
+"""
+
+
+@pytest.mark.slow
+def test_a_rehearsal_says_why_adaptation_is_not_batched(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    Path("unbatchable.py").write_text(UNBATCHABLE)
+    Path("s.yaml").write_text("extends: tiny.yaml\nmethods: {own: {kind: unbatchable:as_on_a_gpu}}")
+    printed, _ = earthadapt("rehearse", "--config", "study=s.yaml", "methods=[own]")
+    ((trial, message),) = re.findall(r"^warning: (.*)\n  (.*)", printed, re.M)
+    assert trial == "cnn on height"
+    assert "one modality at a time" in message and ".item()" in message
+    assert printed.endswith("Nothing failed.\n")
 
 
 @pytest.mark.slow

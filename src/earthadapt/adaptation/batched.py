@@ -1,5 +1,6 @@
 """Every modality's backward pass as one. A GPU spends most of a small one on starting kernels."""
 
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
@@ -26,10 +27,15 @@ def batched_direction(
     while (at_once := _LOWERED_CHUNKS.get(encoder, _modalities_that_fit(parameters))) > 1:
         try:
             return _mean_unit_gradient(parameters, features, used, at_once)
-        except torch.OutOfMemoryError:
-            _LOWERED_CHUNKS[encoder] = min(at_once, len(used)) // 2
-        except RuntimeError:  # a layer refuses `vmap`
-            _LOWERED_CHUNKS[encoder] = 1
+        except RuntimeError as error:  # usually a lack of memory, or a layer that refuses `vmap`
+            lacks_memory = isinstance(error, torch.OutOfMemoryError)
+            _LOWERED_CHUNKS[encoder] = min(at_once, len(used)) // 2 if lacks_memory else 1
+            if _LOWERED_CHUNKS[encoder] <= 1:
+                logging.getLogger(__name__).warning(
+                    "adapting one modality at a time, which is slower, as the batched backward "
+                    "pass failed: %s",
+                    " ".join(str(error).split()),
+                )
     return None
 
 

@@ -37,7 +37,8 @@ def rehearse(plan: Plan, config: Mapping[str, Any]) -> bool:
     print(f"{plan.grid.study.name}: {len(plan.grid.runs):,} runs, rehearsed on {devices}\n")
     Console(highlight=False).print(_by_encoder(costs, outcomes))
     failures = list(_failures(outcomes, rehearsal))
-    for line in ("", *_totals(plan, costs, rehearsal, sizes), *(failures or ["Nothing failed."])):
+    totals = _totals(plan, costs, rehearsal, sizes)
+    for line in ("", *totals, *_warnings(outcomes), *(failures or ["Nothing failed."])):
         print(line)
     return not failures
 
@@ -88,6 +89,13 @@ def _totals(
     if sizes.assumed:
         tasks = ", ".join(sizes.assumed)
         yield f"The size of {tasks} is not known yet: {ASSUMED_TILES:,} tiles each were assumed."
+
+
+def _warnings(outcomes: Outcomes) -> Iterator[str]:
+    for (task, encoder), of_trial in outcomes.items():
+        # An encoder's adapting methods all give the same warning.
+        for message in dict.fromkeys(m for each in of_trial.values() for m in each.warnings):
+            yield from (f"warning: {encoder} on {task}", f"  {message}")
 
 
 def _failures(outcomes: Outcomes, rehearsal: Rehearsal) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A trial: one encoder's methods on one task, through the real jobs, on a few batches each."""
 
 import json
+import logging
 import resource
 import sys
 import traceback
@@ -44,6 +45,18 @@ class Outcome:
     tested_tiles: int = 0
     memory: int = 0
     gpu_memory: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+class WarningCollector(logging.Handler):
+    """A logging handler that appends each warning's text to a list."""
+
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
 
 
 @dataclass
@@ -84,6 +97,8 @@ class Trial:
         scratch = self._folder / f"{outcome.stage}-{method}"
         scratch.mkdir()
         self._write(Outcome(outcome.stage, method, "it was killed, perhaps for lack of memory."))
+        logger, collector = logging.getLogger("earthadapt"), WarningCollector(outcome.warnings)
+        logger.addHandler(collector)
         try:
             self._measure(artifact, scratch, inputs, outcome)
         except UserError as error:
@@ -91,6 +106,7 @@ class Trial:
         except Exception as error:  # whatever would end the real job
             traceback.print_exc()
             outcome.fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        logger.removeHandler(collector)
         outcome.memory = _peak_memory()
         if cuda := _cuda():
             outcome.gpu_memory = cuda.max_memory_reserved()
