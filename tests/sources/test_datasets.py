@@ -3,7 +3,9 @@
 import hashlib
 import json
 import shutil
+import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -16,7 +18,6 @@ from earthadapt.keys import checksums
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.sources import transfer
-from earthadapt.sources.datasets import fetching
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.chip import drawn
 from earthadapt.sources.datasets.ftw import CUT_SHARE
@@ -251,6 +252,30 @@ def test_the_catalogue_agrees_with_torchgeo():
         assert DATA_SETS[name].classes == tuple(lines.split()[1::2])
 
 
+def test_addresses_and_checksums_agree_with_torchgeo():
+    from torchgeo.datasets import RESISC45, FieldsOfTheWorld, UCMerced
+
+    def ours(name):
+        data_set = DATA_SETS[name]
+        return {f"{data_set.url}/{file}": md5 for file, md5 in data_set.checksums.items()}
+
+    if not hasattr(RESISC45, "md5"):
+        pytest.skip("this torchgeo lists no MD5 checksums")
+    lists = {url: RESISC45.split_md5s[split] for split, url in RESISC45.split_urls.items()}
+    assert ours("resisc45") == lists | {RESISC45.url: RESISC45.md5}
+    lists = {UCMerced.url + f: UCMerced.split_md5s[s] for s, f in UCMerced.split_filenames.items()}
+    assert ours("ucmerced") == lists | {UCMerced.url + UCMerced.filename: UCMerced.md5}
+    assert ours("ftw") == {
+        f"{FieldsOfTheWorld.base_url}{country}.zip": md5
+        for country, md5 in FieldsOfTheWorld.country_to_md5.items()
+    }
+
+
+def test_addresses_on_hugging_face_name_a_commit():
+    revisions = [each.url.partition("/resolve/")[2] for each in DATA_SETS.values()]
+    assert [len(each.partition("/")[0]) for each in revisions if each] == [40] * 4
+
+
 def test_fields_in_two_seasons(files):
     first, second = Imported(files, "ftw_season"), Imported(files, "ftw_season_b")
     # The recipe of EarthShift, on all 22 names. The chip that lacks an image goes afterwards.
@@ -382,16 +407,14 @@ def test_missing_data_and_libraries_are_refused_before_any_job(files, monkeypatc
     start(Plan(grid_of(None, "deepglobe")))
     monkeypatch.setattr(importing, "find_spec", lambda _: None)
     start(Plan(grid_of(files, "ftw_germany_year")))
-    for task in ("deepglobe", "ftw_germany_year"):
-        with pytest.raises(FieldError, match="needs torchgeo"):
-            start(Plan(grid_of(None, task)))
+    start(Plan(grid_of(None, "ftw_germany_year")))
+    with pytest.raises(FieldError, match="needs torchgeo"):
+        start(Plan(grid_of(None, "deepglobe")))
 
 
 @pytest.fixture
 def mirror(files, tmp_path, monkeypatch):
     """Serves the miniature data sets as they are published, in place of their hosts."""
-    from torchgeo.datasets import RESISC45, FieldsOfTheWorld, UCMerced
-
     served = tmp_path / "served"
     served.mkdir()
     (served / "floods").symlink_to(files / "sen1floods11")
@@ -408,39 +431,20 @@ def mirror(files, tmp_path, monkeypatch):
             for file in (files / root / inner).rglob("*"):
                 archive.write(file, file.relative_to(files / root))
 
-    def checksum(name, algorithm="md5"):
+    def checksum(name, published):
+        algorithm = "md5" if len(published) == 32 else "sha256"
         return hashlib.new(algorithm, (served / name).read_bytes()).hexdigest()
 
+    monkeypatch.setattr(transfer, "FIRST_PAUSE_SECONDS", 0)
     with serving(served) as server:
-        url, splits = f"{server.url}/", RESISC45.splits
-        for owner, values in {
-            transfer: {"FIRST_PAUSE_SECONDS": 0},
-            RESISC45: {
-                "url": url + RESISC45.filename,
-                "md5": checksum(RESISC45.filename),
-                "split_urls": {split: f"{url}resisc45-{split}.txt" for split in splits},
-                "split_md5s": {split: checksum(f"resisc45-{split}.txt") for split in splits},
-            },
-            UCMerced: {
-                "url": url,
-                "md5": checksum(UCMerced.filename),
-                "split_md5s": {split: checksum(f"uc_merced-{split}.txt") for split in splits},
-            },
-            FieldsOfTheWorld: {
-                "base_url": url,
-                "country_to_md5": {
-                    name: checksum(f"{name}.zip") for name in ("denmark", "germany")
-                },
-            },
-            fetching: {
-                "EUROSAT_URL": f"{url}m-eurosat.zip",
-                "BIGEARTHNET_URL": f"{url}geobench_benv2.tortilla",
-                "BIGEARTHNET_SHA256": checksum("geobench_benv2.tortilla", "sha256"),
-                "FLOODS_URL": f"{url}floods",
-            },
-        }.items():
-            for name, value in values.items():
-                monkeypatch.setattr(owner, name, value)
+        for name, data_set in DATA_SETS.items():
+            sums = {
+                file: published and checksum(file, published)
+                for file, published in data_set.checksums.items()
+                if (served / file).exists()
+            }
+            url = f"{server.url}/floods" if name == "sen1floods11" else server.url
+            monkeypatch.setitem(DATA_SETS, name, replace(data_set, url=url, checksums=sums))
         yield server
 
 
@@ -458,6 +462,14 @@ def test_a_download_gives_the_published_files(files, mirror, task, capsys):
     assert not plan.downloads
     (fetched,), (own,) = tiles_of(plan).options["copies"], tiles(files, task).options["copies"]
     assert fetched.checksum() == own.checksum()
+
+
+@pytest.mark.parametrize("task", ["resisc45", "ucmerced", "ftw_denmark"])
+def test_a_download_needs_no_torchgeo(mirror, task, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchgeo.datasets", None)
+    store = tiles(None, task)
+    build(*store.upstream)
+    assert not store.options["copies"][0].missing
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What is known of each published data set without its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.task_kinds import TaskKindName
@@ -22,8 +22,10 @@ class DataSet:
     may_hold: tuple[str, ...] = ()
     countries: tuple[str, ...] = ()
     by_hand: str = ""  # how to get it, if no job can
+    url: str = ""  # of the folder that holds its files, if a job can fetch them
+    # The files to fetch, with their MD5 or SHA-256 if one is published.
+    checksums: dict[str, str | None] = field(default_factory=dict)
     download_bytes: int | None = None
-    torchgeo_fetches: bool = False
     torchgeo_lists: bool = False
     has_positions: bool = True
 
@@ -40,6 +42,33 @@ _PHOTOGRAPH = {"image": FixedModality(bands=("red", "green", "blue"))}
 _RADAR = FixedModality(bands=("VV", "VH"), units="dB")
 _SPLITS = ("train", "val", "test")
 _FLOODS = "data/flood_events/HandLabeled"
+_FIELDS_MD5 = {
+    "austria": "35604e3e3e78b4469e443bc756e19d26",
+    "belgium": "111a9048e15391c947bc778e576e99b4",
+    "brazil": "2ba96f9f01f37ead1435406c3f2b7c63",
+    "cambodia": "581e9b8dae9713e4d03459bcec3c0bd0",
+    "corsica": "0b38846063a98a31747fdeaf1ba03980",
+    "croatia": "dc5d33e19ae9e587c97f8f4c9852c87e",
+    "denmark": "ec817210b06351668cacdbd1a8fb9471",
+    "estonia": "b9c89e559e3c7d53a724e7f32ccf88ea",
+    "finland": "23f853d6cbaea5a3596d1d38cc27fd65",
+    "france": "f05314f148642ff72d8bea903c01802d",
+    "germany": "d57a7ed203b9cf89c709aab29d687cee",
+    "india": "361a688507e2e5cc7ca7138be01a5b80",
+    "kenya": "80ca0335b25440379f99b7011dfbdfa2",
+    "latvia": "6eeaaa57cdf18f25497f84e854a86d42",
+    "lithuania": "0a2f4ab3309633e2de121d936e0763ba",
+    "luxembourg": "5a8357eae364cca836b87827b3c6a3d3",
+    "netherlands": "3afc61d184aab5c4fd6beaecf2b6c0a9",
+    "portugal": "10485b747e1d8c082d33c73d032a7e05",
+    "rwanda": "087ce56bbf06b32571ef27ff67bac43b",
+    "slovakia": "f66a0294491086d4c49dc4a804446e50",
+    "slovenia": "6fa3ae3920bcc2c890a0d74435d9d29b",
+    "south_africa": "b7f1412d69922e8551cf91081401ec8d",
+    "spain": "908bbf29597077c2c6954c439fe8265f",
+    "sweden": "4b07726c421981bb2019e8900023393e",
+    "vietnam": "32e1cacebcb2da656d40ab8522eb6737",
+}
 
 DATA_SETS = {
     "resisc45": DataSet(
@@ -61,7 +90,14 @@ DATA_SETS = {
         authors="Cheng, Han and Lu, 2017",
         licence="CC BY-NC-SA 4.0, non-commercial use only",
         needs=("NWPU-RESISC45/", *(f"resisc45-{split}.txt" for split in _SPLITS)),
-        torchgeo_fetches=True,
+        url="https://hf.co/datasets/isaaccorley/resisc45/resolve/"
+        "883edc0eee77b2c84225472f10f126e3ed83fa6e",
+        checksums={
+            "resisc45-train.txt": "b5a4c05a37de15e4ca886696a85c403e",
+            "resisc45-val.txt": "a0770cee4c5ca20b8c32bbd61e114805",
+            "resisc45-test.txt": "3dda9e4988b47eb1de9f07993653eb08",
+            "NWPU-RESISC45.zip": "75206b2e16446591afa88e2628744886",
+        },
         torchgeo_lists=True,
         has_positions=False,
     ),
@@ -79,7 +115,14 @@ DATA_SETS = {
         authors="Yang and Newsam, 2010",
         licence="public domain",
         needs=("UCMerced_LandUse/Images/", *(f"uc_merced-{split}.txt" for split in _SPLITS)),
-        torchgeo_fetches=True,
+        url="https://hf.co/datasets/torchgeo/ucmerced/resolve/"
+        "7c5ef3454d9b1cccfa7ccde0c01fc8f00a45909a",
+        checksums={
+            "uc_merced-train.txt": "f2fb12eb2210cfb53f93f063a35ff374",
+            "uc_merced-val.txt": "11ecabfc52782e5ea6a9c7c0d263aca0",
+            "uc_merced-test.txt": "046aff88472d8fc07c4678d03749e28d",
+            "UCMerced_LandUse.zip": "5b7ec56793786b6dc8a908e8854ac0e4",
+        },
         torchgeo_lists=True,
         has_positions=False,
     ),
@@ -92,13 +135,9 @@ DATA_SETS = {
         authors="Kerner et al., 2024",
         licence="CC BY-SA 4.0; check the terms of each country's labels",
         needs=("chips_{country}.parquet", "s2_images/", "label_masks/semantic_3class/"),
-        countries=(
-            "austria", "belgium", "brazil", "cambodia", "corsica", "croatia", "denmark",
-            "estonia", "finland", "france", "germany", "india", "kenya", "latvia", "lithuania",
-            "luxembourg", "netherlands", "portugal", "rwanda", "slovakia", "slovenia",
-            "south_africa", "spain", "sweden", "vietnam",
-        ),
-        torchgeo_fetches=True,
+        countries=tuple(_FIELDS_MD5),
+        url="https://data.source.coop/kerner-lab/fields-of-the-world-archive",
+        checksums={f"{country}.zip": md5 for country, md5 in _FIELDS_MD5.items()},
     ),
     "eurosat": DataSet(
         "m-EuroSAT",
@@ -112,6 +151,9 @@ DATA_SETS = {
         authors="Helber et al., 2019, through GEO-Bench",
         licence="MIT",
         needs=("m-eurosat/",),
+        url="https://huggingface.co/datasets/recursix/geo-bench-1.0/resolve/"
+        "1e5754337032f097396db62cc15a5ff88f4618e8/classification_v1.0",
+        checksums={"m-eurosat.zip": None},
         download_bytes=276_000_000,
         has_positions=False,
     ),
@@ -134,6 +176,12 @@ DATA_SETS = {
         authors="Clasen et al., 2024, through GEO-Bench-2",
         licence="CDLA-Permissive 1.0",
         needs=("geobench_benv2.tortilla",),
+        url="https://huggingface.co/datasets/aialliance/benv2/resolve/"
+        "20ac91314d2959d585faef744e07a2beb219759d",
+        checksums={
+            "geobench_benv2.tortilla":
+            "821c2f429c3e85c158c758bbb215bf61170a2451a11284efaf0f89cef97e468a",
+        },
     ),
     "sen1floods11": DataSet(
         "Sen1Floods11",
@@ -151,6 +199,7 @@ DATA_SETS = {
             *(f"splits/flood_handlabeled/flood_{s}_data.csv" for s in ("train", "valid", "test")),
         ),
         may_hold=("Sen1Floods11_Metadata.geojson",),
+        url="https://storage.googleapis.com/sen1floods11/v1.1",  # its splits list its files
         download_bytes=1_750_000_000,
     ),
     "deepglobe": DataSet(

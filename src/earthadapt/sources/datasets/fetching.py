@@ -1,97 +1,56 @@
-"""The jobs that fetch a data set into its folder. Each one's output is a receipt, written last.
+"""The job that fetches a data set into its folder. Its output is a receipt, written last.
 
-torchgeo supplies its data sets' addresses and checksums. Its own download cannot resume, and takes
-a half-unpacked archive for a whole one.
+torchgeo's download cannot resume, and takes a half-unpacked archive for a whole one.
 """
 
 import json
 import shutil
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_of, move_into_place, naming_a_full_disk
 from earthadapt.runtime.job import Job
-from earthadapt.sources.datasets import bigearthnet, sen1floods11
+from earthadapt.sources.datasets import sen1floods11
+from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.transfer import download, verify
 
-EUROSAT_URL = (
-    "https://huggingface.co/datasets/recursix/geo-bench-1.0/resolve/"
-    "1e5754337032f097396db62cc15a5ff88f4618e8/classification_v1.0/m-eurosat.zip"
-)
-BIGEARTHNET_URL = (
-    f"https://huggingface.co/datasets/aialliance/benv2/resolve/main/{bigearthnet.FILE}"
-)
-BIGEARTHNET_SHA256 = "821c2f429c3e85c158c758bbb215bf61170a2451a11284efaf0f89cef97e468a"
-FLOODS_URL = "https://storage.googleapis.com/sen1floods11/v1.1"
 
-# By the name to save under: the address, and the MD5 or SHA-256 if one is published.
-Files = Mapping[str, tuple[str, str | None]]
-
-
-def fetch_resisc45(job: Job, folder: Path) -> None:
-    from torchgeo.datasets import RESISC45
-
-    lists = {
-        f"resisc45-{split}.txt": (url, RESISC45.split_md5s[split])
-        for split, url in RESISC45.split_urls.items()
-    }
-    _install(job, folder, lists | {RESISC45.filename: (RESISC45.url, RESISC45.md5)})
-
-
-def fetch_ucmerced(job: Job, folder: Path) -> None:
-    from torchgeo.datasets import UCMerced
-
-    sums = {name: UCMerced.split_md5s[split] for split, name in UCMerced.split_filenames.items()}
-    sums[UCMerced.filename] = UCMerced.md5
-    _install(job, folder, {name: (UCMerced.url + name, md5) for name, md5 in sums.items()})
-
-
-def fetch_ftw(job: Job, country: str, folder: Path) -> None:
-    from torchgeo.datasets import FieldsOfTheWorld
-
-    name, md5 = f"{country}.zip", FieldsOfTheWorld.country_to_md5[country]
-    _install(job, folder, {name: (FieldsOfTheWorld.base_url + name, md5)})
-
-
-def fetch_eurosat(job: Job, folder: Path) -> None:
-    _install(job, folder, {"m-eurosat.zip": (EUROSAT_URL, None)})
-
-
-def fetch_bigearthnet(job: Job, folder: Path) -> None:
-    _install(job, folder, {bigearthnet.FILE: (BIGEARTHNET_URL, BIGEARTHNET_SHA256)})
-
-
-def fetch_sen1floods11(job: Job, folder: Path) -> None:
-    job.say(f"downloading from {FLOODS_URL}")
-    names = [sen1floods11.EVENTS, *sen1floods11.LISTS.values()]
-    for listing in sen1floods11.LISTS.values():
-        names += [
-            sen1floods11.file_of(chip, layer)
-            for chip in sen1floods11.names_in(_fetched(job, listing, f"{FLOODS_URL}/{listing}"))
-            for layer in (sen1floods11.OPTICAL, sen1floods11.RADAR, sen1floods11.MASK)
-        ]
-    _install(job, folder, {name: (f"{FLOODS_URL}/{name}", None) for name in names})
-
-
-def _install(job: Job, folder: Path, files: Files) -> None:
-    """Fetch the files, and only then move them into `folder`, over whatever is there."""
+def fetch(job: Job, name: str, folder: Path, country: str = "") -> None:
+    """Fetch a data set or one country of it, and only then move the files into `folder`."""
+    url, checksums = DATA_SETS[name].url, DATA_SETS[name].checksums
+    if name == "sen1floods11":
+        files = _flood_files(job, url)
+    else:
+        files = [f"{country}.zip"] if country else list(checksums)
     arrived = {}
-    for done, (name, (url, checksum)) in enumerate(files.items(), start=1):
-        if name.endswith((".zip", ".tortilla")):
-            job.say(f"downloading {url}")
-        arrived[name] = _fetched(job, name, url, checksum)
+    for done, file in enumerate(files, start=1):
+        if file.endswith((".zip", ".tortilla")):
+            job.say(f"downloading {url}/{file}")
+        arrived[file] = _fetched(job, file, f"{url}/{file}", checksums.get(file))
         job.progress(done, len(files), "file")
-    receipt = {name: {"url": files[name][0], "sha256": hash_of(f)} for name, f in arrived.items()}
+    receipt = {file: {"url": f"{url}/{file}", "sha256": hash_of(arrived[file])} for file in arrived}
     folder.mkdir(parents=True, exist_ok=True)
     with naming_a_full_disk(folder):
-        for name in (name for name in arrived if name.endswith(".zip")):
-            _unpack(arrived[name], files[name][0], folder)
-        for name in (name for name in arrived if not name.endswith(".zip")):
-            move_into_place(arrived[name], folder / name)
+        for file in (file for file in arrived if file.endswith(".zip")):
+            _unpack(arrived[file], f"{url}/{file}", folder)
+        for file in (file for file in arrived if not file.endswith(".zip")):
+            move_into_place(arrived[file], folder / file)
     job.output.write_text(json.dumps(receipt, indent=1))
+
+
+def _flood_files(job: Job, url: str) -> list[str]:
+    """Return the names of Sen1Floods11's files, for which its lists of splits are fetched."""
+    job.say(f"downloading from {url}")
+    files = [sen1floods11.EVENTS, *sen1floods11.LISTS.values()]
+    for listing in sen1floods11.LISTS.values():
+        files += [
+            sen1floods11.file_of(chip, layer)
+            for chip in sen1floods11.names_in(_fetched(job, listing, f"{url}/{listing}"))
+            for layer in (sen1floods11.OPTICAL, sen1floods11.RADAR, sen1floods11.MASK)
+        ]
+    return files
 
 
 def _fetched(job: Job, name: str, url: str, checksum: str | None = None) -> Path:

@@ -71,11 +71,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
     def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> MissingFiles | None:
         source, data_set = self.settings, self.settings.data_set
         stores = [artifact for artifact in due if artifact.stage is stages.TILES]
-        fetches = any(artifact.stage is stages.DATA_SET for artifact in due)
-        uses_torchgeo = (fetches and data_set.torchgeo_fetches) or (
-            stores and data_set.torchgeo_lists
-        )
-        if check_libraries and uses_torchgeo:
+        if check_libraries and stores and data_set.torchgeo_lists:
             require_library("torchgeo", f"sources.{self.task.source}")
         tell_jobs(source.checksums.items())
         lacking = {
@@ -96,10 +92,10 @@ def _receipt(name: str, country: str) -> Artifact:
     return Artifact(
         stages.DATA_SET,
         f"{name}/{country}",
-        f"{PACKAGE}.fetching:fetch_{name}",
+        f"{PACKAGE}.fetching:fetch",
         {"country": country} if country else {},
         recipe_number=FETCH_RECIPE,
-        options={"folder": stages.DATA_SET.folder / name / country},
+        options={"name": name, "folder": stages.DATA_SET.folder / name / country},
         expected_bytes=DATA_SETS[name].download_bytes,
         licence=DATA_SETS[name].credit,
     )
