@@ -494,6 +494,33 @@ def test_a_corrupt_download_is_discarded(mirror, task, file, message):
     )
 
 
+@pytest.mark.parametrize("edit", ["replace", "delete"])
+def test_an_edited_download_is_refused_until_it_is_named_as_a_copy(mirror, edit):
+    store = tiles(None, "ftw_germany_denmark", countries=["denmark", "germany"])
+    for receipt in store.upstream:
+        build(receipt)
+    masks = Path("downloads/datasets/ftw/germany/label_masks/semantic_3class")
+    (masks / "g0_00001.tif").unlink()
+    if edit == "replace":
+        shutil.copy(masks / "g0_00002.tif", masks / "g0_00001.tif")
+    with pytest.raises(UserError, match=r"ftw/germany: its files have changed since .* `folder`"):
+        build(store)
+    assert not store.path.exists()
+    own = tiles(Path("downloads/datasets"), "ftw_germany_denmark", countries=["denmark", "germany"])
+    assert build(own) != store.path
+
+
+def test_a_receipt_of_the_first_release_still_serves(files):
+    """It lists the archives, and has no checksum of what they held."""
+    store = tiles(None, "eurosat")
+    (receipt,) = store.upstream
+    shutil.copytree(files / "eurosat", receipt.folder)
+    listed = {"m-eurosat.zip": {"url": "http://127.0.0.1/m-eurosat.zip", "sha256": "0" * 64}}
+    (receipt.folder / "fc855ea5215d.json").write_text(json.dumps(listed))
+    assert receipt.path.exists()
+    assert len(TileStore(build(store))) == 20
+
+
 def test_a_failed_download_keeps_the_files_so_far(mirror):
     (receipt,) = tiles(None, "sen1floods11").upstream
     mirror.faults += [{}] * 20 + [404]

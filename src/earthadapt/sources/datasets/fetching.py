@@ -9,17 +9,19 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
+from earthadapt.keys.checksums import FolderCopy
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_of, move_into_place, naming_a_full_disk
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets import sen1floods11
 from earthadapt.sources.datasets.catalogue import DATA_SETS
+from earthadapt.sources.datasets.files import UNPACKED
 from earthadapt.sources.transfer import download, verify
 
 
-def fetch(job: Job, name: str, folder: Path, country: str = "") -> None:
-    """Fetch a data set or one country of it, and only then move the files into `folder`."""
-    url, checksums = DATA_SETS[name].url, DATA_SETS[name].checksums
+def fetch(job: Job, name: str, copy: FolderCopy, country: str = "") -> None:
+    """Fetch a data set or one country of it, and only then move the files into their folder."""
+    url, checksums, folder = DATA_SETS[name].url, DATA_SETS[name].checksums, copy.folder
     if name == "sen1floods11":
         files = _flood_files(job, url)
     else:
@@ -37,7 +39,7 @@ def fetch(job: Job, name: str, folder: Path, country: str = "") -> None:
             _unpack(arrived[file], f"{url}/{file}", folder)
         for file in (file for file in arrived if not file.endswith(".zip")):
             move_into_place(arrived[file], folder / file)
-    job.output.write_text(json.dumps(receipt, indent=1))
+    job.output.write_text(json.dumps(receipt | {UNPACKED: copy.current_checksum()}, indent=1))
 
 
 def _flood_files(job: Job, url: str) -> list[str]:

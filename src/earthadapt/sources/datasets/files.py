@@ -14,6 +14,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.datasets.chip import Footprint, Mask
 
+UNPACKED = "unpacked"  # the entry of a receipt with the checksum of the unpacked files
 _FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError, RasterioError)
 
 

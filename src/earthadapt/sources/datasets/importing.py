@@ -1,5 +1,6 @@
 """The job that imports one task of a published data set into a tile store."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets.chip import SEED, Chip
-from earthadapt.sources.datasets.files import damaged
+from earthadapt.sources.datasets.files import UNPACKED, damaged, reading
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.modality import StoredModality
@@ -44,6 +45,8 @@ def import_chips(
     """Write the store. `classes` pairs the data set's names, by their codes, with ours."""
     if missing := [path for copy in copies for path in copy.missing]:
         raise damaged(missing[0], "there is no such file or folder")
+    if checksums is None:  # the files were fetched, and the job's inputs are their receipts
+        checksums = [*map(_checksum_as_fetched, copies, job.inputs.values())]
     listed: list[Chip] = load(reader)(folder, **reader_options)
     listed = [replace(chip, split=RANDOM_TEST) for chip in listed] if all_test else listed
     listed = [chip for chip in listed if chip.split in splits]
@@ -72,10 +75,23 @@ def import_chips(
                 store.put(name, row, resized_image(values, tile_size)[None])
             store.put(LABEL, row, labels.of(chip)[0][None])
             job.progress(row + 1, len(chips), "tile")
-    if checksums and [copy.current_checksum() for copy in copies] != list(checksums):
+    if [copy.current_checksum() for copy in copies] != list(checksums):
         raise UserError(f"{folder}: its files changed after the run began. Start the run again.")
     sizes = ", ".join(f"{name} {len(members):,}" for name, members in rows.items())
     job.say(f"{sizes}; left out: {len(listed) - len(chips):,} without a kept class")
+
+
+def _checksum_as_fetched(copy: FolderCopy, receipt: Path) -> str | None:
+    """Return a download's checksum, and refuse files that were edited since they were fetched."""
+    found = copy.current_checksum()
+    with reading(receipt):
+        recorded = json.loads(receipt.read_bytes()).get(UNPACKED)  # older receipts have none
+    if recorded and recorded != found:
+        raise UserError(
+            f"{copy.folder}: its files have changed since they were downloaded. Delete this folder "
+            "to download them again. To use them as they are, give the source a `folder`."
+        )
+    return found
 
 
 class _Labels:

@@ -6,7 +6,7 @@ from typing import Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.checksums import tell_jobs
+from earthadapt.keys.checksums import FolderCopy, tell_jobs
 from earthadapt.runtime.importing import require_library
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.settings import DatasetSettings, DatasetTask, FieldsTask
@@ -50,7 +50,10 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
                 "splits": task.stored_splits,
                 "checksums": None if fetched else [source.checksum_of(copy) for copy in copies],
             },
-            {f"receipt {part}".strip(): _receipt(source.name, part) for part in fetched},
+            {
+                f"receipt {part}".strip(): _receipt(source.name, part, source.copy_of(part))
+                for part in fetched
+            },
             also_uses=(reader,),
             options={"folder": source.location_of_files, "copies": copies},
             look_in="tiles/*",
@@ -87,7 +90,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
 
 
 @cache
-def _receipt(name: str, country: str) -> Artifact:
+def _receipt(name: str, country: str, copy: FolderCopy) -> Artifact:
     """Return a fetch's recipe. Its receipt lies among the files, and is deleted with them."""
     return Artifact(
         stages.DATA_SET,
@@ -95,7 +98,7 @@ def _receipt(name: str, country: str) -> Artifact:
         f"{PACKAGE}.fetching:fetch",
         {"country": country} if country else {},
         recipe_number=FETCH_RECIPE,
-        options={"name": name, "folder": stages.DATA_SET.folder / name / country},
+        options={"name": name, "copy": copy},
         expected_bytes=DATA_SETS[name].download_bytes,
         licence=DATA_SETS[name].credit,
     )
