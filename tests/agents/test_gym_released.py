@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from earthadapt.agents.gym.conversation import opening
 from earthadapt.agents.gym.environment import action_of
 from earthadapt.agents.gym.released import local_file
 from earthadapt.agents.gym.served import ServedGym
@@ -47,8 +48,9 @@ def server(tmp_path, monkeypatch, loopback_only):
     sys.modules.pop("gold_player", None)
 
 
-def plan_for(url, **changes):
+def plan_for(url, prompt_file=None, **changes):
     files = {"url": url, "folder": "release", "tools_file": "release/tools.json"}
+    files |= {"prompt_file": prompt_file} if prompt_file else {}
     gym = {"trajectories": "release/test_set.jsonl", "server": files, "rollouts": 1} | changes
     Path("s.yaml").write_text(
         json.dumps({"eogym": gym, "agents": {"a": {"script": "gold_player:play"}}})
@@ -56,8 +58,8 @@ def plan_for(url, **changes):
     return AgentPlan({"study": "s.yaml"})
 
 
-def gym_at(url, **rules):
-    settings = plan_for(url).loaded.study.eogym
+def gym_at(url, prompt_file=None, **rules):
+    settings = plan_for(url, prompt_file).loaded.study.eogym
     questions = read_trajectories(settings.trajectories).values()
     return ServedGym([*questions], Rules(**rules), settings.server)
 
@@ -89,6 +91,42 @@ def test_an_episode_has_the_records_prompt_and_the_tools_of_its_data_source(serv
     assert len(gym_at(server.url, tools="all").reset()[1]["tools"]) == 3
 
 
+def test_a_prompt_file_replaces_the_records_prompt_and_is_keyed_by_its_content(server):
+    def key():
+        return plan_for(server.url, "prompt.txt").scores.key
+
+    Path("prompt.txt").write_text("Count {all} ships.\n")
+    assert gym_at(server.url, "prompt.txt").reset()[1]["prompt"] == "Count {all} ships."
+    first = key()
+    Path("prompt.txt").write_text("Count the boats.")
+    assert len({first, key(), plan_for(server.url).scores.key}) == 3
+    Path("prompt.txt").write_text("\n")
+    with pytest.raises(UserError, match=r"prompt\.txt: it is empty"):
+        key()
+
+
+@pytest.mark.parametrize(
+    "captions",
+    [
+        [],
+        ["Image 1:"],
+        ["Image 1, before the disaster:", "Image 2, after the disaster:"],
+        ["Image 1:", "Image 2:", "Image 3:"],
+    ],
+)
+def test_the_question_is_followed_by_the_images_paths_and_each_image_under_a_caption(
+    server, captions
+):
+    file = Path("release/test_set.jsonl")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"images": [IMAGE] * len(captions)}))
+    (_, asked), _ = opening(*gym_at(server.url).reset())
+    text, *rest = (getattr(part, "text", "picture") for part in asked.content)
+    question, *paths = text.splitlines()
+    assert question.endswith("How many ships?")
+    assert paths == [f"Path of image {number}: {IMAGE}" for number in range(1, len(captions) + 1)]
+    assert rest == [part for caption in captions for part in (caption, "picture")]
+
+
 def test_only_files_of_the_benchmarks_folders_are_shown():
     assert local_file(Path("here"), f"https://host.invalid/x/{IMAGE}") == Path("here", IMAGE)
     assert local_file(Path("here"), "image_cache/../../secret.png") is None
@@ -101,5 +139,14 @@ def test_mistakes_are_named(server):
     with pytest.raises(UserError, match="The released benchmark needs `server`"):
         plan_for(server.url, server=None)
     Path("release", IMAGE).unlink()
-    with pytest.raises(UserError, match="line 1: images: there is no file"):
+    with pytest.raises(UserError, match=r"line 1: images: there is no file .*acount/EO-Gym"):
         build(plan_for(server.url).scores)
+
+
+def test_a_wrong_list_of_tools_is_refused_with_the_place_of_the_right_one(server):
+    files = {"url": server.url, "folder": "release", "tools_file": "other.json"}
+    with pytest.raises(UserError, match=r"tools_file: there is no file .*eve-esa/agents-evals"):
+        plan_for(server.url, server=files)
+    Path("other.json").write_text("{}")
+    with pytest.raises(UserError, match=r"other\.json: all_tools: .*eve-esa/agents-evals"):
+        plan_for(server.url, server=files)

@@ -1,5 +1,7 @@
 """From the environment to Inspect's messages, for playing and for fine-tuning alike."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from inspect_ai.model import (
@@ -36,7 +38,7 @@ def questions_of(job: Job, default_archive: str | None) -> list[tuple[Trajectory
 def opening(seen: Observation, info: dict[str, Any]) -> tuple[list[ChatMessage], list[ToolInfo]]:
     messages: list[ChatMessage] = [
         ChatMessageSystem(content=info["prompt"]),
-        ChatMessageUser(content=content_of(seen)),
+        ChatMessageUser(content=content_of(seen, info.get("captions", ()))),
     ]
     return messages, [ToolInfo.model_validate(schema) for schema in info["tools"]]
 
@@ -45,6 +47,11 @@ def result(call: ToolCall, seen: Observation) -> ChatMessageTool:
     return ChatMessageTool(content=content_of(seen), tool_call_id=call.id, function=call.function)
 
 
-def content_of(seen: Observation) -> list[Content]:
-    pictures = (ContentImage(image=data_url(each)) for each in seen["images"])
-    return [ContentText(text=seen["text"]), *pictures]
+def content_of(seen: Observation, captions: Sequence[str] = ()) -> list[Content]:
+    """Return the text and then the images, each after its caption if it has one."""
+    content: list[Content] = [ContentText(text=seen["text"])]
+    for picture, caption in zip_longest(seen["images"], captions):
+        if caption:
+            content.append(ContentText(text=caption))
+        content.append(ContentImage(image=data_url(picture)))
+    return content

@@ -1,4 +1,4 @@
-"""The files of the released benchmark: its list of tools, and its images."""
+"""The files of the released benchmark: its list of tools, its prompt and its images."""
 
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -7,11 +7,16 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from earthadapt.agents.gym.trajectories import Trajectory
-from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.settings import first_fault
 from earthadapt.runtime.text import read_text
 
 FOLDERS = ("EO_GYM_DATA", "image_cache")
+RELEASE = "the Hugging Face data set paperuploadacount/EO-Gym"
+GIVE_THE_EXPORT = (
+    "EO-Gym's release has no such list. Give src/agentic_evals/tasks/eo_gym/tools/tools.json of "
+    "eve-esa/agents-evals on GitHub, at commit 3ae439a."
+)
 
 
 class ToolCatalogue(BaseModel):
@@ -22,16 +27,26 @@ class ToolCatalogue(BaseModel):
     @staticmethod
     @cache
     def read(path: Path) -> "ToolCatalogue":
+        if not path.is_file():
+            raise FieldError(
+                "eogym.server.tools_file", f"there is no file {path}. {GIVE_THE_EXPORT}"
+            )
         try:
             catalogue = ToolCatalogue.model_validate_json(read_text(path))
         except ValidationError as error:
             location, message = first_fault(error)
             raise UserError(
-                f"{path}: {'.'.join(location) or 'not JSON'}: {message} Give EO-Gym's tools.json."
+                f"{path}: {'.'.join(location) or 'not JSON'}: {message} {GIVE_THE_EXPORT}"
             ) from None
         if absent := set(catalogue.all_tools) - {each.get("name") for each in catalogue.schemas}:
-            raise UserError(f"{path}: schemas: {min(absent)} has none. Give EO-Gym's tools.json.")
+            raise UserError(f"{path}: schemas: {min(absent)} has none. {GIVE_THE_EXPORT}")
         return catalogue
+
+
+def read_prompt(path: Path) -> str:
+    if not (prompt := read_text(path).strip()):
+        raise UserError(f"{path}: it is empty. Write the system prompt into it, as plain text.")
+    return prompt
 
 
 def local_file(folder: Path, reference: str) -> Path | None:
@@ -47,5 +62,5 @@ def require_images(folder: Path, questions: dict[str, Trajectory]) -> None:
             if not ((file := local_file(folder, image)) and file.is_file()):
                 raise UserError(
                     f"{place}: images: there is no file {file or image}. eogym.server.folder must "
-                    f"hold {FOLDERS[0]}/."
+                    f"hold {FOLDERS[0]}/, from {RELEASE}."
                 )

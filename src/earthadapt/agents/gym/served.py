@@ -10,9 +10,9 @@ import numpy as np
 import requests
 from PIL import Image
 
-from earthadapt.agents.gym.environment import EOGym, Opening, error_text
+from earthadapt.agents.gym.environment import EOGym, Observation, Opening, error_text
 from earthadapt.agents.gym.pictures import Picture
-from earthadapt.agents.gym.released import ToolCatalogue, local_file
+from earthadapt.agents.gym.released import ToolCatalogue, local_file, read_prompt
 from earthadapt.agents.gym.trajectories import Trajectory, decoded
 from earthadapt.agents.gym.workspace import quoted
 from earthadapt.agents.study.gym_settings import Rules, ToolServer
@@ -30,6 +30,20 @@ class ServedGym(EOGym):
         super().__init__([], rules)
         self._questions = {question.id: question for question in questions}
         self._server, self._catalogue = server, ToolCatalogue.read(server.tools_file)
+        self._prompt = read_prompt(server.prompt_file) if server.prompt_file else None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Start an episode in the layout of EO-Gym's evaluation. `info` gains `captions`."""
+        seen, info = super().reset(seed=seed, options=options)
+        question = self._questions[info["id"]]
+        paths = [f"Path of image {n}: {path}" for n, path in enumerate(question.images, 1)]
+        text = "\n".join([f"Question: {question.question}", *paths])
+        captions = [f"Image {n}:" for n in range(1, len(paths) + 1)]
+        if len(captions) == 2:  # the evaluation takes every pair for one of a disaster
+            captions = ["Image 1, before the disaster:", "Image 2, after the disaster:"]
+        return seen | {"text": text}, info | {"captions": captions}
 
     def _begin(self, question: Trajectory) -> Opening:
         self._source = getattr(question, "data_source", None)
@@ -38,7 +52,7 @@ class ServedGym(EOGym):
         self._offered = own if self._rules.tools == "own" else every
         prompts = (each.content for each in question.messages if each.role == "system")
         return Opening(
-            next(prompts, None) or WITHOUT_A_PROMPT,
+            self._prompt or next(prompts, None) or WITHOUT_A_PROMPT,
             [schema for schema in self._catalogue.schemas if schema["name"] in self._offered],
             [_picture(local_file(self._server.folder, image)) for image in question.images],
         )

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from earthadapt.agents.gym.released import ToolCatalogue
+from earthadapt.agents.gym.released import ToolCatalogue, read_prompt
 from earthadapt.agents.gym.trajectories import read_gold, read_trajectories
 from earthadapt.agents.study.agent import Agent, episodes_artifact
 from earthadapt.agents.study.gym_detector import detector_files
@@ -44,6 +44,9 @@ class GymRecipes:
             ToolCatalogue.read(gym.server.tools_file)
             read_trajectories(gym.trajectories)
             self._inputs = {"trajectories": gym.trajectories, "tools": gym.server.tools_file}
+            if gym.server.prompt_file:
+                read_prompt(gym.server.prompt_file)
+                self._inputs["prompt"] = gym.server.prompt_file
         elif gym:
             self._inputs, self._tested = self._questions("eogym", gym.trajectories, gym.archive)
         if gym:

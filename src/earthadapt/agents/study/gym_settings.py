@@ -61,16 +61,20 @@ class DetectorSettings(Settings):
 
 
 class ToolServer(Settings):
-    """The released benchmark's own tool server. Of these settings, only the list of tools is in a
-    key."""
+    """The released benchmark's own tool server. Of these settings, only the list of tools and the
+    prompt are in a key."""
 
     url: Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$"), AfterValidator(_without_a_route)]
     """The server's address. Calls go to its route `/execute`."""
     folder: Path
     """The folder that holds `EO_GYM_DATA/` and the server's `image_cache/`. The agent is shown no
     image from elsewhere. The images are in no key."""
-    tools_file: ExistingFile
-    """The server's `tools.json`: the schemas, and the tools of each `data_source`."""
+    tools_file: Path
+    """The tools' schemas, and the tools of each `data_source`. EO-Gym's release has no such file:
+    give the `tools.json` that eve-esa/agents-evals exported from it."""
+    prompt_file: ExistingFile | None = None
+    """A text file with the system prompt of every question. By default each question keeps its own,
+    which EO-Gym's evaluation does not use."""
     seconds: PositiveFloat = 600
     """The time for one call."""
 
