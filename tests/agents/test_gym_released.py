@@ -105,6 +105,13 @@ def test_a_prompt_file_replaces_the_records_prompt_and_is_keyed_by_its_content(s
         key()
 
 
+def test_a_prompt_file_is_found_beside_the_study(server, tmp_path, monkeypatch):
+    Path("prompt.txt").write_text("Count the ships.")
+    key = plan_for(server.url, "prompt.txt").scores.key
+    monkeypatch.chdir("release")
+    assert AgentPlan({"study": str(tmp_path / "s.yaml")}).scores.key == key
+
+
 @pytest.mark.parametrize(
     "captions",
     [

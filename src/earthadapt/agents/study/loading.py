@@ -14,7 +14,7 @@ from earthadapt.study.loading import COMMAND_LINE, blame, documents_of, overlay
 
 PATH_KEYS = (
     "folder", "raster", "timeline", "files", "table", "references", "trajectories", "tools_file",
-    "data_folder", "downloads_folder", "scratch_folder",
+    "prompt_file", "data_folder", "downloads_folder", "scratch_folder",
 )  # fmt: skip
 
 
