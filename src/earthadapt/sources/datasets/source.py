@@ -6,7 +6,7 @@ from typing import Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.checksums import FolderCopy, tell_jobs
+from earthadapt.keys.checksums import tell_jobs
 from earthadapt.runtime.importing import require_library
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.settings import DatasetSettings, DatasetTask, FieldsTask
@@ -50,10 +50,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
                 "splits": task.stored_splits,
                 "checksums": None if fetched else [source.checksum_of(copy) for copy in copies],
             },
-            {
-                f"receipt {part}".strip(): _receipt(source.name, part, source.copy_of(part))
-                for part in fetched
-            },
+            {f"receipt {part}".strip(): _receipt(source.name, part) for part in fetched},
             also_uses=(reader,),
             options={"folder": source.location_of_files, "copies": copies},
             look_in="tiles/*",
@@ -90,8 +87,9 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
 
 
 @cache
-def _receipt(name: str, country: str, copy: FolderCopy) -> Artifact:
+def _receipt(name: str, country: str) -> Artifact:
     """Return a fetch's recipe. Its receipt lies among the files, and is deleted with them."""
+    copy = DatasetSettings.model_validate({"kind": "dataset", "name": name}).copy_of(country)
     return Artifact(
         stages.DATA_SET,
         f"{name}/{country}",
