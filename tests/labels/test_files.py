@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from earthadapt.labels.reader import read_points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.text import decoded
+from earthadapt.runtime.text import as_cell, decoded
 from tests.support.commands import earthadapt, refusal
 
 EXPECTED = "lon,lat,value\n15,45,1.5\n15.1,45.1,2.5\n"
@@ -201,3 +201,8 @@ def test_a_shapefiles_text(encoding, has_cpg, options, is_remarked_on):
     printed, said = labels("a.shp", "--where", f"café == {name}", *options, value="café")
     assert printed.splitlines()[1:] == [f"15,45,{name}"]
     assert ("--encoding" in said) == is_remarked_on
+
+
+@pytest.mark.parametrize("text", ["=1+1", "\t=1+1", "\r@SUM(A1)", " -A1"])
+def test_a_formula_is_escaped_behind_white_space_too(text):
+    assert as_cell(text) == f"'{text}"

@@ -103,6 +103,41 @@ def test_gated_and_absent_weights_say_what_to_do(tmp_path, monkeypatch, code, me
             downloads.fetch_weights(job, "maker/model", "model.pt", "0" * 40)
 
 
+def test_a_branch_of_weights_means_the_commit_that_it_first_stood_for(tiny, monkeypatch):
+    first, later = "a" * 40, "b" * 40
+    branches = {"main": first}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            revision = self.path.split("/")[-2]
+            self.commit = branches.get(revision, revision)
+            self.send_response(200)
+            for name in ("X-Repo-Commit", "ETag"):
+                self.send_header(name, self.commit)
+            self.send_header("Content-Length", "40")
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.commit.encode())
+
+    def fetched(**settings):
+        shutil.rmtree("downloads", ignore_errors=True)
+        encoder = {"kind": "timm", "model": "resnet18.a1_in1k", "input": "image", **settings}
+        weights = plan_of(encoders={"resnet": encoder}).recipes.weights("resnet")["weights"]
+        return build(weights).read_text()
+
+    with listening(Hub) as url:
+        for name in ("hf_hub_download", "hf_hub_url"):
+            at_loopback = partial(getattr(huggingface_hub, name), endpoint=url)
+            monkeypatch.setattr(huggingface_hub, name, at_loopback)
+        assert fetched() == first
+        branches["main"] = later
+        assert fetched() == first
+        assert fetched(revision=later) == later
+    assert Path("results/weight_commits.txt").read_text() == f"timm/resnet18.a1_in1k main {first}\n"
+
+
 @pytest.mark.slow
 def test_no_code_edit_repeats_a_download(tmp_path, server):
     project = Project.create(tmp_path / "project")

@@ -43,7 +43,10 @@ def test_no_credential_or_outside_folder_reaches_results_manifests_or_logs(tmp_p
         pin = hash_of(outside / "rasters/rain.tif")
         Project(outside).edit("tiny.yaml", "rasters/rain.tif", f'{{url: "{url}", sha256: "{pin}"}}')
         server.faults.append(403)
-        assert "403" in run(status=1)
+        said = run(status=1)  # on a terminal, this goes to logs/run.log
+        assert "403" in said
+        assert "Error in rule" in said
+        assert not any(secret.decode() in said for secret in SECRETS)
         assert not leaks(project.root)
         image = outside / "rasters/image.tif"
         whole = image.read_bytes()

@@ -9,7 +9,7 @@ from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from tests.support.project import REPOSITORY, first_block
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def test_the_python_example():

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
-from earthadapt.keys.code import plugin_files, read_code_again
+from earthadapt.keys.code import plugin_files, read_code_again, stages_of
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError

@@ -1,9 +1,11 @@
 """Settings for large studies: workers, accumulation, folders, dropped checkpoints and status."""
 
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training.data import EpochBatches, TileBatches
 from earthadapt.training.module import TrainingModule
 from earthadapt.workflow import checks, jobs
+from earthadapt.workflow.run import WorkflowRun
 from tests.support.project import Project
 from tests.support.release import write_release
 from tests.support.tiny import build, checkpoint_of, plan_of, record_of, tiles_of
@@ -172,3 +175,17 @@ def test_a_missing_extra_is_named_only_for_runs_that_need_it(tiny, monkeypatch):
     checks.require_libraries(plan, own | {download.path for download in plan.downloads})
     with pytest.raises(UserError, match=r"encoders\.Galileo: needs rslearn"):
         checks.StudyChecks(plan).before_starting_jobs(plan.data_files, check_libraries=True)
+
+
+@pytest.mark.parametrize(
+    ("visible", "machine", "threads"), [("0", {}, 8), ("", {}, 1), ("0", {"parallel_runs": 4}, 4)]
+)
+def test_at_most_two_runs_share_a_gpu_by_default(tiny, monkeypatch, visible, machine, threads):
+    (tool := tiny / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4 (UUID: GPU-0)'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tiny), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    run = WorkflowRun.__new__(WorkflowRun)
+    run.plan, cores = plan_of(machine=machine), SimpleNamespace(cores=16)
+    run._workflow = SimpleNamespace(local_exec=True, remote_exec=False, resource_settings=cores)
+    assert run.threads_of_a_run == threads

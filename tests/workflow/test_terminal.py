@@ -43,7 +43,7 @@ def test_one_display_takes_the_place_of_the_lines_of_jobs(project):
     assert "Finished jobid" not in shown
     assert "Finished jobid" in project.read("logs/run.log").decode()
     assert "tiny: finished 10 of 10 jobs" in closing
-    assert "git restore data.dvc" in closing
+    assert "dvc push" in closing
     findings = project.read("results/tiny/summary.txt").decode().split()
     assert findings and " ".join(findings) in " ".join(closing.split())
     assert closing.splitlines()[-1].endswith("results/tiny/report.html")

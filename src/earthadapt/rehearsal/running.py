@@ -18,6 +18,8 @@ from earthadapt.rehearsal.tiles import write_made_up_tiles
 from earthadapt.rehearsal.trial import Outcome, Trial, read_outcomes
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import LOGS
+from earthadapt.runtime.privacy import redact_output
+from earthadapt.runtime.settings import paths_in
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.study.recipes import Recipes
@@ -30,7 +32,7 @@ class Rehearsal:
     def __init__(self, plan: Plan, config: Mapping[str, Any], folder: Path) -> None:
         self._plan, self._config, self._folder = plan, config, folder
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._threads = ceil(cores / (plan.grid.study.machine.parallel_runs or cores))
+        self._threads = ceil(cores / (plan.grid.study.machine.runs_at_once or cores))
         self.runs_at_once = cores // self._threads
         self.made_up: list[str] = []  # the tasks whose tiles do not exist yet
 
@@ -107,7 +109,9 @@ class Rehearsal:
 
 def run_trial(request: str) -> None:
     config, runs, *paths = json.loads(request)
-    Trial(Recipes(load_grid(config)), *map(Path, paths)).run([Run(*each) for each in runs])
+    grid = load_grid(config)
+    redact_output([grid.file, *paths_in(grid.study)])
+    Trial(Recipes(grid), *map(Path, paths)).run([Run(*each) for each in runs])
 
 
 def _failure(step: str, fault: str) -> dict[tuple[str, str], Outcome]:

@@ -7,7 +7,7 @@ The project is the current folder. Results, manifests and logs name a file outsi
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -72,17 +72,17 @@ def _placeholder(folder: re.Match[str]) -> str:
     return OUTSIDE if is_outside(Path(folder[0])) else "."
 
 
-def redact_output(paths: Iterable[Path]) -> None:
-    """Redact all that this process prints from now on, because it goes to a log.
-
-    `paths` are the files and folders that the process has been given.
-    """
+def redacting(stream: TextIO, paths: Iterable[Path]) -> TextIO:
+    """Wrap a stream that goes to a log. `paths` are the files and folders that it may name."""
     folders = {Path(sys.prefix), Path(sys.base_prefix), WORKFLOW, Path.home(), Path.cwd()}
     for folder in {path if path.is_dir() else path.parent for path in paths}:
         folders |= set(filter(is_outside, [folder, folder.absolute(), folder.resolve()]))
-    # The longest first, so that no part of a name is left.
     named = (str(folder) for folder in folders if folder.name not in ("", ".."))
-    names = sorted(named, key=len, reverse=True)
-    pattern = re.compile(rf"(?<![\w.>-])({'|'.join(map(re.escape, names))})(?![\w-])")
-    sys.stdout = cast(TextIO, RedactingStream(sys.stdout, pattern))
-    sys.stderr = cast(TextIO, RedactingStream(sys.stderr, pattern))
+    # The longest first, so that no part of a name is left.
+    names = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
+    return cast(TextIO, RedactingStream(stream, re.compile(rf"(?<![\w.>-])({names})(?![\w-])")))
+
+
+def redact_output(paths: Collection[Path]) -> None:
+    """Redact all that this process prints from now on."""
+    sys.stdout, sys.stderr = redacting(sys.stdout, paths), redacting(sys.stderr, paths)

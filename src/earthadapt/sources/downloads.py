@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -48,12 +49,13 @@ def fetch_url(job: Job, url: str, sha256: str | None = None, remedy: str = CHANG
 
 
 def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import GatedRepoError
 
     instead = "give the encoder a local file under `weights`"
     try:
-        commit = _commit_of(repository, file, revision)
+        url = hf_hub_url(repository, file, revision=revision)
+        commit = pinned_commit(repository, revision, lambda: get_hf_file_metadata(url).commit_hash)
         job.say(f"downloading {file} of {repository} at {commit}")
         found = hf_hub_download(repository, file, revision=commit, local_dir=job.scratch / "hub")
     except GatedRepoError as error:
@@ -69,13 +71,11 @@ def fetch_weights(job: Job, repository: str, file: str, revision: str) -> None:
     Path(found).replace(job.output)
 
 
-def _commit_of(repository: str, file: str, revision: str) -> str:
-    """Return the commit that a branch or tag stood for when this project first asked.
+def pinned_commit(repository: str, revision: str, resolve: Callable[[], str | None]) -> str:
+    """Return the commit that a branch or tag stood for when this project first asked `resolve`.
 
     A key names the revision as the study gives it, so it has to mean the same weights for good.
     """
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     if re.fullmatch("[0-9a-f]{40}", revision):
         return revision
     with FileLock(SCRATCH / "weights.lock"):
@@ -83,8 +83,7 @@ def _commit_of(repository: str, file: str, revision: str) -> str:
         for line in lines:
             if line.split()[:-1] == [repository, revision]:
                 return line.split()[-1]
-        commit = get_hf_file_metadata(hf_hub_url(repository, file, revision=revision)).commit_hash
-        if not commit:
+        if not (commit := resolve()):
             raise ValueError("the server named no commit.")
         add_lines(WEIGHT_COMMITS, [f"{repository} {revision} {commit}"])
     return commit

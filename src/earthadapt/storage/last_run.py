@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys import stages
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.runtime.locations import RESULTS, private_folder

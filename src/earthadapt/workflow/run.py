@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import logging
 import os
 import shlex
 import sys
@@ -21,6 +22,7 @@ from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_ref
 from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file, summary_file
+from earthadapt.runtime.privacy import redacting
 from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
 from earthadapt.storage.damage import require_whole_old_store
 from earthadapt.storage.last_run import remember
@@ -147,6 +149,10 @@ class WorkflowRun:
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
         for note in notes:
             print(f"note: {note}", file=sys.stderr)
+        # Snakemake logs the inputs and the command of a job that fails.
+        for handler in logging.getLogger("snakemake.logging").handlers:
+            if isinstance(handler, logging.StreamHandler):
+                handler.setStream(redacting(handler.stream, self.plan.named_paths))
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
         # Snakemake then starts no more jobs. A SIGTERM would do that too, but its handler waits for
         # ever if it interrupts the scheduler, whose lock it needs.

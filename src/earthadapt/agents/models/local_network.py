@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -13,6 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from earthadapt.agents.models.local_protocol import Turn, clipped, picture_of
 from earthadapt.models.device import prepare_device
 from earthadapt.runtime.errors import UserError
+from earthadapt.sources.downloads import pinned_commit
 
 CONTEXT, IMAGES = 4096, 4
 SHORTEST_TURN = 16
@@ -24,6 +27,14 @@ class Reply(NamedTuple):
     tokens: int
 
 
+def _commit_of(name: str, revision: str) -> str:
+    def resolve() -> str:
+        # The cache files it under its commit, and so also answers on a machine with no network.
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+
+    return pinned_commit(name, revision, resolve)
+
+
 class Network:
     """A model that is shown at most `context` tokens of text, and the latest `images` images."""
 
@@ -33,9 +44,10 @@ class Network:
         self.device, self._context, self._images = prepare_device(), context, images
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        origin: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         halved = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
         try:
+            commit = None if Path(name).is_dir() else _commit_of(name, revision or "main")
+            origin: dict[str, Any] = {"revision": commit, "trust_remote_code": False}
             self._processor = AutoProcessor.from_pretrained(name, **origin)
             self.model: Any = AutoModelForImageTextToText.from_pretrained(
                 name,

@@ -35,10 +35,10 @@ class Agent(Settings):
     base_url: str | None = None
     """The provider's address."""
     options: dict[str, Any] = {}
-    """The provider's arguments. A `vlm/` model takes three. `revision` is a commit: set it, since
-    the model's name is in the key and its files are not. `context` (4096) is the most tokens of
-    text, beyond which the oldest exchanges after the question are left out. `images` (4) is how
-    many of the latest images are shown."""
+    """The provider's arguments. A `vlm/` model takes three. `revision` is a commit. Without it,
+    `results/weight_commits.txt` keeps the one that was first used. `context` (4096) is the most
+    tokens of text, beyond which the oldest exchanges after the question are left out. `images` (4)
+    is how many of the latest images are shown."""
     generate: dict[str, Any] = {}
     """Inspect's settings of generation, such as `temperature`. For a `vlm/` model, `max_tokens` is
     512 by default, `temperature` is the benchmark's or else 0, and `seed` is 0. Each of its

@@ -97,6 +97,7 @@ class ClaySettings(ResizedSettings):
             "v1/clay-v1-base.ckpt",
             "f521faece53b6b15df4deb2fc7215a03e561fb46",
             "Apache 2.0",
+            megabytes=1727,
         )
 
 
