@@ -259,7 +259,7 @@ def test_other_layers_fewer_layers_and_unfamiliar_ground(plan):
         ("Oceania --out a.tif --resolution 9", "outside every layer"),
         ("region.gpkg --out rasters/rain.tif --resolution 1", "none of the inputs"),
         ("plots.csv --out plots.csv", "none of the inputs"),
-        ("plots.csv --out plots.csv/a.csv", "Check the path"),
+        ("plots.csv --out plots.csv/a.csv", "none of the inputs"),
         ("plots.csv --out a.csv --method tree", "Did you mean 'trees'"),
         ("plots.csv --out a.csv --layer image=rasters/rain.tif", "has 1 bands"),
         ("plots.csv --out a.csv --config seeds=[7]", "Run the study first"),

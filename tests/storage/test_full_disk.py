@@ -68,12 +68,13 @@ def test_on_a_really_full_disk(tiny, disk, stage, changes, spare_kilobytes):
 
 def test_a_snapshot_that_fills_the_disk_leaves_data_dvc_as_it_was(tmp_path, disk):
     tool = f"{shlex.quote(sys.executable)} -m"
+    first, second = (f"data/tiles/a/{name * 12}.nc" for name in "ab")
     script = f"""
-        {MOUNT} {disk} && cd {disk} && {tool} dvc init --quiet --no-scm && mkdir data || exit 9
-        echo first > data/a; {tool} earthadapt snapshot; cp data.dvc before
-        head -c 5m /dev/urandom > data/b; {tool} earthadapt snapshot; echo "status $?"
+        {MOUNT} {disk} && cd {disk} && {tool} dvc init -q --no-scm || exit 9
+        mkdir -p data/tiles/a; echo first > {first}; {tool} earthadapt snapshot; cp data.dvc before
+        head -c 5m /dev/urandom > {second}; {tool} earthadapt snapshot; echo "status $?"
         cmp data.dvc before && echo intact
-        echo smaller > data/b; {tool} earthadapt snapshot; {tool} dvc status
+        echo smaller > {second}; {tool} earthadapt snapshot; {tool} dvc status
     """
     output = Project(tmp_path).call("unshare", "-rm", "sh", "-c", script)
     assert "error: the disk is full" in output

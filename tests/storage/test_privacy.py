@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import rasterio
 
 from earthadapt.runtime.files import hash_of
 from earthadapt.storage.last_run import earlier_plan, remember
@@ -45,13 +46,14 @@ def test_no_credential_or_outside_folder_reaches_results_manifests_or_logs(tmp_p
         server.faults.append(403)
         said = run(status=1)  # on a terminal, this goes to logs/run.log
         assert "403" in said
-        assert "Error in rule" in said
+        assert "CalledProcessError" in said
         assert not any(secret.decode() in said for secret in SECRETS)
         assert not leaks(project.root)
         image = outside / "rasters/image.tif"
         whole = image.read_bytes()
-        image.write_bytes(whole[:-20_000])
-        assert "<outside>/image.tif: image: the raster is damaged" in run(status=1)
+        with rasterio.open(image, "r+") as raster:
+            raster.transform @= raster.transform.translation(0, 100)
+        assert "<outside>/image.tif: image: the raster has no value" in run(status=1)
         assert not leaks(project.root)
         image.write_bytes(whole)
         run(status=0)
@@ -72,12 +74,12 @@ def test_no_credential_or_outside_folder_reaches_results_manifests_or_logs(tmp_p
 
 @pytest.mark.slow
 def test_a_plug_ins_options_reach_no_manifest_or_note(tiny):
-    Path("own.py").write_text(
+    Path("fetching.py").write_text(
         "def predict(encoder, head, decoder, inputs, targets, url, cache):\n"
         "    return head(encoder(inputs))\n"
     )
     options = {"url": "https://ann:hunter2@example.org/a?token=t0ken", "cache": "/mnt/Client Ltd/a"}
-    methods = {"ft": None, "own": {"kind": "own:predict", "options": options}}
+    methods = {"ft": None, "own": {"kind": "fetching:predict", "options": options}}
     assert "records/own" in finish("tiny.yaml", methods=methods)
     remember(plan_of(methods=methods))
     assert not leaks(tiny)

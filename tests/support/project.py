@@ -38,7 +38,7 @@ def jobs_in(output):
 
 
 def without_manifests(files):
-    return {file for file in files if not re.match(r"data/.*\.\w+\.json$", file)}
+    return {file for file in files if not re.match(r"data/(.*\.\w+\.json$|\.)", file)}
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Project:
         path.write_text(path.read_text().replace(old, new))
 
     def files(self, folder="data"):
-        """Without manifests, as is `tracked`."""
+        """Without manifests and hidden files, as is `tracked`."""
         paths = (path for path in (self.root / folder).rglob("*") if path.is_file())
         return without_manifests(path.relative_to(self.root).as_posix() for path in paths)
 

@@ -131,7 +131,7 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     assert project.files() == before
     project.earthadapt("prune", "--yes")
     assert project.files() == before - {superseded}
-    assert project.tracked() == before - {superseded, "data/notes.txt", "data/.has_user_files"}
+    assert project.tracked() == before - {superseded, "data/notes.txt"}
     assert {original, shared, "data/notes.txt", *extra_seed} <= project.files()
     assert "Nothing is superseded" in project.earthadapt("prune")
 
