@@ -9,11 +9,16 @@ import torch
 from torch import Tensor, nn
 
 NORM_EPSILON = 1e-6
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 # A chunk's gradients stand twice in memory, beside the backward pass's own tensors.
 SHARE_OF_MEMORY = 0.1
 BYTES_ON_A_CPU = 2 * 10**9
 # For each encoder whose batched pass has failed: how many modalities it may take at once.
 _LOWERED_CHUNKS: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in HALF_PRECISION else values
 
 
 def batched_direction(
@@ -63,7 +68,7 @@ def _mean_unit_gradient(
         # torch loops over an operation that has no batched form, which gives the same values.
         warnings.filterwarnings("ignore", "There is a performance drop")
         for chunk in of_means.split(at_once):
-            gradients = torch.vmap(gradient_of)(chunk)
+            gradients = at_least_float32(torch.vmap(gradient_of)(chunk))
             # On a CPU, `vector_norm` of millions of values is off by a thousandth.
             lengths = gradients.square().sum(dim=1, keepdim=True).sqrt()
             total = total + (gradients / (lengths + NORM_EPSILON)).sum(dim=0)

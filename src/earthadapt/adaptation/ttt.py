@@ -1,15 +1,24 @@
 """The TTT-MMR update, and the context that undoes it."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import isfinite
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from earthadapt.adaptation.batched import NORM_EPSILON, batched_direction
+from earthadapt.adaptation.batched import (
+    HALF_PRECISION,
+    NORM_EPSILON,
+    at_least_float32,
+    batched_direction,
+)
 from earthadapt.adaptation.quick_layers import quick_layers
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.runtime.errors import UserError
@@ -40,10 +49,13 @@ def adapted(
 
     With `batched`, all modalities' backward passes are taken as one, which gives the same update
     but for rounding. By default that is done on a GPU, where each pass launches many kernels.
+
+    The encoder may be compiled, checkpointed or in half precision, freeze itself in `train()`, and
+    change its input in place.
     """
     if steps < 0 or not (isfinite(step_size) and step_size >= 0):
         raise ValueError(f"steps and step_size cannot be negative; got {steps} and {step_size}")
-    update = partial(exact_update, batched=batched)
+    update = partial(exact_update, batched=batched, rounding=torch.Generator().manual_seed(0))
     with adapted_by(update, encoder, decoder, inputs, targets, steps, step_size):
         yield
 
@@ -61,10 +73,10 @@ def adapted_by(
     with restored_afterwards(encoder, decoder):
         # Callers often predict with gradients turned off.
         with torch.inference_mode(False), torch.enable_grad(), quick_layers(encoder):
-            inputs, targets = _fit_for_autograd(inputs), _fit_for_autograd(dict(targets))
-            with decoder.checking_classes_once(targets if steps else {}):
+            targets = _copied(dict(targets))
+            with decoder.checking_classes_once(targets if steps else {}), _reusable_graphs():
                 for _ in range(steps):
-                    features = features_to_adapt(encoder, inputs)
+                    features = features_to_adapt(encoder, _copied(inputs))
                     update(encoder, features, decoder.losses(features, targets), step_size)
         yield
 
@@ -86,30 +98,37 @@ def exact_update(
     losses: Mapping[str, Tensor],
     step_size: float,
     batched: bool | None = None,
+    rounding: torch.Generator | None = None,
 ) -> None:
     batched = features.is_cuda if batched is None else batched
     if batched and (direction := batched_direction(encoder, features, losses)):
         parameters = [p for p in encoder.parameters() if p.requires_grad]
-        descend(encoder, parameters, direction, step_size)
+        descend(encoder, parameters, direction, step_size, rounding)
     else:
-        take_step(encoder, losses, step_size)
+        take_step(encoder, losses, step_size, rounding)
 
 
-def take_step(encoder: nn.Module, losses: Mapping[str, Tensor], step_size: float) -> None:
+def take_step(
+    encoder: nn.Module,
+    losses: Mapping[str, Tensor],
+    step_size: float,
+    rounding: torch.Generator | None = None,
+) -> None:
     """Move against the mean of the modalities' gradients, each scaled to unit length."""
     parameters = [p for p in encoder.parameters() if p.requires_grad]
     present = list(present_losses(losses).values())
     if not present or not parameters:
         return
     # A running sum, where the reference keeps every modality's gradient.
-    direction = [torch.zeros_like(parameter) for parameter in parameters]
+    direction = [at_least_float32(torch.zeros_like(parameter)) for parameter in parameters]
     for loss in present:
         gradients = torch.autograd.grad(
             loss, parameters, retain_graph=loss is not present[-1], materialize_grads=True
         )
+        gradients = tuple(map(at_least_float32, gradients))
         length = nn.utils.get_total_norm(gradients) + NORM_EPSILON
         torch._foreach_addcdiv_(direction, gradients, [length] * len(gradients))
-    descend(encoder, parameters, direction, step_size / len(present))
+    descend(encoder, parameters, direction, step_size / len(present), rounding)
 
 
 def present_losses(losses: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -118,11 +137,55 @@ def present_losses(losses: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def descend(
-    encoder: nn.Module, parameters: Sequence[Tensor], direction: Sequence[Tensor], rate: float
+    encoder: nn.Module,
+    parameters: Sequence[Tensor],
+    direction: Sequence[Tensor],
+    rate: float,
+    rounding: torch.Generator | None = None,
 ) -> None:
+    """Take a step. Weights in half precision are rounded at random, by `rounding`."""
     with torch.no_grad():
-        torch._foreach_sub_(list(parameters), list(direction), alpha=rate)
+        if any(parameter.dtype in HALF_PRECISION for parameter in parameters):
+            for parameter, part in zip(parameters, direction, strict=True):
+                exact = at_least_float32(parameter) - rate * part
+                parameter.copy_(_rounded_at_random(exact, parameter.dtype, rounding))
+        else:
+            torch._foreach_sub_(list(parameters), list(direction), alpha=rate)
     _drop_cached_weights(encoder, training=False)
+
+
+def _rounded_at_random(
+    exact: Tensor, dtype: torch.dtype, generator: torch.Generator | None
+) -> Tensor:
+    """Round to one of the two neighbours, so that the expected value is exact.
+
+    A step is mostly smaller than the spacing of half precision, and rounding to nearest loses it.
+    """
+    nearest = exact.to(dtype)
+    if dtype not in HALF_PRECISION:
+        return nearest
+    error = exact - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    draws = torch.rand(exact.shape, generator=generator).to(exact.device)
+    return torch.where(draws < error / (other.float() - nearest), other, nearest)
+
+
+@contextmanager
+def _reusable_graphs() -> Iterator[None]:
+    """Have each forward pass build a graph that `autograd.grad` can use once for each modality.
+
+    A compiled graph frees its buffers in the first backward pass, and a reentrant checkpoint
+    refuses `autograd.grad`. So the first runs uncompiled, and the second as a non-reentrant one.
+    """
+
+    def non_reentrant(function: Any, keeps_seed: bool, *arguments: Any) -> Any:
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=keeps_seed)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(CheckpointFunction, "apply", non_reentrant))
+        if "torch._dynamo" in sys.modules:  # it takes seconds to import, and compiling imports it
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 @contextmanager
@@ -159,16 +222,17 @@ def restored_afterwards(encoder: nn.Module, decoder: nn.Module) -> Iterator[None
 def _drop_cached_weights(encoder: nn.Module, training: bool) -> None:
     """Drop the casts of the weights that autocast keeps, and tables kept until `train()`."""
     torch.clear_autocast_cache()
+    unfrozen = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
     encoder.train()
     encoder.train(training)
+    for parameter in unfrozen:  # some encoders freeze their stages in `train()`
+        parameter.requires_grad_(True)
 
 
-def _fit_for_autograd(value: Any) -> Any:
-    """Copy tensors that were made in inference mode, which a backward pass cannot save."""
-    if isinstance(value, Tensor):
-        return value.clone() if value.is_inference() else value
-    if type(value) is dict:
-        return {key: _fit_for_autograd(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_fit_for_autograd, value))
-    return value
+def _copied(value: Any) -> Any:
+    """Copy every tensor in a value.
+
+    An encoder may change its input in place, and a backward pass cannot save a tensor that was made
+    in inference mode.
+    """
+    return tree_map_only(Tensor, Tensor.clone, value)
