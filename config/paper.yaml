@@ -34,8 +34,9 @@ splits:
 
 encoders:
   ConvNeXtV2A: {kind: convnextv2, twin_of: ConvNeXtV2AMM}
-  ScaleMAE: {kind: scale_mae}
-  DINOv3Web: &dinov3 {kind: dinov3, pretraining: web, fixed_attention_biases: true, bfloat16_periods: true}
+  ScaleMAE: {kind: scale_mae, full_scale: tile}
+  DINOv3Web: &dinov3
+    {kind: dinov3, pretraining: web, full_scale: tile, fixed_attention_biases: true, bfloat16_periods: true}
   DINOv3Sat: {<<: *dinov3, pretraining: satellite}
   SatlasNet: {kind: satlas, rgb_full_scale: 255}  # saturates above 2.55% reflectance
   MPMAE: {kind: mpmae}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from earthadapt.evaluation.conformal import Calibration, Errors, _bounds
-from earthadapt.tiles.modality import LOGARITHM
+from earthadapt.tiles.modality import LOGARITHM, StoredModality
 
 
 @pytest.mark.parametrize("has_spread", [False, True])
@@ -20,9 +20,31 @@ def test_each_third_of_the_predictions_is_covered(has_spread):
             assert 0.85 < covered[third].mean() < 0.95
 
 
-def test_bounds_follow_the_labels():
-    assert _bounds(np.float32([-1, 5]), "") == (-np.inf, np.inf)
-    assert _bounds(np.float32([0, 0.9]), "") == (0, 1)
-    assert _bounds(np.float32([3, 100]), "") == (0, 100)
-    assert _bounds(np.float32([3, 101]), "") == (0, np.inf)
-    assert _bounds(np.float32(np.log10([4, 101])), LOGARITHM) == (0, np.log10(101))
+@pytest.mark.parametrize(
+    ("labels", "units", "stated", "bounds"),
+    [
+        ([-1, 5], "", None, (-np.inf, np.inf)),
+        ([0, 0.9], "", None, (0, np.inf)),
+        ([3, 99], "t/ha", None, (0, np.inf)),
+        ([3, 20], "%", None, (0, 100)),
+        ([30, 180], "%", None, (0, np.inf)),
+        ([0, 0.4], "fraction", None, (0, 1)),
+        ([3, 20], "°C", None, (-np.inf, np.inf)),
+        ([4, 8], "", (0, 14), (0, 14)),
+    ],
+)
+def test_bounds_come_from_the_units_or_the_study(labels, units, stated, bounds):
+    label = StoredModality("label", 1, False, units=units)
+    assert _bounds(np.float32(labels), label, stated) == bounds
+
+
+def test_bounds_are_on_the_modelled_scale():
+    label = StoredModality("label", 1, False, units="%", encodes=LOGARITHM)
+    assert _bounds(np.float32(np.log10([4, 101])), label, None) == (0, np.log10(101))
+
+
+def test_an_interval_holds_a_prediction_beyond_the_bounds():
+    seen = Errors(np.linspace(-5, 5, 100), np.full(100, 50.0), np.ones(100))
+    lower, upper = Calibration.of(seen, (0, 100)).around(np.array([98.0, 130.0]), 1)
+    assert (lower < [98, 130]).all()
+    assert upper.tolist() == [100, 130]

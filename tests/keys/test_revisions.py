@@ -111,7 +111,7 @@ TRAINING = {"fine_tune", "joint", "probe"}
         ),
         (
             "sources/rasters/settings.py",
-            "self.categorical or bool(self.classes)",
+            "self.categorical or self.classes",
             "self.categorical",
             "grid_tiles",
         ),

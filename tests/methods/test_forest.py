@@ -50,7 +50,7 @@ def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matt
     plots = write_scene()
     plan, _ = finished("--value", "count", *LAYERS)
     fold = record_of(plan, "forest").inputs["fold 0"]
-    train = training_data(fold.input_paths, fold.settings["method"], 100).train
+    train = training_data(fold.input_paths, 100).train
     tested = Splits.read(fold.input_paths["splits"]).rows["spatial_cv"]
     np.testing.assert_allclose(train.lon, plots.drop(tested).query("not on_no_data")["lon"])
     record = Record.read(record_of(plan, "forest").path)

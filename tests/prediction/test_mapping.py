@@ -182,7 +182,7 @@ def test_the_report_opens_with_the_answer_and_predictions_are_listed(study):
     assert "The best method in spatial cross-validation" in opening
     assert "points, is the forest ensemble." in Path("results/plots/summary.txt").read_text("utf-8")
     assert f"off by {error:.3g} on average" in opening
-    assert "It beats the mean" in opening
+    assert "It beats one value for all points" in opening
     assert f"gives {(covers['observed'] == covers['predicted']).mean():.0%} of" in opening
     figures = {path.stem for path in Path("paper/plots/figures").iterdir()}
     assert {"observed_count", "confusion_cover", "importance_count", "residual_map_cover"} < figures

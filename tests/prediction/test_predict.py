@@ -237,6 +237,7 @@ def test_other_layers_fewer_layers_and_unfamiliar_ground(plan):
     write_raster(Path("bright.tif"), 3 * read_raster("rasters/image.tif"))
     write_raster(Path("codes.tif"), read_raster("rasters/cover.tif") + 1)
     changes = "--layer", "image=bright.tif", "cover=codes.tif", "--without", "rain"
+    changes += "--as-given", "image"
     other, said = at_points(lon[:-1], lat[:-1], "--method", "ttt_geo", *changes)
     assert other["unfamiliar"].all()
     assert other["prediction"].notna().all()
@@ -273,7 +274,7 @@ def test_mistakes(plan, arguments, message):
 def test_a_pixel_task_slides_over_the_inputs_own_pixels(tiny):
     write_plots(tiny)
     study = "--config", "study=tiny.yaml", "methods=[trees]"
-    assert "no spatial validation" in refusal("predict", "plots.csv", *study, "--out", "a.csv")
+    assert "no cross-validation" in refusal("predict", "plots.csv", *study, "--out", "a.csv")
     finish(methods=["trees"], splits={"folds": 2})
     study += ("splits={folds: 2}",)
     values, transform, _ = mapped(resolution=0.5, study=study)

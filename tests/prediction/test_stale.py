@@ -16,7 +16,7 @@ from earthadapt.prediction import sliding
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters import grid_tiles
 from tests.support.commands import earthadapt, refusal
-from tests.support.released import PLOTS, OwnCode, unpack
+from tests.support.released import PLOTS, OwnCode, finish, unpack
 from tests.support.tiny import build, plan_of, read_raster, tiles_of, write_raster
 
 RAIN = Path("rasters/rain.tif")
@@ -45,7 +45,6 @@ def change_points(task="plots", **changes):
 @pytest.mark.parametrize("is_undone", [False, True])
 def test_a_raster_that_is_saved_while_it_is_cut_fails_the_job(monkeypatch, is_undone):
     tiles, original, cut = tiles_of(plan_of()), RAIN.read_bytes(), grid_tiles.cut_tiles
-    tiles.path.unlink()
 
     def cut_while_saving(*arguments, **settings):
         save_rain_in_feet()
@@ -203,6 +202,7 @@ def test_it_reads_a_changed_layer_only_if_that_is_named(release, tmp_path_factor
 def test_another_scikit_learn_predicts_only_if_it_fits_the_same_trees(
     monkeypatch, fits_other_trees
 ):
+    finish("plots.yaml")
     read, fit = Record.read, trees._fit_one
 
     def read_as_older(path):

@@ -107,6 +107,7 @@ def test_init_writes_the_files_that_a_pattern_matched():
 def test_a_pattern_passes_over_maps_and_stores_of_this_release_and_the_last():
     shutil.move("rasters/image.tif", "image.tif")
     edit("tiny.yaml", "rasters/image.tif", '["*.tif"]')
+    finish("plots.yaml")
     keys = plan_of(study="plots.yaml").data_files
     earthadapt(*MAP, "--out=soc.tif")
     assert plan_of(study="plots.yaml").data_files == keys

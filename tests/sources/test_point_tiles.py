@@ -8,7 +8,7 @@ import rasterio
 import xarray as xr
 from pyproj import Geod, Transformer
 
-from earthadapt.sources.rasters import warping
+from earthadapt.sources.rasters import description, warping
 from earthadapt.sources.rasters.files import GdalFile
 from tests.support.commands import earthadapt, refusal
 from tests.support.tiny import write_raster
@@ -81,12 +81,10 @@ def test_a_rounded_no_data_tag_and_notes_on_how_files_are_read():
     values = np.where(NOISE[0] > 50, np.finfo("f4").min, NOISE[0])
     for name in "ab":
         write_raster(Path(f"{name}.tif"), values, bounds=BOUNDS, crs=UTM, nodata=-3.4e38)
-    write_raster(Path("four.tif"), np.full((4, 9, 9), 200, "u1"), bounds=BOUNDS, crs=UTM)
-    tiles, said = cut("two=a.tif,b.tif", "image=four.tif")
+    tiles, said = cut("two=a.tif,b.tif")
     assert tiles["two"].min() >= 1
     assert tiles["two"].isnull().any()
     assert "2 files are read as 2 bands of the same ground" in said
-    assert "colorinterp_4" in said
 
 
 def test_classes_may_be_any_integers_and_are_never_blended():
@@ -124,6 +122,7 @@ def test_finer_pixels_are_averaged_and_read_in_bounded_windows(monkeypatch):
     windows, read = [], GdalFile.stored
     monkeypatch.setattr(GdalFile, "stored", lambda file, w: windows.append(w) or read(file, w))
     monkeypatch.setattr(warping, "VALUES_PER_READ", 1200)
+    monkeypatch.setattr(description, "SAMPLED_VALUES", 1200)
     np.testing.assert_allclose(cut("a=a.tif", metres=50)[0].a, at_once.a, 1e-6)
     assert at_once.a.std() < NOISE.std() / 5
     assert len(windows) > 1

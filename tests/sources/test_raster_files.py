@@ -36,7 +36,7 @@ def read(settings, tiles, lattice=None, name="layer"):
     settings = ModalityLayer.model_validate(settings)
     with ExitStack() as opened:
         layer = Layer(name, settings, settings.local_files, lattice, opened)
-        return layer.read(tiles), layer.remarks()
+        return layer.read(tiles), layer.described.in_words()
 
 
 def at(raster, *places, name="layer", **settings):
@@ -176,32 +176,6 @@ def test_missing_scale_and_offset_are_settings_of_layers_and_labels(tiny):
     store = xarray.load_dataset(build(tiles_of(plan)))
     for values in (store["s2"][0, 0], store["label"][0]):
         np.testing.assert_allclose(values[0, :3], [np.nan, 0, 0.2], atol=1e-7)
-
-
-@pytest.mark.parametrize(
-    ("fill", "others", "settings", "remark"),
-    [
-        (-9999, 400, {}, "missing: [-9999]"),
-        (0, 7000, {}, "missing: [0]"),
-        (0, 1, {}, None),
-        (-9999, 400, {"missing": -9999}, None),
-    ],
-)
-def test_a_likely_fill_value_gets_a_remark(fill, others, settings, remark):
-    values = others + np.arange(64, dtype="i2").reshape(8, 8)
-    values[np.tril_indices(8, -3)] = fill
-    write_raster(Path("a.tif"), values, (0, 0, 8, 8))
-    lattice = Lattice.of(TileGrid(bounds=(0, 0, 8, 8), resolution=1, tile_size=4))
-    _, remarks = read({"raster": "a.tif", **settings}, lattice.placement(lattice.cells()), lattice)
-    assert [remark in each for each in remarks] == ([True] if remark else [])
-
-
-def test_a_colour_table_on_a_measurement_gets_a_remark():
-    with rasterio.open(write_raster(Path("a.tif"), np.ones((2, 2), "u1")), "r+") as file:
-        file.write_colormap(1, {1: (0, 100, 0)})
-    tiles = tiles_around(TileGrid(resolution=1, tile_size=1), np.array([0.0]), np.array([30.0]))
-    assert "categorical: true" in read({"raster": "a.tif"}, tiles)[1][0]
-    assert not read({"raster": "a.tif", "classes": {1: "forest"}}, tiles)[1]
 
 
 def gridded(values=None, lon=LON, lat=LAT, names=("rain",), **attributes):

@@ -109,3 +109,9 @@ def test_git_ignores_the_plots_until_the_study_shares_them(tmp_path, monkeypatch
     Path("plots.yaml").write_text(json.dumps(study | {"report": {"share_plots": True}}))
     earthadapt("report", PLOTS)
     assert {"results/plots/predictions.csv", "paper/plots/figures/split_map.png"} <= set(added())
+    finish("plots.yaml")
+    remember(plan_of(study="plots.yaml"))
+    # The last finished run shared them, and the study no longer does.
+    Path("plots.yaml").write_text(json.dumps(study | {"splits": {"folds": 3}}))
+    earthadapt("report", PLOTS)
+    assert "results/plots/predictions.csv" not in added()

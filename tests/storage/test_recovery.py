@@ -58,7 +58,8 @@ def repository(tmp_path_factory):
         for file in (".gitignore", ".dvc/config", ".dvc/.gitignore"):
             shutil.copy(REPOSITORY / file, file)
         git("init", "--quiet")
-        earthadapt("snapshot")
+        run()
+        earthadapt("report", TINY)
         earthadapt("publish", TINY)
         git("add", "--all")
         git("commit", "--quiet", "--message", "Publish")
@@ -230,6 +231,9 @@ def test_prune_in_a_copy_spares_the_originals_files(tmp_path, monkeypatch, origi
     shutil.rmtree(first / ".dvc")
     shared = first / "data"
     monkeypatch.chdir(first)
+    finish("tiny.yaml")
+    set_claims(plan_of().grid, plan_of().data_files)
+    shutil.rmtree("data/.claims", ignore_errors=True)  # as release 0.2.0 kept none
     if original != "holds the folder":
         Path("data").symlink_to(shared := shared.rename(tmp_path / "shared"))
     if original == "has a link":

@@ -95,6 +95,7 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_edit_trains_and_evaluates_nothing(name):
     study, change = HARMLESS[name]
+    finish(study)
     before = {record.path for record in plan_of(study=study).records.values()}
     change()
     assert {record.path for record in plan_of(study=study).records.values()} != before
@@ -102,6 +103,7 @@ def test_a_harmless_edit_trains_and_evaluates_nothing(name):
 
 
 def test_a_second_harmless_edit_needs_only_the_files_of_the_first():
+    finish("plots.yaml")
     save_as_a_workbook()
     assert finish("plots.yaml") == []
     kept = plan_of(study="plots.yaml").data_files

@@ -8,7 +8,7 @@ import pytest
 
 from earthadapt.storage.last_run import remember
 from tests.support.commands import earthadapt, refusal
-from tests.support.released import ARCHIVES, PLOTS, OwnCode, finish, unpack
+from tests.support.released import ARCHIVES, PLOTS, RESCORED, OwnCode, finish, unpack
 from tests.support.tiny import plan_of, read_raster, write_raster
 
 pytestmark = pytest.mark.usefixtures("released")
@@ -18,7 +18,9 @@ EARLIER = "from the study's last finished run"
 def assert_predicts_as_then(method, run=lambda *arguments: "".join(earthadapt(*arguments))):
     said = run("predict", "new.csv", "--out=now.csv", f"--method={method}", PLOTS)
     now, then = pd.read_csv("now.csv"), pd.read_csv(f"predicted_{method}.csv")
-    pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-4)
+    # A baseline that is validated again is the same model, with other intervals.
+    same = ["prediction"] if method == "trees" else then.columns
+    pd.testing.assert_frame_equal(now[same], then[same], rtol=1e-4)
     return said
 
 
@@ -28,12 +30,14 @@ def change_study(**changes):
 
 
 def upgrade(study="plots.yaml"):
-    assert finish(study) == []
+    assert set(finish(study)) <= RESCORED
     remember(plan_of(study=study))
 
 
 def test_predict_works_at_once_after_an_upgrade():
     assert EARLIER in assert_predicts_as_then("trees")
+    now, then = pd.read_csv("now.csv"), pd.read_csv("predicted_trees.csv")
+    pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -41,15 +45,22 @@ def test_predict_works_at_once_after_an_upgrade():
 def test_nothing_is_trained_and_predictions_are_the_same(release, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("released"))
     unpack(Path(), release)
-    assert finish("tiny.yaml") == finish("plots.yaml") == []
-    methods = [file.stem.removeprefix("predicted_") for file in Path().glob("predicted_*.csv")]
-    assert {"trees", "jt", "ttt"} <= set(methods)
-    for method in methods:
+    methods = {file.stem.removeprefix("predicted_") for file in Path().glob("predicted_*.csv")}
+    assert {"trees", "jt", "ttt"} <= methods
+    for method in methods - {"forest"}:
+        assert_predicts_as_then(method)
+    if "forest" in methods:  # it is fitted again, with its features in another order
+        earthadapt("predict", "new.csv", "--out=now.csv", "--method=forest", PLOTS)
+        now, then = (pd.read_csv(f"{name}.csv") for name in ("now", "predicted_forest"))
+        assert now["prediction"].tolist() == pytest.approx(then["prediction"].tolist(), rel=0.1)
+    assert finish("tiny.yaml") == []
+    assert set(finish("plots.yaml")) <= RESCORED
+    for method in methods - {"forest"}:
         assert EARLIER not in assert_predicts_as_then(method)
-    for study in ("tiny", "plots"):
-        then = pd.read_csv(f"results/{study}/scores.csv")
+    for study, runs in {"tiny": "seed > 0", "plots": "encoder != 'none'"}.items():
+        then = pd.read_csv(f"results/{study}/scores.csv").query(runs)
         earthadapt("report", f"--config=study={study}.yaml")
-        pd.testing.assert_frame_equal(pd.read_csv(f"results/{study}/scores.csv"), then)
+        pd.testing.assert_frame_equal(pd.read_csv(f"results/{study}/scores.csv").query(runs), then)
 
 
 @pytest.mark.slow
@@ -64,7 +75,7 @@ def test_a_new_revision_of_the_tile_stages_that_gives_the_same_tiles_trains_noth
 
     assert EARLIER in assert_predicts_as_then("trees", run)
     assert "Nothing is superseded" in run("prune", "--yes", PLOTS)
-    assert code.value_of("finish('tiny.yaml') + finish('plots.yaml')") == []
+    assert set(code.value_of("finish('tiny.yaml') + finish('plots.yaml')")) <= RESCORED
     assert len(code.files("data/tiles")) == 4
     assert "Deleted" in run("prune", "--yes", PLOTS)
     assert len(code.files("data/tiles")) == 3
@@ -74,9 +85,10 @@ def test_a_new_revision_of_the_tile_stages_that_gives_the_same_tiles_trains_noth
 @pytest.mark.slow
 @pytest.mark.parametrize("has_run_since", [False, True])
 def test_predict_and_report_use_the_last_finished_run_after_an_edit(has_run_since):
-    scores = pd.read_csv("results/plots/scores.csv")
     if has_run_since:
         upgrade()
+        earthadapt("report", PLOTS)
+    scores = pd.read_csv("results/plots/scores.csv")
     change_study(training={"epochs": 9}, methods={"ttt": {"step_size": 5}})
     pd.read_csv("plots.csv")[:-5].to_csv("plots.csv", index=False)
     assert EARLIER in assert_predicts_as_then("ttt")

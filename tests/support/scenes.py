@@ -66,3 +66,10 @@ def mapped(*options):
     earthadapt("predict", *STUDY, "--out", "map.tif", *options)
     with rasterio.open("map.tif") as raster:
         return dict(zip(raster.descriptions, raster.read(), strict=True)), raster.transform
+
+
+def write_bands(path, bands, bounds=BOUNDS):
+    """A raster whose bands have these names."""
+    values = np.stack([*bands.values()]).astype(np.float32)
+    with rasterio.open(write_raster(Path(path), values, bounds, CRS), "r+") as raster:
+        raster.descriptions = tuple(bands)

@@ -15,8 +15,11 @@ from earthadapt.cli.point_options import (
     OF_VALUES,
     Categorical,
     File,
+    LayerOptions,
     Layers,
     NoData,
+    Quantities,
+    ValidData,
     Value,
     checked,
     layer_files,
@@ -31,7 +34,7 @@ from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.files import remove_partials, replacing
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.settings import is_data
-from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.source import raster_inputs
 from earthadapt.tiles.settings import UTM
 
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
 MOST_LISTED = 20
 FLAGS = {
     "missing": "--no-data",
+    "valid": "--valid-data",
     "modalities": "--layer",
     "tile_size": "--size",
     "resolution": "--resolution",
@@ -79,7 +83,9 @@ def tiles(
     resolution: Annotated[float, typer.Option(metavar="METRES", help="The side of a pixel.")],
     out: Annotated[Path, typer.Option(metavar="FILE.nc", help="The tile store to write.")],
     categorical: Categorical = None,
+    numbers: Quantities = None,
     no_data: NoData = None,
+    valid_data: ValidData = None,
     *,
     reading: dict[str, Any],
 ) -> None:
@@ -91,13 +97,14 @@ def tiles(
     from earthadapt.sources.rasters.point_tiles import cut_points
 
     grid = {"crs": UTM, "resolution": resolution, "tile_size": size}
-    modalities = described_layers(layer or (), categorical or (), no_data or (), grid)
+    options = LayerOptions.of(categorical, numbers, no_data, valid_data)
+    modalities = described_layers(layer or (), options, [value], grid)
     grid |= origin_in_utm(modalities, grid)
     source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
     require_no_input(out, [file, *inputs.values()])
     watch = InputWatch([file, *inputs.values()])
-    settings, table = with_its_kind(file, value, reading)
+    settings, table = with_its_kind(file, value, reading | of_plain_numbers(value, options))
     points = read_points(settings, table)
     list_skipped(file, len(points), points.ledger, MOST_LISTED)
     with writing_out(out) as partial:
@@ -107,37 +114,43 @@ def tiles(
     typer.echo(out)
 
 
+def of_plain_numbers(value: str, options: LayerOptions) -> dict[str, bool]:
+    return {"classes": False, "angles": False} if value in options.numbers else {}
+
+
 def with_its_kind(
-    file: Path, value: str, reading: dict[str, Any]
+    file: Path, value: str, reading: dict[str, Any], table: "LabelTable | None" = None
 ) -> tuple[TablePoints, "LabelTable"]:
     """Return the settings and the table, after seeing whether the values are classes."""
+    from earthadapt.labels.description import holds_classes
     from earthadapt.labels.files import read_table
-    from earthadapt.labels.reader import holds_classes
 
     if not value:
         raise UserError("--value: name the column that holds the labels.")
     settings = table_settings(file, value, reading)
-    table = read_table(settings)
-    if not settings.classes and holds_classes(table, settings):
+    table = table or read_table(settings)
+    if "classes" not in reading and holds_classes(table, settings) == "yes":
         settings = table_settings(file, value, reading | {"classes": True})
     return settings, table
 
 
 def described_layers(
-    entries: Iterable[str], categorical: Iterable[str], no_data: Iterable[str], grid: dict[str, Any]
+    entries: Iterable[str], options: LayerOptions, values: list[str], grid: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """Return the layers as a study has them, with their bands. Names are checked before reading."""
+    """Return the layers as a study has them, with all that is decided about how they are read."""
+    from earthadapt.sources.rasters.description import Description
     from earthadapt.sources.rasters.stack import Stack, open_files
 
     layers: dict[str, dict[str, Any]] = {n: {"raster": f} for n, f in layer_files(entries).items()}
-    for name in (name for entry in categorical for name in entry.split(",")):
-        if name not in layers:
-            raise UserError(f"--categorical: {unknown_name('layer', name, layers)}")
-        layers[name]["categorical"] = True
-    for name, _, value in (entry.partition("=") for entry in no_data):
-        if name not in layers:
-            raise UserError(f"--no-data: {unknown_name('layer', name, layers)} Give NAME=VALUE.")
-        layers[name].setdefault("missing", []).append(value)
+    for flag, names, settings in (
+        ("--categorical", options.categorical, {"categorical": True}),
+        ("--numbers", set(options.numbers) - set(values), {"categorical": False, "angles": []}),
+    ):
+        for name in names:
+            if name not in layers:
+                raise UserError(f"{flag}: {unknown_name('layer', name, layers)}")
+            layers[name] |= settings
+    options.add_values_to(layers, "layer")
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
     unread = {name: {"raster": __file__} for name in layers}
@@ -147,13 +160,18 @@ def described_layers(
         for name, layer in source.modalities.items():
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
-            layers[name]["raster"] = list(map(str, layer.local_files))
-            files = open_files(layer.local_files, name, name, opened)
-            stack = Stack.of(files, 1 if layer.categorical else None)
-            bands = stack.band_names
+            entry = layers[name]
+            entry["raster"] = list(map(str, layer.local_files))
+            entry |= {"valid": list(layer.valid)} if layer.valid else {}
+            count = 1 if layer.categorical else None
+            stack = Stack.of(open_files(layer.local_files, name, name, opened, count), count)
             _say_how_it_is_read(name, stack)
-            layers[name] |= {"missing": list(layer.missing)} if layer.missing else {}
-            layers[name] |= {"bands": bands} if len(bands) > 1 and not layer.categorical else {}
+            if len(stack.band_names) > 1 and not layer.categorical:
+                entry["bands"] = stack.band_names
+            described = Description(name, ModalityLayer(**entry), layer.local_files, opened)
+            entry |= described.as_settings()
+            for decision in described.in_words():
+                note(decision)
     return layers
 
 
@@ -182,11 +200,6 @@ def _say_how_it_is_read(name: str, stack: "Stack") -> None:
         where = f"in a mosaic of {len(places):,} parts" if len(places) > 1 else "of the same ground"
         hint = " To be bands, files must cover the same ground." if len(bands) == 1 else ""
         note(f"{name}: its {len(files):,} files are read as {what} {where}.{hint}")
-    for file in [each for each in files if each.has_alpha][:1]:
-        note(
-            f"{file.origin}: its alpha band is read as a mask. If that band holds data, as the "
-            f"fourth often does: gdal_edit -colorinterp_{file.band_count + 1} undefined FILE"
-        )
 
 
 def require_no_input(out: Path, inputs: Iterable[Path]) -> None:

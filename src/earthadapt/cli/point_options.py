@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 from pydantic import ValidationError
 
 from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
 from earthadapt.labels.settings import TablePoints
-from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.settings import Settings, first_fault, is_data
 
 Checked = TypeVar("Checked", bound=Settings)
@@ -38,6 +38,8 @@ OF_POSITIONS = {
         "NAME",
         "The encoding of a text file or shapefile that is not UTF-8, such as cp1251.",
     ),
+    "separator": (str, "MARK", 'What stands between the cells of a text file, such as ";".'),
+    "header": (int, "ROW", "The number of the row with the columns' names."),
     "where": (
         list[str],
         "CONDITION",
@@ -46,6 +48,8 @@ OF_POSITIONS = {
 }
 OF_VALUES = {
     "missing": (list[str], "VALUE", "One more value that means no data."),
+    "valid": (list[str], "VALUE", "A real value that usually means no data, such as -9999 or NA."),
+    "date": (str, "COLUMN", "The column of each row's day or year. Other dates are not merged."),
     "censored": (
         str,
         "RULE",
@@ -82,6 +86,44 @@ NoData = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="A number that means no data in a layer."),
 ]
+ValidData = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE", help="A real value of a layer, which looks like a fill value."
+    ),
+]
+Quantities = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--numbers",
+        metavar="NAME",
+        help="A label, layer or column that holds plain numbers, although they look like classes "
+        "or angles.",
+    ),
+]
+
+
+class LayerOptions(NamedTuple):
+    """What the user has said of some layers or columns, which overrules how they look."""
+
+    categorical: list[str]
+    numbers: list[str]
+    no_data: list[str]
+    valid_data: list[str]
+
+    @classmethod
+    def of(cls, categorical: list[str] | None, *others: list[str] | None) -> "LayerOptions":
+        names = [name for entry in categorical or () for name in entry.split(",")]
+        return cls(names, *(each or [] for each in others))
+
+    def add_values_to(self, entries: dict[str, dict[str, Any]], what: str) -> None:
+        """Put the NAME=VALUE options into the settings of these layers or modalities."""
+        flags = {"missing": ("--no-data", self.no_data), "valid": ("--valid-data", self.valid_data)}
+        for setting, (flag, given) in flags.items():
+            for name, _, value in (entry.partition("=") for entry in given):
+                if name not in entries:
+                    raise UserError(f"{flag}: {unknown_name(what, name, entries)} Give NAME=VALUE.")
+                entries[name].setdefault(setting, []).append(value)
 
 
 def taking(options: dict[str, Any]) -> Callable[[Command], Command]:

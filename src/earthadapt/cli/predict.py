@@ -65,25 +65,33 @@ def predict(
         str | None,
         _of_the_run(
             "NAME",
-            "By default, the method with the best mean score in spatial validation. "
+            "By default, the method with the best mean score in cross-validation. "
             "Without folds, name one: test scores never choose.",
         ),
     ] = None,
     encoder: Annotated[
-        str | None, _of_the_run("NAME", "By default, the best in spatial validation.")
+        str | None, _of_the_run("NAME", "By default, the best in cross-validation.")
     ] = None,
     seed: Annotated[int | None, _of_the_run("SEED", "By default, the first.")] = None,
     layer: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME=RASTER...",
-            help="Other files for a layer, with the same bands and units. Class codes that "
-            "training did not see are no data.",
+            help="Other files for a layer, in the same units. Bands are matched by name. Class "
+            "codes that training did not see are no data.",
         ),
     ] = None,
     without: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A layer, or a table's modality, to do without."),
+    ] = None,
+    as_given: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Take this layer, or this modality of a table, as it is: its bands in their "
+            "order, and its values although they are unlike those of training.",
+        ),
     ] = None,
     date: Annotated[
         str | None,
@@ -101,7 +109,8 @@ def predict(
         _of_maps(
             "FILE",
             "Points with their true class, to estimate each class's area. They must be "
-            "drawn at random, and not be training plots.",
+            "drawn at random, and not be training plots. The options for reading a file are its "
+            "own, but --sheet and --where are a boundary file's if there is one.",
         ),
     ] = None,
     sample_value: Annotated[
@@ -144,8 +153,10 @@ def predict(
         raise UserError("--jobs: give 1 or more.")
     profile = profile_folder(workflow_profile) if workflow_profile else None
     wanted = {"task": task, "method": method, "encoder": encoder, "seed": seed}
-    changes = layer or [], without or [], water or []
-    request = Request(places, reading, config or [], wanted, *changes, resolution, date)
+    changes = layer or [], without or [], water or [], as_given or []
+    request = Request(
+        places, reading, config or [], wanted, *changes, resolution, date, bool(sample)
+    )
     model, watch = request.model()
     side_files = side_files_of(out, model.label.categorical) if is_map else []
     _require_writable(out, side_files, {*request.inputs(model), *filter(None, [sample])})
@@ -155,8 +166,9 @@ def predict(
         if is_map:
             from earthadapt.prediction.class_areas import write_areas
 
-            reference = _read_sample(model, sample, sample_value) if sample else None
+            reference = _read_sample(model, sample, sample_value, request) if sample else None
             job = request.map_job(model, cutter, watch)
+            request.require_fitting_layers(model, cutter, *job.some_places())
             if not goes_ahead(job.estimate()):
                 return
             elsewhere = None
@@ -173,9 +185,10 @@ def predict(
 
             points, table = request.points(model, cutter)
             list_skipped(table.path, len(points), points.ledger, MOST_LISTED)
+            request.require_fitting_layers(model, cutter, points.lon, points.lat, points.days)
             if not goes_ahead(cost_of_points(model, cutter, points)):
                 return
-            predicted = at_points.predict_points(model, cutter, points)
+            predicted = at_points.predict_points(model, cutter, points, request.as_given)
             watch.require_unchanged()
             at_points.write_table(at_points.with_own_columns(predicted, table), out)
         for remark in (*cutter.remarks(), model.on_trust()):
@@ -199,7 +212,9 @@ def map_part(file: Path, part: int, parts: int) -> None:
             say(remark)
 
 
-def _read_sample(model: "Model", file: Path, column: str | None) -> tuple["Points", "np.ndarray"]:
+def _read_sample(
+    model: "Model", file: Path, column: str | None, request: Request
+) -> tuple["Points", "np.ndarray", list[str]]:
     from earthadapt.labels.reader import read_points
     from earthadapt.prediction.class_areas import require_apart, true_classes
 
@@ -208,10 +223,11 @@ def _read_sample(model: "Model", file: Path, column: str | None) -> tuple["Point
     plots = model.source.own_file
     if not (value := column or (plots and plots.value)):
         raise UserError("--sample-value: name the sample's column of classes.")
-    points = read_points(table_settings(file, value, {"classes": True}))
+    reading = request.reading_of_the_sample() | {"classes": True, "valid": model.label.bands}
+    points = read_points(model.source.reading_of_places(table_settings(file, value, reading)))
     list_skipped(file, len(points), points.ledger, MOST_LISTED)
     require_apart(points, file, model.data.train)
-    return points, true_classes(points, file, model.label.bands)
+    return points, *true_classes(points, file, model.label.bands)
 
 
 def _require_writable(out: Path, side_files: list[Path], inputs: set[Path]) -> None:

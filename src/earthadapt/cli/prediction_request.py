@@ -15,7 +15,7 @@ from earthadapt.cli.study_options import plan_for
 from earthadapt.evaluation.runs import Run
 from earthadapt.keys.input_files import InputWatch
 from earthadapt.labels.settings import TablePoints
-from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import numbered_inputs
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import RasterLayer
@@ -23,12 +23,15 @@ from earthadapt.storage.last_run import plan_with_results
 from earthadapt.study.plan import Plan
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from earthadapt.labels.point_set import Points
     from earthadapt.labels.table import LabelTable
     from earthadapt.prediction.maps import MapJob
     from earthadapt.prediction.model import Model
     from earthadapt.sources.cutting import Cutter
 
+OF_A_BOUNDARY = ("sheet", "where")
 NEEDS_A_DATE = (
     "a layer has a timeline. Give the day on which its steps begin, as in --date 2021-06-30"
 )
@@ -49,8 +52,10 @@ class Request:
     layers: list[str]
     without: list[str]
     water: list[str]
+    as_given: list[str]
     resolution: str | None
     date: str | None
+    has_sample: bool
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -99,10 +104,30 @@ class Request:
         return {Path(self.places or ""), *given, *stored, *named}
 
     def cutter(self, model: "Model", opened: ExitStack, is_map: bool = True) -> "Cutter":
-        cutter = model.cutter(self._replacements, opened, None if is_map else self._places(model))
+        if unknown := sorted(set(self.as_given) - set(model.source.modalities)):
+            known = model.source.modalities
+            raise UserError(f"--as-given: {unknown_name('layer', unknown[0], known)}")
+        places = None if is_map else self._places(model)
+        cutter = model.cutter(self._replacements, opened, places, self.as_given)
         if self.date and (cutter.is_remote or not model.source.has_dates()):
             raise UserError("--date: it is for rasters with a timeline, and this study has none.")
         return cutter
+
+    def require_fitting_layers(
+        self,
+        model: "Model",
+        cutter: "Cutter",
+        lon: "np.ndarray",
+        lat: "np.ndarray",
+        days: "np.ndarray | None",
+    ) -> None:
+        """Check the layers that --layer gives against the model, at these places."""
+        new = [n for n, files in self._replacements.items() if files and n not in self.as_given]
+        model.schema.require_fitting_layers(cutter, new, lon, lat, days)
+
+    def reading_of_the_sample(self) -> dict[str, Any]:
+        of_a_boundary = OF_A_BOUNDARY if is_data(Path(self.places or "")) else ()
+        return {name: value for name, value in self.reading.items() if name not in of_a_boundary}
 
     def points(self, model: "Model", cutter: "Cutter") -> tuple["Points", "LabelTable"]:
         import numpy as np
@@ -135,7 +160,12 @@ class Request:
             crs, outline = area.of_the_layers(cutter)
         else:
             file = Path(self.places)
-            settings = table_settings(file, "", self.reading) if is_data(file) else None
+            reading = {
+                name: value
+                for name, value in self.reading.items()
+                if name in OF_A_BOUNDARY or not self.has_sample
+            }
+            settings = table_settings(file, "", reading) if is_data(file) else None
             crs, outline = area.projected(area.read_boundary(self.places, settings), cutter.grid)
         grid = area.Area.of(outline, crs, cutter, pixels, dense=model.label.per_pixel)
         say(

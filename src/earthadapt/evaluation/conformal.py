@@ -1,4 +1,4 @@
-"""Prediction intervals from the errors of the spatial folds."""
+"""Prediction intervals from the errors of the folds."""
 
 from math import ceil, inf, nan
 from typing import NamedTuple, Self
@@ -6,14 +6,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from earthadapt.evaluation.records import Columns, Record
-from earthadapt.tiles.modality import LOGARITHM
+from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 PERCENT = 90
 FEWEST_IN_A_BIN, MOST_BINS = 60, 6
 LEAST_SPREAD = 0.25  # of the mean spread, added to each, since plots that agree may do so by chance
-CEILINGS = (1, 100)  # of shares and percentages
+CEILINGS = {"%": 100, "percent": 100, "fraction": 1, "proportion": 1, "probability": 1}  # by units
+SIGNED_UNITS = ("°c", "degc", "°f", "db")
 
 
 class Errors(NamedTuple):
@@ -60,7 +61,9 @@ class Calibration(NamedTuple):
     def around(self, predictions: np.ndarray, spreads: np.ndarray | float) -> np.ndarray:
         """Return (2, ...): the lower and the upper ends."""
         width = np.interp(predictions, self.centres, self.widths) * (spreads + self.least_spread)
-        return np.clip([predictions - width, predictions + width], *self.bounds)
+        # An interval always holds its prediction, even one beyond the bounds.
+        low, high = np.fmin(self.bounds[0], predictions), np.fmax(self.bounds[1], predictions)
+        return np.clip([predictions - width, predictions + width], low, high)
 
     def covers(self, tested: Errors) -> np.ndarray:
         unbounded = self._replace(bounds=(-inf, inf))
@@ -81,13 +84,22 @@ class Interval(NamedTuple):
     calibration: Calibration
 
 
-def interval_of(record: Record, splits: Splits, scale: str = "") -> Interval | None:
-    """`scale` is what the label encodes."""
+def interval_of(
+    record: Record,
+    splits: Splits,
+    label: StoredModality | None = None,
+    stated_bounds: tuple[float, float] | None = None,
+) -> Interval | None:
+    """Return a run's intervals, or None if it has too few validated labels."""
     if splits.folds is None or not TASK_KINDS[record.task_kind].is_regression:
         return None
     columns = record.splits[SPATIAL_CV]
     seen = Errors.of(columns)
-    bounds = _bounds(columns["label"], scale) if "label" in columns else (-inf, inf)
+    bounds = (-inf, inf)
+    if "label" in columns:
+        bounds = _bounds(
+            columns["label"], label or StoredModality("label", 1, False), stated_bounds
+        )
     calibration = Calibration.of(seen, bounds)
     if np.isinf(calibration.widths).any():
         return None
@@ -116,9 +128,18 @@ def half_width(errors: np.ndarray) -> float:
     return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else inf
 
 
-def _bounds(labels: np.ndarray, scale: str) -> tuple[float, float]:
-    """Labels that are never negative begin at 0, and end at 1 or 100 if none is larger."""
-    if labels.min() < 0:
-        return -inf, inf
-    ceilings = np.log10(np.add(CEILINGS, 1)) if scale == LOGARITHM else np.array(CEILINGS, float)
-    return 0, float(ceilings[np.float32(ceilings) >= labels.max()].min(initial=inf))
+def _bounds(
+    labels: np.ndarray, label: StoredModality, stated: tuple[float, float] | None
+) -> tuple[float, float]:
+    """Return the least and greatest possible label on the modelled scale.
+
+    Unless they are stated, the units give the greatest, and 0 is the least of a label that is never
+    negative. A percentage that passes 100, as fuel moisture does, has no greatest.
+    """
+    units = label.units.casefold().strip()
+    is_signed = labels.min() < 0 or units in SIGNED_UNITS
+    bounds = np.array(stated or (-inf if is_signed else 0, CEILINGS.get(units, inf)), dtype=float)
+    if label.encodes == LOGARITHM:
+        bounds = np.log10(1 + bounds, out=np.full(2, -inf), where=bounds > -1)
+    is_passed = not stated and labels.max() > np.float32(bounds[1])
+    return float(bounds[0]), inf if is_passed else float(bounds[1])

@@ -33,7 +33,7 @@ def make_record(
     count_residuals: bool = False,
 ) -> None:
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
-    data = training_data(job.inputs, method, budget)
+    data = training_data(job.inputs, budget)
     is_refit = splits.folds is not None
     context = Context(job, data, seed, authors_scores, job.key if is_refit else "")
     ready: Predictor = load(predictor)(method, context)
@@ -56,9 +56,10 @@ def make_record(
     Record(store.task_kind, results, notes, summaries).write(job.output)
 
 
-def training_data(inputs: Mapping[str, Path], method: MethodSettings, budget: int) -> TrainingData:
+def training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
+    """Return what a method learns from: in cross-validation, all plots outside the test fold."""
     store, splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
-    if not method.learns_from_every_plot:
+    if "checkpoint" in inputs or SPATIAL_CV not in splits.rows:
         return TrainingData.of(store, splits, budget)
     whole = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
     return TrainingData.outside_the_test(store, splits, whole, budget)

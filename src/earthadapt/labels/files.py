@@ -5,19 +5,18 @@ from pathlib import Path
 
 from earthadapt.labels import sheets
 from earthadapt.labels.geojson import read_geojson
-from earthadapt.labels.settings import TablePoints
+from earthadapt.labels.positions import with_a_row_for_each_part
+from earthadapt.labels.settings import GRANULES, JSON, TEXT, VECTORS, WORKBOOKS, TablePoints
 from earthadapt.labels.table import LabelTable, matches
 from earthadapt.runtime.errors import UserError
 
-TEXT = (".csv", ".tsv", ".txt", ".dat", "")
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-JSON = (".geojson", ".json", ".geojsonl", ".geojsons", ".jsonl", ".ndjson")
-GRANULES = (".h5", ".hdf5")
-# If GDAL cannot open one of these, it is damaged. A file of another ending is then read as text.
-VECTORS = (*JSON, ".gpkg", ".shp", ".fgb", ".kml", ".kmz", ".gpx", ".gml", ".gdb", ".dbf")
-
 
 def read_table(settings: TablePoints) -> LabelTable:
+    """Read the file, with a row for each part of a feature that has several."""
+    return with_a_row_for_each_part(_read_file(settings), settings)
+
+
+def _read_file(settings: TablePoints) -> LabelTable:
     path = settings.file
     try:
         if path.suffix.lower() in (*TEXT, *WORKBOOKS):  # these do without GDAL, which is slow
@@ -40,7 +39,8 @@ def _one_of(files: list[Path], settings: TablePoints) -> LabelTable:
     fitting = [each for each in tables if matches(settings.value, each[1].columns)] or tables
     if len(fitting) > 1:
         raise sheets.several_sheets(settings.file, (name for name, _ in fitting))
-    return fitting[0][1]
+    name, table = fitting[0]
+    return replace(table, layout={**table.layout, "sheet": name})
 
 
 def _read(path: Path, settings: TablePoints) -> LabelTable:

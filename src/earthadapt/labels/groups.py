@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from earthadapt.labels.classes import class_key
 from earthadapt.labels.merging import DECIMALS
 from earthadapt.labels.numbers import texts
 from earthadapt.labels.point_set import Points
@@ -28,14 +29,9 @@ def with_groups(points: Points, table: LabelTable, settings: TablePoints) -> Poi
     return replace(points, groups=groups, regions=regions)
 
 
-def plain_name(name: str) -> str:
-    """Return a name with single spaces, and 3.0 as 3."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(name.split()))
-
-
 def _numbered(column: pd.Series) -> np.ndarray:
     """Number the distinct names in their order, with 2 before 10."""
-    names = texts(column, {""}).map(plain_name).str.casefold()
+    names = texts(column, {""}).map(class_key)
     order = sorted(
         set(names) - {""}, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)
     )

@@ -73,7 +73,7 @@ def depths(
 
 
 def over_depth(
-    points: Points, top: np.ndarray, bottom: np.ndarray, span: tuple[float, float]
+    points: Points, top: np.ndarray, bottom: np.ndarray, span: tuple[float, float], turn: float = 0
 ) -> Points:
     """Each place's mean over the part of `span` that its layers cover."""
     upper, lower = np.maximum(top, span[0]), np.minimum(bottom, span[1])
@@ -85,17 +85,17 @@ def over_depth(
     points = replace(points.only(inside), ledger=(*points.ledger, *lost))
     upper, lower = upper[inside], lower[inside]
 
-    def average(rows: np.ndarray) -> tuple[float, str]:
+    def average(rows: np.ndarray, values: np.ndarray) -> tuple[float, str]:
         cause = "overlapping layers" if overlapping(upper[rows], lower[rows]) else "several layers"
-        return depth_mean(upper[rows], lower[rows], points.labels[rows]), cause
+        return depth_mean(upper[rows], lower[rows], values), cause
 
-    return _merged(points, average)
+    return _merged(points, average, turn)
 
 
-def repeated_places(points: Points, rule: str) -> Points:
+def repeated_places(points: Points, rule: str, turn: float = 0) -> Points:
     if rule == "keep":
         return points
-    return _merged(points, lambda rows: (RULES[rule](points.labels[rows]), "repeated place"))
+    return _merged(points, lambda _, values: (RULES[rule](values), "repeated place"), turn)
 
 
 def repeats(points: Points) -> Iterator[np.ndarray]:
@@ -107,10 +107,19 @@ def repeats(points: Points) -> Iterator[np.ndarray]:
         yield places.index.to_numpy()[positions]
 
 
-def _merged(points: Points, combine: Callable[[np.ndarray], tuple[float, str]]) -> Points:
+def _merged(
+    points: Points, combine: Callable[[np.ndarray, np.ndarray], tuple[float, str]], turn: float
+) -> Points:
+    """Combine the rows and values of each place. If the values are angles, `turn` is a full one."""
     labels, kept, ledger = points.labels.copy(), np.ones(len(points), bool), list(points.ledger)
+    is_never_negative = (labels >= 0).all()
     for rows in repeats(points):
-        labels[rows[0]], cause = combine(rows)
+        values = points.labels[rows]
+        if turn:  # so that 355 and 5 count as -5 and 5
+            centre = np.angle(np.exp(2j * np.pi * values / turn).sum()) * turn / (2 * np.pi)
+            values = values - turn * np.round((values - centre) / turn)
+        value, cause = combine(rows, values)
+        labels[rows[0]] = value % turn if turn and is_never_negative else value
         kept[rows[1:]] = False
         ledger += [
             points.entry(r, MERGED, cause, f"into row {points.ids[rows[0]]}") for r in rows[1:]

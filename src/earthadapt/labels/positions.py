@@ -1,15 +1,18 @@
 """Each row's longitude and latitude."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
+import shapely
 from pyproj import CRS
 
 from earthadapt.labels.angles import is_a_part, read_degrees
 from earthadapt.labels.axes import GEOMETRY, LAT, LON
 from earthadapt.labels.numbers import Numbers, texts
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.shapes import from_text, inner_points, unwrapped
-from earthadapt.labels.table import LabelTable, option, without_units
+from earthadapt.labels.shapes import from_text, inner_points, separate_parts, unwrapped
+from earthadapt.labels.table import LabelTable, option, require_few_enough, without_units
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.geography import lies_on_the_earth, transformer
 from earthadapt.tiles.settings import WGS84
@@ -27,18 +30,34 @@ def has_positions(table: LabelTable, settings: TablePoints) -> bool:
     return settings.positions
 
 
+def with_a_row_for_each_part(table: LabelTable, settings: TablePoints) -> LabelTable:
+    """Split each multi-part feature. Its further parts are numbered on from the last row."""
+    if not (table.shapes is not None or table.usual(GEOMETRY)) or not has_positions(
+        table, settings
+    ):
+        return table
+    shapes, crs = Positions(table, settings).shapes_in(table)
+    if shapes is None or not (shapely.get_num_geometries(shapes) > 1).any():
+        return table
+    first, further, owners = separate_parts(shapes, CRS(crs or WGS84).is_geographic)
+    added = table.cells.iloc[owners].set_axis(table.cells.index.max() + 1 + np.arange(len(owners)))
+    require_few_enough(table.path, len(shapes) + len(owners))
+    cells = pd.concat([table.cells, added])
+    return replace(table, cells=cells, shapes=np.concatenate([first, further]), crs=crs)
+
+
 class Positions:
     """A table's positions, with NaN where a row has none, or one that cannot be read."""
 
     def __init__(self, table: LabelTable, settings: TablePoints) -> None:
         self._table, self._settings = table, settings
         has_shapes = table.shapes is not None and not (settings.lon or settings.lat)
-        self._columns = [] if has_shapes or not settings.positions else self._find_columns()
-        self.numbers = Numbers(table, settings.decimal, self._columns)
+        self.columns = [] if has_shapes or not settings.positions else self._find_columns()
+        self.numbers = Numbers(table, settings.decimal, self.columns)
 
     def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
         """For some rows of the table: longitudes, latitudes, and the positions as written."""
-        columns = [column[table.cells.index] for column in self._columns]
+        columns = [column[table.cells.index] for column in self.columns]
         written = texts(columns[0]) if len(columns) == 1 else pd.Series("", table.cells.index)
         if not self._settings.positions:
             return np.full(len(written), np.nan), np.full(len(written), np.nan), written
@@ -75,15 +94,11 @@ class Positions:
         x = np.where(x > 180, np.round(x - 360, 12), x)
         return np.where(known, x, np.nan), np.where(known, y, np.nan), written
 
-    @property
-    def column_names(self) -> list[str]:
-        return [str(column.name) for column in self._columns]
-
     def shapes_in(self, table: LabelTable) -> tuple[np.ndarray | None, str | None]:
         """Return the geometries of some rows, if they have any, and the CRS that is declared."""
-        shapes, own_crs = (None, None) if self._columns else (table.shapes, table.crs)
-        if len(self._columns) == 1:
-            shapes, own_crs = from_text(table, texts(self._columns[0][table.cells.index]))
+        shapes, own_crs = (None, None) if self.columns else (table.shapes, table.crs)
+        if len(self.columns) == 1:
+            shapes, own_crs = from_text(table, texts(self.columns[0][table.cells.index]))
         return shapes, self._settings.crs or own_crs
 
     def _find_columns(self) -> list[pd.Series]:

@@ -1,20 +1,22 @@
 """From a label file to points. Every row ends as a point, or in the ledger."""
 
 import re
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from earthadapt.labels import merging
+from earthadapt.labels.classes import MOST_CLASSES, NO_CLASS, class_names, holds_names, in_order
 from earthadapt.labels.dates import read_days
 from earthadapt.labels.files import read_table
 from earthadapt.labels.filters import first_unmet
-from earthadapt.labels.groups import plain_name, with_groups
+from earthadapt.labels.groups import with_groups
 from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
-from earthadapt.labels.numbers import FILL_VALUES, NO_VALUE, Numbers, among, texts
+from earthadapt.labels.numbers import Numbers, codes_in, texts
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.polygon_pixels import at_pixels
 from earthadapt.labels.positions import Positions
@@ -23,36 +25,27 @@ from earthadapt.labels.table import LabelTable, matches, option, plain
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import LOGARITHM
+from earthadapt.tiles.quantities import among, full_turn_of, turn_of_angles
 from earthadapt.tiles.settings import TileGrid
 
-MOST_CLASSES = 1000
 FOOT_ROWS = 8
-SUMMARIES = ("total", "totals", "grandtotal", "sum", "summe", "mean", "average", "median")
+Statistic = Callable[[pd.Series], Any]
+SUMMARIES: dict[str, Statistic] = {
+    **dict.fromkeys(("total", "totals", "grandtotal", "sum", "summe"), np.sum),
+    **dict.fromkeys(("mean", "average"), np.mean),
+    "median": np.median,
+}
 # On its own, each of these may be a site's code.
-SUMMARIES_OR_NAMES = (
-    "sd",
-    "se",
-    "std",
-    "stdev",
-    "stddev",
-    "min",
-    "max",
-    "minimum",
-    "maximum",
-    "count",
-    "n",
-)
-NO_CLASS = NO_VALUE - {"none", "nil"}  # as in damage: none, light or heavy
+SUMMARIES_OR_NAMES: dict[str, Statistic] = {
+    **dict.fromkeys(("sd", "std", "stdev", "stddev"), pd.Series.std),
+    **dict.fromkeys(("min", "minimum"), np.min),
+    **dict.fromkeys(("max", "maximum"), np.max),
+    **dict.fromkeys(("count", "n"), len),
+    "se": pd.Series.sem,
+}
 LONGEST_QUOTE = 40
 BOUND = re.compile(r"(?:[<>]=?|[≤≥])\s*")
 SHARE_OF_THE_LIMIT = {"half": 0.5, "limit": 1, "zero": 0}
-
-
-def holds_classes(table: LabelTable, settings: TablePoints) -> bool:
-    """Whether the values are names: mostly text that has no digit at its start."""
-    text = texts(table.column(settings.value, "value"))
-    named = ~text[text != ""].str.match(r"[\W_]*\d").to_numpy(bool)
-    return bool(len(named)) and named.mean() > 0.9
 
 
 def read_points(settings: TablePoints, table: LabelTable | None = None) -> Points:
@@ -67,7 +60,7 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
         for row, condition in zip(whole.cells.index, unmet, strict=True)
         if condition
     ]
-    sums = _summary_rows(whole, settings.value) & (unmet == "")
+    sums = _summary_rows(whole, settings.value, positions) & (unmet == "")
     ledger += [
         LedgerEntry(row, None, None, DROPPED, "summary row") for row in whole.cells.index[sums]
     ]
@@ -105,10 +98,11 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
             ]
             usable = usable & (numbers >= 0)
     points = replace(points.only(usable), ledger=tuple(ledger))
+    turn = full_turn(points, table, settings)
     if settings.depth:
         top, bottom = merging.depths(table.only(usable), settings, positions.numbers)
-        points = merging.over_depth(points, top, bottom, settings.depth)
-    points = merging.repeated_places(points, settings.merge)
+        points = merging.over_depth(points, top, bottom, settings.depth, turn)
+    points = merging.repeated_places(points, settings.merge, turn)
     if not len(points):
         example = next((f", as in row {e.id}: {e.detail}" for e in points.ledger if e.detail), "")
         account = tally(points.ledger) + example if points.ledger else "none is below the header"
@@ -118,7 +112,16 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
     return _logarithms(points, table.path) if settings.log else points
 
 
-def _summary_rows(table: LabelTable, value: str) -> np.ndarray:
+def full_turn(points: Points, table: LabelTable, settings: TablePoints) -> float:
+    """Return a full turn in the labels' units if they are angles, and else 0."""
+    if settings.angles:
+        return turn_of_angles(points.labels)
+    if settings.angles is False or settings.classes or not settings.value:
+        return 0
+    return full_turn_of(str(table.column(settings.value, "value").name), points.labels) or 0
+
+
+def _summary_rows(table: LabelTable, value: str, positions: Positions) -> np.ndarray:
     """Find rows such as Total, at the foot of a spreadsheet. A mean of positions looks like one."""
     found = np.zeros(len(table.cells), dtype=bool)
     others = np.delete(np.arange(len(table.columns)), matches(value, table.columns))
@@ -126,10 +129,30 @@ def _summary_rows(table: LabelTable, value: str) -> np.ndarray:
         plain(next((text for cell in cells if (text := str(cell).strip())), ""))
         for cells in table.cells.iloc[-FOOT_ROWS:, others].to_numpy()
     ]
-    words = set(titles) & {*SUMMARIES, *SUMMARIES_OR_NAMES}
-    if table.shapes is None and (len(words) > 1 or words.intersection(SUMMARIES)):
-        found[-FOOT_ROWS:] = [title in words for title in titles]
+    statistics = SUMMARIES | SUMMARIES_OR_NAMES
+    words = set(titles) & set(statistics)
+    if table.shapes is not None or not (len(words) > 1 or words.intersection(SUMMARIES)):
+        return found
+    columns = positions.columns or ([table.column(value, "value")] if value else [])
+    numbers = [positions.numbers.with_fill_values(column, degrees=True) for column in columns]
+    for row, title in enumerate(titles, start=len(found) - len(titles)):
+        if title in words:
+            found[row] = all(
+                _summarises(
+                    str(column.iloc[row]), own[row], own[:row][~found[:row]], statistics[title]
+                )
+                for column, own in zip(columns, numbers, strict=True)
+            ) or any(not re.search(r"\d", str(column.iloc[row])) for column in positions.columns)
     return found
+
+
+def _summarises(cell: str, number: float, above: np.ndarray, statistic: Statistic) -> bool:
+    """Whether a cell is empty, or near a statistic of the cells above it. A plot's is neither."""
+    above = above[np.isfinite(above)]
+    if np.isnan(number) or not len(above):
+        return not cell.strip()
+    rounding = 10.0 ** -len(re.sub(r"^[^.,]*[.,]?", "", cell.strip())) / 2
+    return bool(abs(number - statistic(pd.Series(above))) <= 0.25 * above.std() + rounding)
 
 
 def _lack(what: str, written: str) -> tuple[str, str]:
@@ -138,12 +161,16 @@ def _lack(what: str, written: str) -> tuple[str, str]:
     return f"unusable {what}", f"it reads {written[:LONGEST_QUOTE]!r}"
 
 
-def _up_to_their_limits(column: pd.Series, rule: str, numbers: Numbers) -> np.ndarray:
+def _up_to_their_limits(
+    column: pd.Series, rule: str, numbers: Numbers, valid: np.ndarray
+) -> np.ndarray:
     """Read numbers, with a share of the limit for one such as <0.5, and the limit for >100."""
     text = texts(column)
     is_bounded = text.str.match(BOUND.pattern)
     limits = column.astype(object).where(~is_bounded, text.str.replace(BOUND, "", n=1, regex=True))
-    return numbers.of(limits) * np.where(text.str.match("[<≤]"), SHARE_OF_THE_LIMIT[rule], 1)
+    return numbers.of(limits, valid=valid) * np.where(
+        text.str.match("[<≤]"), SHARE_OF_THE_LIMIT[rule], 1
+    )
 
 
 def _values(
@@ -153,34 +180,35 @@ def _values(
     if not settings.value:
         return np.full(len(placed), np.nan), (), pd.Series()
     column = table.column(settings.value, "value")
-    text = texts(column, NO_CLASS if settings.classes else NO_VALUE)
-    codes = pd.to_numeric(pd.Series(settings.missing, dtype=object), errors="coerce").dropna()
-    absent = text.str.casefold().isin([each.casefold() for each in settings.missing]).to_numpy()
     if not settings.classes:
-        if holds_classes(table, settings):
+        text = texts(column)
+        if holds_names(column):
             raise UserError(
                 f"{table.path}: value: {settings.value!r} holds text, such as "
                 f"{text[text != ''].iloc[0][:LONGEST_QUOTE]!r}. If those are classes, set "
                 f"{option('classes')}."
             )
-        rule = settings.censored
-        values = _up_to_their_limits(column, rule, numbers) if rule else numbers.of(column)
-        return np.where(absent | among(values, codes), np.nan, values), (), text
-    coded = pd.to_numeric(text, errors="coerce").to_numpy(float)
-    absent = absent | among(coded, [*codes, *FILL_VALUES])
-    # Spellings that differ in case or spacing are one class, under the commonest of them.
-    names = text.where(~absent & placed, "").map(plain_name)
-    spelling: dict[str, str] = {}
-    for name, _ in Counter(names[names != ""]).most_common():
-        spelling.setdefault(name.casefold(), name)
-    if len(spelling) > MOST_CLASSES:
+        rule, valid = settings.censored, codes_in(settings.valid)
+        values = (
+            _up_to_their_limits(column, rule, numbers, valid)
+            if rule
+            else numbers.of(column, valid=valid)
+        )
+        absent = text.str.casefold().isin([each.casefold() for each in settings.missing]).to_numpy()
+        return (
+            np.where(absent | among(values, codes_in(settings.missing)), np.nan, values),
+            (),
+            text,
+        )
+    names = class_names(column[placed], settings.missing, settings.valid)
+    if len(classes := in_order(names)) > MOST_CLASSES:
         raise UserError(
-            f"{table.path}: value: {settings.value!r} has {len(spelling):,} classes, and the limit "
+            f"{table.path}: value: {settings.value!r} has {len(classes):,} classes, and the limit "
             f"is {MOST_CLASSES:,}. Choose another column, or some rows with {option('where')}."
         )
-    order = {name: position for position, name in enumerate(sorted(spelling))}
-    values = np.array([order.get(name.casefold(), np.nan) for name in names], dtype=float)
-    return values, tuple(spelling[name] for name in order), text
+    values = np.full(len(placed), np.nan)
+    values[placed] = names.map({name: code for code, name in enumerate(classes)}).to_numpy(float)
+    return values, classes, texts(column, NO_CLASS)
 
 
 def _logarithms(points: Points, path: Path) -> Points:

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     PlainValidator,
     PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 
@@ -29,7 +30,17 @@ from earthadapt.runtime.text import known_encoding
 from earthadapt.tiles.settings import Crs
 from earthadapt.tiles.task_kinds import TaskKindName
 
-MOST_POINTS = 1_000_000
+MOST_POINTS, MOST_COLUMNS = 1_000_000, 10_000
+TEXT = (".csv", ".tsv", ".txt", ".dat", "")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+JSON = (".geojson", ".json", ".geojsonl", ".geojsons", ".jsonl", ".ndjson")
+GRANULES = (".h5", ".hdf5")
+# If GDAL cannot open one of these, it is damaged. A file of another ending is then read as text.
+VECTORS = (*JSON, ".gpkg", ".shp", ".fgb", ".kml", ".kmz", ".gpx", ".gml", ".gdb", ".dbf")
+# A raster seldom has one of these. ENVI's end in .dat.
+LABEL_SUFFIXES = sorted(
+    {*TEXT, *WORKBOOKS, *GRANULES, *VECTORS, ".parquet", ".geoparquet"} - {".dat", ""}
+)
 POINT_ID = "id"
 PLACE = "place"  # as `group`, where no column has this name: the rows at one position
 WOSIS_URL = "https://files.isric.org/public/wosis_snapshot/WoSIS_2023_December.zip"
@@ -67,20 +78,21 @@ Conditions = Annotated[
 
 class TablePoints(Settings):
     """Points and labels from your own file: a table, a workbook, a vector file or a GEDI L4A
-    granule. Each key but `kind`, `file`, `credit`, `date`, `pixels` and `positions` is also an
+    granule. Each key but `kind`, `file`, `credit`, `angles`, `pixels` and `positions` is also an
     option of the commands `labels`, `init` and `tiles`."""
 
     kind: Literal["table"] = "table"
     """The kind of points. It may be left out."""
     file: Annotated[ExistingFile, Field(exclude=True)]
-    """The file. It may have up to 1,000,000 rows, 2,000 columns and 1,000 classes."""
+    """The file. It may have up to 1,000,000 rows, 10,000 columns and 1,000 classes."""
     value: str
     """The column of labels. Names of columns match whatever their case or spacing, and units in
     brackets may be left out."""
     classes: bool = False
     """The values are classes, which makes a single-label task. The commands set it themselves for a
-    column of text. Spellings that differ in case are one class, as are `1` and `1.0`. `none` and
-    `nil` are classes."""
+    column of text, or of whole numbers with a name such as `landcover`; give `false` if those are
+    quantities. Spellings that differ in case or Unicode form are one class, as are `1`, `01`, `1.0`
+    and `true`. `none` and `nil` are classes, and so are `NA` and `ND` among codes like them."""
     lon: str | None = None
     """The column of longitude or x. It is needed only if its name is not a usual one, such as
     `lon`, `Longitude`, `LONWGS84` or `X`. A column of WKT or GeoJSON works too."""
@@ -124,13 +136,26 @@ class TablePoints(Settings):
     """The encoding of a text file or shapefile, such as `cp1251`. UTF-8, UTF-16 and Windows-1252
     are recognised. Any other single-byte encoding passes for Windows-1252, so a note says which was
     used for letters beyond ASCII."""
+    separator: Annotated[Literal["\t", ";", ",", "|", " "] | None, Field(exclude_if=not_)] = None
+    """What stands between the cells of a text file. By default, the one that gives a header."""
+    header: Annotated[PositiveInt | None, Field(exclude_if=not_)] = None
+    """The number of the row with the columns' names. By default it is looked for in the first
+    100."""
+    valid: Annotated[Names, Field(exclude_if=not_)] = ()
+    """Values that are real, although they usually mean no data, such as -9999 or `NA`."""
+    angles: Annotated[bool | None, Field(exclude_if=lambda angles: angles is None)] = None
+    """Whether the values are directions, whose mean is taken around the circle. By default they are
+    if their column has a name such as `aspect`, and their range fits."""
+    bounds: Annotated[tuple[float, float] | None, Field(exclude=True)] = None
+    """The least and greatest value that is possible, where intervals stop. By default the units `%`
+    and `fraction` give them."""
     censored: Annotated[Censoring | None, Field(exclude_if=not_)] = None
     """Keep a value such as `<0.5` as `half` its limit, as the `limit`, or as `zero`. A value such
     as `>100` becomes its limit. The ledger lists them. Without this key, such rows are skipped."""
     group: Annotated[str | None, Field(exclude_if=not_)] = None
-    """A column whose rows of one value stay together in one fold or split. With as many groups as
-    folds, each is a fold, in the order of their names. `place` groups the rows at one position,
-    unless a column has that name."""
+    """A column whose rows of one value stay together in one fold or split. Small groups lie inside
+    spatial blocks. With as many groups as folds, each is a fold, in the order of their names.
+    `place` groups the rows at one position, unless a column has that name."""
     regions: Annotated[str | None, Field(exclude_if=not_)] = None
     """A column, each of whose values is held out in turn. `splits.folds` must be their number, from
     2 to 20. A `group` then shapes validation and the bootstrap, and may not span two regions."""
@@ -154,7 +179,10 @@ class TablePoints(Settings):
     def _suits_its_values(self) -> Self:
         if self.depth and self.depth[0] >= self.depth[1]:
             raise FieldError("depth", "give the top and then the bottom, such as 0 and 30.")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise FieldError("bounds", "give the least value and then the greatest.")
         numeric = {
+            "bounds": self.bounds,
             "log": self.log,
             "depth": self.depth,
             "censored": self.censored,

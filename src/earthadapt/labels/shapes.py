@@ -62,6 +62,25 @@ def unwrapped(shapes: np.ndarray) -> np.ndarray:
     return shapes
 
 
+def separate_parts(
+    shapes: np.ndarray, in_degrees: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each shape's first part, all further parts, and the position of the shape of each.
+
+    Polygons that touch, as across the date line, are one part.
+    """
+    first, further, owners = shapes.copy(), [], []
+    for position in np.flatnonzero(shapely.get_num_geometries(shapes) > 1):
+        shape = shapes[position]
+        if shapely.get_dimensions(shape) == 2:
+            shape = unwrapped(shapes[[position]])[0] if in_degrees else shape
+            shape = shapely.union_all(shapely.make_valid(shapely.get_parts(shape)))
+        first[position], *others = shapely.get_parts(shape)
+        further += others
+        owners += [position] * len(others)
+    return first, np.array(further, dtype=object), np.array(owners, dtype=int)
+
+
 def inner_points(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centroid, or another point of the shape if that lies outside it."""
     points = shapely.centroid(shapes)

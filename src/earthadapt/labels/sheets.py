@@ -11,13 +11,14 @@ import pandas as pd
 
 from earthadapt.labels.axes import names_a_position
 from earthadapt.labels.quoting import Row, first_rows, rows_below
-from earthadapt.labels.settings import MOST_POINTS, TablePoints
+from earthadapt.labels.settings import MOST_COLUMNS, MOST_POINTS, TablePoints
 from earthadapt.labels.table import LabelTable, matches, option, require_few_enough
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
+from earthadapt.runtime.text import NAME_THE_ENCODING, decoded, known_encoding
 
 DELIMITERS = "\t;,| "
-HEADER_WITHIN_ROWS, MOST_COLUMNS = 100, 2000
+HEADER_WITHIN_ROWS = 100
+WIDE, DIGITS = 50, "-0123456789"
 SAMPLE_CHARACTERS = 1_000_000
 LARGEST_TEXT_BYTES, LARGEST_WORKBOOK_BYTES = 300_000_000, 300_000_000
 
@@ -27,21 +28,24 @@ def read_delimited(
 ) -> LabelTable:
     if path.stat().st_size > LARGEST_TEXT_BYTES:
         raise UserError(f"{path}: the limit is {LARGEST_TEXT_BYTES:,} bytes. Drop unused columns.")
-    text = read_text(path, settings.encoding, remedy).rstrip("\x00\x1a").replace("\r\r\n", "\n")
+    text, encoding = decoded(path.read_bytes(), path, settings.encoding, remedy)
+    text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n")
     if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
         raise UserError(f"{path}: not text. It holds NUL bytes: check its name's ending.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MOST_POINTS + HEADER_WITHIN_ROWS:
         require_few_enough(path, len(re.findall(r"\w[^\n]*", text)) - HEADER_WITHIN_ROWS)
     sample = text[:SAMPLE_CHARACTERS]
-    delimiter = max(DELIMITERS, key=lambda each: _header(first_rows(sample, each), settings)[0])
-    header = _header(first_rows(sample, delimiter), settings)[1]
+    found = {d: _header(first_rows(sample, d), settings) for d in settings.separator or DELIMITERS}
+    delimiter = max(found, key=lambda each: found[each][0])
+    header = found[delimiter][1]
+    _require_stated_header(path, header, settings)
     rows = list(rows_below(header, path, text, delimiter))
     if delimiter in " \t" and _has_row_names(header, rows):
         header = header[0], ["", *header[1]]
     if delimiter == " ":
         _require_full_rows(path, header, rows)
-    return _table(path, header, rows)
+    return _table(path, header, rows, encoding=known_encoding(encoding), separator=delimiter)
 
 
 def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
@@ -65,7 +69,9 @@ def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
     fitting = [name for name, (fit, _, _) in found.items() if fit[:2] == best]
     if len(fitting) > 1 and any(best):
         raise several_sheets(path, fitting)
-    return _table(path, *found[fitting[0]][1:])
+    _, header, rows = found[fitting[0]]
+    _require_stated_header(path, header, settings)
+    return _table(path, header, rows, sheet=fitting[0])
 
 
 def chosen_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
@@ -92,24 +98,37 @@ def _unpacked_bytes(path: Path) -> int:
 
 def _header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int, ...], Row]:
     """The likeliest header, and how well it fits."""
-    first = [
-        (n, [str(cell).strip() for cell in cells]) for n, cells in islice(rows, HEADER_WITHIN_ROWS)
-    ]
+    count = settings.header or HEADER_WITHIN_ROWS
+    first = [(n, [str(cell).strip() for cell in cells]) for n, cells in islice(rows, count)]
     widths = Counter(len(cells) for _, cells in first if any(cells))
 
     def fit(row: Row) -> tuple[int, ...]:
         cells = [cell for cell in row[1][:MOST_COLUMNS] if cell]
+        if len(cells) > WIDE:  # most of a wide row's cells are numbers, which name nothing
+            cells = cells[:2] + [c for c in cells[2:] if c == settings.value or c[0] not in DIGITS]
         has_value = bool(len(cells) > 1 and settings.value and matches(settings.value, cells))
         # A title may mention these names too, but it is not as wide as the rows below.
         support = widths[len(row[1])] * (len(cells) > 1)
         return len(cells) > 1 and names_a_position(cells, settings), has_value, support
 
-    best = max(first, key=fit, default=(0, []))
+    candidates = (row for row in first if settings.header in (None, row[0]))
+    best = max(candidates, key=fit, default=(0, []))
     # In a header of two rows, a name that spans both stands in the upper.
     above = next((cells for number, cells in first if number == best[0] - 1), [])
     if len(above) == len(best[1]):
         best = best[0], [own or upper for own, upper in zip(best[1], above, strict=True)]
     return fit(best), best
+
+
+def _require_stated_header(path: Path, header: Row, settings: TablePoints) -> None:
+    names = [str(name).lstrip("#\ufeff") for name in header[1]]
+    is_stated = settings.separator or settings.header
+    if is_stated and settings.value and not matches(settings.value, names):
+        raise UserError(
+            f"{path}: value: read by {option('separator')} and {option('header')}, it has no "
+            f"column {settings.value!r}, but {', '.join(names)[:200]!r}. If the file was saved "
+            "differently, correct or remove these settings."
+        )
 
 
 def _has_row_names(header: Row, rows: Sequence[Row]) -> bool:
@@ -133,7 +152,7 @@ def _require_full_rows(path: Path, header: Row, rows: Sequence[Row]) -> None:
             )
 
 
-def _table(path: Path, header: Row, rows: Iterable[Row]) -> LabelTable:
+def _table(path: Path, header: Row, rows: Iterable[Row], **layout: str) -> LabelTable:
     start, names = header
     if not any(names):
         raise UserError(f"{path}: it is empty.")
@@ -155,4 +174,5 @@ def _table(path: Path, header: Row, rows: Iterable[Row]) -> LabelTable:
             [*(cells[:1] if is_comment else cells[: len(names)]), *[""] * len(names)][: len(names)]
         )
     require_few_enough(path, len(kept))
-    return LabelTable(path, pd.DataFrame(kept, numbers, names, dtype=object))
+    cells = pd.DataFrame(kept, numbers, names, dtype=object)
+    return LabelTable(path, cells, layout={**layout, "header": start})

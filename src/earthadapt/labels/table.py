@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -23,9 +25,19 @@ def without_units(name: object) -> str:
     return plain(re.sub(r"\(.*?\)|\[.*?\]", "", str(name)))
 
 
+def spelling(name: str) -> str:
+    """Return the name as `plain` does, but with its signs, and with B1_1 still unlike B11."""
+    text = re.sub(r"(?<=\d)[\W_]+(?=\d)", "#", unicodedata.normalize("NFKD", name).casefold())
+    return re.sub(r"(?![+#]|-(\d|$))[\W_]", "", text)
+
+
+def _spelling_without_units(name: str) -> str:
+    return spelling(re.sub(r"\(.*?\)|\[.*?\]", "", name).strip())
+
+
 def matches(name: str, columns: Sequence[str]) -> list[int]:
     """Return the columns that match a name, by the closest kind of match that there is."""
-    forms: list[Callable[[str], str]] = [str.strip, str.casefold, plain, without_units]
+    forms: list[Callable[[str], str]] = [str.strip, str.casefold, spelling, _spelling_without_units]
     has_units = re.search(r"[(\[]", name)  # and so does not mean a column in other units
     for form in forms[:-1] if has_units else forms:
         wanted = form(name.strip())
@@ -51,13 +63,26 @@ class LabelTable:
     cells: pd.DataFrame
     shapes: np.ndarray | None = None
     crs: str | None = None
+    # How it was read, as settings of points: its encoding, separator, header and sheet.
+    layout: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(self.cells.columns)
 
+    def places_of(self, name: str) -> list[int]:
+        """Return `matches` among its columns, at once for an exact name."""
+        return self._places_by_name.get(name) or matches(name, self.columns)
+
+    @cached_property
+    def _places_by_name(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for place, name in enumerate(self.columns):
+            places[name].append(place)
+        return places
+
     def column(self, name: str, setting: str) -> pd.Series:
-        found = matches(name, self.columns)
+        found = self.places_of(name) if name else []
         if not found:
             named = [each for each in self.columns if each]
             raise UserError(f"{self.path}: {setting}: {unknown_name('column', name, named)}")
@@ -69,11 +94,15 @@ class LabelTable:
 
     def usual(self, names: Iterable[str]) -> list[str]:
         wanted = set(names)
-        return list(dict.fromkeys(each for each in self.columns if without_units(each) in wanted))
+        return [name for name, bare in self._bare_names.items() if bare in wanted]
+
+    @cached_property
+    def _bare_names(self) -> dict[str, str]:
+        return {name: without_units(name) for name in self.columns}
 
     def only(self, kept: np.ndarray) -> Self:
         shapes = None if self.shapes is None else self.shapes[kept]
-        return type(self)(self.path, self.cells[kept], shapes, self.crs)
+        return replace(self, cells=self.cells[kept], shapes=shapes)
 
     def fault(self, row: object, cause: str) -> UserError:
         return UserError(f"{self.path}: row {row}: {cause}")

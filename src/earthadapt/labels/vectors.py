@@ -1,6 +1,7 @@
 """Vector files, Parquet and GEDI's granules, whose columns are typed."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import geopandas
@@ -28,7 +29,8 @@ def read_vector(path: Path, settings: TablePoints) -> LabelTable:
     with reading_vectors(path):
         layer = _layer(path, settings)
         require_few_enough(path, pyogrio.read_info(path, layer=layer)["features"])
-        return table_of(path, read_layer(path, layer, settings.encoding))
+        table = table_of(path, read_layer(path, layer, settings.encoding))
+        return replace(table, layout={"sheet": layer} if len(pyogrio.list_layers(path)) > 1 else {})
 
 
 def _layer(path: Path, settings: TablePoints) -> str:

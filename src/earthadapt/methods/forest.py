@@ -6,7 +6,7 @@ import numpy as np
 
 from earthadapt.methods import trees
 from earthadapt.methods.ensemble import Ensemble, fit_ensemble
-from earthadapt.methods.forest_features import Column, Features
+from earthadapt.methods.forest_features import Column, Features, scales_of
 from earthadapt.methods.interface import Context, Explained, Predictions, Predictor, Shuffled
 from earthadapt.methods.kept import Arrays
 from earthadapt.methods.settings import ForestSettings
@@ -28,12 +28,7 @@ class Forest:
     def __init__(self, settings: ForestSettings, context: Context) -> None:
         self._context, train = context, context.data.train
         self._arrays = context.kept("forest", lambda: _fit(settings, context))
-        classes = {
-            name.removeprefix("classes."): positions
-            for name, positions in self._arrays.items()
-            if name.startswith("classes.")
-        }
-        self._features = Features.with_classes(train, classes)
+        self._features = Features.with_fitted(train, self._arrays)
         self._ensemble = Ensemble(self._arrays)
 
     def predict(self, tiles: Tiles) -> Predictions:
@@ -81,7 +76,7 @@ class Forest:
 
 
 def _fit(settings: ForestSettings, context: Context) -> Arrays:
-    data, features = context.data, Features.of(context.data.train)
+    data, features = context.data, Features.of(context.data.train, context.data.statistics)
     tables, labels, owners = [], [], []
     for positions, pixels, values in trees.training_rows(
         settings, context, trees.batch_size(data.train)
@@ -90,6 +85,7 @@ def _fit(settings: ForestSettings, context: Context) -> Arrays:
         labels.append(values)
         owners.append(positions if pixels is None else positions[pixels // features.tile_size**2])
     table, tiles = np.concatenate(tables), np.concatenate(owners)
+    table *= (scales := scales_of(table))
     is_local = np.array([column.is_local for column in features.columns(data.train)])
     blocks = tiles if data.blocks is None else data.blocks[tiles]
     arrays = fit_ensemble(
@@ -98,7 +94,7 @@ def _fit(settings: ForestSettings, context: Context) -> Arrays:
     known = np.ma.masked_invalid(table.astype(np.float64))
     mean, deviation = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
     arrays["moments"] = np.array([mean, np.where(deviation > 1e-30, deviation, 1)], np.float32)
-    return arrays | {f"classes.{name}": each for name, each in features.classes.items()}
+    return arrays | {**features.fitted, "scales": scales}
 
 
 def _groups(columns: list[Column]) -> dict[tuple[str, str], list[int]]:

@@ -5,9 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from earthadapt.labels.classes import class_key
 from earthadapt.methods.tree_features import across_bands
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.patches import Patches, widest_radius
+from earthadapt.tiles.statistics import Moments
 from earthadapt.tiles.subset import Tiles
 
 # In pixels around the one under the point, as far as the tile reaches.
@@ -15,40 +17,59 @@ MEAN_RADII, DEVIATION_RADII, SHARE_RADII = (1, 4, 12), (1, 4), (4,)
 MOST_CLASSES = 32  # of one layer; the commonest on the tiles count
 MOST_COUNTED_TILES = 5000
 FEWEST_BANDS_OF_A_SERIES = 4
+ROUNDING = 1e-14  # of a squared mean; a smaller variance is none
 
 
 class Column(NamedTuple):
     modality: str
     band: str  # empty for a class map, and for a summary across bands
     is_local: bool  # it does not look beyond the pixel, or is the whole tile's
+    class_name: str = ""
 
 
 class Features(NamedTuple):
     modalities: list[StoredModality]
-    classes: Mapping[str, np.ndarray]  # by class map: the positions of those that get a column
     tile_size: int
+    # What was fitted, by name. `classes.NAME` are the positions of a class map's classes that get a
+    # column, and `series.NAME` the means and deviations of a modality's bands. `order` and `scales`
+    # make the table the same whatever the order and the units of the bands.
+    fitted: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, train: Tiles) -> Self:
-        sample = train.at_most(MOST_COUNTED_TILES)
-        maps = (each for each in train.modalities.values() if each.categorical)
-        return cls.with_classes(train, {m.name: _commonest_classes(sample, m) for m in maps})
+    def of(cls, train: Tiles, statistics: Mapping[str, Moments]) -> Self:
+        """Fit all but the `scales`, which need the table."""
+        sample, fitted = train.at_most(MOST_COUNTED_TILES), {}
+        for name, modality in train.modalities.items():
+            if modality.categorical:
+                fitted[f"classes.{name}"] = _commonest_classes(sample, modality)
+            elif not (modality.per_pixel or modality.units) and name in statistics:
+                fitted[f"series.{name}"] = np.array([statistics[name].mean, statistics[name].std])
+        columns = cls.with_fitted(train, fitted).columns(train)
+        names = [[*map(class_key, (c.modality, c.band, c.class_name))] for c in columns]
+        fitted["order"] = np.array(sorted(range(len(columns)), key=names.__getitem__))
+        return cls.with_fitted(train, fitted)
 
     @classmethod
-    def with_classes(cls, train: Tiles, classes: Mapping[str, np.ndarray]) -> Self:
+    def with_fitted(cls, train: Tiles, fitted: Mapping[str, np.ndarray]) -> Self:
         # Location would draw straight lines across a map.
         modalities = [each for each in train.modalities.values() if each.encodes != "location"]
-        return cls(modalities, classes, train.tile_size)
+        return cls(modalities, train.tile_size, fitted)
 
     def columns(self, tiles: Tiles) -> list[Column]:
-        return [name for names, _ in self._parts(tiles, np.arange(1), None) for name in names]
+        columns = [name for names, _ in self._parts(tiles, np.arange(1), None) for name in names]
+        return [columns[place] for place in self.fitted.get("order", range(len(columns)))]
 
     def table(
         self, tiles: Tiles, positions: np.ndarray, pixels: np.ndarray | None = None
     ) -> np.ndarray:
         """Return a row a point; or, with flat indices as `pixels`, a row for each of those."""
-        parts = [values for _, values in self._parts(tiles, positions, pixels)]
-        return np.concatenate(parts, dtype=np.float32).T
+        columns = [
+            column for _, values in self._parts(tiles, positions, pixels) for column in values
+        ]
+        order = self.fitted.get("order", range(len(columns)))
+        table = np.array([columns[place] for place in order], dtype=np.float32).T
+        table *= self.fitted.get("scales", 1)
+        return table
 
     def _parts(
         self, tiles: Tiles, positions: np.ndarray, pixels: np.ndarray | None
@@ -73,12 +94,16 @@ class Features(NamedTuple):
     ) -> Iterator[tuple[list[Column], np.ndarray]]:
         whole = Column(modality.name, "", True)
         if modality.categorical:
-            hits = values == self.classes[modality.name][:, None]
-            yield [whole] * len(hits), np.where(values == MISSING_CLASS, np.nan, hits)
+            classes = self.fitted[f"classes.{modality.name}"]
+            names = [whole._replace(class_name=modality.bands[each]) for each in classes]
+            hits = values == classes[:, None]
+            yield names, np.where(values == MISSING_CLASS, np.nan, hits)
             return
         yield [whole._replace(band=band) for band in modality.bands], values.T
         if modality.channels >= FEWEST_BANDS_OF_A_SERIES:
-            summaries = across_bands(values.astype(np.float64)).T
+            # Bands that are not known to share their units are summarised as z-scores.
+            mean, deviation = self.fitted.get(f"series.{modality.name}", (0, 1))
+            summaries = across_bands((values.astype(np.float64) - mean) / deviation).T
             yield [whole] * len(summaries), summaries
 
     def _of_patches(
@@ -86,10 +111,10 @@ class Features(NamedTuple):
     ) -> Iterator[tuple[list[Column], np.ndarray]]:
         known = patches.holding(patches.known)
         if modality.categorical:
-            classes = self.classes[modality.name]
+            classes = self.fitted[f"classes.{modality.name}"]
             hits = patches.holding(patches.values == classes[:, None, None])
             for radius in (0, *self._fitting(SHARE_RADII)):
-                names = [Column(modality.name, "", radius == 0)] * len(classes)
+                names = [Column(modality.name, "", radius == 0, modality.bands[c]) for c in classes]
                 yield names, hits.sums(radius) / _counts(known, radius)
             return
         names = [Column(modality.name, band, False) for band in modality.bands]
@@ -100,10 +125,20 @@ class Features(NamedTuple):
             counts = _counts(known, radius)
             yield names, (means := values.sums(radius) / counts)
             if radius in self._fitting(DEVIATION_RADII):
-                yield names, np.sqrt((squares.sums(radius) / counts - means**2).clip(min=0))
+                variances = squares.sums(radius) / counts - means**2
+                yield names, np.sqrt(np.where(variances < ROUNDING * means**2, 0, variances))
 
     def _fitting(self, radii: tuple[int, ...]) -> list[int]:
         return sorted({min(radius, widest_radius(self.tile_size)) for radius in radii} - {0})
+
+
+def scales_of(table: np.ndarray) -> np.ndarray:
+    """Return the power of two that brings each column to about 1,000, which rounds nothing.
+
+    scikit-learn's trees take values within 1e-7 of each other as equal.
+    """
+    exponents = np.frexp(np.nan_to_num(np.fmax.reduce(np.abs(table), axis=0)))[1]
+    return np.ldexp(np.float32(1), (10 - exponents).clip(-100, 100))
 
 
 def _counts(known: Patches, radius: int) -> np.ndarray | int:

@@ -1,7 +1,7 @@
 """Settings of methods, and the budgets and seeds of their runs."""
 
 from operator import not_
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -58,7 +58,6 @@ class MethodSettings(Settings):
     """Limit it to these of the study's seeds."""
     most_seeds: Annotated[PositiveInt | None, Field(exclude=True)] = None
     """Take only this many of its seeds, from the first on."""
-    learns_from_every_plot: ClassVar[bool] = False  # outside the test fold
 
     @property
     def batches_by_place(self) -> bool:
@@ -210,7 +209,6 @@ class ForestSettings(MethodSettings):
     """The trees in each of its two forests."""
     pixels_per_tile: PositiveInt = 48
     """For a pixel task, how many pixels of each tile are sampled to train on."""
-    learns_from_every_plot: ClassVar[bool] = True
 
 
 class FusedSettings(TreeSettings, AdaptationSettings):

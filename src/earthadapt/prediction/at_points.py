@@ -1,5 +1,6 @@
 """Predicting at points, into a table."""
 
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,7 +23,9 @@ from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
 
-def predict_points(model: Model, cutter: Cutter, points: Points) -> pd.DataFrame:
+def predict_points(
+    model: Model, cutter: Cutter, points: Points, as_given: Collection[str] = ()
+) -> pd.DataFrame:
     """Predict all points in one go, so that the batches are those that evaluation would make."""
     assessed = np.full((model.label.channels + 2, len(points)), np.nan)
     SCRATCH.mkdir(exist_ok=True)
@@ -32,6 +35,8 @@ def predict_points(model: Model, cutter: Cutter, points: Points) -> pd.DataFrame
             raise UserError(f"no point has a tile: {'; '.join(cutter.remarks())}.")
         store = TileStore(Path(folder, "tiles.nc"))
         every = Tiles(store, np.arange(len(rows)))
+        if not cutter.bands:  # a table brings new values for every modality
+            model.schema.require_in_range(every, set(model.source.modalities) - set(as_given))
         covered = model.coverage.at_points(every)
         if not covered.any():
             raise UserError(

@@ -12,14 +12,14 @@ from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.storage.damage import require_whole
 from earthadapt.study.plan import Plan
-from earthadapt.tiles.splits import SPATIAL_CV
+from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 BASELINE = "mean"
 
 
 def choose_run(plan: Plan, say: Callable[[str], None], **wanted: str | int | None) -> Run:
-    """Choose among the runs with the `wanted` fields by spatial validation, and never by a test."""
+    """Choose among the runs with the `wanted` fields by cross-validation, and never by a test."""
     if not wanted.get("task") and len(plan.grid.tasks) > 1:
         raise UserError(f"the study has several tasks. Give --task: {', '.join(plan.grid.tasks)}.")
     task = wanted.get("task") or plan.grid.tasks[0]
@@ -30,7 +30,7 @@ def choose_run(plan: Plan, say: Callable[[str], None], **wanted: str | int | Non
     if not validated:
         if len({(run.method, run.encoder) for run in runs}) > 1:
             raise UserError(
-                f"{task} has no spatial validation to choose by. Give --method and, if it has "
+                f"{task} has no cross-validation to choose by. Give --method and, if it has "
                 "several, --encoder; or set splits.folds and run the study again."
             )
         return runs[0]
@@ -44,11 +44,14 @@ def choose_run(plan: Plan, say: Callable[[str], None], **wanted: str | int | Non
     # On a tie, the simpler method comes first.
     best = max(finished, key=lambda run: scores[run.method, run.encoder])
     ours, floor = scores[best.method, best.encoder], scores.get((BASELINE, NO_ENCODER))
-    say(f"using {describe(best)}: {metric} {ours:.3f} in spatial validation")
+    splits = plan.records[best].input_paths["splits"]
+    require_whole(splits)
+    validation = Splits.read(splits).validation_in_words
+    say(f"using {describe(best)}: {metric} {ours:.3f} in {validation}")
     if floor is not None and not ours > floor:
         subject = "this run does not beat" if wanted.get("method") else "no method beats"
         say(
-            f"warning: {subject} `{BASELINE}` ({floor:.3f}) in spatial validation, so these "
+            f"warning: {subject} `{BASELINE}` ({floor:.3f}) in {validation}, so these "
             "predictions say nothing about differences between places. See the report; --method "
             "chooses another."
         )

@@ -10,6 +10,7 @@ import pandas as pd
 import rasterio
 from rasterio.windows import Window
 
+from earthadapt.labels.classes import class_key
 from earthadapt.labels.merging import DECIMALS
 from earthadapt.labels.point_set import Points
 from earthadapt.prediction.map_files import areas_of
@@ -23,13 +24,18 @@ Z_95 = 1.96
 MOST_SHARED = 0.1  # by chance, a sample of pixels meets a few training pixels
 
 
-def true_classes(sample: Points, file: Path, names: Sequence[str]) -> np.ndarray:
-    """Return each sampled point's class, as its position among the map's."""
-    positions = {name.casefold(): position for position, name in enumerate(names)}
-    if unknown := [name for name in sample.classes if name.casefold() not in positions]:
-        raise UserError(f"{file}: {unknown_name('class', unknown[0], names)}")
-    own = np.array([positions[name.casefold()] for name in sample.classes])
-    return own[sample.labels.astype(int)]
+def true_classes(sample: Points, file: Path, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Return each sampled point's class as a position, and the classes that the map lacks.
+
+    Those come after the map's own `names`.
+    """
+    positions = {class_key(name): position for position, name in enumerate(names)}
+    further = [name for name in sample.classes if class_key(name) not in positions]
+    if len(further) == len(sample.classes):
+        raise UserError(f"{file}: {unknown_name('class', further[0], names)}")
+    positions |= {class_key(name): place for place, name in enumerate(further, len(names))}
+    own = np.array([positions[class_key(name)] for name in sample.classes])
+    return own[sample.labels.astype(int)], further
 
 
 def require_apart(sample: Points, file: Path, plots: Tiles) -> None:
@@ -49,14 +55,19 @@ def require_apart(sample: Points, file: Path, plots: Tiles) -> None:
 def write_areas(
     geotiff: Path,
     names: Sequence[str],
-    sample: tuple[Points, np.ndarray] | None,
+    sample: tuple[Points, np.ndarray, list[str]] | None,
     say: Callable[[str], None],
 ) -> None:
+    if sample and sample[2]:
+        say(
+            f"the sample has classes that the map lacks, which get rows too: {', '.join(sample[2])}"
+        )
+        names = [*names, *sample[2]]
     with rasterio.open(geotiff) as raster:
         pixels, km2 = _count(raster, len(names))
         table = pd.DataFrame({"class": map(as_cell, names), "pixels": pixels, "mapped_km2": km2})
         if sample:
-            points, truth = sample
+            points, truth, _ = sample
             mapped = _classes_at(raster, points)
             on_the_map = ~np.isnan(mapped)
             counts = np.zeros((len(names), len(names)))

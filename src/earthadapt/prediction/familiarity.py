@@ -67,7 +67,8 @@ class SummaryPlaces:
         if modality.categorical:
             return np.ones(known.shape[1])
         spread = np.ma.masked_invalid(known).std(axis=0).filled(0)
-        return np.where(spread > 1e-9, spread, 1) * np.sqrt(known.shape[1])
+        size = np.abs(np.nan_to_num(known)).max(axis=0)
+        return np.where(spread > 1e-9 * size, spread, 1) * np.sqrt(known.shape[1])
 
 
 def _nearest(places: np.ndarray, others: np.ndarray) -> np.ndarray:

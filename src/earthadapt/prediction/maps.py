@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import ceil
 from pathlib import Path
 from time import perf_counter
 
@@ -33,6 +34,7 @@ from earthadapt.sources.cutting import TilesFailed
 
 # These find a run and report on it. Editing them changes no value of a map.
 UNRELATED_PACKAGES = ("cli", "report", "storage", "study", "workflow")
+SAMPLED_CHUNKS, SAMPLED_TILES = 50, 200
 GDAL_CACHE_BYTES = (
     256_000_000  # a row of chunks of a Sentinel-2 scene, so no block is decoded twice
 )
@@ -63,6 +65,18 @@ class MapJob:
         if not self.chunks:
             raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
         self._threads = cpu_count() if slider.is_quick else 1  # a network uses all cores itself
+
+    def some_places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the longitudes, latitudes and days of tiles from all over the map."""
+        slider, cells = self._slider, []
+        chunks = list(self.chunks)[:: ceil(len(self.chunks) / SAMPLED_CHUNKS)]
+        for chunk in chunks:
+            wanted = np.argwhere(slider.wanted(slider.area.inside(*chunk, slider.size))) + chunk
+            cells.append(
+                np.random.default_rng(0).permutation(wanted)[: SAMPLED_TILES // len(chunks)]
+            )
+        lon, lat = slider.area.centres(*np.concatenate(cells).T)
+        return lon, lat, None if slider.day is None else np.full(len(lon), slider.day)
 
     def estimate(self) -> Cost:
         slider, waiting, requests = self._slider, self._waiting(list(self.chunks)), 0

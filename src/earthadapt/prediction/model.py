@@ -20,6 +20,7 @@ from earthadapt.keys.code import plugin_digests
 from earthadapt.labels.settings import TablePoints
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.prediction.familiarity import Familiarity
+from earthadapt.prediction.schema import InputSchema
 from earthadapt.runtime import plugins
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
@@ -54,13 +55,13 @@ class Model:
         self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
         self.label = self.store.label
         record = Record.read(self.artifact.path)
-        self.interval = interval_of(record, self._splits, self.label.encodes)
         self.source, self._without = plan.grid.study.source_of(run.task), without
+        self.interval = interval_of(record, self._splits, self.label, self.source.label_bounds)
         self.is_baseline = run.encoder == NO_ENCODER
 
     @cached_property
     def data(self) -> TrainingData:
-        return training_data(self.job.inputs, self.artifact.settings["method"], self.run.budget)
+        return training_data(self.job.inputs, self.run.budget)
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -84,15 +85,25 @@ class Model:
     def coverage(self) -> Coverage:
         return Coverage(self.data.train, self._without)
 
+    @cached_property
+    def schema(self) -> InputSchema:
+        return InputSchema(self.store, self.data.train)
+
     def prepare(self) -> None:
         """Load all that threads will share."""
         _ = self.familiarity, self.coverage
 
     def cutter(
-        self, replacements: Replacements, opened: ExitStack, places: TablePoints | None = None
+        self,
+        replacements: Replacements,
+        opened: ExitStack,
+        places: TablePoints | None = None,
+        as_given: Collection[str] = (),
     ) -> Cutter:
         require, inputs = partial(require_made, self.plan), self.tiles.input_paths
-        request = CutterRequest(self.job, self.store, inputs, replacements, require, opened, places)
+        request = CutterRequest(
+            self.job, self.store, inputs, replacements, require, opened, places, as_given
+        )
         return self.source.cutter(request)
 
     def predict(self, tiles: Tiles) -> np.ndarray:

@@ -70,20 +70,27 @@ class Slider:
         store, kept = self.cutter.cut_cells(cells, store_file) if len(places) else (None, places)
         if store:
             tiles, places = Tiles(store, np.arange(len(store))), places[kept]
+            with_water = self.cutter.cut_classes(cells, self.water)
+            classes = Tiles(with_water, tiles.rows) if with_water else tiles
             if model.label.per_pixel:
                 pixels = mapped.reshape(found.shape[1:])
-                self._fill_pixels(found, pixels, tiles, places, corner, store.grids())
+                self._fill_pixels(found, pixels, tiles, classes, places, corner, store.grids())
             else:
-                self._fill_points(found[:, :, 0, :, 0], tiles, places, corner)
+                self._fill_points(found[:, :, 0, :, 0], tiles, classes, places, corner)
         core = slice(halo * span, (side - halo) * span)
         found = np.where(mapped, found.reshape(-1, *mapped.shape), np.nan)
         return model.outputs(found[:, core, core]).astype(np.float32)
 
     def _fill_points(
-        self, found: np.ndarray, tiles: Tiles, places: np.ndarray, corner: np.ndarray
+        self,
+        found: np.ndarray,
+        tiles: Tiles,
+        classes: Tiles,
+        places: np.ndarray,
+        corner: np.ndarray,
     ) -> None:
-        """Give each pixel what a point at its centre would get."""
-        dry = ~on_water(tiles, self.water, self.area.stride)
+        """Give each pixel what a point at its centre would get. `classes` show the water."""
+        dry = ~on_water(classes, self.water, self.area.stride)
         usable = np.flatnonzero(self.model.coverage.at_points(tiles) & dry)
         within = self._within(places[usable], found.shape[1])
         if within.any():
@@ -98,6 +105,7 @@ class Slider:
         found: np.ndarray,
         mapped: np.ndarray,
         tiles: Tiles,
+        classes: Tiles,
         places: np.ndarray,
         corner: np.ndarray,
         grids: tuple[np.ndarray, np.ndarray],
@@ -110,7 +118,7 @@ class Slider:
             return self.area.under_tile(row, column, crs[position], transforms[position], size)
 
         for position, (row, column) in enumerate(places if self.water else ()):
-            wet = water_in(tiles, position, self.water)[under(position)]
+            wet = water_in(classes, position, self.water)[under(position)]
             mapped[row, :, column] &= wet.mean(axis=(1, 3)) <= 0.5
         usable = np.flatnonzero(has_values(tiles) & np.asarray(mapped.any(axis=(1, 3)))[*places.T])
         within = self._within(places[usable], found.shape[1])

@@ -29,8 +29,10 @@ from earthadapt.storage.first_release import has_first_key
 from earthadapt.storage.manifests import Manifest
 from earthadapt.study.plan import Plan
 
-# These settings of a task's points change its splits, and not what its label means.
-ONLY_FOR_SPLITS = ("group", "regions")
+# These settings say how a file of points is saved and split, and not what its label means.
+NOT_OF_THE_LABEL = (
+    "decimal", "encoding", "group", "header", "lat", "lon", "regions", "separator", "sheet",
+)  # fmt: skip
 
 
 def require_same_label(model: Model, present: Plan) -> None:
@@ -100,7 +102,7 @@ def _has_same_label(model: Model, present: Plan) -> bool:
 
 def _label_settings(plan: Plan, task: str) -> dict[str, Any]:
     settings = to_jsonable_python(plan.grid.study.tasks[task])
-    for name in ONLY_FOR_SPLITS:
+    for name in NOT_OF_THE_LABEL:
         settings.get("points", {}).pop(name, None)
     return dict(settings)
 

@@ -12,7 +12,7 @@ from earthadapt.evaluation.conformal import PERCENT, interval_of
 from earthadapt.evaluation.metrics import metrics_of
 from earthadapt.evaluation.predictions import observed_and_predicted
 from earthadapt.evaluation.records import Columns
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.runs import NO_ENCODER, Run
 from earthadapt.report.content import Content
 from earthadapt.report.tables.base import amount, number
 from earthadapt.tiles.modality import StoredModality
@@ -40,7 +40,7 @@ class Answer:
 
     @property
     def tested_on(self) -> str:
-        return "spatial cross-validation" if self.split == SPATIAL_CV else "the random test"
+        return self.splits.validation_in_words if self.split == SPATIAL_CV else "the random test"
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -71,6 +71,16 @@ class Answer:
         errors = np.subtract(*self.pairs(run, split))
         return np.abs(errors).mean(), np.sqrt(np.mean(errors**2))
 
+    def training_points(self, run: Run) -> float:
+        """Return how many points a run learnt from, as a mean over any folds. NaN is unknown."""
+        rows, folds = self.splits.training_rows(run.budget), self.splits.folds
+        if folds is None:
+            return len(rows)
+        if run.encoder == NO_ENCODER:
+            return len(rows) * (1 - 1 / len(np.unique(folds)))
+        sizes = self.content.summaries[self.task].fold_sizes
+        return np.nan if sizes is None else float(sizes[:, run.budget - 1].mean())
+
     def confusion(self) -> pd.DataFrame:
         """Return the best run's counts: a row for each observed class, a column for each mapped."""
         counts = np.zeros((self.label.channels,) * 2, dtype=int)
@@ -85,7 +95,9 @@ class Answer:
             opening += f" The closest is {self.best_name}."
         sentences = [opening, f"It {self._how_good(self.split)}.", self._against_the_mean()]
         record = self.content.results.records[self.best]
-        interval = interval_of(record, self.splits, self.label.encodes)
+        interval = interval_of(
+            record, self.splits, self.label, self.content.settings.bounds[self.task]
+        )
         if interval and np.isfinite(interval.coverage_inside):
             covered = f"{interval.coverage_inside:.0%}"
             sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
@@ -119,12 +131,8 @@ class Answer:
         weights = chain([np.ones((1, len(blocks)))], resampled)
         gains = np.concatenate([metric(ours, each) - metric(constant, each) for each in weights])
         gain, (low, high) = gains[0], percentile_interval(gains[1:])
-        observed, guessed = observed_and_predicted(constant, self.label)
-        if self.label.categorical:
-            rival = f"the commonest class, which is right for {np.mean(observed == guessed):.0%}"
-        else:
-            error = f"{amount(np.abs(observed - guessed).mean())} {self.label.units}".strip()
-            rival = f"the mean, which is off by {error}"
+        # The table's `mean` is validated, and so has another error. It is not given twice.
+        rival = "the commonest class" if self.label.categorical else "one value for all points"
         margin = (
             f"the gain in {'accuracy' if self.label.categorical else 'R²'} is "
             f"{number(gain, 2)}, with a 95% interval from {number(low, 2)} to {number(high, 2)}"

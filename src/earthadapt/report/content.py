@@ -48,7 +48,9 @@ class Content:
 
     @cached_property
     def names(self) -> Names:
-        return Names(self.settings)
+        folded = (splits for splits in self.results.splits.values() if splits.folds is not None)
+        kinds = {splits.validation_in_words for splits in folded}
+        return Names(self.settings, *kinds) if len(kinds) == 1 else Names(self.settings)
 
     @cached_property
     def all_scores(self) -> pd.DataFrame:
@@ -185,7 +187,7 @@ class Content:
         """Return the test splits as they follow "on"."""
         words = {
             RANDOM_TEST: "random test tiles",
-            SPATIAL_CV: "the folds of spatial cross-validation",
+            SPATIAL_CV: f"the folds of {self.names.validation}",
             GEOGRAPHIC_TEST: f"held-out tiles in {self.names.region}",
         }
         return " and on ".join(words.get(split) or self.names.split(split) for split in self.splits)

@@ -40,7 +40,7 @@ def _results(content: Content) -> Iterator[tuple[str, object]]:
     yield from {
         "study": settings.study,
         "description": settings.description,
-        "hold-out": names.region if settings.hold_out else "spatial blocks",
+        "hold-out": names.region if settings.hold_out else f"the folds of {names.validation}",
         "splits": content.splits_in_words(),
         "runs": f"{len(settings.runs):,}",
         "tasks": names.tasks(content.tasks),

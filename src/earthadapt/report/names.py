@@ -34,14 +34,14 @@ SPLITS = {
     VAL: "Validation tiles",
     TUNING: "Tuning region",
     RANDOM_TEST: "Random test tiles",
-    SPATIAL_CV: "Spatial cross-validation",
 }
 
 
 class Names:
     """The name in `report.names`, or else a built-in one, or else the identifier with spaces."""
 
-    def __init__(self, settings: ReportSettings) -> None:
+    def __init__(self, settings: ReportSettings, validation: str = "cross-validation") -> None:
+        self.validation = validation  # in words, which say what kind it is
         self._settings = settings
         self._given = {
             identifier: " ".join(name.split())
@@ -55,7 +55,9 @@ class Names:
         self.region = self.of(settings.hold_out) or "the held-out region"
         held_out = f"{self.region} (held out)" if settings.hold_out else "Held-out region"
         shifts = {shift: self.of(shift) for shift in settings.shifts}
-        self._splits = _distinct(SPLITS | {GEOGRAPHIC_TEST: held_out} | shifts)
+        self._splits = _distinct(
+            SPLITS | {SPATIAL_CV: validation.capitalize(), GEOGRAPHIC_TEST: held_out} | shifts
+        )
 
     def of(self, identifier: str) -> str:
         """Return the name of anything that has no built-in one, such as a modality."""
@@ -99,7 +101,7 @@ class Names:
         """Return a test split with its preposition, such as "in Africa"."""
         places = {
             RANDOM_TEST: "on random test tiles",
-            SPATIAL_CV: "in spatial cross-validation",
+            SPATIAL_CV: f"in {self.validation}",
             GEOGRAPHIC_TEST: f"in {self.region}",
         }
         return places.get(split) or f"under the shift “{self.split(split)}”"

@@ -87,6 +87,7 @@ class ReportSettings:
     summarised: list[str]  # tasks
     with_ledger: list[str]
     with_intervals: list[str]
+    bounds: dict[str, tuple[float, float] | None]  # of each task's label, as the study states them
     with_classes: list[str]
     bootstrap: Bootstrap
     options: ReportOptions

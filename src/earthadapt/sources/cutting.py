@@ -1,6 +1,6 @@
 """What `predict` asks of a source: tiles at new places, cut as the training tiles were."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -32,6 +32,7 @@ class CutterRequest(NamedTuple):
     require_files: Callable[[Sequence[Path]], None]  # refuses those that are missing or damaged
     opened: ExitStack
     places: TablePoints | None = None  # how their file is read; a map has none
+    as_given: Collection[str] = ()  # the layers whose bands are taken in their order
 
 
 class Cutter(Protocol):
@@ -49,6 +50,9 @@ class Cutter(Protocol):
         self, cells: Cells, path: Path
     ) -> tuple[TileStore | MemoryStore | None, np.ndarray]:
         """Return the tiles of a map's chunk, in memory or at `path`, and which cells have one."""
+
+    def cut_classes(self, cells: Cells, codes: Mapping[str, Sequence[int]]) -> MemoryStore | None:
+        """Return class maps with just these codes, or None if `cut_cells` gives them."""
 
     def extent(self, crs: str) -> Bounds:
         """Return the bounds of its layers."""

@@ -136,6 +136,10 @@ class Source(ABC, Generic[OfSource, OfTask]):
         return None
 
     @property
+    def label_bounds(self) -> tuple[float, float] | None:
+        return self.own_file.bounds if self.own_file else None
+
+    @property
     def is_a_benchmark(self) -> bool:
         """Whether the report compares methods, in place of answering a mapper's questions."""
         return not self.own_file
@@ -201,7 +205,9 @@ class Source(ABC, Generic[OfSource, OfTask]):
 
     def reading_of_places(self, given: "TablePoints") -> "TablePoints":
         """Return how `predict` reads a file of places, from the options that were `given`."""
-        return given
+        from earthadapt.labels.description import like_the_plots
+
+        return like_the_plots(given, self.own_file) if self.own_file else given
 
     def cutter(self, request: "CutterRequest") -> "Cutter":
         """Return what cuts tiles at new places, for `predict`."""

@@ -60,9 +60,13 @@ class PointSource(Source[OfSource, PointTask]):
     def check_files(self) -> None:
         due = to_make([self.tiles()])
         if self.own_file and any(artifact.stage is stages.POINTS for artifact in due):
+            from earthadapt.labels.description import require_plain_labels
+            from earthadapt.labels.files import read_table
             from earthadapt.labels.reader import read_points
 
-            read_points(self.own_file)
+            table = read_table(self.own_file)
+            read_points(self.own_file, table)
+            require_plain_labels(table, self.own_file)
 
     def listed_points(self, side: int | None, grid: TileGrid | None = None) -> Artifact:
         """Return the recipe of points that a file lists. Boxes of `side` metres may not overlap."""

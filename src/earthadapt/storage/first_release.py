@@ -66,7 +66,8 @@ def has_first_key(artifact: Artifact) -> bool:
     """Whether the first release would have given its present settings and inputs this key."""
     function, _ = artifact.recipe["code"]
     code = [function, first_code_digest(artifact.code[0])]
-    return key_of(artifact.recipe | {"code": code}) == artifact.key
+    recipe = {part: artifact.recipe[part] for part in ("settings", "inputs")}
+    return key_of(recipe | {"code": code}) == artifact.key
 
 
 def _keys_behind(record: Artifact, path: Path) -> dict[str, str]:

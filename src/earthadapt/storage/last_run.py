@@ -95,8 +95,9 @@ def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
         keys = keys_found(plan)
         settings, selected = settings_found(plan, keys), present.selected
     own = {name: present.settings[name] for name in ("name", "machine") if name in present.settings}
+    report = settings.get("report", {}) | {"share_plots": present.study.report.share_plots}
     try:
-        grid = Grid(settings | own, selected, present.file)
+        grid = Grid(settings | own | {"report": report}, selected, present.file)
     except ValueError as error:
         if not is_needed:
             return None

@@ -71,12 +71,14 @@ class Recipes:
         plots = self._study.source_of(task).own_file
         if plots and plots.has_groups:
             inputs["points"] = self.points(task)
+        has_placed_groups = plots and plots.group and plots.positions and not plots.regions
         return Artifact(
             stages.SPLITS,
             task,
             "earthadapt.tiles.split_jobs:make_splits",
             arguments,
             inputs,
+            corrections=("small groups lie inside blocks",) if has_placed_groups else (),
             options={"own_plots": bool(plots)},  # the key of the tiles says so already
             look_in="splits/*",
         )
@@ -127,7 +129,9 @@ class Recipes:
         folds = {f"fold {fold}": self._fold(task, fold) for fold in self.folds(task)}
         function = "earthadapt.tiles.summary:make_summary"
         settings = {"group_by": self._study.report.group_by}
-        return Artifact(stages.SUMMARY, task, function, settings, self._data(task) | folds)
+        counted = ("each fold's training tiles are counted",) if folds else ()
+        inputs = self._data(task) | folds
+        return Artifact(stages.SUMMARY, task, function, settings, inputs, corrections=counted)
 
     def _checkpoint(self, run: Run, fold: int | None) -> Artifact:
         encoder, method = self._study.encoders[run.encoder], self._study.methods[run.method]
@@ -170,7 +174,7 @@ class Recipes:
         # Without positions, only the groups of all folds tell the regions of the training tiles.
         is_placed = self._study.source_of(run.task).has_positions()
         sees_regions = isinstance(method, AssimilationSettings | PluginSettings) and not is_placed
-        if (method.learns_from_every_plot or sees_regions) and fold is not None:
+        if (not start or sees_regions) and fold is not None:
             tested["whole splits"] = self.splits(run.task)
         return Artifact(
             stages.RECORD,

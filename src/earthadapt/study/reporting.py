@@ -77,6 +77,7 @@ def report_settings(
         with_intervals=[
             task for task in tasks if study.splits_of(task).folds and kinds[task].is_regression
         ],
+        bounds={task: study.source_of(task).label_bounds for task in tasks},
         with_classes=[
             task for task in summarised if kinds[task].has_one_class and not kinds[task].per_pixel
         ],

@@ -11,7 +11,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.fold_matching import mismatches
-from earthadapt.tiles.geography import KM_PER_DEGREE
+from earthadapt.tiles.geography import EARTH, KM_PER_DEGREE
 from earthadapt.tiles.overlap import meeting
 from earthadapt.tiles.settings import MOST_FOLDS, SplitSettings
 
@@ -36,7 +36,10 @@ def lay_out(
     area: np.ndarray | None = None,
     regions: np.ndarray | None = None,
 ) -> Layout:
-    """Lay out folds of square blocks, `groups` or `regions`; or match them to places in `area`."""
+    """Lay out folds of square blocks, `groups` or `regions`; or match them to places in `area`.
+
+    Small groups lie inside the blocks, since neighbours in other groups would flatter a model.
+    """
     assert settings.folds
     if regions is not None and groups is not None:
         return _one_for_each_region(regions, groups, settings.folds)
@@ -46,15 +49,42 @@ def lay_out(
             raise UserError(
                 f"splits.folds: points.group has {count} groups. Ask for no more folds."
             )
-        one_each = count == settings.folds
-        folds = blocks.astype(np.int8) if one_each else deal(blocks, settings.folds, settings.seed)
-        return Layout(blocks, folds, None)
+        if count == settings.folds:
+            return Layout(blocks, blocks.astype(np.int8), None)
+        if not _fit_into_blocks(lon, lat, shapes, settings, groups):
+            return Layout(blocks, deal(blocks, settings.folds, settings.seed), None)
+        lon, lat = at_their_polygons(lon, groups), at_their_polygons(lat, groups)
     if area is not None:
         return _matched(lon, lat, shapes, settings, area)
-    tile_km = KM_PER_DEGREE * float(np.median(np.ptp(shapely.bounds(shapes)[:, 1::2], axis=1)))
-    km = settings.block_km or block_km(lon, lat, tile_km, settings.folds)
+    km = _side_km(lon, lat, shapes, settings)
     blocks = blocks_of(lon, lat, km)
     return Layout(blocks, deal(blocks, settings.folds, settings.seed), km)
+
+
+def _side_km(
+    lon: np.ndarray, lat: np.ndarray, shapes: np.ndarray, settings: SplitSettings
+) -> float:
+    assert settings.folds
+    tile_km = KM_PER_DEGREE * float(np.median(np.ptp(shapely.bounds(shapes)[:, 1::2], axis=1)))
+    return settings.block_km or block_km(lon, lat, tile_km, settings.folds)
+
+
+def _fit_into_blocks(
+    lon: np.ndarray,
+    lat: np.ndarray,
+    shapes: np.ndarray,
+    settings: SplitSettings,
+    groups: np.ndarray,
+) -> bool:
+    """Whether most tiles lie within a block's side of their group's first tile.
+
+    Groups that are wider, such as each surveyor's plots, are dealt into folds as they are.
+    """
+    if np.isnan(lon).any():
+        return False
+    firsts = at_their_polygons(lon, groups), at_their_polygons(lat, groups)
+    metres = EARTH.inv(lon, lat, *firsts)[2]
+    return bool(np.quantile(metres, 0.75) <= 1000 * _side_km(*firsts, shapes, settings))
 
 
 def _one_for_each_region(regions: np.ndarray, groups: np.ndarray, count: int) -> Layout:

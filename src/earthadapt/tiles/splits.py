@@ -43,6 +43,14 @@ class Splits:
         return f"blocks of {self.block_km:,.4g} km" if self.block_km else "groups"
 
     @property
+    def validation_in_words(self) -> str:
+        """What kind of cross-validation the folds are. Only folds of square blocks are spatial."""
+        if self.block_km or self.blocks is None:
+            return "spatial cross-validation"
+        has_groups = len(np.unique(self.blocks)) < len(self.blocks)
+        return "grouped cross-validation" if has_groups else "random cross-validation"
+
+    @property
     def test_splits(self) -> list[str]:
         return [name for name in self.rows if name not in (TRAIN, VAL, TUNING)]
 

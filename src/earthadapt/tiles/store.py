@@ -79,6 +79,11 @@ class TileStore:
         with self._naming_damage():
             return self._file["id"][:]
 
+    @property
+    def source_bands(self) -> dict[str, list[str]] | None:
+        """Each layer's bands as its files name them, if it was cut from rasters since 0.3.0."""
+        return json.loads(getattr(self._file, "source_bands", "null"))
+
     def digest(self) -> str:
         with self._naming_damage():
             return digest_of_store(self._file, [*self.modalities, LABEL])

@@ -10,8 +10,8 @@ import numpy as np
 from earthadapt.tiles.memory import MemoryStore
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.patches import Patches, pixels_under
-from earthadapt.tiles.splits import EVERY_BUDGET, SPATIAL_CV, TUNING, VAL, Splits
-from earthadapt.tiles.statistics import Moments
+from earthadapt.tiles.splits import SPATIAL_CV, TUNING, VAL, Splits
+from earthadapt.tiles.statistics import Moments, moments_of, pooled
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.views import ViewedStore
 from earthadapt.tiles.wavelengths import SUFFIX
@@ -128,13 +128,12 @@ class TrainingData:
 
         `splits` are a fold's, or else the same as `whole`.
         """
-        rows, blocks = whole.training_rows(budget), None
-        if splits.folds is None and SPATIAL_CV in splits.rows:
+        rows, data = whole.training_rows(budget), cls.of(store, splits, budget)
+        if splits.folds is None:
             rows = np.setdiff1d(rows, splits.rows[SPATIAL_CV])
             rows = rows if len(rows) else splits.training_rows(budget)
-        elif budget == EVERY_BUDGET[-1]:
-            rows = np.union1d(rows, splits.rows[VAL])
+            labels = pooled(moments_of(store.read_labels, rows))
+            data = replace(data, statistics=data.statistics | {LABEL: labels})
         if whole.blocks is not None:
-            blocks = whole.blocks[np.searchsorted(whole.rows[SPATIAL_CV], rows)]
-        data = cls.of(store, splits, budget)
-        return replace(data, train=LabelledTiles(store, rows), blocks=blocks)
+            data = replace(data, blocks=whole.blocks[np.searchsorted(whole.rows[SPATIAL_CV], rows)])
+        return replace(data, train=LabelledTiles(store, rows))

@@ -13,7 +13,7 @@ from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.overlap import meeting, outlines
-from earthadapt.tiles.splits import SPATIAL_CV, TRAIN, Splits
+from earthadapt.tiles.splits import EVERY_BUDGET, SPATIAL_CV, TRAIN, Splits
 from earthadapt.tiles.statistics import in_parts, mean_and_std, tile_moments
 from earthadapt.tiles.store import LABEL, TileStore
 
@@ -33,6 +33,7 @@ class Summary:
     # By test split, the share of its tiles that overlap one that their model learnt from.
     overlap: dict[str, float] = field(default_factory=dict)
     groups: np.ndarray | None = None  # each tile's commonest class of `report.group_by`, or -1
+    fold_sizes: np.ndarray | None = None  # (fold, budget - 1): the tiles that a network trains on
 
     def write(self, path: Path) -> None:
         header = {
@@ -45,7 +46,8 @@ class Summary:
             for part in ("missing", "bands", "labels_by_split")
             for name, values in getattr(self, part).items()
         }
-        arrays |= {} if self.groups is None else {"groups": self.groups}
+        optional = {"groups": self.groups, "fold_sizes": self.fold_sizes}
+        arrays |= {name: values for name, values in optional.items() if values is not None}
         write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | {"labels": self.tile_labels})
 
     @classmethod
@@ -64,6 +66,7 @@ class Summary:
             arrays["labels"],
             header.get("overlap", {}),
             arrays.get("groups"),
+            arrays.get("fold_sizes"),
         )
 
 
@@ -81,11 +84,14 @@ def make_summary(job: Job, group_by: str | None) -> None:
         table = _per_tile(lambda rows: tile_labels[rows].sum(axis=1, keepdims=True), len(store))
     by_split = {name: _statistics(table[rows])[0] for name, rows in splits.rows.items()}
     modalities = list(store.modalities.values())
-    overlap = _overlap(store, [splits, *map(Splits.read, numbered_inputs(job.inputs, "fold"))])
+    folds = [*map(Splits.read, numbered_inputs(job.inputs, "fold"))]
+    overlap = _overlap(store, [splits, *folds])
     groups = _commonest(store, group_by) if group_by else None
-    Summary(modalities, store.label, missing, bands, by_split, tile_labels, overlap, groups).write(
-        job.output
-    )
+    sizes = [[len(fold.training_rows(budget)) for budget in EVERY_BUDGET] for fold in folds]
+    fold_sizes = np.array(sizes) if folds else None
+    Summary(
+        modalities, store.label, missing, bands, by_split, tile_labels, overlap, groups, fold_sizes
+    ).write(job.output)
 
 
 def measure(store: TileStore, name: str) -> tuple[np.ndarray, np.ndarray]:

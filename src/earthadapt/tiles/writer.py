@@ -90,9 +90,12 @@ def write_store(
     modalities: Sequence[StoredModality],
     label: StoredModality,
     blocks: Iterable[Mapping[str, np.ndarray]],
+    source_bands: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
     """Write `blocks` of consecutive tiles: every modality and `label`, in source units with NaN."""
     with writing(path, task_kind, placement, modalities, label) as writer:
+        if source_bands is not None:
+            writer.file.source_bands = json.dumps(source_bands)
         written = 0
         for block in blocks:
             for name in writer.unwritten:

@@ -9,6 +9,7 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
+from earthadapt.labels.settings import LABEL_SUFFIXES
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import WORKFLOW
 
@@ -16,7 +17,7 @@ from earthadapt.runtime.locations import WORKFLOW
 MORE_ENTRIES = {
     "--config": re.compile(r"\w[^=]*="),
     "--layer": re.compile(
-        r"(?i)(?!-)(.*=|(?!.*\.(csv|tsv|txt|xlsx?|ods|(geo)?json|gpkg|shp|(geo)?parquet)$).*\.)"
+        rf"(?i)(?!-)(.*=|(?!.*({'|'.join(map(re.escape, LABEL_SUFFIXES))})$).*\.)"
     ),
     "--categorical": re.compile(r"\w[\w,-]*$"),
 }

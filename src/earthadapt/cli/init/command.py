@@ -22,15 +22,18 @@ from earthadapt.cli.init.sources import (
     seen_from,
     usable_name,
 )
-from earthadapt.cli.init.validation import fitted_to, require_some_held_out
-from earthadapt.cli.own_data import writing_out
+from earthadapt.cli.init.validation import fitted_to, require_some_held_out, require_unswapped
+from earthadapt.cli.own_data import of_plain_numbers, writing_out
 from earthadapt.cli.point_options import (
     OF_POSITIONS,
     OF_VALUES,
     Categorical,
     File,
+    LayerOptions,
     Layers,
     NoData,
+    Quantities,
+    ValidData,
     checked,
     note,
     table_settings,
@@ -65,7 +68,9 @@ def init(
         ),
     ] = None,
     categorical: Categorical = None,
+    numbers: Quantities = None,
     no_data: NoData = None,
+    valid_data: ValidData = None,
     earth_engine: Annotated[
         int | None,
         typer.Option(
@@ -140,28 +145,40 @@ def init(
             "--size, --resolution, --pixels and --map-area."
         )
     has_two_sources = layer and earth_engine
-    has_options_of_layers_only = not (layer or columns) and (resolution or categorical or no_data)
+    has_options_of_layers_only = not (layer or columns) and (
+        resolution or categorical or no_data or valid_data or set(numbers or ()) - set(value)
+    )
     if has_two_sources or has_options_of_layers_only:
         raise UserError(
-            "give either --earth-engine, or --layer with --resolution, --categorical and --no-data."
+            "give either --earth-engine, or --layer with its options, such as --resolution, "
+            "--categorical and --no-data."
         )
     if len({usable_name(each, "value").casefold() for each in value}) < len(value):
         raise UserError("--value: two of the columns would give their tasks one name.")
+    from earthadapt.labels.files import read_table
+
+    options = LayerOptions.of(categorical, numbers, no_data, valid_data)
+    table = read_table(table_settings(file, value[0], reading))
     if columns:
         # Rows at one place may differ in their columns, as those of two dates do.
-        reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading)
-    plots = [read_plots(file, each, reading) for each in value]
+        reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading, table)
+    plots = [
+        # Another sheet or layer may hold a further value.
+        read_plots(
+            file,
+            each,
+            reading | of_plain_numbers(each, options),
+            table if table.places_of(each) else None,
+        )
+        for each in value
+    ]
     image: str | None
     if columns:
         of_rows = table_settings(file, value[0], plots[0].reading)
-        study = over_columns(
-            columns, categorical or [], no_data or [], plots[0].table, of_rows, value
-        )
+        study = over_columns(columns, options, table, of_rows, value)
         grid, image = ROW_GRID, SOURCE
     elif layer:
-        study, grid, image = over_rasters(
-            layer, categorical or [], no_data or [], size, resolution, out.parent
-        )
+        study, grid, image = over_rasters(layer, options, value, size, resolution, out.parent)
         plots = [each.sampled(grid, pixels) for each in plots]
         plots = [each.on_the_layers(study["sources"]["local"], out.parent) for each in plots]
     elif earth_engine:
@@ -170,6 +187,8 @@ def init(
         study, grid, image = over_the_atlas(size)
         offer_columns(plots[0].table, value)
         plots = [each.sampled(grid, pixels) for each in plots]
+    for each in () if columns or layer or "lon" in reading else plots:
+        require_unswapped(each.points)
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
     if network and not image:
@@ -196,7 +215,7 @@ def init(
         "tasks": {
             usable_name(name, "value"): {
                 "source": source_name,
-                "points": where | {"value": name} | each.reading,
+                "points": where | {"value": name} | each.described(),
             }
             for name, each in zip(value, plots, strict=True)
         },

@@ -1,5 +1,7 @@
 """What the plots of a first study suggest."""
 
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ from earthadapt.cli.point_options import (
     note,
     table_settings,
 )
+from earthadapt.labels.ledger import tally
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.settings import RasterSettings
@@ -31,6 +34,13 @@ class Plots:
     value: str
     reading: dict[str, Any]  # as the study will have it
 
+    def described(self) -> dict[str, Any]:
+        """Return the settings of the points, with every decision about how the file is read."""
+        from earthadapt.labels.description import describe
+
+        settings = table_settings(self.table.path, self.value, self.reading)
+        return self.reading | describe(settings, self.table)
+
     def sampled(self, grid: TileGrid, pixels: int | None) -> "Plots":
         """Take polygons as their pixels, if that is asked for or they mostly hold several."""
         from earthadapt.labels.polygon_pixels import at_pixels
@@ -47,6 +57,8 @@ class Plots:
             f"the {len(self.points):,} polygons give {len(points):,} pixels, up to {most:,} each, "
             "and each lies wholly in one fold. --pixels changes that."
         )
+        if overlaps := tally(points.ledger[len(self.points.ledger) :]):
+            note(f"ground that polygons share counts once: {overlaps}. The ledger will list them.")
         return replace(self, points=points, reading=reading)
 
     def on_the_layers(self, source: dict[str, Any], folder: Path) -> "Plots":
@@ -91,22 +103,33 @@ class Plots:
         return count if count <= MOST_GROUPS_AS_FOLDS else DEFAULT_FOLDS
 
 
-def read_plots(file: Path, value: str, reading: dict[str, Any]) -> Plots:
+def read_plots(
+    file: Path, value: str, reading: dict[str, Any], table: "LabelTable | None"
+) -> Plots:
     """Return the plots, and how to read them, with what the file itself suggests."""
-    from earthadapt.labels import merging
-    from earthadapt.labels.reader import read_points
+    from earthadapt.labels.description import holds_classes
+    from earthadapt.labels.reader import full_turn, read_points
 
-    settings, table = with_its_kind(file, value, reading)
-    reading = reading | ({"classes": True} if settings.classes else {})
+    settings, table = with_its_kind(file, value, reading, table)
+    if "classes" not in reading and settings.classes:
+        note(f"{value} is taken as classes. For a quantity, give --numbers {shlex.quote(value)}.")
+        reading = reading | {"classes": True}
+    elif "classes" not in reading and holds_classes(table, settings) == "perhaps":
+        raise UserError(
+            f"{file}: {value} holds a few whole numbers, which may be codes or a quantity. Give "
+            f"--classes, or --numbers {shlex.quote(value)}."
+        )
     if settings.positions and not (settings.classes or settings.depth):
         reading |= _topsoil(table, settings)
     points = read_points(table_settings(file, value, reading), table)
-    if "merge" not in reading and any(True for _ in merging.repeats(points)):
-        reading["merge"] = "commonest" if settings.classes else "mean"
-        note(
-            f"some places are repeated, and each gets its {reading['merge']} value. "
-            "--merge changes that."
+    if full_turn(points, table, settings):
+        raise UserError(
+            f"{file}: {value} looks like an angle, which no method can average. Put its sine and "
+            "cosine into two columns, and map those. If it is no angle, give "
+            f"--numbers {shlex.quote(value)}."
         )
+    if "merge" not in reading and (further := _of_repeated_places(points, table, settings)):
+        reading |= further
         points = read_points(table_settings(file, value, reading), table)
     list_skipped(file, len(points), points.ledger, MOST_LISTED)
     if len(set(points.labels)) == 1:
@@ -115,6 +138,48 @@ def read_plots(file: Path, value: str, reading: dict[str, Any]) -> Plots:
         )
     lists = {name: list(each) for name, each in reading.items() if isinstance(each, tuple)}
     return Plots(points, table, value, reading | lists)
+
+
+def _of_repeated_places(
+    points: "Points", table: "LabelTable", settings: TablePoints
+) -> dict[str, str]:
+    """Return the settings for rows at one place: other dates stay apart, and the rest merge."""
+    import numpy as np
+    import shapely
+
+    from earthadapt.labels import merging
+    from earthadapt.labels.dates import read_days
+    from earthadapt.labels.description import DATE, ColumnRoles
+    from earthadapt.labels.numbers import texts
+
+    repeats = [points.ids[rows] for rows in merging.repeats(points)]
+    # Polygons around one centre, such as a pond in a field, are different ground.
+    if not repeats or (
+        table.shapes is not None and (shapely.get_dimensions(table.shapes) == 2).any()
+    ):
+        return {}
+    rule = "commonest" if settings.classes else "mean"
+    roles, dated = ColumnRoles(table, settings), []
+    firsts = np.repeat([rows[0] for rows in repeats], [len(rows) for rows in repeats])
+    for name in () if settings.date else roles.names:
+        if roles.by_name(name) == DATE:
+            text = texts(table.column(name, "date"))
+            if (text[np.concatenate(repeats)].to_numpy() != text[firsts].to_numpy()).any():
+                dated.append(name)
+    if not dated:
+        note(f"some places are repeated, and each gets its {rule} value. --merge changes that.")
+        return {"merge": rule}
+    with suppress(UserError):
+        rows = table.only(table.cells.index.isin(points.ids))
+        if len(dated) == 1 and np.isfinite(read_days(rows, dated[0])).all():
+            note(
+                f"rows of one place stay apart if their {dated[0]!r} differs. --merge changes that."
+            )
+            return {"date": dated[0], "merge": rule}
+    raise UserError(
+        f"{table.path}: some places are repeated, with another {' or '.join(map(repr, dated))}. "
+        f"Give --merge keep to keep the rows apart, --merge {rule} for one a place, or --date."
+    )
 
 
 def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from earthadapt.cli.own_data import FLAGS, described_layers, origin_in_utm
 from earthadapt.cli.point_options import (
+    LayerOptions,
     checked,
 )
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
@@ -49,8 +50,8 @@ def over_earth_engine(year: int, size: int | None) -> Draft:
 
 def over_rasters(
     entries: list[str],
-    categorical: list[str],
-    no_data: list[str],
+    options: LayerOptions,
+    values: list[str],
     size: int | None,
     metres: float | None,
     folder: Path,
@@ -59,8 +60,8 @@ def over_rasters(
     from earthadapt.sources.rasters.stack import open_files
 
     grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size or USUAL_SIZE}
-    layers = described_layers(entries, categorical, no_data, grid)
-    image = next((name for name, each in layers.items() if "categorical" not in each), None)
+    layers = described_layers(entries, options, values, grid)
+    image = next((name for name, each in layers.items() if not each.get("categorical")), None)
     name = image or next(iter(layers))
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
     with ExitStack() as opened:

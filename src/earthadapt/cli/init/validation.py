@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
 
 SMALLEST_SIZE, MOST_HALVINGS = 8, 6
+COAST_DEGREES = 0.5  # the outlines of the continents are coarse
 
 
 def require_some_held_out(points: "Points", region: str | Path) -> None:
@@ -26,6 +27,30 @@ def require_some_held_out(points: "Points", region: str | Path) -> None:
         raise UserError(
             f"--hold-out: {'every' if inside.any() else 'no'} plot lies in {region}. Choose a "
             "region that holds part of them, or leave the option out."
+        )
+
+
+def require_unswapped(points: "Points") -> None:
+    """Refuse plots that mostly lie at sea, and would lie on land with their axes swapped."""
+    import numpy as np
+    import shapely
+
+    from earthadapt.tiles.regions import read_continents
+
+    if np.abs(points.lon).max() > 90:
+        return
+    land = shapely.STRtree(shapely.get_parts([*read_continents(CONTINENT_OUTLINES).values()]))
+    step = max(1, len(points) // 200)
+    lon, lat = points.lon[::step], points.lat[::step]
+    as_given, swapped = (
+        len(set(land.query(shapely.points(*axes), "dwithin", distance=reach)[0])) / len(lon)
+        for axes, reach in (((lon, lat), COAST_DEGREES), ((lat, lon), 0))
+    )
+    if as_given < 0.5 < swapped:
+        raise UserError(
+            f"{1 - as_given:.0%} of the plots lie at sea, "
+            "and most would lie on land if longitude and latitude were swapped. Name their "
+            "columns with --lon and --lat, which also confirms them as they are."
         )
 
 

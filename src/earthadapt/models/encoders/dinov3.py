@@ -8,7 +8,7 @@ from timm.models.eva import checkpoint_filter_fn
 from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
-from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores
+from earthadapt.models.encoders.inputs import Bands, ZScores, unit_range
 from earthadapt.models.encoders.loading import load_strictly, read_weights
 from earthadapt.models.encoders.sentinel_settings import DINOV3_TAGS, Dinov3Settings
 from earthadapt.models.spec import ModelSpec
@@ -56,7 +56,7 @@ def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encode
         network.rope.periods.copy_(network.rope.periods.bfloat16())
     defaults = network.pretrained_cfg
     normalise = nn.Sequential(
-        UnitRange(settings.full_scale), ZScores(defaults["mean"], defaults["std"])
+        unit_range(settings, spec), ZScores(defaults["mean"], defaults["std"])
     )
     return Dinov3(
         Bands(spec, settings.input, settings.bands), normalise, network, network.embed_dim

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from earthadapt.models.encoders.sentinel_settings import MultisensorSettings
+from earthadapt.models.encoders.sentinel_settings import MultisensorSettings, PhotoSettings
 from earthadapt.models.scaling import Standardise
 from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import Modality
 from earthadapt.tiles.statistics import Moments
 
@@ -21,6 +22,11 @@ class Bands(nn.Module):
 
     def __init__(self, spec: ModelSpec, modality: str, names: Sequence[str] = ()) -> None:
         super().__init__()
+        if spec.modalities[modality].categorical:
+            raise UserError(
+                f"encoders: {modality} has a colour table, and so holds classes. Give the encoder "
+                "another input, or the layer `categorical: false`."
+            )
         stored = spec.modalities[modality].bands
         self.modality = modality
         self.positions = [stored.index(name) for name in names or stored]
@@ -52,6 +58,13 @@ class UnitRange(nn.Module):
         least = image.nan_to_num(torch.inf).amin(dim=(2, 3), keepdim=True)
         span = image.nan_to_num(-torch.inf).amax(dim=(2, 3), keepdim=True) - least
         return (image - least) / torch.where(span > 0, span, 1)
+
+
+def unit_range(settings: PhotoSettings, spec: ModelSpec) -> UnitRange:
+    if settings.full_scale != "training":
+        return UnitRange(None if settings.full_scale == "tile" else float(settings.full_scale))
+    moments, bands = spec.statistics[settings.input], Bands(spec, settings.input, settings.bands)
+    return UnitRange(float((moments.mean + 3 * moments.std)[bands.positions].max()))
 
 
 class RadarPass(nn.Module):

@@ -7,7 +7,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
-from earthadapt.models.encoders.inputs import Bands, UnitRange, ZScores, as_map
+from earthadapt.models.encoders.inputs import Bands, ZScores, as_map, unit_range
 from earthadapt.models.encoders.loading import load_strictly, read_weights
 from earthadapt.models.encoders.sentinel_settings import ScaleMaeSettings
 from earthadapt.models.spec import ModelSpec
@@ -35,7 +35,7 @@ def build(settings: ScaleMaeSettings, spec: ModelSpec, weights: Weights) -> Enco
     if path := weights.get("weights"):
         load_strictly(network, read_weights(path), path, "Scale-MAE")
     normalise = nn.Sequential(
-        UnitRange(settings.full_scale), ZScores(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        unit_range(settings, spec), ZScores(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     )
     return ScaleMae(
         Bands(spec, settings.input, settings.bands), normalise, network, network.embed_dim

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PlainSerializer,
+    PositiveFloat,
+    model_validator,
+)
 
 from earthadapt.models.encoders.settings import (
     EncoderSettings,
@@ -59,9 +66,15 @@ class OpticalSettings(PretrainedSettings):
 class PhotoSettings(OpticalSettings):
     bands: Names = RGB
     """Your names for red, green and blue, in that order."""
-    full_scale: PositiveFloat | None = None
-    """The input value of white. Without it, each tile and band is stretched from its least value to
-    its greatest."""
+    # Keys and checkpoints hold `tile` as None.
+    full_scale: Annotated[
+        PositiveFloat | Literal["training", "tile"],
+        BeforeValidator(lambda given: "tile" if given is None else given),
+        PlainSerializer(lambda scale: None if scale == "tile" else scale),
+    ] = "training"
+    """The input value of white. `training` takes three deviations above the mean of the brightest
+    band. `tile` stretches each tile and band from its least value to its greatest, as the paper
+    does, which discards brightness."""
 
 
 class ScaleMaeSettings(PhotoSettings):

@@ -24,16 +24,19 @@ def methods(content: Content, task: str) -> Table:
             rows[-1].append(number(score(macro_f1, answer.columns(run))))
         else:
             rows[-1] += map(amount, answer.errors(run))
+        rows[-1].append(number(answer.training_points(run), 0))
     others = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
     return Table(
-        [("", title) for title in ("Method", content.metric_title(task), *others)],
+        [("", title) for title in ("Method", content.metric_title(task), *others, "Learnt from")],
         rows,
         1,
         f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
         + ("" if answer.label.categorical else units + scale)
-        + "Every point is predicted by a model that did not learn from it.",
+        + "Every point is predicted by a model that did not learn from it, so the mean may do "
+        "worse than one value for all points would. The last column counts the points that each "
+        "model learnt from, on average.",
     )
 
 

@@ -33,14 +33,17 @@ def scores(content: Content) -> Table:
 
 @exhibit("intervals", when=lambda settings: settings.with_intervals, title="Prediction intervals")
 def intervals(content: Content) -> Table:
-    scales = {task: summary.label.encodes for task, summary in content.summaries.items()}
+    labels = {task: summary.label for task, summary in content.summaries.items()}
     found = [
         (run.task, run.method, run.encoder, *interval[:-1])
         for run, record in content.results.records.items()
         if run.budget == content.budgets[-1]
         and (
             interval := interval_of(
-                record, content.results.splits[run.task], scales.get(run.task, "")
+                record,
+                content.results.splits[run.task],
+                labels.get(run.task),
+                content.settings.bounds[run.task],
             )
         )
     ]
@@ -60,7 +63,7 @@ def intervals(content: Content) -> Table:
         columns + [("Coverage (%)", place) for place in places],
         rows,
         3,
-        f"{PERCENT}% conformal intervals from the errors of the spatial folds, on the scale that "
+        f"{PERCENT}% conformal intervals from the errors of the folds, on the scale that "
         "is modelled. In the training region, each fold is covered by the widths that the others "
         "give. Coverage elsewhere is known only if a region is held out. "
         + content.seeds_note("without errors"),
@@ -185,7 +188,7 @@ def tests(content: Content) -> Table:
     caption = (
         "Paired gains in each task's main metric, with all labels. p is the one-sided Wilcoxon "
         "signed-rank test over n pairs of an encoder and a seed, taken as independent; Holm's "
-        "correction applies within a family. The interval is a spatial block bootstrap, and covers "
+        "correction applies within a family. The interval is a block bootstrap, and covers "
         "test sampling only."
     )
     return Table(columns, rows, 3, " ".join([caption, *power_warnings(content.tests)]))

@@ -62,6 +62,9 @@ class EarthEngineCutter:
         kept = self.cut(cells.placement.lon, cells.placement.lat, path)
         return TileStore(path) if len(kept) else None, kept
 
+    def cut_classes(self, cells: Cells, codes: object) -> None:
+        return None
+
     def extent(self, crs: str) -> Bounds:
         raise UserError("Earth Engine's layers cover the Earth. Give a boundary file to map.")
 

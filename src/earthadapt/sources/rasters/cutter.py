@@ -1,6 +1,7 @@
 """Tiles at new places, from rasters."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,9 +13,11 @@ import numpy as np
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import numbered_inputs
 from earthadapt.sources.cutting import UNLABELLED, CutterRequest, unlabelled
+from earthadapt.sources.rasters.description import Training
 from earthadapt.sources.rasters.layers import Layer
 from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.point_tiles import write_tiles
+from earthadapt.sources.rasters.raster import joined_bounds
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.sources.rasters.windows import read_cells
 from earthadapt.tiles.memory import Cells, MemoryStore
@@ -34,15 +37,21 @@ class RasterCutter:
         self.grid, self._modalities = source.grid, request.trained.modalities
         files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
         request.require_files([path for paths in files.values() for path in paths])
+        source_bands = request.trained.source_bands
+
+        def training_of(name: str) -> Training:
+            # An earlier release took the bands of the study's own files in their order.
+            by_name = name in replacements or source_bands is not None
+            own = None if source_bands is None else source_bands.get(name, [])
+            return Training(self._modalities[name], own, by_name and name not in request.as_given)
+
         self._layers = {
-            name: Layer(name, source.modalities[name], paths, None, opened)
+            name: Layer(name, source.modalities[name], paths, None, opened, training_of(name))
             for name, paths in files.items()
             if paths
         }
         if not self._layers:
             raise UserError("--without: no layer is left to predict from.")
-        for name, layer in self._layers.items():
-            layer.modality, layer.unknown_codes = self._modalities[name], set()
         self.bands = sum(layer.raster.band_count for layer in self._layers.values())
         self.needs_dates = any(source.modalities[name].timeline for name in self._layers)
         self._reading = Lock()  # GDAL's files serve one thread at a time
@@ -64,6 +73,17 @@ class RasterCutter:
             self._count += len(store)
         return store, np.arange(len(store))
 
+    def cut_classes(self, cells: Cells, codes: Mapping[str, Sequence[int]]) -> MemoryStore | None:
+        layers = {
+            n: self._layers[n].with_only(own) for n, own in codes.items() if n in self._layers
+        }
+        if all(set(codes[name]) <= set(self._modalities[name].codes) for name in layers):
+            return None
+        with self._reading:
+            return read_cells(
+                cells, layers, {name: each.modality for name, each in layers.items()}
+            )[0]
+
     def extent(self, crs: str) -> Bounds:
         layers = [layer.raster for layer in self._layers.values()]
         corners = np.reshape([each.bounds_in(WGS84) for each in layers], (-1, 2, 2))
@@ -76,7 +96,7 @@ class RasterCutter:
                 if area <= largest
             ]
         )
-        (west, south), (east, north) = local[:, :2].min(axis=0), local[:, 2:].max(axis=0)
+        west, south, east, north = joined_bounds(local, crs)
         return west, south, east, north
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
@@ -104,4 +124,4 @@ class RasterCutter:
             for name, layer in self._layers.items()
             if (codes := layer.unknown_codes)
         )
-        return [*absent, *unknown, *(r for layer in self._layers.values() for r in layer.remarks())]
+        return [*absent, *unknown]

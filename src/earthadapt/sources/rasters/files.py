@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +18,13 @@ from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.sources.rasters import sentinel2
 from earthadapt.tiles.geography import is_same, lies_on_the_earth, transformer
 
 MOST_OPEN_FILES = 32
 # Many files write float32's least value, and round it to -3.4e38 in their tag.
 BEYOND_ANY_MEASUREMENT = np.float32(1e30)
+HDF4_SIGNATURE = b"\x0e\x03\x13\x01"
 Part = TypeVar("Part")
 
 
@@ -57,7 +60,8 @@ class RasterFile(ABC):
     descriptions: list[str | None]  # one for each band
     scale: np.ndarray | float = 1
     offset: np.ndarray | float = 0
-    has_alpha = has_colour_table = marks_its_gaps = False
+    has_alpha = has_colour_table = marks_its_gaps = is_a_product = False
+    product_offset = 0.0  # what a Sentinel-2 product's metadata adds to this band's numbers
 
     @abstractmethod
     def stored(self, window: Window) -> np.ndarray:
@@ -92,6 +96,12 @@ class GdalFile(RasterFile):
                 parts = {each.rpartition(":")[2].strip("/"): each for each in source.subdatasets}
                 source = files.get(address := chosen(parts, wanted, origin))
         except RasterioError as error:
+            if _is_hdf4(path):
+                raise UserError(
+                    f"{origin}: it is an HDF4 file, which this GDAL cannot read. Convert it with "
+                    "one that can, such as QGIS's: `gdalinfo FILE` lists its layers, and "
+                    "`gdal_translate LAYER layer.tif` saves one."
+                ) from error
             raise UserError(f"{origin}: not a raster that GDAL reads ({error})") from error
         self._address, self.crs, self.transform = address, source.crs, source.transform
         self.height, self.width = source.shape
@@ -104,7 +114,11 @@ class GdalFile(RasterFile):
             raise UserError(
                 f"{origin}: it holds complex numbers. Save their amplitude as a raster."
             )
-        is_alpha = np.equal(source.colorinterp, ColorInterp.alpha)
+        self.find_bands(alpha_is_data=False)
+
+    def find_bands(self, alpha_is_data: bool) -> None:
+        source = self._files.get(self._address)
+        is_alpha = np.equal(source.colorinterp, ColorInterp.alpha) & (not alpha_is_data)
         self._bands, self._alphas = (np.flatnonzero(each) + 1 for each in (~is_alpha, is_alpha))
         self.descriptions = [source.descriptions[band - 1] for band in self._bands]
         self.scale, self.offset = (
@@ -118,6 +132,7 @@ class GdalFile(RasterFile):
             ColorInterp.palette in source.colorinterp,
         )
         flags = {flag for of_band in source.mask_flag_enums for flag in of_band}
+        flags = {MaskFlags.all_valid} if alpha_is_data and MaskFlags.alpha in flags else flags
         self.marks_its_gaps = self.has_alpha or flags != {MaskFlags.all_valid}
         # A no-data value is quicker to compare here, but rasterio cannot give one of 64 bits.
         has_long_integers = any("int64" in each for each in source.dtypes)
@@ -125,6 +140,17 @@ class GdalFile(RasterFile):
         # rasterio reads bands of one type at a time.
         bands = self._bands.tolist()
         self._groups = [bands] if len(set(source.dtypes)) == 1 else [[band] for band in bands]
+
+    def has_data_as_alpha(self) -> bool:
+        """Whether its alpha band is graded all over, where a mask is nearly all 0 or full.
+
+        GDAL marks the fourth band of bytes as alpha by default, and that is often near infrared.
+        """
+        with suppress(RasterioError):  # reading the bands will say what is damaged
+            alpha = self._files.get(self._address).read(int(self._alphas[0]), out_shape=(32, 32))
+            shown = alpha[alpha != 0]
+            return bool(len(shown) and np.mean(shown < shown.max()) > 0.5)
+        return False
 
     def stored(self, window: Window) -> np.ndarray:
         try:
@@ -157,6 +183,24 @@ class GdalFile(RasterFile):
         for each in gaps:
             np.copyto(values, np.nan, where=each)
         return values
+
+
+class Sentinel2Band(GdalFile):
+    """A band's file in a Sentinel-2 product. Its name, gaps and offset are the product's."""
+
+    def __init__(self, path: Path, address: str, origin: str, files: OpenFiles) -> None:
+        super().__init__(path, address, origin, "", files)
+        band = sentinel2.band_of(path)
+        self.descriptions, self.product_offset = [band], sentinel2.offset_of(path)
+        self.is_a_product = self.marks_its_gaps = self._has_tag = True
+        self._no_data = np.zeros((1, 1, 1))
+
+
+def _is_hdf4(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(HDF4_SIGNATURE)) == HDF4_SIGNATURE
 
 
 def chosen(parts: Mapping[str, Part], wanted: str, origin: str) -> Part:

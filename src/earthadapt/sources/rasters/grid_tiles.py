@@ -13,6 +13,7 @@ from earthadapt.sources.rasters.layers import (
     Layer,
     in_blocks,
     open_layers,
+    source_bands_of,
 )
 from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings, RasterTask
 from earthadapt.tiles.geography import encode_location
@@ -53,9 +54,11 @@ def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
                 )
 
         placement = lattice.placement(cells)
-        write_store(job.output, task.kind, placement, modalities, labels.modality, blocks())
-        for remark in (*(r for each in layers.values() for r in each.remarks()), *labels.remarks()):
-            job.say(f"note: {remark}")
+        bands = source_bands_of(layers)
+        write_store(job.output, task.kind, placement, modalities, labels.modality, blocks(), bands)
+        for described in (*(layer.described for layer in layers.values()), labels.described):
+            for decision in described.in_words():
+                job.say(f"note: {decision}")
 
 
 def _kept_cells(

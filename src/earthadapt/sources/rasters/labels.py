@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.sources.rasters.description import Description
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.raster import Raster
 from earthadapt.sources.rasters.settings import RasterTask
@@ -38,10 +39,10 @@ class RasterLabels:
         resampling: str = task.label.resampling or ("nearest" if self._codes else "bilinear")
         if task.label.summary == "density":
             resampling = "sum"
-        self._raster = Raster(LABEL, task.label, [path], 1, resampling, lattice, opened)
-        self.remarks = self._raster.remarks
-        if self._raster.band_count != 1:
-            raise UserError(f"{self._raster.origin}: give a raster with one band.")
+        self.described = Description(LABEL, task.label, [path], opened)
+        if self.described.band_count != 1:
+            raise UserError(f"{self.described.origin}: give a raster with one band.")
+        self._raster = Raster(self.described, resampling, lattice, opened)
 
     def read(self, cells: np.ndarray, modalities: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return the labels of these cells, with NaN where there is none."""

@@ -5,6 +5,7 @@ from math import floor
 from typing import Self
 
 import numpy as np
+from pyproj import Proj
 from rasterio.crs import CRS
 from rasterio.transform import Affine
 
@@ -57,11 +58,15 @@ class Lattice:
         return Placement(self.tile_size, *self.centres(cells), crs, transforms)
 
     def pixel_km2(self, cells: np.ndarray) -> np.ndarray:
-        """Return areas (n, y, 1): on a sphere for degrees, and nominal for a projected CRS."""
+        """Return areas on the ground: (n, y, 1) for a grid in degrees, and else (n, y, x)."""
         size = self.transform.a
         if not self.crs.is_geographic:
+            rows, columns = np.indices((self.tile_size,) * 2) + 0.5
+            x, y = (each[:, None, None] for each in self._coordinates(cells))
+            lon, lat = transformer(self.crs).transform(x + size * columns, y - size * rows)
+            factors = Proj(self.crs.to_wkt()).get_factors(lon.ravel(), lat.ravel())
             kilometres = size * self.crs.linear_units_factor[1] / 1000
-            return np.full((len(cells), self.tile_size, 1), kilometres**2)
+            return kilometres**2 / np.reshape(factors.areal_scale, lon.shape)
         _, north = self._coordinates(cells)
         edges = np.sin(np.radians(north[:, None] - size * np.arange(self.tile_size + 1)))
         return (MEAN_RADIUS_KM**2 * np.radians(size) * -np.diff(edges))[..., None]

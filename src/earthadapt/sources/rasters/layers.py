@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import numbered_inputs
+from earthadapt.sources.rasters.description import Description, Training
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.raster import Raster
 from earthadapt.sources.rasters.settings import LARGEST_CODE, ModalityLayer, RasterSettings
@@ -38,6 +40,10 @@ def open_layers(
     }
 
 
+def source_bands_of(layers: Mapping[str, "Layer"]) -> dict[str, list[str]]:
+    return {name: layer.described.source_bands for name, layer in layers.items()}
+
+
 class Layer:
     """A raster as a modality. A per-tile one is the tile's mean, or its commonest class."""
 
@@ -48,29 +54,38 @@ class Layer:
         paths: Sequence[Path],
         lattice: Lattice | None,
         opened: ExitStack,
+        training: Training | None = None,
     ) -> None:
-        codes, categorical = tuple(sorted(settings.classes)), settings.is_class_map
-        bands = tuple(settings.classes[code] for code in codes) or settings.bands or (name,)
+        self.described = described = Description(name, settings, paths, opened, training)
+        codes, categorical = tuple(sorted(settings.classes)), described.categorical
+        if described.band_count != described.expected:
+            remedy = "A class map has one." if categorical else "Name every band under `bands`."
+            remedy = "The timeline needs a date for each." if settings.timeline else remedy
+            raise UserError(
+                f"{described.origin}: the raster has {described.band_count} bands, and the "
+                f"study describes {described.expected}. {remedy}"
+            )
+        bands = tuple(settings.classes[code] for code in codes) or described.stored_bands
         self.modality = StoredModality(
             name, len(bands), settings.per_pixel, categorical, bands, codes, settings.units
         )
         self._timeline = settings.timeline
         self.unknown_codes: set[int] | None = None  # if a set, they gather here and are no error
-        expected = 1 if categorical else len(settings.timeline or bands)
+        if training:
+            self.modality, self.unknown_codes = training.modality, set()
         averaged = not (categorical or settings.per_pixel)
         blending = "average" if averaged else "bilinear"
         resampling = settings.resampling or ("nearest" if categorical else blending)
         self._averaged = averaged
         lattice = lattice.one_pixel_a_tile() if lattice and averaged else lattice
-        self.raster = Raster(name, settings, paths, expected, resampling, lattice, opened)
-        self.remarks = self.raster.remarks
-        if self.raster.band_count != expected:
-            remedy = "A class map has one." if categorical else "Name every band under `bands`."
-            remedy = "The timeline needs a date for each." if settings.timeline else remedy
-            raise UserError(
-                f"{self.raster.origin}: the raster has {self.raster.band_count} bands, and the "
-                f"study describes {expected}. {remedy}"
-            )
+        self.raster = Raster(described, resampling, lattice, opened)
+
+    def with_only(self, codes: Sequence[int]) -> "Layer":
+        """Return this class map with these codes as its only classes, seen in training or not."""
+        layer, names = copy(self), tuple(map(str, ordered := tuple(sorted(set(codes)))))
+        layer.modality = replace(self.modality, channels=len(ordered), bands=names, codes=ordered)
+        layer.unknown_codes = set()
+        return layer
 
     def find_classes(self, blocks: Iterable[Placement]) -> None:
         """Take the codes on these tiles as the classes, if the study lists none."""

@@ -1,5 +1,6 @@
 """The jobs that cut tiles around points from local rasters, and account for them."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from earthadapt.sources.rasters.layers import (
     Layer,
     in_blocks,
     open_layers,
+    source_bands_of,
 )
 from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings
@@ -62,8 +64,8 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
         )
     for name, count in (+empty).items():
         job.say(f"note: {name}: {count:,} of {len(points):,} points lie outside it, or on no data")
-    for remark in (remark for layer in layers.values() for remark in layer.remarks()):
-        job.say(f"note: {remark}")
+    for decision in (each for layer in layers.values() for each in layer.described.in_words()):
+        job.say(f"note: {decision}")
 
 
 def write_tiles(
@@ -79,6 +81,7 @@ def write_tiles(
     empty: Counter[str] = Counter()
     cut = [each for each in modalities if each.name != LOCATION]
     with writing(path, task_kind, placement, modalities, points.label(task_kind)) as store:
+        store.file.source_bands = json.dumps(source_bands_of(layers))
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
         whole = {LABEL: points.labels, LOCATION: encode_location(placement.lon, placement.lat)}
         whole |= {m.name: np.empty(store.file[m.name].shape) for m in cut if not m.per_pixel}

@@ -1,23 +1,19 @@
 """The one reader of a layer's rasters, for grids, points, labels and maps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property, lru_cache
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import rasterio
 from rasterio.transform import Affine
 
-from earthadapt.sources.rasters.files import RasterFile
+from earthadapt.sources.rasters.description import Description, LayerFile
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.mosaic import Mosaic, mosaics_of
-from earthadapt.sources.rasters.settings import RasterLayer
-from earthadapt.sources.rasters.stack import Stack, open_files
-from earthadapt.sources.rasters.values import Values
 from earthadapt.sources.rasters.warping import Pixels, nothing, resampled
+from earthadapt.tiles.geography import is_geographic
 from earthadapt.tiles.writer import Placement
 
 GDAL_CACHE_BYTES = 32_000_000  # its own default grows to 5% of the machine's memory
@@ -32,37 +28,28 @@ class Raster:
     """Values are in source units, with NaN for none. Give a `lattice` if the tiles will fill it."""
 
     def __init__(
-        self,
-        name: str,
-        settings: RasterLayer,
-        paths: Sequence[Path],
-        band_count: int | None,
-        resampling: str,
-        lattice: Lattice | None,
-        opened: ExitStack,
+        self, described: Description, resampling: str, lattice: Lattice | None, opened: ExitStack
     ) -> None:
         opened.enter_context(rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES))
-        self._files = open_files(paths, name, settings.variable or name, opened)
-        stack, self._settings = Stack.of(self._files, band_count), settings
-        self.origin, self.band_count = self._files[0].origin, len(stack.band_names)
-        self._values, self._resampling, self._lattice = Values(settings), resampling, lattice
-        self._parts = [Patchwork(mosaics_of(files, self._values.read)) for files in stack.parts]
+        self._files = [file for part in described.parts for file in part]
+        self.origin, self._resampling, self._lattice = described.origin, resampling, lattice
+        self.band_count = sum(part[0].band_count for part in described.parts)
+        self._parts = [Patchwork(mosaics_of(files)) for files in described.parts]
         block_bytes = 8 * self.band_count * BLOCK_HEIGHT * BLOCK_WIDTH
         self._block = lru_cache(max(4, BYTES_OF_KEPT_BLOCKS // block_bytes))(self._read_block)
 
     @property
-    def first_file(self) -> RasterFile:
+    def first_file(self) -> LayerFile:
         return self._files[0]
 
     @cached_property
     def averages_one_lattice(self) -> bool:
         first = self.first_file
-        on_the_first = Mosaic(first, self._values.read)
+        on_the_first = Mosaic(first)
         return self._resampling == "average" and all(map(on_the_first.add, self._files[1:]))
 
     def bounds_in(self, crs: str) -> np.ndarray:
-        each = np.array([file.bounds_in(crs) for file in self._files])
-        return np.concatenate([each[:, :2].min(axis=0), each[:, 2:].max(axis=0)])
+        return joined_bounds(np.array([file.bounds_in(crs) for file in self._files]), crs)
 
     def read(self, window: Pixels) -> np.ndarray:
         """Return (band, y, x)."""
@@ -87,21 +74,6 @@ class Raster:
                 values[member] = found[:, top : top + size, left : left + size]
         return values
 
-    def remarks(self) -> list[str]:
-        """Say what looks misread, in all that has been read so far."""
-        name = self.origin.rpartition(": ")[2]
-        found = [
-            f"{self.origin}: it holds {value:g}, far from its other values. If that means no data, "
-            f"give the layer `missing: [{value:g}]`, or --no-data {name}={value:g}."
-            for value in self._values.suspected_fills()
-        ]
-        if not self._settings.is_class_map and any(f.has_colour_table for f in self._files):
-            found.append(
-                f"{self.origin}: it has a colour table, but is read as a measurement. If it holds "
-                f"classes, give the layer `categorical: true`, or --categorical {name}."
-            )
-        return found
-
     def _fill_from_blocks(self, tile: np.ndarray, top: int, left: int) -> None:
         size = tile.shape[-1]
         rows = range(top - top % BLOCK_HEIGHT, top + size, BLOCK_HEIGHT)
@@ -122,6 +94,15 @@ class Raster:
         return self.read(
             Pixels(lattice.crs.to_string(), lattice.transform, top, left, height, width)
         )
+
+
+def joined_bounds(bounds: np.ndarray, crs: str) -> np.ndarray:
+    """Return the bounds around (n, 4) bounds. In degrees, they pass 180 if that is narrower."""
+    if is_geographic(crs):
+        turned = bounds + np.where(bounds[:, :1] < 0, [360, 0, 360, 0], 0)
+        if np.ptp(turned[:, ::2]) < np.ptp(bounds[:, ::2]) - 1:
+            bounds = turned
+    return np.concatenate([bounds[:, :2].min(axis=0), bounds[:, 2:].max(axis=0)])
 
 
 class Patchwork:

@@ -8,13 +8,14 @@ from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.outputs import is_output
 from earthadapt.runtime.settings import (
     Caption,
     Name,
+    Names,
     Settings,
     Sha256,
     Share,
@@ -23,6 +24,7 @@ from earthadapt.runtime.settings import (
 )
 from earthadapt.runtime.text import read_text
 from earthadapt.sources.interface import SourceSettings, TaskSettings
+from earthadapt.sources.rasters import sentinel2
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import LOCATION, RESERVED_NAMES, TileGrid
@@ -84,14 +86,23 @@ def matching_files(pattern: Path) -> list[Path]:
     """
     wild = [place for place, part in enumerate(pattern.parts) if "*" in part or "?" in part]
     if not wild or pattern.exists():
-        return [existing_file(pattern)]
+        return _files_of(pattern)
     rest = Path(*pattern.parts[wild[0] :]).as_posix().replace("[", "[[]")
-    found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if is_data(path)]
+    found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if _is_a_raster(path)]
     if not found:
         raise ValueError(f"no file matches {pattern}. Paths are relative to the study file.")
     if not (found := [path for path in found if not is_output(path)]):
         raise ValueError(f"{pattern} matches only earthadapt's outputs. List each file by name.")
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+    found.sort(key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+    return [file for path in found for file in _files_of(path)]
+
+
+def _is_a_raster(path: Path) -> bool:
+    return is_data(path) or sentinel2.is_a_product(path)
+
+
+def _files_of(path: Path) -> list[Path]:
+    return sentinel2.band_files(path) if sentinel2.is_a_product(path) else [existing_file(path)]
 
 
 def _raster(given: Any) -> AtlasLayer | Download | Path | tuple[Path, ...]:
@@ -119,7 +130,8 @@ class RasterLayer(Settings):
         Field(exclude=True),
     ]
     """A georeferenced file that GDAL reads, a NetCDF file or a Zarr folder, in any CRS, also in a
-    `.zip` or `.gz`; a download; or `atlas:NAME` for a layer of the atlas. A modality may also list
+    `.zip` or `.gz`; a Sentinel-2 product's `.SAFE` folder or `MTD` file; a download;
+    or `atlas:NAME` for a layer of the atlas. A modality may also list
     up to 10,000 files, with `*` and `?`, which pass over earthadapt's own outputs. Those that cover
     the same ground are bands, and the others form a mosaic."""
     resampling: Literal["nearest", "bilinear", "average"] | None = None
@@ -138,13 +150,17 @@ class RasterLayer(Settings):
     """Of a file or archive with several rasters, the one to read. By default it is the one that is
     named like the layer."""
     missing: Annotated[Numbers, Field(exclude_if=not_)] = ()
-    """Stored numbers that mean no data, besides those that the file marks. The commands take them
-    as `--no-data NAME=VALUE`."""
+    """Stored numbers that mean no data, besides those that the file marks and the usual fill
+    values. The commands take them as `--no-data NAME=VALUE`."""
+    valid: Annotated[Numbers, Field(exclude_if=not_)] = ()
+    """Stored numbers that are real, although they look like fill values, such as -9999. The
+    commands take them as `--valid-data NAME=VALUE`."""
     scale: Annotated[float, Field(exclude_if=lambda scale: scale == 1)] = 1
     """A value is the file's times `scale`, plus `offset`. It may not be 0, and classes take
     none."""
     offset: Annotated[float, Field(exclude_if=not_)] = 0
-    """It is added after `scale`. Sentinel-2 since processing baseline 04.00 needs -1000."""
+    """It is added after `scale`. Without it, the bands of a Sentinel-2 product get the product's
+    own. Taken out of their `.SAFE` folder, those of processing baseline 04.00 on need -1000."""
 
     @property
     def is_class_map(self) -> bool:
@@ -176,9 +192,14 @@ class ModalityLayer(RasterLayer):
     per_pixel: bool = True
     """`false` gives one value a tile: the mean, or the commonest class."""
     missing: Numbers = ()
-    categorical: bool = False
+    categorical: Annotated[bool | None, PlainSerializer(bool, return_type=bool)] = None
     """Take the classes from the codes on the tiles, if `classes` lists none. There may be up to
-    1,000, of any integers within ±2^53."""
+    1,000, of any integers within ±2^53. By default, a raster holds classes if it has a colour table
+    and up to 64 values."""
+    angles: Annotated[Names | None, Field(exclude_if=lambda angles: angles is None)] = None
+    """The bands that hold directions, in degrees or radians. A layer of one band gives its own
+    name. Each becomes the two bands `<name>_sin` and `<name>_cos`. By default, they are those with
+    a name such as `aspect`, and a range that fits."""
     timeline: Timeline | None = None
     """For a raster with a band for each date: those dates in order, as a list or a file with one a
     line. It goes with `steps`. `earthadapt predict` then takes `--date`."""
@@ -197,7 +218,13 @@ class ModalityLayer(RasterLayer):
 
     @property
     def is_class_map(self) -> bool:
-        return self.categorical or bool(self.classes)
+        return bool(self.categorical or self.classes)
+
+    @property
+    def may_hold_classes(self) -> bool:
+        """Whether the study leaves it to the file, by saying nothing that only numbers have."""
+        of_numbers = self.bands or self.angles or self.units or self.offset or self.scale != 1
+        return self.categorical is None and not of_numbers and self.resampling in (None, "nearest")
 
     @model_validator(mode="after")
     def _bands_are_distinct(self) -> Self:

@@ -42,6 +42,15 @@ def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:
     return found
 
 
+def _corrections(layers: Mapping[str, RasterLayer]) -> tuple[str, ...]:
+    """Return what a key needs to know of how the user's own layers are read."""
+    own = {name: each for name, each in layers.items() if not isinstance(each.raster, AtlasLayer)}
+    # A key holds `categorical: false` whether or not the study says so.
+    numbers = [name for name, each in own.items() if getattr(each, "categorical", None) is False]
+    described = ["fill values, colour tables, angles and the names of bands count"] if own else []
+    return (*described, *(f"{name} holds numbers" for name in sorted(numbers)))
+
+
 def _raster(origin: AtlasLayer | Download | Path) -> Artifact | Path:
     if isinstance(origin, Download):
         name = Path(without_credentials(origin.url.partition("?")[0]))
@@ -123,8 +132,17 @@ class RastersOnGrid(RasterSource):
             "earthadapt.sources.rasters.grid_tiles:cut_tiles",
             {"source": self.settings, "task": self.task},
             raster_inputs({**self.settings.modalities, "label": self.task.label}),
+            corrections=_corrections({**self.settings.modalities, "label": self.task.label})
+            + (("areas are those on the ground",) if self._needs_true_areas() else ()),
             look_in="tiles/*",
         )
+
+    def _needs_true_areas(self) -> bool:
+        if self.task.label.summary != "density":
+            return False
+        from earthadapt.tiles.geography import is_geographic
+
+        return not is_geographic(self.settings.grid.crs)
 
     def expected_tiles(self) -> int:
         from earthadapt.sources.rasters.lattice import Lattice
@@ -167,6 +185,7 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
             "earthadapt.sources.rasters.point_tiles:make_store",
             {"source": self.settings, "task_kind": self.task.kind},
             {**points, **raster_inputs(self.settings.modalities)},
+            corrections=_corrections(self.settings.modalities),
             look_in="tiles/*",
         )
 

@@ -1,5 +1,6 @@
 """Opening a layer's files, and telling its bands from the parts of a mosaic."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -9,20 +10,30 @@ import numpy as np
 
 from earthadapt.runtime.archives import ARCHIVES, members_of, unpacked
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.rasters.files import GdalFile, OpenFiles, RasterFile, chosen
+from earthadapt.sources.rasters import sentinel2
+from earthadapt.sources.rasters.files import GdalFile, OpenFiles, RasterFile, Sentinel2Band, chosen
 
 SAME_GROUND = 0.8  # intersection over union
 GRIDDED = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
 IN_ARCHIVES = (*GRIDDED, ".tif", ".tiff", ".jp2", ".img", ".asc", ".bil", ".hgt", ".vrt", ".grd")
+MOST_SAMPLED = 16
 
 
 def open_files(
-    paths: Sequence[Path], layer: str, wanted: str, opened: ExitStack
+    paths: Sequence[Path], layer: str, wanted: str, opened: ExitStack, bands: int | None = None
 ) -> list[RasterFile]:
-    """Open a layer's files. Of one that holds several rasters, `wanted` names the one to take."""
+    """Open a layer's files. Of one that holds several rasters, `wanted` names the one to take.
+
+    An alpha band that holds data is a band, unless the layer has all its `bands` without it.
+    """
     handles = OpenFiles()
     files = [_open(path, f"{path}: {layer}", wanted, handles, opened) for path in paths]
     opened.callback(handles.close)
+    with_alpha = [file for file in files if isinstance(file, GdalFile) and file.has_alpha]
+    is_complete = bands in (files[0].band_count, sum(file.band_count for file in files))
+    if not is_complete and any(file.has_data_as_alpha() for file in with_alpha[:MOST_SAMPLED]):
+        for file in with_alpha:
+            file.find_bands(alpha_is_data=True)
     return files
 
 
@@ -45,6 +56,8 @@ def _open(
 
         with suppress(NoCfGrid):
             return GriddedFile(path, address, origin, wanted, handles)
+    if sentinel2.band_of(path):
+        return Sentinel2Band(path, address, origin, handles)
     return GdalFile(path, address, origin, wanted, handles)
 
 
@@ -81,13 +94,23 @@ class Stack:
 
     @property
     def band_names(self) -> list[str]:
-        """Descriptions, or else the files' names, or else numbers."""
+        """The first site's names, or else numbers."""
         firsts = [part[0] for part in self.parts]
-        described = [name or "" for file in firsts for name in file.descriptions]
-        for names in (described, [file.path.stem for file in firsts]):
-            if all(names) and len(set(names)) == len(described):
-                return names
-        return [f"band{number}" for number in range(1, len(described) + 1)]
+        count = sum(file.band_count for file in firsts)
+        return names_of_bands(firsts) or [f"band{number}" for number in range(1, count + 1)]
+
+
+def names_of_bands(files: Sequence[RasterFile]) -> list[str] | None:
+    """Return one site's bands by their descriptions or their files' names, if those differ."""
+    described = [name or "" for file in files for name in file.descriptions]
+    for names in (described, [file.path.stem for file in files]):
+        only_count = all(
+            re.fullmatch(rf"(?i)(band|layer)[ _]?0*{number}", name)
+            for number, name in enumerate(names, start=1)
+        )
+        if all(names) and len(set(names)) == len(described) and not only_count:
+            return names
+    return None
 
 
 def _by_ground(files: Sequence[RasterFile]) -> list[list[RasterFile]]:

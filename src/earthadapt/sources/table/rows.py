@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from earthadapt.labels.classes import MOST_CLASSES, class_key, class_names, in_order
 from earthadapt.labels.files import read_table
-from earthadapt.labels.groups import plain_name
-from earthadapt.labels.numbers import NO_VALUE, Numbers, among, texts
+from earthadapt.labels.numbers import Numbers, codes_in, unread_cells
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.positions import Positions
-from earthadapt.labels.reader import MOST_CLASSES, NO_CLASS
 from earthadapt.labels.settings import POINT_ID, TablePoints
-from earthadapt.labels.table import LabelTable, matches
+from earthadapt.labels.table import LabelTable
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.sources.table.settings import ROW_GRID, ColumnGroup, TableSettings
 from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.quantities import FILL_VALUES, among
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, writing
@@ -27,7 +27,7 @@ class Columns:
     """Reads modalities from the rows of some points, and notes the cells that it cannot use."""
 
     def __init__(self, table: LabelTable, reading: TablePoints, points: Points) -> None:
-        self._table, self._rows = table, points.ids
+        self._table, self._rows = table, table.cells.index.get_indexer(points.ids.tolist())
         self._numbers: Numbers = Positions(table, reading).numbers
         self.remarks: list[str] = []
 
@@ -36,9 +36,7 @@ class Columns:
             return StoredModality(
                 name, len(group.bands), False, bands=group.bands, units=group.units
             )
-        found = self._class_names(name, group)
-        spellings = dict(zip(found.str.casefold(), found, strict=True))
-        classes = tuple(spellings[each] for each in sorted(spellings) if each)
+        classes = in_order(self._class_names(name, group, group.valid))
         if not 0 < len(classes) <= MOST_CLASSES:
             raise UserError(
                 f"{self._table.path}: {name}: {group.columns[0]!r} has {len(classes):,} classes, "
@@ -46,59 +44,59 @@ class Columns:
             )
         return StoredModality(name, len(classes), False, True, classes, tuple(range(len(classes))))
 
-    def values(self, modality: StoredModality, group: ColumnGroup) -> np.ndarray:
-        """Return (rows, bands) of numbers, or (rows,) of class codes. What is missing is NaN."""
+    def values(
+        self, modality: StoredModality, group: ColumnGroup, trained: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return (rows, bands) of numbers, or (rows,) of class codes. What is missing is NaN.
+
+        `trained` are the numbers that a model learnt from. A fill value among them is real.
+        """
         if not group.categorical:
-            columns = (self._cells(modality.name, each) for each in group.every_column)
-            return np.stack([self._of_numbers(each, group) for each in columns], axis=1)
-        found = self._class_names(modality.name, group)
-        codes = {each.casefold(): code for code, each in enumerate(modality.bands)}
-        values = found.str.casefold().map(codes).to_numpy(float)
-        if unknown := sorted(set(found[np.isnan(values)]) - {""}):
+            columns = []
+            for band, name in enumerate(group.every_column):
+                learnt = (
+                    np.intersect1d(trained[:, band], FILL_VALUES) if trained is not None else ()
+                )
+                cells = self._table.column(name, f"modalities.{modality.name}")
+                columns.append(self._of_numbers(cells, group, [*codes_in(group.valid), *learnt]))
+            return np.stack(columns, axis=1)
+        found = self._class_names(modality.name, group, modality.bands)
+        codes = {class_key(name): code for code, name in enumerate(modality.bands)}
+        values = found.map({name: codes.get(class_key(name), np.nan) for name in found.unique()})
+        if unknown := sorted(set(found[values.isna()]) - {""}):
+            if values.isna().all():
+                raise UserError(
+                    f"{self._table.path}: {modality.name}: it has {', '.join(unknown[:5])}, and "
+                    f"none of the classes of training, such as {', '.join(modality.bands[:5])}. "
+                    f"Use those, or give --without {modality.name}."
+                )
             self.remarks.append(
                 f"{modality.name} has classes that training did not see, taken as missing: "
                 f"{unknown[:20]}"
             )
-        return values
+        return values.to_numpy(float)
 
-    def _cells(self, modality: str, column: str) -> pd.Series:
-        return self._table.column(column, f"modalities.{modality}").loc[self._rows]
+    def _class_names(self, name: str, group: ColumnGroup, valid: Iterable[str]) -> pd.Series:
+        """The store joins the words of a class with _."""
+        cells = self._table.column(group.every_column[0], f"modalities.{name}").iloc[self._rows]
+        return class_names(cells, group.missing, valid).str.replace(" ", "_")
 
-    def _class_names(self, name: str, group: ColumnGroup) -> pd.Series:
-        """The store joins the words of a class with _, so they are compared that way."""
-        names = texts(self._cells(name, group.every_column[0]), NO_CLASS).map(plain_name)
-        absent = names.str.casefold().isin([plain_name(each).casefold() for each in group.missing])
-        return names.where(~absent, "").str.replace(" ", "_")
-
-    def _of_numbers(self, cells: pd.Series, group: ColumnGroup) -> np.ndarray:
-        values = self._numbers.of(cells)
-        unread, written = _unread(cells, values, group.missing)
+    def _of_numbers(self, column: pd.Series, group: ColumnGroup, valid: list[float]) -> np.ndarray:
+        cells = column.iloc[self._rows]
+        values = self._numbers.of(cells, valid=valid)
+        unread, written = unread_cells(cells, values, group.missing)
         if 2 * len(unread) > written:
             raise self._table.fault(
                 unread.index[0],
-                f"{cells.name!r} holds text, such as {unread.iloc[0][:40]!r}. If those are "
+                f"{column.name!r} holds text, such as {unread.iloc[0][:40]!r}. If those are "
                 "classes, give it a modality of its own with `categorical: true`.",
             )
         if len(unread):
             self.remarks.append(
-                f"{len(unread):,} cells of {cells.name!r} are no numbers and count as missing, "
+                f"{len(unread):,} cells of {column.name!r} are no numbers and count as missing, "
                 f"such as {unread.iloc[0][:40]!r} in row {unread.index[0]}"
             )
-        codes = pd.to_numeric(pd.Series(group.missing, dtype=object), errors="coerce").dropna()
-        return np.where(among(values, codes), np.nan, values)
-
-
-def holds_text(cells: pd.Series, numbers: Numbers) -> bool:
-    unread, written = _unread(cells, numbers.of(cells), ())
-    return 2 * len(unread) > written
-
-
-def _unread(cells: pd.Series, values: np.ndarray, missing: Iterable[str]) -> tuple[pd.Series, int]:
-    """Return the cells whose text is no number, and how many cells hold anything."""
-    text = texts(cells[np.isnan(values)], {*NO_VALUE, *map(str.lower, missing)})
-    is_a_fill_value = pd.to_numeric(text.str.replace(",", "."), errors="coerce").notna()
-    unread = text[(text != "") & ~is_a_fill_value]
-    return unread, len(unread) + int(np.isfinite(values).sum())
+        return np.where(among(values, codes_in(group.missing)), np.nan, values)
 
 
 def make_store(job: Job, source: TableSettings, reading: TablePoints) -> None:
@@ -120,11 +118,11 @@ def write_training_rows(
 
 def require_columns(source: TableSettings, reading: TablePoints, table: LabelTable) -> None:
     """Refuse a modality whose column is absent, or is the label's."""
-    of_the_label = matches(reading.value, table.columns)
+    of_the_label = table.places_of(reading.value)
     for name, group in source.modalities.items():
         for column in group.every_column:
             table.column(column, f"modalities.{name}")
-            if matches(column, table.columns) == of_the_label:
+            if table.places_of(column) == of_the_label:
                 raise UserError(
                     f"{table.path}: modalities.{name}: {column!r} holds the labels, so a model "
                     "would only copy it. Leave it out."

@@ -1,19 +1,19 @@
 """Settings of the source `table`."""
 
 from collections.abc import Mapping
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from earthadapt.labels.settings import MOST_POINTS, TablePoints, read_points_entry
+from earthadapt.labels.settings import MOST_COLUMNS, MOST_POINTS, TablePoints, read_points_entry
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
 from earthadapt.sources.interface import SourceSettings, TaskSettings
 from earthadapt.sources.table.catalogue import FIELD_DATA, FieldData
 from earthadapt.tiles.settings import RESERVED_NAMES, TileGrid
 
-MOST_COLUMNS = 2000
 # A row is a tile of one pixel of about 10 m. One that overlaps a tested row is not trained on.
 ROW_GRID = TileGrid.model_construct(resolution=1e-4, tile_size=1)
 
@@ -32,8 +32,10 @@ class ColumnGroup(Settings):
     """It is one column of classes, of which there may be 1,000."""
     missing: Names = ()
     """More values that mean no data."""
+    valid: Annotated[Names, Field(exclude_if=not_)] = ()
+    """Values that are real, although they usually mean no data, such as -9999 or `NA`."""
     units: str = ""
-    """The units of the values, for the report."""
+    """The units of the values, for the report. Give them only if all its columns share them."""
     credit: Caption = ""
     """Whom to credit for the columns in the report."""
 
@@ -79,7 +81,7 @@ class TableSettings(SourceSettings):
     kind: Literal["table"]
     """The kind of source."""
     modalities: Annotated[dict[Name, ColumnGroup], Field(min_length=1)]
-    """Groups of columns, by name. Together they may have up to 2,000 columns."""
+    """Groups of columns, by name. Together they may have up to 10,000 columns."""
 
     @property
     def tile_size(self) -> int:

@@ -83,34 +83,29 @@ class TableSource(Source[TableSettings, TableTask]):
 
     def check_files(self) -> None:
         if to_make([self.tiles()]):
+            from earthadapt.labels.description import require_plain_labels
             from earthadapt.labels.files import read_table
             from earthadapt.labels.reader import read_points
             from earthadapt.sources.table.rows import require_columns
 
             table = read_table(self.own_file)
             read_points(self.own_file, table)
+            require_plain_labels(table, self.own_file)
             require_columns(self.settings, self.own_file, table)
 
     def reading_of_places(self, given: TablePoints) -> TablePoints:
         """Read them as the plots were read. They need no positions."""
         from earthadapt.labels.files import read_table
         from earthadapt.labels.positions import has_positions
-        from earthadapt.labels.table import matches
 
-        plots, table = self.own_file, read_table(given)
-        columns = {name: getattr(plots, name) for name in ("lon", "lat")}
-        same = {n: each for n, each in columns.items() if each and matches(each, table.columns)}
-        same |= {"crs": plots.crs} if table.shapes is None else {}
-        reading = given.model_copy(
-            update={name: each for name, each in same.items() if not getattr(given, name)}
-        )
-        is_placed = plots.positions and has_positions(table, reading)
+        reading = super().reading_of_places(given)
+        is_placed = self.own_file.positions and has_positions(read_table(reading), reading)
         return reading.model_copy(update={"positions": is_placed})
 
     def cutter(self, request: "CutterRequest") -> "Cutter":
         from earthadapt.sources.table.cutter import TableCutter
 
-        return TableCutter(self.settings, request)
+        return TableCutter(self.settings, self.own_file, request)
 
 
 class PublishedTable(TableSource):
