@@ -72,6 +72,7 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.overlaps
 	$(BIN)/python -m benchmarks.point_tiles
 	$(BIN)/python -m benchmarks.maps
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.import_memory
 	$(BIN)/python -m benchmarks.store_reads
 	$(BIN)/python -m benchmarks.training_reads

@@ -40,11 +40,13 @@ def write_scene(path: str, copies: int) -> np.ndarray:
     return image
 
 
-def write_plots(image: np.ndarray, has_classes: bool) -> None:
-    generator = np.random.default_rng(1)
-    rows, columns = generator.integers(0, SIDE, (2, PLOTS))
+def write_plots(
+    image: np.ndarray, has_classes: bool = False, count: int = PLOTS, seed: int = 1
+) -> None:
+    generator = np.random.default_rng(seed)
+    rows, columns = generator.integers(0, SIDE, (2, count))
     red, green, infrared = image[:3, rows, columns].astype(float)
-    value = 100 * infrared / (infrared + red) + green / 100 + generator.normal(0, 4, PLOTS)
+    value = 100 * infrared / (infrared + red) + green / 100 + generator.normal(0, 4, count)
     x, y = TRANSFORM @ (columns + 0.5, rows + 0.5)
     labels = pd.qcut(value, 7, list("abcdefg")) if has_classes else value
     pd.DataFrame({"x": x, "y": y, "value": labels}).to_csv("plots.csv", index=False)
