@@ -23,7 +23,7 @@ PLOTS, POINTS, MOST_FOR_TEN_TIMES = 1000, 5000, 11
 
 def init_seconds(columns: int) -> float:
     values = np.random.default_rng(0).uniform(1, 9, (ROWS, columns)).round(4)
-    names = ["lon", "lat", "value", *(f"nm{350 + each}" for each in range(columns - 3))]
+    names = ["lon", "lat", "value", *(f"nm{350 + band}" for band in range(columns - 3))]
     pd.DataFrame(values, columns=names).to_csv("plots.csv", index=False)
     times = []
     for _ in range(ROUNDS):

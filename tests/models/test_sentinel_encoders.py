@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.evaluation.records import Record
 from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders import convnextv2_mm
-from earthadapt.models.encoders.inputs import RadarPass, UnitRange
+from earthadapt.models.encoders.inputs import RadarPass, UnitRange, unit_range
 from earthadapt.models.encoders.loading import read_weights
 from earthadapt.models.encoders.terramind import TrueColour
 from earthadapt.models.model import TaskModel
@@ -314,6 +315,19 @@ def test_the_radar_pass_with_more_values_is_taken():
     chosen = RadarPass(spec, plan.grid.study.encoders["Galileo"])(batch)
     assert torch.equal(chosen[0], batch["Sentinel1"][0, 4:6]), "only descending"
     torch.testing.assert_close(chosen[1], batch["Sentinel1"][1, :2], equal_nan=True, msg="a tie")
+
+
+@pytest.mark.parametrize("kind", ["scale_mae", "dinov3"])
+def test_only_the_papers_entries_discard_a_tiles_brightness(kind):
+    entries = load_grid({"study": "paper", "encoders": {"own": {"kind": kind}}}).study.encoders
+    spec = SimpleNamespace(
+        modalities={"Sentinel2": SimpleNamespace(categorical=False, bands=("B2", "B3", "B4"))},
+        statistics={"Sentinel2": SimpleNamespace(mean=np.full(3, 900), std=np.full(3, 700))},
+    )
+    image = 1000 * torch.rand(1, 3, 4, 4)
+    torch.testing.assert_close(unit_range(entries["own"], spec)(2 * image), image / 1500)
+    stretch = unit_range(entries["ScaleMAE" if kind == "scale_mae" else "DINOv3Sat"], spec)
+    torch.testing.assert_close(stretch(2 * image), stretch(image))
 
 
 def test_stretches():

@@ -119,7 +119,7 @@ def test_the_parts_of_a_mosaic_may_have_their_bands_in_any_order():
 
 
 def write_product(offset):
-    """A level 2A product, as ESA's Products Specification Document (issue 14.9) lays it out."""
+    """A level 2A product with made-up values, under ESA's names of files and tags."""
     folder = Path("S2B_MSIL2A_20230601T100559_N0509_R022_T33TWK_20230601T131415.SAFE")
     for name, metres, number in [
         ("B04", 10, 1500),

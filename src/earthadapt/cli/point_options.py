@@ -114,7 +114,7 @@ class LayerOptions(NamedTuple):
     @classmethod
     def of(cls, categorical: list[str] | None, *others: list[str] | None) -> "LayerOptions":
         names = [name for entry in categorical or () for name in entry.split(",")]
-        return cls(names, *(each or [] for each in others))
+        return cls(names, *(given or [] for given in others))
 
     def add_values_to(self, entries: dict[str, dict[str, Any]], what: str) -> None:
         """Put the NAME=VALUE options into the settings of these layers or modalities."""

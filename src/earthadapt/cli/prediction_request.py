@@ -84,7 +84,7 @@ class Request:
         layers = {
             name: numbered_inputs(model.tiles.input_paths, name) for name in model.source.modalities
         }
-        files = (file for each in (layers | self._replacements).values() for file in each)
+        files = (file for paths in (layers | self._replacements).values() for file in paths)
         watch = InputWatch(filter(is_data, files))
         if note:
             staleness.require_same_label(model, self.plan)

@@ -94,7 +94,7 @@ def _totals(
 def _warnings(outcomes: Outcomes) -> Iterator[str]:
     for (task, encoder), of_trial in outcomes.items():
         # An encoder's adapting methods all give the same warning.
-        for message in dict.fromkeys(m for each in of_trial.values() for m in each.warnings):
+        for message in dict.fromkeys(m for step in of_trial.values() for m in step.warnings):
             yield from (f"warning: {encoder} on {task}", f"  {message}")
 
 

@@ -127,7 +127,7 @@ def _as_spelt(name: str) -> str:
     """GDAL may give a sidecar's suffix in the case of another sidecar's."""
     stem, dot, suffix = name.rpartition(".")
     spellings = (name, stem + dot + suffix.lower(), stem + dot + suffix.upper())
-    return next((each for each in spellings if Path(each).is_file()), name)
+    return next((form for form in spellings if Path(form).is_file()), name)
 
 
 def _files_behind(name: str, layer: Path) -> list[Path]:

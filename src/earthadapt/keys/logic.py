@@ -34,7 +34,7 @@ def logic_hash(stage: str, without: tuple[str, ...] = ()) -> str:
 
     Names are not followed into the packages in `without`.
     """
-    lines = (_line(each) for each in definitions_used_by(stage, without))
+    lines = (_line(definition) for definition in definitions_used_by(stage, without))
     return sha256_of_text("\n".join(sorted(filter(None, lines))))[:16]
 
 

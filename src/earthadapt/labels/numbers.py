@@ -146,7 +146,7 @@ class Numbers:
         doubtful = {m: found for m in OTHER if (found := _EITHER_WAY[m].search(lines))}
         marks = own or (self.marks_in_the_file if doubtful else set())
         if not own and len(marks) > 1:  # the file mixes them, so its positions come nearest
-            placed = (_marks_in(_lines(each.to_numpy(object))) for each in self._positions)
+            placed = (_marks_in(_lines(axis.to_numpy(object))) for axis in self._positions)
             marks = {","} if "," in set().union(*placed) else set()
         mark = "," if "," in marks else "."
         # Beside 980, a cell such as 1.040 is likelier to be a thousand than one.

@@ -194,7 +194,7 @@ def _values(
             if rule
             else numbers.of(column, valid=valid)
         )
-        absent = text.str.casefold().isin([each.casefold() for each in settings.missing]).to_numpy()
+        absent = text.str.casefold().isin([word.casefold() for word in settings.missing]).to_numpy()
         return (
             np.where(absent | among(values, codes_in(settings.missing)), np.nan, values),
             (),

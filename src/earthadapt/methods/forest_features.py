@@ -95,7 +95,7 @@ class Features(NamedTuple):
         whole = Column(modality.name, "", True)
         if modality.categorical:
             classes = self.fitted[f"classes.{modality.name}"]
-            names = [whole._replace(class_name=modality.bands[each]) for each in classes]
+            names = [whole._replace(class_name=modality.bands[code]) for code in classes]
             hits = values == classes[:, None]
             yield names, np.where(values == MISSING_CLASS, np.nan, hits)
             return

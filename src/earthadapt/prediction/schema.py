@@ -29,7 +29,7 @@ FAR_OUT = 10  # widths of the range
 class InputSchema:
     def __init__(self, store: TileStore, train: Tiles) -> None:
         self.modalities, self._store, self._train = store.modalities, store, train
-        values = sum(each.channels for each in self.modalities.values()) * store.tile_size**2
+        values = sum(layer.channels for layer in self.modalities.values()) * store.tile_size**2
         self._count = int(np.clip(SAMPLED_VALUES // values, MIN_SAMPLED_TILES, MAX_SAMPLED_TILES))
 
     @cached_property

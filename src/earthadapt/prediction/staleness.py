@@ -88,7 +88,7 @@ def _has_same_label(model: Model, present: Plan) -> bool:
         ]
     if not (plots := present.grid.study.source_of(task).own_file):
         return True
-    stored = next(each for each in with_upstream([model.tiles]) if each.stage is stages.POINTS)
+    stored = next(step for step in with_upstream([model.tiles]) if step.stage is stages.POINTS)
     if stored.key == present.recipes.points(task).key:
         return True
     from earthadapt.labels.reader import read_points

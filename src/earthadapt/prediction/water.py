@@ -41,7 +41,7 @@ def water_classes(
 def _positions(tiles: Tiles, water: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
     """Return the water's positions among the classes of those maps that the tiles have."""
     maps = (each for name, each in tiles.modalities.items() if name in water)
-    return {each.name: np.flatnonzero(np.isin(each.codes, water[each.name])) for each in maps}
+    return {layer.name: np.flatnonzero(np.isin(layer.codes, water[layer.name])) for layer in maps}
 
 
 def on_water(tiles: Tiles, water: Mapping[str, list[int]], pixels: int) -> np.ndarray:

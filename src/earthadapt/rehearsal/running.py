@@ -111,7 +111,7 @@ def run_trial(request: str) -> None:
     config, runs, *paths = json.loads(request)
     grid = load_grid(config)
     redact_output([grid.file, *paths_in(grid.study)])
-    Trial(Recipes(grid), *map(Path, paths)).run([Run(*each) for each in runs])
+    Trial(Recipes(grid), *map(Path, paths)).run([Run(*fields) for fields in runs])
 
 
 def _failure(step: str, fault: str) -> dict[tuple[str, str], Outcome]:

@@ -25,7 +25,7 @@ FIGURE_SUFFIXES = (".pdf", ".png")
 def git_root(folder: Path) -> Path | None:
     """Return the top of the git repository that a folder lies in."""
     folder = folder.resolve()
-    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+    return next((place for place in (folder, *folder.parents) if (place / ".git").exists()), None)
 
 
 def private_folder(study: str) -> Path:

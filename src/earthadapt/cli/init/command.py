@@ -162,16 +162,10 @@ def init(
     if columns:
         # Rows at one place may differ in their columns, as those of two dates do.
         reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading, table)
-    plots = [
-        # Another sheet or layer may hold a further value.
-        read_plots(
-            file,
-            each,
-            reading | of_plain_numbers(each, options),
-            table if table.places_of(each) else None,
-        )
-        for each in value
-    ]
+    plots = []
+    for name in value:
+        holder = table if table.places_of(name) else None  # else another sheet may have it
+        plots.append(read_plots(file, name, reading | of_plain_numbers(name, options), holder))
     image: str | None
     if columns:
         of_rows = table_settings(file, value[0], plots[0].reading)
@@ -187,8 +181,9 @@ def init(
         study, grid, image = over_the_atlas(size)
         offer_columns(plots[0].table, value)
         plots = [each.sampled(grid, pixels) for each in plots]
-    for each in () if columns or layer or "lon" in reading else plots:
-        require_unswapped(each.points)
+    if not (columns or layer or "lon" in reading):
+        for of_task in plots:
+            require_unswapped(of_task.points)
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
     if network and not image:

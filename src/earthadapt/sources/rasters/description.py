@@ -200,7 +200,7 @@ class Description:
         for part in self.parts:
             own = slice(start, start := start + len(part[0].bands))
             for file in part:
-                file.fills = [[*settings.missing, *each] for each in fills[own]]
+                file.fills = [[*settings.missing, *found] for found in fills[own]]
                 file.turns = turns[own]
 
     def _fill_values(self, samples: list[np.ndarray]) -> list[list[float]]:

@@ -62,7 +62,7 @@ class Lattice:
         size = self.transform.a
         if not self.crs.is_geographic:
             rows, columns = np.indices((self.tile_size,) * 2) + 0.5
-            x, y = (each[:, None, None] for each in self._coordinates(cells))
+            x, y = (axis[:, None, None] for axis in self._coordinates(cells))
             lon, lat = transformer(self.crs).transform(x + size * columns, y - size * rows)
             factors = Proj(self.crs.to_wkt()).get_factors(lon.ravel(), lat.ravel())
             kilometres = size * self.crs.linear_units_factor[1] / 1000

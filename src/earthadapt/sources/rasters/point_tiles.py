@@ -64,7 +64,7 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
         )
     for name, count in (+empty).items():
         job.say(f"note: {name}: {count:,} of {len(points):,} points lie outside it, or on no data")
-    for decision in (each for layer in layers.values() for each in layer.described.in_words()):
+    for decision in (line for layer in layers.values() for line in layer.described.in_words()):
         job.say(f"note: {decision}")
 
 

@@ -50,5 +50,7 @@ def offset_of(file: Path) -> float:
 
 
 def _metadata_of(file: Path) -> Path | None:
-    granules = next((each for each in file.absolute().parents if each.name == "GRANULE"), None)
+    granules = next(
+        (folder for folder in file.absolute().parents if folder.name == "GRANULE"), None
+    )
     return next(granules.parent.glob(METADATA), None) if granules else None
