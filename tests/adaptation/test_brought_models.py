@@ -47,7 +47,7 @@ def fall_in_loss(kind, dtype=torch.float32, wrap=lambda encoder: encoder, **opti
     encoder, decoder = kind().to(dtype), ModalityDecoder(16, MODALITIES, tile_size=8).to(dtype)
     image = torch.randn(4, 3, 8, 8).to(dtype)
     targets = {"bands": image.clone(), "climate": torch.randn(4, 2).to(dtype)}
-    weights = [each.detach().clone() for each in encoder.parameters()]
+    weights = [weight.detach().clone() for weight in encoder.parameters()]
 
     def loss():
         exact, head = Plain(), ModalityDecoder(16, MODALITIES, tile_size=8)
@@ -55,7 +55,7 @@ def fall_in_loss(kind, dtype=torch.float32, wrap=lambda encoder: encoder, **opti
         head.load_state_dict(decoder.state_dict())
         wanted = {name: values.float() for name, values in targets.items()}
         losses = head.losses(exact(wanted["bands"]), wanted)
-        return sum(each.mean().item() for each in losses.values())
+        return sum(part.mean().item() for part in losses.values())
 
     before = loss()
     with adapted(wrap(encoder), decoder, image, targets, 5, **options):

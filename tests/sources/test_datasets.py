@@ -272,8 +272,8 @@ def test_addresses_and_checksums_agree_with_torchgeo():
 
 
 def test_addresses_on_hugging_face_name_a_commit():
-    revisions = [each.url.partition("/resolve/")[2] for each in DATA_SETS.values()]
-    assert [len(each.partition("/")[0]) for each in revisions if each] == [40] * 4
+    revisions = [data_set.url.partition("/resolve/")[2] for data_set in DATA_SETS.values()]
+    assert [len(path.partition("/")[0]) for path in revisions if path] == [40] * 4
 
 
 def test_fields_in_two_seasons(files):

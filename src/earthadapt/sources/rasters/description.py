@@ -78,8 +78,8 @@ class LayerFile(RasterFile):
 
     def in_source_units(self, values: np.ndarray, bands: list[int]) -> np.ndarray:
         scale, offset = (
-            np.broadcast_to(each, (self.file.band_count, 1, 1))[bands]
-            for each in (self.file.scale, self.file.offset)
+            np.broadcast_to(factor, (self.file.band_count, 1, 1))[bands]
+            for factor in (self.file.scale, self.file.offset)
         )
         if np.any(scale != 1) or np.any(offset):
             values = values * scale + offset
