@@ -309,7 +309,7 @@ def test_an_angle_is_the_same_however_it_is_written(degrees, minutes, tenths, si
         ("user_files/wise_sites_dms/*.csv", "HORNUM", 10_253 - 2064 - 47),
         ("user_files/togo*/*.shp", "FID", 688 - 86),
         ("user_files/ssl4eo*/*.parquet", "time_id", 8704),
-        ("user_files/*.gpkg", "ADMIN", 241),
+        ("user_files/*.gpkg", "ADMIN", 1619),  # the parts of 241 countries
     ],
 )
 def test_real_files_have_their_documented_rows(pattern, value, count):
