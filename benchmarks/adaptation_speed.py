@@ -1,22 +1,17 @@
-"""The exact and the fast update against plain encoder passes, with the paper's modalities.
+"""The exact update against plain encoder passes, with the paper's modalities.
 
-Run `python -m benchmarks.adaptation_speed [--model vit_base]`. It exits with 1 if `ttt_fast`
-misses its target. The exact step's is shown, and not enforced: docs/results.md says why.
+Run `python -m benchmarks.adaptation_speed [--model vit_base]`. It prints the ratio of their times.
 """
 
 import argparse
-import sys
 
 import timm
 import torch
 from torch import nn
 
-from benchmarks.decoder_speed import PAPER_MODALITIES, STEP_SIZE, TILE_SIZE, Setting, Step
-from earthadapt import ModalityDecoder
-from earthadapt.adaptation.fast import FastUpdate
-from earthadapt.adaptation.ttt import Update, adapted_by, exact_update
+from benchmarks.decoder_speed import PAPER_MODALITIES, STEP_SIZE, TILE_SIZE, Setting
+from earthadapt import ModalityDecoder, adapted
 
-EXACT_TARGET, FAST_TARGET = 1.3, 3
 MODELS = ("atto", "vit_base", "vit_large")
 
 
@@ -40,7 +35,7 @@ def setting_with(model: str, device: str) -> Setting:
     return setting
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="atto")
     parser.add_argument("--steps", type=int, default=5)
@@ -50,23 +45,15 @@ def main() -> int:
     setting = setting_with(options.model, "cpu")
     encoder, decoder, batch = setting.encoder, setting.decoder, (setting.inputs, setting.targets)
 
-    def adapting(update: Update) -> Step:
-        def run() -> None:
-            with adapted_by(update, encoder, decoder, *batch, options.steps, STEP_SIZE):
-                pass
+    def adapt() -> None:
+        with adapted(encoder, decoder, *batch, options.steps, STEP_SIZE):
+            pass
 
-        return run
-
-    # Once a run, at the cost of an exact step for each batch. Here it is the warm-up too.
-    fast = FastUpdate.calibrated(encoder, decoder, [batch])
-    timed = setting.encoder_passes, adapting(exact_update), adapting(fast)
-    passes, *totals = setting.seconds(timed, options.repeats, warm_up=False)
-    exact, quick = (total / options.steps for total in totals)
+    passes, total = setting.seconds((setting.encoder_passes, adapt), options.repeats)
+    step = total / options.steps
     print(f"{options.model}: one forward and 12 plain backward passes: {passes:.3g} s")
-    print(f"exact step: {exact:.3g} s, {passes / exact:.2f} times as fast (target {EXACT_TARGET})")
-    print(f"fast step: {quick:.3g} s, {exact / quick:.1f} times the exact (target {FAST_TARGET})")
-    return int(exact / quick < FAST_TARGET)
+    print(f"exact step: {step:.3g} s, {passes / step:.2f} times as fast")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -16,8 +16,8 @@ from benchmarks.adaptation_speed import MODELS, setting_with
 from benchmarks.decoder_speed import BATCH, PAPER_MODALITIES, STEP_SIZE, TILE_SIZE, Setting
 from earthadapt import Assimilation, adapted
 from earthadapt.adaptation.assimilation import Labelled
-from earthadapt.methods.quality import ReconstructionQuality
-from earthadapt.models.heads import Head, PixelLayers, RegressionHead, TileLayers
+from earthadapt.methods.networks import ReconstructionQuality
+from earthadapt.models.model import Head, PixelLayers, RegressionHead, TileLayers
 from earthadapt.tiles.modality import StoredModality
 
 MOST_TIMES_JT, LEAST_TIMES_TTT, STEPS = 1.5, 40, 5

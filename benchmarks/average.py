@@ -12,7 +12,7 @@ import pandas as pd
 
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import tile_columns
-from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.prediction.model import Model
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan

@@ -18,7 +18,7 @@ from benchmarks.adaptation_speed import MODELS, setting_with
 from benchmarks.decoder_speed import STEP_SIZE, Setting, Step
 from benchmarks.literal import literal_ttt_step
 from earthadapt import adapted
-from earthadapt.adaptation.quick_layers import quick_layers
+from earthadapt.adaptation.fast_backward import quick_layers
 from earthadapt.adaptation.ttt import exact_update
 from earthadapt.models.device import prepare_device
 

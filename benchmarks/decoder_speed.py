@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from benchmarks.literal import literal_reconstruction_loss, literal_ttt_step
 from earthadapt import Modality, ModalityDecoder, adapted
-from earthadapt.models.heads import RegressionHead, TileLayers
-from earthadapt.training.joint import mean_of_defined
+from earthadapt.models.model import RegressionHead, TileLayers
+from earthadapt.training.fit import mean_of_defined
 
 TILE_SIZE, WIDTH, BATCH, STEP_SIZE = 128, 320, 8, 0.01
 TARGETS = {"TTT step": 14, "joint-training step": 18}

@@ -25,7 +25,7 @@ LATENCY, WORKERS, MOST_REQUESTS, LEAST_GAIN = 0.2, 16, 4, 8
 SLOTS, DEFAULT_WORKERS, MOST_LOSS = 5, 20, 1.3
 # The shard's whole job is timed, with its sign-in, in a process of its own as under Snakemake.
 MEASURED = """
-import time, tests.support.guard.sitecustomize, earthadapt.sources.earth_engine.shards
+import time, tests.support.guard.sitecustomize, earthadapt.sources.earth_engine.fetching
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from tests.support.tiny import build, tiles_of

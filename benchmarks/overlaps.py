@@ -8,7 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
-from earthadapt.labels.overlaps import displaced_by
+from earthadapt.labels.point_set import displaced_by
 
 FEW, MANY, MOST_RATIO = 30_000, 300_000, 20
 # The side of the square that the points lie in. Scattered ones have about five neighbours each.

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders.settings import EncoderSettings
+from earthadapt.models.model import Checkpoint
 from earthadapt.runtime.job import Job
 from earthadapt.training import probe
 from earthadapt.training.data import TileBatches

@@ -39,7 +39,7 @@ def peak_bytes(tiles: int) -> int:
         checkpoint = checkpoint_of(Plan(load_grid(CONFIG)), "jt")
         for upstream in checkpoint.upstream:
             build(upstream)
-        command = ["-m", "earthadapt", "job", json.dumps(CONFIG), str(checkpoint.path)]
+        command = ["-m", "earthadapt.workflow.jobs", json.dumps(CONFIG), str(checkpoint.path)]
         shared_before, peak = shutil.disk_usage("/dev/shm").used, 0
         job = psutil.Popen([sys.executable, *command], env=os.environ | KEEP_FREED_MEMORY)
         while job.poll() is None:

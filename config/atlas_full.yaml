@@ -16,7 +16,6 @@ methods:
   lp: &few {most_seeds: 1}
   ft: *few
   ttt: *few
-  ttt_fast: *few
   ttt_input: *few
   fused: *few
   ft_all: {<<: *few, kind: ft, encoders: [small_cnn_all]}
@@ -35,5 +34,5 @@ report:
 
 comparisons:
   batching: {methods: [ttt_geo], baseline: ttt}
-  variants: {methods: [ttt_fast, ttt_input], baseline: jt}
+  variants: {methods: [ttt_input], baseline: jt}
   fusion: {methods: [fused], baseline: trees}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from earthadapt.agents.study import agent, archives, gym_settings, record
+from earthadapt.agents.study import agent, archives, gym_settings, record_settings
 from earthadapt.agents.study.schema import AgentStudy
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Examples
 from earthadapt.labels.settings import POINT_KINDS
@@ -16,7 +16,7 @@ from earthadapt.models.encoders.sentinel_settings import MultisensorSettings
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.report.settings import ReportOptions
 from earthadapt.runtime.settings import PluginSettings, Settings
-from earthadapt.sources.datasets.settings import DatasetTask, FieldsTask
+from earthadapt.sources.datasets.source import DatasetTask, FieldsTask
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.settings import Assets, CatalogueLayer
 from earthadapt.sources.interface import TaskSettings
@@ -25,8 +25,7 @@ from earthadapt.sources.rasters import settings as rasters
 from earthadapt.sources.registry import SOURCE_KINDS
 from earthadapt.sources.release.settings import ReleasedTask
 from earthadapt.sources.table.settings import ColumnGroup, PublishedRows, TableTask
-from earthadapt.study.machine import Machine
-from earthadapt.study.schema import Study
+from earthadapt.study.schema import Machine, Study
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 from earthadapt.tiles.shift_settings import Shift
 from earthadapt.training.settings import Training
@@ -124,8 +123,8 @@ CHAPTERS = (
             Section("Archive series", archives.Series),
             Section("Archive labels", archives.LabelMap),
             Section("`views`", archives.ViewSettings),
-            Section("`earthrecord`", record.RecordSettings),
-            Section("`earthrecord.limits`", record.Limits),
+            Section("`earthrecord`", record_settings.RecordSettings),
+            Section("`earthrecord.limits`", record_settings.Limits),
             Section("`eogym`", gym_settings.GymSettings),
             Section("`eogym.detector`", gym_settings.DetectorSettings),
             Section("`eogym.server`", gym_settings.ToolServer),

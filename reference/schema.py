@@ -14,7 +14,7 @@ from earthadapt.methods.settings import TrainedSettings
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.runtime.settings import Settings, as_list
 from earthadapt.sources.datasets.catalogue import DATA_SETS
-from earthadapt.sources.datasets.settings import DatasetSettings, DatasetTask
+from earthadapt.sources.datasets.source import DatasetSettings, DatasetTask
 from earthadapt.sources.interface import TaskSettings
 from earthadapt.sources.points import PointTask
 from earthadapt.sources.rasters.settings import Download, ModalityLayer, RasterLayer, RasterTask

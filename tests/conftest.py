@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from earthadapt.runtime.logs import log_to_stderr
 from tests.support.guard import sitecustomize
 from tests.support.project import Project
 from tests.support.recording import Recording
@@ -24,6 +25,7 @@ from tests.support.stand_in.service import standing_in
 from tests.support.stand_in.world import World
 from tests.support.tiny import write_tiny_study
 
+log_to_stderr()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

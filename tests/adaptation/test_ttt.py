@@ -11,11 +11,9 @@ from torch import nn
 
 from benchmarks.literal import literal_losses, literal_reconstruction_loss, literal_ttt_step
 from earthadapt import Modality, ModalityDecoder, adapted
-from earthadapt.adaptation.fast import FastUpdate
-from earthadapt.adaptation.quick_layers import quick_layers
-from earthadapt.adaptation.step_count import choose_step_count, task_loss_by_step
-from earthadapt.adaptation.ttt import adapted_by
-from earthadapt.training.joint import mean_of_defined
+from earthadapt.adaptation.fast_backward import quick_layers
+from earthadapt.adaptation.ttt import choose_step_count, task_loss_by_step
+from earthadapt.training.fit import mean_of_defined
 
 MODALITIES = [
     Modality("bands", 3, per_pixel=True),
@@ -101,7 +99,9 @@ def test_joint_loss_and_its_gradients_equal_the_literal_ones(gaps):
 @pytest.mark.parametrize("room", [1, 2, 100])
 def test_a_batched_step_takes_one_backward_pass_for_each_chunk_that_fits(room, monkeypatch):
     encoder, decoder, inputs, targets = setting()
-    monkeypatch.setattr("earthadapt.adaptation.batched.BYTES_ON_A_CPU", room * flat(encoder).nbytes)
+    monkeypatch.setattr(
+        "earthadapt.adaptation.fast_backward.BYTES_ON_A_CPU", room * flat(encoder).nbytes
+    )
     with adapted(encoder, decoder, inputs, targets, steps=1, batched=False):
         looped, passes = flat(encoder), []
     encoder[0].weight.register_hook(lambda _: passes.append(None))
@@ -314,22 +314,6 @@ def test_step_count(losses, steps):
     best_without_a_step = [[0, *batch] for batch in losses]
     assert choose_step_count(best_without_a_step, min_steps=1) == steps
     assert choose_step_count(best_without_a_step, min_steps=0) == 0
-
-
-@pytest.mark.parametrize("gaps", GAPS)
-def test_a_fast_step_is_exact_on_the_batch_that_calibrated_it_with_one_pass(gaps):
-    encoder, decoder, inputs, targets = setting(gaps=gaps)
-    before, passes = flat(encoder), []
-    with adapted(encoder, decoder, inputs, targets, 1, 0.1):
-        exact = flat(encoder) - before
-    fast = FastUpdate.calibrated(encoder, decoder, [(inputs, targets)])
-    encoder[0].weight.register_hook(passes.append)
-    with adapted_by(fast, encoder, decoder, inputs, targets, 1, 0.1):
-        torch.testing.assert_close(flat(encoder) - before, exact, rtol=1e-5, atol=1e-8)
-    assert len(passes) == 1
-    assert torch.equal(flat(encoder), before)
-    with adapted_by(fast, encoder, decoder, inputs, setting(gaps="none")[3], 2, 0.1):
-        assert flat(encoder).isfinite().all()
 
 
 @pytest.mark.parametrize("channels_last", [True, False])

@@ -10,7 +10,7 @@ import pytest
 
 from earthadapt.agents.archives.archive import Archive, ArchiveEntry
 from earthadapt.agents.study.archives import archive_artifact, view_artifact
-from earthadapt.agents.study.loading import load_study
+from earthadapt.agents.study.schema import load_study
 from earthadapt.runtime.errors import UserError
 from tests.support.tiny import build, write_raster
 

@@ -5,9 +5,14 @@ from math import isnan
 
 import pytest
 
-from earthadapt.agents.gym.answers import final_answer, matches
-from earthadapt.agents.gym.metrics import estimates, first_at, pass_at, ratios_of, rollout_of
-from earthadapt.agents.gym.trajectories import Step, read_gold, write_trajectories
+from earthadapt.agents.gym.scoring import estimates, first_at, pass_at, ratios_of, rollout_of
+from earthadapt.agents.gym.trajectories import (
+    Step,
+    final_answer,
+    matches,
+    read_gold,
+    write_trajectories,
+)
 from earthadapt.runtime.errors import UserError
 from tests.support.gym import GOLD
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from earthadapt.agents.gym.conversation import opening
 from earthadapt.agents.gym.environment import action_of
 from earthadapt.agents.gym.released import local_file
+from earthadapt.agents.gym.rollouts import opening
 from earthadapt.agents.gym.served import ServedGym
 from earthadapt.agents.gym.trajectories import read_trajectories
 from earthadapt.agents.study.gym_settings import Rules

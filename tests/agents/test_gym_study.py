@@ -10,8 +10,8 @@ import pytest
 
 from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.gym.detector import TrainedDetector
-from earthadapt.agents.gym.site import Box, SceneWindow, Site
 from earthadapt.agents.gym.trajectories import read_gold, read_trajectories
+from earthadapt.agents.gym.workspace import Box, SceneWindow, Site
 from earthadapt.agents.study.gym_settings import DetectorSettings
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.job import Job
@@ -159,6 +159,8 @@ def test_an_unknown_scene_stops_the_job_before_any_episode():
 
 
 def test_planning_needs_no_extra():
-    code = "import sys, json, earthadapt.agents.study.gym; print(json.dumps([*sys.modules]))"
+    code = (
+        "import sys, json, earthadapt.agents.study.gym_recipes; print(json.dumps([*sys.modules]))"
+    )
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert not {"torch", "inspect_ai", "gymnasium"} & set(loaded)

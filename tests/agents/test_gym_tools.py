@@ -12,11 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from earthadapt.agents.archives.archive import ArchiveEntry, Raster
-from earthadapt.agents.archives.example import GRID
-from earthadapt.agents.gym.environment import EOGym, action_of
-from earthadapt.agents.gym.families import FAMILIES, TOOL_NAMES
-from earthadapt.agents.gym.toolbox import schema_of
-from earthadapt.agents.gym.trajectories import read_gold
+from earthadapt.agents.archives.building import GRID
+from earthadapt.agents.gym.environment import EOGym, action_of, schema_of
+from earthadapt.agents.gym.trajectories import FAMILIES, TOOL_NAMES, read_gold
 from earthadapt.agents.study.gym_settings import Rules
 from tests.support.gym import GOLD, SCENE, TRAINING, question, site_of
 

@@ -13,13 +13,21 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from earthadapt.agents.gym import fine_tuning
-from earthadapt.agents.gym.pictures import data_url
-from earthadapt.agents.gym.toolbox import schema_of
+from earthadapt.agents.gym.environment import schema_of
 from earthadapt.agents.gym.trajectories import read_gold, read_trajectories
-from earthadapt.agents.models.local_adapter import adapted, adapter_notes
-from earthadapt.agents.models.local_network import Network, Reply
-from earthadapt.agents.models.local_protocol import Turn, parsed, picture_of, turn_of, turns_of
-from earthadapt.agents.models.playing import open_model
+from earthadapt.agents.gym.workspace import data_url
+from earthadapt.agents.models.local import (
+    Network,
+    Reply,
+    Turn,
+    adapted,
+    adapter_notes,
+    parsed,
+    picture_of,
+    turn_of,
+    turns_of,
+)
+from earthadapt.agents.models.rollout import open_model
 from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.gym_settings import Rules
 from earthadapt.runtime.errors import UserError

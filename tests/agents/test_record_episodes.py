@@ -15,12 +15,11 @@ import pandas as pd
 import pytest
 from inspect_ai.log import list_eval_logs
 
-from earthadapt.agents.checks import AgentChecks
-from earthadapt.agents.episodes import read_episodes
-from earthadapt.agents.record import sandboxes, tools
+from earthadapt.agents.jsonl import read_episodes
+from earthadapt.agents.record import rollouts, sandboxes
 from earthadapt.agents.record.questions import Asked
-from earthadapt.agents.study.plan import AgentPlan
-from earthadapt.agents.study.record import Limits
+from earthadapt.agents.study.plan import AgentChecks, AgentPlan
+from earthadapt.agents.study.record_settings import Limits
 from earthadapt.runtime.errors import UserError
 from tests.support.commands import earthadapt, refusal
 from tests.support.project import Project, jobs_in
@@ -196,7 +195,7 @@ def test_changing_one_question_replays_that_one_alone():
 
 def test_an_answer_may_take_the_values_that_the_benchmark_offers():
     fields = [{"name": "interval", "kind": "ci"}, {"name": "count", "kind": "choice"}]
-    submit = tools.submit_tool(Asked(id="q", question="?", fields=fields), closed_book=True)
+    submit = rollouts.submit_tool(Asked(id="q", question="?", fields=fields), closed_book=True)
     offered = submit.parameters.properties
     assert [each.type for each in offered["interval"].anyOf] == ["array", "null"]
     assert [each.type for each in offered["count"].anyOf] == ["integer", "string"]
@@ -223,7 +222,7 @@ def test_after_a_kill_no_finished_episode_is_played_again():
     texts = ["first", "second", "third", "fourth"]
     plan = plan_for(texts, {"script": "scripts:dying", "parallel": 1}, settings="closed_book")
     (episodes,) = plan.report_inputs
-    job = [sys.executable, "-m", "earthadapt", "job", '{"study": "s.yaml"}', episodes.path]
+    job = [sys.executable, "-m", "earthadapt.workflow.jobs", '{"study": "s.yaml"}', episodes.path]
     assert subprocess.run(job).returncode == -9
     assert not episodes.path.exists()
     assert len(Path("played").read_text().splitlines()) == 2

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.agents.record import baselines
+from earthadapt.agents.record import scoring
 from earthadapt.agents.record.analysis import Analysis
-from earthadapt.agents.record.questions import Question
-from earthadapt.agents.record.references import Reference, ReferenceField
+from earthadapt.agents.record.questions import Question, Reference, ReferenceField
 from earthadapt.agents.record.scoring import abstains, field_score, is_right, secondary_score
 from tests.support.commands import earthadapt, refusal
 
@@ -142,15 +141,15 @@ def test_the_baselines():
     up, down, same = OPTIONS
     questions, known = asked({"a": down, "b": up, "c": up, "d": same, "e": down})
     # Without a, or e, two say up. Without b or c, two say down. For d they tie, and a came first.
-    assert not any(baselines.majority(questions, known).values())
+    assert not any(scoring.majority(questions, known).values())
     questions, known = asked({"a": up, "b": up, "c": down})
-    assert baselines.majority(questions, known) == {"a": True, "b": True, "c": False}
+    assert scoring.majority(questions, known) == {"a": True, "b": True, "c": False}
     questions, known = asked({"c": down, "a": up, "b": up})
-    assert not any(baselines.majority(questions, known).values())
+    assert not any(scoring.majority(questions, known).values())
     questions, known = asked({"a": same, "b": up})
-    assert baselines.always_no_change(questions, known) == {"a": True, "b": False}
+    assert scoring.always_no_change(questions, known) == {"a": True, "b": False}
     numbers = {name: reference("f", field("num", 5), id=name) for name in questions}
-    assert not any(baselines.majority(questions, numbers).values())
+    assert not any(scoring.majority(questions, numbers).values())
 
 
 def test_pass_cubed_and_the_cases_of_the_controls():

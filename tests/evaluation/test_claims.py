@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from earthadapt.evaluation.claims import judge_claims, verdict
-from earthadapt.evaluation.runs import Run
-from earthadapt.evaluation.settings import Bootstrap, Roles
+from earthadapt.evaluation.comparisons import judge_claims, verdict
+from earthadapt.evaluation.settings import Bootstrap, Roles, Run
 from earthadapt.study.loading import load_grid
-from earthadapt.study.reporting import roles_in_claims
+from earthadapt.study.plan import roles_in_claims
 
 SPLITS = ("random_test", "geographic_test")
 ROLES = Roles(

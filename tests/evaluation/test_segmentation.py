@@ -13,8 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from earthadapt.evaluation.metrics import metrics_of, score
 from earthadapt.evaluation.records import Record, tile_columns
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.heads import SegmentationLayers, SingleLabelHead
+from earthadapt.models.model import Checkpoint, SegmentationLayers, SingleLabelHead
 from tests.support.commands import earthadapt
 from tests.support.tiny import build, checkpoint_of, plan_of, read_raster, record_of, tiles_of
 
@@ -91,7 +90,7 @@ def test_codes_with_one_name_are_one_class(tiny):
 def test_every_method_segments_and_unlisted_codes_are_ignored(tiny):
     plan = plan_of(
         tasks=segmenting({"10": "low", "300": "high"}, training={"epochs": 4, "keep": "last"}),
-        methods=["lp", "ft", "jt", "ttt", "align", "fused", "assimilate"],
+        methods=["lp", "ft", "jt", "ttt", "fused", "assimilate"],
         report={"group_by": "cover"},
     )
     build(plan.report)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from sklearn.metrics import r2_score, root_mean_squared_error
 from torchmetrics.functional.classification import multilabel_average_precision
 
-from earthadapt.evaluation.bootstrap import block_weights, spatial_blocks
 from earthadapt.evaluation.comparisons import (
     ResampledScores,
     compare,
@@ -19,11 +18,16 @@ from earthadapt.evaluation.comparisons import (
     power_warnings,
     wilcoxon_p,
 )
-from earthadapt.evaluation.metrics import mean_average_precision, r2, rmse
+from earthadapt.evaluation.metrics import (
+    block_weights,
+    mean_average_precision,
+    r2,
+    rmse,
+    spatial_blocks,
+)
 from earthadapt.evaluation.records import Record, tile_columns
 from earthadapt.evaluation.results import Results
-from earthadapt.evaluation.runs import Run
-from earthadapt.evaluation.settings import Bootstrap, Comparison
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Run
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 

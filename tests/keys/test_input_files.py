@@ -11,7 +11,7 @@ import pytest
 import rasterio
 import rasterio.shutil
 
-from earthadapt.keys import checksums
+from earthadapt.keys import input_files as checksums
 from earthadapt.keys.input_files import input_checksums, input_files
 from earthadapt.runtime.errors import UserError
 from tests.support.project import GIT, REPOSITORY

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from earthadapt.keys import logic, revisions
-from earthadapt.keys.code import read_code_again
-from earthadapt.keys.syntax import source_digest
+from earthadapt.keys import code_hash, revisions
+from earthadapt.keys.code_hash import source_digest
+from earthadapt.keys.revisions import read_code_again
 from earthadapt.methods import registry
 from earthadapt.models.registry import ENCODER_KINDS, PLUGIN_ENCODER
 from earthadapt.sources.datasets.catalogue import DATA_SETS
@@ -37,7 +37,7 @@ def test_every_built_in_kind_has_a_revision_that_covers_its_settings():
     named |= {f"earthadapt.sources.datasets.{name}:chips" for name in DATA_SETS}
     assert not named - revisions.stages().keys(), "Add them with `earthadapt revise PATH`."
     for kind in encoders:
-        assert (kind.settings.__module__, kind.settings.__name__) in logic.definitions_used_by(
+        assert (kind.settings.__module__, kind.settings.__name__) in code_hash.definitions_used_by(
             kind.build
         )
 
@@ -60,16 +60,16 @@ def test_the_fingerprint_of_code_is_the_same_on_every_python():
 def edited(tmp_path, monkeypatch):
     """Edits a copy of the package, and returns the stages whose hash that changes."""
     package = shutil.copytree(
-        logic.PACKAGE, tmp_path / "earthadapt", ignore=shutil.ignore_patterns("__pycache__")
+        code_hash.PACKAGE, tmp_path / "earthadapt", ignore=shutil.ignore_patterns("__pycache__")
     )
-    before = {path: logic.logic_hash(path) for path in revisions.stages()}
-    monkeypatch.setattr(logic, "PACKAGE", package)
+    before = {path: code_hash.logic_hash(path) for path in revisions.stages()}
+    monkeypatch.setattr(code_hash, "PACKAGE", package)
 
     def edit(file, old, new):
         assert old in (package / file).read_text()
         (package / file).write_text((package / file).read_text().replace(old, new))
         read_code_again()
-        changed = (path for path in before if logic.logic_hash(path) != before[path])
+        changed = (path for path in before if code_hash.logic_hash(path) != before[path])
         # The report's settings lead to the whole study's, and it is drawn in seconds.
         return {
             path.partition(":")[0].rpartition(".")[2]
@@ -89,7 +89,7 @@ TRAINING = {"fine_tune", "joint", "probe"}
 @pytest.mark.parametrize(
     ("file", "old", "new", "stage"),
     [
-        ("evaluation/runs.py", "append((run, partner))", "append((partner, run))", "scoring"),
+        ("evaluation/settings.py", "append((run, partner))", "append((partner, run))", "scoring"),
         ("labels/settings.py", '"==" if match[2] == "="', '"!=" if match[2] == "="', "reader"),
         (
             "models/encoders/any_image_settings.py",
@@ -122,13 +122,13 @@ TRAINING = {"fine_tune", "joint", "probe"}
             "grid_tiles",
         ),
         (
-            "sources/earth_engine/survey.py",
+            "sources/earth_engine/layers.py",
             "CLOUDY_FROM_PERCENT = 10",
             "CLOUDY_FROM_PERCENT = 20",
             "shards",
         ),
-        ("agents/gym/tools/compute.py", "north is up", "south is up", "rollouts"),
-        ("agents/gym/tools/compute.py", "mask_b: str", "mask_b: int", "rollouts"),
+        ("agents/gym/compute_tools.py", "north is up", "south is up", "rollouts"),
+        ("agents/gym/compute_tools.py", "mask_b: str", "mask_b: int", "rollouts"),
         ("tiles/split_jobs.py", "import numpy as np", "import jax.numpy as np", "split_jobs"),
     ],
 )
@@ -142,7 +142,7 @@ def test_logic_counts_wherever_it_lives_and_only_for_the_stages_that_run_it(
 
 @pytest.mark.slow
 def test_the_reading_of_options_counts_for_the_stages_that_take_a_plug_in(edited):
-    changed = edited("runtime/plugins.py", "(bool, float, int)", "(bool, float)")
+    changed = edited("runtime/importing.py", "(bool, float, int)", "(bool, float)")
     assert changed == {"plugin", "fine_tune", "joint"}
 
 
@@ -165,7 +165,7 @@ def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, 
         ("training/fit.py", "training diverged at once", "the loss is not finite"),
         ("sources/rasters/settings.py", "give two days or more", "give at least two days"),
         ("training/settings.py", "Passes over the training tiles", "Rounds"),
-        ("training/resuming.py", "resuming after", "going on from"),
+        ("training/module.py", "resuming after", "going on from"),
         ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),
         ("tiles/store.py", "self.task_kind: str =", "self.task_kind ="),
         ("runtime/files.py", "def hash_of(", "def unused() -> None: ...\ndef hash_of("),
@@ -192,7 +192,7 @@ def test_an_edit_to_earth_engines_code_asks_for_other_tiles(edited, server):
 
     before = names()
     assert isinstance(revisions.revision_of(FETCH_TILES), int)
-    edited("sources/earth_engine/survey.py", "LARGEST_SHARE = 0.1", "LARGEST_SHARE = 0.2")
+    edited("sources/earth_engine/layers.py", "LARGEST_SHARE = 0.1", "LARGEST_SHARE = 0.2")
     assert names().isdisjoint(before)
 
 

@@ -11,9 +11,9 @@ import pytest
 import shapely
 
 from earthadapt.agents.study.plan import AgentPlan
-from earthadapt.keys import checksums, revisions
-from earthadapt.keys.code import stages_of
-from earthadapt.keys.logic import PACKAGE, definitions_used_by, file_of
+from earthadapt.keys import input_files, revisions
+from earthadapt.keys.code_hash import PACKAGE, definitions_used_by, file_of
+from earthadapt.keys.revisions import stages_of
 from earthadapt.study.recipes import Recipes
 from earthadapt.workflow import jobs
 from tests.agents.test_gym_released import plan_for as served_plan
@@ -83,7 +83,7 @@ def test_every_stage_has_recorded_results():
 @pytest.mark.slow
 def test_rasters_and_every_method(tiny, recording):
     geopandas.GeoSeries([shapely.box(-8, 53, 32, 56)], crs=4326).to_file("north.gpkg")
-    methods = ["lp", "ft", "ttt", "ttt_geo", "ttt_fast", "ttt_tuned", "ttt_input", "align", "fused"]
+    methods = ["lp", "ft", "ttt", "ttt_geo", "ttt_input", "fused"]
     shifts = {"coarse": {"kind": "scale", "coarsen": {"image": 2}}}
     # Validation would choose no step at all, which tests nothing and leaves gains of pure rounding.
     steps = {name: {"min_steps": 2} for name in methods if name.startswith("ttt")}
@@ -145,7 +145,7 @@ def test_the_release(tiny, recording):
 
 
 def test_published_data_sets(tiny, recording, monkeypatch):
-    monkeypatch.setenv(checksums.TOLD, "{}")
+    monkeypatch.setenv(input_files.TOLD, "{}")
     mini_datasets.write_all(tiny / "files")
     grid = grid_of(tiny / "files", "eurosat")
     tasks = mini_datasets.settings(tiny)["sources"]

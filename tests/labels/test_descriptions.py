@@ -10,7 +10,7 @@ import pytest
 import shapely
 import yaml
 
-from earthadapt.labels.classes import class_names
+from earthadapt.labels.columns import class_names
 from earthadapt.labels.point_set import Points
 from earthadapt.tiles.store import TileStore
 from tests.support.commands import earthadapt, refusal

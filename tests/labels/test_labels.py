@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from earthadapt.labels import table
-from earthadapt.labels.angles import parse_angle
+from earthadapt.labels.positions import parse_angle
 from tests.support.commands import earthadapt, refusal
 from tests.support.real_data import REAL_DATA, needs_real_data
 

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from earthadapt.keys import stages
-from earthadapt.labels import iucn, overlaps
+from earthadapt.labels import point_set, published
 from earthadapt.labels.merging import depth_mean
-from earthadapt.labels.overlaps import KEPT, displaced_by
-from earthadapt.labels.point_set import Points
+from earthadapt.labels.point_set import KEPT, Points, displaced_by
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine import biomass
 from earthadapt.study.loading import load_grid
@@ -33,7 +32,7 @@ def points_of(server, settings, source=None, connection=None):
 
 
 def meeting(lon, lat, side):
-    across, up = overlaps.reach(lat, side)
+    across, up = point_set.reach(lat, side)
     east = np.abs((lon[:, None] - lon + 180) % 360 - 180)
     meets = (east <= across[:, None] + across) & (np.abs(lat[:, None] - lat) <= up[:, None] + up)
     return meets & ~np.eye(len(lon), dtype=bool)
@@ -52,11 +51,11 @@ def test_overlap_removal_equals_the_papers_rule(seed, centre, count):
 
 
 def test_an_outer_tile_reaches_650_metres_and_a_crowd_costs_no_more_a_point(monkeypatch):
-    across, up = overlaps.reach(np.array([60.0]), 1300)
+    across, up = point_set.reach(np.array([60.0]), 1300)
     assert EARTH.inv(0, 60, across[0], 60)[2] == pytest.approx(650, abs=0.1)
     assert EARTH.inv(0, 60, 0, 60 + up[0])[2] == pytest.approx(650, abs=0.1)
-    pairs, conflicts = [], overlaps._conflicts
-    monkeypatch.setattr(overlaps, "_conflicts", lambda *a: pairs.append(conflicts(*a)) or pairs[0])
+    pairs, conflicts = [], point_set._conflicts
+    monkeypatch.setattr(point_set, "_conflicts", lambda *a: pairs.append(conflicts(*a)) or pairs[0])
     lon, lat = np.random.default_rng(0).uniform(10, 10.03, (2, 100_000))
     kept = displaced_by(lon, lat, 1300) == KEPT
     assert len(pairs[0][1]) < 100_000
@@ -117,7 +116,7 @@ def test_species_come_from_both_sides_and_label_every_tile_that_they_reach(serve
     assert len(points) + len(points.ledger) == 800
     assert 190 < np.sum(points.lat < 30) <= 200
     assert not meeting(points.lon, points.lat, 1300).any()
-    boxes = overlaps.outer_boxes(points.lon, points.lat, 1300)
+    boxes = point_set.outer_boxes(points.lon, points.lat, 1300)
     for name, north in (("Mus a", alps), ("Mus b", shapely.make_valid(bow_tie))):
         present = points.labels[:, points.classes.index(name)]
         assert (present == shapely.intersects(sahara | north, boxes)).all()
@@ -130,7 +129,7 @@ def test_species_come_from_both_sides_and_label_every_tile_that_they_reach(serve
 def test_draws_are_uniform_where_the_boxes_of_pieces_overlap():
     corner = shapely.Polygon([(0, 0), (2, 0), (2, 1), (1, 1), (1, 2), (0, 2)])
     part = shapely.MultiPolygon([corner, shapely.box(1.2, 1.2, 2, 2), shapely.box(90, 0, 91, 1)])
-    lon, lat = iucn.draw(part, 8000, 10, np.random.default_rng(0)).T
+    lon, lat = published.draw(part, 8000, 10, np.random.default_rng(0)).T
     shares = [np.mean((lon > 1.1) & (lat > 1.1)), np.mean(lon > 50)]
     np.testing.assert_allclose(shares, np.array([0.64, 1]) / part.area, atol=0.015)
 

@@ -9,15 +9,12 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.adaptation.step_count import choose_steps_and_size
-from earthadapt.evaluation.aggregates import interquartile_mean, score_within
+from earthadapt.evaluation.metrics import interquartile_mean, score_within
 from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.methods.interface import Context
-from earthadapt.methods.joint import JointModel
-from earthadapt.models.scaling import as_tensors
 from earthadapt.report.content import Content
-from earthadapt.report.tables import aggregates
+from earthadapt.report.tables import scores
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
@@ -36,7 +33,7 @@ from tests.support.tiny import (
     tiles_of,
 )
 
-ADDED = ["assimilate", "ttt_fast", "ttt_tuned", "ttt_input", "align", "fused"]
+ADDED = ["assimilate", "ttt_input", "fused"]
 TUNED = {"tune_on": "north.gpkg"}
 
 
@@ -63,13 +60,11 @@ def predicted(predictor, tiles):
 
 def test_they_run_only_where_they_are_named():
     assert set(ADDED) & set(load_grid({}).methods) == {"assimilate"}
-    assert set(ADDED) - set(load_grid({"study": "atlas_full"}).methods) == {"ttt_tuned", "align"}
+    assert set(ADDED) <= set(load_grid({"study": "atlas_full"}).methods)
     assert load_grid({"study": "atlas_full", "methods": ["ft"]}).methods == ["mean", "trees", "ft"]
     study = plan_of(methods={"fused": {"max_encoder_share": 0.5}}).grid.study
     assert study.methods["fused"].max_encoder_share == 0.5
     assert "fused" in study.comparisons
-    with pytest.raises(UserError, match=r"methods\.ttt_tuned: .*tune_on"):
-        plan_of(methods=["ttt_tuned"])
     with pytest.raises(UserError, match=r"group_by: .*Did you mean 'cover'"):
         plan_of(report={"group_by": "covers"})
 
@@ -99,14 +94,14 @@ def test_a_blocked_random_split_divides_no_block(seed):
 
 @pytest.mark.slow
 def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatch):
-    monkeypatch.setattr(aggregates, "FEWEST_TILES_IN_A_GROUP", 5)
+    monkeypatch.setattr(scores, "FEWEST_TILES_IN_A_GROUP", 5)
     tasks = {"covers": OTHER_TASKS["covers"]}
     plan = plan_of(methods=ADDED, splits=TUNED, tasks=tasks, report={"group_by": "cover"})
     build(plan.report)
     content = Content.read(plan.report.settings["settings"], plan.report.input_paths)
     assert set(content.tests["method"]) == set(ADDED)
     assert {"cost", "interquartile_means", "groups_height"} < {p.stem for p in plan.report.exports}
-    table = aggregates.groups(content, "height")
+    table = scores.groups(content, "height")
     *groups, worst = (row[2:] for row in table.rows if row[0] == "Africa (held out)")
     splits = content.results.splits["height"]
     assert sum(int(row[0]) for row in groups) == len(splits.rows["geographic_test"])
@@ -122,7 +117,7 @@ def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatc
         predicted(
             predictor, Tiles(TileStore(context.job.inputs["tiles"]), splits.rows["geographic_test"])
         )
-    assert rows_read == {row for name in ("train", "val", "tuning") for row in splits.rows[name]}
+    assert rows_read == {row for name in ("train", "val") for row in splits.rows[name]}
 
 
 def test_ttt_input_is_ttt_geo_without_the_other_modalities():
@@ -134,17 +129,6 @@ def test_ttt_input_is_ttt_geo_without_the_other_modalities():
         for method in ("ttt_input", "others", "ttt_geo")
     ]
     assert errors[0] == errors[1] != errors[2]
-
-
-def test_alignment_changes_nothing_on_the_training_tiles_and_centres_others_like_them():
-    plan = plan_of(methods={"align": {"batch_size": 1000, "strength": 1}})
-    predictor, context, _ = prepared(plan, "align")
-    joint, train = JointModel(context), context.data.train
-    plain = joint.predict(as_tensors(train.read(["image"], np.arange(len(train))), joint.device))
-    np.testing.assert_allclose(predicted(predictor, train), plain, rtol=1e-4)
-    low = np.argsort(plain.mean(axis=(1, 2, 3)))[:8]
-    shift = predicted(predictor, train.part(low)).mean() - plain[low].mean()
-    assert shift == pytest.approx(plain.mean() - plain[low].mean(), rel=0.2)
 
 
 @pytest.mark.parametrize("lost", ["image", "rain"])
@@ -159,13 +143,6 @@ def test_fused_does_without_a_modality_that_training_always_had(lost):
     labels, changed = TileStore(source).read_labels(rows), rows % 2 == 0
     np.testing.assert_allclose(gaps[~changed], whole[~changed], rtol=1e-6)
     assert np.mean((gaps - labels)[changed] ** 2) < 0.5 * labels[changed].var()
-
-
-def test_the_tuning_region_may_choose_no_step():
-    losses = {0.1: [[5, 1, 9], [5, 7, np.nan]], 0.01: [[5, 5, 4], [5, 4, 4]]}
-    assert choose_steps_and_size(losses, 0) == (1, 0.1)
-    assert choose_steps_and_size(losses, 2) == (2, 0.01)
-    assert choose_steps_and_size({0.1: [[1, 2]], 0.01: [[1, 1]]}, 0) == (0, 0.01)
 
 
 def test_the_interquartile_mean_by_hand():

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 
-from earthadapt.evaluation.evaluate import training_data
-from earthadapt.evaluation.importance import rises_by_fold
+from earthadapt.evaluation.evaluate import rises_by_fold, training_data
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record
-from earthadapt.methods.ensemble import Ensemble, fit_ensemble
-from earthadapt.tiles.patches import Patches
+from earthadapt.methods.forest import Ensemble, fit_ensemble
+from earthadapt.tiles.memory import Patches
 from earthadapt.tiles.splits import Splits
 from tests.support.scenes import LAYERS, finished, write_scene
 from tests.support.tiny import OTHER_TASKS, build, plan_of, record_of

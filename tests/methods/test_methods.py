@@ -9,10 +9,9 @@ import torch
 from benchmarks.literal import literal_ttt_step
 from earthadapt import geographic_batches
 from earthadapt.evaluation.records import Record
+from earthadapt.methods.features import usable
 from earthadapt.methods.interface import Context
-from earthadapt.methods.tree_features import usable
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.models.model import Checkpoint, Reconstruction
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.storage.manifests import manifest_file

@@ -14,17 +14,15 @@ import torch
 from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
-from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders import loading
 from earthadapt.models.encoders.band_matching import matching, wavelengths_of
-from earthadapt.models.model import TaskModel
+from earthadapt.models.model import Checkpoint, TaskModel
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.statistics import Moments
-from earthadapt.tiles.wavelengths import RGB, TWELVE_BANDS
-from earthadapt.training.objective import encode
+from earthadapt.tiles.modality import RGB, TWELVE_BANDS, StoredModality
+from earthadapt.tiles.splits import Moments
+from earthadapt.training.module import encode
 from tests.support import any_image_checkpoints, checkpoints
 from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, record_of

@@ -18,14 +18,12 @@ import torch
 
 from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.evaluation.records import Record
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.encoders import convnextv2_mm
-from earthadapt.models.encoders.inputs import RadarPass, UnitRange, unit_range
+from earthadapt.models.encoders import convnextv2
 from earthadapt.models.encoders.loading import read_weights
 from earthadapt.models.encoders.terramind import TrueColour
-from earthadapt.models.model import TaskModel
+from earthadapt.models.inputs import RadarPass, UnitRange, as_tensors, unit_range
+from earthadapt.models.model import Checkpoint, TaskModel
 from earthadapt.models.registry import ENCODER_KINDS
-from earthadapt.models.scaling import as_tensors
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.release.settings import MODALITIES
@@ -33,7 +31,7 @@ from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.training.objective import encode
+from earthadapt.training.module import encode
 from tests.support import checkpoints
 from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.release import write_release
@@ -210,7 +208,7 @@ def test_the_multimodal_stem_equals_repeating_per_tile_channels():
     encoder, batch, _ = started(plan_with("ConvNeXtV2AMM"))
     batch = {name: values[:2] for name, values in batch.items()}
     scaled = encoder.scale(batch)
-    layers = [convnextv2_mm.channels(m, scaled[m.name]) for m in (*encoder.maps, *encoder.vectors)]
+    layers = [convnextv2.channels(m, scaled[m.name]) for m in (*encoder.maps, *encoder.vectors)]
     image = torch.cat(
         [x if x.ndim == 4 else x[..., None, None].expand(-1, -1, 128, 128) for x in layers], 1
     )

@@ -12,7 +12,7 @@ from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.table.field_data import FUEL_MOISTURE_BANDS
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.statistics import Moments
+from earthadapt.tiles.splits import Moments
 from tests.support.adapting import assert_batching_changes_no_step
 from tests.support.real_data import REAL_DATA, needs_real_data
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from earthadapt.prediction import at_points
+from earthadapt.prediction import points
 from earthadapt.tiles.store import TileStore
 from tests.support.commands import earthadapt
 from tests.support.scenes import HEIGHT, STUDY, WIDTH, finished, in_degrees, write_bands
@@ -118,7 +118,7 @@ def test_predicting_the_training_file_reads_what_training_read(tmp_path, monkeyp
         read.update({name: store.read(name, np.arange(70)) for name in trained.modalities})
         return store
 
-    monkeypatch.setattr(at_points, "TileStore", noted)
+    monkeypatch.setattr(points, "TileStore", noted)
     earthadapt("predict", file, *STUDY, "--out=out.csv")
     for name in trained.modalities:
         np.testing.assert_array_equal(read[name], trained.read(name, np.arange(70)))

@@ -37,7 +37,7 @@ def centred(encoder, head, decoder, inputs, targets):
     predictions = head(encoder(inputs))
     return predictions - predictions.mean() + 1
 """
-ADDED = ["assimilate", "ttt_fast", "align", "fused", "forest"]
+ADDED = ["assimilate", "ttt_input", "fused", "forest"]
 pytestmark = pytest.mark.xdist_group("predict")
 
 
@@ -151,11 +151,11 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ttt_geo", "own", "align", "fused", "assimilate"])
+@pytest.mark.parametrize("method", ["ttt_geo", "own", "fused", "assimilate"])
 def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch, method):
     whole, *_ = mapped("--method", method)
     monkeypatch.setattr(sliding, "LARGEST_CHUNK", 8)
-    done, predict = [], sliding.Slider.predict
+    done, predict = [], sliding.SlidingWindow.predict
 
     def interrupted(slider, chunk, file):
         done.append(chunk)
@@ -163,7 +163,7 @@ def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch
             raise KeyboardInterrupt
         return predict(slider, chunk, file)
 
-    monkeypatch.setattr(sliding.Slider, "predict", interrupted)
+    monkeypatch.setattr(sliding.SlidingWindow, "predict", interrupted)
     earthadapt(
         "predict",
         "region.gpkg",

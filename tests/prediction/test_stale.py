@@ -66,7 +66,7 @@ def chunks(monkeypatch):
         def then(self):
             pass
 
-    predicted, predict = Predicted(), sliding.Slider.predict
+    predicted, predict = Predicted(), sliding.SlidingWindow.predict
 
     def noting(slider, chunk, file, size=None):
         values = predict(slider, chunk, file, size)
@@ -76,9 +76,9 @@ def chunks(monkeypatch):
                 predicted.then()
         return values
 
-    monkeypatch.setattr(sliding.Slider, "is_quick", False)  # one chunk after the other
+    monkeypatch.setattr(sliding.SlidingWindow, "is_quick", False)  # one chunk after the other
     monkeypatch.setattr(sliding, "LARGEST_CHUNK", 8)
-    monkeypatch.setattr(sliding.Slider, "predict", noting)
+    monkeypatch.setattr(sliding.SlidingWindow, "predict", noting)
     return predicted
 
 
@@ -143,7 +143,7 @@ def test_chunks_survive_an_edit_to_the_report_and_not_one_to_the_map():
         return len([*CHUNKS.glob("*/")])
 
     assert folders_after_an_attempt() == 1
-    code.edit("report/figures/cost.py", "Gain against time", "Gains against time")
+    code.edit("report/figures/adaptation.py", "Gain against time", "Gains against time")
     code.edit("prediction/sliding.py", "ANCHOR_SPACING = 4", "ANCHOR_SPACING = 4  # tiles")
     assert folders_after_an_attempt() == 1
     code.edit("prediction/model.py", "dissimilarity > 1", "dissimilarity > 2")

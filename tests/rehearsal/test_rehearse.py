@@ -6,15 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from earthadapt.evaluation.runs import Run
-from earthadapt.rehearsal.casting import stand_ins
-from earthadapt.rehearsal.estimate import costs_by_encoder
-from earthadapt.rehearsal.tiles import write_made_up_tiles
-from earthadapt.rehearsal.trial import Outcome, Trial, read_outcomes
-from earthadapt.storage import time_left
+from earthadapt.evaluation.settings import Run
+from earthadapt.storage import estimates
+from earthadapt.storage.estimates import Sizes, TaskSizes
 from earthadapt.study.loading import load_grid
-from earthadapt.study.sizes import Sizes, TaskSizes
 from earthadapt.tiles.store import TileStore
+from earthadapt.workflow.rehearsal import costs_by_encoder, stand_ins
+from earthadapt.workflow.trial import Outcome, Trial, read_outcomes, write_made_up_tiles
 from tests.support.commands import earthadapt
 from tests.support.tiny import (
     OTHER_TASKS,
@@ -144,10 +142,10 @@ def test_status_expects_missing_runs_to_take_as_long_as_their_like(tiny, monkeyp
 
     assert "earthadapt rehearse" in said()
     build(record_of(plan_of(), "ft"))
-    provenance_in = time_left.provenance_in
+    provenance_in = estimates.provenance_in
     checkpoint_of(plan_of(), "ft").path.unlink()  # its record knows how long it took
     times = {"seconds": 600, "checkpoint": {"seconds": 7200}}
-    monkeypatch.setattr(time_left, "provenance_in", lambda path: provenance_in(path) | times)
+    monkeypatch.setattr(estimates, "provenance_in", lambda path: provenance_in(path) | times)
     assert said("seeds=[1, 2, 3]") == (
         "about 4.3 h with one job at a time, and 6 jobs that no finished one is like."
     )

@@ -11,9 +11,9 @@ from torchmetrics.functional import r2_score
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from earthadapt.evaluation.records import ResidualBins
-from earthadapt.methods.quality import ReconstructionQuality
-from earthadapt.report.figures.residual_boxes import box_of
-from earthadapt.report.tables.ranking import encoder_order
+from earthadapt.methods.networks import ReconstructionQuality
+from earthadapt.report.figures.residuals import box_of
+from earthadapt.report.tables.paper import encoder_order
 from earthadapt.tiles.modality import StoredModality
 
 

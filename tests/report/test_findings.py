@@ -7,10 +7,10 @@ from math import nan
 import pandas as pd
 import pytest
 
-from earthadapt.report import shifts
-from earthadapt.report.figures import ranks, summary
+from earthadapt.report.content import Names
+from earthadapt.report.figures import scores
 from earthadapt.report.findings import as_text, findings_of
-from earthadapt.report.names import Names
+from earthadapt.report.tables import shifts
 from earthadapt.report.tables.scores import scores as scores_table
 from tests.support.chosen_scores import content_of, write_records
 from tests.support.tiny import OTHER_TASKS, plan_of
@@ -59,7 +59,7 @@ def test_the_fall_the_gains_the_best_and_the_baselines_are_told(tiny):
     )
     assert baseline == f"The other baseline there is the mean label ({MINUS}0.20)."
     assert scope.endswith("a mean over 1 task, 1 encoder and 1 seed, with all labels.")
-    assert bars(summary.draw(content)) == [0.7, 0.75, 0.8, 0.9, 0.3, 0.25, 0.5, 0.45]
+    assert bars(scores.draw_summary(content)) == [0.7, 0.75, 0.8, 0.9, 0.3, 0.25, 0.5, 0.45]
 
 
 def test_a_method_with_fewer_seeds_is_compared_on_those_seeds(tiny):
@@ -73,7 +73,7 @@ def test_a_method_with_fewer_seeds_is_compared_on_those_seeds(tiny):
     assert "seed" not in loss
     assert re.match(r"Assimilation gains 0\.200 .*over 1 task, 1 encoder and 1 seed\)", gain)
     assert "assimilation (0.50, over 1 task, 1 encoder and 1 seed)" in best
-    plate = summary.draw(content)
+    plate = scores.draw_summary(content)
     assert bars(plate)[4:] == [0.3, 0.25, 0.5, 0.45]
     assert "1 random seed" in plate.figure.get_supxlabel()
     assert "seeds that all of them share" in plate.caption
@@ -100,7 +100,7 @@ def test_baselines_alone_without_a_held_out_region(tiny):
         "The best method on random test tiles is boosted trees (0.90), followed by the mean "
         "label (0.00).",
     ]
-    assert not summary.draw.when(content.settings)
+    assert not scores.draw_summary.when(content.settings)
 
 
 def test_undefined_scores_are_left_out_and_metrics_may_differ(tiny):
@@ -119,7 +119,7 @@ def test_undefined_scores_are_left_out_and_metrics_may_differ(tiny):
 def test_a_study_without_any_score_says_so(tiny):
     content = study(lambda run, split: nan)
     assert sentences(content) == ["No run has a score in Africa."]
-    assert "No run of joint training has a score" in summary.draw(content).caption
+    assert "No run of joint training has a score" in scores.draw_summary(content).caption
 
 
 def test_the_shifts_that_cost_most_are_told(tiny):
@@ -178,7 +178,7 @@ def test_an_encoder_with_few_methods_leaves_no_odd_ranks_or_empty_panels(tiny):
         tasks={"height": None, "a": TASK, "b": TASK},
         encoders={"other": {"kind": "cnn", "input": "image", "methods": ["ft"]}},
     )
-    plate = ranks.draw(content)
+    plate = scores.draw_ranks(content)
     assert [text.get_text() for text in plate.figure.legends[0].texts] == ["cnn"]
     assert "in the table only" in plate.caption
     assert list(shifts.mean_robustness(content).index.unique("method")) == ["ft"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from earthadapt.report import latex
-from earthadapt.report.tables.base import Table
-from earthadapt.report.tex_text import escape
+from earthadapt.report.items import Table
+from earthadapt.report.latex import escape
 from tests.support.chosen_scores import content_of, write_records
 from tests.support.project import REPOSITORY
 from tests.support.tiny import OTHER_TASKS, plan_of

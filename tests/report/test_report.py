@@ -8,8 +8,11 @@ from matplotlib.colors import to_hex
 
 from earthadapt.report.build import FIGURES, TABLES
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import planned
-from earthadapt.report.figures import budgets, gains, random_vs_geographic, ranks
+from earthadapt.report.figures import adaptation
+from earthadapt.report.figures import scores as budgets
+from earthadapt.report.figures import scores as random_vs_geographic
+from earthadapt.report.figures import scores as ranks
+from earthadapt.report.items import planned
 from earthadapt.report.tables.scores import scores as scores_table
 from tests.support.tiny import OTHER_TASKS, build, plan_of
 
@@ -76,8 +79,10 @@ def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     )
 
     def colours(shown):
-        plates = [module.draw(shown) for module in (gains, random_vs_geographic, ranks)]
-        legends = [plate.figure.legends[0] for plate in (*plates, budgets.draw(shown, "ft"))]
+        plates = [module.draw(shown) for module in (adaptation, random_vs_geographic, ranks)]
+        legends = [
+            plate.figure.legends[0] for plate in (*plates, budgets.draw_budgets(shown, "ft"))
+        ]
         keys = [key for legend in legends for key in legend.legend_handles]
         return [to_hex(key.get_color()) for key in keys if key.get_label() == "second"]
 

@@ -10,12 +10,13 @@ import torch
 from sklearn.metrics import balanced_accuracy_score, r2_score
 
 from earthadapt.evaluation.records import Record, ResidualBins
-from earthadapt.evaluation.runs import Run
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.reconstruction import Reconstruction
-from earthadapt.report.figures import gains, leave_one_out, published, residuals
+from earthadapt.evaluation.settings import Run
+from earthadapt.models.model import Checkpoint, Reconstruction
+from earthadapt.report.figures import adaptation as gains
+from earthadapt.report.figures import adaptation as leave_one_out
+from earthadapt.report.figures import residuals, scores
 from earthadapt.report.published_scores import read_published_scores
-from earthadapt.report.tables import adaptation, ranking
+from earthadapt.report.tables import adaptation, paper
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
@@ -60,15 +61,15 @@ def test_tables_figures_and_the_manuscripts_numbers(tiny):
     assert rows(adaptation.relative_gains(content))["b"] == ["12.5 ± 0.0"] * 2
     assert rows(adaptation.adaptation_ranks(content))["c"] == ["2.0 ± 0.0", "1.0 ± 0.0"] * 2
     assert rows(adaptation.steps(content))["a"] == ["3, 4"]
-    places = rows(ranking.encoder_ranking(content))
+    places = rows(paper.encoder_ranking(content))
     assert [places[name][1] for name in "abc"] == ["1", "3", "2"]
     assert (places["Kendall's tau"][1], places["Encoders compared"][1]) == ("0.33", "3")
 
-    (change,) = leave_one_out.draw(content).figure.axes[0].containers
+    (change,) = leave_one_out.draw_leave_one_out(content).figure.axes[0].containers
     assert change[0].get_xdata() == pytest.approx([-0.03])
     assert "no_rain" not in {*content.scores["method"], *content.ranks["method"]}
-    assert re.search(r"ours are \+0\.100 .* no run: 1\.", published.draw(content).caption)
-    panel = residuals.draw(content).figure.axes[0]
+    assert re.search(r"ours are \+0\.100 .* no run: 1\.", scores.draw_published(content).caption)
+    panel = residuals.draw_residuals(content).figure.axes[0]
     labels = content.results.records[Run("mean_height", "a", "jt", 100, 1)].splits["random_test"]
     expected = labels["label"].std() * np.mean(np.sqrt([0.5, 0.8, 0.6]))
     assert panel.containers[0][0].get_ydata() == pytest.approx([expected] * 2)
@@ -175,9 +176,9 @@ def test_a_faulty_file_of_published_scores_is_named(tmp_path, text, message):
 
 def test_many_methods_on_many_tasks_give_each_method_a_row(tiny):
     tasks = {f"task_{number}": OTHER_TASKS["mean_height"] for number in range(3)}
-    methods = {name: {} for name in ("ttt", "ttt_fast", "ttt_input", "align")}
+    methods = {name: {} for name in ("ttt", "assimilate", "ttt_input", "fused")}
     content = content_of(plan_with_chosen_scores(tasks=tasks, methods=methods, budgets=[100]))
-    panels = gains.draw(content).figure.axes
+    panels = gains.draw_gains(content).figure.axes
     assert [each.get_title() for each in panels[:4]] == [
         "mean height",
         "task 0",
@@ -186,5 +187,5 @@ def test_many_methods_on_many_tasks_give_each_method_a_row(tiny):
     ]
     names = [label.get_text() for label in panels[0].get_yticklabels()]
     assert len(names) == 5
-    assert "Feature alignment" in names
+    assert content.names.method("ttt_input") in names
     assert adaptation.steps(content).rows[0][:3] == ["mean height", "a", "3, 4"]

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.evaluation.robustness import fitted_line, line_band, robustness
+from earthadapt.evaluation.results import fitted_line, line_band, robustness
 from earthadapt.evaluation.settings import Gap
-from earthadapt.report import shifts
 from earthadapt.report.content import Content
+from earthadapt.report.tables import shifts
 from tests.support.tiny import OTHER_TASKS, build, plan_of
 
 COLUMNS = ["task", "encoder", "method", "budget", "seed", "split", "metric", "value"]
@@ -99,7 +99,7 @@ def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny):
     assert set(pd.read_csv("results/tiny/tests.csv")["split"]) > set(named)
 
     content = Content.read(plan.report.settings["settings"], plan.report.input_paths)
-    shares = shifts.recovery(content).set_index(["shift", "task"])["share"]
+    shares = shifts.gap_recovery(content).set_index(["shift", "task"])["share"]
     start, adapted = (table.loc["sensor", "height", method] for method in ("jt", "ttt_geo"))
     expected = 100 * (adapted["ood"] - start["ood"]) / start["gap"]
     assert shares["sensor", "height"] == pytest.approx(expected, rel=1e-4)

@@ -14,12 +14,12 @@ import pytest
 import xarray as xr
 from PIL import Image
 
-from earthadapt.keys import checksums
+from earthadapt.keys import input_files
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import FieldError, UserError
-from earthadapt.sources import transfer
+from earthadapt.sources import downloads
 from earthadapt.sources.datasets.catalogue import DATA_SETS
-from earthadapt.sources.datasets.chip import drawn
+from earthadapt.sources.datasets.chips import drawn
 from earthadapt.sources.datasets.ftw import CUT_SHARE
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
@@ -47,7 +47,7 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch, loopback_only):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(checksums.TOLD, "{}")
+    monkeypatch.setenv(input_files.TOLD, "{}")
 
 
 def grid_of(files, task, source=None, **changes):
@@ -379,7 +379,7 @@ def test_a_key_follows_the_content_and_not_the_place(files):
 def test_jobs_are_told_the_checksums(files, monkeypatch):
     plan = Plan(grid_of(files, "eurosat"))
     require_data(plan, {tiles_of(plan).path})
-    monkeypatch.setattr(checksums, "_files_of", None)
+    monkeypatch.setattr(input_files, "_files_of", None)
     assert tiles(files, "eurosat").key == tiles_of(plan).key
 
 
@@ -435,7 +435,7 @@ def mirror(files, tmp_path, monkeypatch):
         algorithm = "md5" if len(published) == 32 else "sha256"
         return hashlib.new(algorithm, (served / name).read_bytes()).hexdigest()
 
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(downloads, "FIRST_PAUSE_SECONDS", 0)
     with serving(served) as server:
         for name, data_set in DATA_SETS.items():
             sums = {

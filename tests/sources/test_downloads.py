@@ -13,7 +13,7 @@ import pytest
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_of
 from earthadapt.runtime.job import Job
-from earthadapt.sources import downloads, transfer
+from earthadapt.sources import downloads
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.workflow import checks
@@ -27,7 +27,7 @@ CONTENT = random.Random(0).randbytes(5000)
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(downloads, "FIRST_PAUSE_SECONDS", 0)
     (tmp_path / "file").write_bytes(CONTENT)
     with serving(tmp_path) as state:
         yield state
@@ -51,7 +51,7 @@ def test_retries_are_bounded_and_the_next_run_resumes(server):
     server.faults += [{"cut": 700}] + [503] * 100
     with pytest.raises(UserError, match=r"could not download .*503.* run again"):
         fetch(server)
-    assert len(server.requests) == 2 + transfer.RETRIES
+    assert len(server.requests) == 2 + downloads.RETRIES
     server.faults.clear()
     assert fetch(server) == CONTENT
     assert server.starts[-1] == 700

@@ -11,15 +11,14 @@ import ee
 import pytest
 import shapely
 
-from earthadapt.cli.live_check import check_live
+from earthadapt.cli.app import check_live
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.halting import Halt
+from earthadapt.runtime.job import FatalError
 from earthadapt.sources.earth_engine import live_check, workers
 from earthadapt.sources.earth_engine.connection import Connection
-from earthadapt.sources.earth_engine.faults import RequestFailed
 from earthadapt.sources.earth_engine.live_check import check_access
-from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.service import RequestFailed, Service
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from tests.support.earth_engine import acquire, plan_for
 from tests.support.guard.sitecustomize import OutsideHost
@@ -145,7 +144,7 @@ def test_being_throttled_is_no_failure_until_nothing_gets_through(server, refusa
     server.fault = lambda kind, body: refusal if server.count() < 9 else None
     assert connected(server, retries=0).value(ee.Number(7)) == 7
     server.fault = lambda kind, body: refusal
-    with pytest.raises(Halt, match=r"refused every request .* Check the project's quota"):
+    with pytest.raises(FatalError, match=r"refused every request .* Check the project's quota"):
         connected(server, patience_seconds=0.05).value(ee.Number(7))
 
 
@@ -178,13 +177,13 @@ def test_jobs_share_one_limit_and_give_up_on_a_dead_service(server, monkeypatch)
     monkeypatch.setenv("EARTHADAPT_HALT", "note.txt")
     server.fault = lambda kind, body: (400, "Nonsense.")
     assert len(job(range(4))) == 4
-    with pytest.raises(Halt, match=r"5 requests in a row failed.*Nonsense"):
+    with pytest.raises(FatalError, match=r"5 requests in a row failed.*Nonsense"):
         job(range(4))
 
 
 def test_faults_of_the_account_and_of_assets_come_with_their_remedy(server, world, sites):
     def refusal(**changes):
-        with pytest.raises(Halt) as caught:
+        with pytest.raises(FatalError) as caught:
             check_access(SOURCE, Connection(**server.connection(**changes)))
         return str(caught.value)
 
@@ -200,7 +199,7 @@ def test_faults_of_the_account_and_of_assets_come_with_their_remedy(server, worl
     moved = world.assets["my/copy"] = world.assets.pop(ASSETS.canopy_height)
     assert "assets.canopy_height." in refusal()
     assert server.count() == 1
-    with pytest.raises(Halt, match="is gone"):
+    with pytest.raises(FatalError, match="is gone"):
         acquire(server, PLACES)
     store, _ = acquire(server, PLACES, {"assets": {"canopy_height": "my/copy"}})
     assert moved

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.halting import Halt
+from earthadapt.runtime.job import FatalError
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.live_check import check_access
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
@@ -114,7 +114,7 @@ def test_a_faulty_layer_is_named_before_any_tile(world, server):
     embed(world.site(*PLACE).whole(), 2020)
     for changes in ({"bands": "A99"}, {"reducer": None}, {"asset": "no/such"}):
         source = EarthEngineSettings(kind="earth_engine", layers={"mine": LAYER | changes})
-        with pytest.raises(Halt, match=r"layers\.mine: Earth Engine could not open it"):
+        with pytest.raises(FatalError, match=r"layers\.mine: Earth Engine could not open it"):
             check_access(source, Connection(**server.connection()))
     with pytest.raises(UserError, match=r"layers\.mine\.dates: .* must be over"):
         plan_for(

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.sources.earth_engine import dates, survey
+from earthadapt.sources.earth_engine import layers, settings
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
@@ -135,9 +135,9 @@ def test_a_large_tile_is_surveyed_though_its_scenes_pass_the_default_limit_of_pi
     service = Service(Connection(**server.connection()), ASSETS)
     service.connect()
     source = EarthEngineSettings(kind="earth_engine", year=2020, tile_size=512)
-    scenes = survey.answers(service.value, TileRequest.at(*NORTH, source))["optical"]
+    scenes = layers.answers(service.value, TileRequest.at(*NORTH, source))["optical"]
     assert len(scenes) == 17
-    assert dates.day_of(survey.clearest(scenes)["time"]) == date(2020, 7, 1)
+    assert settings.day_of(layers.clearest(scenes)["time"]) == date(2020, 7, 1)
 
 
 def test_a_masked_climate_cell_and_a_point_outside_every_biome_are_no_data(world, server):
@@ -239,7 +239,7 @@ def test_a_request_past_the_limit_is_split_and_unknown_algorithms_are_refused(se
 )
 def test_leaf_windows_hold_exactly_the_days_of_their_seasons(seasons, year):
     days = (date(year - 1, 12, 25) + timedelta(number) for number in range(385))
-    windows = dates.in_leaf(year, seasons)
+    windows = settings.in_leaf(year, seasons)
     for day in days:
         number = day.timetuple().tm_yday
         expected = day.year == year and any(first <= number <= last for first, last in seasons)

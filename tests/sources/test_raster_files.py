@@ -14,9 +14,8 @@ from rasterio import Affine
 from rasterio.warp import Resampling, reproject
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.rasters.lattice import Lattice
+from earthadapt.sources.rasters.lattice import Lattice, tiles_around
 from earthadapt.sources.rasters.layers import Layer
-from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.settings import ModalityLayer
 from earthadapt.tiles.settings import TileGrid
 from tests.support.packaging import MARKS, Packager

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from earthadapt.keys import checksums
+from earthadapt.keys import input_files
 from earthadapt.sources.datasets import sen1floods11
 from earthadapt.study.loading import load_grid
 from earthadapt.study.recipes import Recipes
@@ -22,7 +22,7 @@ SAMPLES = REAL_DATA / "datasets"
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch, loopback_only):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(checksums.TOLD, "{}")
+    monkeypatch.setenv(input_files.TOLD, "{}")
 
 
 def imported(name):

@@ -10,7 +10,7 @@ import pytest
 
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.table.catalogue import FIELD_DATA
+from earthadapt.sources.table.settings import FIELD_DATA
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits

@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 
 from earthadapt.evaluation.records import Record
-from earthadapt.keys import checksums
-from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.keys import input_files
+from earthadapt.models.model import Checkpoint
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_of
-from earthadapt.sources.download_recipes import download
-from earthadapt.storage import damage
-from earthadapt.storage.damage import require_whole, require_whole_old_store
+from earthadapt.sources.interface import download
+from earthadapt.storage import manifests
 from earthadapt.storage.listing import listed_files
-from earthadapt.storage.manifests import manifest_file
+from earthadapt.storage.manifests import manifest_file, require_whole_old_store, verify_checksum
 from earthadapt.storage.tracking import snapshot
-from earthadapt.tiles import integrity
+from earthadapt.tiles import store
 from earthadapt.tiles.store import TileStore
 from tests.support.commands import earthadapt, refusal
 from tests.support.project import Project
@@ -62,8 +61,8 @@ def test_zeroing_any_block_gives_a_message_or_the_right_values(tiny, kind, monke
     """Each is read away from its manifest, so only the checks within the file are at work."""
     plan = plan_of(encoders={"cnn": {"widths": [24, 24]}})
     if kind.startswith("middle"):
-        monkeypatch.setattr(integrity, "BYTES_PER_READ", BLOCK)
-        monkeypatch.setattr(integrity, "END_BYTES", 4 * BLOCK)
+        monkeypatch.setattr(store, "BYTES_PER_READ", BLOCK)
+        monkeypatch.setattr(store, "END_BYTES", 4 * BLOCK)
     # With this many tiles, HDF5 alone would hang on some of the blocks.
     many_tiles = plan_of(sources={"local": {"grid": {"tile_size": 4}}})
     artifact, read = {
@@ -93,10 +92,10 @@ def test_damage_to_any_kind_of_artifact_is_noticed(released, is_old):
     files = {path.parts[1]: path for path in plan.data_files}
     assert len(files) == 8
     for path in files.values():
-        require_whole(path)
+        verify_checksum(path)
         zero(path, 0, 1)
         with pytest.raises(UserError, match=f"{path} is damaged"):
-            require_whole(path)
+            verify_checksum(path)
 
 
 def test_a_job_predict_and_inspect_refuse_an_old_file_that_dvc_knows(released):
@@ -153,7 +152,7 @@ def test_a_new_file_that_is_damaged_is_never_tracked_and_is_made_anew(released):
     assert "this manifest is damaged" in refusal("snapshot")
     manifest_file(record.path).unlink()
     earthadapt("snapshot")
-    assert require_whole(record.path) is None
+    assert verify_checksum(record.path) is None
 
 
 def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
@@ -163,15 +162,15 @@ def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
     build(record)
     assert "2 files new or changed" in snapshot()
     Path("data.dvc").write_text(pointer)
-    assert require_whole(record.path)
+    assert verify_checksum(record.path)
     manifest_file(record.path).unlink()  # as the first release left it
-    assert require_whole(record.path) is None
+    assert verify_checksum(record.path) is None
 
 
 def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
-    monkeypatch.setattr(damage, "LARGE_STORE_BYTES", 1000)
+    monkeypatch.setattr(manifests, "LARGE_STORE_BYTES", 1000)
     read = []
-    monkeypatch.setattr(checksums, "hash_of", lambda p, kind: read.append(p) or hash_of(p, kind))
+    monkeypatch.setattr(input_files, "hash_of", lambda p, kind: read.append(p) or hash_of(p, kind))
     plan = plan_of(seeds=[2])
     build(record_of(plan, "mean"))
     assert splits_of(plan).path in read
@@ -185,7 +184,7 @@ def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
 def test_a_damaged_download_is_noticed(tiny):
     with serving(tiny) as files:
         rain = download("rain", ".tif", "fetch_url", {"url": f"{files.url}/rasters/rain.tif"})
-        require_whole(build(rain))
+        verify_checksum(build(rain))
     zero(rain.path)
     with pytest.raises(UserError, match=f"{rain.path} is damaged.*Delete it and run again"):
-        require_whole(rain.path)
+        verify_checksum(rain.path)

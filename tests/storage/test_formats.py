@@ -9,19 +9,16 @@ import torch
 from safetensors.torch import save_file
 
 from earthadapt.agents.archives.archive import Archive
-from earthadapt.agents.episodes import read_episodes
-from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.agents.jsonl import read_episodes
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
-from earthadapt.evaluation.records import Record, tile_columns
+from earthadapt.evaluation.records import ExampleTiles, Record, tile_columns
 from earthadapt.labels.point_set import Points
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.models.reconstruction import Reconstruction
+from earthadapt.models.model import Checkpoint, Reconstruction
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine.tile_files import read_tile
-from earthadapt.storage.damage import require_whole
-from earthadapt.storage.digests import digest_of_file
 from earthadapt.storage.last_run import plan_with_results
-from earthadapt.tiles.shifted_sets import read_shifted
+from earthadapt.storage.manifests import digest_of_file, verify_checksum
+from earthadapt.tiles.shifts import read_shifted
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
@@ -162,6 +159,6 @@ def test_manifests_checksums_and_the_note_of_the_last_run(tmp_path, monkeypatch)
     files = [each.path for each in earlier.artifacts if each.path.exists()]
     assert len(files) == 4
     for file in files:
-        assert require_whole(file).digest == digest_of_file(file)
+        assert verify_checksum(file).digest == digest_of_file(file)
     store = TileStore(tiles_of(earlier).path)
     assert np.nanmean(store.read_labels(np.arange(len(store)))) == pytest.approx(100, abs=10)

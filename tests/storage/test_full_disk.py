@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import atomic_write
 from tests.support.project import Project
 from tests.support.tiny import build, checkpoint_of, plan_of, record_of, splits_of, tiles_of
 
@@ -29,7 +29,7 @@ def disk(tmp_path_factory):
 def test_a_failed_write_keeps_the_earlier_file(tmp_path):
     path = tmp_path / "scores.csv"
     path.write_text("whole")
-    with pytest.raises(UserError, match="the disk is full"), replacing(path) as partial:
+    with pytest.raises(UserError, match="the disk is full"), atomic_write(path) as partial:
         partial.write_text("ha")
         raise OSError(errno.ENOSPC, "No space left on device")
     assert path.read_text() == "whole"
@@ -51,7 +51,7 @@ def test_on_a_really_full_disk(tiny, disk, stage, changes, spare_kilobytes):
     artifacts = {"tiles": tiles_of(plan), "checkpoint": checkpoint_of(plan, "ft")}
     target = artifacts.get(stage, record_of(plan, "mean")).path
     config = json.dumps({"study": "tiny.yaml", **changes})
-    job = shlex.join([sys.executable, "-m", "earthadapt", "job", config, str(target)])
+    job = shlex.join([sys.executable, "-m", "earthadapt.workflow.jobs", config, str(target)])
     script = f"""
         {MOUNT} {disk} && cp -r . {disk} && cd {disk} || exit 9
         head -c {spare_kilobytes}k /dev/zero > spare; cat /dev/zero > filler 2>/dev/null; rm spare

@@ -12,8 +12,8 @@ from dvc.repo import Repo
 
 from earthadapt.keys.artifact import to_make
 from earthadapt.runtime.files import hash_of
-from earthadapt.storage.claims import claims_of, set_claims
 from earthadapt.storage.listing import cached_copy, listed_files
+from earthadapt.storage.references import claims_of, set_claims
 from earthadapt.workflow.planning import any_plan
 from tests.support.commands import earthadapt
 from tests.support.project import GIT, REPOSITORY, Project

@@ -12,9 +12,8 @@ import rasterio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.storage.digests import digest_of_file
-from earthadapt.storage.manifests import Manifest
+from earthadapt.models.model import Checkpoint
+from earthadapt.storage.manifests import Manifest, digest_of_file
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
 from tests.support.released import finish, plan_then

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from earthadapt.keys import logic, revisions, stages
+from earthadapt.keys import code_hash, revisions, stages
 from earthadapt.runtime.locations import PACKAGE
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.source import _receipt
@@ -35,9 +35,9 @@ def plans(tmp_path, monkeypatch):
 def exists(import_path):
     """Read the source, since importing every module would take long."""
     module, _, name = import_path.partition(":")
-    if not logic.file_of(module).is_file():
+    if not code_hash.file_of(module).is_file():
         module, _, name = module.rpartition(".")
-    return bool(find_spec(module)) and bool(not name or logic._resolved(module, name))
+    return bool(find_spec(module)) and bool(not name or code_hash._resolved(module, name))
 
 
 def test_every_import_path_in_a_string_resolves(plans):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.storage.claims import require_own_name, set_claims
+from earthadapt.storage.references import require_own_name, set_claims
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.workflow.checks import check_unfinished_runs

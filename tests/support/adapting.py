@@ -4,7 +4,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from earthadapt import Modality, ModalityDecoder, adapted
-from earthadapt.adaptation import batched as batching
+from earthadapt.adaptation import fast_backward as batching
 
 MODALITIES = [
     Modality("bands", 2, per_pixel=True),

@@ -4,12 +4,12 @@ import csv
 import json
 from pathlib import Path
 
-from earthadapt.agents.archives import example
+from earthadapt.agents.archives import building
 from earthadapt.agents.archives.archive import Archive, write_archive
-from earthadapt.agents.gym.site import Site
 from earthadapt.agents.gym.trajectories import Trajectory
+from earthadapt.agents.gym.workspace import Site
 from earthadapt.agents.study.archives import archive_artifact
-from earthadapt.agents.study.gym import GymRecipes
+from earthadapt.agents.study.gym_recipes import GymRecipes
 from earthadapt.agents.study.schema import AgentStudy
 from earthadapt.runtime.locations import SHIPPED_STUDIES
 
@@ -21,7 +21,7 @@ SOLVER = {"script": "earthadapt.agents.gym.example_script:solve"}
 
 def site_of(folder, rasters=None, labels=None):
     """The made-up valley, unless rasters are given."""
-    content = (rasters, labels) if rasters else (example.rasters(), example.labels())
+    content = (rasters, labels) if rasters else (building.rasters(), building.labels())
     write_archive(folder / "site.zip", "Made up.", *content)
     return Site(Archive.unpack(folder / "site.zip", folder / "site", with_labels=True))
 

@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 from earthadapt.keys import revisions
 from earthadapt.keys.artifact import to_make
-from earthadapt.keys.code import stages_of
+from earthadapt.keys.revisions import stages_of
 from earthadapt.runtime.locations import DATA
 from tests.support.tiny import build
 

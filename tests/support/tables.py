@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from earthadapt.sources.table.catalogue import CROPLAND_FILES
+from earthadapt.sources.table.settings import CROPLAND_FILES
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 

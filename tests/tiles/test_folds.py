@@ -11,9 +11,9 @@ from earthadapt.evaluation.conformal import half_width, interval_of
 from earthadapt.evaluation.metrics import accuracy, macro_f1, score
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.rasters.placing import tiles_around
+from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.tiles import folds
-from earthadapt.tiles.overlap import meeting, outlines, outlines_of
+from earthadapt.tiles.regions import meeting, outlines, outlines_of
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore

@@ -3,8 +3,7 @@
 import numpy as np
 import shapely
 
-from earthadapt.tiles.fold_matching import mismatches, places_in
-from earthadapt.tiles.folds import lay_out
+from earthadapt.tiles.folds import lay_out, mismatches, places_in
 from earthadapt.tiles.settings import SplitSettings
 
 AREA = places_in(shapely.box(10, 45, 11, 46))

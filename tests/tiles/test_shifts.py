@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 from rasterio.enums import Resampling
 from rasterio.io import MemoryFile
 
+from earthadapt.evaluation.evaluate import test_sets as sets_of
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.test_sets import test_sets as sets_of
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.class_mapping import map_classes
-from earthadapt.tiles.overlap import meeting, outlines
+from earthadapt.tiles.modality import stand_ins_of
+from earthadapt.tiles.regions import meeting, outlines
+from earthadapt.tiles.shift_settings import map_classes
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.subset import Tiles
-from earthadapt.tiles.views import coarsened
-from earthadapt.tiles.wavelengths import stand_ins_of
+from earthadapt.tiles.subset import Tiles, coarsened
 from earthadapt.workflow.checks import check_unfinished_runs
 from tests.support.plots import write_plots, write_study
 from tests.support.tiny import (

@@ -12,8 +12,7 @@ from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.tiles.regions import read_continents, touching
 from earthadapt.tiles.settings import CONTINENTS, SplitSettings
 from earthadapt.tiles.split_jobs import divide
-from earthadapt.tiles.splits import Splits
-from earthadapt.tiles.statistics import pooled, tile_moments
+from earthadapt.tiles.splits import Splits, pooled, tile_moments
 from earthadapt.tiles.store import TileStore
 from tests.support.tiny import build, plan_of, read_raster, splits_of, tiles_of, write_raster
 

@@ -10,7 +10,7 @@ from earthadapt.models.device import RepeatableKernels, prepare_device
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
-from earthadapt.training import data, tile_cache
+from earthadapt.training import data
 from earthadapt.training.data import EpochBatches, TileBatches, workers_that_fit
 from tests.support.tiny import build, plan_of, tiles_of
 
@@ -20,7 +20,7 @@ def batches(tiny, monkeypatch):
     """Tiles that are too large to stay in memory, with a disk to keep them on."""
     for module in ("tiles.subset", "training.data"):
         monkeypatch.setattr(f"earthadapt.{module}.KEEP_IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(tile_cache.psutil, "disk_partitions", lambda all: [])
+    monkeypatch.setattr(data.psutil, "disk_partitions", lambda all: [])
     store = TileStore(build(tiles_of(plan_of())))
     return TileBatches(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "lon"])
 
@@ -45,10 +45,10 @@ def test_from_the_second_epoch_on_equal_tiles_come_from_the_cache(batches, monke
 
 def test_nothing_is_cached_in_memory_or_on_a_full_disk(batches, monkeypatch):
     said = []
-    monkeypatch.setattr(tile_cache, "SHARE_OF_FREE_DISK", 0)
+    monkeypatch.setattr(data, "SHARE_OF_FREE_DISK", 0)
     batches.keep_uncompressed(said.append)
     in_memory = [SimpleNamespace(mountpoint="/", fstype="tmpfs")]
-    monkeypatch.setattr(tile_cache.psutil, "disk_partitions", lambda all: in_memory)
+    monkeypatch.setattr(data.psutil, "disk_partitions", lambda all: in_memory)
     batches.keep_uncompressed(said.append)
     assert "has no room" in said[0] and "lies in memory" in said[1]
     assert batches.cache is None
@@ -56,7 +56,7 @@ def test_nothing_is_cached_in_memory_or_on_a_full_disk(batches, monkeypatch):
 
 @pytest.mark.parametrize(("batches_of_room", "workers"), [(1, 0), (6, 2), (100, 4)])
 def test_workers_are_as_many_as_shared_memory_holds(batches, monkeypatch, batches_of_room, workers):
-    free = batches_of_room * tile_cache.bytes_of(batches[np.arange(8)])
+    free = batches_of_room * data.bytes_of(batches[np.arange(8)])
     monkeypatch.setattr(data.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     assert workers_that_fit(4, batches, batch_size=8) == workers
 

@@ -9,7 +9,7 @@ import timm
 import torch
 
 from earthadapt.runtime.job import Job, Work
-from earthadapt.training import resuming
+from earthadapt.training import module
 from tests.support.tiny import checkpoint_of, plan_of
 from tests.training.test_training import timm_entry, trained
 
@@ -67,7 +67,7 @@ def test_after_a_crash_it_goes_on_from_the_last_save(changes, monkeypatch, secon
     def crash():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(resuming, "SECONDS_BETWEEN_SAVES", seconds)
-    monkeypatch.setattr(resuming, "SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(module, "SECONDS_BETWEEN_SAVES", seconds)
+    monkeypatch.setattr(module, "SHARE_OF_TIME", float("inf"))
     steps = stopped_and_resumed(changes, monkeypatch, crash, after_batches=6)
     assert steps == 3 * BATCHES_AN_EPOCH + repeated

@@ -13,10 +13,15 @@ from torchmetrics.classification import MulticlassJaccardIndex
 
 from earthadapt.evaluation.metrics import main_metric, metrics_of, score
 from earthadapt.evaluation.records import Record
-from earthadapt.models.checkpoint import Checkpoint
 from earthadapt.models.encoders.base import ImageEncoder
-from earthadapt.models.heads import MultilabelHead, PixelLayers, RegressionHead, TileLayers
-from earthadapt.models.model import TaskModel
+from earthadapt.models.model import (
+    Checkpoint,
+    MultilabelHead,
+    PixelLayers,
+    RegressionHead,
+    TaskModel,
+    TileLayers,
+)
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.model import Checkpoint
 from earthadapt.workflow import fork_server
 from tests.support.tiny import build, checkpoint_of, plan_of, splits_of
 
@@ -19,7 +19,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there is no for
 
 def job(path, **changes):
     config = json.dumps({"study": "tiny.yaml", **changes})
-    return [sys.executable, "-m", fork_server.__name__, "--torch", "job", config, str(path)]
+    return [
+        sys.executable,
+        "-m",
+        fork_server.__name__,
+        "--torch",
+        "earthadapt.workflow.jobs",
+        config,
+        str(path),
+    ]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from earthadapt.report.build import FIGURES, TABLES
-from earthadapt.report.exhibits import planned
+from earthadapt.report.items import planned
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from tests.support import checkpoints

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
-from earthadapt.keys.code import plugin_files, read_code_again, stages_of
-from earthadapt.models.checkpoint import Checkpoint
-from earthadapt.runtime import plugins
+from earthadapt.keys.revisions import plugin_files, read_code_again, stages_of
+from earthadapt.models.model import Checkpoint
+from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 from earthadapt.workflow.checks import check_unfinished_runs
@@ -23,7 +23,7 @@ from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, recor
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(plugins, "_allowed", set())
+    monkeypatch.setattr(importing, "_allowed", set())
     read_code_again()
     yield
     for name in [name for name in sys.modules if name.startswith("own")]:
@@ -209,7 +209,7 @@ def test_an_encoder_of_several_modalities_with_weights(tiny):
     probe = Checkpoint.read(checkpoint_of(plan, "lp", "mean_height").path)
     encoder = probe.model({"weights": Path("w.safetensors")}).encoder
     assert torch.equal(encoder.network.layer.bias, weights["layer.bias"])
-    plugins._allowed.clear()
+    importing._allowed.clear()
     with pytest.raises(UserError, match="asks for own:Net, which the study does not name"):
         probe.model({})
 

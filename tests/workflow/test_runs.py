@@ -88,7 +88,7 @@ def test_after_push_clone_and_pull_nothing_is_trained(pulled):
 
 def test_code_edits_in_a_fresh_clone_rerun_their_own_stage_and_what_follows(pulled):
     edits = [
-        ("adaptation/batched.py", "= 1e-6", "= 1e-5", {"evaluate": 1} | REPORTING),
+        ("adaptation/fast_backward.py", "= 1e-6", "= 1e-5", {"evaluate": 1} | REPORTING),
         (
             "methods/trees.py",
             '"early_stopping": False',
@@ -96,9 +96,9 @@ def test_code_edits_in_a_fresh_clone_rerun_their_own_stage_and_what_follows(pull
             {"baseline": 1} | REPORTING,
         ),
         ("evaluation/metrics.py", "1e-12", "1e-11", REPORTING),
-        ("training/joint.py", "min=1", "min=2", TRAINING | {"train": 1, "evaluate": 2}),
+        ("training/fit.py", "min=1", "min=2", TRAINING | {"train": 1, "evaluate": 2}),
         ("training/module.py", "/ 2", "/ 3", TRAINING),
-        ("models/encoders/cnn.py", "ReLU", "GELU", TRAINING),
+        ("models/encoders/small.py", "ReLU", "GELU", TRAINING),
         ("models/encoders/timm_model.py", "[-1]", "[0]", REPORTING),
         ("sources/rasters/warping.py", "1e-4", "1e-3", EVERYTHING),
     ]
@@ -125,7 +125,9 @@ def test_a_job_refuses_a_key_that_an_edit_has_made_wrong(project):
     )
     (project.root / checkpoint).unlink()
     project.edit("src/earthadapt/training/module.py", "/ 2", "/ 3")
-    message = project.tool("earthadapt", "job", '{"study": "tiny.yaml"}', checkpoint, status=2)
+    message = project.tool(
+        "python", "-m", "earthadapt.workflow.jobs", '{"study": "tiny.yaml"}', checkpoint, status=2
+    )
     assert "start the run again" in message
     assert checkpoint not in project.files()
 

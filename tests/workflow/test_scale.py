@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from earthadapt.cli import status
-from earthadapt.models.checkpoint import Checkpoint
+from earthadapt.models.model import Checkpoint
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.storage import pruning
-from earthadapt.storage.claims import set_claims
-from earthadapt.storage.space import space_to_finish
+from earthadapt.storage.estimates import space_to_finish
+from earthadapt.storage.references import set_claims
 from earthadapt.study.loading import load_grid
-from earthadapt.study.machine import link_folders
 from earthadapt.study.plan import Plan
+from earthadapt.study.schema import link_folders
 from earthadapt.tiles import subset
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles

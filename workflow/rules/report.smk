@@ -20,7 +20,7 @@ rule score:
 rule report:
     """Draw the figures, and write the tables and report.html."""
     input:
-        scores=upstream_of(REPORT, STAMP),
+        scores=upstream_of(REPORT, SENTINEL),
         records=upstream_of(REPORT, RECORD),
         splits=upstream_of(REPORT, SPLITS, SHIFTS),
         about_the_tiles=upstream_of(REPORT, SUMMARY, LEDGER, EXAMPLES),

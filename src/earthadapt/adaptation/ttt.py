@@ -1,4 +1,7 @@
-"""The TTT-MMR update, and the context that undoes it."""
+"""The TTT-MMR update, and the context that undoes it.
+
+Choosing the number of adaptation steps on validation batches.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,18 +11,19 @@ from math import isfinite
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from earthadapt.adaptation.batched import (
+from earthadapt.adaptation.fast_backward import (
     HALF_PRECISION,
     NORM_EPSILON,
     at_least_float32,
     batched_direction,
+    quick_layers,
 )
-from earthadapt.adaptation.quick_layers import quick_layers
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.runtime.errors import UserError
 
@@ -236,3 +240,36 @@ def _copied(value: Any) -> Any:
     in inference mode.
     """
     return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def task_loss_by_step(
+    encoder: nn.Module,
+    decoder: ModalityDecoder,
+    inputs: Any,
+    targets: Mapping[str, Tensor],
+    task_loss: Callable[[Tensor], Tensor],
+    steps: int,
+    step_size: float,
+    update: Update = exact_update,
+) -> list[float]:
+    """One batch's task loss after 0 to `steps` steps."""
+    with (
+        restored_afterwards(encoder, decoder),
+        torch.enable_grad(),
+        quick_layers(encoder),
+        decoder.checking_classes_once(targets),
+    ):
+        features = features_to_adapt(encoder, inputs)
+        losses = [task_loss(features.detach()).detach()]
+        for _ in range(steps):
+            update(encoder, features, decoder.losses(features, targets), step_size)
+            # One forward pass scores this step and starts the next.
+            features = encoder(inputs)
+            losses.append(task_loss(features.detach()).detach())
+    return torch.stack(losses).tolist()
+
+
+def choose_step_count(losses_by_batch: Sequence[Sequence[float]], min_steps: int) -> int:
+    """The mean of each batch's best step (the first on a tie), rounded half to even."""
+    losses = np.nan_to_num(np.array(losses_by_batch)[:, min_steps:], nan=np.inf)
+    return round(float(np.mean(losses.argmin(axis=1) + min_steps)))

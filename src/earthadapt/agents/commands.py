@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from earthadapt.agents.lines import read_lines
-from earthadapt.agents.record.questions import PublishedLine
-from earthadapt.agents.record.references import read_references
+from earthadapt.agents.jsonl import read_lines
+from earthadapt.agents.record.questions import PublishedLine, read_references
 from earthadapt.agents.record.scoring import is_right
-from earthadapt.cli.strict import StrictCommand
+from earthadapt.cli.options import StrictCommand
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.text import as_cell
 

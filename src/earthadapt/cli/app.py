@@ -1,38 +1,42 @@
-"""The `earthadapt` command."""
+"""The `earthadapt` command.
+
+`earthadapt check-earth-engine`.
+"""
 
 import atexit
 import gc
-import json
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
 from earthadapt.cli import own_data
 from earthadapt.cli.init.command import init
 from earthadapt.cli.inspect import inspect
+from earthadapt.cli.options import Config, StrictCommand, any_plan_for, confirmed, plan_for
 from earthadapt.cli.predict import map_part, predict
-from earthadapt.cli.strict import StrictCommand
-from earthadapt.cli.study_options import Config, any_plan_for, confirmed, plan_for
 from earthadapt.keys import revisions
-from earthadapt.keys.input_files import input_files
-from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
-from earthadapt.runtime.importing import load, making_lasting_objects
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import folder_claimed
+from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import page_file
-from earthadapt.runtime.privacy import redact_output
+from earthadapt.runtime.logs import entry_point, logger
+from earthadapt.runtime.settings import first_error
+from earthadapt.sources.earth_engine.connection import Connection
+from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.release.settings import LABELS, MODALITIES, local_files
-from earthadapt.storage import pruning, published, tracking
-from earthadapt.storage.claims import claims_of, set_claims
+from earthadapt.storage import pruning, sharing, tracking
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.listing import POINTER, PUBLISHED, uses_dvc
-from earthadapt.storage.lock import folder_claimed
+from earthadapt.storage.references import claims_of, set_claims
 from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.study.plan import BasePlan, Plan
-from earthadapt.workflow import jobs, launcher, stamps
-from earthadapt.workflow.planning import AGENT_PLAN, any_plan
+from earthadapt.workflow import jobs, launcher
+from earthadapt.workflow.planning import AGENT_PLAN
 
 app = typer.Typer(
     help="Measure and narrow the geographic generalisation gap of Earth-observation models.",
@@ -82,9 +86,9 @@ def rehearse(config: Config = None) -> None:
 
     It exits with 1 if anything failed.
     """
-    from earthadapt.cli.rehearse import rehearse
+    from earthadapt.cli.rehearse import run_rehearsal
 
-    if not rehearse(plan_for(config), launcher.parse_config(config or [])):
+    if not run_rehearsal(plan_for(config), launcher.parse_config(config or [])):
         raise typer.Exit(1)
 
 
@@ -106,7 +110,7 @@ def report(
         return
     plan, note = (whole, "") if current else plan_with_results(whole)
     if note:
-        typer.echo(f"note: {note} --current reports only what is up to date.", err=True)
+        logger.note(f"{note} --current reports only what is up to date.")
     plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
     name, missing = plan.grid.study.name, len(plan.report_settings.missing)
     if not note:
@@ -123,7 +127,7 @@ def _report_agents(whole: BasePlan, config: list[str]) -> None:
 def _write_report(plan: BasePlan, runs: int, missing: int) -> None:
     keep_plots_out_of_git(plan)
     for artifact in (plan.scores, plan.report):
-        stamps.discard_if_untrue(artifact)
+        jobs.discard_if_untrue(artifact)
         jobs.make(artifact)
     typer.echo(f"{page_file(plan.grid.study.name)}: {runs:,} runs, {missing:,} missing.")
 
@@ -171,8 +175,6 @@ def check_earth_engine(
 
     It takes 15 to 30 requests, and exits with 1 if an assumption fails.
     """
-    from earthadapt.cli.live_check import check_live
-
     if not check_live(project=project, key_file=key_file, url=url):
         raise typer.Exit(1)
 
@@ -201,10 +203,9 @@ def prune(
     with folder_claimed():
         files = pruning.superseded(plan)
         for holder, count in pruning.spared_for_other_projects(plan).items():
-            typer.echo(
-                f"note: {count:,} files are spared, because another project claims them in "
-                f"{holder}. If it no longer needs them, remove that claim.",
-                err=True,
+            logger.note(
+                f"{count:,} files are spared, because another project claims them in "
+                f"{holder}. If it no longer needs them, remove that claim."
             )
         for file in files:
             typer.echo(file)
@@ -236,12 +237,12 @@ def publish(
     """Replace the record in published/, and data.dvc, with a finished study's."""
     plans = [any_plan_for(config), *(any_plan_for([f"study={each}"]) for each in also or ())]
     if check:
-        for warning in published.check(*plans):
-            typer.echo(f"warning: {warning}", err=True)
+        for warning in sharing.check(*plans):
+            logger.warning(warning)
         typer.echo(f"{PUBLISHED}/ holds exactly what {POINTER} lists.")
         return
     with folder_claimed():
-        typer.echo(published.publish(*plans))
+        typer.echo(sharing.publish(*plans))
 
 
 @command()
@@ -284,33 +285,31 @@ def agents(context: typer.Context) -> None:
 app.command(hidden=True)(map_part)
 
 
-@app.command(hidden=True)
-def job(config_json: str, output: Path) -> None:
-    """Make one artifact. The workflow's rules call this."""
-    with making_lasting_objects():
-        plan = any_plan(json.loads(config_json))
-        artifact = plan.find(output)
-    read = [path for path in artifact.inputs.values() if isinstance(path, Path)]
-    redact_output([*plan.named_paths, *(file for path in read for file in input_files(path))])
-    jobs.make(artifact, plan.last_readers_of(artifact))
-
-
-@app.command(hidden=True)
-def trial(request: str) -> None:
-    """Run one trial. `rehearse` calls this."""
-    from earthadapt.rehearsal.running import run_trial
-
-    run_trial(request)
-
-
 def main() -> None:
     # These commands would spend much of their time on collecting garbage while they import.
     if sys.argv[1:2] in (["init"], ["predict"]):
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    with entry_point():
+        app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
+
+
+def check_live(**options: Any) -> bool:
+    from earthadapt.sources.earth_engine.live_check import LAND, LiveCheck
+    from earthadapt.sources.earth_engine.service import Service
+    from earthadapt.sources.earth_engine.tile_files import TileRequest
+
     try:
-        with naming_a_refusal():
-            app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(USER_ERROR_STATUS)
+        connection = Connection(**{name: value for name, value in options.items() if value})
+    except ValidationError as error:
+        (name, *_), message = first_error(error)
+        raise UserError(f"--{name.replace('_', '-')}: {message}") from error
+    source = EarthEngineSettings(kind="earth_engine")
+    service = Service(connection, source.assets)
+    service.connect()
+    verdicts = []
+    for holds, assumption, observed in LiveCheck(service, TileRequest.at(*LAND, source)).findings():
+        print(f"{'ok' if holds else 'FAILED':7}{assumption}\n       {observed}", flush=True)
+        verdicts.append(holds)
+    print(f"{sum(verdicts)} of {len(verdicts)} assumptions hold.")
+    return all(verdicts)

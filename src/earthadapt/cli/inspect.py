@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from earthadapt.cli.options import Config, plan_for
 from earthadapt.cli.own_data import writing_out
-from earthadapt.cli.study_options import Config, plan_for
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.formats import require_replaceable
 from earthadapt.runtime.locations import DATA
-from earthadapt.runtime.outputs import require_replaceable
-from earthadapt.storage.damage import require_whole_files
 from earthadapt.storage.last_run import plan_with_results
+from earthadapt.storage.manifests import verify_checksums
 from earthadapt.storage.sharing import has_private_plots, keep_out_of_git
 
 
@@ -52,7 +52,7 @@ def inspect(
         raise UserError("the study has no tile store yet. Run it, or name a store's file.")
     for name, (tiles, its_splits) in found.items():
         folder = out or (Path() if tiles.resolve().is_relative_to(DATA.resolve()) else tiles.parent)
-        require_whole_files(filter(None, [tiles, its_splits]))
+        verify_checksums(filter(None, [tiles, its_splits]))
         pictures = [folder / f"{name}_{ending}.png" for ending in ("map", "tiles")]
         require_replaceable(pictures)
         seen = inspection.Inspection(tiles, its_splits)

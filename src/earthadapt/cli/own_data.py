@@ -31,7 +31,7 @@ from earthadapt.cli.point_options import (
 from earthadapt.keys.input_files import InputWatch, input_files
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.files import remove_partials, replacing
+from earthadapt.runtime.files import atomic_write, remove_partials
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
@@ -40,7 +40,7 @@ from earthadapt.tiles.settings import UTM
 
 if TYPE_CHECKING:
     from earthadapt.labels.table import LabelTable
-    from earthadapt.sources.rasters.stack import Stack
+    from earthadapt.sources.rasters.files import Stack
 
 MOST_LISTED = 20
 FLAGS = {
@@ -139,7 +139,7 @@ def described_layers(
 ) -> dict[str, dict[str, Any]]:
     """Return the layers as a study has them, with all that is decided about how they are read."""
     from earthadapt.sources.rasters.description import Description
-    from earthadapt.sources.rasters.stack import Stack, open_files
+    from earthadapt.sources.rasters.files import Stack, open_files
 
     layers: dict[str, dict[str, Any]] = {n: {"raster": f} for n, f in layer_files(entries).items()}
     for flag, names, settings in (
@@ -177,8 +177,8 @@ def described_layers(
 
 def origin_in_utm(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> dict[str, Any]:
     """Lay the tiles' pixels on those of the first layer in UTM. Landsat's begin 15 m off."""
-    from earthadapt.sources.rasters.placing import corner_in_its_zone
-    from earthadapt.sources.rasters.stack import open_files
+    from earthadapt.sources.rasters.files import open_files
+    from earthadapt.sources.rasters.lattice import corner_in_its_zone
 
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
     with ExitStack() as opened:
@@ -215,7 +215,7 @@ def require_no_input(out: Path, inputs: Iterable[Path]) -> None:
 def writing_out(out: Path) -> Iterator[Path]:
     try:
         remove_partials(out.parent, out.name)
-        with replacing(out) as partial:
+        with atomic_write(out) as partial:
             partial.touch()
             yield partial
     except (PermissionError, FileExistsError, FileNotFoundError, NotADirectoryError) as error:

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.settings import Settings, first_fault, is_data
+from earthadapt.runtime.logs import logger
+from earthadapt.runtime.settings import Settings, first_error, is_data
 
 Checked = TypeVar("Checked", bound=Settings)
 CHOSEN = ("filtered out", "outside the depths")
@@ -170,7 +171,7 @@ def checked(settings: type[Checked], given: dict[str, Any], **flags: str) -> Che
     try:
         return settings.model_validate(given)
     except ValidationError as error:
-        location, message = first_fault(error)
+        location, message = first_error(error)
         field = next((part for part in reversed(location) if part in flags), location[0])
         subject = f" {location[1]}" if field == "modalities" and len(location) > 1 else ""
         message = message.removesuffix(" Paths are relative to the study file.")
@@ -202,7 +203,7 @@ def layer_files(entries: Iterable[str]) -> dict[str, list[str]]:
 
 
 def note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
+    logger.note(text)
 
 
 def list_skipped(

@@ -8,22 +8,19 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from earthadapt.evaluation.runs import NO_ENCODER
-from earthadapt.rehearsal.casting import stand_ins
-from earthadapt.rehearsal.estimate import Cost, Outcomes, costs_by_encoder
-from earthadapt.rehearsal.running import Rehearsal
+from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import DATA, SCRATCH
+from earthadapt.storage.estimates import ASSUMED_TILES, TaskSizes, gigabytes
 from earthadapt.storage.listing import uses_dvc
-from earthadapt.storage.space import gigabytes
 from earthadapt.study.plan import Plan
-from earthadapt.study.sizes import ASSUMED_TILES, TaskSizes
 from earthadapt.workflow.checks import check_unfinished_runs
+from earthadapt.workflow.rehearsal import Cost, Outcomes, Rehearsal, costs_by_encoder, stand_ins
 
 STEP_NAMES = {"checkpoints": "training {}", "records": "scoring {}", "": "{}"}
 
 
-def rehearse(plan: Plan, config: Mapping[str, Any]) -> bool:
+def run_rehearsal(plan: Plan, config: Mapping[str, Any]) -> bool:
     """Try the study, print what was found, and return whether everything worked."""
     check_unfinished_runs(plan)
     casting, sizes = stand_ins(plan.grid), TaskSizes(plan)

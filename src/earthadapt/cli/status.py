@@ -13,9 +13,8 @@ from rich.table import Table
 from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import DATA
+from earthadapt.storage.estimates import gigabytes, space_to_finish, time_to_finish
 from earthadapt.storage.reasons import GONE, NEW, Reasons
-from earthadapt.storage.space import gigabytes, space_to_finish
-from earthadapt.storage.time_left import time_to_finish
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow.jobs import last_words, lock_of, scratch_of
 

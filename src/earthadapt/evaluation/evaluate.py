@@ -1,26 +1,85 @@
-"""The job that runs one method on the test splits, and keeps a record of each tile."""
+"""What a run is tested on. A test set is a store, rows of it, and perhaps a view of them.
+
+How much a model's error on a test fold grows when a layer is shuffled among the tiles.
+
+The job that runs one method on the test splits, and keeps a record of each tile.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from earthadapt.evaluation.importance import importance
 from earthadapt.evaluation.records import Columns, Record, ResidualBins, bin_width, tile_columns
-from earthadapt.evaluation.test_sets import test_sets
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.methods.settings import MethodSettings
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job, Work, numbered_inputs
 from earthadapt.runtime.provenance import provenance
+from earthadapt.tiles.shifts import read_shifted
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
-from earthadapt.tiles.subset import Tiles, TrainingData
-from earthadapt.tiles.views import ViewedStore
+from earthadapt.tiles.subset import Statistics, Tiles, TrainingData, ViewedStore
+
+
+class TestSet(NamedTuple):
+    store: TileStore | ViewedStore
+    rows: np.ndarray
+    by_folds: bool  # a refit has learnt from these tiles, so each fold tests its own
+
+
+def test_sets(
+    inputs: Mapping[str, Path], store: TileStore, splits: Splits, statistics: Statistics
+) -> dict[str, TestSet]:
+    """Return a run's test sets by name. A fold gets only those that are tested by folds."""
+    sets = {
+        name: TestSet(store, splits.rows[name], name == SPATIAL_CV) for name in splits.test_splits
+    }
+    for name, each in read_shifted(inputs.get("shifts")).items():
+        if each.split in splits.rows:
+            viewed = ViewedStore(store, store, each.view, (statistics, statistics))
+            sets[name] = TestSet(viewed, splits.rows[each.split], each.split == SPATIAL_CV)
+        elif other := inputs.get(f"tiles {name}"):
+            viewed = ViewedStore(store, TileStore(other), each.view, (statistics, each.statistics))
+            sets[name] = TestSet(viewed, each.rows, by_folds=False)
+    return sets
+
+
+MOST_TILES = 2000
+
+
+def importance(predictor: Predictor, store: TileStore, rows: np.ndarray) -> dict[str, Any]:
+    """Return the fold's size, its mean error, and rows of a layer, a band and the error then."""
+    assert predictor.shuffled and predictor.explain
+    sample = rows[:: -(-len(rows) // MOST_TILES)]
+    tiles, labels = Tiles(store, sample), store.read_labels(sample)
+
+    def error(predictions: np.ndarray, positions: np.ndarray | slice) -> float:
+        if store.kind.has_one_class:
+            return float(np.mean(predictions.argmax(axis=1) != labels[positions].argmax(axis=1)))
+        return float(np.mean((predictions - labels[positions]) ** 2))
+
+    return {
+        "tiles": len(rows),
+        "error": error(predictor.explain(tiles).predictions, slice(None)),
+        "shuffled": [
+            [each.layer, each.band, error(each.predictions, each.positions)]
+            for each in predictor.shuffled(tiles)
+        ],
+    }
+
+
+def rises_by_fold(folds: Sequence[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
+    """Return, by layer and band, how much each fold's error rose."""
+    rises: dict[tuple[str, str], list[float]] = {}
+    for fold in folds:
+        for layer, band, error in fold["shuffled"]:
+            rises.setdefault((layer, band), []).append(error - fold["error"])
+    return rises
 
 
 def make_record(

@@ -2,13 +2,19 @@
 
 `weights` is (resamples, tiles), and says how often each tile counts. A metric gives one value a
 resample, so a score and its bootstrap are the same code.
+
+The spatial block bootstrap.
+
+Scores across tasks, and within groups of tiles.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from math import nan
 
 import numpy as np
 
 from earthadapt.evaluation.records import Columns, class_counts, regression_sums
+from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 Metric = Callable[[Columns, np.ndarray], np.ndarray]
@@ -125,3 +131,57 @@ def main_metric(task_kind: str) -> str:
 
 def score(metric: Metric, columns: Columns) -> float:
     return metric(columns, np.ones((1, len(columns["row"])))).item()
+
+
+RESAMPLES_AT_ONCE = 250
+
+
+def spatial_blocks(lon: np.ndarray, lat: np.ndarray, degrees: float) -> np.ndarray:
+    """Each tile's block, numbered from 0. Without positions, every tile is a block."""
+    if not (np.isfinite(lon).all() and np.isfinite(lat).all()):
+        return np.arange(len(lon))
+    cells = np.floor(np.stack([lon, lat], axis=1) / degrees)
+    return np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+
+
+def block_weights(blocks: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Yield weights of shape (some resamples, tiles): how often each tile's block was drawn."""
+    generator = np.random.default_rng(seed)
+    count = blocks.max() + 1
+    for start in range(0, resamples, RESAMPLES_AT_ONCE):
+        size = min(RESAMPLES_AT_ONCE, resamples - start)
+        draws = generator.multinomial(count, np.full(count, 1 / count), size)
+        yield draws[:, blocks].astype(np.float64)
+
+
+def percentile_interval(values: np.ndarray) -> tuple[float, float]:
+    """Return the 95% interval, from the resamples on which the metric is defined."""
+    defined = values[np.isfinite(values)]
+    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+    return float(low), float(high)
+
+
+def interquartile_mean(
+    scores_by_task: Sequence[np.ndarray], bootstrap: Bootstrap
+) -> tuple[float, float, float]:
+    """Return the mean with its 95% interval, from resampling each task's runs, if several."""
+    from scipy.stats import trim_mean
+
+    observed = float(trim_mean(np.concatenate(scores_by_task), 0.25))
+    if max(map(len, scores_by_task)) == 1:
+        return observed, nan, nan
+    generator = np.random.default_rng(bootstrap.seed)
+    drawn = [generator.choice(each, (bootstrap.resamples, len(each))) for each in scores_by_task]
+    return observed, *percentile_interval(trim_mean(np.hstack(drawn), 0.25, axis=1))
+
+
+def score_within(task_kind: str, columns: Columns, members: np.ndarray) -> float:
+    """Score a group: by RMSE, as R² would reward it for varying, or by the classes' metric."""
+    own = {name: values[members] for name, values in columns.items()}
+    if TASK_KINDS[task_kind].is_regression:
+        return score(rmse, own)
+    if not TASK_KINDS[task_kind].has_several_classes:
+        return score(metrics_of(task_kind)[main_metric(task_kind)], own)
+    present = (own["label"] > 0).any(axis=0)
+    own |= {name: own[name][:, present] for name in ("label", "prediction")}
+    return score(mean_average_precision, own) if present.any() else nan

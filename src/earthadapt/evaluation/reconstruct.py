@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.evaluation.records import ExampleTiles
 from earthadapt.evaluation.settings import Examples
-from earthadapt.methods.trained import TrainedModel
-from earthadapt.models.reconstruction import Reconstruction
-from earthadapt.models.scaling import as_tensors
+from earthadapt.methods.networks import TrainedModel
+from earthadapt.models.inputs import as_tensors
+from earthadapt.models.model import Reconstruction
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore

@@ -1,4 +1,7 @@
-"""Per-tile records: what every metric and its bootstrap need from one run."""
+"""Per-tile records: what every metric and its bootstrap need from one run.
+
+A few test tiles with their reconstructions, stored so that figures need no model.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from earthadapt.runtime.formats import read_archive, write_archive
-from earthadapt.tiles.statistics import tile_moments
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.splits import tile_moments
 
 FORMAT, FORMAT_VERSION = "record", 1
 RESIDUAL_STEPS = 10  # in the width of a bin of labels
@@ -116,3 +120,35 @@ class ResidualBins:
             [float(f"{value:.7g}") for value in ((number + 0.5) * self._width, *sums)]
             for number, sums in sorted(self._sums.items())
         ]
+
+
+EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION = "examples file", 1
+
+
+@dataclass(frozen=True)
+class ExampleTiles:
+    """Tiles in source units, or as class positions, with at most three bands."""
+
+    rows: np.ndarray
+    modalities: list[StoredModality]
+    observed: dict[str, np.ndarray]
+    reconstructed: dict[str, np.ndarray]
+
+    def write(self, path: Path) -> None:
+        header = {"modalities": [modality.to_json() for modality in self.modalities]}
+        arrays = (
+            {"rows": self.rows}
+            | {f"observed.{name}": values for name, values in self.observed.items()}
+            | {f"reconstructed.{name}": values for name, values in self.reconstructed.items()}
+        )
+        write_archive(path, EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION, header, arrays)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        header, arrays = read_archive(path, EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION)
+        modalities = [StoredModality.from_json(fields) for fields in header["modalities"]]
+        observed, reconstructed = (
+            {modality.name: arrays[f"{part}.{modality.name}"] for modality in modalities}
+            for part in ("observed", "reconstructed")
+        )
+        return cls(arrays["rows"], modalities, observed, reconstructed)

@@ -1,18 +1,22 @@
-"""A study's records and splits, read together."""
+"""A study's records and splits, read together.
+
+Gaps under shifts, and effective robustness (Taori et al., arXiv:2007.00644): robustness.csv.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import nan
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.bootstrap import spatial_blocks
-from earthadapt.evaluation.metrics import metrics_of, score
+from earthadapt.evaluation.metrics import metrics_of, score, spatial_blocks
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.runs import Run
-from earthadapt.tiles.shifted_sets import ShiftedSet, read_shifted
+from earthadapt.evaluation.settings import Gap, Run
+from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.tiles.shifts import ShiftedSet, read_shifted
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 
 
@@ -65,3 +69,45 @@ class Results:
             for name, metric in metrics_of(record.task_kind).items()
         ]
         return pd.DataFrame(rows, columns=[*Run._fields, "split", "metric", "value"])
+
+
+COLUMNS = ["shift", "task", "encoder", "method", "id", "ood", "gap", "effective_robustness"]
+FEWEST_POINTS = 3
+REFITS, BAND_SEED = 1000, 42  # as in EarthShift
+
+
+def robustness(scores: pd.DataFrame, gaps: Sequence[Gap]) -> pd.DataFrame:
+    """Compute the rows of robustness.csv from those of scores.csv."""
+    rows = []
+    for gap in gaps:
+        own = scores[
+            (scores[["task", "metric", "budget"]] == [gap.task, gap.metric, FULL_BUDGET]).all(
+                axis=1
+            )
+        ]
+        for (encoder, method), runs in own.groupby(["encoder", "method"], sort=False):
+            means = runs.groupby("split")["value"].mean()
+            rows.append((gap.shift, gap.title, encoder, method, *means[[gap.inside, gap.outside]]))
+    table = pd.DataFrame(rows, columns=COLUMNS[:6]).astype({"id": float, "ood": float})
+    table = table.assign(gap=table["id"] - table["ood"], effective_robustness=nan)
+    for _, points in table.dropna(subset="gap").groupby(["shift", "method"]):
+        slope, intercept = fitted_line(points["id"].to_numpy(), points["ood"].to_numpy())
+        expected = slope * points["id"] + intercept
+        table.loc[points.index, "effective_robustness"] = points["ood"] - expected
+    return table
+
+
+def fitted_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
+    """Slope and intercept by least squares. NaN with too few points, or one ID score for all."""
+    if len(inside) < FEWEST_POINTS or np.ptp(inside) < 1e-12:
+        return nan, nan
+    centred = inside - inside.mean()
+    slope = centred @ outside / (centred @ centred)
+    return float(slope), float(outside.mean() - slope * inside.mean())
+
+
+def line_band(inside: np.ndarray, outside: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """(2, `at`): the 95% band of the line, from refits on resampled points."""
+    draws = np.random.default_rng(BAND_SEED).integers(len(inside), size=(REFITS, len(inside)))
+    slopes, intercepts = np.array([fitted_line(inside[d], outside[d]) for d in draws]).T
+    return np.nanpercentile(np.outer(slopes, at) + intercepts[:, None], [2.5, 97.5], axis=0)

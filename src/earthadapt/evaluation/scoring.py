@@ -1,15 +1,21 @@
-"""The job that writes scores.csv, tests.csv, claims.csv, predictions.csv and robustness.csv."""
+"""Each tested plot's label and prediction, in the user's own terms.
+
+The job that writes scores.csv, tests.csv, claims.csv, predictions.csv and robustness.csv.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
-from earthadapt.evaluation.claims import judge_claims
-from earthadapt.evaluation.comparisons import ResampledScores, compare, power_warnings
-from earthadapt.evaluation.predictions import predictions_table
-from earthadapt.evaluation.results import Results
-from earthadapt.evaluation.robustness import robustness
-from earthadapt.evaluation.runs import Run
-from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles
+import numpy as np
+import pandas as pd
+
+from earthadapt.evaluation.comparisons import ResampledScores, compare, judge_claims, power_warnings
+from earthadapt.evaluation.records import Columns
+from earthadapt.evaluation.results import Results, robustness
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles, Run
+from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
+from earthadapt.labels.point_set import Points
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import (
     claims_file,
@@ -18,6 +24,71 @@ from earthadapt.runtime.locations import (
     scores_file,
     tests_file,
 )
+from earthadapt.runtime.text import as_cell
+from earthadapt.tiles.modality import LOGARITHM, StoredModality
+from earthadapt.tiles.splits import SPATIAL_CV
+
+
+def in_its_units(values: np.ndarray, label: StoredModality) -> np.ndarray:
+    values = values.astype(np.float64)
+    return 10**values - 1 if label.encodes == LOGARITHM else values
+
+
+def observed_and_predicted(columns: Columns, label: StoredModality) -> list[np.ndarray]:
+    """Return numbers in the label's units, or the positions of classes."""
+    pair = columns["label"], columns["prediction"]
+    if label.categorical:
+        return [each.argmax(axis=1) for each in pair]
+    return [in_its_units(each[:, 0], label) for each in pair]
+
+
+def predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataFrame:
+    """Return the rows of predictions.csv, for each method at its largest budget."""
+    by_budget = sorted(results.records, key=lambda run: run.budget)
+    largest = set({run._replace(budget=0): run for run in by_budget}.values())
+    plots = {
+        task: _with_tiles(task, len(splits.lon), inputs)
+        for task, splits in results.splits.items()
+        if f"points {task}" in inputs
+    }
+    parts = []
+    for run, record in results.records.items():
+        if run.task not in plots or run not in largest:
+            continue
+        splits, label = results.splits[run.task], plots[run.task].label(record.task_kind)
+        for split in splits.test_splits:
+            rows, folds = record.splits[split]["row"], splits.folds
+            names = {name: getattr(run, name) for name in ("task", "method", "encoder", "seed")}
+            observed, predicted = observed_and_predicted(record.splits[split], label)
+            columns = {
+                "split": split,
+                "row": plots[run.task].ids[rows],
+                "lon": splits.lon[rows],
+                "lat": splits.lat[rows],
+                "fold": folds + 1 if split == SPATIAL_CV and folds is not None else "",
+                "observed": _as_text(observed, label, digits=6 if label.encodes else 7),
+                "predicted": _as_text(predicted, label, digits=7),
+            }
+            parts.append(pd.DataFrame(names | columns).astype({"fold": str}))
+    return pd.concat(parts)
+
+
+def _with_tiles(task: str, tiles: int, inputs: Mapping[str, Path]) -> Points:
+    """Return the points in the order of the store, which is too large to be an input here."""
+    points = Points.read(inputs[f"points {task}"])
+    if len(points) == tiles:
+        return points
+    ledger = read_ledger(inputs[f"ledger {task}"])
+    lost = [entry.id for entry in ledger if entry.outcome in (DROPPED, FAILED)]
+    return points.only(~np.isin(points.ids, lost))
+
+
+def _as_text(values: np.ndarray, label: StoredModality, digits: int) -> list[str]:
+    """Stored labels have seven digits, and six when they come back from a logarithm."""
+    if label.categorical:
+        names = [as_cell(name) for name in label.bands]
+        return [names[value] for value in values]
+    return [f"{value:.{digits}g}" for value in values]
 
 
 def write_scores(
@@ -46,4 +117,4 @@ def write_scores(
         digits = "%.12g" if "lon" in table else "%.9g"
         table.to_csv(job.staged(destination), index=False, float_format=digits, lineterminator="\n")
     for sentence in power_warnings(tests):
-        job.say(sentence)
+        job.log.info(sentence)

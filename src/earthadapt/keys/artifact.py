@@ -9,12 +9,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from earthadapt.keys.code import code_digest
+from earthadapt.keys.code_hash import sha256_of_text
 from earthadapt.keys.input_files import input_checksums
-from earthadapt.keys.revisions import path_in_keys
+from earthadapt.keys.revisions import code_digest, path_in_keys
 from earthadapt.keys.stages import Stage
-from earthadapt.keys.syntax import sha256_of_text
-from earthadapt.runtime.plugins import Plugin
+from earthadapt.runtime.importing import Plugin
 
 KEY_DIGITS = 12
 Inputs = dict[str, "Artifact | Path"]  # by role
@@ -132,7 +131,7 @@ def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
 
 def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:
     """What is missing of `wanted`, and of all that it takes to make that."""
-    return once_each(with_upstream(wanted, lambda artifact: not artifact.path.exists()))
+    return unique_by_path(with_upstream(wanted, lambda artifact: not artifact.path.exists()))
 
 
 def with_upstream(
@@ -147,5 +146,5 @@ def with_upstream(
     return list(found)
 
 
-def once_each(artifacts: Iterable[Artifact]) -> list[Artifact]:
+def unique_by_path(artifacts: Iterable[Artifact]) -> list[Artifact]:
     return list({artifact.path: artifact for artifact in artifacts}.values())

@@ -1,14 +1,34 @@
-"""The revision of each stage, which stands for its code in keys while that code is unedited."""
+"""The revision of each stage, which stands for its code in keys while that code is unedited.
 
+Which files a plug-in is made of, found without importing it.
+
+What a recipe's code puts into its key: the revisions of its stages, and its plug-ins' text.
+"""
+
+import ast
 import csv
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
-from earthadapt.keys.logic import definitions_used_by, file_of, logic_hash
+import earthadapt
+from earthadapt.keys.code_hash import (
+    definitions_used_by,
+    file_of,
+    forget_sources,
+    logic_hash,
+    read_source,
+    sha256_of_text,
+    source_digest,
+)
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import atomic_write
+from earthadapt.runtime.importing import Plugin
+from earthadapt.runtime.locations import WORKFLOW
 
 TABLE = Path(__file__).with_name("revisions.csv")
 # Each line has a module, its hash and its imports, as the first release keyed it. Never edit it.
@@ -72,7 +92,7 @@ def renew(changed: Iterable[str]) -> list[str]:
         if table[path] != stage:
             verb = "is now at" if path in raised else "stays at"
             report.append(f"{path} {verb} revision {table[path].revision}")
-    with replacing(TABLE) as partial, partial.open("w", newline="") as file:
+    with atomic_write(TABLE) as partial, partial.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Revision._fields, *sorted(table.values())])
     stages.cache_clear()
     return report
@@ -132,3 +152,149 @@ def _first_hashes(module: str) -> dict[str, str]:
 def _first_modules() -> dict[str, list[str]]:
     lines = (line.split() for line in FIRST_MODULES.read_text().splitlines())
     return {module: rest for module, *rest in lines}
+
+
+FIRST_NAMES = ("Modality", "ModalityDecoder", "adapted", "geographic_batches")
+
+
+class PluginCode(NamedTuple):
+    files: dict[str, Path]  # by module
+    borrowed: set[str]  # what it imports from this package
+
+
+def plugin_code(plugin: Plugin) -> PluginCode:
+    """Find its files, by following imports within its own package and within its folder."""
+    entry = plugin.import_path.partition(":")[0]
+    code, seen, waiting = PluginCode({}, set()), set(), [entry]
+    while waiting:
+        module = waiting.pop()
+        if module in seen:
+            continue
+        seen.add(module)
+        top = module.partition(".")[0]
+        if top == earthadapt.__name__:
+            names = FIRST_NAMES if module == top else [module.removeprefix(f"{top}.")]
+            code.borrowed.update(earthadapt._HOMES.get(name, module) for name in names)
+        elif top == entry.partition(".")[0] or _lies_in(plugin.folder, top):
+            spec = _find(module, plugin.folder)
+            if spec and spec.origin and spec.origin.endswith(".py"):
+                code.files[module] = Path(spec.origin)
+                waiting += _imported_by(spec)
+            if "." in module:
+                waiting.append(module.rpartition(".")[0])
+    if earthadapt.__name__ in seen:
+        code.borrowed.update(earthadapt._HOMES[name] for name in _mentioned_names(code))
+    return code
+
+
+def _mentioned_names(code: PluginCode) -> list[str]:
+    """A name that came after the first release counts only where used, so that it moves no key."""
+    nodes = (
+        node for file in code.files.values() for node in ast.walk(ast.parse(file.read_bytes()))
+    )
+    used = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
+    return [name for name in earthadapt._HOMES if name in used]
+
+
+def module_file(plugin: Plugin) -> Path:
+    """Return the user's module's file. Raise ValueError unless the import would find it."""
+    module = plugin.import_path.partition(":")[0]
+    top = module.partition(".")[0]
+    beside, installed = _in_folder(plugin.folder, top), _installed(top)
+    if beside and beside.origin and installed and not _lies_in(plugin.folder, top):
+        raise ValueError(f"{beside.origin} has the name of an installed module. Rename it.")
+    spec = _find(module, plugin.folder)
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        file = plugin.folder / f"{module.replace('.', '/')}.py"
+        raise ValueError(f"there is no file {file}, and no installed module {module}.")
+    return Path(spec.origin)
+
+
+def _lies_in(folder: Path, top: str) -> bool:
+    beside, installed = _in_folder(folder, top), _installed(top)
+    return bool(beside) and (not installed or installed.origin == getattr(beside, "origin", None))
+
+
+def _in_folder(folder: Path, top: str) -> ModuleSpec | None:
+    return PathFinder.find_spec(top, [str(folder.resolve())])
+
+
+def _installed(top: str) -> ModuleSpec | None:
+    if top in sys.modules:
+        return getattr(sys.modules[top], "__spec__", None)
+    # Snakemake can import from these two folders, and its jobs cannot.
+    search_path, hidden = sys.path, (Path.cwd(), WORKFLOW)
+    sys.path = [entry for entry in search_path if Path(entry).resolve() not in hidden]
+    try:
+        return find_spec(top)
+    finally:
+        sys.path = search_path
+
+
+def _find(module: str, folder: Path) -> ModuleSpec | None:
+    top, *parts = module.split(".")
+    spec = _installed(top) or _in_folder(folder, top)
+    for part in parts:
+        places = list(spec.submodule_search_locations or []) if spec else []
+        # By the bare name: a dotted one would have its parent imported.
+        spec = PathFinder.find_spec(part, places) if places else None
+    if spec and parts:
+        spec.name = module
+    return spec
+
+
+def _imported_by(spec: ModuleSpec) -> Iterator[str]:
+    try:
+        tree = ast.parse(Path(str(spec.origin)).read_bytes())
+    except SyntaxError as error:
+        raise UserError(f"{spec.origin}: line {error.lineno}: {error.msg}.") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            try:
+                origin = resolve_name("." * node.level + (node.module or ""), spec.parent)
+            except ImportError:  # the real import will say so
+                continue
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+            if origin != earthadapt.__name__:
+                yield origin
+
+
+@cache
+def code_digest(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...] = ()) -> str:
+    parts = plugin_digests(plugins)
+    for stage in stages_of(import_paths, plugins):
+        parts |= key_parts(stage, revision_of(stage))
+    return _digest_of(parts)
+
+
+def first_code_digest(import_paths: tuple[str, ...]) -> str:
+    """Return what the first release put into a key for these stages."""
+    parts = (part for stage in import_paths for part in key_parts(stage, FIRST).items())
+    return _digest_of(dict(parts))
+
+
+@cache
+def stages_of(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...]) -> tuple[str, ...]:
+    """Return those that are named, and the modules of this package that a plug-in imports."""
+    borrowed = (name for plugin in plugins for name in plugin_code(plugin).borrowed)
+    return (*import_paths, *sorted(name for name in borrowed if file_of(name).is_file()))
+
+
+def plugin_files(plugins: tuple[Plugin, ...]) -> dict[str, Path]:
+    return {name: file for plugin in plugins for name, file in plugin_code(plugin).files.items()}
+
+
+def plugin_digests(plugins: tuple[Plugin, ...]) -> dict[str, str]:
+    return {name: source_digest(read_source(file)) for name, file in plugin_files(plugins).items()}
+
+
+def read_code_again() -> None:
+    code_digest.cache_clear()
+    stages_of.cache_clear()
+    forget_sources()
+
+
+def _digest_of(parts: dict[str, str]) -> str:
+    return sha256_of_text(" ".join(f"{name}={part}" for name, part in sorted(parts.items())))

@@ -25,7 +25,7 @@ class Stage(NamedTuple):
         return self.folder.is_relative_to(DATA)
 
     def log_of(self, output: Path) -> Path:
-        if self is STAMP:
+        if self is SENTINEL:
             return LOGS / "reports" / f"{output.parent.relative_to(self.folder)}.log"
         if self.is_tracked:
             return LOGS / output.relative_to(DATA).with_suffix(".log")
@@ -53,7 +53,7 @@ EPISODES = Stage(DATA / "agents" / "episodes", "{players}", ".gz")
 # An empty file, which says that an encoder's weights have been loaded once.
 LOADED = Stage(SCRATCH / "loaded", "{encoder}", ".ok")
 # A stamp stands for files with stable names, such as scores.csv or the figures.
-STAMP = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")
+SENTINEL = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")
 
 TRACKED = (
     LAYER, POINTS, LEDGER, TILES, SPLITS, SHIFTS, SUMMARY, CHECKPOINT, RECORD, EXAMPLES,

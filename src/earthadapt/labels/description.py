@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from earthadapt.labels.axes import GEOMETRY, LAT, LON
-from earthadapt.labels.classes import MOST_UNNAMED_CODES, holds_codes, holds_names
+from earthadapt.labels.columns import MOST_UNNAMED_CODES, holds_codes, holds_names
 from earthadapt.labels.files import read_table
-from earthadapt.labels.numbers import texts, unread_cells
-from earthadapt.labels.positions import Positions, has_positions
+from earthadapt.labels.positions import GEOMETRY, LAT, LON, Positions, has_positions
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import LabelTable, matches, without_units
+from earthadapt.labels.table import LabelTable, matches, texts, unread_cells, without_units
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.quantities import words_in
 

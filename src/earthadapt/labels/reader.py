@@ -10,18 +10,22 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.labels import merging
-from earthadapt.labels.classes import MOST_CLASSES, NO_CLASS, class_names, holds_names, in_order
-from earthadapt.labels.dates import read_days
+from earthadapt.labels.columns import (
+    MOST_CLASSES,
+    NO_CLASS,
+    class_names,
+    first_unmet,
+    holds_names,
+    in_order,
+    read_days,
+)
 from earthadapt.labels.files import read_table
-from earthadapt.labels.filters import first_unmet
-from earthadapt.labels.groups import with_groups
 from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
-from earthadapt.labels.numbers import Numbers, codes_in, texts
+from earthadapt.labels.merging import at_pixels, with_groups
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.polygon_pixels import at_pixels
 from earthadapt.labels.positions import Positions
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import LabelTable, matches, option, plain
+from earthadapt.labels.table import LabelTable, Numbers, codes_in, matches, option, plain, texts
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import LOGARITHM

@@ -10,8 +10,8 @@ import pandas as pd
 import pyogrio
 from pyarrow import ArrowException, parquet
 
+from earthadapt.labels.delimited import chosen_sheets, several_sheets
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.sheets import chosen_sheets, several_sheets
 from earthadapt.labels.table import LabelTable, matches, require_few_enough
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.vector_files import read_layer, reading_vectors

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from earthadapt.adaptation.assimilation import Assimilation
+from earthadapt.methods.features import usable
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import JointModel
-from earthadapt.methods.seen_data import SeenData, seen_data
+from earthadapt.methods.networks import Batch, JointModel
+from earthadapt.methods.plugin import SeenData, seen_data
 from earthadapt.methods.settings import AssimilationSettings
-from earthadapt.methods.trained import Batch
-from earthadapt.methods.tree_features import usable
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.device import device_name
 from earthadapt.models.encoders.base import Encoder
-from earthadapt.models.heads import Head
+from earthadapt.models.model import Head
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
@@ -48,7 +47,7 @@ def predictor(settings: AssimilationSettings, context: Context) -> Predictor:
     data = seen_data(joint, context, settings.batch_size)
     method = Assimilate(joint.encoder, joint.head, joint.decoder, data)
     strength = method.correct.strength
-    context.job.say(f"leaving out regions chose a strength of {strength:g}")
+    context.job.log.info(f"leaving out regions chose a strength of {strength:g}")
 
     def predict(tiles: Tiles) -> Predictions:
         for positions in tiles.batches(settings.batch_size):

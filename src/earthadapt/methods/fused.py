@@ -11,10 +11,10 @@ import torch
 from scipy.special import expit, logit
 
 from earthadapt.methods import trees
+from earthadapt.methods.features import across_bands, usable
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import JointModel
+from earthadapt.methods.networks import JointModel
 from earthadapt.methods.settings import FusedSettings
-from earthadapt.methods.tree_features import across_bands, usable
 from earthadapt.models.device import device_name
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import Tiles

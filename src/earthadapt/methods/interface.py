@@ -1,18 +1,41 @@
-"""What the workflow asks of a method.
+"""Fitted trees, kept in scratch/ as plain arrays, so that each map need not fit them again.
+
+What the workflow asks of a method.
 
 A method is a function `(settings, context) -> Predictor`, registered in
 earthadapt.methods.registry. Test tiles reach it without their labels.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from earthadapt.methods.kept import Arrays, kept
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import atomic_write
+from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import FITTED_MODELS
 from earthadapt.tiles.subset import Tiles, TrainingData
+
+FORMAT, LAYOUT = "fitted model", 1
+Arrays = dict[str, np.ndarray]
+
+
+def kept(name: str, fit: Callable[[], Arrays]) -> Arrays:
+    """Return what `fit` gave before. A file that is absent or damaged is made again."""
+    # The nodes have scikit-learn's own layout, which may change with its version.
+    file = FITTED_MODELS / f"{name}-{LAYOUT}-{version('scikit-learn')}.npz"
+    with suppress(UserError):
+        return read_archive(file, FORMAT, LAYOUT)[1]
+    arrays = fit()
+    with atomic_write(file) as partial:
+        write_archive(partial, FORMAT, LAYOUT, {}, arrays)
+    return arrays
+
 
 # Positions within the tiles, in any order, and predictions for them, shaped like labels.
 Predictions = Iterable[tuple[np.ndarray, np.ndarray]]

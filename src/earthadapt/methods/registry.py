@@ -6,9 +6,7 @@ Code is named by import path, so registering a kind imports nothing and changes 
 from dataclasses import dataclass
 
 from earthadapt.methods.settings import (
-    AlignSettings,
     AssimilationSettings,
-    FastTttSettings,
     FineTuningSettings,
     ForestSettings,
     FusedSettings,
@@ -19,9 +17,8 @@ from earthadapt.methods.settings import (
     TreeSettings,
     TttSettings,
     TttVariantSettings,
-    TunedTttSettings,
 )
-from earthadapt.runtime.plugins import is_import_path
+from earthadapt.runtime.importing import is_import_path
 
 FULL_BUDGET = 100
 
@@ -39,11 +36,10 @@ class MethodKind:
 
 
 def _beyond_the_paper(settings: type[MethodSettings], predictor: str) -> MethodKind:
-    path = f"earthadapt.methods.{predictor}"
-    return MethodKind(settings, path, budgets=(FULL_BUDGET,), on_request=True)
+    return MethodKind(settings, predictor, budgets=(FULL_BUDGET,), on_request=True)
 
 
-_AS_TRAINED = "earthadapt.methods.trained:predictor"
+_AS_TRAINED = "earthadapt.methods.networks:predictor"
 METHOD_KINDS = {
     "mean": MethodKind(MethodSettings, "earthadapt.methods.mean:predictor", baseline=True),
     "trees": MethodKind(TreeSettings, "earthadapt.methods.trees:predictor", baseline=True),
@@ -53,11 +49,11 @@ METHOD_KINDS = {
     "lp": MethodKind(
         TrainedSettings, _AS_TRAINED, "earthadapt.training.probe:train", stores_encoder=False
     ),
-    "ft": MethodKind(FineTuningSettings, _AS_TRAINED, "earthadapt.training.fine_tune:train"),
+    "ft": MethodKind(FineTuningSettings, _AS_TRAINED, "earthadapt.training.fit:fine_tune"),
     "jt": MethodKind(
         JointSettings,
-        "earthadapt.methods.joint:predictor",
-        "earthadapt.training.joint:train",
+        "earthadapt.methods.networks:joint_predictor",
+        "earthadapt.training.fit:train_jointly",
         budgets=(FULL_BUDGET,),
         trains_decoder=True,
     ),
@@ -67,12 +63,11 @@ METHOD_KINDS = {
     "ttt_geo": MethodKind(
         TttSettings, "earthadapt.methods.ttt:geographic_predictor", budgets=(FULL_BUDGET,)
     ),
-    "assimilate": _beyond_the_paper(AssimilationSettings, "assimilate:predictor"),
-    "ttt_fast": _beyond_the_paper(FastTttSettings, "ttt_variants:fast_predictor"),
-    "ttt_tuned": _beyond_the_paper(TunedTttSettings, "ttt_variants:tuned_predictor"),
-    "ttt_input": _beyond_the_paper(TttVariantSettings, "ttt_variants:input_predictor"),
-    "align": _beyond_the_paper(AlignSettings, "align:predictor"),
-    "fused": _beyond_the_paper(FusedSettings, "fused:predictor"),
+    "assimilate": _beyond_the_paper(
+        AssimilationSettings, "earthadapt.methods.assimilate:predictor"
+    ),
+    "ttt_input": _beyond_the_paper(TttVariantSettings, "earthadapt.methods.ttt:input_predictor"),
+    "fused": _beyond_the_paper(FusedSettings, "earthadapt.methods.fused:predictor"),
 }
 PLUGIN_METHOD = MethodKind(
     PluginMethodSettings, "earthadapt.methods.plugin:predictor", budgets=(FULL_BUDGET,)

@@ -38,7 +38,7 @@ Seeds = Annotated[
     AfterValidator(_sorted_once),
     BeforeValidator(as_list),
 ]
-Batching = Literal["random", "geographic", "great_circle"]
+Batching = Literal["random", "geographic"]
 
 
 class MethodSettings(Settings):
@@ -143,37 +143,8 @@ class TttVariantSettings(TttSettings):
     modalities matter."""
 
     batching: Batching = "geographic"
-    """How test tiles are put into batches: at `random`, by halving their area recursively in plain
-    degrees (`geographic`), or by halving it on the sphere (`great_circle`), which keeps neighbours
-    together over the date line and near the poles."""
-
-
-class FastTttSettings(TttVariantSettings):
-    """`ttt_geo` with one backward pass through the encoder for all modalities together. It
-    estimates the length of each modality's gradient."""
-
-    calibration_batches: PositiveInt = 8
-    """On how many validation batches that estimate is calibrated by exact passes, once a run."""
-
-
-class TunedTttSettings(FastTttSettings):
-    """`ttt_fast` with its step count and step size chosen in the region `splits.tune_on`."""
-
-    step_factors: Annotated[
-        tuple[PositiveFloat, ...], Field(min_length=1, max_length=20), BeforeValidator(as_list)
-    ] = (0.25, 1, 4)
-    """The multiples of `step_size` to try."""
-
-
-class AlignSettings(AdaptationSettings):
-    """It moves each channel of a batch's features to its mean and deviation on the training
-    tiles."""
-
-    batch_size: PositiveInt = 64
-    batching: Batching = "random"
-    """How test tiles are put into batches, as for `ttt_input`."""
-    strength: Annotated[float, Field(gt=0, le=1)] = 1
-    """The batch's share in the statistics. The rest is the training tiles'."""
+    """How test tiles are put into batches: at `random`, or with their neighbours (`geographic`), by
+    halving their area recursively in plain degrees."""
 
 
 class PluginMethodSettings(PluginSettings, AdaptationSettings):

@@ -7,10 +7,9 @@ from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.ensemble._hist_gradient_boosting.predictor import TreePredictor
 
-from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.kept import Arrays
+from earthadapt.methods.features import pixel_features, summaries_of, tile_summaries, usable
+from earthadapt.methods.interface import Arrays, Context, Predictions, Predictor
 from earthadapt.methods.settings import ForestSettings, TreeSettings
-from earthadapt.methods.tree_features import pixel_features, summaries_of, tile_summaries, usable
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS

@@ -1,4 +1,7 @@
-"""`ttt` and `ttt_geo`: a jointly trained checkpoint, adapted afresh to each batch."""
+"""`ttt` and `ttt_geo`: a jointly trained checkpoint, adapted afresh to each batch.
+
+`ttt_input` is not the paper's.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,14 +10,21 @@ from functools import partial
 import numpy as np
 import torch
 
-from earthadapt.adaptation.step_count import choose_step_count, task_loss_by_step
-from earthadapt.adaptation.ttt import Update, adapted_by, exact_update
+from earthadapt.adaptation.ttt import (
+    Update,
+    adapted_by,
+    choose_step_count,
+    exact_update,
+    task_loss_by_step,
+)
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.joint import JointModel, batches_of
-from earthadapt.methods.settings import TttSettings
-from earthadapt.methods.trained import Batch
+from earthadapt.methods.networks import Batch, JointModel, batches_of
+from earthadapt.methods.settings import (
+    TttSettings,
+    TttVariantSettings,
+)
 from earthadapt.models.device import device_name
-from earthadapt.models.scaling import as_tensors
+from earthadapt.models.inputs import as_tensors
 from earthadapt.runtime.job import Work
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import LabelledTiles, Tiles
@@ -51,7 +61,7 @@ class Adapter:
         if steps is None:
             losses = self.losses_by_step(self.context.data.val, settings.step_size, "validation")
             steps = choose_step_count(losses, settings.min_steps)
-            job.say(f"validation chose {steps} of {settings.max_steps} steps")
+            job.log.info(f"validation chose {steps} of {settings.max_steps} steps")
         return self.predictor(steps, settings.step_size)
 
     def losses_by_step(
@@ -103,3 +113,10 @@ class Adapter:
             adapts_to=self.settings.batch_size if steps else 0,
             predict_after=predict_after,
         )
+
+
+def input_predictor(settings: TttVariantSettings, context: Context) -> Predictor:
+    joint = JointModel(context)
+    return Adapter(
+        joint, settings, context, settings.batching, only=joint.encoder.inputs
+    ).validated()

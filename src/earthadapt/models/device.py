@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.logs import logger
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -54,7 +54,7 @@ class RepeatableKernels:
             if "deterministic" not in str(error):
                 raise
             cause = str(error).partition(",")[0]
-            print(f"warning: a repeat may give other weights: {cause}.", file=sys.stderr)
+            logger.warning(f"a repeat may give other weights: {cause}.")
             self._insists = False
         finally:
             torch.use_deterministic_algorithms(True, warn_only=True)

@@ -1,14 +1,164 @@
-"""An encoder with its task head."""
+"""Task heads: from a feature map to a prediction, with the task's loss.
 
+An encoder with its task head.
+
+Checkpoints: safetensors files that describe their own model.
+
+The modality decoder of a workflow model, with the scaling of its targets.
+
+The job that loads an encoder's weights once, before a study's large downloads.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import isclose
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import nn
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn import functional
 
-from earthadapt.models.encoders.base import Encoder, Weights
-from earthadapt.models.heads import build_head
+from earthadapt.models.decoder import ModalityDecoder, upsample
+from earthadapt.models.encoders.base import Encoder, Weights, weights_of
+from earthadapt.models.encoders.settings import EncoderSettings
+from earthadapt.models.inputs import ReconstructionTargets
 from earthadapt.models.registry import encoder_kind
 from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime import importing
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.importing import require_library
+from earthadapt.runtime.job import Job
+from earthadapt.runtime.settings import PluginSettings
+from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.splits import Moments
+from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS
+
+SEGMENTATION_WIDTH = 256
+
+
+class TileLayers(nn.Module):
+    def __init__(self, width: int, outputs: int, norm: bool = True) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, eps=1e-6) if norm else nn.Identity()
+        self.linear = nn.Linear(width, outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear(self.norm(features.mean(dim=(2, 3))))
+
+
+class PixelLayers(nn.Module):
+    """A map's layers. The paper upsamples first; both steps are linear, and this is far cheaper."""
+
+    def __init__(self, width: int, tile_size: int) -> None:
+        super().__init__()
+        self.convolution = nn.Conv2d(width, 1, kernel_size=1)
+        self.tile_size = tile_size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(self.convolution(features), self.tile_size)
+
+
+class SegmentationLayers(nn.Module):
+    """A class map's layers, as in EarthShift."""
+
+    def __init__(self, width: int, classes: int, tile_size: int) -> None:
+        super().__init__()
+        self.hidden = nn.Conv2d(width, SEGMENTATION_WIDTH, kernel_size=3, padding=1)
+        self.convolution = nn.Conv2d(SEGMENTATION_WIDTH, classes, kernel_size=1)
+        self.tile_size = tile_size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(self.convolution(self.hidden(features).relu()), self.tile_size)
+
+
+class Head(nn.Module):
+    """A task head. Labels and predictions are (B, outputs) or (B, outputs, H, W), with NaN."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.predict(features)
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.from_logits(self.logits(features))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return the scores of classes, or a regression's prediction in the label's units."""
+        return self.layers(features)
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The mean over all labelled values of the batch, and 0 if there is none."""
+        labelled = labels.isfinite()
+        errors = self.errors(self.layers(features), torch.where(labelled, labels, 0))
+        return (errors * labelled).sum() / labelled.sum().clamp(min=1)
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class RegressionHead(Head):
+    def __init__(self, layers: nn.Module, mean: float, std: float) -> None:
+        super().__init__(layers)
+        self.mean, self.std = mean, std
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.layers(features) * self.std + self.mean
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs - (labels - self.mean) / self.std).square()
+
+
+class MultilabelHead(Head):
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+
+class SingleLabelHead(Head):
+    """One class for each tile, or for each pixel."""
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1)
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        # Their mean over the classes is the cross-entropy.
+        return -labels * outputs.log_softmax(dim=1) * labels.shape[1]
+
+
+def build_head(spec: ModelSpec, width: int) -> Head:
+    outputs, kind = spec.label.channels, TASK_KINDS[spec.task_kind]
+    if kind.is_class_map:
+        return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
+    layers = (
+        PixelLayers(width, spec.tile_size)
+        if spec.label.per_pixel
+        else TileLayers(width, outputs, spec.head_norm)
+    )
+    if kind.has_one_class:
+        return SingleLabelHead(layers)
+    if kind.has_several_classes:
+        return MultilabelHead(layers)
+    if not spec.standardise_labels:
+        return RegressionHead(layers, mean=0, std=1)
+    moments = spec.statistics[LABEL]
+    return RegressionHead(layers, moments.mean.item(), moments.std.item())
 
 
 class TaskModel(nn.Module):
@@ -20,3 +170,114 @@ class TaskModel(nn.Module):
         torch.manual_seed(spec.seed)
         self.encoder: Encoder = build(spec.encoder, spec, weights)
         self.head = build_head(spec, self.encoder.width)
+
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A trained model. `tensors` has the prefixes `encoder`, `head` and `decoder`."""
+
+    spec: ModelSpec
+    tensors: Mapping[str, Tensor]
+    notes: dict[str, Any]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the weights alone, so that an exact repeat of a run has the same one."""
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            digest.update(name.encode())
+            digest.update(self.tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def part(self, prefix: str) -> dict[str, Tensor]:
+        return {
+            name.removeprefix(f"{prefix}."): tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(f"{prefix}.")
+        }
+
+    def model(self, weights: Weights) -> TaskModel:
+        """Rebuild the model. A probe's encoder comes from `weights` or from the seed."""
+        model = TaskModel(self.spec, weights)
+        model.head.load_state_dict(self.part("head"))
+        if self.part("encoder"):
+            model.encoder.load_state_dict(self.part("encoder"))
+        elif not isclose(fingerprint(model.encoder), self.notes["frozen_encoder"], rel_tol=1e-6):
+            raise UserError(
+                "the frozen encoder is not the one that this linear probe was trained on: its "
+                "weights or a library changed. Delete the probe's checkpoint and run again."
+            )
+        return model.eval()
+
+    def write(self, path: Path) -> None:
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "spec": json.dumps(self.spec.to_json()),
+            "notes": json.dumps(self.notes),
+            "digest": self.digest,
+        }
+        path.touch()
+        mode = path.stat().st_mode
+        save_file({name: t.contiguous() for name, t in self.tensors.items()}, path, metadata)
+        path.chmod(mode)  # safetensors makes its files private, whatever the umask
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                version = int(metadata["format_version"])
+                require_known_format(path, "checkpoint", version, FORMAT_VERSION)
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, KeyError, SafetensorError) as error:
+            raise unreadable(path, "checkpoint", error) from error
+        spec = ModelSpec.from_json(json.loads(metadata["spec"]))
+        checkpoint = cls(spec, tensors, json.loads(metadata["notes"]))
+        if metadata.get("digest", checkpoint.digest) != checkpoint.digest:
+            raise unreadable(path, "checkpoint", "its weights are not those that were written")
+        return checkpoint
+
+
+def fingerprint(module: nn.Module) -> float:
+    """Sum the weights. A hash will not do: a seeded start differs in its last bits by processor."""
+    return sum(p.detach().abs().sum(dtype=torch.float64).item() for p in module.parameters())
+
+
+class Reconstruction(nn.Module):
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        modalities = list(model.spec.modalities.values())
+        self.decoder = ModalityDecoder(model.encoder.width, modalities, model.spec.tile_size)
+        self.targets = ReconstructionTargets(model.spec)
+
+    @classmethod
+    def restored(cls, checkpoint: Checkpoint, model: TaskModel) -> Self:
+        reconstruction = cls(model)
+        reconstruction.decoder.load_state_dict(checkpoint.part("decoder"))
+        return reconstruction.eval()
+
+
+def load_weights(
+    job: Job, encoder: EncoderSettings, tile_size: int, modalities: Sequence[StoredModality]
+) -> None:
+    for library in encoder.libraries:
+        require_library(library, f"encoders.{job.label}")
+    if isinstance(encoder, PluginSettings):
+        importing.allow(encoder.plugin)
+    measured = (each for each in modalities if not each.categorical and not each.encodes)
+    spec = ModelSpec(
+        encoder=encoder,
+        task_kind="tile_regression",
+        tile_size=tile_size,
+        modalities={each.name: each for each in modalities},
+        label=StoredModality(LABEL, channels=1, per_pixel=False),
+        statistics={m.name: Moments(np.zeros(m.channels), np.ones(m.channels)) for m in measured},
+        standardise_labels=False,
+        seed=0,
+    )
+    TaskModel(spec, weights_of(job))
+    job.log.info("the weights load")
+    job.output.touch()

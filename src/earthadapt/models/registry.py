@@ -11,7 +11,7 @@ from earthadapt.models.encoders.settings import (
     PrestoSettings,
     TimmSettings,
 )
-from earthadapt.runtime.plugins import is_import_path
+from earthadapt.runtime.importing import is_import_path
 
 
 @dataclass(frozen=True)
@@ -20,37 +20,79 @@ class EncoderKind:
     build: str
 
 
-def _encoder(settings: type[EncoderSettings], module: str) -> EncoderKind:
-    return EncoderKind(settings, f"earthadapt.models.encoders.{module}:build")
-
-
 ENCODER_KINDS = {
-    "cnn": _encoder(CnnSettings, "cnn"),
-    "mlp": _encoder(MlpSettings, "mlp"),
-    "presto": _encoder(PrestoSettings, "presto"),
-    "timm": _encoder(TimmSettings, "timm_model"),
-    "convnextv2": _encoder(sentinel_settings.ConvNextSettings, "convnextv2"),
-    "convnextv2_mm": _encoder(sentinel_settings.MultimodalConvNextSettings, "convnextv2_mm"),
-    "scale_mae": _encoder(sentinel_settings.ScaleMaeSettings, "scale_mae"),
-    "dinov3": _encoder(sentinel_settings.Dinov3Settings, "dinov3"),
-    "satlas": _encoder(sentinel_settings.SatlasSettings, "satlas"),
-    "mpmae": _encoder(sentinel_settings.MpmaeSettings, "mpmae"),
-    "terramind": _encoder(sentinel_settings.TerraMindSettings, "terramind"),
-    "copernicus_fm": _encoder(sentinel_settings.CopernicusSettings, "copernicus_fm"),
-    "galileo": _encoder(sentinel_settings.GalileoSettings, "galileo"),
-    "dofa": _encoder(any_image_settings.DofaSettings, "dofa"),
-    "croma": _encoder(any_image_settings.CromaSettings, "croma"),
-    "clay": _encoder(any_image_settings.ClaySettings, "clay"),
-    "prithvi": _encoder(any_image_settings.PrithviSettings, "prithvi"),
-    "terrafm": _encoder(any_image_settings.TerraFmSettings, "terrafm"),
-    "clip": _encoder(any_image_settings.ClipSettings, "clip"),
-    "resnet50": _encoder(any_image_settings.ResNetSettings, "resnet50"),
-    "vit_b": _encoder(any_image_settings.VitSettings, "vit_b"),
-    "dinov3_image": _encoder(any_image_settings.Dinov3ImageSettings, "dinov3_image"),
-    "terramind_image": _encoder(any_image_settings.TerraMindImageSettings, "terramind_image"),
-    "galileo_image": _encoder(any_image_settings.GalileoImageSettings, "galileo_image"),
+    "cnn": EncoderKind(CnnSettings, "earthadapt.models.encoders.small:build_cnn"),
+    "mlp": EncoderKind(MlpSettings, "earthadapt.models.encoders.small:build_mlp"),
+    "presto": EncoderKind(PrestoSettings, "earthadapt.models.encoders.presto:build"),
+    "timm": EncoderKind(TimmSettings, "earthadapt.models.encoders.timm_model:build"),
+    "convnextv2": EncoderKind(
+        sentinel_settings.ConvNextSettings, "earthadapt.models.encoders.convnextv2:build_convnextv2"
+    ),
+    "convnextv2_mm": EncoderKind(
+        sentinel_settings.MultimodalConvNextSettings,
+        "earthadapt.models.encoders.convnextv2:build_convnextv2_mm",
+    ),
+    "scale_mae": EncoderKind(
+        sentinel_settings.ScaleMaeSettings, "earthadapt.models.encoders.sentinel:build_scale_mae"
+    ),
+    "dinov3": EncoderKind(
+        sentinel_settings.Dinov3Settings, "earthadapt.models.encoders.dinov3:build_dinov3"
+    ),
+    "satlas": EncoderKind(
+        sentinel_settings.SatlasSettings, "earthadapt.models.encoders.sentinel:build_satlas"
+    ),
+    "mpmae": EncoderKind(
+        sentinel_settings.MpmaeSettings, "earthadapt.models.encoders.convnextv2:build_mpmae"
+    ),
+    "terramind": EncoderKind(
+        sentinel_settings.TerraMindSettings, "earthadapt.models.encoders.terramind:build_terramind"
+    ),
+    "copernicus_fm": EncoderKind(
+        sentinel_settings.CopernicusSettings,
+        "earthadapt.models.encoders.sentinel:build_copernicus_fm",
+    ),
+    "galileo": EncoderKind(
+        sentinel_settings.GalileoSettings, "earthadapt.models.encoders.galileo:build_galileo"
+    ),
+    "dofa": EncoderKind(
+        any_image_settings.DofaSettings, "earthadapt.models.encoders.multispectral:build_dofa"
+    ),
+    "croma": EncoderKind(
+        any_image_settings.CromaSettings, "earthadapt.models.encoders.multispectral:build_croma"
+    ),
+    "clay": EncoderKind(
+        any_image_settings.ClaySettings, "earthadapt.models.encoders.multispectral:build_clay"
+    ),
+    "prithvi": EncoderKind(
+        any_image_settings.PrithviSettings, "earthadapt.models.encoders.multispectral:build_prithvi"
+    ),
+    "terrafm": EncoderKind(
+        any_image_settings.TerraFmSettings, "earthadapt.models.encoders.multispectral:build_terrafm"
+    ),
+    "clip": EncoderKind(
+        any_image_settings.ClipSettings, "earthadapt.models.encoders.natural_images:build_clip"
+    ),
+    "resnet50": EncoderKind(
+        any_image_settings.ResNetSettings,
+        "earthadapt.models.encoders.natural_images:build_resnet50",
+    ),
+    "vit_b": EncoderKind(
+        any_image_settings.VitSettings, "earthadapt.models.encoders.natural_images:build_vit_b"
+    ),
+    "dinov3_image": EncoderKind(
+        any_image_settings.Dinov3ImageSettings,
+        "earthadapt.models.encoders.dinov3:build_dinov3_image",
+    ),
+    "terramind_image": EncoderKind(
+        any_image_settings.TerraMindImageSettings,
+        "earthadapt.models.encoders.terramind:build_terramind_image",
+    ),
+    "galileo_image": EncoderKind(
+        any_image_settings.GalileoImageSettings,
+        "earthadapt.models.encoders.galileo:build_galileo_image",
+    ),
 }
-PLUGIN_ENCODER = _encoder(PluginEncoderSettings, "plugin")
+PLUGIN_ENCODER = EncoderKind(PluginEncoderSettings, "earthadapt.models.encoders.plugin:build")
 
 
 def encoder_kind(kind: str) -> EncoderKind:

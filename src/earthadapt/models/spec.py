@@ -8,7 +8,7 @@ import numpy as np
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.registry import encoder_kind
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.statistics import Moments
+from earthadapt.tiles.splits import Moments
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ import shapely
 from pyproj import CRS, Transformer
 from rasterio.transform import Affine
 
-from earthadapt.labels.filters import first_unmet
-from earthadapt.labels.numbers import Numbers
+from earthadapt.labels.columns import first_unmet
+from earthadapt.labels.delimited import chosen_sheets
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.sheets import chosen_sheets
+from earthadapt.labels.table import Numbers
 from earthadapt.labels.vectors import table_of
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.sources.cutting import Cutter
+from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles.geography import (
     METRES_PER_EQUATORIAL_DEGREE,
     from_degrees,
@@ -76,7 +76,7 @@ def projected(boundary: shapely.Geometry, grid: TileGrid) -> tuple[str, shapely.
     return crs, boundary if crs == WGS84 else _projected(boundary, from_degrees(crs))
 
 
-def of_the_layers(cutter: Cutter) -> tuple[str, shapely.Geometry]:
+def of_the_layers(cutter: TileExtractor) -> tuple[str, shapely.Geometry]:
     """Return the map's CRS, and the bounds of the layers in it."""
     crs = _zone_of(cutter.extent(WGS84)) if cutter.grid.crs == UTM else cutter.grid.crs
     return crs, shapely.box(*cutter.extent(crs))
@@ -140,7 +140,7 @@ class Area:
 
     @classmethod
     def of(
-        cls, outline: shapely.Geometry, crs: str, cutter: Cutter, pixels: float, dense: bool
+        cls, outline: shapely.Geometry, crs: str, cutter: TileExtractor, pixels: float, dense: bool
     ) -> Self:
         """Lay a map on the source's pixels. A `dense` prediction uses a tile's middle half."""
         grid = cutter.grid

@@ -10,12 +10,12 @@ import pandas as pd
 import rasterio
 from rasterio.windows import Window
 
-from earthadapt.labels.classes import class_key
+from earthadapt.labels.columns import class_key
 from earthadapt.labels.merging import DECIMALS
 from earthadapt.labels.point_set import Points
 from earthadapt.prediction.map_files import areas_of
 from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.text import as_cell
 from earthadapt.tiles.geography import EARTH, from_degrees, is_geographic, near, transformer
 from earthadapt.tiles.subset import Tiles
@@ -82,7 +82,7 @@ def write_areas(
             table = table.assign(**estimates)
             if np.isfinite(accuracy).all():
                 say(f"the map's overall accuracy is {accuracy[0]:.1%} ± {accuracy[1]:.1%}")
-    with replacing(areas_of(geotiff)) as partial:
+    with atomic_write(areas_of(geotiff)) as partial:
         table.to_csv(partial, index=False, float_format="%.7g")
 
 

@@ -13,24 +13,24 @@ from joblib import cpu_count
 from rasterio.windows import Window
 from threadpoolctl import threadpool_limits
 
-from earthadapt.keys.checksums import checksum
-from earthadapt.keys.code import code_digest
-from earthadapt.keys.input_files import InputWatch
-from earthadapt.keys.logic import logic_hash
-from earthadapt.keys.syntax import sha256_of_text
-from earthadapt.prediction.choice import describe
-from earthadapt.prediction.chunks import Chunk, ChunkFolder
-from earthadapt.prediction.class_maps import write_colours
-from earthadapt.prediction.estimate import Cost, seconds_a_tile_of_a_map
-from earthadapt.prediction.geotiffs import writing_geotiff
-from earthadapt.prediction.map_files import preview_of, side_files_of, sidecar_of
+from earthadapt.keys.code_hash import logic_hash, sha256_of_text
+from earthadapt.keys.input_files import InputWatch, checksum
+from earthadapt.keys.revisions import code_digest
+from earthadapt.prediction.map_files import preview_of, side_files_of, sidecar_of, writing_geotiff
 from earthadapt.prediction.model import CLASS, UNFAMILIAR
-from earthadapt.prediction.preview import draw_preview
-from earthadapt.prediction.sliding import Slider
+from earthadapt.prediction.preview import draw_preview, write_colours
+from earthadapt.prediction.runs import describe
+from earthadapt.prediction.sliding import (
+    Chunk,
+    ChunkFolder,
+    Cost,
+    SlidingWindow,
+    seconds_a_tile_of_a_map,
+)
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.formats import SIGNATURE, require_replaceable
 from earthadapt.runtime.job import duration
-from earthadapt.runtime.outputs import SIGNATURE, require_replaceable
-from earthadapt.sources.cutting import TilesFailed
+from earthadapt.sources.extraction import TilesFailed
 
 # These find a run and report on it. Editing them changes no value of a map.
 UNRELATED_PACKAGES = ("cli", "report", "storage", "study", "workflow")
@@ -44,7 +44,7 @@ class MapJob:
     """One map. Its finished chunks wait in scratch/, under a key of all that they depend on."""
 
     def __init__(
-        self, slider: Slider, replaced_layers: Mapping[str, object], watch: InputWatch
+        self, slider: SlidingWindow, replaced_layers: Mapping[str, object], watch: InputWatch
     ) -> None:
         self._slider, self._model, self._watch = slider, slider.model, watch
         area, classes = slider.area, (type(slider), type(slider.cutter))
@@ -168,7 +168,9 @@ class MapJob:
                     "boundary, and give rasters that cover it with --layer."
                 )
         sidecar_of(out).unlink(missing_ok=True)  # it would describe an earlier map
-        model.job.say(f"{mapped:,} pixels, of which {flagged / mapped:.1%} are unfamiliar ground")
+        model.job.log.info(
+            f"{mapped:,} pixels, of which {flagged / mapped:.1%} are unfamiliar ground"
+        )
 
     def _tags(self) -> dict[str, str]:
         model, day = self._model, self._slider.day

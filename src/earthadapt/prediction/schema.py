@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.cutting import Cutter
+from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
@@ -54,7 +54,7 @@ class InputSchema:
 
     def require_fitting_layers(
         self,
-        cutter: Cutter,
+        cutter: TileExtractor,
         names: Collection[str],
         lon: np.ndarray,
         lat: np.ndarray,

@@ -7,14 +7,13 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
 from earthadapt.evaluation.conformal import PERCENT, interval_of
-from earthadapt.evaluation.metrics import metrics_of
-from earthadapt.evaluation.predictions import observed_and_predicted
+from earthadapt.evaluation.metrics import block_weights, metrics_of, percentile_interval
 from earthadapt.evaluation.records import Columns
-from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.evaluation.scoring import observed_and_predicted
+from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.content import Content
-from earthadapt.report.tables.base import amount, number
+from earthadapt.report.items import amount, number
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 

@@ -6,90 +6,74 @@ from functools import partial
 from pathlib import Path
 
 from earthadapt.evaluation.comparisons import power_warnings
-from earthadapt.report import macros
+from earthadapt.report import writing
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import Exhibit, Made, planned
-from earthadapt.report.figures import (
-    budgets,
-    cost,
-    examples,
-    gains,
-    importance,
-    labels,
-    leave_one_out,
-    missing_values,
-    published,
-    random_vs_geographic,
-    ranks,
-    residual_boxes,
-    residuals,
-    robustness,
-    shift_gaps,
-    split_map,
-    summary,
-    validation,
-)
+from earthadapt.report.figures import adaptation as adaptation_figures
+from earthadapt.report.figures import data as data_figures
+from earthadapt.report.figures import examples, residuals, validation
+from earthadapt.report.figures import scores as score_figures
+from earthadapt.report.figures import shifts as shift_figures
 from earthadapt.report.findings import as_text, findings_of
+from earthadapt.report.items import Made, ReportItem, Table, planned
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.style import Plate
-from earthadapt.report.tables import adaptation, aggregates, data, plots, ranking, scores, shifts
-from earthadapt.report.tables.base import Table
-from earthadapt.report.tables.claims import claims_table
+from earthadapt.report.style import CaptionedFigure
+from earthadapt.report.tables import adaptation, data, paper, scores, shifts
+from earthadapt.report.tables.paper import claims_table
 from earthadapt.report.writing import remove_outdated, write_figures, write_page, write_tables
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import ledger_file, macros_file, report_files, summary_file
 
 # In the order of the page. Planning imports these modules, so they import seaborn and scipy.stats
 # only inside their functions.
-FIGURES: tuple[Exhibit[Plate], ...] = (
-    summary.draw,
+FIGURES: tuple[ReportItem[CaptionedFigure], ...] = (
+    score_figures.draw_summary,
     validation.draw_observed,
     validation.draw_confusion,
-    importance.draw,
+    validation.draw_importance,
     validation.draw_residual_map,
-    split_map.draw,
-    budgets.draw,
-    random_vs_geographic.draw_encoders,
-    budgets.draw_twins,
-    random_vs_geographic.draw,
-    robustness.draw_lines,
-    shift_gaps.draw_gaps,
-    robustness.draw_table,
-    shift_gaps.draw_recovery,
-    gains.draw,
-    gains.draw_relative,
-    ranks.draw,
-    cost.draw,
-    residuals.draw,
-    residual_boxes.draw,
-    leave_one_out.draw,
-    published.draw,
-    labels.draw,
-    missing_values.draw,
-    examples.draw,
+    data_figures.draw_split_map,
+    score_figures.draw_budgets,
+    score_figures.draw_encoders,
+    score_figures.draw_twins,
+    score_figures.draw_random_vs_geographic,
+    shift_figures.draw_lines,
+    shift_figures.draw_gaps,
+    shift_figures.draw_table,
+    shift_figures.draw_recovery,
+    adaptation_figures.draw_gains,
+    adaptation_figures.draw_relative,
+    score_figures.draw_ranks,
+    adaptation_figures.draw_cost,
+    residuals.draw_residuals,
+    residuals.draw_residual_boxes,
+    adaptation_figures.draw_leave_one_out,
+    score_figures.draw_published,
+    data_figures.draw_labels,
+    data_figures.draw_missing_values,
+    examples.draw_examples,
 )
-TABLES: tuple[Exhibit[Table], ...] = (
-    plots.methods,
-    plots.accuracy,
+TABLES: tuple[ReportItem[Table], ...] = (
+    data.methods,
+    data.accuracy,
     scores.scores,
     scores.tests,
     shifts.gaps,
     shifts.effective_robustness,
     shifts.recovery,
-    aggregates.interquartile_means,
+    scores.interquartile_means,
     scores.mean_ranks,
     adaptation.adaptation_ranks,
     adaptation.relative_gains,
     adaptation.steps,
     adaptation.reconstruction,
     adaptation.reconstruction_of_a_task,
-    ranking.encoder_ranking,
+    paper.encoder_ranking,
     data.splits,
     data.modalities,
     data.overlap,
     scores.intervals,
     data.ledger,
-    aggregates.groups,
+    scores.groups,
     scores.classes,
     scores.budgets,
     scores.seeds,
@@ -118,7 +102,7 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     findings = findings_of(content)
     text = as_text(findings, len(settings.missing))
     job.staged(summary_file(study)).write_text(text, "utf-8")
-    results = macros.render(content, as_text(findings), captions, tables)
+    results = writing.render(content, as_text(findings), captions, tables)
     job.staged(macros_file(study)).write_text(results, "utf-8")
     for task in settings.with_ledger:
         shutil.copyfile(job.inputs[f"ledger {task}"], job.staged(ledger_file(study, task)))
@@ -140,7 +124,7 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     remove_outdated(study, files_of_report(settings))
 
 
-def _headings(exhibits: Iterable[Exhibit[Made]], content: Content) -> dict[str, str]:
+def _headings(exhibits: Iterable[ReportItem[Made]], content: Content) -> dict[str, str]:
     return {
         name: each.heading(content, subjects)
         for name, (each, subjects) in planned(exhibits, content.settings).items()

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from earthadapt.report.figures.split_map import TITLES, draw_places, groups_of
+from earthadapt.report.figures.data import SPLIT_TITLES, draw_places, groups_of
 from earthadapt.report.style import INK, SPLIT_COLOURS, add_legend, key, panels, paper_style
+from earthadapt.runtime.formats import SIGNATURE
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.runtime.outputs import SIGNATURE
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
@@ -73,7 +73,8 @@ class Inspection:
                     panel, self._store.lon, self._store.lat, self._groups, CONTINENT_OUTLINES
                 )
             keys = [
-                key(TITLES.get(n, n), marker="s", color=c) for n, (_, c) in self._groups.items()
+                key(SPLIT_TITLES.get(n, n), marker="s", color=c)
+                for n, (_, c) in self._groups.items()
             ]
             add_legend(figure, keys, 6)
             figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})

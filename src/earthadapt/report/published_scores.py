@@ -5,9 +5,9 @@ from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
 
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Run
+from earthadapt.labels.delimited import read_delimited
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.sheets import read_delimited
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import SAVE_AS_UTF8

@@ -8,8 +8,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from earthadapt.evaluation.runs import NO_ENCODER, Run
-from earthadapt.evaluation.settings import Bootstrap, Gap
+from earthadapt.evaluation.settings import NO_ENCODER, Bootstrap, Gap, Run
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.methods.settings import Seeds
 from earthadapt.runtime.settings import OptionalFile, Settings

@@ -14,7 +14,7 @@ class UserError(Exception):
 
 
 @contextmanager
-def naming_a_refusal() -> Iterator[None]:
+def translate_permission_errors() -> Iterator[None]:
     """Turn a missing right to read or write into a message."""
     try:
         yield

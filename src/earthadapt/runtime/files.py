@@ -1,4 +1,9 @@
-"""Writing files so that none is ever seen half-written."""
+"""Writing files so that none is ever seen half-written.
+
+One run at a time in a folder.
+
+The operating system frees this lock when its holder dies, so a killed run needs no `--unlock`.
+"""
 
 import errno
 import glob
@@ -10,8 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from filelock import BaseFileLock, FileLock, Timeout
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import SCRATCH
 
 NEARLY_FULL_BYTES = 1 << 20
 
@@ -22,7 +29,7 @@ def hash_of(path: Path, algorithm: str = "sha256") -> str:
 
 
 @contextmanager
-def naming_a_full_disk(folder: Path) -> Iterator[None]:
+def translate_disk_errors(folder: Path) -> Iterator[None]:
     """Blame the disk if it is full: HDF5 and torch report that as an obscure failure."""
     try:
         yield
@@ -43,11 +50,11 @@ def _is_nearly_full(folder: Path) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary name that replaces `path` if the block ends well."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with naming_a_full_disk(path.parent):
+        with translate_disk_errors(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             _flush(partial)
@@ -58,7 +65,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
@@ -66,7 +73,7 @@ def add_lines(file: Path, lines: Sequence[str]) -> None:
     """Append those lines that a file such as .gitignore lacks."""
     content = file.read_bytes() if file.exists() else b""
     if new := [line for line in map(str.encode, lines) if line not in content.splitlines()]:
-        with replacing(file.resolve()) as partial:
+        with atomic_write(file.resolve()) as partial:
             partial.write_bytes(b"\n".join([*filter(None, [content.rstrip(b"\n")]), *new, b""]))
 
 
@@ -86,7 +93,7 @@ def move_into_place(finished: Path, destination: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        with replacing(destination) as partial:
+        with atomic_write(destination) as partial:
             shutil.copyfile(finished, partial)
         finished.unlink()
 
@@ -95,3 +102,26 @@ def _flush(path: Path) -> None:
     # Without this, a power cut can leave an empty file under the final name.
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def claim_folder() -> BaseFileLock:
+    """Lock the folder. The caller releases the lock, or exits."""
+    lock = FileLock(SCRATCH / "run.lock", thread_local=False)
+    try:
+        with translate_disk_errors(SCRATCH):
+            SCRATCH.mkdir(exist_ok=True)
+            lock.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(
+            "a run is in progress in this folder. Wait for it to end, or stop it."
+        ) from error
+    return lock
+
+
+@contextmanager
+def folder_claimed() -> Iterator[None]:
+    lock = claim_folder()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,15 +1,100 @@
-"""Where a stored result came from. Nothing here names a path or a host."""
+"""Keeping credentials, and the names of folders outside the project, out of what gets shared.
+
+The project is the current folder. Results, manifests and logs name a file outside it as
+`<outside>/NAME`, and an address without its user, password and query.
+
+Where a stored result came from. Nothing here names a path or a host.
+"""
 
 import json
+import os
 import platform
+import re
 import subprocess
 import sys
+from collections.abc import Collection, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, TextIO, cast
 
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import WORKFLOW
+
+OUTSIDE, HIDDEN = "<outside>", "<hidden>"
+USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+# HTTP libraries also quote an address from its path on.
+QUERY = re.compile(r"(/[^\s?/]*\?)[^\s]*[^\s'\"):,.]")
+
+
+def is_outside(path: Path) -> bool:
+    return Path(os.path.relpath(path)).parts[:1] == ("..",)
+
+
+def public_path(path: Path) -> str:
+    return f"{OUTSIDE}/{path.name}" if is_outside(path) else Path(os.path.relpath(path)).as_posix()
+
+
+def without_credentials(text: str) -> str:
+    return QUERY.sub(rf"\1{HIDDEN}", USER_AND_PASSWORD.sub("", text))
+
+
+def redacted(value: Any) -> Any:
+    """Return a copy of settings, as JSON holds them, that is fit to be shared."""
+    if isinstance(value, Mapping):
+        return {name: redacted(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if "://" in value:
+        return without_credentials(value)
+    # Units such as /ha look like a path, but name no folder.
+    names_a_folder = re.match(r"(/|~/|(\./)?\.\./)[^/]+/|(\./)?\.\./", value)
+    return f"./{public_path(Path(value).expanduser())}" if names_a_folder else value
+
+
+def unredacted(shared: Any, original: Any) -> Any:
+    """Undo `redacted`, wherever `original` has a value at the same place that it would give."""
+    if isinstance(shared, Mapping) and isinstance(original, Mapping):
+        return {name: unredacted(item, original.get(name)) for name, item in shared.items()}
+    return original if redacted(original) == shared else shared
+
+
+class RedactingStream:
+    """A stream of text that hides credentials and the names of some folders."""
+
+    def __init__(self, stream: TextIO, folders: re.Pattern[str]) -> None:
+        self._stream, self._folders = stream, folders
+
+    def write(self, text: str) -> int:
+        shared = self._folders.sub(_placeholder, without_credentials(text))
+        self._stream.write(shared)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _placeholder(folder: re.Match[str]) -> str:
+    return OUTSIDE if is_outside(Path(folder[0])) else "."
+
+
+def redacting(stream: TextIO, paths: Iterable[Path]) -> TextIO:
+    """Wrap a stream that goes to a log. `paths` are the files and folders that it may name."""
+    folders = {Path(sys.prefix), Path(sys.base_prefix), WORKFLOW, Path.home(), Path.cwd()}
+    for folder in {path if path.is_dir() else path.parent for path in paths}:
+        folders |= set(filter(is_outside, [folder, folder.absolute(), folder.resolve()]))
+    named = (str(folder) for folder in folders if folder.name not in ("", ".."))
+    # The longest first, so that no part of a name is left.
+    names = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
+    return cast(TextIO, RedactingStream(stream, re.compile(rf"(?<![\w.>-])({names})(?![\w-])")))
+
+
+def redact_output(paths: Collection[Path]) -> None:
+    """Redact all that this process prints from now on."""
+    sys.stdout, sys.stderr = redacting(sys.stdout, paths), redacting(sys.stderr, paths)
+
 
 DISTRIBUTIONS = {
     "lightning": "lightning",

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from earthadapt.runtime.errors import FieldError, unknown_name
-from earthadapt.runtime.plugins import Plugin
+from earthadapt.runtime.importing import Plugin
 
 LONGEST_NAME = 64
 FOLDER_FORMATS = (".zarr", ".gdb")
@@ -123,7 +123,7 @@ def as_mapping(entry: Any) -> Mapping[str, Any]:
     return entry
 
 
-def first_fault(error: ValidationError) -> tuple[tuple[str, ...], str]:
+def first_error(error: ValidationError) -> tuple[tuple[str, ...], str]:
     """The location of the first fault, and a sentence about it."""
     fault = error.errors()[0]
     location = tuple(str(part) for part in fault["loc"] if part != "[key]")

@@ -2,8 +2,11 @@
 
 A source is a subclass of `Source`, with its settings, and one entry in `sources/registry.py`. Every
 job plans again, so such a module imports heavy libraries only inside its functions.
+
+Recipes of downloads. Each is keyed by its request.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple,
 
 from pydantic import Field
 
+from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import Caption, Settings, TrainingChanges
@@ -21,7 +25,8 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 
 if TYPE_CHECKING:
     from earthadapt.labels.settings import TablePoints
-    from earthadapt.sources.cutting import Cutter, CutterRequest
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
+
 
 USUAL_CLASSES = 10  # assumed where only the tiles can tell
 
@@ -209,7 +214,7 @@ class Source(ABC, Generic[OfSource, OfTask]):
 
         return like_the_plots(given, self.own_file) if self.own_file else given
 
-    def cutter(self, request: "CutterRequest") -> "Cutter":
+    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
         """Return what cuts tiles at new places, for `predict`."""
         raise UserError(f"{self.name} comes from a published data set, which has no other tiles.")
 
@@ -220,4 +225,21 @@ def _expected(name: str, layer: DescribedModality) -> StoredModality:
     encodes = layer.encodes if isinstance(layer, FixedModality) else ""
     return StoredModality(
         name, len(bands), layer.per_pixel, layer.is_class_map, bands, codes, encodes=encodes
+    )
+
+
+DOWNLOAD_RECIPE = 1
+
+
+def download(
+    name: str, suffix: str, function: str, request: dict[str, Any], **unkeyed: Any
+) -> Artifact:
+    return Artifact(
+        stages.DOWNLOAD,
+        re.sub(r"[^\w-]", "_", name) or "file",
+        f"earthadapt.sources.downloads:{function}",
+        request,
+        recipe_number=DOWNLOAD_RECIPE,
+        extension=suffix if suffix[1:].isalnum() else ".bin",
+        **unkeyed,
     )

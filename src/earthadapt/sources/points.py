@@ -7,8 +7,7 @@ from typing import Any
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
-from earthadapt.sources.download_recipes import download
-from earthadapt.sources.interface import OfSource, Source, TaskSettings
+from earthadapt.sources.interface import OfSource, Source, TaskSettings, download
 from earthadapt.sources.release.settings import LABELS
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 
@@ -75,7 +74,10 @@ class PointSource(Source[OfSource, PointTask]):
         function = "earthadapt.labels.reader:make_points"
         file: Artifact | Path | None = settings.file
         if isinstance(settings, WosisPoints):
-            function, request = "earthadapt.labels.wosis:make_points", {"url": settings.url}
+            function, request = (
+                "earthadapt.labels.published:make_wosis_points",
+                {"url": settings.url},
+            )
             file = file or download("wosis", ".zip", "fetch_url", request, licence=settings.credit)
         assert file
         arguments: dict[str, Any] = {"settings": settings, "side": side}

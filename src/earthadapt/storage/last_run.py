@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.runtime.locations import RESULTS, private_folder
-from earthadapt.runtime.privacy import redacted, unredacted
-from earthadapt.runtime.settings import first_fault, plugins_of
-from earthadapt.storage.first_release import keys_found, settings_found, tasks_as_described
-from earthadapt.study.documents import as_document, names_a_path
+from earthadapt.runtime.provenance import redacted, unredacted
+from earthadapt.runtime.settings import first_error, plugins_of
+from earthadapt.storage.migration import keys_found, settings_found, tasks_as_described
 from earthadapt.study.grid import Grid
+from earthadapt.study.loading import as_document, names_a_path
 from earthadapt.study.plan import Plan
 
 FORMAT, FORMAT_VERSION = "last run", 1
@@ -101,7 +101,7 @@ def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
     except ValueError as error:
         if not is_needed:
             return None
-        cause = first_fault(error)[1] if isinstance(error, ValidationError) else error
+        cause = first_error(error)[1] if isinstance(error, ValidationError) else error
         raise UserError(
             f"{present.file}: these runs have not finished, and the last finished run cannot be "
             f"used: {cause} Put that right, or run the study."

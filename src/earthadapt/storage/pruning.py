@@ -5,15 +5,15 @@ from pathlib import Path
 
 from earthadapt.keys.artifact import to_make
 from earthadapt.runtime.locations import FITTED_MODELS
-from earthadapt.storage.claims import (
+from earthadapt.storage.last_run import earlier_keys
+from earthadapt.storage.manifests import manifest_file
+from earthadapt.storage.references import (
     claims_in,
     claims_of,
     claims_of_other_projects,
     claims_of_others,
     set_claims,
 )
-from earthadapt.storage.last_run import earlier_keys
-from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.tracking import untrack
 from earthadapt.study.plan import BasePlan, Plan
 
@@ -26,7 +26,7 @@ def superseded(plan: BasePlan) -> list[Path]:
     files of its last finished run are kept, since it may yet take them over.
     """
     needed = {path for each in to_make(plan.report_inputs) for path in each.input_paths.values()}
-    scored = {each.path for each in plan.passing_checkpoints} - needed
+    scored = {each.path for each in plan.temporary_checkpoints} - needed
     unwanted = (_replaced_claims(plan) | scored) - claims_of_others(plan.grid.study.name)
     if isinstance(plan, Plan) and to_make(plan.evaluations):
         last_keys = set(earlier_keys(plan).values())

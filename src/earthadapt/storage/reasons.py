@@ -8,12 +8,11 @@ from textwrap import shorten
 from typing import Any
 
 from earthadapt.keys.artifact import Artifact, key_of, to_make, with_keys
-from earthadapt.keys.code import stages_of
-from earthadapt.keys.revisions import FIRST, path_in_keys
+from earthadapt.keys.revisions import FIRST, path_in_keys, stages_of
 from earthadapt.runtime.locations import PACKAGE
-from earthadapt.runtime.privacy import redacted
-from earthadapt.storage.first_release import has_first_key
+from earthadapt.runtime.provenance import redacted
 from earthadapt.storage.last_run import earlier_keys, earlier_plan
+from earthadapt.storage.migration import has_first_key
 from earthadapt.storage.reuse import code_of, manifest_or_provenance
 from earthadapt.study.plan import Plan
 

@@ -8,19 +8,17 @@ of what this folder holds is kept apart from it.
 import json
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from earthadapt.keys.artifact import KEY_DIGITS
-from earthadapt.keys.checksums import checksum
+from earthadapt.keys.input_files import checksum
 from earthadapt.keys.stages import TRACKED
-from earthadapt.runtime.files import add_lines, replacing, write_text
+from earthadapt.runtime.files import add_lines, atomic_write, write_text
 from earthadapt.runtime.locations import DATA
-from earthadapt.storage.claims import SHARED_CLAIMS, claims_in
-from earthadapt.storage.damage import is_artifact
+from earthadapt.runtime.logs import logger
 from earthadapt.storage.listing import (
     PUBLISHED,
     Listing,
@@ -30,7 +28,8 @@ from earthadapt.storage.listing import (
     listed_files,
     uses_dvc,
 )
-from earthadapt.storage.manifests import described_by
+from earthadapt.storage.manifests import described_by, is_artifact
+from earthadapt.storage.references import SHARED_CLAIMS, claims_in
 
 STATE = Path(".dvc", "tmp", "earthadapt")
 INVENTORY = STATE / "inventory.json"
@@ -89,13 +88,12 @@ def restore_artifacts() -> None:
     """Copy the displaced artifacts back from DVC's cache. The caller has locked the folder."""
     displaced = displaced_artifacts()
     for path, md5 in displaced.items():
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             shutil.copyfile(cached_copy(md5), partial)
     if displaced:
-        print(
-            f"note: DVC had taken {len(displaced):,} files out of {DATA}/. They have been brought "
-            "back from its cache.",
-            file=sys.stderr,
+        logger.note(
+            f"DVC had taken {len(displaced):,} files out of {DATA}/. They have been brought "
+            "back from its cache."
         )
 
 
@@ -113,7 +111,7 @@ def guard_user_files() -> None:
         for path in lost:
             _link(linked[path], path)
         if lost:
-            print(f"note: {DATA}/ was deleted. Your own files in it are back.", file=sys.stderr)
+            logger.note(f"{DATA}/ was deleted. Your own files in it are back.")
         present = {path for path in _files_in(DATA) if _is_the_users(path)}
         for path in linked.keys() - present:
             linked[path].unlink()

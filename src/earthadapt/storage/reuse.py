@@ -8,22 +8,27 @@ from functools import partial
 from pathlib import Path
 
 from earthadapt.keys.artifact import Artifact, key_of
-from earthadapt.keys.checksums import checksum, remembered
-from earthadapt.keys.code import plugin_digests, stages_of
-from earthadapt.keys.revisions import path_in_keys, revision_of
+from earthadapt.keys.input_files import checksum, remembered
+from earthadapt.keys.revisions import path_in_keys, plugin_digests, revision_of, stages_of
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA
-from earthadapt.runtime.privacy import redacted
-from earthadapt.storage.damage import is_artifact, require_whole
-from earthadapt.storage.digests import digest_of_file, provenance_in
-from earthadapt.storage.manifests import Manifest, described_by, manifest_file
+from earthadapt.runtime.provenance import redacted
+from earthadapt.storage.manifests import (
+    Manifest,
+    described_by,
+    digest_of_file,
+    is_artifact,
+    manifest_file,
+    provenance_in,
+    verify_checksum,
+)
 
 
 def take_over(artifact: Artifact, output: Path) -> tuple[Path, Manifest] | None:
     """Put an equal artifact at `output`, if there is one, and return it with a new manifest."""
     if not (twin := _finished_twin(artifact, {})):
         return None
-    manifest = require_whole(twin)
+    manifest = verify_checksum(twin)
     try:
         os.link(twin, output)
     except OSError:  # on another disk, or on one without links
@@ -51,7 +56,7 @@ def digest_if_unneeded(checkpoint: Artifact, readers: Sequence[Artifact]) -> str
 
 def manifest_for(artifact: Artifact, digest: str, md5: str) -> Manifest:
     described = {
-        role: require_whole(source.path)
+        role: verify_checksum(source.path)
         for role, source in artifact.inputs.items()
         if isinstance(source, Artifact) and source.stage.is_tracked
     }
@@ -115,6 +120,6 @@ def _digest_under_key(source: Artifact, key: object) -> str | None:
 
 
 def _digest_of(path: Path) -> str:
-    if manifest := require_whole(path):
+    if manifest := verify_checksum(path):
         return manifest.digest
     return remembered(path, "digest", partial(digest_of_file, path)) if path.exists() else ""

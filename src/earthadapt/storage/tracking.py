@@ -12,11 +12,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from earthadapt.keys.checksums import checksum
+from earthadapt.keys.input_files import checksum
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import naming_a_full_disk, replacing, write_text
+from earthadapt.runtime.files import atomic_write, folder_claimed, translate_disk_errors, write_text
 from earthadapt.runtime.locations import DATA, git_root
-from earthadapt.storage.damage import damage_error, is_artifact, is_damaged
 from earthadapt.storage.listing import (
     POINTER,
     PUBLISHED,
@@ -29,8 +28,14 @@ from earthadapt.storage.listing import (
     stored_files,
     uses_dvc,
 )
-from earthadapt.storage.lock import folder_claimed
-from earthadapt.storage.manifests import Manifest, described_by, manifest_file
+from earthadapt.storage.manifests import (
+    Manifest,
+    damage_error,
+    described_by,
+    is_artifact,
+    is_damaged,
+    manifest_file,
+)
 from earthadapt.storage.recovery import (
     Inventory,
     displaced_artifacts,
@@ -56,7 +61,7 @@ def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
     # A source archive has .dvc/ but no git repository.
     config = {} if git_root(root) else {"core": {"no_scm": True}}
     try:
-        with naming_a_full_disk(root), Repo(str(root), config=config) as repository:
+        with translate_disk_errors(root), Repo(str(root), config=config) as repository:
             repository.scm_context.quiet = True  # its advice to commit data.dvc is often wrong here
             yield repository
     except DvcException as error:
@@ -184,7 +189,7 @@ def replace_the_record(files: Listing) -> None:
         hashes = [*files.values(), _cache_listing(repository, files)]
         # In this order, data.dvc never lists an object that the record lacks.
         for md5 in hashes:
-            with replacing(stored_copy(PUBLISHED, md5)) as partial:
+            with atomic_write(stored_copy(PUBLISHED, md5)) as partial:
                 shutil.copyfile(cached_copy(md5), partial)
         _write_listing(repository, files, Inventory.read().files | files)
     for path in set(stored_files(PUBLISHED)) - {stored_copy(PUBLISHED, md5) for md5 in hashes}:

@@ -5,14 +5,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from earthadapt.evaluation.runs import NO_ENCODER, Run
+from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.methods.registry import FULL_BUDGET, method_kind
 from earthadapt.methods.settings import AdaptationSettings, TttSettings
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.settings import PluginSettings
+from earthadapt.study.checks import check_shifts, check_task
 from earthadapt.study.schema import Study
-from earthadapt.study.shift_checks import check_shifts
-from earthadapt.study.task_checks import check_task
 
 MOST_RUNS = 20_000
 MOST_EXAMPLE_ENCODERS = 3

@@ -4,19 +4,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, with_upstream
 from earthadapt.methods.registry import method_kind
 from earthadapt.methods.settings import AssimilationSettings, TrainedSettings
 from earthadapt.models.encoders.settings import PublishedWeights
 from earthadapt.models.registry import encoder_kind
+from earthadapt.runtime.importing import Plugin
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.runtime.plugins import Plugin
 from earthadapt.runtime.settings import PluginSettings, plugins_of
-from earthadapt.sources.download_recipes import download
+from earthadapt.sources.interface import download
+from earthadapt.study.checks import stand_ins
 from earthadapt.study.grid import Grid
-from earthadapt.study.shift_checks import stand_ins
 from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
@@ -102,7 +102,7 @@ class Recipes:
         return Artifact(
             stages.SHIFTS,
             task,
-            "earthadapt.tiles.shifted_sets:make_shifted",
+            "earthadapt.tiles.shifts:make_shifted",
             {"recipes": recipes},
             self._data(task) | self._other_tiles(task) | _regions(shifts),
         )
@@ -239,7 +239,7 @@ class Recipes:
         return Artifact(
             stages.LOADED,
             encoder,
-            "earthadapt.models.weights_check:load_weights",
+            "earthadapt.models.model:load_weights",
             {"encoder": self._study.encoders[encoder]},
             self.weights(encoder),
             recipe_number=WEIGHT_CHECK_RECIPE,

@@ -1,4 +1,9 @@
-"""Held-out regions, and the tiles that touch them."""
+"""Polygons from any CRS into WGS 84, across the date line and around the poles.
+
+Held-out regions, and the tiles that touch them.
+
+Which tiles share ground.
+"""
 
 import json
 from collections.abc import Callable
@@ -9,12 +14,80 @@ import numpy as np
 import shapely
 import shapely.affinity
 import shapely.geometry
+from numpy.typing import ArrayLike
+from pyproj import CRS
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import lies_on_the_earth, transformer
-from earthadapt.tiles.polygons import in_degrees
+from earthadapt.tiles.geography import (
+    from_degrees,
+    is_geographic,
+    is_same,
+    lies_on_the_earth,
+    near,
+    transformer,
+    wrapped,
+)
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
+
+EDGES_A_SIDE = 2000  # a straight edge bends in another CRS, so it is cut into pieces first
+LARGEST_ACROSS_THE_DATE_LINE = 60  # degrees; a larger box is taken to go around the world
+
+
+def in_degrees(shapes: np.ndarray, crs: str) -> shapely.Geometry:
+    """Return the polygons as one shape, cut at the date line, or raise a ValueError."""
+    parts = shapely.get_parts(shapely.get_parts(shapes))
+    polygons = parts[shapely.get_type_id(parts) == shapely.GeometryType.POLYGON]
+    pieces = []
+    for polygon in polygons[~shapely.is_empty(polygons)]:
+        outer, *holes = (_enclosed_by(ring, crs) for ring in shapely.get_rings(polygon))
+        pieces.append(outer.difference(shapely.union_all(holes)) if holes else outer)
+    return shapely.union_all(pieces)
+
+
+def _enclosed_by(ring: shapely.LinearRing, crs: str) -> shapely.Geometry:
+    x, y = shapely.get_coordinates(ring).T
+    if is_geographic(crs):
+        x = _over_the_date_line(x, y)
+    lon, lat = x, y
+    if not is_same(crs, WGS84):
+        longest = max(np.ptp(x), np.ptp(y)) / EDGES_A_SIDE or 1
+        x, y = shapely.get_coordinates(shapely.linestrings(x, y).segmentize(longest)).T
+        lon, lat = transformer(crs).transform(x, y)
+        lon = np.unwrap(lon, period=360) if np.isfinite(lon).all() else lon
+    if not (np.isfinite(lon).all() and np.abs(lat).max() <= 90.01 and np.abs(lon).max() <= 720):
+        raise ValueError(f"some of its corners have no place in {CRS(crs).name}")
+    if abs(lon[-1] - lon[0]) > 180:  # it has gone once around a pole
+        pole = np.copysign(90, np.trapezoid(lat, lon) / (lon[-1] - lon[0]))
+        if not is_geographic(crs):
+            inside = shapely.contains_xy(
+                shapely.Polygon(ring), *from_degrees(crs).transform(0, -pole)
+            )
+            pole = -pole if inside else pole
+        lon, lat = np.append(lon, [lon[-1], lon[0]]), np.append(lat, [pole, pole])
+    return _cut_at_the_date_line(shapely.make_valid(shapely.Polygon(np.column_stack([lon, lat]))))
+
+
+def _over_the_date_line(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    """Take an edge such as 179 to -179 the short way. One along the world's rim stays as it is."""
+    steps = np.abs(np.diff(lon))
+    on_the_rim = np.isclose(np.abs(lon), 180) | np.isclose(lon, 360) | np.isclose(lon, 0)
+    follows_the_rim = ((steps < 1e-6) & (np.diff(lat) != 0) & on_the_rim[1:]).any()
+    is_a_tall_box = len(lon) <= 5 and np.ptp(lat) >= LARGEST_ACROSS_THE_DATE_LINE
+    crosses = (steps > 360 - LARGEST_ACROSS_THE_DATE_LINE) & (np.abs(lat[1:]) < 90)
+    crosses &= ~((steps > 360 - 1e-6) & follows_the_rim) & (not is_a_tall_box)
+    return lon + np.append(0, np.cumsum(np.where(crosses, near(np.diff(lon), 0) - np.diff(lon), 0)))
+
+
+def _cut_at_the_date_line(shape: shapely.Geometry) -> shapely.Geometry:
+    west, _, east, _ = shape.bounds
+    if west >= -180 and east <= 180:
+        return shape
+    turned = (shapely.affinity.translate(shape, turn) for turn in range(-720, 721, 360))
+    return shapely.union_all(
+        [each.intersection(shapely.box(-180, -91, 180, 91)) for each in turned]
+    )
+
 
 Layers = dict[str, Any]  # GeoDataFrames, by name
 
@@ -109,3 +182,44 @@ def sides(
     inside = touching(boxes, continents.pop(continent))
     on_another = touching(boxes, shapely.union_all(list(continents.values())))
     return inside & ~on_another, ~inside
+
+
+# As shares of a tile. Tiles that only abut do not overlap.
+_INSET = 1e-4
+_ACROSS = np.array([_INSET, 0.5, 1 - _INSET, 1 - _INSET, 1 - _INSET, 0.5, _INSET, _INSET])
+_DOWN = np.roll(_ACROSS, 2)
+
+
+def outlines(store: TileStore) -> np.ndarray:
+    return outlines_of(*store.grids(), store.tile_size)
+
+
+def outlines_of(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.ndarray:
+    """Each tile's own outline in WGS 84. One across the date line reaches past 180.
+
+    A tile without a CRS has None, which meets nothing.
+    """
+    crs_of_tile = np.array(systems, dtype=object)
+    if not (placed := crs_of_tile != "").all():
+        shapes = np.full(len(placed), None)
+        shapes[placed] = outlines_of(crs_of_tile[placed], transforms[placed], size)
+        return shapes
+    x = transforms[:, [2]] + transforms[:, [0]] * size * _ACROSS
+    y = transforms[:, [5]] + transforms[:, [4]] * size * _DOWN
+    for crs in set(crs_of_tile):
+        here = crs_of_tile == crs
+        x[here], y[here] = transformer(crs).transform(x[here], y[here])
+    return shapely.polygons(np.stack([near(x, wrapped(x[:, :1])), y], axis=2))
+
+
+def meeting(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Whether each of `shapes` overlaps any of `others`."""
+    found = np.zeros(len(shapes), dtype=bool)
+    far_out = others[np.abs(shapely.bounds(others)[:, ::2]).max(axis=1, initial=0) > 90]
+    copies = (
+        shapely.transform(far_out, lambda xy, t=turn: xy + np.array([t, 0])) for turn in (-360, 360)
+    )
+    tree = shapely.STRtree(np.concatenate([others, *copies]))
+    # One hit a shape is enough. All pairs would be quadratic where plots are crowded.
+    found[tree.query_nearest(shapes, max_distance=1e-12, all_matches=False)[0]] = True
+    return found

@@ -134,8 +134,8 @@ class SplitSettings(Settings):
     """The region of the geographic test. No model trains on a tile whose bounding box touches it.
     For a task from your own points, the default is `none`."""
     tune_on: Region = None
-    """Another region that no model trains on, where `ttt_tuned` makes its choices. It is not
-    scored."""
+    """Another region that no model trains on and that is not scored. It is left free for tuning a
+    method by hand."""
     leave_out: Region = None
     """A region that is in no split at all."""
     map_area: Region = None

@@ -11,14 +11,11 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job
 from earthadapt.tiles import folds
-from earthadapt.tiles.coverage import Coverage, has_values
-from earthadapt.tiles.fold_matching import places_in
-from earthadapt.tiles.folds import FEWEST_TILES
-from earthadapt.tiles.overlap import meeting, outlines
-from earthadapt.tiles.regions import footprints, outline_of, sides
-from earthadapt.tiles.selections import select, too_few
+from earthadapt.tiles.folds import FEWEST_TILES, places_in
+from earthadapt.tiles.regions import footprints, meeting, outline_of, outlines, sides
 from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Selection
+from earthadapt.tiles.shifts import select, too_few
 from earthadapt.tiles.splits import (
     EVERY_BUDGET,
     GEOGRAPHIC_TEST,
@@ -29,10 +26,12 @@ from earthadapt.tiles.splits import (
     VAL,
     Splits,
     budgets_joined,
+    moments_of,
+    pooled,
 )
-from earthadapt.tiles.statistics import moments_of, pooled
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.summary import Coverage, has_values
 
 REGION_SPLITS = {"hold_out": GEOGRAPHIC_TEST, "tune_on": TUNING}
 
@@ -107,7 +106,7 @@ def make_splits(
             f", {s} {len(rows[s]):,}" for s in (*REGION_SPLITS.values(), *selected) if s in rows
         )
     splits.write(job.output)
-    job.say(f"{sizes}; left out: {account or 'none'}")
+    job.log.info(f"{sizes}; left out: {account or 'none'}")
 
 
 def _listed_with(ids: np.ndarray, points_file: Path) -> dict[str, np.ndarray]:
@@ -131,7 +130,7 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
     measured_splits(
         store, rows, budgets_joined(np.random.default_rng(seed).permutation(len(train)))
     ).write(job.output)
-    job.say(
+    job.log.info(
         f"fold {fold + 1}: {tested.sum():,} to test, {len(train):,} to train, {len(val):,} to "
         f"validate; {np.sum(~tested) - len(train) - len(val):,} overlap a test tile and are unused"
     )
@@ -148,7 +147,7 @@ def copy_splits(job: Job) -> None:
         usable = np.nan_to_num(mean), np.where(std > 0, std, 1)
         moments[name][given.budgets - 1] = np.stack(usable, axis=1)
     measured_splits(store, given.rows, given.joins_at_budget, moments).write(job.output)
-    job.say(", ".join(f"{name} {len(members):,}" for name, members in given.rows.items()))
+    job.log.info(", ".join(f"{name} {len(members):,}" for name, members in given.rows.items()))
 
 
 def divide(rows: np.ndarray, settings: SplitSettings) -> tuple[dict[str, np.ndarray], np.ndarray]:

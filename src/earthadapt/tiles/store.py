@@ -1,20 +1,218 @@
-"""Reading a tile store: one NetCDF-4 file a task."""
+"""One open NetCDF handle for each file and process.
 
+With two, closing the first makes HDF5 crash on the next opening. One that is inherited across a
+fork gives wrong values.
+
+A store's checksums, one for each tile of each variable, and the digest that is made from them.
+
+A job checks the tiles that it reads, and never has to read the others.
+
+The splits and band statistics that a source prescribes, as a tile store holds them.
+
+Reading a tile store: one NetCDF-4 file a task.
+"""
+
+import hashlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
+from weakref import WeakValueDictionary, finalize
+from zlib import crc32
 
 import netCDF4
 import numpy as np
 
 from earthadapt.runtime.formats import require_known_format, unreadable
-from earthadapt.tiles.handles import shared_handle
-from earthadapt.tiles.integrity import check_trailer, checksums_of, digest_of_store, read_checksums
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.prescription import Prescription
+from earthadapt.tiles.splits import TRAIN, budgets_joined
 from earthadapt.tiles.task_kinds import TASK_KINDS
+
+CHUNK_CACHE_BYTES = 1 << 20
+
+
+class Handle:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._open()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return shared_handle, (self._path,)
+
+    @property
+    def file(self) -> netCDF4.Dataset:
+        if self._process != os.getpid():
+            self._close()
+            self._open()
+        return self._file
+
+    def _open(self) -> None:
+        self._process, self._file = os.getpid(), netCDF4.Dataset(self._path)
+        self._close = finalize(self, self._file.close)
+        self._file.set_auto_mask(False)
+        for variable in self._file.variables.values():
+            # A tile is read once an epoch, so the default cache only takes memory.
+            variable.set_var_chunk_cache(size=CHUNK_CACHE_BYTES)
+
+
+_by_inode: WeakValueDictionary[tuple[int, int], Handle] = WeakValueDictionary()
+
+
+def shared_handle(path: Path) -> Handle:
+    status = path.stat()
+    inode = status.st_dev, status.st_ino
+    handle = _by_inode[inode] = _by_inode.get(inode) or Handle(path)
+    return handle
+
+
+GROUP = "checksums"
+Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
+# No model depends on these, so a change to them trains nothing.
+IGNORED_ATTRIBUTES = ("units", "_FillValue")
+BYTES_PER_READ = 1 << 22
+# HDF5 can loop for ever on a damaged table of strings. Those lie near the ends of the file, so the
+# ends get a checksum that is read first. It follows HDF5's last byte, and other programs ignore it.
+END_BYTES = 1 << 24
+TRAILER_MARK = b"earthadapt-crc32"
+TRAILER_BYTES = len(TRAILER_MARK) + 4
+
+
+def checksums_of(values: np.ndarray, so_far: np.ndarray | None = None) -> np.ndarray:
+    """Return each tile's CRC-32. With `so_far`, the values are the tiles' next band."""
+    tiles = np.ascontiguousarray(values).reshape(len(values), -1)
+    starts = [0] * len(tiles) if so_far is None else so_far.tolist()
+    return np.array([crc32(tile.data, s) for tile, s in zip(tiles, starts, strict=True)], np.uint32)
+
+
+def with_plain_nan(values: np.ndarray) -> np.ndarray:
+    """Give every NaN one bit pattern. Which one a computation gives depends on the processor."""
+    if values.dtype.kind != "f":
+        return values
+    return np.where(np.isnan(values), values.dtype.type(np.nan), values)
+
+
+def write_checksums(file: netCDF4.Dataset, checksums: Checksums) -> None:
+    file.set_auto_mask(False)
+    # In a group, so that xarray does not carry them over into a changed copy.
+    group = file.createGroup(GROUP)
+    group.digest = _digest(file, checksums)
+    for name, values in checksums.items():
+        group.createVariable(name, "u4", ("tile",), fill_value=False)[:] = values
+
+
+def read_checksums(file: netCDF4.Dataset) -> Checksums:
+    """Read the tiles' checksums, and check all else. A store of the first release has none."""
+    if GROUP not in file.groups:
+        return {}
+    checksums = {name: variable[:] for name, variable in file[GROUP].variables.items()}
+    if _digest(file, checksums) != file[GROUP].digest:
+        raise ValueError("its positions, names or checksums are not those that were written")
+    return checksums
+
+
+def write_trailer(path: Path) -> None:
+    with path.open("rb+") as file:
+        trailer = _trailer_of(file, file.seek(0, os.SEEK_END))
+        file.seek(0, os.SEEK_END)
+        file.write(trailer)
+
+
+def check_trailer(path: Path) -> None:
+    with path.open("rb") as file:
+        size = file.seek(max(0, path.stat().st_size - TRAILER_BYTES))
+        trailer = file.read()
+        if trailer.startswith(TRAILER_MARK) and trailer != _trailer_of(file, size):
+            raise ValueError("its bytes are not those that were written")
+
+
+def _trailer_of(file: BinaryIO, size: int) -> bytes:
+    checksum = 0
+    for start in range(0, size, BYTES_PER_READ):
+        if start < END_BYTES or start + BYTES_PER_READ > size - END_BYTES:
+            file.seek(start)
+            checksum = crc32(file.read(min(BYTES_PER_READ, size - start)), checksum)
+    return TRAILER_MARK + checksum.to_bytes(4)
+
+
+def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:
+    """Return the digest. A store without one is read whole, and gets the one it would have had."""
+    if GROUP in file.groups:
+        return file[GROUP].digest
+    return _digest(file, {name: _read_through(file[name]) for name in variables})
+
+
+def _read_through(variable: netCDF4.Variable) -> np.ndarray:
+    step = max(1, BYTES_PER_READ // variable[:1].nbytes)
+    blocks = (variable[start : start + step] for start in range(0, len(variable), step))
+    return np.concatenate([checksums_of(with_plain_nan(block)) for block in blocks])
+
+
+def _digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
+    digest = hashlib.sha256(json.dumps([file.task_kind, file.modalities]).encode())
+    for name, variable in sorted(file.variables.items()):
+        attributes = {
+            key: np.asarray(variable.getncattr(key)).tolist()
+            for key in variable.ncattrs()
+            if key not in IGNORED_ATTRIBUTES
+        }
+        digest.update(json.dumps([name, variable.shape, attributes], sort_keys=True).encode())
+        values = np.asarray(checksums[name] if name in checksums else variable[:])
+        is_text = values.dtype.kind == "O"
+        digest.update(
+            json.dumps(values.tolist()).encode() if is_text else with_plain_nan(values).tobytes()
+        )
+    return digest.hexdigest()
+
+
+IN_NO_SPLIT = -1
+NO_ROWS = np.empty(0, dtype=int)  # a store that is only tested on has no training rows
+
+
+@dataclass(frozen=True)
+class PredefinedSplits:
+    rows: dict[str, np.ndarray]
+    joins_at_budget: np.ndarray  # for each training row
+    budgets: np.ndarray
+    # For each measured modality: (budget, mean or deviation, band). NaN where the source has none.
+    moments: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, rows: dict[str, np.ndarray], generator: np.random.Generator) -> Self:
+        """Prescribe these rows, with every budget drawn at random, and no statistics."""
+        turns = generator.permutation(len(rows.get(TRAIN, NO_ROWS)))
+        return cls(rows, budgets_joined(turns), np.empty(0, dtype=int), {})
+
+    def write(self, file: netCDF4.Dataset) -> None:
+        split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)
+        for code, rows in enumerate(self.rows.values()):
+            split[rows] = code
+        joins[self.rows.get(TRAIN, NO_ROWS)] = self.joins_at_budget
+        for name, values in (("split", split), ("joins_at_budget", joins)):
+            file.createVariable(name, "i1", ("tile",), fill_value=IN_NO_SPLIT)[:] = values
+        file["split"].flag_values = np.arange(len(self.rows), dtype=np.int8)
+        file["split"].flag_meanings = " ".join(self.rows)
+        file.createDimension("budget", len(self.budgets))
+        file.createVariable("budget", "i4", ("budget",))[:] = self.budgets
+        for name, table in self.moments.items():
+            for ending, values in (("mean", table[:, 0]), ("std", table[:, 1])):
+                shape = ("budget", f"{name}_band")
+                file.createVariable(f"{name}_{ending}", "f8", shape, fill_value=np.nan)[:] = values
+
+    @classmethod
+    def read(cls, file: netCDF4.Dataset) -> Self:
+        split, names = file["split"][:], file["split"].flag_meanings.split()
+        rows = {name: np.flatnonzero(split == code) for code, name in enumerate(names)}
+        moments = {
+            name: np.stack([file[f"{name}_mean"][:], file[f"{name}_std"][:]], axis=1)
+            for name in file.modalities.split()
+            if f"{name}_mean" in file.variables
+        }
+        joins = file["joins_at_budget"][:][rows.get(TRAIN, NO_ROWS)].astype(np.uint8)
+        return cls(rows, joins, file["budget"][:], moments)
+
 
 FORMAT_VERSION = 1
 LABEL = "label"
@@ -92,8 +290,8 @@ class TileStore:
     def prescribes_splits(self) -> bool:
         return "joins_at_budget" in self._file.variables
 
-    def prescription(self) -> Prescription:
-        return Prescription.read(self._file)
+    def prescription(self) -> PredefinedSplits:
+        return PredefinedSplits.read(self._file)
 
     def _read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         variable = self._file[name]

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import pyogrio
 
-from earthadapt.runtime.archives import ARCHIVES, unpacked
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.text import NAME_THE_ENCODING, decoded, note_encoding
+from earthadapt.runtime.text import ARCHIVES, NAME_THE_ENCODING, decoded, note_encoding, unpacked
 
 if TYPE_CHECKING:
     import pandas as pd

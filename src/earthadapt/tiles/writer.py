@@ -10,10 +10,16 @@ from pathlib import Path
 import netCDF4
 import numpy as np
 
-from earthadapt.tiles.handles import CHUNK_CACHE_BYTES
-from earthadapt.tiles.integrity import checksums_of, with_plain_nan, write_checksums, write_trailer
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.store import FORMAT_VERSION, LABEL
+from earthadapt.tiles.store import (
+    CHUNK_CACHE_BYTES,
+    FORMAT_VERSION,
+    LABEL,
+    checksums_of,
+    with_plain_nan,
+    write_checksums,
+    write_trailer,
+)
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 TILES_PER_CHUNK_OF_SCALARS = 1024

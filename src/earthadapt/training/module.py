@@ -1,25 +1,64 @@
-"""The Lightning module that all training methods share."""
+"""What a training method optimises.
 
-from collections.abc import Iterator, Mapping
+The Lightning module that all training methods share.
+
+Saving a run's state by the clock, and going on from it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import ceil, cos, isfinite, pi
+from time import monotonic
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric, R2Score
 from torchmetrics.classification import MulticlassJaccardIndex, MultilabelAveragePrecision
 
 from earthadapt.models.device import RepeatableKernels
+from earthadapt.models.encoders.base import Encoder
+from earthadapt.models.model import Head
 from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.files import atomic_write
+from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
-from earthadapt.training.objective import Objective
 from earthadapt.training.settings import Training
+
+Batch = Mapping[str, Tensor]
+
+
+class Objective(nn.Module):
+    """What is trained: all its parameters. Its state is what the checkpoint stores."""
+
+    head: Head
+
+    def features(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def loss(self, part: Batch, whole: Batch) -> Tensor:
+        """What `part` adds to the loss of the batch `whole`."""
+        return self.task_loss(self.features(part), part, whole)
+
+    def task_loss(self, features: Tensor, part: Batch, whole: Batch) -> Tensor:
+        labelled = share(lambda batch: batch[LABEL].isfinite().sum(), part, whole)
+        return labelled * self.head.loss(features, part[LABEL])
+
+
+def share(count: Callable[[Batch], Tensor], part: Batch, whole: Batch) -> Tensor | float:
+    """Return a part's share of a batch's values. Tiles differ in how many they hold."""
+    return 1.0 if part is whole else count(part) / count(whole).clamp(min=1)
+
+
+def encode(encoder: Encoder, batch: Mapping[str, Tensor], precision: str) -> Tensor:
+    device = batch[encoder.inputs[0]].device
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+        return encoder(batch).float()
 
 
 class TrainingModule(LightningModule):
@@ -201,3 +240,42 @@ def learning_rate(step: int, steps_per_epoch: int, training: Training) -> float:
         decay = max(1, training.epochs * steps_per_epoch - warmup)
         height = (1 + cos(pi * (step - warmup) / decay)) / 2
     return training.floor_rate + height * (training.peak_rate - training.floor_rate)
+
+
+RESUME_FILE = "last_epoch.pt"
+SECONDS_BETWEEN_SAVES = 60.0
+# A large model is saved less often, so that saving takes at most this share of its time.
+SHARE_OF_TIME = 0.005
+
+
+class Resumption(Callback):
+    """The first callback, since after a SIGTERM the log that others write to may be gone."""
+
+    def __init__(self, job: Job, module: TrainingModule) -> None:
+        self._job, self._module, self._file = job, module, job.scratch / RESUME_FILE
+        self._due, self._saved_at = monotonic() + SECONDS_BETWEEN_SAVES, ""
+
+    def resume(self) -> None:
+        if self._file.exists():
+            state = torch.load(self._file, "cpu", weights_only=True)
+            self._module.resume(state)
+            self._job.started -= state.get("seconds", 0)  # so that its time is the whole run's
+            self._job.log.info(f"resuming after {self._module.position}")
+
+    def save(self) -> None:
+        if self._saved_at == self._module.position:
+            return
+        began = monotonic()
+        with atomic_write(self._file) as partial:
+            torch.save(self._module.state() | {"seconds": began - self._job.started}, partial)
+        ended, self._saved_at = monotonic(), self._module.position
+        self._due = ended + max(SECONDS_BETWEEN_SAVES, (ended - began) / SHARE_OF_TIME)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.received_sigterm or monotonic() >= self._due:
+            self.save()
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        # The first save shows early whether the state fits the disk, and how long it takes.
+        if trainer.received_sigterm or monotonic() >= self._due or not self._file.exists():
+            self.save()

@@ -10,17 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earthadapt.models.checkpoint import fingerprint
 from earthadapt.models.encoders.settings import EncoderSettings
-from earthadapt.models.heads import Head
-from earthadapt.models.scaling import as_tensors
+from earthadapt.models.inputs import as_tensors
+from earthadapt.models.model import Head, fingerprint
 from earthadapt.runtime.job import Job, Work
 from earthadapt.tiles.subset import LabelledTiles
-from earthadapt.training.data import TileBatches
+from earthadapt.training.data import SHARE_OF_FREE_DISK, TileBatches
 from earthadapt.training.fit import TrainingRun
-from earthadapt.training.objective import Objective, encode
+from earthadapt.training.module import Objective, encode
 from earthadapt.training.settings import Training
-from earthadapt.training.tile_cache import SHARE_OF_FREE_DISK
 
 FEATURES = "features"
 
@@ -68,7 +66,7 @@ def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, s
             FrozenFeatures(data.val, run, files[1]),
         ]
     else:
-        job.say(
+        job.log.info(
             f"features are computed in every epoch: scratch/ has no room for {size / 1e9:.1f} GB."
         )
         objective = Probing(run.model.head, partial(_features_of, run))

@@ -1,6 +1,5 @@
 """What is checked and said before Snakemake starts any job."""
 
-import sys
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import to_make, with_upstream
 from earthadapt.runtime.errors import FieldError, UserError
+from earthadapt.runtime.files import folder_claimed
 from earthadapt.runtime.importing import require_library
-from earthadapt.sources.downloads import PARTIAL_DOWNLOAD
+from earthadapt.runtime.logs import logger
+from earthadapt.sources.downloads import PARTIAL_DOWNLOAD, remote_size
 from earthadapt.sources.release.settings import STORE_TO_RELEASE
-from earthadapt.sources.transfer import remote_size
-from earthadapt.storage.lock import folder_claimed
-from earthadapt.storage.space import require_space
+from earthadapt.storage.estimates import require_space
 from earthadapt.study.grid import Grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.shift_settings import Shift
@@ -81,7 +80,7 @@ def _check_classes(grid: Grid, task: str, name: str, shift: Shift) -> None:
         return
     ours, theirs = (grid.study.source_of(each).class_names() for each in (task, shift.test_on))
     if ours and theirs:
-        from earthadapt.tiles.class_mapping import map_classes
+        from earthadapt.tiles.shift_settings import map_classes
 
         try:
             map_classes(ours, theirs, shift.classes, grid.study.tasks[task].kind, name)
@@ -135,7 +134,7 @@ def announce_downloads(plan: Plan, outputs: set[Path]) -> None:
     downloads = [each for each in plan.downloads if each.path in outputs]
     if licences := dict.fromkeys(each.licence for each in downloads if each.licence):
         lines = "".join(f"\n  {licence}" for licence in licences)
-        print(f"These terms apply to what is about to be downloaded:{lines}", file=sys.stderr)
+        logger.info(f"These terms apply to what is about to be downloaded:{lines}")
     needs = []
     for download in (each for each in downloads if each.expected_bytes):
         url = download.settings.get("url")

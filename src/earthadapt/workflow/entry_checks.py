@@ -1,22 +1,34 @@
-"""Whether a study's encoders and plug-ins can be built, found out before any job starts."""
+"""Whether a study's encoders and plug-ins can be built, found out before any job starts.
+
+Says whether a plug-in can be imported and takes its options. The workflow runs it.
+"""
 
 import hashlib
 import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from earthadapt.evaluation.runs import Run
-from earthadapt.keys.code import code_digest
+from earthadapt.evaluation.settings import Run
+from earthadapt.keys.revisions import code_digest
 from earthadapt.methods.settings import FineTuningSettings
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.settings import TimmSettings
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.files import write_text
+from earthadapt.runtime.importing import (
+    ENCODER_ARGUMENTS,
+    METHOD_ARGUMENTS,
+    OBJECTIVE_ARGUMENTS,
+    Plugin,
+    allow,
+    with_options,
+)
 from earthadapt.runtime.locations import SCRATCH
-from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, METHOD_ARGUMENTS, OBJECTIVE_ARGUMENTS
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.sources.interface import Source
 from earthadapt.study.schema import Study
@@ -57,7 +69,7 @@ def _timm_fault(settings: TimmSettings, tile_size: int) -> str | None:
         "tile_size": tile_size,
         "needs_download": settings.pretrained and not settings.weights,
     }
-    return _ask("earthadapt.models.encoders.timm_check", question, metadata.version("timm"))
+    return _ask("earthadapt.models.encoders.timm_model", question, metadata.version("timm"))
 
 
 def _plugin_fault(settings: PluginSettings, arguments: tuple[str, ...]) -> str | None:
@@ -67,7 +79,7 @@ def _plugin_fault(settings: PluginSettings, arguments: tuple[str, ...]) -> str |
         "arguments": arguments,
         "options": settings.model_dump(mode="json")["options"],
     }
-    return _ask("earthadapt.workflow.plugin_check", question, code_digest((), (settings.plugin,)))
+    return _ask("earthadapt.workflow.entry_checks", question, code_digest((), (settings.plugin,)))
 
 
 def _ask(module: str, question: dict[str, Any], version: str) -> str | None:
@@ -82,3 +94,21 @@ def _ask(module: str, question: dict[str, Any], version: str) -> str | None:
         answer.check_returncode()
         write_text(passed, "")
     return None
+
+
+def fault(kind: str, folder: str, arguments: list[str], options: dict[str, Any]) -> str | None:
+    allow(Plugin(kind, Path(folder)))
+    try:
+        with redirect_stdout(sys.stderr):
+            with_options(kind, arguments, options)
+    except UserError as error:
+        return str(error)
+    except Exception as error:  # the user's module runs as it is imported
+        return f"kind: importing {kind} raised {error!r}."
+    return None
+
+
+if __name__ == "__main__":
+    if message := fault(**json.loads(sys.argv[1])):
+        print(message)
+        sys.exit(USER_ERROR_STATUS)

@@ -1,8 +1,8 @@
 """Starting jobs as forks of a process that has imported their libraries and hashed their code.
 
 That takes longer than a small run does. Each job is still a process of its own.
-`python -m earthadapt.workflow.fork_server [--torch] ARGUMENTS` stands for `earthadapt ARGUMENTS`,
-and simply becomes that command where no fork server answers.
+`python -m earthadapt.workflow.fork_server [--torch] MODULE ARGUMENTS` calls the module's `main()`
+in a fork. Where no fork server answers, it becomes `python -m MODULE ARGUMENTS`.
 """
 
 import gc
@@ -95,7 +95,7 @@ def serve(descriptor: int, modules: Sequence[str], stages: Sequence[str]) -> NoR
 
 def _chores(modules: Sequence[str], stages: Sequence[str]) -> Iterator[bool]:
     """Get ready in short steps, between which a waiting job is started."""
-    import_module("earthadapt.cli.app")
+    import_module("earthadapt.workflow.jobs")
     from earthadapt.keys.revisions import revision_of
 
     for stage in stages:
@@ -124,7 +124,9 @@ def _become_the_job(connection: socket.socket) -> NoReturn:
         os.environ.update(environment)
         connection.sendall(STARTED)
         Thread(target=_die_with_the_caller, args=[connection], daemon=True).start()
-        import_module("earthadapt.cli.app").main()
+        del sys.argv[0]
+        import_module(sys.argv[0]).main()
+        status = 0
     except SystemExit as ending:
         status = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
     except BaseException:
@@ -172,4 +174,4 @@ if __name__ == "__main__":
         del sys.argv[1]
     if (exit_status := _hand_over(with_torch)) is not None:
         sys.exit(exit_status)
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "earthadapt", *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", *sys.argv[1:]])

@@ -1,7 +1,12 @@
-"""Making one artifact."""
+"""A stamp vouches for files with stable names, by their checksums.
+
+Making one artifact.
+"""
 
 import hashlib
+import json
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,28 +15,46 @@ from filelock import FileLock
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.code import code_digest, plugin_files, read_code_again, stages_of
-from earthadapt.keys.input_files import InputChanged, InputWatch
-from earthadapt.keys.logic import definitions_used_by
-from earthadapt.runtime import plugins
+from earthadapt.keys.code_hash import definitions_used_by
+from earthadapt.keys.input_files import InputChanged, InputWatch, input_files
+from earthadapt.keys.revisions import code_digest, plugin_files, read_code_again, stages_of
+from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import (
     hash_of,
     move_into_place,
-    naming_a_full_disk,
     remove_partials,
+    translate_disk_errors,
     write_text,
 )
-from earthadapt.runtime.halting import Halt, announce
-from earthadapt.runtime.importing import load
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.importing import gc_paused, load
+from earthadapt.runtime.job import FatalError, Job, announce
 from earthadapt.runtime.locations import DATA, LOGS, SCRATCH
-from earthadapt.runtime.privacy import redacted
+from earthadapt.runtime.logs import entry_point
+from earthadapt.runtime.provenance import redact_output, redacted
 from earthadapt.storage import reuse
-from earthadapt.storage.damage import require_whole
-from earthadapt.storage.digests import digest_of_file
-from earthadapt.storage.manifests import Manifest
-from earthadapt.workflow import stamps
+from earthadapt.storage.manifests import Manifest, digest_of_file, verify_checksum
+from earthadapt.workflow.planning import any_plan
+
+
+def export(artifact: Artifact, job: Job) -> None:
+    """Put the job's files in place, and make its output their stamp."""
+    job.output.write_text(_checksums([job.staged(path) for path in artifact.exports]))
+    for stamp in artifact.folder.glob(f"*{artifact.suffix}"):
+        stamp.unlink()
+    for destination in artifact.exports:
+        move_into_place(job.staged(destination), destination)
+
+
+def discard_if_untrue(artifact: Artifact) -> None:
+    """Delete a stamp whose files git, or the user, has since replaced."""
+    if artifact.path.exists() and artifact.path.read_text() != _checksums(list(artifact.exports)):
+        artifact.path.unlink()
+
+
+def _checksums(paths: list[Path]) -> str:
+    return "\n".join(hash_of(path) if path.exists() else "missing" for path in paths)
+
 
 JOBS = SCRATCH / "jobs"
 LOG_TAIL_BYTES = 4000
@@ -63,7 +86,7 @@ def last_words(log: Path) -> str:
 
 def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
     """Make an artifact. `last_readers` are given for a checkpoint that is dropped after them."""
-    with naming_a_full_disk(SCRATCH):
+    with translate_disk_errors(SCRATCH):
         JOBS.mkdir(parents=True, exist_ok=True)
         # A job can outlive a killed Snakemake. Its successor then waits for it.
         with lock_of(artifact):
@@ -93,17 +116,17 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
         workers=artifact.workers,
     )
     try:
-        with naming_a_full_disk(scratch):
+        with translate_disk_errors(scratch):
             for source in artifact.upstream:
-                require_whole(source.path)
+                verify_checksum(source.path)
             with _inputs_as_keyed(artifact, scratch):
                 manifest = _take_over(artifact, job, last_readers) or _work(artifact, job)
             if artifact.exports:
-                stamps.export(artifact, job)
+                export(artifact, job)
             if manifest:
                 manifest.write(artifact.path)
             move_into_place(job.output, artifact.path)
-    except Halt as halt:
+    except FatalError as halt:
         announce(halt)
         raise
     finally:
@@ -132,10 +155,10 @@ def _inputs_as_keyed(artifact: Artifact, scratch: Path) -> Iterator[None]:
 def _take_over(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Manifest | None:
     if taken := reuse.take_over(artifact, job.output):
         twin, manifest = taken
-        job.say(f"taken over from {twin}, which has the same code, settings and input values")
+        job.log.info(f"taken over from {twin}, which has the same code, settings and input values")
         return manifest
     if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
-        job.say("not trained: it was scored with the same code, settings and input values")
+        job.log.info("not trained: it was scored with the same code, settings and input values")
         job.output.touch()  # Snakemake wants a file, and deletes it when the readers are done
         return reuse.manifest_for(artifact, digest, hash_of(job.output, "md5"))
     return None
@@ -159,7 +182,7 @@ def _import_keyed_code(artifact: Artifact) -> None:
     """Import a job's code now, so that no later edit reaches it, and notice an earlier one."""
     load(artifact.function)
     for plugin in artifact.plugins:
-        plugins.allow(plugin)
+        importing.allow(plugin)
     used = (each for stage in stages_of(*artifact.code) for each in definitions_used_by(stage))
     for module in sorted({*(each.module for each in used), *plugin_files(artifact.plugins)}):
         # A plug-in may guard an import, and one that is needed fails again when it is used.
@@ -170,3 +193,19 @@ def _import_keyed_code(artifact: Artifact) -> None:
         raise UserError(
             f"{artifact.path}: its code was edited as the job began. Start the run again."
         )
+
+
+def main() -> None:
+    """Make one artifact. The arguments are Snakemake's config as JSON, and the artifact's path."""
+    config_json, output = sys.argv[1:]
+    with entry_point():
+        with gc_paused():
+            plan = any_plan(json.loads(config_json))
+            artifact = plan.find(Path(output))
+        read = [path for path in artifact.inputs.values() if isinstance(path, Path)]
+        redact_output([*plan.named_paths, *(file for path in read for file in input_files(path))])
+        make(artifact, plan.last_readers_of(artifact))
+
+
+if __name__ == "__main__":
+    main()

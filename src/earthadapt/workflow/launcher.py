@@ -1,8 +1,13 @@
-"""Starting Snakemake on the installed workflow."""
+"""Starting Snakemake on the installed workflow.
+
+Having a map's chunks predicted by Snakemake jobs, under a profile such as Slurm's.
+"""
 
 import errno
 import os
 import re
+import shlex
+import subprocess
 import sys
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
@@ -69,4 +74,29 @@ def _require_distinct_keys(entries: Sequence[str]) -> None:
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise UserError(
             f"--config: {twice[0]} is given twice. Give it once, with all its settings."
+        )
+
+
+def profile_folder(name: str) -> Path:
+    for folder in (Path(name), Path("profiles", name), WORKFLOW / "profiles" / name):
+        if folder.is_dir():
+            return folder.absolute()
+    raise UserError(f"--workflow-profile: there is no folder {name}. Give one, or slurm.")
+
+
+def run_parts(request: Path, parts: int, profile: Path, uses_gpu: bool) -> None:
+    """Run `earthadapt map-part` for each part, and wait for them all."""
+    config = {
+        "request": request,
+        "parts": parts,
+        "python": shlex.quote(sys.executable),
+        "gpus": int(uses_gpu),
+    }
+    snakemake = [sys.executable, "-P", "-m", "snakemake", "-s", WORKFLOW / "workflow" / "map.smk"]
+    entries = [f"{name}={value}" for name, value in config.items()]
+    command = [*snakemake, "--workflow-profile", profile, "--config", *entries]
+    if subprocess.run(list(map(str, command)), stdout=sys.stderr.buffer, check=False).returncode:
+        raise UserError(
+            "some jobs of the map failed, and logs/maps/ says why. The same command goes on with "
+            "the chunks that are missing."
         )

@@ -7,12 +7,12 @@ from typing import Any
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.locations import PAPER, RESULTS
-from earthadapt.storage.claims import require_own_name
 from earthadapt.storage.recovery import guard_user_files
+from earthadapt.storage.references import require_own_name
 from earthadapt.storage.tracking import recover
 from earthadapt.study.loading import is_about_agents, load_grid
-from earthadapt.study.machine import link_folders
 from earthadapt.study.plan import BasePlan, Plan
+from earthadapt.study.schema import link_folders
 
 AGENT_PLAN = "earthadapt.agents.study.plan:AgentPlan"
 

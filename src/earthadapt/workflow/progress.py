@@ -18,7 +18,7 @@ from rich.text import Text
 from earthadapt.keys.artifact import Artifact
 from earthadapt.runtime.job import duration
 from earthadapt.runtime.locations import LOGS
-from earthadapt.storage.time_left import Pace
+from earthadapt.storage.estimates import EtaEstimator
 from earthadapt.study.plan import BasePlan
 from earthadapt.workflow.jobs import label_of, last_words
 
@@ -50,7 +50,7 @@ class ProgressDisplay:
             for job in workflow.dag.needrun_jobs()
             if job.output
         }
-        self._total, self._pace = len(self._waiting), Pace(plan)
+        self._total, self._pace = len(self._waiting), EtaEstimator(plan)
         self._began, self._busy_seconds = monotonic(), 0.0
         self._running_since: dict[Any, float] = {}
         self._latest_words: dict[str, str] = {}  # by a job's label

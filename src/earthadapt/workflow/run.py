@@ -1,4 +1,7 @@
-"""All that the Snakefile needs, so that its rules stay declarative."""
+"""Running jobs in a conda environment, for `--sdm conda`.
+
+All that the Snakefile needs, so that its rules stay declarative.
+"""
 
 import atexit
 import gc
@@ -16,28 +19,64 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from earthadapt.keys.artifact import Artifact, once_each, to_make
+from ruamel.yaml import YAML
+
+from earthadapt.keys.artifact import Artifact, to_make, unique_by_path
 from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
-from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, naming_a_refusal
-from earthadapt.runtime.halting import raise_if_announced, watch_for_a_halt
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, translate_permission_errors
+from earthadapt.runtime.files import atomic_write, claim_folder
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.locations import CONDA_ENVIRONMENT, page_file, summary_file
-from earthadapt.runtime.privacy import redacting
-from earthadapt.storage.claims import claims_of, claims_of_others, set_claims
-from earthadapt.storage.damage import require_whole_old_store
+from earthadapt.runtime.job import raise_if_announced, watch_for_a_halt
+from earthadapt.runtime.locations import (
+    CONDA_ENVIRONMENT,
+    PACKAGE,
+    SCRATCH,
+    page_file,
+    summary_file,
+)
+from earthadapt.runtime.logs import log_to_stderr, logger
+from earthadapt.runtime.provenance import redacting
 from earthadapt.storage.last_run import remember
-from earthadapt.storage.lock import claim_folder
+from earthadapt.storage.manifests import require_whole_old_store
+from earthadapt.storage.references import claims_of, claims_of_others, set_claims
 from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.plan import Plan
-from earthadapt.workflow import conda, fork_server, stamps
+from earthadapt.workflow import fork_server, jobs
 from earthadapt.workflow.checks import StudyChecks
 from earthadapt.workflow.planning import any_plan, recovered_plan
 
 if TYPE_CHECKING:
     from earthadapt.workflow.progress import ProgressDisplay
 
-AGENT_CHECKS = "earthadapt.agents.checks:AgentChecks"
+
+FOLDER = SCRATCH / "conda"
+
+
+def environment_file() -> Path:
+    """Write the environment with its pins in it, because Snakemake copies it away from them."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    content = yaml.load(CONDA_ENVIRONMENT)
+    lines = CONDA_ENVIRONMENT.with_name("constraints.txt").read_text("utf-8").splitlines()
+    content["dependencies"][-1] = {"pip": [line for line in lines if "==" in line]}
+    path = FOLDER / CONDA_ENVIRONMENT.name
+    with atomic_write(path) as partial:
+        yaml.dump(content, partial)
+    return path.absolute()
+
+
+def python_command() -> list[str]:
+    """Return the environment's Python, which is shown this very code and nothing else of ours."""
+    link = FOLDER / PACKAGE.name
+    if link.resolve() != PACKAGE:
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(PACKAGE, target_is_directory=True)
+    return ["env", f"PYTHONPATH={FOLDER}", "python"]
+
+
+AGENT_CHECKS = "earthadapt.agents.study.plan:AgentChecks"
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -48,6 +87,7 @@ KEEP_FREED_MEMORY = {
 class WorkflowRun:
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
+        log_to_stderr()
         # A plan and its jobs are millions of lasting objects, which each collection would walk.
         gc.set_threshold(500_000)
         atexit.register(gc.freeze)
@@ -67,7 +107,7 @@ class WorkflowRun:
             if not workflow.remote_exec:
                 self.downloads = [*map(str, self._checks.before_planning_jobs())]
                 for artifact in (self.plan.scores, self.plan.report):
-                    stamps.discard_if_untrue(artifact)
+                    jobs.discard_if_untrue(artifact)
                 # With nothing to do, Snakemake calls neither `start` nor `finish`.
                 if not workflow.dryrun:
                     keep_plots_out_of_git(self.plan)
@@ -75,14 +115,16 @@ class WorkflowRun:
                         self._remember()
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
-            self.environment = conda.environment_file() if self._uses_conda else CONDA_ENVIRONMENT
-            python = conda.python_command() if self._uses_conda else [sys.executable]
+            self.environment = environment_file() if self._uses_conda else CONDA_ENVIRONMENT
+            python = python_command() if self._uses_conda else [sys.executable]
         # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
         # file in the current folder stands in for a library.
         forked = fork_server.__name__
         self.command, self.forked_command, self.command_with_torch = (
-            _untracked(shlex.join([*python, "-P", "-m", *program, "job", json.dumps(config)]))
-            for program in (["earthadapt"], [forked], [forked, fork_server.WITH_TORCH])
+            _untracked(
+                shlex.join([*python, "-P", "-m", *program, jobs.__name__, json.dumps(config)])
+            )
+            for program in ([], [forked], [forked, fork_server.WITH_TORCH])
         )
         self.dropped_keys = self._dropped_keys()
         self.hosted_keys = "|".join(each.key for each in self.plan.hosted) or "(?!)"
@@ -90,7 +132,7 @@ class WorkflowRun:
     def _dropped_keys(self) -> str:
         """A regular expression for the checkpoints to delete. Another study's are spared."""
         claimed = claims_of_others(self.plan.grid.study.name)
-        paths = (each.path for each in self.plan.passing_checkpoints)
+        paths = (each.path for each in self.plan.temporary_checkpoints)
         keys = [path.stem for path in paths if not (path in claimed and path.exists())]
         return "|".join(keys) or "(?!)"
 
@@ -132,7 +174,7 @@ class WorkflowRun:
         # Otherwise remaking tiles that were not pulled would retrain all that follows them.
         finished = artifact.path.exists() and not artifact.exports and not forced
         found: dict[Stage, list[str]] = defaultdict(list)
-        for source in once_each([*artifact.upstream, *self.plan.checks_before(artifact)]):
+        for source in unique_by_path([*artifact.upstream, *self.plan.checks_before(artifact)]):
             paths = (source.path, *source.exports)
             found[source.stage] += [str(path) for path in paths if not finished or path.exists()]
         return found
@@ -148,7 +190,7 @@ class WorkflowRun:
             notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
         for note in notes:
-            print(f"note: {note}", file=sys.stderr)
+            logger.note(note)
         # Snakemake logs the inputs and the command of a job that fails.
         for handler in logging.getLogger("snakemake.logging").handlers:
             if isinstance(handler, logging.StreamHandler):
@@ -192,11 +234,11 @@ class WorkflowRun:
             self._fork_server.communicate()
         with _one_message():
             self._remember()
-            print(snapshot(), file=sys.stderr)
+            logger.info(snapshot())
             self._lock.release()
             raise_if_announced()
         if succeeded and self._writes_report:
-            print(closing_lines(self.plan.grid.study.name), file=sys.stderr)
+            logger.info(closing_lines(self.plan.grid.study.name))
 
     def _remember(self) -> None:
         if isinstance(self.plan, Plan):
@@ -223,9 +265,9 @@ def _with_its_signature(function: Any) -> Any:
 @contextmanager
 def _one_message() -> Iterator[None]:
     try:
-        with naming_a_refusal():
+        with translate_permission_errors():
             yield
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        logger.error(str(error))
         # Snakemake would bury any exception, SystemExit too, under a traceback and status 1.
         os._exit(USER_ERROR_STATUS)

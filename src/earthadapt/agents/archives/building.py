@@ -1,8 +1,14 @@
-"""The job that makes an archive from the user's rasters and tables."""
+"""A made-up site with planted changes, which two optical sensors and a radar see.
+
+The job that makes an archive from the user's rasters and tables.
+
+The job that makes an altered or a placebo view of an archive.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from datetime import date, timedelta
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +17,62 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.windows import Window
 
-from earthadapt.agents.archives import example
-from earthadapt.agents.archives.archive import ArchiveEntry, Labels, Raster, write_archive
-from earthadapt.agents.study.archives import ArchiveSettings, Series
-from earthadapt.labels.dates import read_days
+from earthadapt.agents.archives.archive import Archive, ArchiveEntry, Labels, Raster, write_archive
+from earthadapt.agents.study.archives import ArchiveSettings, Series, ViewSettings
+from earthadapt.labels.columns import first_unmet, read_days
 from earthadapt.labels.files import read_table
-from earthadapt.labels.filters import first_unmet
-from earthadapt.labels.numbers import Numbers
 from earthadapt.labels.settings import TablePoints
-from earthadapt.runtime.errors import UserError
+from earthadapt.labels.table import Numbers
+from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import Job
-from earthadapt.sources.rasters.stack import open_files
+from earthadapt.sources.rasters.files import open_files
+
+SIDE = 24
+YEARS = range(2014, 2024)
+CLEARED_IN = 2021
+MONTHS = {"alpha": (6, 8), "beta": (7, 9)}
+CLASSES = {1: "grass", 2: "field", 3: "forest", 4: "water", 5: "building", 6: "road"}
+GRID = CRS.from_epsg(32633), Affine(30, 0, 500_000, 0, -30, 5_000_000)
+
+
+def _cover() -> np.ndarray:
+    """Thirds of grass, field and forest, with a pond, three buildings and a road."""
+    cover = np.tile(1 + np.arange(SIDE) // 8, (SIDE, 1))
+    cover[15:19, 10:14] = 4
+    for top, left in ((2, 9), (2, 13), (6, 11)):
+        cover[top : top + 2, left : left + 2] = 5
+    cover[11] = 6
+    return cover
+
+
+def _ndvi(year: int) -> np.ndarray:
+    """Return a year's NDVI: the grass greens year by year, and the forest is cleared."""
+    grass, forest = 0.35 + 0.025 * (year - YEARS[0]), 0.8 if year < CLEARED_IN else 0.3
+    return np.array([np.nan, grass, 0.55, forest, -0.3, 0.05, 0.1])[_cover()]
+
+
+def example_labels() -> Labels:
+    return Labels(Raster(_cover().astype(np.float32), *GRID), CLASSES)
+
+
+def example_rasters() -> Iterator[tuple[ArchiveEntry, Raster]]:
+    generator, cover = np.random.default_rng(0), _cover()
+    brightness = np.select([cover == 4, cover == 5], [0.06, 0.6], 0.35)
+    for year, sensor in product(YEARS, MONTHS):
+        for month in MONTHS[sensor]:
+            ndvi = _ndvi(year) + generator.normal(0, 0.004) + generator.normal(0, 0.02, cover.shape)
+            red, nir = brightness * (1 - ndvi) / 2, brightness * (1 + ndvi) / 2
+            green = np.where(cover == 4, 0.07, 0.8 * red + 0.12 * nir)
+            bands = {"blue": 0.7 * red, "green": green, "red": red, "nir": nir}
+            bands["swir1"] = np.select([cover == 4, cover >= 5], [0.01, 1.4 * nir], 0.6 * nir)
+            for band, values in bands.items():
+                yield ArchiveEntry(sensor, date(year, month, 15), band), Raster(values, *GRID)
+    for year in YEARS:
+        echo = np.select([cover == 4, cover == 5], [-22, -3], -14 + 8 * _ndvi(year))
+        for band, offset in (("vv", 0), ("vh", -6)):
+            values = echo + offset + generator.normal(0, 0.7, cover.shape)
+            yield ArchiveEntry("radar", date(year, 7, 1), band), Raster(values, *GRID)
+
 
 MOST_VALUES_IN_A_FILE = 250_000_000
 MOST_RASTERS = 100_000
@@ -36,15 +87,17 @@ Rasters = Iterator[tuple[ArchiveEntry, Raster]]
 
 
 def make_archive(job: Job, settings: ArchiveSettings) -> None:
-    labels = example.labels() if settings.made_up else None
+    labels = example_labels() if settings.made_up else None
     if settings.labels:
         (raster,) = _layers(job.inputs["labels"], "labels", 1)
         labels = Labels(raster, settings.labels.classes)
     notes = LAYOUT + ONE_PIXEL * any(series.table for series in settings.series)
-    rasters = example.rasters() if settings.made_up else _each_once(settings, job.inputs)
+    rasters = example_rasters() if settings.made_up else _each_once(settings, job.inputs)
     entries = write_archive(job.output, f"{settings.readme}\n\n{notes}".lstrip(), rasters, labels)
     scenes = pd.Series([sensor for sensor, _ in {entry[:2] for entry in entries}]).value_counts()
-    job.say(", ".join(f"{count:,} scenes of {sensor}" for sensor, count in sorted(scenes.items())))
+    job.log.info(
+        ", ".join(f"{count:,} scenes of {sensor}" for sensor, count in sorted(scenes.items()))
+    )
 
 
 def _each_once(settings: ArchiveSettings, inputs: Mapping[str, Path]) -> Rasters:
@@ -113,3 +166,45 @@ def _of_table(series: Series, path: Path) -> Rasters:
         for band, value in zip(series.bands, row, strict=True):
             entry = ArchiveEntry(series.sensor, EPOCH + timedelta(day), band)
             yield entry, Raster(np.full((1, 1), value), *NOWHERE)
+
+
+CLEAR_SHARE = 0.5  # of a scene's pixels
+
+
+def make_view(job: Job, view: ViewSettings) -> None:
+    archive = Archive.unpack(job.inputs["of"], job.scratch / "archive", with_labels=True)
+    touched = _touched(archive, view, f"views.{job.label.rpartition('/')[2]}")
+
+    def shown(entry: ArchiveEntry) -> Raster:
+        raster = archive.read(entry)
+        factor = view.rescale.get(entry.band, 1) if entry in touched else 1
+        return raster._replace(values=raster.values * factor)
+
+    kept = [entry for entry in archive.entries if view.rescale or entry not in touched]
+    write_archive(job.output, archive.readme, ((e, shown(e)) for e in kept), archive.labels())
+    count = len({entry[:2] for entry in touched})
+    job.log.info(f"{count:,} scenes are {'rescaled' if view.rescale else 'left out'}")
+
+
+def _touched(archive: Archive, view: ViewSettings, field: str) -> set[ArchiveEntry]:
+    sensors = sorted({entry.sensor for entry in archive.entries})
+    if view.sensor and view.sensor not in sensors:
+        raise UserError(f"{field}.sensor: {unknown_name('sensor', view.sensor, sensors)}")
+    entries = [entry for entry in archive.entries if view.sensor in (None, entry.sensor)]
+    bands = sorted({entry.band for entry in entries})
+    if unknown := sorted(view.rescale.keys() - set(bands)):
+        band = unknown[0]
+        raise UserError(f"{field}.rescale: {unknown_name('band', band, bands)}")
+    if view.dates:
+        entries = [entry for entry in entries if view.dates[0] <= entry.date <= view.dates[1]]
+    if view.placebo:
+        known = (e for e in entries if np.isfinite(archive.read(e).values).mean() >= CLEAR_SHARE)
+        clear = sorted({entry[:2] for entry in known})
+        order = np.random.default_rng(view.seed).permutation(len(clear))
+        dropped = {clear[place] for place in order[: max(1, round(view.placebo * len(clear)))]}
+        entries = [entry for entry in entries if entry[:2] in dropped]
+    if not entries or (len(entries) == len(archive.entries) and not view.rescale):
+        raise UserError(
+            f"{field}: it touches {'every' if entries else 'no'} scene. Change `dates`."
+        )
+    return set(entries)

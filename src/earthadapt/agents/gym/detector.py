@@ -5,12 +5,11 @@ from threading import Lock
 
 import numpy as np
 
-from earthadapt.agents.gym.site import SceneWindow, Site
-from earthadapt.agents.gym.workspace import Cover
+from earthadapt.agents.gym.workspace import Cover, SceneWindow, Site
 from earthadapt.agents.study.gym_settings import DetectorSettings
-from earthadapt.methods.trained import BATCH_SIZE, TrainedModel
+from earthadapt.methods.networks import BATCH_SIZE, TrainedModel
 from earthadapt.models.encoders.base import ImageEncoder
-from earthadapt.models.scaling import as_tensors
+from earthadapt.models.inputs import as_tensors
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import Job
 

@@ -11,17 +11,22 @@ from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.tool import ToolCall
 from safetensors.torch import load_file, save_file
 
-from earthadapt.agents.gym.conversation import opening, questions_of, result
 from earthadapt.agents.gym.environment import EOGym, action_of
-from earthadapt.agents.gym.site import Site
+from earthadapt.agents.gym.rollouts import opening, questions_of, result
 from earthadapt.agents.gym.trajectories import Trajectory, decoded
-from earthadapt.agents.models.local_adapter import with_lora, write_adapter
-from earthadapt.agents.models.local_network import Network
-from earthadapt.agents.models.local_protocol import Turn, turn_of, turns_of
+from earthadapt.agents.gym.workspace import Site
+from earthadapt.agents.models.local import (
+    Network,
+    Turn,
+    turn_of,
+    turns_of,
+    with_lora,
+    write_adapter,
+)
 from earthadapt.agents.study.gym_settings import LoraSettings, Rules
 from earthadapt.models.device import device_name
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.provenance import provenance
 
@@ -44,7 +49,7 @@ def make_adapter(job: Job, settings: LoraSettings, rules: Rules, archive: str | 
     before = _mean_loss(network, probe)
     losses = _train(job, network, examples, settings)
     after = _mean_loss(network, probe)
-    job.say(f"the loss on {len(probe)} training turns went from {before:.3f} to {after:.3f}")
+    job.log.info(f"the loss on {len(probe)} training turns went from {before:.3f} to {after:.3f}")
     notes = {"loss_before": before, "loss_after": after, "losses": losses, "turns": len(examples)}
     origin = provenance(job, device_name(network.device))
     write_adapter(job.output, network.model, notes | {"provenance": origin})
@@ -83,7 +88,7 @@ def _train(
     progress, saved = job.scratch / "progress.safetensors", monotonic()
     losses = _restore(progress, weights, optimiser) if progress.exists() else []
     if losses:
-        job.say(f"resuming after step {len(losses):,}")
+        job.log.info(f"resuming after step {len(losses):,}")
     for step in range(len(losses), steps):
         epoch, place = divmod(step, per_epoch)
         order = np.random.default_rng([settings.seed, epoch]).permutation(len(examples))
@@ -117,7 +122,7 @@ def _save(
     for place, weight in enumerate(weights):
         parts = {"weight": weight.detach(), **optimiser.state[weight]}
         tensors |= {f"{place} {name}": value for name, value in parts.items()}
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         save_file(tensors, partial)
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from earthadapt.agents.gym.trajectories import Trajectory
 from earthadapt.runtime.errors import FieldError, UserError
-from earthadapt.runtime.settings import first_fault
+from earthadapt.runtime.settings import first_error
 from earthadapt.runtime.text import read_text
 
 FOLDERS = ("EO_GYM_DATA", "image_cache")
@@ -34,7 +34,7 @@ class ToolCatalogue(BaseModel):
         try:
             catalogue = ToolCatalogue.model_validate_json(read_text(path))
         except ValidationError as error:
-            location, message = first_fault(error)
+            location, message = first_error(error)
             raise UserError(
                 f"{path}: {'.'.join(location) or 'not JSON'}: {message} {GIVE_THE_EXPORT}"
             ) from None

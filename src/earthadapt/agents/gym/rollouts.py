@@ -1,33 +1,92 @@
-"""The job that lets an agent play every question."""
+"""From the environment to Inspect's messages, for playing and for fine-tuning alike.
+
+The job that lets an agent play every question.
+
+The job that has a model judge the answers. Another judge replays no episode.
+"""
 
 import json
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from anyio import from_thread, to_thread
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ChatMessageUser, Model, get_model
+from inspect_ai.model import (
+    ChatMessage,
+    ChatMessageSystem,
+    ChatMessageTool,
+    ChatMessageUser,
+    Content,
+    ContentImage,
+    ContentText,
+    Model,
+    get_model,
+)
 from inspect_ai.solver import Generate, Solver, TaskState, solver
-from inspect_ai.tool import ToolCall
+from inspect_ai.tool import ToolCall, ToolInfo
 
-from earthadapt.agents.episodes import Episode
-from earthadapt.agents.gym.conversation import content_of, opening, questions_of, result
-from earthadapt.agents.gym.environment import EOGym, action_of
-from earthadapt.agents.gym.pictures import Picture
+from earthadapt.agents.archives.archive import Archive
+from earthadapt.agents.gym.environment import EOGym, Observation, action_of, checked
 from earthadapt.agents.gym.released import require_images
 from earthadapt.agents.gym.served import ServedGym, require_running
-from earthadapt.agents.gym.trajectories import IMAGE_MARK, Trajectory, read_trajectories
-from earthadapt.agents.gym.workspace import Describer
-from earthadapt.agents.models.playing import open_model, play
+from earthadapt.agents.gym.trajectories import (
+    IMAGE_MARK,
+    Trajectory,
+    final_answer,
+    matches,
+    read_gold,
+    read_played,
+    read_trajectories,
+)
+from earthadapt.agents.gym.workspace import Describer, Picture, Site, data_url
+from earthadapt.agents.jsonl import Episode
+from earthadapt.agents.models.rollout import open_model, roll_out
 from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.gym_settings import DETECTOR_CODE, DetectorSettings, Rules, ToolServer
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 
+
+def questions_of(job: Job, default_archive: str | None) -> list[tuple[Trajectory, Site]]:
+    sites: dict[str, Site] = {}
+    questions = []
+    for place, question in read_gold(job.inputs["trajectories"]).items():
+        name = f"archive {question.archive or default_archive}"
+        if name not in sites:
+            unpacked = Archive.unpack(job.inputs[name], job.scratch / name, with_labels=True)
+            sites[name] = Site(unpacked)
+        questions.append((checked(place, question, sites[name]), sites[name]))
+    return questions
+
+
+def opening(seen: Observation, info: dict[str, Any]) -> tuple[list[ChatMessage], list[ToolInfo]]:
+    messages: list[ChatMessage] = [
+        ChatMessageSystem(content=info["prompt"]),
+        ChatMessageUser(content=content_of(seen, info.get("captions", ()))),
+    ]
+    return messages, [ToolInfo.model_validate(schema) for schema in info["tools"]]
+
+
+def result(call: ToolCall, seen: Observation) -> ChatMessageTool:
+    return ChatMessageTool(content=content_of(seen), tool_call_id=call.id, function=call.function)
+
+
+def content_of(seen: Observation, captions: Sequence[str] = ()) -> list[Content]:
+    """Return the text and then the images, each after its caption if it has one."""
+    content: list[Content] = [ContentText(text=seen["text"])]
+    for picture, caption in zip_longest(seen["images"], captions):
+        if caption:
+            content.append(ContentText(text=caption))
+        content.append(ContentImage(image=data_url(picture)))
+    return content
+
+
 UNREADABLE = "(not JSON)"
 
 
-def play_questions(
+def roll_out_questions(
     job: Job,
     agent: Agent,
     rules: Rules,
@@ -47,7 +106,7 @@ def play_questions(
     _play(job, agent, [each for each, _ in questions], rollouts, temperature, playing)
 
 
-def play_released(
+def roll_out_released(
     job: Job, agent: Agent, rules: Rules, rollouts: int, temperature: float, server: ToolServer
 ) -> None:
     questions = read_trajectories(job.inputs["trajectories"])
@@ -70,7 +129,7 @@ def _play(
         for each in questions
         for n in range(1, rollouts + 1)
     ]
-    play(job, agent, samples, _outcome, {"temperature": temperature}, solver=playing)
+    roll_out(job, agent, samples, _outcome, {"temperature": temperature}, solver=playing)
 
 
 @solver
@@ -126,3 +185,37 @@ def _asking(model: Model) -> Describer:
         return from_thread.run(lambda: model.generate([asked])).completion
 
     return describe
+
+
+PROMPT = """\
+Does the candidate mean the same as the reference? Reply with yes or no alone.
+Question: {question}
+Reference: {reference}
+Candidate: {candidate}"""
+YES = re.compile(r"\W*yes\b", re.IGNORECASE)
+
+
+def judge_answers(job: Job, agent: Agent) -> None:
+    gold, samples = read_trajectories(job.inputs["trajectories"]).values(), []
+    for question, rollout, played in read_played(job.inputs["played"], gold):
+        answer, wanted = final_answer(played.reply), question.gt_answer
+        prompt = PROMPT.format(question=question.question, reference=wanted, candidate=answer)
+        plain = True if matches(answer, wanted) else None if answer else False
+        notes = {"id": question.id, "rollout": rollout, "right": plain}
+        samples.append(Sample(prompt, id=f"{question.id}/{rollout}", metadata=notes))
+    roll_out(job, agent, samples, _verdict, {"temperature": 0}, solver=_asking_if_in_doubt())
+
+
+@solver
+def _asking_if_in_doubt() -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        return await generate(state) if state.metadata["right"] is None else state
+
+    return solve
+
+
+def _verdict(state: TaskState) -> Episode:
+    if state.metadata["right"] is not None:
+        return dict(state.metadata)
+    said = state.output.completion
+    return {**state.metadata, "right": bool(YES.match(said)), "said": said}

@@ -11,10 +11,9 @@ import requests
 from PIL import Image
 
 from earthadapt.agents.gym.environment import EOGym, Observation, Opening, error_text
-from earthadapt.agents.gym.pictures import Picture
 from earthadapt.agents.gym.released import ToolCatalogue, local_file, read_prompt
 from earthadapt.agents.gym.trajectories import Trajectory, decoded
-from earthadapt.agents.gym.workspace import quoted
+from earthadapt.agents.gym.workspace import Picture, quoted
 from earthadapt.agents.study.gym_settings import Rules, ToolServer
 from earthadapt.runtime.errors import UserError
 

@@ -1,15 +1,71 @@
-"""EO-Gym's trajectory format: a JSON line a question, with messages in OpenAI's chat form."""
+"""The names of EO-Gym's 35 tools. Planning reads them here, without the tools' imports.
+
+EO-Gym's trajectory format: a JSON line a question, with messages in OpenAI's chat form.
+
+Finding the answer in a reply, and judging it without a model.
+
+Played episodes, as trajectories beside their gold ones.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
+from math import isclose
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from earthadapt.agents.gym.families import TOOL_NAMES
+from earthadapt.agents.jsonl import read_episodes
 from earthadapt.runtime.errors import UserError, unknown_name
+
+FAMILIES = {
+    "time": (
+        "get_optical_image_list",
+        "get_previous_optical_image",
+        "get_next_optical_image",
+        "get_multispectral_list",
+        "get_previous_multispectral",
+        "get_next_multispectral",
+    ),
+    "sensor": ("get_sar_from_optical", "get_optical_from_sar"),
+    "space": (
+        "crop_optical_or_sar_image",
+        "crop_multispectral_image",
+        "zoom_out_optical_image",
+        "move_up_optical_image",
+        "move_down_optical_image",
+        "move_left_optical_image",
+        "move_right_optical_image",
+    ),
+    "detection": (
+        "get_object_bbox_by_optical_image",
+        "get_object_bbox_by_sar_image",
+        "get_object_bbox_by_optical_sar_image",
+        "get_object_mask_by_optical_image",
+        "get_road_mask_by_optical_image",
+        "get_building_mask_by_optical_image",
+    ),
+    "spectral": (
+        "compute_ndvi_by_multispectral",
+        "compute_ndwi_by_multispectral",
+        "compute_ndbi_by_multispectral",
+        "compute_ndsi_by_multispectral",
+        "compute_vegetation_mask_by_multispectral",
+        "compute_water_mask_by_multispectral",
+        "compute_urban_mask_by_multispectral",
+        "theme_index_lookup",
+    ),
+    "compute": (
+        "get_bbox_geospatial_relationship",
+        "get_mask_geospatial_relationship",
+        "normalize_bounding_boxes",
+        "basic_calculator",
+    ),
+    "describe": ("analyze_optical_scene", "describe_optical_object"),
+}
+TOOL_NAMES = tuple(name for names in FAMILIES.values() for name in names)
+
 
 IMAGE_MARK = "<image>"
 
@@ -160,3 +216,39 @@ def decoded(text: str) -> Any:
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+MARK = re.compile(r"final answer\s*:", re.IGNORECASE)
+TOLERANCE = 1e-6
+
+
+def final_answer(reply: str) -> str:
+    """What follows the last `Final Answer:`, or else the whole reply."""
+    return MARK.split(reply)[-1].strip()
+
+
+def matches(answer: str, gold: str) -> bool:
+    given, wanted = _plain(answer), _plain(gold)
+    try:
+        return given == wanted or isclose(float(given), float(wanted), rel_tol=TOLERANCE)
+    except ValueError:
+        return False
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).lstrip(" *`\"'").rstrip(" *`\"'.")
+
+
+class Played(NamedTuple):
+    gold: Trajectory
+    rollout: int
+    trajectory: Trajectory
+
+
+def read_played(path: Path, gold: Iterable[Trajectory]) -> list[Played]:
+    by_id, played = {each.id: each for each in gold}, []
+    for episode in read_episodes(path):
+        question = by_id[episode["id"]]
+        own = Trajectory.model_validate(question.to_json() | {"messages": episode["messages"]})
+        played.append(Played(question, episode["rollout"], own))
+    return played

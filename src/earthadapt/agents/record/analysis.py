@@ -1,5 +1,9 @@
-"""From runs to pass^k, and to the outcomes of the controls."""
+"""From runs to pass^k, and to the outcomes of the controls.
 
+The job that scores a study's EarthRecord episodes.
+"""
+
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import nan
 from typing import Any
@@ -8,13 +12,23 @@ import numpy as np
 import pandas as pd
 from scipy.stats import mannwhitneyu
 
-from earthadapt.agents.record import baselines, scoring
-from earthadapt.agents.record.questions import INSUFFICIENT, ORIGINAL, Question
-from earthadapt.agents.record.references import Reference, is_number
-from earthadapt.evaluation.bootstrap import block_weights, percentile_interval
+from earthadapt.agents.jsonl import read_episodes
+from earthadapt.agents.record import scoring
+from earthadapt.agents.record.questions import (
+    INSUFFICIENT,
+    ORIGINAL,
+    Question,
+    Reference,
+    is_number,
+    read_references,
+)
+from earthadapt.agents.study.locations import record_files
+from earthadapt.evaluation.metrics import block_weights, percentile_interval
+from earthadapt.runtime.job import Job
+from earthadapt.runtime.text import as_cell
 
 DRAWS, SEED = 2000, 0
-BASELINES = {"always no change": baselines.always_no_change, "majority": baselines.majority}
+BASELINES = {"always no change": scoring.always_no_change, "majority": scoring.majority}
 SCORES = ["agent", "setting", "class", "questions", "metric", "value", "ci_low", "ci_high"]
 CONTROLS = ["agent", "question", "view", "version", "case", "with_alteration", "against"]
 ALL, ALL_PASSES = "all", "all_passes"
@@ -93,7 +107,7 @@ class Analysis:
             return "wrong_on_original"
         if not after["right"].all():
             return "moved"
-        if baselines.is_no_change(self._originals[question], self._references[question]):
+        if scoring.is_no_change(self._originals[question], self._references[question]):
             return "held"
         if closed is None:
             return "unmoved"  # held or beyond, which only the closed book can tell
@@ -119,3 +133,29 @@ def _share(solved: np.ndarray) -> tuple[float, float, float]:
     """Return the share that is solved, with its 95% interval from resampling the questions."""
     weights = np.concatenate([*block_weights(np.arange(len(solved)), DRAWS, SEED)])
     return float(solved.mean()), *percentile_interval(weights @ solved / len(solved))
+
+
+def write_results(
+    job: Job, study: str, questions: Sequence[Question], played: Mapping[str, tuple[str, str, str]]
+) -> None:
+    """Score the episodes. `played` has the agent, setting and view of each input."""
+    versions = {(each.view, each.id): each for each in questions}
+    runs = []
+    for role, (agent, setting, view) in played.items():
+        for episode in read_episodes(job.inputs[role]):
+            question = versions[view, episode["question"]]
+            place = {"model": agent, "setting": setting, "version": question.version, "view": view}
+            kept = {name: episode[name] for name in ("pass", "status", "tool_calls", "answer")}
+            runs.append(place | {"question": question.reference} | kept)
+    analysis = Analysis(runs, questions, read_references(job.inputs["references"]))
+    files = record_files(study)
+    job.staged(files.runs).write_text("".join(json.dumps(run) + "\n" for run in runs))
+    for path, table in ((files.scores, analysis.scores()), (files.controls, analysis.controls())):
+        texts = {
+            name: table[name].map(as_cell)
+            for name in ("class", "question", "view")
+            if name in table
+        }
+        table.assign(**texts).to_csv(
+            job.staged(path), index=False, float_format="%.9g", lineterminator="\n"
+        )

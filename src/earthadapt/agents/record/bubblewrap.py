@@ -9,7 +9,7 @@ from inspect_ai.util import ExecResult, SandboxEnvironment, sandboxenv, subproce
 from pydantic import BaseModel
 
 from earthadapt.agents.record.sandboxes import bubblewrap_command
-from earthadapt.agents.study.record import Limits
+from earthadapt.agents.study.record_settings import Limits
 
 NAME = "bubblewrap"
 LARGEST_OUTPUT_BYTES = 10 << 20

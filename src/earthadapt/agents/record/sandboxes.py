@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from earthadapt.agents.study.record import Limits
+from earthadapt.agents.study.record_settings import Limits
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import PACKAGE
 

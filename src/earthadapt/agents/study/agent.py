@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.plugin_code import module_file
+from earthadapt.keys.revisions import module_file
 from earthadapt.runtime.errors import FieldError
-from earthadapt.runtime.plugins import Plugin
+from earthadapt.runtime.importing import Plugin
 from earthadapt.runtime.settings import Caption, Settings, as_list
 
 LOCAL = "vlm/"  # our provider, for vision-language models that transformers runs

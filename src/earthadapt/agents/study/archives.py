@@ -155,5 +155,5 @@ def archive_artifact(name: str, settings: ArchiveSettings) -> Artifact:
 
 
 def view_artifact(name: str, view: ViewSettings, archive: Artifact) -> Artifact:
-    function = "earthadapt.agents.archives.altering:make_view"
+    function = "earthadapt.agents.archives.building:make_view"
     return Artifact(stages.ARCHIVE, name, function, {"view": view}, {"of": archive})

@@ -1,21 +1,29 @@
-"""Every artifact of an agent study."""
+"""Every artifact of an agent study.
+
+What the Snakefile needs for an agent study.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from earthadapt.agents.record.sandboxes import choose_sandbox
 from earthadapt.agents.study import locations
 from earthadapt.agents.study.archives import archive_artifact, view_artifact
-from earthadapt.agents.study.gym import GymRecipes
-from earthadapt.agents.study.loading import load_study
+from earthadapt.agents.study.gym_recipes import GymRecipes
 from earthadapt.agents.study.record_recipes import RecordRecipes
 from earthadapt.agents.study.report_settings import AgentReport
+from earthadapt.agents.study.schema import load_study
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.input_files import tell_jobs
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.locations import PAGE_TEMPLATE
 from earthadapt.study.loading import blame
 from earthadapt.study.plan import BasePlan
+from earthadapt.workflow.checks import StudyChecks, check_unfinished_runs
 
 
 class AgentPlan(BasePlan):
@@ -68,9 +76,9 @@ class AgentPlan(BasePlan):
         if not parts:
             raise FieldError("agents", "none plays a benchmark of this study. Check `benchmarks`.")
         self._scores = Artifact(
-            stages.STAMP,
+            stages.SENTINEL,
             f"{study.name}/scores",
-            "earthadapt.agents.report.scores:write_scores",
+            "earthadapt.agents.report.build:write_scores",
             {"parts": {name: (part.function, part.settings) for name, part in parts.items()}},
             {f"{name} {role}": each for name in parts for role, each in parts[name].inputs.items()},
             also_uses=tuple(path for part in parts.values() for path in part.code[0]),
@@ -83,7 +91,7 @@ class AgentPlan(BasePlan):
             description = f"Not finished, and left out: {left_out}. {settings.description}"
             settings = replace(settings, description=description.strip())
         self._report = Artifact(
-            stages.STAMP,
+            stages.SENTINEL,
             f"{study.name}/report",
             "earthadapt.agents.report.build:write_report",
             {"settings": settings},
@@ -106,3 +114,37 @@ def _calls_a_hosted_model(episodes: Artifact) -> bool:
 def _agent_and_benchmark(episodes: Artifact) -> tuple[str, str]:
     benchmark, agent, *_ = episodes.name.split("/")
     return agent, benchmark
+
+
+LIBRARIES = ("inspect_ai", "gymnasium", "peft", "transformers")
+
+
+class AgentChecks:
+    def __init__(self, plan: AgentPlan) -> None:
+        self._plan, self._detector = plan, plan.detector_plan
+
+    def before_planning_jobs(self) -> list[Path]:
+        if self._detector:
+            check_unfinished_runs(self._detector)
+        return [each.path for each in self._plan.downloads]
+
+    def before_starting_jobs(self, outputs: set[Path], check_libraries: bool) -> list[str]:
+        plan, file = self._plan, self._plan.grid.file
+        own_stages = (stages.ARCHIVE, stages.ADAPTER, stages.EPISODES)
+        due = [each for each in plan.artifacts if each.stage in own_stages and each.path in outputs]
+        if due and check_libraries and not all(map(find_spec, LIBRARIES)):
+            raise UserError(
+                f"{file}: agents: run `make agents` in a clone, or install earthadapt with its "
+                "`agents` extra."
+            )
+        opened = [each for each in due if each.settings.get("setting") in ("record", "no_image")]
+        if opened:
+            try:
+                choose_sandbox(opened[0].options["record"].sandbox)
+            except UserError as error:
+                raise UserError(f"{file}: {error}") from error
+        if self._detector:
+            StudyChecks(self._detector).before_starting_jobs(outputs, check_libraries)
+        folders = filter(None, (each.settings.get("folder") for each in plan.artifacts))
+        tell_jobs((folder.copy_of_files, folder.checksum) for folder in folders)
+        return []

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from earthadapt.agents.record.questions import ORIGINAL, Question, read_questions
-from earthadapt.agents.record.references import read_references
+from earthadapt.agents.record.questions import ORIGINAL, Question, read_questions, read_references
 from earthadapt.agents.study.agent import episodes_artifact
 from earthadapt.agents.study.locations import record_files
-from earthadapt.agents.study.record import RecordSettings, ViewFolder
+from earthadapt.agents.study.record_settings import RecordSettings, ViewFolder
 from earthadapt.agents.study.schema import AgentStudy
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
@@ -47,9 +46,9 @@ class RecordRecipes:
             role: self._episodes(*place, adapters[place[0]]) for role, place in played.items()
         }
         return Artifact(
-            stages.STAMP,
+            stages.SENTINEL,
             f"{self._study.name}/earthrecord",
-            "earthadapt.agents.record.results:write_results",
+            "earthadapt.agents.record.analysis:write_results",
             {"study": self._study.name, "questions": self.questions, "played": played},
             {**episodes, "references": record.file("references")},
             exports=record_files(self._study.name),
@@ -68,7 +67,7 @@ class RecordRecipes:
         asked = [each.asked() for each in self._asked(setting, view)]
         episodes = episodes_artifact(
             "/".join(["earthrecord", agent, setting, re.sub(r"[^\w-]", "_", view)]),
-            "earthadapt.agents.record.play:play_view",
+            "earthadapt.agents.record.rollouts:roll_out_view",
             self._study.agents[agent],
             {
                 "questions": asked,

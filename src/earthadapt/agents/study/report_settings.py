@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from earthadapt.agents.study.loading import LoadedStudy
+from earthadapt.agents.study.schema import LoadedStudy
 from earthadapt.runtime.locations import (
     report_files,
 )

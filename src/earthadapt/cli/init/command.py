@@ -8,21 +8,24 @@ from typing import Annotated, Any
 import typer
 from ruamel.yaml import YAML
 
-from earthadapt.cli.init.columns import (
+from earthadapt.cli.init.points import (
+    Plots,
+    fitted_to,
+    read_plots,
+    require_some_held_out,
+    require_unswapped,
+)
+from earthadapt.cli.init.sources import (
     SOURCE,
     offer_columns,
     over_columns,
-    without_positions_if_need_be,
-)
-from earthadapt.cli.init.points import Plots, read_plots
-from earthadapt.cli.init.sources import (
     over_earth_engine,
     over_rasters,
     over_the_atlas,
     seen_from,
     usable_name,
+    without_positions_if_need_be,
 )
-from earthadapt.cli.init.validation import fitted_to, require_some_held_out, require_unswapped
 from earthadapt.cli.own_data import of_plain_numbers, writing_out
 from earthadapt.cli.point_options import (
     OF_POSITIONS,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.wavelengths import wavelength_of
+from earthadapt.tiles.modality import wavelength_of
 
 
 def wavelengths_of(bands: Sequence[str], given: Mapping[str, float], required: bool) -> np.ndarray:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from earthadapt.models.encoders.inputs import Bands, ZScores
+from earthadapt.models.inputs import Bands, ZScores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.job import Job
 

@@ -1,4 +1,7 @@
-"""DINOv3 Web and DINOv3 Sat: ViTs for RGB, from timm's files or Meta's."""
+"""DINOv3 Web and DINOv3 Sat: ViTs for RGB, from timm's files or Meta's.
+
+DINOv3 on any image.
+"""
 
 from typing import Any
 
@@ -7,11 +10,16 @@ import torch
 from timm.models.eva import checkpoint_filter_fn
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.any_image_settings import Dinov3ImageSettings
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
-from earthadapt.models.encoders.inputs import Bands, ZScores, unit_range
 from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.resized import (
+    FixedBandEncoder,
+)
 from earthadapt.models.encoders.sentinel_settings import DINOV3_TAGS, Dinov3Settings
+from earthadapt.models.inputs import Bands, ZScores, as_map, unit_range
 from earthadapt.models.spec import ModelSpec
+from earthadapt.tiles.modality import RGB
 
 
 class Dinov3(ImageEncoder):
@@ -48,7 +56,7 @@ def _fix_attention_biases(network: Any) -> None:
             block.attn.register_buffer(name, values)
 
 
-def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
+def build_dinov3(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encoder:
     network = dinov3_network(settings.size, settings.pretraining, weights)
     if settings.fixed_attention_biases:
         _fix_attention_biases(network)
@@ -61,3 +69,13 @@ def build(settings: Dinov3Settings, spec: ModelSpec, weights: Weights) -> Encode
     return Dinov3(
         Bands(spec, settings.input, settings.bands), normalise, network, network.embed_dim
     )
+
+
+class Dinov3Image(FixedBandEncoder):
+    def feature_map(self, z_scores: Tensor) -> Tensor:
+        return as_map(self.network.forward_features(z_scores)[:, self.network.num_prefix_tokens :])
+
+
+def build_dinov3_image(settings: Dinov3ImageSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    network = dinov3_network(settings.variant, settings.pretraining, weights)
+    return Dinov3Image(settings, spec, network, network.embed_dim, RGB)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, Weights, measured_z_scores
-from earthadapt.models.encoders.inputs import Bands
 from earthadapt.models.encoders.loading import load_strictly, read_weights
 from earthadapt.models.encoders.settings import PluginEncoderSettings
+from earthadapt.models.inputs import Bands
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.plugins import ENCODER_ARGUMENTS, with_options
+from earthadapt.runtime.importing import ENCODER_ARGUMENTS, with_options
 
 
 class PluginEncoder(Encoder):

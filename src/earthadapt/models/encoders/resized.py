@@ -11,9 +11,9 @@ from torch.nn import functional
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.band_matching import matching, wavelengths_of
 from earthadapt.models.encoders.base import Encoder, measured_z_scores
-from earthadapt.models.encoders.inputs import Bands
+from earthadapt.models.inputs import Bands
 from earthadapt.models.spec import ModelSpec
-from earthadapt.tiles.wavelengths import stand_ins_of
+from earthadapt.tiles.modality import stand_ins_of
 
 
 def band_wavelengths(settings: ResizedSettings, spec: ModelSpec, required: bool) -> np.ndarray:

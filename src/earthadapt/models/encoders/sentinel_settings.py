@@ -22,7 +22,7 @@ from earthadapt.models.encoders.settings import (
 )
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, OptionalFile, Switch
-from earthadapt.tiles.wavelengths import RGB, TWELVE_BANDS
+from earthadapt.tiles.modality import RGB, TWELVE_BANDS
 
 ATTO_MILLIONS = 3.4
 TERRAMIND_MILLIONS = {"base": 88.5, "tiny": 5.9}

@@ -1,4 +1,7 @@
-"""TerraMind: one ViT over the tokens of Sentinel-2, Sentinel-1, elevation and RGB."""
+"""TerraMind: one ViT over the tokens of Sentinel-2, Sentinel-1, elevation and RGB.
+
+TerraMind on any image, which it takes for Sentinel-2's.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from earthadapt.models.encoders.any_image_settings import TerraMindImageSettings
 from earthadapt.models.encoders.base import Encoder, Weights
-from earthadapt.models.encoders.inputs import Bands, RadarPass, ZScores, as_map
 from earthadapt.models.encoders.loading import backbone_module, load_strictly, read_weights
+from earthadapt.models.encoders.resized import (
+    FixedBandEncoder,
+)
 from earthadapt.models.encoders.sentinel_settings import TerraMindSettings
+from earthadapt.models.inputs import Bands, RadarPass, ZScores, as_map
 from earthadapt.models.spec import ModelSpec
+from earthadapt.tiles.modality import TWELVE_BANDS
 
 LIBRARY = "terramind.model.terramind_register"
 
@@ -69,5 +77,17 @@ def terramind_network(size: str, modalities: list[str], weights: Weights) -> Any
     return network
 
 
-def build(settings: TerraMindSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+def build_terramind(settings: TerraMindSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     return TerraMind(settings, spec, weights)
+
+
+class TerraMindImage(FixedBandEncoder):
+    def feature_map(self, z_scores: Tensor) -> Tensor:
+        return as_map(self.network({"S2L2A": z_scores})[-1])
+
+
+def build_terramind_image(
+    settings: TerraMindImageSettings, spec: ModelSpec, weights: Weights
+) -> Encoder:
+    network = terramind_network(settings.variant, ["S2L2A"], weights)
+    return TerraMindImage(settings, spec, network, network.out_channels[-1], TWELVE_BANDS)

@@ -1,18 +1,24 @@
-"""Any timm model that gives feature maps, cut off after one of its stages."""
+"""Any timm model that gives feature maps, cut off after one of its stages.
 
+Says whether timm can build a model for some tiles. The workflow runs it.
+"""
+
+import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import timm
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights, measured_z_scores
-from earthadapt.models.encoders.inputs import Bands, ZScores
 from earthadapt.models.encoders.settings import TimmSettings
+from earthadapt.models.inputs import Bands, ZScores
 from earthadapt.models.spec import ModelSpec
-from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, unknown_name
 
 
 class FeatureMap(nn.Module):
@@ -62,3 +68,27 @@ def _require_matching_weights(model: str, weights: Path, options: dict[str, Any]
             f"{weights}: weights: these do not fit timm's {model} ({cause}). Give the whole "
             "model's weights, as timm publishes them."
         ) from error
+
+
+def fault(model: str, stage: int, tile_size: int, needs_download: bool) -> str | None:
+    known = timm.list_pretrained() + ([] if needs_download else timm.list_models())
+    if model not in known:
+        what = "pretrained timm model (name.tag)" if needs_download else "timm model"
+        tagged = [name for name in known if name.startswith(f"{model}.")]
+        return f"model: {unknown_name(what, model, tagged or known)}"
+    try:
+        network = cut_off(model, stage, in_chans=3, **size_options(model, tile_size))
+        with torch.no_grad():
+            network.eval()(torch.zeros(1, 3, tile_size, tile_size))
+    except Exception as error:  # each family of models refuses in its own way
+        return (
+            f"stage: {model} gives no feature map at stage {stage} for {tile_size} px tiles "
+            f"({' '.join(str(error).split())}). Choose an earlier stage, or another model."
+        )
+    return None
+
+
+if __name__ == "__main__":
+    if message := fault(**json.loads(sys.argv[1])):
+        print(message)
+        sys.exit(USER_ERROR_STATUS)

@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
-from earthadapt.evaluation.examples import ExampleTiles
+from earthadapt.evaluation.records import ExampleTiles
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import exhibit
-from earthadapt.report.style import INK, PAGE_WIDTH, Plate, look, wrapped
+from earthadapt.report.items import report_item
+from earthadapt.report.style import INK, PAGE_WIDTH, CaptionedFigure, look, wrapped
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
 
@@ -24,12 +24,12 @@ LEAST_SHARED_RANGE = 0.3
 LARGEST_SIDE = 0.9  # inches
 
 
-@exhibit(
+@report_item(
     "examples",
     for_each=lambda settings: [(run.task,) for run in settings.example_runs],
     title="Example tiles",
 )
-def draw(content: Content, task: str) -> Plate:
+def draw_examples(content: Content, task: str) -> CaptionedFigure:
     import seaborn as sns
 
     by_encoder = {
@@ -80,7 +80,7 @@ def draw(content: Content, task: str) -> Plate:
         figure.legend(
             handles=legend, loc="outside lower center", ncols=4, frameon=False, fontsize=7
         )
-    return Plate(
+    return CaptionedFigure(
         figure,
         f"Test tiles of {names.task(task)}, and what each encoder reconstructs from its input "
         "after joint training, before any adaptation. The tiles are evenly spaced through each "

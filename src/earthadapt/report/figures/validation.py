@@ -1,4 +1,7 @@
-"""For a task from the user's file: observed against predicted, and where the errors lie."""
+"""For a task from the user's file: observed against predicted, and where the errors lie.
+
+Which layers a model relies on.
+"""
 
 from typing import Any
 
@@ -8,21 +11,32 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import CenteredNorm
 from matplotlib.ticker import FuncFormatter, SymmetricalLogLocator
 
+from earthadapt.evaluation.evaluate import rises_by_fold
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import exhibit
-from earthadapt.report.figures.split_map import draw_places
-from earthadapt.report.style import COLOURS, GREY, INK, Plate, add_legend, key, panels
+from earthadapt.report.figures.data import draw_places
+from earthadapt.report.items import report_item
+from earthadapt.report.style import (
+    COLOURS,
+    GREY,
+    INK,
+    CaptionedFigure,
+    add_legend,
+    key,
+    name_rows,
+    panels,
+)
+from earthadapt.tiles.splits import SPATIAL_CV
 
 MOST_SHOWN_CLASSES, LONGEST_NAME = 20, 22
 
 
-@exhibit(
+@report_item(
     "observed",
     for_each=lambda settings: settings.own_tasks_with(classes=False),
     title="Observed against predicted",
 )
-def draw_observed(content: Content, task: str) -> Plate:
+def draw_observed(content: Content, task: str) -> CaptionedFigure:
     answer, name = Answer(content, task), content.names.task(task)
     tested = [each for each in answer.splits.test_splits if each not in content.settings.shifts]
     tested.sort(key=lambda each: each != answer.split)
@@ -47,19 +61,19 @@ def draw_observed(content: Content, task: str) -> Plate:
         panel.set_box_aspect(1)
         panel.set(title=content.split_title(split), xlabel=f"Predicted {name}{units}")
     axes[0, 0].set_ylabel(f"Observed {name}{units}")
-    return Plate(
+    return CaptionedFigure(
         figure,
         f"Observed against predicted {name}, by {answer.best_name}. Each point was predicted "
         "by a model that did not learn from it. Above the line, the prediction is too low.",
     )
 
 
-@exhibit(
+@report_item(
     "confusion",
     for_each=lambda settings: settings.own_tasks_with(classes=True),
     title="Confusion matrix",
 )
-def draw_confusion(content: Content, task: str) -> Plate:
+def draw_confusion(content: Content, task: str) -> CaptionedFigure:
     answer = Answer(content, task)
     every = answer.confusion()
     hits, observed, predicted = np.diag(every), every.sum(axis=1), every.sum(axis=0)
@@ -84,19 +98,19 @@ def draw_confusion(content: Content, task: str) -> Plate:
         axis.set_ticks(places, ["" if np.isnan(each) else f"{each:.0%}" for each in accuracies])
         axis.set_label_text(title)
     some = f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(every) else ""
-    return Plate(
+    return CaptionedFigure(
         figure,
         f"The confusion matrix of {content.names.task(task)}, by {answer.best_name} in "
         f"{answer.tested_on}. A cell's shade is its share of the observed class.{some}",
     )
 
 
-@exhibit(
+@report_item(
     "residual_map",
     for_each=lambda settings: [(t,) for t in settings.own_tasks if t not in settings.unplaced],
     title="Map of the errors",
 )
-def draw_residual_map(content: Content, task: str) -> Plate:
+def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     answer = Answer(content, task)
     columns, label = answer.columns(answer.best), answer.label
     rows, (figure, ((panel,),)) = columns["row"], panels(1, 1, 3.4)
@@ -123,9 +137,53 @@ def draw_residual_map(content: Content, task: str) -> Plate:
     )
     lon, lat = places
     draw_places(panel, lon, lat, groups, content.inputs["continents"])
-    return Plate(
+    return CaptionedFigure(
         figure,
         f"The errors of {answer.best_name} on {content.names.task(task)} in "
         f"{answer.tested_on}. Patches of one colour point to something that the layers do not "
         "show.",
+    )
+
+
+MOST_BANDS, MAX_LAYER_NAME_LENGTH = 15, 32
+
+
+@report_item(
+    "importance",
+    for_each=lambda settings: [(run.task,) for run in settings.shuffling_runs],
+    title="Importance of the layers",
+)
+def draw_importance(content: Content, task: str) -> CaptionedFigure:
+    run = next(run for run in content.settings.shuffling_runs if run.task == task)
+    folds = content.results.records[run].summaries[SPATIAL_CV]["importance"]
+    sizes, label = [fold["tiles"] for fold in folds], content.summaries[task].label
+    whole = 1 if label.categorical else np.average([fold["error"] for fold in folds], weights=sizes)
+    rises = {
+        name: 100 * np.array(each) / (whole or 1) for name, each in rises_by_fold(folds).items()
+    }
+    means = {name: np.average(each, weights=sizes) for name, each in rises.items()}
+    ordered = sorted(means, key=lambda name: -means[name])
+    groups = {
+        "Layers": [name for name in ordered if not name[1]],
+        "Single bands": [name for name in ordered if name[1]][:MOST_BANDS],
+    }
+    groups = {title: names for title, names in groups.items() if names}
+    lines = max(map(len, groups.values()))
+    figure, axes = panels(1, len(groups), 0.9 + 0.2 * lines)
+    for panel, (title, names) in zip(axes.flat, groups.items(), strict=True):
+        panel.barh(range(len(names)), [means[name] for name in names], 0.7, color=COLOURS[5])
+        for row, name in enumerate(names):
+            panel.plot(rises[name], np.full(len(folds), row), "o", color=INK, markersize=2)
+        panel.axvline(0, color=INK, linewidth=0.7)
+        rows = (": ".join(filter(None, [content.names.of(layer), band])) for layer, band in names)
+        name_rows(panel, [row[-MAX_LAYER_NAME_LENGTH:] for row in rows])
+        panel.set_ylim(lines - 0.4, -0.6)
+        loss = "Fall in accuracy (points)" if label.categorical else "Rise in squared error (%)"
+        panel.set(title=title, xlabel=loss)
+    return CaptionedFigure(
+        figure,
+        f"How much worse {content.names.phrase(run.method)} predicts {content.names.task(task)} "
+        "when a layer or a band, with its surroundings, is shuffled among the points of a test "
+        "fold. Bars are means, and dots are folds. Layers that repeat each other share their "
+        "importance, and one that varies little within a fold shows little.",
     )

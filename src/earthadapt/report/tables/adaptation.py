@@ -2,16 +2,15 @@
 
 import pandas as pd
 
-from earthadapt.evaluation.runs import Run
+from earthadapt.evaluation.settings import Run
 from earthadapt.report.content import Content, summarise
-from earthadapt.report.exhibits import exhibit
+from earthadapt.report.items import Table, arrange, number, pivot, report_item
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.tables.base import Table, arrange, number, pivot
 
 MOST_METHODS_UNDER_A_TASK = 3
 
 
-@exhibit(
+@report_item(
     "adaptation_ranks", when=lambda settings: settings.adapted_pairs, title="Ranks of adaptation"
 )
 def adaptation_ranks(content: Content) -> Table:
@@ -26,7 +25,7 @@ def adaptation_ranks(content: Content) -> Table:
     )
 
 
-@exhibit("relative_gains", when=lambda settings: settings.has_tests)
+@report_item("relative_gains", when=lambda settings: settings.has_tests)
 def relative_gains(content: Content) -> Table:
     gains = content.gains
     return pivot(
@@ -46,7 +45,7 @@ def _chooses_steps(settings: ReportSettings) -> bool:
     return any(run.method in settings.step_choosers for run, _ in settings.adapted_pairs)
 
 
-@exhibit("steps", when=_chooses_steps, title="Chosen steps")
+@report_item("steps", when=_chooses_steps, title="Chosen steps")
 def steps(content: Content) -> Table:
     chosen = pd.DataFrame(
         {**run._asdict(), "text": _steps_of(content, run)}
@@ -70,7 +69,7 @@ def _steps_of(content: Content, run: Run) -> str:
     return f"{notes['steps']}" + (f" of {size:g}" if size and notes["steps"] else "")
 
 
-@exhibit("reconstruction", when=lambda settings: settings.adapted_pairs)
+@report_item("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
     names = content.names
     scores = pd.DataFrame(
@@ -98,7 +97,7 @@ def _tasks_and_methods(settings: ReportSettings) -> list[tuple[str, str]]:
     return list(dict.fromkeys((run.task, run.method) for run in runs))
 
 
-@exhibit(
+@report_item(
     "reconstruction",
     when=lambda settings: settings.options.authors_reconstruction,
     for_each=_tasks_and_methods,

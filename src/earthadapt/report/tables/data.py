@@ -1,18 +1,22 @@
-"""Tables about the tiles."""
+"""Tables about the tiles.
+
+Tables for a task from the user's file.
+"""
 
 from collections import Counter
 
 import numpy as np
 
+from earthadapt.evaluation.metrics import macro_f1, score
 from earthadapt.labels.ledger import read_ledger
+from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import exhibit
-from earthadapt.report.tables.base import ABSENT, Table, amount, number
+from earthadapt.report.items import ABSENT, Table, amount, number, report_item
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
 
 
-@exhibit("splits", when=lambda settings: settings.summarised, title="Sizes of the splits")
+@report_item("splits", when=lambda settings: settings.summarised, title="Sizes of the splits")
 def splits(content: Content) -> Table:
     rows = []
     for task, summary in content.summaries.items():
@@ -43,7 +47,7 @@ def splits(content: Content) -> Table:
     )
 
 
-@exhibit("modalities", when=lambda settings: settings.summarised)
+@report_item("modalities", when=lambda settings: settings.summarised)
 def modalities(content: Content) -> Table:
     cells: dict[tuple[str, str], dict[str, list[str]]] = {}
     for task, summary in content.summaries.items():
@@ -65,7 +69,9 @@ def modalities(content: Content) -> Table:
     return Table([("", "Modality"), ("", "Band"), *columns], rows, 2, caption)
 
 
-@exhibit("overlap", when=lambda settings: settings.summarised, title="Overlap with training tiles")
+@report_item(
+    "overlap", when=lambda settings: settings.summarised, title="Overlap with training tiles"
+)
 def overlap(content: Content) -> Table:
     rows = [
         [
@@ -87,7 +93,7 @@ def overlap(content: Content) -> Table:
     )
 
 
-@exhibit("ledger", when=lambda settings: settings.with_ledger, title="Dropped points")
+@report_item("ledger", when=lambda settings: settings.with_ledger, title="Dropped points")
 def ledger(content: Content) -> Table:
     rows = []
     for task in content.settings.with_ledger:
@@ -103,4 +109,61 @@ def ledger(content: Content) -> Table:
         3,
         "Points that were dropped or failed, and are in no split; tiles that lack a modality; and "
         "labels that were merged or estimated. Each task's ledger, beside scores.csv, lists them.",
+    )
+
+
+@report_item(
+    "methods",
+    for_each=lambda settings: [(task,) for task in settings.own_tasks],
+    title="Errors of each method",
+)
+def methods(content: Content, task: str) -> Table:
+    answer, rows = Answer(content, task), []
+    for run in answer.runs:
+        rows.append(
+            [content.names.run(run, in_a_sentence=False), number(content.score(run, answer.split))]
+        )
+        if answer.label.categorical:
+            rows[-1].append(number(score(macro_f1, answer.columns(run))))
+        else:
+            rows[-1] += map(amount, answer.errors(run))
+        rows[-1].append(number(answer.training_points(run), 0))
+    others = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
+    units = f"Errors are in {answer.label.units or 'the units of the label'}"
+    scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
+    return Table(
+        [("", title) for title in ("Method", content.metric_title(task), *others, "Learnt from")],
+        rows,
+        1,
+        f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
+        + ("" if answer.label.categorical else units + scale)
+        + "Every point is predicted by a model that did not learn from it, so the mean may do "
+        "worse than one value for all points would. The last column counts the points that each "
+        "model learnt from, on average.",
+    )
+
+
+@report_item(
+    "accuracy",
+    for_each=lambda settings: settings.own_tasks_with(classes=True),
+    title="Accuracy by class",
+)
+def accuracy(content: Content, task: str) -> Table:
+    answer = Answer(content, task)
+    counts = answer.confusion()
+    hits, observed, predicted = np.diag(counts), counts.sum(axis=1), counts.sum(axis=0)
+    columns = counts.index, observed, predicted, 100 * hits / predicted, 100 * hits / observed
+    rows = [
+        [name, f"{seen:,}", f"{given:,}", number(users, 0), number(producers, 0)]
+        for name, seen, given, users, producers in zip(*columns, strict=True)
+    ]
+    titles = "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
+    return Table(
+        [("", title) for title in titles],
+        rows,
+        1,
+        f"The classes of {content.names.task(task)}, by {answer.best_name} in "
+        f"{answer.tested_on}. User's accuracy "
+        "is the share of the points given a class that have it. Producer's accuracy is the share "
+        "of a class's points that were given it.",
     )

@@ -1,23 +1,26 @@
-"""Tables of scores, ranks and tests."""
+"""Tables of scores, ranks and tests.
+
+Tables of scores across tasks, and within groups of tiles.
+"""
 
 from collections import defaultdict
-from math import nan
+from math import isnan, nan
 
 import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.evaluation.conformal import PERCENT, Interval, interval_of
-from earthadapt.evaluation.runs import NO_ENCODER
+from earthadapt.evaluation.metrics import interquartile_mean, score_within
+from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content
-from earthadapt.report.exhibits import Subjects, exhibit
-from earthadapt.report.figures import ranks
+from earthadapt.report.figures import scores as ranks
+from earthadapt.report.items import Subjects, Table, arrange, number, pivot, report_item
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.tables.base import Table, number, pivot
 
 
-@exhibit("scores")
+@report_item("scores")
 def scores(content: Content) -> Table:
     table, names = content.at_top_budget, content.names
     return pivot(
@@ -31,7 +34,9 @@ def scores(content: Content) -> Table:
     )
 
 
-@exhibit("intervals", when=lambda settings: settings.with_intervals, title="Prediction intervals")
+@report_item(
+    "intervals", when=lambda settings: settings.with_intervals, title="Prediction intervals"
+)
 def intervals(content: Content) -> Table:
     labels = {task: summary.label for task, summary in content.summaries.items()}
     found = [
@@ -70,7 +75,7 @@ def intervals(content: Content) -> Table:
     )
 
 
-@exhibit(
+@report_item(
     "budgets",
     when=lambda settings: settings.is_a_benchmark or settings.has_budgets or settings.shifts,
     for_each=lambda settings: [(task,) for task in settings.tasks],
@@ -99,7 +104,7 @@ def _methods_and_tasks_with_several_seeds(settings: ReportSettings) -> list[Subj
     return [subjects for subjects, found in seeds.items() if len(found) > 1]
 
 
-@exhibit("seeds", for_each=_methods_and_tasks_with_several_seeds, title="Every seed")
+@report_item("seeds", for_each=_methods_and_tasks_with_several_seeds, title="Every seed")
 def seeds(content: Content, method: str, task: str) -> Table:
     scores = content.scores[content.scores["task"] == task]
     own = scores["method"] == method
@@ -118,14 +123,14 @@ def seeds(content: Content, method: str, task: str) -> Table:
     )
 
 
-@exhibit("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
+@report_item("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
 def mean_ranks(content: Content) -> Table:
     table = content.names.within(content.ranks)
     grouped = table.assign(group=table["split"], column=table["method"])
     return pivot(grouped, ["encoder"], ranks.describe(content), digits=1)
 
 
-@exhibit(
+@report_item(
     "classes",
     for_each=lambda settings: [(task,) for task in settings.with_classes],
     title="Recall by class",
@@ -160,7 +165,7 @@ def classes(content: Content, task: str) -> Table:
     return pivot(values, index, caption + content.seeds_note("± standard error"), digits=2)
 
 
-@exhibit("tests", when=lambda settings: settings.has_tests, title="Tests of the gains")
+@report_item("tests", when=lambda settings: settings.has_tests, title="Tests of the gains")
 def tests(content: Content) -> Table:
     scores = content.all_scores[content.all_scores["budget"] == FULL_BUDGET]
     names = content.names
@@ -192,3 +197,82 @@ def tests(content: Content) -> Table:
         "test sampling only."
     )
     return Table(columns, rows, 3, " ".join([caption, *power_warnings(content.tests)]))
+
+
+FEWEST_TILES_IN_A_GROUP = 20
+OTHERS, WORST = "all others", "worst group"
+
+
+@report_item(
+    "interquartile_means", when=lambda settings: len(settings.tasks) > 1 and settings.ranks_methods
+)
+def interquartile_means(content: Content) -> Table:
+    cells = []
+    for split, scores in content.at_top_budget.dropna(subset="value").groupby("split", sort=False):
+        for method, runs in scores.groupby("method", sort=False):
+            by_task = [each.to_numpy() for _, each in runs.groupby("task")["value"]]
+            if len(by_task) == scores["task"].nunique():
+                mean, low, high = interquartile_mean(by_task, content.settings.bootstrap)
+                interval = f" [{number(low)}, {number(high)}]" if not isnan(low) else ""
+                cells.append((method, "", content.split_title(str(split)), number(mean) + interval))
+    return arrange(
+        content.names.within(pd.DataFrame(cells, columns=["method", "group", "column", "text"])),
+        ["method"],
+        "The interquartile mean of each task's main metric, over tasks, encoders and seeds. The "
+        "95% interval resamples the runs of each task, and so leaves test sampling out.",
+    )
+
+
+@report_item(
+    "groups",
+    when=lambda settings: settings.options.group_by,
+    for_each=lambda settings: [(task,) for task in settings.summarised],
+    title="Scores within groups",
+)
+def groups(content: Content, task: str) -> Table:
+    summary, splits = content.summaries[task], content.results.splits[task]
+    modality = next(m for m in summary.modalities if m.name == content.settings.options.group_by)
+    assert summary.groups is not None
+    names = content.names
+    runs = content.at_top_budget.query("task == @task")
+    by_error, cells = content.metrics[task] == "r2", []
+    for split in splits.test_splits:
+        members = _members(summary.groups[splits.rows[split]], modality.bands)
+        for method in runs["method"].unique():
+            records = [
+                record
+                for run, record in content.results.records.items()
+                if (run.task, run.method, run.budget) == (task, method, content.budgets[-1])
+            ]
+            means = pd.Series(
+                {
+                    name: np.mean(
+                        [score_within(r.task_kind, r.splits[split], own) for r in records]
+                    )
+                    for name, own in members.items()
+                }
+            )
+            rows = [(name, f"{members[str(name)].sum():,}", mean) for name, mean in means.items()]
+            rows.append((WORST, "", means.max() if by_error else means.min()))
+            place, column = names.split(split), names.method(method)
+            cells += [(place, *group, "", column, number(mean)) for *group, mean in rows]
+    index = ["split", names.of(modality.name) + " class", "tiles"]
+    metric = "RMSE (lower is better)" if by_error else content.metric_title(task)
+    return arrange(
+        pd.DataFrame(cells, columns=[*index, "group", "column", "text"]),
+        index,
+        f"{metric} on {names.task(task)} by each tile's {names.of(modality.name)}, as a mean "
+        f"over encoders and seeds. Groups of under {FEWEST_TILES_IN_A_GROUP} tiles are pooled."
+        + (
+            " Only the classes that occur in a group count there."
+            if content.metrics[task] == "map"
+            else ""
+        ),
+    )
+
+
+def _members(classes: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    members = {name: classes == position for position, name in enumerate(names)}
+    large = {name: own for name, own in members.items() if own.sum() >= FEWEST_TILES_IN_A_GROUP}
+    rest = ~np.any([np.zeros(len(classes), dtype=bool), *large.values()], axis=0)
+    return large | ({OTHERS: rest} if rest.any() else {})

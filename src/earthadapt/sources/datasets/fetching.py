@@ -9,14 +9,14 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from earthadapt.keys.checksums import FolderCopy
+from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, move_into_place, naming_a_full_disk
+from earthadapt.runtime.files import hash_of, move_into_place, translate_disk_errors
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets import sen1floods11
 from earthadapt.sources.datasets.catalogue import DATA_SETS
-from earthadapt.sources.datasets.files import UNPACKED
-from earthadapt.sources.transfer import download, verify
+from earthadapt.sources.datasets.chips import UNPACKED
+from earthadapt.sources.downloads import download, verify
 
 
 def fetch(job: Job, name: str, copy: FolderCopy, country: str = "") -> None:
@@ -29,12 +29,12 @@ def fetch(job: Job, name: str, copy: FolderCopy, country: str = "") -> None:
     arrived = {}
     for done, file in enumerate(files, start=1):
         if file.endswith((".zip", ".tortilla")):
-            job.say(f"downloading {url}/{file}")
+            job.log.info(f"downloading {url}/{file}")
         arrived[file] = _fetched(job, file, f"{url}/{file}", checksums.get(file))
         job.progress(done, len(files), "file")
     receipt = {file: {"url": f"{url}/{file}", "sha256": hash_of(arrived[file])} for file in arrived}
     folder.mkdir(parents=True, exist_ok=True)
-    with naming_a_full_disk(folder):
+    with translate_disk_errors(folder):
         for file in (file for file in arrived if file.endswith(".zip")):
             _unpack(arrived[file], f"{url}/{file}", folder)
         for file in (file for file in arrived if not file.endswith(".zip")):
@@ -44,7 +44,7 @@ def fetch(job: Job, name: str, copy: FolderCopy, country: str = "") -> None:
 
 def _flood_files(job: Job, url: str) -> list[str]:
     """Return the names of Sen1Floods11's files, for which its lists of splits are fetched."""
-    job.say(f"downloading from {url}")
+    job.log.info(f"downloading from {url}")
     files = [sen1floods11.EVENTS, *sen1floods11.LISTS.values()]
     for listing in sen1floods11.LISTS.values():
         files += [

@@ -11,8 +11,15 @@ from pathlib import Path
 import numpy as np
 from pyarrow import parquet
 
-from earthadapt.sources.datasets.chip import OFFICIAL_SPLITS, SEED, Chip, drawn
-from earthadapt.sources.datasets.files import read_bands, read_mask, reading
+from earthadapt.sources.datasets.chips import (
+    OFFICIAL_SPLITS,
+    SEED,
+    Chip,
+    drawn,
+    read_bands,
+    read_mask,
+    reading,
+)
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
 TRAIN_SHARE, VAL_SHARE = 0.7, 0.1

@@ -11,18 +11,16 @@ import numpy as np
 from affine import Affine
 from PIL import Image
 
-from earthadapt.keys.checksums import FolderCopy
+from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
-from earthadapt.sources.datasets.chip import SEED, Chip
-from earthadapt.sources.datasets.files import UNPACKED, damaged, reading
+from earthadapt.sources.datasets.chips import SEED, UNPACKED, Chip, damaged, reading
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.prescription import Prescription
 from earthadapt.tiles.splits import RANDOM_TEST
-from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.store import LABEL, PredefinedSplits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.tiles.writer import Placement, writing
 
@@ -67,7 +65,7 @@ def import_chips(
     with writing(
         job.output, kind, _placement(chips, tile_size), modalities, labels.stored
     ) as store:
-        Prescription.of(rows, np.random.default_rng(SEED)).write(store.file)
+        PredefinedSplits.of(rows, np.random.default_rng(SEED)).write(store.file)
         names = np.array([chip.name for chip in chips], dtype=object)
         store.file.createVariable("chip", str, ("tile",))[:] = names
         for row, chip in enumerate(chips):
@@ -78,7 +76,7 @@ def import_chips(
     if [copy.current_checksum() for copy in copies] != list(checksums):
         raise UserError(f"{folder}: its files changed after the run began. Start the run again.")
     sizes = ", ".join(f"{name} {len(members):,}" for name, members in rows.items())
-    job.say(f"{sizes}; left out: {len(listed) - len(chips):,} without a kept class")
+    job.log.info(f"{sizes}; left out: {len(listed) - len(chips):,} without a kept class")
 
 
 def _checksum_as_fetched(copy: FolderCopy, receipt: Path) -> str | None:

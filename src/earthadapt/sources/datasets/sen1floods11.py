@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from earthadapt.sources.datasets.chip import Chip
-from earthadapt.sources.datasets.files import damaged, read_bands, read_mask, reading
+from earthadapt.sources.datasets.chips import Chip, damaged, read_bands, read_mask, reading
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 

@@ -9,19 +9,11 @@ import ee
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.halting import Halt
-from earthadapt.sources.earth_engine import (
-    ecoregions,
-    fetching,
-    further_layers,
-    gedi,
-    layers,
-    survey,
-)
+from earthadapt.runtime.job import FatalError
+from earthadapt.sources.earth_engine import biomass, fetching, layers
 from earthadapt.sources.earth_engine.connection import Connection
-from earthadapt.sources.earth_engine.faults import NO_ASSET, RequestFailed
 from earthadapt.sources.earth_engine.grids import PixelGrid
-from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.service import NO_ASSET, RequestFailed, Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import TileNote, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
@@ -77,7 +69,7 @@ class LiveCheck:
 
     @cached_property
     def _found(self) -> dict[str, Any]:
-        return survey.answers(self._service.value, self._request)
+        return layers.answers(self._service.value, self._request)
 
     @cached_property
     def _tile(self) -> tuple[TileNote, dict[str, np.ndarray]]:
@@ -110,8 +102,8 @@ class LiveCheck:
     def _clouds(self) -> Verdict:
         scenes = self._found["optical"]
         clear = {
-            name: sum(scene["shares"][name] < survey.LARGEST_SHARE for scene in scenes)
-            for name in survey.SHARES
+            name: sum(scene["shares"][name] < layers.LARGEST_SHARE for scene in scenes)
+            for name in layers.SHARES
         }
         return all(clear.values()), f"of {len(scenes)} scenes, these pass each screen: {clear}"
 
@@ -138,19 +130,19 @@ class LiveCheck:
         ) == 24, f"{len(times)} images in two years, {len(firsts)} on a 1st"
 
     def _ecoregions(self) -> Verdict:
-        biomes = ecoregions.biome_by_ecoregion(self._service, self._assets.ecoregions)
+        biomes = fetching.biome_by_ecoregion(self._service, self._assets.ecoregions)
         counts = [len(biomes), len(set(biomes.values()))]
         expected = [len(MODALITIES[name].classes) for name in ("ecoregion", "biome")]
         return counts == expected, f"{counts[0]} in {counts[1]}"
 
     def _shots(self) -> Verdict:
-        queries = gedi.Gedi(self._assets, self._request.source.year)
+        queries = biomass.Gedi(self._assets, self._request.source.year)
         disc = ee.Geometry.Point(self._request.lon, self._request.lat).buffer(5000)
         listed = [name.rpartition("/")[2] for name in self._service.value(queries.tables(disc))]
         page, _ = self._service.page_of(self._assets.gedi)
         first = ee.FeatureCollection(f"{self._assets.gedi}/{page[0]}").toList(1)
         fields = self._service.value(first)[0]["properties"]
-        lacking = [name for name in gedi.FIELDS if name not in fields]
+        lacking = [name for name in biomass.FIELDS if name not in fields]
         shots = 0
         # From the middle of the year on, when the trees have leaves.
         for name in sorted(listed)[len(listed) // 2 :][:MOST_TABLES]:
@@ -158,7 +150,7 @@ class LiveCheck:
                 break
             try:
                 ask = queries.first_shots([name], disc, seed=0, count=10)
-                shots += len([gedi.row_of(s, [gedi.ORDER]) for s in self._service.value(ask)])
+                shots += len([biomass.row_of(s, [biomass.ORDER]) for s in self._service.value(ask)])
             except RequestFailed as error:
                 if not NO_ASSET.search(str(error)):
                     raise
@@ -200,15 +192,15 @@ def check_access(source: EarthEngineSettings, connection: Connection) -> Service
     try:
         service.value(ee.List(probes))
     except RequestFailed as error:
-        raise Halt(
+        raise FatalError(
             f"Earth Engine could not open the source's assets ({error}). Run again, or see which "
             "is at fault with `earthadapt check-earth-engine`."
         ) from None
     for name, layer in source.layers.items():
         try:
-            service.value(further_layers.probe(layer))
+            service.value(fetching.probe(layer))
         except RequestFailed as error:
-            raise Halt(
+            raise FatalError(
                 f"layers.{name}: Earth Engine could not open it ({error}). Check its `asset` and "
                 "`bands`. A collection needs a `reducer`, and a single image takes none."
             ) from None

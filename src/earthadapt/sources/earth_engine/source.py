@@ -18,11 +18,10 @@ from earthadapt.sources.earth_engine.settings import (
 from earthadapt.sources.points import PointSource
 
 if TYPE_CHECKING:
-    from earthadapt.sources.cutting import Cutter, CutterRequest
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-_PACKAGE = "earthadapt.sources.earth_engine"
-_FETCH_ECOREGIONS = f"{_PACKAGE}.ecoregions:fetch_names"
-_SAMPLE_GEDI = f"{_PACKAGE}.biomass:sample_points"
+_FETCH_ECOREGIONS = "earthadapt.sources.earth_engine.fetching:fetch_names"
+_SAMPLE_GEDI = "earthadapt.sources.earth_engine.biomass:sample_points"
 
 
 class EarthEngineSource(PointSource[EarthEngineSettings]):
@@ -50,7 +49,7 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         ledger = Artifact(
             stages.LEDGER,
             self.name,
-            f"{_PACKAGE}.accounting:make_ledger",
+            "earthadapt.sources.earth_engine.assembly:make_ledger",
             {"source": source, "recipe": recipe},
             {"points": points},
             unkeyed_inputs=shards,
@@ -59,7 +58,7 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         return Artifact(
             stages.TILES,
             self.name,
-            f"{_PACKAGE}.assembly:make_store",
+            "earthadapt.sources.earth_engine.assembly:make_store",
             {"source": source, "task_kind": self.task.kind, "layers": [*source.modalities.items()]},
             {"points": points, "ledger": ledger, "ecoregions": self._ecoregions()},
             unkeyed_inputs=shards,
@@ -93,7 +92,7 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
                 options={"connection": self.connection},
             )
         if isinstance(points, IucnPoints):
-            function = "earthadapt.labels.iucn:make_points"
+            function = "earthadapt.labels.published:make_iucn_points"
             settings = {"settings": points, "side": side}
             files = {"ranges": points.file, "region": points.region}
             return Artifact(stages.POINTS, self.name, function, settings, files)
@@ -137,10 +136,10 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
 
             check_access(self.settings, self.connection)
 
-    def cutter(self, request: "CutterRequest") -> "Cutter":
-        from earthadapt.sources.earth_engine.cutter import EarthEngineCutter
+    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.earth_engine.extraction import EarthEngineExtractor
 
-        return EarthEngineCutter(self.settings, self.connection, request)
+        return EarthEngineExtractor(self.settings, self.connection, request)
 
 
 def is_incomplete(receipt: Path, failures_are_settled: bool) -> bool:

@@ -19,9 +19,9 @@ import zstandard
 from earthadapt.keys.revisions import revision_of
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import replacing
+from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.formats import require_known_format
-from earthadapt.sources.earth_engine import dates
+from earthadapt.sources.earth_engine import settings
 from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.settings import (
     FETCH_TILES,
@@ -41,17 +41,17 @@ DECIMALS = 7  # a centimetre, so that rounding in a reprojection asks for no new
 class TileRequest:
     lon: float
     lat: float
-    windows: tuple[dates.Window, ...]
+    windows: tuple[settings.Window, ...]
     source: EarthEngineSettings
 
     @classmethod
     def at(
         cls, lon: float, lat: float, source: EarthEngineSettings, shots: np.ndarray | None = None
     ) -> Self:
-        windows = dates.in_months(source.year, source.months)
+        windows = settings.in_months(source.year, source.months)
         if not windows and shots is not None:
-            windows = dates.in_leaf(source.year, set(shots[["leaf_on", "leaf_off"]].tolist()))
-        windows = windows or dates.growing_season(source.year, lat)
+            windows = settings.in_leaf(source.year, set(shots[["leaf_on", "leaf_off"]].tolist()))
+        windows = windows or settings.growing_season(source.year, lat)
         return cls(round(float(lon), DECIMALS), round(float(lat), DECIMALS), windows, source)
 
     @cached_property
@@ -132,7 +132,7 @@ def write_tile(path: Path, note: TileNote, values: Mapping[str, np.ndarray]) -> 
     planes: dict[str, Any] = {name: _as_planes(each) for name, each in values.items()}
     archive = BytesIO()
     np.savez(archive, allow_pickle=False, header=np.bytes_(header), **planes)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(zstandard.compress(archive.getbuffer(), level=1))
 
 

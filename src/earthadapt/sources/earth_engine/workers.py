@@ -10,11 +10,9 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.halting import Halt, Streak, raise_if_announced
-from earthadapt.runtime.job import Job, duration
+from earthadapt.runtime.job import FatalError, Job, Streak, duration, raise_if_announced
 from earthadapt.runtime.locations import SCRATCH
-from earthadapt.sources.earth_engine.faults import RequestFailed
-from earthadapt.sources.earth_engine.service import Service
+from earthadapt.sources.earth_engine.service import RequestFailed, Service
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -74,7 +72,7 @@ def in_parallel(
             if isinstance(result, BaseException) and not isinstance(result, RequestFailed):
                 raise result
             if streak.after(failed=isinstance(result, RequestFailed)) >= most_failures:
-                raise Halt(
+                raise FatalError(
                     f"Earth Engine: {most_failures:,} requests in a row failed ({result}). All "
                     "that was fetched is kept. Check the network and your quota, run `earthadapt "
                     "check-earth-engine`, and run again."

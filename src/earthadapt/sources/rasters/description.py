@@ -18,9 +18,8 @@ from rasterio.windows import Window
 from earthadapt.labels.table import spelling
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.sources.rasters.atlas_catalogue import AtlasLayer
-from earthadapt.sources.rasters.files import RasterFile
+from earthadapt.sources.rasters.files import RasterFile, Stack, names_of_bands, open_files
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterLayer
-from earthadapt.sources.rasters.stack import Stack, names_of_bands, open_files
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.quantities import (
     FILL_VALUES,

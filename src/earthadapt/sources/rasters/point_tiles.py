@@ -13,20 +13,20 @@ from earthadapt.labels.ledger import DROPPED, INCOMPLETE, write_ledger
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
+from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.sources.rasters.layers import (
     Layer,
     in_blocks,
     open_layers,
     source_bands_of,
 )
-from earthadapt.sources.rasters.placing import tiles_around
 from earthadapt.sources.rasters.settings import LOCATION_MODALITY, RasterSettings
-from earthadapt.tiles.coverage import Coverage, least_counts
 from earthadapt.tiles.geography import encode_location
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.summary import Coverage, least_counts
 from earthadapt.tiles.writer import Placement, writing
 
 LARGEST_STORE_BYTES = 10**12
@@ -63,9 +63,9 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
             f"{points.lat[0]:g}. Check that longitude and latitude are not swapped, and each CRS."
         )
     for name, count in (+empty).items():
-        job.say(f"note: {name}: {count:,} of {len(points):,} points lie outside it, or on no data")
+        job.log.note(f"{name}: {count:,} of {len(points):,} points lie outside it, or on no data")
     for decision in (line for layer in layers.values() for line in layer.described.in_words()):
-        job.say(f"note: {decision}")
+        job.log.note(decision)
 
 
 def write_tiles(

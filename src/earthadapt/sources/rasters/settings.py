@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from earthadapt.runtime.errors import FieldError, unknown_name
-from earthadapt.runtime.outputs import is_output
+from earthadapt.runtime.formats import is_output
 from earthadapt.runtime.settings import (
     Caption,
     Name,

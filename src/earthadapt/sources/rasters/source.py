@@ -11,10 +11,9 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.labels.settings import POINT_ID
 from earthadapt.runtime.errors import FieldError
-from earthadapt.runtime.privacy import without_credentials
+from earthadapt.runtime.provenance import without_credentials
 from earthadapt.runtime.settings import fields_below
-from earthadapt.sources.download_recipes import download
-from earthadapt.sources.interface import Source, TaskSettings
+from earthadapt.sources.interface import Source, TaskSettings, download
 from earthadapt.sources.points import PointSource, PointTask, ledger_of_cut_points
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.sources.rasters.settings import (
@@ -28,7 +27,7 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import LOCATION
 
 if TYPE_CHECKING:
-    from earthadapt.sources.cutting import Cutter, CutterRequest
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 
 def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:
@@ -114,10 +113,10 @@ class RasterSource(Source[RasterSettings, Any]):
             and set(store.modalities) == set(self.modality_names())
         )
 
-    def cutter(self, request: "CutterRequest") -> "Cutter":
-        from earthadapt.sources.rasters.cutter import RasterCutter
+    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.rasters.extraction import RasterExtractor
 
-        return RasterCutter(self.settings, request)
+        return RasterExtractor(self.settings, request)
 
 
 class RastersOnGrid(RasterSource):
@@ -164,7 +163,7 @@ class RastersOnGrid(RasterSource):
             self.settings.check_selection(self.task.label.within, f"tasks.{self.name}.label.within")
 
     def check_files(self) -> None:
-        from earthadapt.sources.rasters.labels import RasterLabels
+        from earthadapt.sources.rasters.grid_tiles import RasterLabels
         from earthadapt.sources.rasters.lattice import Lattice
 
         super().check_files()

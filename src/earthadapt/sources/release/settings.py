@@ -9,8 +9,8 @@ from earthadapt.labels.settings import GEDI_TERMS, WOSIS_TERMS
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.runtime.settings import Caption, Settings
 from earthadapt.sources.interface import FixedModality, SourceSettings, TaskSettings
+from earthadapt.tiles.modality import TWELVE_BANDS
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
-from earthadapt.tiles.wavelengths import TWELVE_BANDS
 
 URL = "https://sid.erda.dk/share_redirect/cbMhbwV1yP/mmearth-bench-data/"
 TILE_SIZE = 128

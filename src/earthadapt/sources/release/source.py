@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.runtime.errors import FieldError
-from earthadapt.sources.download_recipes import download
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.interface import Source
+from earthadapt.sources.interface import Source, download
 from earthadapt.sources.release.settings import (
     BUDGETS,
     BYTES_PER_TILE,
@@ -23,7 +22,7 @@ from earthadapt.sources.release.settings import (
 )
 
 if TYPE_CHECKING:
-    from earthadapt.sources.cutting import Cutter, CutterRequest
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 
 class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
@@ -77,9 +76,9 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
         except ValueError as error:
             raise FieldError(f"sources.{self.task.source}.folder", str(error)) from error
 
-    def cutter(self, request: "CutterRequest") -> "Cutter":
-        from earthadapt.sources.earth_engine.cutter import EarthEngineCutter
+    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.earth_engine.extraction import EarthEngineExtractor
 
         # The release was made from Earth Engine, by the same recipe and for the same year.
         source = EarthEngineSettings(kind="earth_engine", tile_size=request.trained.tile_size)
-        return EarthEngineCutter(source, self.connection, request)
+        return EarthEngineExtractor(source, self.connection, request)

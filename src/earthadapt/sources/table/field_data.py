@@ -11,9 +11,8 @@ from earthadapt.labels.reader import read_points
 from earthadapt.labels.table import LabelTable
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.sources.table.catalogue import FIELD_DATA
 from earthadapt.sources.table.rows import write_training_rows
-from earthadapt.sources.table.settings import PublishedRows, TableSettings
+from earthadapt.sources.table.settings import FIELD_DATA, PublishedRows, TableSettings
 
 FUEL_MOISTURE_BANDS = (
     "VV", "VH", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B11", "B12",

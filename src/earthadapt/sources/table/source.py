@@ -8,14 +8,13 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, to_make
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import FieldError
-from earthadapt.sources.download_recipes import download
-from earthadapt.sources.interface import Source, TaskSettings
+from earthadapt.sources.interface import Source, TaskSettings, download
 from earthadapt.sources.points import ledger_of_cut_points
 from earthadapt.sources.table.settings import PublishedRows, TableSettings, TableTask
 from earthadapt.tiles.settings import SplitSettings
 
 if TYPE_CHECKING:
-    from earthadapt.sources.cutting import Cutter, CutterRequest
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 OWN_FILES = "fetch the files yourself, check them, and name their folder under `points.folder`"
 
@@ -102,10 +101,10 @@ class TableSource(Source[TableSettings, TableTask]):
         is_placed = self.own_file.positions and has_positions(read_table(reading), reading)
         return reading.model_copy(update={"positions": is_placed})
 
-    def cutter(self, request: "CutterRequest") -> "Cutter":
-        from earthadapt.sources.table.cutter import TableCutter
+    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.table.rows import TableExtractor
 
-        return TableCutter(self.settings, self.own_file, request)
+        return TableExtractor(self.settings, self.own_file, request)
 
 
 class PublishedTable(TableSource):
