@@ -27,12 +27,12 @@ def upstream(stage, of):
     return ancient(RUN.inputs(stage, of))
 
 
-def upstream_of(stamp, *stages):
-    return ancient(RUN.inputs_of_stamp(stamp, *stages))
+def upstream_of(sentinel, *stages):
+    return ancient(RUN.inputs_of_sentinel(sentinel, *stages))
 
 
 def exported(paths):
-    """Mark files with stable names, so that they are kept if the job fails."""
+    """Mark files with fixed names, so that they are kept if the job fails."""
     return [update(str(path)) for path in paths]
 
 

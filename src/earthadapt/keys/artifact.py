@@ -1,4 +1,8 @@
-"""An artifact is one file, whose path holds a hash of its recipe."""
+"""Artifacts: the files that the workflow makes, each named by a hash of its recipe.
+
+A study's plan is a graph of artifacts. A recipe holds the settings, the keys of the inputs and the
+revisions of the code, so a change to any of them gives a new path, and Snakemake makes that file.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +24,7 @@ Inputs = dict[str, "Artifact | Path"]  # by role
 
 
 def key_of(recipe: Mapping[str, Any]) -> str:
+    """Return the key of a recipe: the start of a hash of its JSON."""
     return sha256_of_text(json.dumps(recipe, sort_keys=True))[:KEY_DIGITS]
 
 
@@ -39,7 +44,7 @@ class Artifact:
     recipe_number: int | str | None = None
     # Corrections of results that apply to this recipe and not to its whole stage.
     corrections: tuple[str, ...] = ()
-    # Files with stable names that the job writes too. The artifact is then only their stamp.
+    # Files with fixed names that the job writes too. The artifact is then their sentinel.
     exports: tuple[Path, ...] = ()
     # The rest stays out of the key.
     unkeyed_inputs: Mapping[str, "Artifact"] = field(default_factory=dict)
@@ -49,7 +54,7 @@ class Artifact:
     expected_bytes: int | None = None
     licence: str = ""  # shown before a download
     fold: int | None = None
-    # The folders under data/, as a glob, where a job looks for finished work to take over. It is
+    # The folders under data/, as a glob, where a job looks for finished work to reuse. It is
     # empty if the result depends on more than the digests of the inputs tell.
     look_in: str = ""
     earlier_key: str | None = None  # in the plan of a finished run, the key that it had then
@@ -64,15 +69,17 @@ class Artifact:
 
     @property
     def slot(self) -> str:
-        """Its place in the study, which stays the same when its key changes."""
+        """Its name within the study, which stays the same when its key changes."""
         return self.folder.as_posix() + ("" if self.fold is None else f" fold {self.fold}")
 
     @property
     def code(self) -> tuple[tuple[str, ...], tuple[Plugin, ...]]:
+        """The import paths of the stages that it runs, and its plug-ins."""
         return (self.function, *self.also_uses), self.plugins
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
+        """All that its key is a hash of. A stage that has moved appears under its former path."""
         recipe = {
             "settings": to_jsonable_python(dict(self.settings)),
             "inputs": {
@@ -102,6 +109,7 @@ class Artifact:
 
     @property
     def upstream(self) -> list["Artifact"]:
+        """The artifacts that it is made from."""
         sources = (*self.inputs.values(), *self.unkeyed_inputs.values())
         return [source for source in sources if isinstance(source, Artifact)]
 
@@ -114,36 +122,39 @@ class Artifact:
 
 
 def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
-    """Return a function that gives an artifact and its inputs the earlier keys of their slots."""
+    """Return a function that copies an artifact and its inputs with other keys, given by slot."""
 
     @cache
-    def as_it_was(artifact: Artifact) -> Artifact:
+    def rekeyed(artifact: Artifact) -> Artifact:
         inputs = {
-            role: as_it_was(source) if isinstance(source, Artifact) else source
+            role: rekeyed(source) if isinstance(source, Artifact) else source
             for role, source in artifact.inputs.items()
         }
-        unkeyed = {role: as_it_was(source) for role, source in artifact.unkeyed_inputs.items()}
+        unkeyed = {role: rekeyed(source) for role, source in artifact.unkeyed_inputs.items()}
         key = keys.get(artifact.slot)
         return replace(artifact, inputs=inputs, unkeyed_inputs=unkeyed, earlier_key=key)
 
-    return as_it_was if keys else lambda artifact: artifact
+    return rekeyed if keys else lambda artifact: artifact
 
 
-def to_make(wanted: Iterable[Artifact]) -> list[Artifact]:
-    """What is missing of `wanted`, and of all that it takes to make that."""
-    return unique_by_path(with_upstream(wanted, lambda artifact: not artifact.path.exists()))
+def to_make(targets: Iterable[Artifact]) -> list[Artifact]:
+    """Return the missing targets, and the missing artifacts that they need."""
+    return unique_by_path(with_upstream(targets, lambda artifact: not artifact.path.exists()))
 
 
 def with_upstream(
-    last: Iterable[Artifact], follow: Callable[[Artifact], bool] = lambda _: True
+    artifacts: Iterable[Artifact], follow: Callable[[Artifact], bool] = lambda _: True
 ) -> list[Artifact]:
-    found = dict.fromkeys(filter(follow, last))
-    waiting = list(found)
+    """Return these artifacts and all that they depend on, stopping where `follow` is false."""
+    reached = dict.fromkeys(filter(follow, artifacts))
+    waiting = list(reached)
     while waiting:
-        new = [each for each in waiting.pop().upstream if each not in found and follow(each)]
-        found |= dict.fromkeys(new)
+        new = [
+            source for source in waiting.pop().upstream if source not in reached and follow(source)
+        ]
+        reached |= dict.fromkeys(new)
         waiting += new
-    return list(found)
+    return list(reached)
 
 
 def unique_by_path(artifacts: Iterable[Artifact]) -> list[Artifact]:

@@ -1,10 +1,9 @@
-"""Hashes of Python source that are the same on every Python version.
+"""Hashes of the code that a stage runs, computed from the source without importing it.
 
-The hash of all the logic that a stage runs, found by following names through the package.
-
-A function, class or constant counts if the stage's function names it, directly or not. Annotations
-are followed too, which brings in the methods of the settings that a stage is given. Where a
-definition lives does not count.
+Starting at the stage's function, names are followed through the package, and every function, class
+and constant that is reached counts. Annotations are followed too, which brings in the methods of
+the stage's settings. Comments, docstrings, messages and the module in which a definition lies do
+not count. The hashes are the same on every Python version.
 """
 
 import ast
@@ -18,9 +17,11 @@ from importlib.util import cache_from_source, resolve_name
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
+from earthadapt.runtime.locations import PACKAGE
+
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SIGNATURES = (ast.arg, ast.FunctionDef, ast.AsyncFunctionDef)
-# What these are given is only ever shown to the user.
+# The arguments of these calls are only shown to the user, so they do not count.
 _MESSAGES = (
     "UserError",
     "FieldError",
@@ -33,6 +34,70 @@ _MESSAGES = (
     "warning",
 )
 _IMPORTS = (ast.Import, ast.ImportFrom)
+# A recipe names the kinds that it uses, so registering another one is no change to its logic.
+REGISTRIES = ("ENCODER_KINDS", "METHOD_KINDS", "PLUGIN_ENCODER", "PLUGIN_METHOD")
+ON_IMPORT = "<on import>"  # a module's statements that define nothing
+INSPECTED = "<inspected>"  # a module that code handles as an object, so that all its text counts
+
+
+class Definition(NamedTuple):
+    """A top-level function, class or constant of the package."""
+
+    module: str
+    name: str
+
+
+@cache
+def logic_hash(stage: str, without: tuple[str, ...] = ()) -> str:
+    """Hash the logic of `module:function`, or of all that a `module` defines.
+
+    Names are not followed into the packages in `without`.
+    """
+    lines = (_hash_line(definition) for definition in definitions_used_by(stage, without))
+    return sha256_of_text("\n".join(sorted(filter(None, lines))))[:16]
+
+
+def definitions_used_by(stage: str, without: tuple[str, ...] = ()) -> set[Definition]:
+    """Return all the definitions that `module:function`, or a whole `module`, leads to."""
+    module, _, function = stage.partition(":")
+    if not file_of(module).is_file():
+        return set()
+    names = [function] if function else _module(module).statements
+    waiting = [target for name in names for target in _resolved(module, name)]
+    reached: set[Definition] = set()
+    while waiting:
+        target = waiting.pop()
+        if (
+            isinstance(target, Definition)
+            and target not in reached
+            and _is_followed(target, without)
+        ):
+            reached.add(target)
+            waiting += _references_of(target)
+    return reached
+
+
+def file_of(module: str) -> Path:
+    path = PACKAGE.joinpath(*module.split(".")[1:])
+    return path / "__init__.py" if (path / "__init__.py").is_file() else path.with_suffix(".py")
+
+
+def read_source(file: Path) -> bytes:
+    """Read a module, and delete its bytecode if that is older than the file.
+
+    Python would reuse the bytecode after an edit that keeps the file's size and modification time.
+    """
+    with suppress(OSError):
+        bytecode = Path(cache_from_source(str(file)))
+        if bytecode.stat().st_mtime_ns < file.stat().st_ctime_ns:
+            bytecode.unlink()
+    return file.read_bytes()
+
+
+def forget_sources() -> None:
+    """Clear the caches, so that the next hash reads the files again."""
+    for cached_function in (logic_hash, _module, _is_module, _resolved, _references_of, _hash_line):
+        cached_function.cache_clear()
 
 
 def sha256_of_text(text: str) -> str:
@@ -51,10 +116,10 @@ def literal_digest(node: ast.AST) -> str:
 
 
 class Logic:
-    """What some statements do, apart from docstrings, annotations, imports and messages.
+    """A digest of some statements, without their docstrings, annotations, imports and messages.
 
-    `used` holds the names that they read, such as `np` or `folds.lay_out`, and `annotated` those
-    that their annotations hold.
+    `used` holds the names that they read, such as `np` or `folds.assign`, and `annotated` the names
+    in their annotations.
     """
 
     def __init__(self, statements: list[ast.stmt]) -> None:
@@ -70,27 +135,27 @@ class Logic:
         kind, fields = _without_docstring(node)
         if isinstance(node, ast.ClassDef):
             self._in_classes.update(node.body)
-            fields["body"] = [each for each in fields["body"] if not _describes_a_field(each)]
+            fields["body"] = [child for child in fields["body"] if not _describes_a_field(child)]
         elif isinstance(node, _SIGNATURES):
-            self._note(fields.pop("annotation", None) or fields.pop("returns", None))
+            self._add_annotation(fields.pop("annotation", None) or fields.pop("returns", None))
         elif isinstance(node, ast.AnnAssign) and node not in self._in_classes:
             # In a class it counts, because pydantic converts values by it.
-            self._note(node.annotation)
+            self._add_annotation(node.annotation)
             return "Assign", {"targets": [node.target], "value": node.value}
         elif isinstance(node, ast.Call) and _last_name(node.func) in _MESSAGES:
             return kind, {"func": node.func}
         if isinstance(fields.get("body"), list):
-            fields["body"] = [each for each in fields["body"] if not isinstance(each, _IMPORTS)]
+            fields["body"] = [child for child in fields["body"] if not isinstance(child, _IMPORTS)]
         return kind, fields
 
-    def _note(self, annotation: ast.AST | None) -> None:
+    def _add_annotation(self, annotation: ast.AST | None) -> None:
         if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
             self.annotated.update(re.findall(r"[\w.]+", annotation.value))
         elif name := _dotted_name(annotation):
             self.annotated.add(name)
         elif annotation:
             for child in ast.iter_child_nodes(annotation):
-                self._note(child)
+                self._add_annotation(child)
 
 
 def _describes_a_field(statement: ast.stmt) -> bool:
@@ -133,66 +198,9 @@ def _without_docstring(node: ast.AST) -> tuple[str, dict[str, Any]]:
     return kind, fields
 
 
-PACKAGE = Path(__file__).resolve().parents[1]
-# A recipe names the kinds that it uses, so registering another one is no change to its logic.
-REGISTRIES = ("ENCODER_KINDS", "METHOD_KINDS", "PLUGIN_ENCODER", "PLUGIN_METHOD")
-ON_IMPORT = "<on import>"  # a module's statements that define nothing
-INSPECTED = "<inspected>"  # a module that code handles as an object, so that all its text counts
-
-
-class Definition(NamedTuple):
-    module: str
-    name: str
-
-
-@cache
-def logic_hash(stage: str, without: tuple[str, ...] = ()) -> str:
-    """Hash the logic of `module:function`, or of all that a `module` defines.
-
-    Names are not followed into the packages in `without`.
-    """
-    lines = (_line(definition) for definition in definitions_used_by(stage, without))
-    return sha256_of_text("\n".join(sorted(filter(None, lines))))[:16]
-
-
-def definitions_used_by(stage: str, without: tuple[str, ...] = ()) -> set[Definition]:
-    module, _, function = stage.partition(":")
-    if not file_of(module).is_file():
-        return set()
-    names = [function] if function else _module(module).statements
-    waiting = [each for name in names for each in _resolved(module, name)]
-    found: set[Definition] = set()
-    while waiting:
-        each = waiting.pop()
-        if isinstance(each, Definition) and each not in found and _is_followed(each, without):
-            found.add(each)
-            waiting += _neighbours(each)
-    return found
-
-
-def file_of(module: str) -> Path:
-    path = PACKAGE.joinpath(*module.split(".")[1:])
-    return path / "__init__.py" if (path / "__init__.py").is_file() else path.with_suffix(".py")
-
-
-def read_source(file: Path) -> bytes:
-    """Read a module, and see to it that an import runs this very text.
-
-    Python would reuse its old bytecode after an edit that keeps the file's size and time.
-    """
-    with suppress(OSError):
-        bytecode = Path(cache_from_source(str(file)))
-        if bytecode.stat().st_mtime_ns < file.stat().st_ctime_ns:
-            bytecode.unlink()
-    return file.read_bytes()
-
-
-def forget_sources() -> None:
-    for remembered in (logic_hash, _module, _is_module, _resolved, _neighbours, _line):
-        remembered.cache_clear()
-
-
 class _Module:
+    """A parsed module: its top-level statements by the names that they define, and its imports."""
+
     def __init__(self, source: bytes, package: str) -> None:
         self.tree, self._package = ast.parse(source), package
         self.statements: dict[str, list[ast.stmt]] = defaultdict(list)
@@ -204,17 +212,17 @@ class _Module:
     @cached_property
     def imports(self) -> dict[str, set[str]]:
         """What each name is imported as, anywhere in the module."""
-        found = defaultdict(set)
+        origins = defaultdict(set)
         for node in _statements_in(self.tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     top = alias.name.partition(".")[0]
-                    found[alias.asname or top].add(alias.name if alias.asname else top)
+                    origins[alias.asname or top].add(alias.name if alias.asname else top)
             elif isinstance(node, ast.ImportFrom):
                 origin = resolve_name("." * node.level + (node.module or ""), self._package)
                 for alias in node.names:
-                    found[alias.asname or alias.name].add(f"{origin}.{alias.name}")
-        return dict(found)
+                    origins[alias.asname or alias.name].add(f"{origin}.{alias.name}")
+        return dict(origins)
 
 
 _parsed = cache(_Module)
@@ -238,45 +246,46 @@ def _is_followed(definition: Definition, without: tuple[str, ...] = ()) -> bool:
 
 @cache
 def _resolved(module: str, dotted_name: str) -> tuple[Definition | str, ...]:
-    """What a name means in a module: our definitions, or other libraries' dotted names."""
+    """Return what a name means in a module: our definitions, or other libraries' dotted names."""
     first, *rest = dotted_name.split(".")
-    found: list[Definition | str] = []
+    targets: list[Definition | str] = []
     if first in _module(module).statements:
-        found.append(Definition(module, first))
+        targets.append(Definition(module, first))
     for origin in _module(module).imports.get(first, ()):
         parts = [*origin.split("."), *rest]
         homes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
         home = next(filter(_is_module, homes), None)
         if home is None:
-            found.append(origin)
+            targets.append(origin)
         elif inner := parts[home.count(".") + 1 :]:
-            found += _resolved(home, ".".join(inner))
+            targets += _resolved(home, ".".join(inner))
         else:
-            found.append(Definition(home, INSPECTED))
-    return tuple(found)
+            targets.append(Definition(home, INSPECTED))
+    return tuple(targets)
 
 
 @cache
-def _neighbours(definition: Definition) -> tuple[Definition | str, ...]:
+def _references_of(definition: Definition) -> tuple[Definition | str, ...]:
+    """Return what a definition refers to, and what its module runs on import."""
     module = _module(definition.module)
     logic = module.logic(definition.name)
     names = module.statements if definition.name == INSPECTED else logic.used | logic.annotated
     if definition.name == ON_IMPORT:
-        names = {*names, *(each.name for each in module.tree.body if _may_register_itself(each))}
-    named = (each for name in names for each in _resolved(definition.module, name))
+        names = {*names, *(node.name for node in module.tree.body if _may_register_itself(node))}
+    named = (target for name in names for target in _resolved(definition.module, name))
     return (Definition(definition.module, ON_IMPORT), *named)
 
 
 @cache
-def _line(definition: Definition) -> str:
-    """A definition's logic, and what each of its names stands for. Empty if there is nothing."""
+def _hash_line(definition: Definition) -> str:
+    """Return a definition's digest, with the digest or origin of each name that it uses."""
     module = _module(definition.module)
     if definition.name != INSPECTED and definition.name not in module.statements:
         return ""
     meanings = (
-        f"{name}={each if isinstance(each, str) else _own_digest(each)}"
+        f"{name}={target if isinstance(target, str) else _own_digest(target)}"
         for name in module.logic(definition.name).used
-        for each in _resolved(definition.module, name)
+        for target in _resolved(definition.module, name)
     )
     return " ".join([_own_digest(definition), *sorted(meanings)])
 
@@ -286,7 +295,7 @@ def _own_digest(definition: Definition) -> str:
     if not _is_followed(definition):
         return definition.name
     if definition.name == INSPECTED:
-        defining = (each for each in module.tree.body if _names_defined_by(each))
+        defining = (statement for statement in module.tree.body if _names_defined_by(statement))
         return "".join(map(literal_digest, defining))
     return module.logic(definition.name).digest
 
@@ -306,8 +315,8 @@ def _may_register_itself(statement: ast.stmt) -> TypeGuard[ast.FunctionDef | ast
     """Whether a decorator such as `@modelapi(name=...)` may let a library call this by itself."""
     if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return False
-    calls = (each for each in statement.decorator_list if isinstance(each, ast.Call))
-    return any(ast.unparse(each.func) != "dataclass" for each in calls)
+    calls = (decorator for decorator in statement.decorator_list if isinstance(decorator, ast.Call))
+    return any(ast.unparse(decorator.func) != "dataclass" for decorator in calls)
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

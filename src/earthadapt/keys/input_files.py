@@ -1,9 +1,9 @@
-"""Checksums of files and folders. Slow ones are remembered, because every job plans again.
+"""Checksums of the user's input files and folders, which go into keys.
 
-Which files one of the user's inputs is made of.
+One input may be several files, such as a shapefile or a virtual raster, and all of them count.
+Every job plans the study again, so the checksums of large files are cached in scratch/.
 """
 
-import ctypes
 import json
 import os
 import re
@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, takewhile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -22,15 +21,33 @@ from earthadapt.runtime.files import hash_of, write_text
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.logs import logger
 
-REMEMBER_ABOVE_BYTES = 16_000_000
+CACHE_ABOVE_BYTES = 16_000_000
 ANNOUNCE_ABOVE_BYTES = 2_000_000_000
-# Every job plans again. It is told the run's checksums, and need not list 200,000 files.
+# This variable passes the checksums of folders to jobs, so that they need not list 200,000 files.
 TOLD = "EARTHADAPT_DATA_SET_CHECKSUMS"
+# Released keys hold these in this order, whether or not GDAL reads them.
+SIDECAR_SUFFIXES = (".prj", ".dbf", ".shx", ".cpg", ".tfw", ".jgw", ".pgw", ".wld", ".hdr")
+SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
+# GDAL is not asked about these formats, which have no further parts.
+SINGLE_FILES = (
+    ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".geoparquet", ".json", ".jsonl",
+    ".geojson", ".gpkg", ".zip", ".gz", ".h5", ".safetensors", ".pt", ".pth", ".ckpt", ".jinja",
+)  # fmt: skip
+# GDAL lists these indexes and descriptions, but no value that is read depends on them.
+UNREAD_ENDINGS = (".qix", ".sbn", ".sbx", ".shp.xml", "_mtl.txt", ".imd")
+REMOTE = re.compile(r"/vsi(?!zip|tar|gzip|subfile)\w+[/?]|\b(https?|ftp)://")
+# The other parts of vector formats, which rasterio does not open.
+VECTOR_PARTS = {
+    ".shp": (".shx", ".dbf", ".prj", ".cpg"),
+    ".tab": (".dat", ".map", ".id", ".ind"),
+    ".mif": (".mid",),
+    ".gml": (".xsd",),
+}
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:
     try:
-        if path.stat().st_size <= REMEMBER_ABOVE_BYTES:
+        if path.stat().st_size <= CACHE_ABOVE_BYTES:
             return hash_of(path, algorithm)
         return remembered(path, algorithm, partial(hash_of, path, algorithm))
     except OSError as error:
@@ -38,25 +55,29 @@ def checksum(path: Path, algorithm: str = "sha256") -> str:
 
 
 def remembered(
-    path: Path, question: object, find_out: Callable[[], str], files: Iterable[Path] = ()
+    path: Path, cache_key: object, compute: Callable[[], str], files: Iterable[Path] = ()
 ) -> str:
-    """Answer a question about a file or a folder's `files`, and keep it until they change."""
+    """Return `compute()`, cached until the file, or any of a folder's `files`, changes."""
     states = {str(file): file.stat() for file in files or [path.resolve()]}
-    stamps = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()]
-    note = SCRATCH / "checksums" / sha256_of_text(ascii((str(path.resolve()), stamps, question)))
-    if note.is_file():
-        return note.read_text("utf-8")
+    signature = [
+        (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in states.items()
+    ]
+    cache_file = (
+        SCRATCH / "checksums" / sha256_of_text(ascii((str(path.resolve()), signature, cache_key)))
+    )
+    if cache_file.is_file():
+        return cache_file.read_text("utf-8")
     if sum(state.st_size for state in states.values()) > ANNOUNCE_ABOVE_BYTES:
-        logger.info(f"reading {path} for its checksum, which is then remembered")
-    answer = find_out()
+        logger.info(f"reading {path} for its checksum, which is then cached")
+    value = compute()
     with suppress(OSError, UserError):
-        write_text(note, answer)
-    return answer
+        write_text(cache_file, value)
+    return value
 
 
 @dataclass(frozen=True)
 class FolderCopy:
-    """The entries of a folder that a reader uses."""
+    """A local copy of a data set: its folder, with the required and the optional entries."""
 
     folder: Path
     needs: tuple[str, ...]
@@ -71,9 +92,9 @@ class FolderCopy:
         return _digest([self.folder.resolve().as_posix(), *self.needs])[:16]
 
     def checksum(self) -> str | None:
-        """Return the checksum; in a job, the one that its run found."""
-        told = json.loads(os.environ.get(TOLD, "{}"))
-        return told.get(self.identity) or self.current_checksum()
+        """Return the checksum that the run passed to this job, or else compute it."""
+        known = json.loads(os.environ.get(TOLD, "{}"))
+        return known.get(self.identity) or self.current_checksum()
 
     def current_checksum(self) -> str | None:
         """Return a checksum of names and contents, or None if the copy is not whole."""
@@ -93,8 +114,9 @@ class FolderCopy:
 
 
 def tell_jobs(checksums: Iterable[tuple[FolderCopy, str | None]]) -> None:
-    told = {copy.identity: checksum for copy, checksum in checksums if checksum}
-    os.environ[TOLD] = json.dumps(json.loads(os.environ.get(TOLD, "{}")) | told)
+    """Pass the checksums of folders to the jobs that this process starts."""
+    known = {copy.identity: checksum for copy, checksum in checksums if checksum}
+    os.environ[TOLD] = json.dumps(json.loads(os.environ.get(TOLD, "{}")) | known)
 
 
 def _files_of(entry: Path) -> Iterator[Path]:
@@ -110,38 +132,24 @@ def _digest(content: object) -> str:
     return sha256_of_text(json.dumps(content))
 
 
-# Released keys hold these in this order, whether or not GDAL reads them.
-SIDECAR_SUFFIXES = (".prj", ".dbf", ".shx", ".cpg", ".tfw", ".jgw", ".pgw", ".wld", ".hdr")
-SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
-# GDAL is not asked about these formats, which have no further parts.
-SINGLE_FILES = (
-    ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".geoparquet", ".json", ".jsonl",
-    ".geojson", ".gpkg", ".zip", ".gz", ".h5", ".safetensors", ".pt", ".pth", ".ckpt", ".jinja",
-)  # fmt: skip
-# GDAL lists these indexes and descriptions, but no value that is read depends on them.
-UNREAD_ENDINGS = (".qix", ".sbn", ".sbx", ".shp.xml", "_mtl.txt", ".imd")
-REMOTE = re.compile(r"/vsi(?!zip|tar|gzip|subfile)\w+[/?]|\b(https?|ftp)://")
-OPEN_AS_VECTOR = 4
-
-
 def input_checksums(path: Path) -> list[str]:
     return [checksum(file) for file in input_files(path)]
 
 
 def input_files(path: Path) -> list[Path]:
-    """Return the file, its sidecars and, for a virtual raster, all that it draws on."""
+    """Return the file, its sidecars and, for a virtual raster, all of its members."""
     if path.is_dir():
-        return _files_behind(str(path), path)
-    usual = _usual_files(path, listed_by=())
-    further: dict[Path, Path] = {}
-    waiting = [path] if usual else []
+        return _files_holding(str(path), path)
+    by_name = _files_by_name(path, listed_by=())
+    parts: dict[Path, Path] = {}
+    waiting = [path] if by_name else []
     while waiting:
         file = waiting.pop()
-        if file.resolve() not in further:
-            further[file.resolve()] = file
+        if file.resolve() not in parts:
+            parts[file.resolve()] = file
             waiting += _parts_of(file)
-    known = {file.resolve() for file in usual}
-    return usual + [file for real, file in further.items() if real not in known]
+    known = {file.resolve() for file in by_name}
+    return by_name + [file for real, file in parts.items() if real not in known]
 
 
 class InputWatch:
@@ -152,13 +160,13 @@ class InputWatch:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._files = {path: input_files(path) for path in paths}
-        self._stamps = {file: _stamp(file) for files in self._files.values() for file in files}
+        self._states = {file: _file_state(file) for files in self._files.values() for file in files}
         self.checksums = {path: [*map(checksum, files)] for path, files in self._files.items()}
 
     def require_unchanged(self, with_new_parts: bool = True) -> None:
         """Raise InputChanged if a file has changed or, which is slower to see, gained a sidecar."""
-        for file, stamp in self._stamps.items():
-            if _stamp(file) != stamp:
+        for file, state in self._states.items():
+            if _file_state(file) != state:
                 raise InputChanged(file)
         for path, files in self._files.items() if with_new_parts else ():
             if input_files(path) != files:
@@ -166,6 +174,8 @@ class InputWatch:
 
 
 class InputChanged(UserError):
+    """An input file was written to while a job or a command read it."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} changed while it was being read, so what was made from it is discarded. Run "
@@ -173,24 +183,25 @@ class InputChanged(UserError):
         )
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def _file_state(file: Path) -> tuple[int, ...]:
     with suppress(FileNotFoundError):
         state = file.stat()
         return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
     return ()
 
 
-def _usual_files(path: Path, listed_by: tuple[Path, ...]) -> list[Path]:
+def _files_by_name(path: Path, listed_by: tuple[Path, ...]) -> list[Path]:
+    """Return the file, its sidecars by their usual names, and a virtual raster's members."""
     if path.resolve() in listed_by or not path.is_file():
         return []
     files = [path, *(path.with_suffix(suffix) for suffix in SIDECAR_SUFFIXES)]
     files += [path.with_name(path.name + ending) for ending in SIDECAR_ENDINGS]
-    for member in dict.fromkeys(_members_in_the_text(path)):
-        files += _usual_files(member, (*listed_by, path.resolve()))
+    for member in dict.fromkeys(_vrt_members(path)):
+        files += _files_by_name(member, (*listed_by, path.resolve()))
     return [file for file in files if file.is_file()]
 
 
-def _members_in_the_text(path: Path) -> Iterator[Path]:
+def _vrt_members(path: Path) -> Iterator[Path]:
     """Yield a virtual raster's members. A remote one is refused before GDAL can call its host."""
     if path.suffix.lower() != ".vrt":
         return
@@ -201,32 +212,33 @@ def _members_in_the_text(path: Path) -> Iterator[Path]:
     for entry in entries:
         if entry.tag in ("SourceFilename", "SourceDataset", "SrcDataSource") and entry.text:
             if REMOTE.search(entry.text):
-                raise _cannot_be_hashed(path, entry.text)
+                raise _unhashable_member_error(path, entry.text)
             yield (path.parent if entry.get("relativeToVRT") == "1" else Path()) / entry.text
 
 
 def _parts_of(path: Path) -> list[Path]:
+    """Return the files that GDAL reads for this one."""
     # SQLite keeps edits here for as long as another program holds the GeoPackage open.
     journal = Path(f"{path.resolve()}-wal")
     parts = [journal] if journal.is_file() and journal.stat().st_size else []
     if path.suffix.lower() in SINGLE_FILES or path.name.lower().endswith(".aux.xml"):
         return parts
     # A new sidecar changes the time of its folder.
-    question = "parts", str(path), path.parent.stat().st_mtime_ns
-    names = json.loads(remembered(path, question, partial(_ask_gdal, path)))
-    read = (_as_spelt(name) for name in names if not name.lower().endswith(UNREAD_ENDINGS))
-    return parts + [file for name in read for file in _files_behind(name, path)]
+    cache_key = "parts", str(path), path.parent.stat().st_mtime_ns
+    names = json.loads(remembered(path, cache_key, partial(_list_parts, path)))
+    used = (_existing_spelling(name) for name in names if not name.lower().endswith(UNREAD_ENDINGS))
+    return parts + [file for name in used for file in _files_holding(name, path)]
 
 
-def _as_spelt(name: str) -> str:
-    """GDAL may give a sidecar's suffix in the case of another sidecar's."""
+def _existing_spelling(name: str) -> str:
+    """Return the name with its suffix in the case in which the file exists."""
     stem, dot, suffix = name.rpartition(".")
     spellings = (name, stem + dot + suffix.lower(), stem + dot + suffix.upper())
     return next((form for form in spellings if Path(form).is_file()), name)
 
 
-def _files_behind(name: str, layer: Path) -> list[Path]:
-    """Find what holds a part, which may be named as `NETCDF:"a.nc":rain` or `/vsizip/a.zip/b`."""
+def _files_holding(name: str, layer: Path) -> list[Path]:
+    """Return the files behind a GDAL name such as `NETCDF:"a.nc":rain` or `/vsizip/a.zip/b`."""
     if Path(name).is_dir():
         return sorted(file for file in Path(name).rglob("*") if file.is_file())
     unwrapped = re.sub(r"/vsi\w+/|vrt://", "", name)
@@ -234,42 +246,26 @@ def _files_behind(name: str, layer: Path) -> list[Path]:
         for path in (Path(piece), *Path(piece).parents):
             if path.is_file():
                 return [path]
-    raise _cannot_be_hashed(layer, name)
+    raise _unhashable_member_error(layer, name)
 
 
-def _cannot_be_hashed(layer: Path, member: str) -> UserError:
+def _unhashable_member_error(layer: Path, member: str) -> UserError:
     return UserError(
         f"{layer}: it draws on {member}, which is not a file on this machine, so a change to it "
         "would go unnoticed. Put a copy there, or write the layer out with `gdal_translate`."
     )
 
 
-def _ask_gdal(path: Path) -> str:
+def _list_parts(path: Path) -> str:
     """Return the parts' names as JSON. A file that GDAL cannot open is refused when it is read."""
     import rasterio
 
-    _usual_files(path, listed_by=())  # refuses remote members, also of a member behind a link
+    _files_by_name(path, listed_by=())  # refuses remote members, also of a member behind a link
     try:
         with warnings.catch_warnings(action="ignore"), rasterio.open(path) as raster:
             return json.dumps(raster.files)
     except rasterio.RasterioIOError:
-        return json.dumps(_ask_ogr(path))
-
-
-def _ask_ogr(path: Path) -> list[str]:
-    """List a vector file's parts. pyogrio has no call for it, so ask the library it loaded."""
-    import pyogrio
-
-    gdal = ctypes.CDLL(pyogrio._io.__file__)
-    gdal.GDALOpenEx.restype = ctypes.c_void_p
-    gdal.GDALGetFileList.restype = ctypes.POINTER(ctypes.c_char_p)
-    with warnings.catch_warnings(action="ignore"):
-        opened = gdal.GDALOpenEx(os.fsencode(path), OPEN_AS_VECTOR, None, None, None)
-    if not opened:
-        return []
-    listing = gdal.GDALGetFileList(ctypes.c_void_p(opened))
-    names = takewhile(bool, (listing[number] for number in count())) if listing else ()
-    found = [os.fsdecode(name) for name in names]
-    gdal.CSLDestroy(listing)
-    gdal.GDALClose(ctypes.c_void_p(opened))
-    return found
+        parts = (path.with_suffix(suffix) for suffix in VECTOR_PARTS.get(path.suffix.lower(), ()))
+        return json.dumps(
+            [name for name in map(_existing_spelling, map(str, parts)) if Path(name).is_file()]
+        )

@@ -1,8 +1,8 @@
-"""The revision of each stage, which stands for its code in keys while that code is unedited.
+"""How code enters keys: by the revision of each built-in stage, and by the text of each plug-in.
 
-Which files a plug-in is made of, found without importing it.
-
-What a recipe's code puts into its key: the revisions of its stages, and its plug-ins' text.
+revisions.csv holds every stage's revision and code hash. While the code has that hash, keys use the
+revision, so a refactoring followed by `earthadapt revise` changes no key. Otherwise they use the
+hash, so an edit reruns what it touches.
 """
 
 import ast
@@ -31,33 +31,86 @@ from earthadapt.runtime.importing import Plugin
 from earthadapt.runtime.locations import WORKFLOW
 
 TABLE = Path(__file__).with_name("revisions.csv")
-# Each line has a module, its hash and its imports, as the first release keyed it. Never edit it.
+# Each line has a module, its hash and its imports, as release 0.1.0 keyed it. Never edit it.
 FIRST_MODULES = Path(__file__).with_name("first_modules.txt")
 FIRST = 1
 # These draw figures in seconds, so any change to their code counts as a change of results.
 ALWAYS_RAISED = ":write_report"
+# The public names of release 0.1.0, which `import earthadapt` in a plug-in always stands for.
+FIRST_NAMES = ("Modality", "ModalityDecoder", "adapted", "geographic_batches")
 
 
 class Revision(NamedTuple):
+    """One row of revisions.csv."""
+
     path: str  # `module:function`, or a module that plug-ins may import
     revision: int
     hash: str
     former_path: str = ""  # keys keep the path that a stage had before it was moved
 
 
+class PluginCode(NamedTuple):
+    """The code that a plug-in consists of."""
+
+    files: dict[str, Path]  # by module
+    borrowed: set[str]  # the modules of earthadapt that it imports
+
+
+@cache
+def code_digest(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...] = ()) -> str:
+    """Return the part of a key that stands for these stages and plug-ins."""
+    parts = plugin_digests(plugins)
+    for stage in stages_of(import_paths, plugins):
+        parts |= key_parts(stage, revision_of(stage))
+    return _digest_of(parts)
+
+
+def first_code_digest(import_paths: tuple[str, ...]) -> str:
+    """Return the `code_digest` that release 0.1.0 gave these stages."""
+    parts = (part for stage in import_paths for part in key_parts(stage, FIRST).items())
+    return _digest_of(dict(parts))
+
+
+@cache
+def stages_of(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...]) -> tuple[str, ...]:
+    """Return the named stages, and the modules of earthadapt that the plug-ins import."""
+    borrowed = (name for plugin in plugins for name in plugin_code(plugin).borrowed)
+    return (*import_paths, *sorted(name for name in borrowed if file_of(name).is_file()))
+
+
+def plugin_files(plugins: tuple[Plugin, ...]) -> dict[str, Path]:
+    return {name: file for plugin in plugins for name, file in plugin_code(plugin).files.items()}
+
+
+def plugin_digests(plugins: tuple[Plugin, ...]) -> dict[str, str]:
+    return {name: source_digest(read_source(file)) for name, file in plugin_files(plugins).items()}
+
+
+def read_code_again() -> None:
+    """Forget all that was read from the source, so that a later edit is noticed."""
+    code_digest.cache_clear()
+    stages_of.cache_clear()
+    forget_sources()
+
+
+def _digest_of(parts: dict[str, str]) -> str:
+    return sha256_of_text(" ".join(f"{name}={part}" for name, part in sorted(parts.items())))
+
+
 def revision_of(path: str) -> int | str:
     """Return the stage's revision; or its hash, if its code is not the one in the table."""
-    stage = _entry_of(path)
+    stage = _row_of(path)
     return stage.revision if stage and stage.hash == logic_hash(path) else logic_hash(path)
 
 
 def path_in_keys(path: str) -> str:
-    stage = _entry_of(path)
+    """Return the path by which keys know a stage: the one that it had before any move."""
+    stage = _row_of(path)
     return (stage.former_path or stage.path) if stage else path
 
 
 def key_parts(path: str, revision: int | str) -> dict[str, str]:
-    """Return what the stage adds to a key. At the first revision, that is what it always added."""
+    """Return what a stage adds to a key. At revision 1, that is release 0.1.0's module hashes."""
     name = path_in_keys(path)
     module = name.partition(":")[0]
     if revision == FIRST and module in _first_modules():
@@ -70,20 +123,24 @@ def outdated() -> list[str]:
     return [path for path, stage in stages().items() if stage.hash != logic_hash(path)]
 
 
-def renew(changed: Iterable[str]) -> list[str]:
-    """Record each stage's present hash, raise or add the `changed` ones, and say what was done."""
-    raised = {_full_path(each) for each in changed}
+def renew(changed_stages: Iterable[str]) -> list[str]:
+    """Write every stage's present hash to the table, and return a line about each change.
+
+    The `changed_stages` get their next revision. Those among them that are new or have moved are
+    added or renamed instead.
+    """
+    raised = {_full_path(name) for name in changed_stages}
     raised |= {path for path in outdated() if path.endswith(ALWAYS_RAISED)}
-    table, report = dict(stages()), []
+    table, messages = dict(stages()), []
     for path in sorted(raised - table.keys()):
         raised.remove(path)
-        if moved := _entry_of(path):
+        if moved := _row_of(path):
             del table[moved.path]
             table[path] = moved._replace(path=path, former_path=path_in_keys(path))
-            report.append(f"{path}: moved from {moved.path}")
+            messages.append(f"{path}: moved from {moved.path}")
         else:
             table[path] = Revision(path, FIRST, logic_hash(path))
-            report.append(f"{path}: added")
+            messages.append(f"{path}: added")
     for path, stage in table.items():
         _require_code(path)
         table[path] = stage._replace(
@@ -91,15 +148,16 @@ def renew(changed: Iterable[str]) -> list[str]:
         )
         if table[path] != stage:
             verb = "is now at" if path in raised else "stays at"
-            report.append(f"{path} {verb} revision {table[path].revision}")
+            messages.append(f"{path} {verb} revision {table[path].revision}")
     with atomic_write(TABLE) as partial, partial.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Revision._fields, *sorted(table.values())])
     stages.cache_clear()
-    return report
+    return messages
 
 
 @cache
 def stages() -> dict[str, Revision]:
+    """Return the rows of revisions.csv, by path."""
     try:
         _, *rows = csv.reader(TABLE.read_text().splitlines())
         return {path: Revision(path, int(revision), *rest) for path, revision, *rest in rows}
@@ -110,12 +168,12 @@ def stages() -> dict[str, Revision]:
         ) from error
 
 
-def _entry_of(path: str) -> Revision | None:
+def _row_of(path: str) -> Revision | None:
     """Find a stage by its path; or by its hash, if its module has only been moved."""
     if path in stages():
         return stages()[path]
-    same_logic = (each for each in stages().values() if each.hash == logic_hash(path))
-    return next((each for each in same_logic if logic_hash(each.path) != each.hash), None)
+    same_logic = (stage for stage in stages().values() if stage.hash == logic_hash(path))
+    return next((stage for stage in same_logic if logic_hash(stage.path) != stage.hash), None)
 
 
 def _full_path(name: str) -> str:
@@ -139,13 +197,13 @@ def _require_code(path: str) -> None:
 
 @cache
 def _first_hashes(module: str) -> dict[str, str]:
-    found, waiting = {}, [module]
+    hashes, waiting = {}, [module]
     while waiting:
         name = waiting.pop()
-        if name not in found:
-            found[name], *imported = _first_modules()[name]
+        if name not in hashes:
+            hashes[name], *imported = _first_modules()[name]
             waiting += imported
-    return found
+    return hashes
 
 
 @cache
@@ -154,16 +212,10 @@ def _first_modules() -> dict[str, list[str]]:
     return {module: rest for module, *rest in lines}
 
 
-FIRST_NAMES = ("Modality", "ModalityDecoder", "adapted", "geographic_batches")
-
-
-class PluginCode(NamedTuple):
-    files: dict[str, Path]  # by module
-    borrowed: set[str]  # what it imports from this package
-
-
 def plugin_code(plugin: Plugin) -> PluginCode:
-    """Find its files, by following imports within its own package and within its folder."""
+    """Find a plug-in's files without importing it, by following imports in its package and
+    folder.
+    """
     entry = plugin.import_path.partition(":")[0]
     code, seen, waiting = PluginCode({}, set()), set(), [entry]
     while waiting:
@@ -175,8 +227,8 @@ def plugin_code(plugin: Plugin) -> PluginCode:
         if top == earthadapt.__name__:
             names = FIRST_NAMES if module == top else [module.removeprefix(f"{top}.")]
             code.borrowed.update(earthadapt._HOMES.get(name, module) for name in names)
-        elif top == entry.partition(".")[0] or _lies_in(plugin.folder, top):
-            spec = _find(module, plugin.folder)
+        elif top == entry.partition(".")[0] or _is_in_folder(plugin.folder, top):
+            spec = _find_spec(module, plugin.folder)
             if spec and spec.origin and spec.origin.endswith(".py"):
                 code.files[module] = Path(spec.origin)
                 waiting += _imported_by(spec)
@@ -188,7 +240,9 @@ def plugin_code(plugin: Plugin) -> PluginCode:
 
 
 def _mentioned_names(code: PluginCode) -> list[str]:
-    """A name that came after the first release counts only where used, so that it moves no key."""
+    """Return the public names that a plug-in uses. Only those count, so a new one changes no
+    key.
+    """
     nodes = (
         node for file in code.files.values() for node in ast.walk(ast.parse(file.read_bytes()))
     )
@@ -200,26 +254,26 @@ def module_file(plugin: Plugin) -> Path:
     """Return the user's module's file. Raise ValueError unless the import would find it."""
     module = plugin.import_path.partition(":")[0]
     top = module.partition(".")[0]
-    beside, installed = _in_folder(plugin.folder, top), _installed(top)
-    if beside and beside.origin and installed and not _lies_in(plugin.folder, top):
+    beside, installed = _spec_in_folder(plugin.folder, top), _installed_spec(top)
+    if beside and beside.origin and installed and not _is_in_folder(plugin.folder, top):
         raise ValueError(f"{beside.origin} has the name of an installed module. Rename it.")
-    spec = _find(module, plugin.folder)
+    spec = _find_spec(module, plugin.folder)
     if not (spec and spec.origin and spec.origin.endswith(".py")):
         file = plugin.folder / f"{module.replace('.', '/')}.py"
         raise ValueError(f"there is no file {file}, and no installed module {module}.")
     return Path(spec.origin)
 
 
-def _lies_in(folder: Path, top: str) -> bool:
-    beside, installed = _in_folder(folder, top), _installed(top)
+def _is_in_folder(folder: Path, top: str) -> bool:
+    beside, installed = _spec_in_folder(folder, top), _installed_spec(top)
     return bool(beside) and (not installed or installed.origin == getattr(beside, "origin", None))
 
 
-def _in_folder(folder: Path, top: str) -> ModuleSpec | None:
+def _spec_in_folder(folder: Path, top: str) -> ModuleSpec | None:
     return PathFinder.find_spec(top, [str(folder.resolve())])
 
 
-def _installed(top: str) -> ModuleSpec | None:
+def _installed_spec(top: str) -> ModuleSpec | None:
     if top in sys.modules:
         return getattr(sys.modules[top], "__spec__", None)
     # Snakemake can import from these two folders, and its jobs cannot.
@@ -231,13 +285,13 @@ def _installed(top: str) -> ModuleSpec | None:
         sys.path = search_path
 
 
-def _find(module: str, folder: Path) -> ModuleSpec | None:
+def _find_spec(module: str, folder: Path) -> ModuleSpec | None:
     top, *parts = module.split(".")
-    spec = _installed(top) or _in_folder(folder, top)
+    spec = _installed_spec(top) or _spec_in_folder(folder, top)
     for part in parts:
-        places = list(spec.submodule_search_locations or []) if spec else []
+        folders = list(spec.submodule_search_locations or []) if spec else []
         # By the bare name: a dotted one would have its parent imported.
-        spec = PathFinder.find_spec(part, places) if places else None
+        spec = PathFinder.find_spec(part, folders) if folders else None
     if spec and parts:
         spec.name = module
     return spec
@@ -259,42 +313,3 @@ def _imported_by(spec: ModuleSpec) -> Iterator[str]:
             yield from (f"{origin}.{alias.name}" for alias in node.names)
             if origin != earthadapt.__name__:
                 yield origin
-
-
-@cache
-def code_digest(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...] = ()) -> str:
-    parts = plugin_digests(plugins)
-    for stage in stages_of(import_paths, plugins):
-        parts |= key_parts(stage, revision_of(stage))
-    return _digest_of(parts)
-
-
-def first_code_digest(import_paths: tuple[str, ...]) -> str:
-    """Return what the first release put into a key for these stages."""
-    parts = (part for stage in import_paths for part in key_parts(stage, FIRST).items())
-    return _digest_of(dict(parts))
-
-
-@cache
-def stages_of(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...]) -> tuple[str, ...]:
-    """Return those that are named, and the modules of this package that a plug-in imports."""
-    borrowed = (name for plugin in plugins for name in plugin_code(plugin).borrowed)
-    return (*import_paths, *sorted(name for name in borrowed if file_of(name).is_file()))
-
-
-def plugin_files(plugins: tuple[Plugin, ...]) -> dict[str, Path]:
-    return {name: file for plugin in plugins for name, file in plugin_code(plugin).files.items()}
-
-
-def plugin_digests(plugins: tuple[Plugin, ...]) -> dict[str, str]:
-    return {name: source_digest(read_source(file)) for name, file in plugin_files(plugins).items()}
-
-
-def read_code_again() -> None:
-    code_digest.cache_clear()
-    stages_of.cache_clear()
-    forget_sources()
-
-
-def _digest_of(parts: dict[str, str]) -> str:
-    return sha256_of_text(" ".join(f"{name}={part}" for name, part in sorted(parts.items())))

@@ -1,4 +1,7 @@
-"""The stages: each kind of artifact, with the pattern of its paths."""
+"""The stages of the workflow: each kind of artifact, with the pattern of its paths.
+
+The Snakemake rules take their outputs and logs from these patterns.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +10,8 @@ from earthadapt.runtime.locations import DATA, DOWNLOADS, LOGS, SCRATCH
 
 
 class Stage(NamedTuple):
+    """A kind of artifact, whose files are `folder/wildcards/KEY` with a suffix."""
+
     folder: Path
     wildcards: str  # the folders below `folder`, as the rules name them
     suffix: str
@@ -52,7 +57,7 @@ ADAPTER = Stage(DATA / "agents" / "adapters", "{adapter}", ".safetensors")
 EPISODES = Stage(DATA / "agents" / "episodes", "{players}", ".gz")
 # An empty file, which says that an encoder's weights have been loaded once.
 LOADED = Stage(SCRATCH / "loaded", "{encoder}", ".ok")
-# A stamp stands for files with stable names, such as scores.csv or the figures.
+# A sentinel file holds the checksums of outputs with fixed names, such as scores.csv or figures.
 SENTINEL = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")
 
 TRACKED = (

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
-LONGEST_LISTING = 12
+MAX_CHOICES_LISTED = 12
 
 
 class UserError(Exception):
@@ -15,7 +15,7 @@ class UserError(Exception):
 
 @contextmanager
 def translate_permission_errors() -> Iterator[None]:
-    """Turn a missing right to read or write into a message."""
+    """Turn an `OSError` about permissions or a read-only disk into a `UserError`."""
     try:
         yield
     except OSError as error:
@@ -28,10 +28,10 @@ def translate_permission_errors() -> Iterator[None]:
 
 
 def unknown_name(what: str, name: object, valid: Iterable[str]) -> str:
-    """Say that `name` is not known, and offer the nearest valid name."""
+    """Return the message for an unknown name, with the nearest valid one or a list of them all."""
     choices = list(valid)
     by_lower_case = {choice.lower(): choice for choice in choices}
-    listed = len(choices) <= LONGEST_LISTING
+    listed = len(choices) <= MAX_CHOICES_LISTED
     nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5 if listed else 0)
     message = f"unknown {what} {name!r}."
     if nearest:
@@ -40,7 +40,7 @@ def unknown_name(what: str, name: object, valid: Iterable[str]) -> str:
 
 
 class FieldError(ValueError):
-    """A fault in a field below the object that is being validated."""
+    """An error in a field of the settings that are being validated, such as `grid.tile_size`."""
 
     def __init__(self, field: object, message: str) -> None:
         super().__init__(message)

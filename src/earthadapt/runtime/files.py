@@ -1,8 +1,6 @@
-"""Writing files so that none is ever seen half-written.
+"""Atomic writes, and the lock that allows one run at a time in a folder.
 
-One run at a time in a folder.
-
-The operating system frees this lock when its holder dies, so a killed run needs no `--unlock`.
+A file is written under a temporary name and then renamed, so no reader ever sees half of it.
 """
 
 import errno
@@ -15,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SCRATCH
@@ -30,7 +28,9 @@ def hash_of(path: Path, algorithm: str = "sha256") -> str:
 
 @contextmanager
 def translate_disk_errors(folder: Path) -> Iterator[None]:
-    """Blame the disk if it is full: HDF5 and torch report that as an obscure failure."""
+    """Turn any error into a `UserError` if the disk is full. HDF5 and torch report that
+    obscurely.
+    """
     try:
         yield
     except Exception as error:
@@ -51,7 +51,7 @@ def _is_nearly_full(folder: Path) -> bool:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary name that replaces `path` if the block ends well."""
+    """Yield a temporary path, which replaces `path` if the block raises no error."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with translate_disk_errors(path.parent):
@@ -86,6 +86,7 @@ def remove_partials(folder: Path, name: str = "") -> None:
 
 
 def move_into_place(finished: Path, destination: Path) -> None:
+    """Move a finished file atomically, also from one disk to another."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     _flush(finished)
     try:
@@ -104,24 +105,17 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def claim_folder() -> BaseFileLock:
-    """Lock the folder. The caller releases the lock, or exits."""
+def folder_claimed() -> AcquireReturnProxy:
+    """Lock the current folder for a `with` block, or raise a `UserError` if a run holds it.
+
+    The system frees the lock when its holder dies, so a killed run needs no `--unlock`.
+    """
     lock = FileLock(SCRATCH / "run.lock", thread_local=False)
     try:
         with translate_disk_errors(SCRATCH):
             SCRATCH.mkdir(exist_ok=True)
-            lock.acquire(blocking=False)
+            return lock.acquire(blocking=False)
     except Timeout as error:
         raise UserError(
             "a run is in progress in this folder. Wait for it to end, or stop it."
         ) from error
-    return lock
-
-
-@contextmanager
-def folder_claimed() -> Iterator[None]:
-    lock = claim_folder()
-    try:
-        yield
-    finally:
-        lock.release()

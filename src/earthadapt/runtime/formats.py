@@ -1,8 +1,7 @@
-"""Versioned containers. Splits, records and examples are NumPy archives with a JSON header.
+"""What the files that earthadapt writes have in common: a format version, and a mark of origin.
 
-Telling earthadapt's outputs from the user's own files, which no command replaces unasked.
-
-Each kind of output carries a mark near its start, which stays with it when it is copied or moved.
+Splits, records and examples are NumPy archives with a JSON header. Files that a command writes
+among the user's own carry a mark near their start, so that it never overwrites one of the user's.
 """
 
 import json
@@ -17,50 +16,6 @@ from earthadapt.runtime.errors import UserError
 if TYPE_CHECKING:
     import numpy as np
 
-
-def require_known_format(path: Path, what: str, found: int, newest: int) -> None:
-    if found > newest:
-        raise UserError(
-            f"{path}: this {what} has format_version {found}, and this release reads up to "
-            f"{newest}. Upgrade earthadapt."
-        )
-
-
-def unreadable(path: Path, what: str, cause: object) -> UserError:
-    return UserError(
-        f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it. Then "
-        "`dvc pull` restores it, or the next run makes it anew."
-    )
-
-
-def write_archive(
-    path: Path, what: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> None:
-    import numpy as np
-
-    text = json.dumps({"format": what, "format_version": version, **header})
-    with path.open("wb") as file:
-        np.savez_compressed(file, allow_pickle=False, header=np.bytes_(text), **arrays)
-
-
-def read_archive(
-    path: Path, what: str, newest: int
-) -> tuple[dict[str, Any], dict[str, "np.ndarray"]]:
-    import numpy as np
-
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        header = json.loads(arrays.pop("header").item())
-        found, version = header.pop("format"), header.pop("format_version")
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
-        raise unreadable(path, what, error) from error
-    if found != what:
-        raise unreadable(path, what, f"it is a {found}")
-    require_known_format(path, what, version, newest)
-    return header, arrays
-
-
 SIGNATURE = "written by earthadapt"
 MARKED_WITHIN_BYTES = 65_536
 # By suffix, what marks an output that has no room for the signature or may lack it.
@@ -72,7 +27,55 @@ OTHER_MARKS = {
 }
 
 
+def require_known_format(path: Path, what: str, version: int, newest: int) -> None:
+    """Raise a `UserError` if a later release wrote this file, in a format newer than `newest`."""
+    if version > newest:
+        raise UserError(
+            f"{path}: this {what} has format_version {version}, and this release reads up to "
+            f"{newest}. Upgrade earthadapt."
+        )
+
+
+def unreadable(path: Path, what: str, cause: object) -> UserError:
+    """Return the error for an artifact that cannot be parsed."""
+    return UserError(
+        f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it. Then "
+        "`dvc pull` restores it, or the next run makes it anew."
+    )
+
+
+def write_archive(
+    path: Path, what: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """Write arrays and a header as an .npz file. `what` names the format, such as "record"."""
+    import numpy as np
+
+    text = json.dumps({"format": what, "format_version": version, **header})
+    with path.open("wb") as file:
+        np.savez_compressed(file, allow_pickle=False, header=np.bytes_(text), **arrays)
+
+
+def read_archive(
+    path: Path, what: str, newest: int
+) -> tuple[dict[str, Any], dict[str, "np.ndarray"]]:
+    """Return the header and the arrays of an .npz file in the format `what`."""
+    import numpy as np
+
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays.pop("header").item())
+        stored_format, version = header.pop("format"), header.pop("format_version")
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+        raise unreadable(path, what, error) from error
+    if stored_format != what:
+        raise unreadable(path, what, f"it is a {stored_format}")
+    require_known_format(path, what, version, newest)
+    return header, arrays
+
+
 def is_output(path: Path) -> bool:
+    """Whether earthadapt wrote this file. The mark survives copying and renaming."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -82,7 +85,7 @@ def is_output(path: Path) -> bool:
 
 
 def require_replaceable(files: Iterable[Path]) -> None:
-    """Refuse to replace or delete any of these files, which the user has not named, unless ours."""
+    """Raise a `UserError` if any of these files exists and another program wrote it."""
     for file in files:
         if (file.exists() or file.is_symlink()) and not is_output(file):
             raise UserError(

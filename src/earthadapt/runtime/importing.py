@@ -1,6 +1,7 @@
-"""Importing by name, so that a job loads only the libraries that it uses.
+"""Importing code by its path, `module:function`: earthadapt's own, and the user's plug-ins.
 
-Calling the user's own code. Only a study can name it: a stored file never decides what runs.
+Recipes name their functions as text, so that planning imports none of the slow libraries. A
+plug-in is imported only if the study names it: a stored file never decides what code runs.
 """
 
 import gc
@@ -19,12 +20,19 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 
+# The positional arguments that each kind of plug-in is called with.
+ENCODER_ARGUMENTS = ("channels",)
+METHOD_ARGUMENTS = ("encoder", "head", "decoder", "inputs", "targets")
+METHOD_CLASS_ARGUMENTS = ("encoder", "head", "decoder", "data")
+OBJECTIVE_ARGUMENTS = (*METHOD_ARGUMENTS, "labels")
+_allowed_plugins: set[str] = set()
+
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Keep the garbage collector away from what the block makes, such as modules or a plan.
+    """Pause garbage collection, then exempt all that the block has made from later collections.
 
-    Its passes over them, then and again at exit, are a large part of a job's start-up cost.
+    Modules and plans live until exit, and walking them is a large part of a job's start-up time.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -37,7 +45,7 @@ def gc_paused() -> Iterator[None]:
 
 
 def load(import_path: str) -> Any:
-    """Resolve `module:attribute`, or `module`."""
+    """Import and return `module:attribute`, or `module`."""
     module_name, _, attribute = import_path.partition(":")
     try:
         with gc_paused():
@@ -61,14 +69,9 @@ def require_library(library: str, field: str) -> None:
         )
 
 
-ENCODER_ARGUMENTS = ("channels",)
-METHOD_ARGUMENTS = ("encoder", "head", "decoder", "inputs", "targets")
-METHOD_CLASS_ARGUMENTS = ("encoder", "head", "decoder", "data")
-OBJECTIVE_ARGUMENTS = (*METHOD_ARGUMENTS, "labels")
-_allowed: set[str] = set()
-
-
 class Plugin(NamedTuple):
+    """The user's code: its `module:function`, and the folder in which to look for the module."""
+
     import_path: str
     folder: Path
 
@@ -78,7 +81,8 @@ def is_import_path(kind: str) -> bool:
 
 
 def allow(plugin: Plugin) -> None:
-    _allowed.add(plugin.import_path)
+    """Permit `with_options` to import this plug-in, which the study names."""
+    _allowed_plugins.add(plugin.import_path)
     # Last, so that a file beside the study cannot stand in for a library.
     if (folder := str(plugin.folder.resolve())) not in sys.path:
         sys.path.append(folder)
@@ -87,8 +91,11 @@ def allow(plugin: Plugin) -> None:
 def with_options(
     import_path: str, arguments: Sequence[str], options: Mapping[str, Any]
 ) -> partial[Any]:
-    """The function, waiting for `arguments` by position."""
-    if import_path not in _allowed:
+    """Import a plug-in, and return it with its `options` checked, converted and bound.
+
+    `arguments` names the positional arguments that the caller will pass.
+    """
+    if import_path not in _allowed_plugins:
         raise UserError(
             f"kind: a checkpoint asks for {import_path}, which the study does not name."
         )
@@ -101,11 +108,14 @@ def with_options(
         if not callable(getattr(function, "predict", None)):
             raise UserError(f"kind: the class {import_path} needs predict(self, inputs, targets).")
         arguments = METHOD_CLASS_ARGUMENTS
-    own = list(parameters)[len(arguments) :]
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    if not takes_any and (unknown := sorted(options.keys() - own)):
-        raise UserError(f"options: {unknown_name('option', unknown[0], own)}")
-    typed = {name: _typed(function, parameters.get(name), value) for name, value in options.items()}
+    option_names = list(parameters)[len(arguments) :]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (unknown := sorted(options.keys() - option_names)):
+        raise UserError(f"options: {unknown_name('option', unknown[0], option_names)}")
+    typed = {
+        name: _convert_option(function, parameters.get(name), value)
+        for name, value in options.items()
+    }
     try:
         inspect.signature(function).bind(*arguments, **typed)
     except TypeError as error:
@@ -115,7 +125,7 @@ def with_options(
     return partial(function, **typed)
 
 
-def _typed(function: Any, parameter: inspect.Parameter | None, value: Any) -> Any:
+def _convert_option(function: Any, parameter: inspect.Parameter | None, value: Any) -> Any:
     """Convert an option by its annotation or default, since `--config` gives it as text."""
     if parameter is None:
         return value
@@ -123,10 +133,10 @@ def _typed(function: Any, parameter: inspect.Parameter | None, value: Any) -> An
         hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
     except (NameError, TypeError):
         hints = {}
-    by_default = type(parameter.default) if type(parameter.default) in (bool, float, int) else Any
-    wanted = hints.get(parameter.name, by_default if isinstance(value, str) else Any)
+    default_type = type(parameter.default) if type(parameter.default) in (bool, float, int) else Any
+    annotation = hints.get(parameter.name, default_type if isinstance(value, str) else Any)
     try:
-        adapter = TypeAdapter(list[wanted], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
+        adapter = TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
         return adapter.validate_python([value])[0]
     except ValidationError as error:
         reason = error.errors()[0]["msg"]

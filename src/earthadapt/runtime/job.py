@@ -1,6 +1,7 @@
-"""What a stage's function is given, besides its settings.
+"""The `Job` that every stage's function receives, and the way in which one job stops a whole run.
 
-Faults that every other job would meet too, and how they end the whole run.
+Jobs are separate processes. One that meets a `FatalError` writes its message to a file, which
+Snakemake's process and the other jobs watch.
 """
 
 import os
@@ -19,6 +20,10 @@ from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.logs import Logger
 
 SECONDS_BETWEEN_REPORTS = 5.0
+# The workflow sets this variable to the file that is to hold the message of a fatal error.
+FATAL_FILE_VARIABLE = "EARTHADAPT_HALT"
+FATAL_FILE = SCRATCH / "halted.txt"
+POLL_SECONDS = 0.2
 
 
 class Work(Enum):
@@ -36,8 +41,9 @@ class Work(Enum):
 class Job:
     """One attempt at making one artifact.
 
-    `output` is a temporary name, which the runner moves into place after a clean finish.
-    `scratch` outlives a killed attempt, and is deleted after a successful one.
+    `inputs` holds the input files by role. The function writes to `output`, a temporary name that
+    the runner moves into place afterwards. `scratch` survives a killed attempt, so that the next
+    can resume, and is deleted after a successful one. `curves` is where training logs its losses.
     """
 
     label: str
@@ -57,7 +63,7 @@ class Job:
         return cls(label, "", inputs, output, scratch=output.parent, curves=output)
 
     def staged(self, destination: Path) -> Path:
-        """The temporary name for an output that has a stable name, such as a figure."""
+        """Return the temporary path for an output that has a fixed name, such as a figure."""
         path = self.output.parent / destination
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -68,10 +74,10 @@ class Job:
         return Logger(self.label)
 
     def finished(self, work: Work, tiles: int) -> None:
-        """Mark the end of a batch. Only a rehearsal's job, which times them, does anything."""
+        """Mark the end of a batch. `earthadapt rehearse` overrides this, to time the batches."""
 
     def progress(self, done: int, total: int, unit: str, detail: str = "") -> None:
-        """Report in whole lines, which stay readable when parallel jobs share a terminal."""
+        """Log the progress every few seconds, and at the end."""
         if done == total or monotonic() - self._last_report >= SECONDS_BETWEEN_REPORTS:
             self.log.info(f"{unit} {done}/{total} {detail}".rstrip())
             self._last_report = monotonic()
@@ -85,57 +91,56 @@ def numbered_inputs(inputs: Mapping[str, Path], name: str) -> list[Path]:
 
 
 def duration(seconds: float) -> str:
+    """Return a time as text, in seconds, minutes or hours."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
-# Names a file that holds the message, once there is one. The workflow sets it.
-NOTE_VARIABLE = "EARTHADAPT_HALT"
-NOTE = SCRATCH / "halted.txt"
-POLL_SECONDS = 0.2
-
-
 class FatalError(UserError):
-    """A fault after which the run starts no further job, even with `--keep-going`."""
+    """An error that every job would meet. The run starts no more, even with `--keep-going`."""
 
 
-def announce(halt: FatalError) -> None:
-    if (note := os.environ.get(NOTE_VARIABLE)) and not Path(note).exists():
-        write_text(Path(note), str(halt))
+def announce(error: FatalError) -> None:
+    """Tell the rest of the run about a fatal error, unless another job already has."""
+    if (file_name := os.environ.get(FATAL_FILE_VARIABLE)) and not Path(file_name).exists():
+        write_text(Path(file_name), str(error))
 
 
 def raise_if_announced() -> None:
-    if (note := os.environ.get(NOTE_VARIABLE)) and Path(note).exists():
-        raise FatalError(Path(note).read_text("utf-8"))
+    """Raise the fatal error that any job of this run has met."""
+    if (file_name := os.environ.get(FATAL_FILE_VARIABLE)) and Path(file_name).exists():
+        raise FatalError(Path(file_name).read_text("utf-8"))
 
 
 class Streak:
-    """Failures in a row, over all the jobs of a run: a file with a byte for each."""
+    """Counts consecutive failures over all the jobs of a run, in a file with a byte for each."""
 
     SUFFIX = ".streak"
 
     def __init__(self) -> None:
-        note = os.environ.get(NOTE_VARIABLE)
-        self._file, self._own = note and Path(note).with_suffix(self.SUFFIX), 0
+        file_name = os.environ.get(FATAL_FILE_VARIABLE)
+        self._file, self._own_count = file_name and Path(file_name).with_suffix(self.SUFFIX), 0
 
     def after(self, failed: bool) -> int:
-        self._own = self._own + 1 if failed else 0
+        """Record one outcome, and return the number of consecutive failures."""
+        self._own_count = self._own_count + 1 if failed else 0
         if not self._file:
-            return self._own
+            return self._own_count
         with self._file.open("ab" if failed else "wb") as file:
             file.write(b"." if failed else b"")
             return file.tell()
 
 
 def watch_for_a_halt(stop: Callable[[], None]) -> None:
-    NOTE.unlink(missing_ok=True)
-    NOTE.with_suffix(Streak.SUFFIX).unlink(missing_ok=True)
-    os.environ[NOTE_VARIABLE] = str(NOTE.absolute())
-    Thread(target=_wait_for_a_note, args=[stop], daemon=True).start()
+    """Start a thread that calls `stop` once a job announces a fatal error."""
+    FATAL_FILE.unlink(missing_ok=True)
+    FATAL_FILE.with_suffix(Streak.SUFFIX).unlink(missing_ok=True)
+    os.environ[FATAL_FILE_VARIABLE] = str(FATAL_FILE.absolute())
+    Thread(target=_wait_for_fatal_error, args=[stop], daemon=True).start()
 
 
-def _wait_for_a_note(stop: Callable[[], None]) -> None:
-    while not NOTE.exists():
+def _wait_for_fatal_error(stop: Callable[[], None]) -> None:
+    while not FATAL_FILE.exists():
         sleep(POLL_SECONDS)
     stop()

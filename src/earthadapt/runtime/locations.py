@@ -1,4 +1,7 @@
-"""Where things lie. Working folders are relative to where the workflow runs."""
+"""The paths of the working folders, the shipped files and a study's results.
+
+Working folders are relative to the folder in which the workflow runs.
+"""
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -25,7 +28,9 @@ FIGURE_SUFFIXES = (".pdf", ".png")
 def git_root(folder: Path) -> Path | None:
     """Return the top of the git repository that a folder lies in."""
     folder = folder.resolve()
-    return next((place for place in (folder, *folder.parents) if (place / ".git").exists()), None)
+    return next(
+        (parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None
+    )
 
 
 def private_folder(study: str) -> Path:
@@ -62,7 +67,7 @@ def page_file(study: str) -> Path:
 
 
 def summary_file(study: str) -> Path:
-    """Return where the sentences that open the report lie, as plain text in UTF-8."""
+    """Return the path of the report's opening sentences, as plain text."""
     return RESULTS / study / "summary.txt"
 
 
@@ -79,11 +84,12 @@ def table_file(study: str, table: str) -> Path:
 
 
 def caption_file(study: str, figure: str) -> Path:
-    """Return where a figure's caption lies, for `snakemake --report`."""
+    """Return the path of a figure's caption, for `snakemake --report`."""
     return SCRATCH / "captions" / study / f"{figure}.rst"
 
 
 def report_files(study: str, figures: Collection[str], tables: Iterable[str]) -> tuple[Path, ...]:
+    """Return all the files that a report with these figures and tables consists of."""
     return (
         page_file(study),
         macros_file(study),

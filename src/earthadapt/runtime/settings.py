@@ -1,4 +1,7 @@
-"""What all settings have in common."""
+"""The pydantic base class and the field types that all sections of a study share.
+
+Settings go into artifacts' keys as they are dumped, so a field's type also says if it is keyed.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +22,7 @@ from pydantic import (
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.importing import Plugin
 
-LONGEST_NAME = 64
+MAX_NAME_LENGTH = 64
 FOLDER_FORMATS = (".zarr", ".gdb")
 # Changes to the study's training settings; the key holds the merged result instead.
 TrainingChanges = Annotated[dict[str, Any], Field(exclude=True)]
@@ -38,12 +41,12 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            for key in given:
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            for key in value:
                 if key not in cls.model_fields:
                     raise FieldError(key, unknown_name("key", key, cls.model_fields))
-        return given
+        return value
 
 
 @contextmanager
@@ -55,23 +58,24 @@ def fields_below(owner: str) -> Iterator[None]:
         raise FieldError(".".join((owner, *error.location)), str(error)) from error
 
 
-def _plain_name(name: str) -> str:
+def _check_name(name: str) -> str:
     # Names become folders, NetCDF variables and CSV cells.
     plain = name.isascii() and name[:1].isalpha() and name.replace("-", "_").isidentifier()
-    if not plain or len(name) > LONGEST_NAME:
+    if not plain or len(name) > MAX_NAME_LENGTH:
         raise ValueError(
-            f"{name!r} is not a usable name. Start with a letter, and use at most {LONGEST_NAME} "
-            "letters, digits, _ and -."
+            f"{name!r} is not a usable name. Start with a letter, and use at most "
+            f"{MAX_NAME_LENGTH} letters, digits, _ and -."
         )
     return name
 
 
-def as_list(given: object) -> object:
-    return [given] if isinstance(given, int | str) else given
+def as_list(value: object) -> object:
+    """Wrap a single number or text in a list."""
+    return [value] if isinstance(value, int | str) else value
 
 
 def is_data(path: Path) -> bool:
-    """Whether it is a file, or one of the folders that stand for one."""
+    """Whether a path is a file, or a data set that is stored as a folder, such as Zarr."""
     return path.is_file() or (path.suffix.lower() in FOLDER_FORMATS and path.is_dir())
 
 
@@ -81,7 +85,7 @@ def existing_file(path: Path) -> Path:
     return path
 
 
-Name = Annotated[str, AfterValidator(_plain_name)]
+Name = Annotated[str, AfterValidator(_check_name)]
 ExistingFile = Annotated[Path, AfterValidator(existing_file)]
 # Where something lies is no part of a key; its content is.
 OptionalFile = Annotated[ExistingFile | None, Field(exclude=True)]
@@ -124,21 +128,21 @@ def as_mapping(entry: Any) -> Mapping[str, Any]:
 
 
 def first_error(error: ValidationError) -> tuple[tuple[str, ...], str]:
-    """The location of the first fault, and a sentence about it."""
-    fault = error.errors()[0]
-    location = tuple(str(part) for part in fault["loc"] if part != "[key]")
-    cause = fault.get("ctx", {}).get("error")
+    """Return the location of the first of pydantic's errors, and a sentence about it."""
+    details = error.errors()[0]
+    location = tuple(str(part) for part in details["loc"] if part != "[key]")
+    cause = details.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         return location + cause.location, str(cause)
     if isinstance(cause, ValueError):
         return location, str(cause)
-    if fault["type"] == "missing":
+    if details["type"] == "missing":
         return location, "is required. Add it."
-    if fault["type"] in ("tuple_type", "list_type"):
-        return location, f"should be a list, such as [{fault['input']}]."
-    if fault["type"] in ("dict_type", "model_type"):
-        return location, f"should hold `key: value` settings, not {fault['input']!r:.80}."
-    return location, f"{fault['msg']}, not {fault['input']!r:.80}."
+    if details["type"] in ("tuple_type", "list_type"):
+        return location, f"should be a list, such as [{details['input']}]."
+    if details["type"] in ("dict_type", "model_type"):
+        return location, f"should hold `key: value` settings, not {details['input']!r:.80}."
+    return location, f"{details['msg']}, not {details['input']!r:.80}."
 
 
 def paths_in(value: object) -> Iterator[Path]:

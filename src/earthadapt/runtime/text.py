@@ -1,6 +1,6 @@
-"""From the bytes of a user's file to text, and from text to cells.
+"""Opening the user's files: decoding text, and unpacking .zip and .gz archives.
 
-The files that an archive of the user's holds.
+It also escapes text for the CSV files that earthadapt writes.
 """
 
 import codecs
@@ -24,19 +24,30 @@ from earthadapt.runtime.logs import logger
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 NAME_THE_ENCODING = "name its encoding with --encoding (in a study, points.encoding)"
 SAVE_AS_UTF8 = "save it as UTF-8"
+ARCHIVES = (".zip", ".gz")
+LARGEST_UNPACKED_BYTES = 4_000_000_000
+ARCHIVE_ERRORS = (
+    BadZipFile,
+    gzip.BadGzipFile,
+    EOFError,
+    zlib.error,
+    NotImplementedError,
+    RuntimeError,
+)
 
 
 def read_text(path: Path, encoding: str | None = None, remedy: str = SAVE_AS_UTF8) -> str:
+    """Return the text of a user's file. `remedy` ends the message if it cannot be decoded."""
     return decoded(path.read_bytes(), path, encoding, remedy)[0]
 
 
 def decoded(
     content: bytes, path: Path, encoding: str | None = None, remedy: str = SAVE_AS_UTF8
 ) -> tuple[str, str]:
-    """Return the text and its encoding, and say which was taken if another could be right."""
+    """Return the text of a file's content, and the encoding that was given or detected."""
     # Every byte has to fit the encoding, but only the start is judged by its look: rows of numbers
     # and symbols look like garbled text.
-    found = from_bytes(
+    match = from_bytes(
         content,
         cp_isolation=[encoding] if encoding else ENCODINGS,
         threshold=inf if encoding else 1.0,
@@ -44,24 +55,26 @@ def decoded(
         chunk_size=32,
         preemptive_behaviour=False,
     ).best()
-    if found is None:
+    if match is None:
         known = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise UserError(f"{path}: not text in {known}. If it is text, {remedy}.")
-    text = str(found).removeprefix("\ufeff")
+    text = str(match).removeprefix("\ufeff")
     if not encoding:
-        note_encoding(path, text, found.encoding, remedy)
-    return text, found.encoding
+        note_encoding(path, text, match.encoding, remedy)
+    return text, match.encoding
 
 
 def note_encoding(path: Path, text: str, encoding: str, remedy: str) -> None:
+    """Tell the user which encoding was detected, unless it is UTF-8 or makes no difference."""
     name = encoding.lower().replace("_", "-")
     if name not in ("utf-8", "utf8", "65001") and not text.isascii():
         example = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text[:10_000_000])[:1]
         shown = f", as in {example[0]!r}" if example else ""
-        _say_once(f"note: {path}: it was read as {name}{shown}. If that is wrong, {remedy}.")
+        _note_once(f"{path}: it was read as {name}{shown}. If that is wrong, {remedy}.")
 
 
 def known_encoding(name: str) -> str:
+    """Return Python's name for an encoding, or raise a `ValueError`."""
     try:
         "".encode(name)
     except LookupError as error:
@@ -78,29 +91,24 @@ def as_cell(text: str) -> str:
 
 
 @cache
-def _say_once(message: str) -> None:
-    logger.info(message)
-
-
-ARCHIVES = (".zip", ".gz")
-LARGEST_UNPACKED_BYTES = 4_000_000_000
-FAULTS = (BadZipFile, gzip.BadGzipFile, EOFError, zlib.error, NotImplementedError, RuntimeError)
+def _note_once(message: str) -> None:
+    logger.note(message)
 
 
 def members_of(path: Path) -> list[str]:
-    """Return the names of its files, without those that a Mac adds."""
+    """Return the names of the files in an archive, without the hidden ones that macOS adds."""
     if path.suffix.lower() == ".gz":
         return [path.stem]
-    with _naming_damage(path), ZipFile(path) as archive:
+    with _translate_archive_errors(path), ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
     return [name for name in names if not PurePosixPath(name).name.startswith(".")]
 
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder that holds its files."""
+    """Yield a temporary folder that holds an archive's files."""
     with TemporaryDirectory() as folder:
-        with _naming_damage(path):
+        with _translate_archive_errors(path):
             (_gunzip if path.suffix.lower() == ".gz" else _unzip)(path, Path(folder))
         yield Path(folder)
 
@@ -126,8 +134,8 @@ def _require_small_enough(path: Path, size: int) -> None:
 
 
 @contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
+def _translate_archive_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except FAULTS as error:
+    except ARCHIVE_ERRORS as error:
         raise UserError(f"{path}: not a readable archive ({error}). Pack it again.") from error

@@ -1,8 +1,7 @@
-"""How many tiles each run works on: from the splits, or expected before they are made.
+"""Estimates of the tiles, disk space and time that a study still needs.
 
-How much disk a study still needs.
-
-How long a study's missing runs will take, from the times of its finished ones.
+They extrapolate from finished artifacts of the same kind. `status`, `rehearse` and the progress
+display show them, and a run refuses to start downloads that would fill the disk.
 """
 
 import shutil
@@ -26,27 +25,32 @@ from earthadapt.study.plan import BasePlan, Plan
 
 ASSUMED_TILES = 1000  # where the source cannot tell
 SHARE_HELD_OUT = 0.2  # about Africa's share of the land
+VALIDATION_COST = 1 / 3  # of a training tile's, as it has no backward pass
 
 
 class Sizes(NamedTuple):
+    """The numbers of tiles that a run trains, validates and tests on."""
+
     train: float  # with all labels
     val: float
     test: float
 
 
 class TaskSizes:
+    """The sizes of each task's splits: as stored, or as expected before they are made."""
+
     def __init__(self, plan: Plan) -> None:
         self._study, self._recipes = plan.grid.study, plan.recipes
-        self._whole = cache(self._sizes_before_folds)
+        self._unfolded = cache(self._sizes_before_folds)
         self.assumed: list[str] = []  # the tasks whose number of tiles is not known
 
     def of(self, task: str, fold: int | None) -> Sizes:
-        whole, settings = self._whole(task), self._study.splits_of(task)
+        unfolded, settings = self._unfolded(task), self._study.splits_of(task)
         if fold is None or not settings.folds:
-            return whole
-        test = whole.train / settings.folds
-        val = (whole.train - test) * settings.val_percent / 100
-        return Sizes(whole.train - test - val, val, test)
+            return unfolded
+        test = unfolded.train / settings.folds
+        val = (unfolded.train - test) * settings.val_percent / 100
+        return Sizes(unfolded.train - test - val, val, test)
 
     def _sizes_before_folds(self, task: str) -> Sizes:
         file = self._recipes.splits(task).path
@@ -65,13 +69,13 @@ class TaskSizes:
         if not tiles:
             self.assumed.append(task)
         total = tiles or ASSUMED_TILES
-        abroad = SHARE_HELD_OUT * total if settings.hold_out else 0
-        home = total - abroad
-        val = home * settings.val_percent / 100
+        held_out = SHARE_HELD_OUT * total if settings.hold_out else 0
+        remaining = total - held_out
+        val = remaining * settings.val_percent / 100
         shifted = len(self._study.shifts_of(task)) * val
         if settings.folds:
-            return Sizes(home, val, abroad + shifted)
-        train = home * settings.train_percent / 100
+            return Sizes(remaining, val, held_out + shifted)
+        train = remaining * settings.train_percent / 100
         return Sizes(train, val, total - train - val + shifted)
 
 
@@ -80,114 +84,128 @@ def gigabytes(size: float) -> str:
 
 
 def space_to_finish(plan: BasePlan) -> tuple[dict[str, float], int]:
-    """Bytes by purpose, and how many files have neither a known size nor a finished likeness."""
+    """Return the bytes still needed by purpose, and the number of files whose size is unknown."""
     finished = defaultdict(list)
     for artifact in plan.artifacts:
         if artifact.path.exists():
-            finished[_likeness(artifact)].append(artifact.path.stat().st_size)
+            finished[_size_group_key(artifact)].append(artifact.path.stat().st_size)
     dropped = set(plan.temporary_checkpoints)
-    downloads, kept, passing, unknown = 0.0, 0.0, 0.0, 0
+    downloads, kept, temporary, unknown = 0.0, 0.0, 0.0, 0
     for artifact in to_make(plan.report_inputs):
-        alike = finished.get(_likeness(artifact))
-        size = fmean(alike) if alike else artifact.expected_bytes
+        similar_sizes = finished.get(_size_group_key(artifact))
+        size = fmean(similar_sizes) if similar_sizes else artifact.expected_bytes
         if size is None:
             unknown += 1
         elif not artifact.stage.is_tracked:
             downloads += size
         elif artifact in dropped:
-            passing = max(passing, size)
+            temporary = max(temporary, size)
         else:
             kept += size
     return {
         f"in {DOWNLOADS}/": downloads,
-        f"in {DATA}/": kept + passing,
+        f"in {DATA}/": kept + temporary,
         "for DVC's copy": kept if uses_dvc() else 0,
     }, unknown
 
 
-def _likeness(artifact: Artifact) -> tuple[object, ...]:
+def _size_group_key(artifact: Artifact) -> tuple[object, ...]:
     """Return what files of about one size have in common: for runs, a task, encoder and method."""
     return artifact.stage, *artifact.name.split("/")[:3]
 
 
 def require_space(downloads: Iterable[tuple[float, float, float]]) -> None:
-    """Refuse too small a disk. A download is its size, what is here, and what is made of it."""
-    sizes, begun, made = (sum(column) for column in zip(*downloads, strict=True))
+    """Raise a `UserError` if a disk is too small for some downloads and the tiles made from
+    them.
+
+    Each download is three numbers of bytes: its size, the part already here, and its tiles.
+    """
+    sizes, downloaded, derived = (sum(column) for column in zip(*downloads, strict=True))
     # Files are written under scratch/, and need room twice if they then move to another disk.
-    needs = [({SCRATCH, DOWNLOADS}, sizes - begun, "downloads"), ({SCRATCH, DATA}, made, "tiles")]
+    needs = [
+        ({SCRATCH, DOWNLOADS}, sizes - downloaded, "downloads"),
+        ({SCRATCH, DATA}, derived, "tiles"),
+    ]
     if uses_dvc():
         with dvc_repository() as repository:
-            needs.append(({Path(repository.cache.local.path)}, made, "DVC's copy of the tiles"))
+            needs.append(({Path(repository.cache.local.path)}, derived, "DVC's copy of the tiles"))
     by_disk: dict[int, Counter[str]] = defaultdict(Counter)
-    places = {}
+    folder_by_disk = {}
     for folders, size, purpose in needs:
         for folder in map(_nearest_existing, folders):
-            places[folder.stat().st_dev] = folder
+            folder_by_disk[folder.stat().st_dev] = folder
             by_disk[folder.stat().st_dev][purpose] = round(size)
     for disk, purposes in by_disk.items():
-        if (free := shutil.disk_usage(places[disk]).free) < purposes.total():
-            parts = ", ".join(f"{gigabytes(n)} for {what}" for what, n in purposes.items() if n)
+        if (free := shutil.disk_usage(folder_by_disk[disk]).free) < purposes.total():
+            parts = ", ".join(
+                f"{gigabytes(size)} for {purpose}" for purpose, size in purposes.items() if size
+            )
             raise UserError(
-                f"not enough disk: {places[disk]} has {gigabytes(free)} free, and the study needs "
-                f"{gigabytes(purposes.total())} there ({parts}). Free some space, select fewer "
-                "tasks, or move the folders with the `machine` settings and `dvc cache dir`."
+                f"not enough disk: {folder_by_disk[disk]} has {gigabytes(free)} free, and the "
+                f"study needs {gigabytes(purposes.total())} there ({parts}). Free some space, "
+                "select fewer tasks, or move the folders with the `machine` settings and "
+                "`dvc cache dir`."
             )
 
 
 def _nearest_existing(folder: Path) -> Path:
     folder = folder.resolve()
-    return next(each for each in (folder, *folder.parents) if each.exists())
-
-
-VALIDATION_COST = 1 / 3  # of a training tile's, as it has no backward pass
+    return next(parent for parent in (folder, *folder.parents) if parent.exists())
 
 
 class EtaEstimator:
-    """Estimates the seconds of a job from those of the finished jobs that are most like it."""
+    """Estimates a job's seconds from those of the finished jobs that are most like it."""
 
     def __init__(self, plan: BasePlan) -> None:
         self._runs: dict[Artifact, Run] = {}
         if isinstance(plan, Plan):
             self._runs, self._sizes = plan.jobs_of_runs, TaskSizes(plan)
         self._seconds: dict[Hashable, float] = defaultdict(float)
-        self._loads: dict[Hashable, float] = defaultdict(float)
+        self._workloads: dict[Hashable, float] = defaultdict(float)
         for artifact, seconds in _times_taken(self._runs).items():
             self.note(artifact, seconds)
 
     def note(self, artifact: Artifact, seconds: float) -> None:
-        for likeness in (*self._close_likenesses(artifact), *self._loose_likenesses(artifact)):
-            self._seconds[likeness] += seconds
-            self._loads[likeness] += self._load(artifact)
+        """Add the time of a finished job."""
+        for group_key in (
+            *self._specific_group_keys(artifact),
+            *self._general_group_keys(artifact),
+        ):
+            self._seconds[group_key] += seconds
+            self._workloads[group_key] += self._workload(artifact)
 
     def seconds_of(self, artifact: Artifact) -> float | None:
         """Return an estimate from jobs with the same encoder and kind of work, if there are any."""
-        return self._estimate(artifact, self._close_likenesses(artifact))
+        return self._estimate(artifact, self._specific_group_keys(artifact))
 
     def rough_seconds_of(self, artifact: Artifact) -> float | None:
         """As `seconds_of`, and failing that from any job of the same stage."""
-        likenesses = (*self._close_likenesses(artifact), *self._loose_likenesses(artifact))
-        return self._estimate(artifact, likenesses)
+        group_keys = (*self._specific_group_keys(artifact), *self._general_group_keys(artifact))
+        return self._estimate(artifact, group_keys)
 
-    def _estimate(self, artifact: Artifact, likenesses: Iterable[Hashable]) -> float | None:
-        for likeness in likenesses:
-            if self._loads.get(likeness):
-                return self._load(artifact) * self._seconds[likeness] / self._loads[likeness]
+    def _estimate(self, artifact: Artifact, group_keys: Iterable[Hashable]) -> float | None:
+        for group_key in group_keys:
+            if self._workloads.get(group_key):
+                return (
+                    self._workload(artifact) * self._seconds[group_key] / self._workloads[group_key]
+                )
         return None
 
-    def _close_likenesses(self, artifact: Artifact) -> Iterator[Hashable]:
-        """Yield what a run's job can have in common with others, from the most to the least."""
+    def _specific_group_keys(self, artifact: Artifact) -> Iterator[Hashable]:
+        """Yield the groups that a run's job belongs to, from the most specific to the least."""
         if run := self._runs.get(artifact):
             yield artifact.stage, run.encoder, run.method, run.task, run.budget
             yield artifact.stage, run.encoder, run.method, run.task
             yield artifact.stage, run.encoder, run.method
             yield artifact.stage, run.encoder, artifact.settings.get("predictor", artifact.function)
 
-    def _loose_likenesses(self, artifact: Artifact) -> Iterator[Hashable]:
+    def _general_group_keys(self, artifact: Artifact) -> Iterator[Hashable]:
         if run := self._runs.get(artifact):
             yield artifact.stage, run.method
         yield artifact.stage
 
-    def _load(self, artifact: Artifact) -> float:
+    def _workload(self, artifact: Artifact) -> float:
+        """Return how many tiles the job passes through its model, in units of a training tile."""
         if not (run := self._runs.get(artifact)):
             return 1
         train, val, test = self._sizes.of(run.task, artifact.fold)
@@ -198,7 +216,7 @@ class EtaEstimator:
 
 
 def time_to_finish(plan: Plan) -> tuple[float, int]:
-    """Return the seconds of the missing jobs, and how many of them no finished job is like."""
+    """Return the seconds of the missing jobs, and how many of them have no estimate."""
     missing = set(to_make(plan.evaluations))
     if not missing:
         return 0, 0
@@ -207,7 +225,7 @@ def time_to_finish(plan: Plan) -> tuple[float, int]:
 
 
 def _times_taken(jobs: dict[Artifact, Run]) -> dict[Artifact, float]:
-    """A record also holds the time of its checkpoint, which may have been dropped since."""
+    """Return the seconds of each finished job. A record also holds its dropped checkpoint's."""
     times = {}
     for artifact in jobs:
         with suppress(UserError):  # absent or damaged

@@ -1,4 +1,8 @@
-"""A study's last finished run, whose results stay usable after its keys have moved on."""
+"""A study's last finished run, whose results stay usable after its keys have changed.
+
+results/<study>/last_run.json holds that run's settings and keys. `predict`, `report` and `inspect`
+read its artifacts until the study has been run again, and `prune` keeps them.
+"""
 
 import json
 import os
@@ -16,60 +20,90 @@ from earthadapt.runtime.files import write_text
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.runtime.locations import RESULTS, private_folder
 from earthadapt.runtime.provenance import redacted, unredacted
-from earthadapt.runtime.settings import first_error, plugins_of
-from earthadapt.storage.migration import keys_found, settings_found, tasks_as_described
+from earthadapt.runtime.settings import as_list, first_error, plugins_of
 from earthadapt.study.grid import Grid
 from earthadapt.study.loading import as_document, names_a_path
 from earthadapt.study.plan import Plan
 
 FORMAT, FORMAT_VERSION = "last run", 1
 FILE_NAME = "last_run.json"
+# A stored run of release 0.1.0 or 0.2.0 may name these.
+REMOVED_KINDS = ("align", "ttt_fast", "ttt_tuned")
+REMOVED_BATCHING = "great_circle"
 
 
 class LastRun(NamedTuple):
+    """The content of last_run.json."""
+
     settings: dict[str, Any]  # the whole study, as its file would give it
-    selected: dict[str, list[str]]
+    selected: dict[str, list[str]]  # the names of the tasks, encoders and methods that ran
     keys: dict[str, str]  # by slot
 
 
 def remember(plan: Plan) -> None:
-    """Note the plan as the last run, unless the one that is noted is of more use."""
-    finished, keys = _finished_runs(plan), _keys_of(plan)
-    earlier = earlier_keys(plan)
-    is_whole, is_a_slice = len(finished) == len(plan.records), keys.items() < earlier.items()
-    if not finished or is_a_slice or (not is_whole and len(finished) < _records_among(earlier)):
-        return
-    settings = _as_json(plan.grid)
-    # The note leaves out credentials and folders outside the project, which this copy keeps.
-    if (shared := redacted(settings)) != settings:
-        write_text(_private_file_of(plan.grid), json.dumps(settings))
-    run = LastRun(shared, plan.grid.selected, dict(sorted(keys.items())))
+    """Save a plan as the study's last run.
+
+    The saved run stays if the plan is only a part of it, or if the plan is unfinished and has fewer
+    records.
+    """
+    finished = _finished_runs(plan)
+    keys = {artifact.slot: artifact.key for artifact in plan.artifacts if artifact.stage.is_tracked}
+    saved_keys = earlier_keys(plan)
+    is_part = keys.items() < saved_keys.items()
+    is_behind = len(finished) < len(plan.records) and len(finished) < _count_records(saved_keys)
+    if finished and not is_part and not is_behind:
+        write_last_run(plan.grid, LastRun(plan.grid.settings, plan.grid.selected, keys))
+
+
+def write_last_run(grid: Grid, run: LastRun) -> None:
+    """Write last_run.json. Credentials and outside folders go only into a copy under scratch/."""
+    settings = _as_json(run.settings)
+    shared = redacted(settings)
+    if shared != settings:
+        write_text(_private_file_of(grid), json.dumps(settings))
+    run = LastRun(shared, run.selected, dict(sorted(run.keys.items())))
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **run._asdict()}
-    text, file = json.dumps(content, indent=1) + "\n", _file_of(plan.grid)
+    text = json.dumps(content, indent=1) + "\n"
+    file = _file_of(grid)
     if not file.exists() or file.read_bytes() != text.encode():
         write_text(file, text)
 
 
+def read_last_run(grid: Grid) -> LastRun | None:
+    """Return the saved run, or None if it is missing or unreadable. The next run writes it anew."""
+    file = _file_of(grid)
+    try:
+        content = json.loads(file.read_bytes())
+        require_known_format(file, FORMAT, content["format_version"], FORMAT_VERSION)
+        return TypeAdapter(LastRun).validate_python([content[name] for name in LastRun._fields])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
 def earlier_keys(plan: Plan) -> dict[str, str]:
     """Return the key that each slot had in the last finished run."""
-    noted = _read(plan.grid)
-    return noted.keys if noted else keys_found(plan)
+    run = read_last_run(plan.grid)
+    return run.keys if run else {}
 
 
 def plan_with_results(plan: Plan, wanted: Mapping[str, object] = {}) -> tuple[Plan, str]:
-    """Return the plan to read results from, and what to tell the user if it is an earlier one.
+    """Return the plan to read results from, and a note for the user if it is the earlier one.
 
-    `wanted` narrows the runs that matter by some of their fields.
+    `wanted` selects the runs that matter by some of their fields, such as the method.
     """
 
-    def among(runs: Iterable[Run]) -> set[Run]:
-        return {r for r in runs if all(v in (None, getattr(r, f)) for f, v in wanted.items())}
+    def matching(runs: Iterable[Run]) -> set[Run]:
+        return {
+            run
+            for run in runs
+            if all(value in (None, getattr(run, field)) for field, value in wanted.items())
+        }
 
-    finished = among(_finished_runs(plan))
-    waiting = among(plan.records) - finished
+    finished = matching(_finished_runs(plan))
+    waiting = matching(plan.records) - finished
     if not waiting or not (earlier := earlier_plan(plan, is_needed=not finished)):
         return plan, ""
-    usable = among(_finished_runs(earlier))
+    usable = matching(_finished_runs(earlier))
     if not (usable & waiting if finished else usable):
         return plan, ""
     return earlier, (
@@ -79,21 +113,21 @@ def plan_with_results(plan: Plan, wanted: Mapping[str, object] = {}) -> tuple[Pl
 
 
 def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
-    """Return the plan of the last finished run, if there is one.
+    """Return the plan of the last finished run, or None if there is none.
 
-    If a file that it names has gone, return None, or say so if the run `is_needed`.
+    Its settings may no longer be valid, as when a file that they name has gone. That raises a
+    `UserError` if the run `is_needed`, and gives None otherwise.
     """
     present = plan.grid
-    if noted := _read(present):
-        settings = noted.settings
-        with suppress(FileNotFoundError, ValueError):
-            settings = unredacted(settings, json.loads(_private_file_of(present).read_bytes()))
-        settings = unredacted(settings, _as_json(present))
-        settings = as_document(FILE_NAME, settings, Path(), names_a_path).content
-        selected, keys = noted.selected, noted.keys
-    else:
-        keys = keys_found(plan)
-        settings, selected = settings_found(plan, keys), present.selected
+    run = read_last_run(present)
+    if not run or run.selected.get("tasks") == []:
+        return None
+    settings = run.settings
+    with suppress(FileNotFoundError, ValueError):
+        settings = unredacted(settings, json.loads(_private_file_of(present).read_bytes()))
+    settings = unredacted(settings, _as_json(present.settings))
+    settings = as_document(FILE_NAME, settings, Path(), names_a_path).content
+    settings, selected = _without_removed_methods(settings, run.selected)
     own = {name: present.settings[name] for name in ("name", "machine") if name in present.settings}
     report = settings.get("report", {}) | {"share_plots": present.study.report.share_plots}
     try:
@@ -107,35 +141,65 @@ def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
             f"used: {cause} Put that right, or run the study."
         ) from error
     # A stored file never chooses code to run.
-    named = _plugins_of(present)
-    strange = {name for name, plugin in _plugins_of(grid).items() if plugin not in named.values()}
-    earlier = Plan(grid, keys=keys)
-    tasks = grid.tasks if noted else tasks_as_described(earlier)
-    grid.runs = [r for r in grid.runs if r.task in tasks and not strange & {r.encoder, r.method}]
-    return Plan(grid, keys=keys) if grid.runs else None
+    allowed = _plugins_of(present).values()
+    refused = {name for name, plugin in _plugins_of(grid).items() if plugin not in allowed}
+    grid.runs = [run for run in grid.runs if not refused & {run.encoder, run.method}]
+    return Plan(grid, keys=run.keys) if grid.runs else None
+
+
+def _without_removed_methods(
+    settings: dict[str, Any], selected: dict[str, list[str]]
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Drop the methods that only earlier releases had, so that the run's others stay usable."""
+    removed = {
+        name
+        for name, method in settings.get("methods", {}).items()
+        if method.get("kind") in REMOVED_KINDS or method.get("batching") == REMOVED_BATCHING
+    }
+    if not removed:
+        return settings, selected
+
+    def strip(entry: dict[str, Any]) -> dict[str, Any]:
+        names = as_list(entry.get("methods"))
+        if not isinstance(names, list):
+            return entry
+        return entry | {"methods": [name for name in names if name not in removed]}
+
+    families = {name: strip(family) for name, family in settings["comparisons"].items()}
+    return settings | {
+        "methods": {
+            name: entry for name, entry in settings["methods"].items() if name not in removed
+        },
+        "encoders": {name: strip(encoder) for name, encoder in settings["encoders"].items()},
+        "comparisons": {
+            name: family
+            for name, family in families.items()
+            if family["methods"] and family["baseline"] not in removed
+        },
+    }, strip(selected)
 
 
 def _plugins_of(grid: Grid) -> dict[str, tuple[str, Path]]:
     entries = [*grid.study.encoders.items(), *grid.study.methods.items()]
-    return {n: (p.import_path, p.folder.resolve()) for n, e in entries for p in plugins_of(e)}
+    return {
+        name: (plugin.import_path, plugin.folder.resolve())
+        for name, entry in entries
+        for plugin in plugins_of(entry)
+    }
 
 
 def _finished_runs(plan: Plan) -> list[Run]:
     return [run for run, record in plan.records.items() if record.path.exists()]
 
 
-def _keys_of(plan: Plan) -> dict[str, str]:
-    return {each.slot: each.key for each in plan.artifacts if each.stage.is_tracked}
-
-
-def _records_among(keys: Mapping[str, str]) -> int:
-    """Count those that exist. A fold's slot is no folder, so it is not counted."""
+def _count_records(keys: Mapping[str, str]) -> int:
+    """Count the records that exist. A fold's slot is no folder, so folds are not counted."""
     records = (slot for slot in keys if Path(slot).is_relative_to(stages.RECORD.folder))
     return sum(Path(slot, f"{keys[slot]}.npz").exists() for slot in records)
 
 
-def _as_json(grid: Grid) -> dict[str, Any]:
-    settings = {name: section for name, section in grid.settings.items() if name != "machine"}
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: section for name, section in settings.items() if name != "machine"}
     return dict(json.loads(json.dumps(settings, default=_as_text)))
 
 
@@ -150,14 +214,3 @@ def _file_of(grid: Grid) -> Path:
 
 def _private_file_of(grid: Grid) -> Path:
     return private_folder(grid.study.name) / FILE_NAME
-
-
-def _read(grid: Grid) -> LastRun | None:
-    """Read the note. One that is unreadable counts as absent, and the next run writes it again."""
-    file = _file_of(grid)
-    try:
-        content = json.loads(file.read_bytes())
-        require_known_format(file, FORMAT, content["format_version"], FORMAT_VERSION)
-        return TypeAdapter(LastRun).validate_python([content[name] for name in LastRun._fields])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None

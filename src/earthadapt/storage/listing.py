@@ -1,4 +1,8 @@
-"""What data.dvc lists, read from DVC's cache without locking it or calling a remote."""
+"""What data.dvc lists, read straight from DVC's cache.
+
+data.dvc names one listing: a `.dir` file that holds the path and MD5 of each tracked file. Reading
+it here needs neither DVC's lock nor a remote, so any job can do it.
+"""
 
 import json
 import re
@@ -18,7 +22,7 @@ def uses_dvc() -> bool:
 
 
 def listing_hashes() -> list[str]:
-    """Return the listing that data.dvc names; after a conflict, ours and then theirs."""
+    """Return the hash of the listing that data.dvc names, or both after a merge conflict."""
     return hashes_in(POINTER.read_text("utf-8") if uses_dvc() and POINTER.exists() else "")
 
 
@@ -44,8 +48,8 @@ def stored_files(store: Path) -> list[Path]:
 
 
 def listed_files() -> Listing:
-    """Return what is known to be tracked. A listing that has not been fetched adds nothing."""
-    return joined_listings(each for each in listing_hashes() if cached_copy(each).is_file())
+    """Return the MD5 of each tracked file. A listing that has not been fetched adds nothing."""
+    return joined_listings(md5 for md5 in listing_hashes() if cached_copy(md5).is_file())
 
 
 def joined_listings(hashes: Iterable[str]) -> Listing:

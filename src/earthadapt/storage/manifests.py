@@ -1,8 +1,8 @@
-"""The manifest beside each artifact: how it was made, its digest, and the hash of its bytes.
+"""The manifest beside each artifact, and the checks that use it.
 
-The digest of an artifact: a hash of its values, and not of when or where it was made.
-
-Noticing that a file's bytes are no longer those that were written.
+A manifest is a JSON file with the artifact's recipe, its digest and its MD5. The digest hashes only
+the values, and not when or where they were made, so equal work can be reused (see reuse.py). The
+MD5 hashes the bytes, so damage is noticed before a job reads the file.
 """
 
 import gzip
@@ -12,7 +12,7 @@ import re
 import shlex
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -29,6 +29,14 @@ from earthadapt.storage.listing import cached_copy, listed_files
 
 FORMAT, FORMAT_VERSION = "manifest", 1
 SUFFIX = ".json"
+# These parts of provenance stay out of a digest. The rest is what a method chose, such as its
+# steps.
+UNDIGESTED_FIELDS = ("key", "recipe", "commit", "versions", "device", "seconds")
+# A larger store checks each tile as it is read, and no job reads all of it for a checksum.
+LARGE_STORE_BYTES = 64_000_000
+ARTIFACT_PATH = re.compile(
+    "|".join(f"{s.folder}/.+/[0-9a-f]{{{KEY_DIGITS}}}{re.escape(s.suffix)}" for s in TRACKED)
+)
 
 
 def manifest_file(artifact: Path) -> Path:
@@ -42,22 +50,14 @@ def described_by(file: Path) -> Path:
 
 @dataclass(frozen=True)
 class Manifest:
-    """How an artifact was made. For one of the first release, its provenance stands in."""
+    """How an artifact was made, and the hashes of its values and of its bytes."""
 
     recipe: dict[str, Any]
     digest: str = ""
     md5: str = ""
     input_digests: dict[str, str] = field(default_factory=dict)  # by role, where they were known
-    code: dict[str, int | str] = field(default_factory=dict)  # revisions, and plug-ins' hashes
-
-    @classmethod
-    def of_provenance(cls, provenance: dict[str, Any]) -> Self:
-        weights = provenance.get("checkpoint", {}).get("digest")
-        return cls(
-            provenance.get("recipe", {}),
-            provenance.get("digest", ""),
-            input_digests={"checkpoint": weights} if weights else {},
-        )
+    # The revisions of its stages and the hashes of its plug-ins. The migration leaves it empty.
+    code: dict[str, int | str] = field(default_factory=dict)
 
     def write(self, artifact: Path) -> None:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -65,6 +65,7 @@ class Manifest:
 
     @classmethod
     def read(cls, artifact: Path) -> Self | None:
+        """Return the manifest of an artifact, or None if it has none."""
         file = manifest_file(artifact)
         try:
             content = json.loads(file.read_bytes())
@@ -80,18 +81,22 @@ class Manifest:
             ) from error
 
 
-# The rest of a record's provenance holds what its method chose, which a refit goes by.
-CIRCUMSTANCES = ("key", "recipe", "commit", "versions", "device", "seconds")
+def manifest_of(path: Path) -> Manifest:
+    """Return an artifact's manifest, or one with an empty recipe if it is missing or damaged."""
+    with suppress(UserError):
+        return Manifest.read(path) or Manifest({})
+    return Manifest({})
 
 
 def digest_of_file(path: Path) -> str:
-    with _naming_the_file(path):
+    """Return the hash of an artifact's values."""
+    with _translate_read_errors(path):
         return DIGESTS.get(path.suffix, hash_of)(path)
 
 
 def provenance_in(path: Path) -> dict[str, Any]:
-    """Return what a checkpoint, record, adapter or episodes file says of its own making."""
-    with _naming_the_file(path):
+    """Return the provenance that a checkpoint, record, adapter or episodes file stores."""
+    with _translate_read_errors(path):
         if path.suffix == ".safetensors":
             with path.open("rb") as file:
                 header = json.loads(_tensor_index(file)["__metadata__"]["notes"])
@@ -108,7 +113,7 @@ def provenance_in(path: Path) -> dict[str, Any]:
     return header.get("provenance", {})
 
 
-def _of_archive(path: Path) -> str:
+def _digest_npz(path: Path) -> str:
     import numpy as np
 
     from earthadapt.tiles.store import with_plain_nan
@@ -116,7 +121,7 @@ def _of_archive(path: Path) -> str:
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
     header = json.loads(arrays.pop("header").item())
-    header["provenance"] = _choices(header.get("provenance", {}))
+    header["provenance"] = _digested_fields(header.get("provenance", {}))
     digest = hashlib.sha256(json.dumps(header).encode())
     for name, values in sorted(arrays.items()):
         digest.update(f"{name} {values.dtype} {values.shape}".encode())
@@ -124,22 +129,22 @@ def _of_archive(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _choices(provenance: dict[str, Any]) -> dict[str, Any]:
+def _digested_fields(provenance: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: _choices(value) if name == "checkpoint" else value
+        name: _digested_fields(value) if name == "checkpoint" else value
         for name, value in provenance.items()
-        if name not in CIRCUMSTANCES
+        if name not in UNDIGESTED_FIELDS
     }
 
 
-def _of_store(path: Path) -> str:
+def _digest_store(path: Path) -> str:
     from earthadapt.tiles.store import TileStore
 
     return TileStore(path).digest()
 
 
-def _of_tensors(path: Path) -> str:
-    """The same as `Checkpoint.digest`, without importing torch."""
+def _digest_safetensors(path: Path) -> str:
+    """Return the same as `Checkpoint.digest`, without importing torch."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         index, first_byte = _tensor_index(file), file.tell()
@@ -157,13 +162,13 @@ def _tensor_index(file: BinaryIO) -> dict[str, Any]:
     return json.loads(file.read(length))
 
 
-def _of_episodes(path: Path) -> str:
+def _digest_episodes(path: Path) -> str:
     with gzip.open(path) as lines:
         lines.readline()
         return hashlib.sha256(lines.read()).hexdigest()
 
 
-def _of_raster(path: Path) -> str:
+def _digest_raster(path: Path) -> str:
     import rasterio
 
     with rasterio.open(path) as raster:
@@ -176,27 +181,20 @@ def _of_raster(path: Path) -> str:
 
 # A ledger, or an archive for agents, holds nothing but its values, so its bytes are hashed.
 DIGESTS: dict[str, Callable[[Path], str]] = {
-    ".npz": _of_archive,
-    ".nc": _of_store,
-    ".safetensors": _of_tensors,
-    ".gz": _of_episodes,
-    ".tif": _of_raster,
+    ".npz": _digest_npz,
+    ".nc": _digest_store,
+    ".safetensors": _digest_safetensors,
+    ".gz": _digest_episodes,
+    ".tif": _digest_raster,
 }
 
 
 @contextmanager
-def _naming_the_file(path: Path) -> Iterator[None]:
+def _translate_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
         raise unreadable(path, "artifact", error) from error
-
-
-# A larger store checks each tile as it is read, and no job reads all of it for a checksum.
-LARGE_STORE_BYTES = 64_000_000
-ARTIFACT_PATH = re.compile(
-    "|".join(f"{s.folder}/.+/[0-9a-f]{{{KEY_DIGITS}}}{re.escape(s.suffix)}" for s in TRACKED)
-)
 
 
 def is_artifact(path: Path) -> bool:
@@ -204,18 +202,22 @@ def is_artifact(path: Path) -> bool:
     return bool(ARTIFACT_PATH.fullmatch(path.as_posix()))
 
 
-def is_large_store(path: Path) -> bool:
+def _is_large_store(path: Path) -> bool:
     return path.suffix == ".nc" and path.stat().st_size > LARGE_STORE_BYTES
 
 
 def verify_checksum(path: Path) -> Manifest | None:
-    """Refuse a damaged artifact or download. Return its manifest, if one describes these bytes."""
+    """Raise a `UserError` if an artifact or a download is damaged.
+
+    Return the manifest, if there is one that describes these very bytes.
+    """
     if path.is_relative_to(DOWNLOADS):
-        _require_whole_download(path)
+        _verify_download(path)
     if not is_artifact(path):
         return None
     manifest = Manifest.read(path)
-    if not path.exists() or is_large_store(path):
+    # A store of release 0.1.0, whose manifest names no code, has no checksums for its tiles.
+    if not path.exists() or (manifest and manifest.code and _is_large_store(path)):
         return manifest
     md5 = checksum(path, "md5")
     if is_damaged(path, md5, manifest):
@@ -223,22 +225,14 @@ def verify_checksum(path: Path) -> Manifest | None:
     return manifest if manifest and manifest.md5 == md5 else None
 
 
-def require_whole_old_store(path: Path) -> None:
-    """Refuse a damaged large store of the first release, which has no checksums of its own."""
-    if not (is_artifact(path) and path.exists() and is_large_store(path)) or Manifest.read(path):
-        return
-    if path in listed_files() and is_damaged(path, checksum(path, "md5"), None):
-        raise damage_error(path)
-
-
 def verify_checksums(paths: Iterable[Path]) -> None:
-    """Refuse damaged artifacts, for a command that reads them without a job."""
+    """Verify several artifacts, for a command that reads them outside a job."""
     for path in paths:
         verify_checksum(path)
-        require_whole_old_store(path)
 
 
 def is_damaged(path: Path, md5: str, manifest: Manifest | None) -> bool:
+    """Whether a file's MD5 contradicts both its manifest and DVC's listing."""
     if manifest and manifest.md5 == md5:
         return False
     listed = listed_files().get(path)
@@ -252,6 +246,7 @@ def is_damaged(path: Path, md5: str, manifest: Manifest | None) -> bool:
 
 
 def damage_error(path: Path) -> UserError:
+    """Return the error for a damaged file, with the command that restores it."""
     quoted = shlex.quote(str(path))
     remedy = "Delete it and run again, which makes it anew."
     if listed := listed_files().get(path):
@@ -265,7 +260,9 @@ def damage_error(path: Path) -> UserError:
     return UserError(f"{path} is damaged: its bytes are not those that were written. {remedy}")
 
 
-def _require_whole_download(path: Path) -> None:
-    note = Path(f"{path}.sha256")
-    if note.is_file() and not note.read_bytes().startswith(checksum(path).encode()):
+def _verify_download(path: Path) -> None:
+    checksum_file = Path(f"{path}.sha256")
+    if checksum_file.is_file() and not checksum_file.read_bytes().startswith(
+        checksum(path).encode()
+    ):
         raise damage_error(path)

@@ -1,79 +1,128 @@
-"""Finding a study's last run in a folder of the first release, which left no note of it."""
+"""The migration of a folder from release 0.1.0, which wrote no manifests and no last_run.json.
 
+Every command calls `migrate` once it has planned the study, and it does nothing if all is in place.
+The artifacts themselves are never changed. All other code relies on the files that it writes.
+"""
+
+import os
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, key_of
+from earthadapt.keys.input_files import checksum
 from earthadapt.keys.revisions import first_code_digest
-from earthadapt.storage.manifests import manifest_file
-from earthadapt.storage.references import claims_of
-from earthadapt.storage.reuse import manifest_or_provenance
-from earthadapt.study.plan import Plan
+from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.files import folder_claimed
+from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.provenance import redacted
+from earthadapt.storage.last_run import LastRun, read_last_run, write_last_run
+from earthadapt.storage.listing import listed_files
+from earthadapt.storage.manifests import (
+    Manifest,
+    digest_of_file,
+    is_damaged,
+    manifest_file,
+    manifest_of,
+    provenance_in,
+)
+from earthadapt.storage.references import claims_in, claims_of
+from earthadapt.storage.tracking import snapshot
+from earthadapt.study.grid import Grid
+from earthadapt.study.plan import BasePlan, Plan
 
 # No record names these among its inputs, so the newest file in each folder is taken.
-WITHOUT_RECIPE = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.POINTS, stages.LAYER)
+UNREFERENCED_STAGES = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.POINTS, stages.LAYER)
 
 
-def keys_found(plan: Plan) -> dict[str, str]:
-    """By slot: the keys of the newest records that agree on their inputs, and of those inputs."""
+def migrate(plan: BasePlan) -> None:
+    """Write the missing manifests of all studies in this folder, and this study's last run."""
+    claimed = claims_in(Path())
+    bare = [path for path in claimed if path.is_file() and not manifest_file(path).exists()]
+    if bare:
+        listed = listed_files()  # a manifest that DVC lists has only not been pulled
+        bare = [path for path in bare if manifest_file(path) not in listed]
+    keys = _find_last_keys(plan) if isinstance(plan, Plan) and not read_last_run(plan.grid) else {}
+    if not (bare or keys) or not os.access(DATA, os.W_OK):
+        return
+    # A run in progress has done this, and a snapshot's errors are reported when a run ends.
+    with suppress(UserError), folder_claimed():
+        by_key = {path.stem: path for path in claimed}
+        for path in bare:
+            _write_manifest(path, by_key)
+        if isinstance(plan, Plan) and not read_last_run(plan.grid):
+            _write_last_run(plan)
+        snapshot()  # `dvc pull` refuses to run while data/ holds files that it has not cached
+
+
+def _write_manifest(path: Path, claimed_by_key: Mapping[str, Path]) -> None:
+    """Write an artifact's manifest from its provenance, and that of a checkpoint that was dropped.
+
+    A damaged file gets none, and is refused when it is read.
+    """
+    md5 = checksum(path, "md5")
+    if is_damaged(path, md5, None):
+        return
+    with suppress(UserError):
+        provenance = provenance_in(path)
+        weights = provenance.get("checkpoint", {})
+        input_digests = {"checkpoint": weights["digest"]} if weights else {}
+        recipe = redacted(provenance.get("recipe", {}))
+        Manifest(recipe, digest_of_file(path), md5, input_digests).write(path)
+        checkpoint = claimed_by_key.get(weights.get("key"))
+        if checkpoint and not checkpoint.exists() and not manifest_file(checkpoint).exists():
+            listed_md5 = listed_files().get(checkpoint, "")
+            Manifest(redacted(weights["recipe"]), weights["digest"], listed_md5).write(checkpoint)
+
+
+def _write_last_run(plan: Plan) -> None:
+    """Write last_run.json, with the tasks whose tiles and splits fit the study's settings."""
+    keys = _find_last_keys(plan)
+    if not keys:
+        return
+    settings, selected = _stored_settings(plan, keys), plan.grid.selected
+    tasks = []
+    with suppress(ValueError):  # the stored settings of a method no longer suit the study
+        earlier = Plan(Grid(settings, selected, plan.grid.file), keys=keys)
+        for artifact in earlier.artifacts:
+            _restore_recipe(artifact)
+        records = {run.task: record for run, record in earlier.records.items()}
+        tasks = [task for task, record in records.items() if _fits(earlier.grid, task, record)]
+    write_last_run(plan.grid, LastRun(settings, selected | {"tasks": tasks}, keys))
+
+
+def _find_last_keys(plan: Plan) -> dict[str, str]:
+    """Return, by slot, the keys of the newest records that share their inputs, and the inputs'."""
     claimed = (path for path in claims_of(plan.grid.study.name) if path.is_file())
     by_folder = defaultdict(list)
     for path in sorted(claimed, key=lambda path: -path.stat().st_mtime_ns):
-        if not manifest_file(path).exists():
+        if not manifest_of(path).code:
             by_folder[path.parent].append(path)
     keys: dict[str, str] = {}
-    candidates = [(r, path) for r in plan.records.values() for path in by_folder[r.folder]]
-    for record, path in sorted(candidates, key=lambda pair: -pair[1].stat().st_mtime_ns):
-        found = _keys_behind(record, path)
-        if found and all(keys.get(slot, key) == key for slot, key in found.items()):
-            keys |= found
+    stored = [
+        (record, path) for record in plan.records.values() for path in by_folder[record.folder]
+    ]
+    for record, path in sorted(stored, key=lambda pair: -pair[1].stat().st_mtime_ns):
+        record_keys = _keys_of_record(record, path)
+        if all(keys.get(slot, key) == key for slot, key in record_keys.items()):
+            keys |= record_keys
     for artifact in plan.artifacts if keys else ():
         files = by_folder[artifact.folder]
-        if files and artifact.stage in WITHOUT_RECIPE:
+        if files and artifact.stage in UNREFERENCED_STAGES:
             keys[artifact.slot] = files[0].stem
     return keys
 
 
-def settings_found(plan: Plan, keys: Mapping[str, str]) -> dict[str, Any]:
-    """Return the study's present settings, with those of each method as its records have them."""
-    methods = dict(plan.grid.settings["methods"])
-    for run, record in {run.method: (run, each) for run, each in plan.records.items()}.values():
-        path = record.folder / f"{keys.get(record.slot)}{record.suffix}"
-        stored = manifest_or_provenance(path).recipe.get("settings", {}).get("method", {})
-        if stored.get("kind") == methods[run.method]["kind"]:
-            methods[run.method] = methods[run.method] | stored
-    return plan.grid.settings | {"methods": methods}
-
-
-def tasks_as_described(earlier: Plan) -> list[str]:
-    """Return the tasks whose earlier splits and tiles fit what the study now says of them."""
-    fitting = []
-    for task, record in {run.task: each for run, each in earlier.records.items()}.items():
-        tiles, splits = record.inputs["tiles"], record.inputs["splits"]
-        assert isinstance(tiles, Artifact) and isinstance(splits, Artifact)
-        source = earlier.grid.study.source_of(task)
-        # If only a raster's values have changed, new tiles can still be cut as these were.
-        cut_alike = has_first_key(tiles) or (tiles.path.exists() and source.fits_store(tiles.path))
-        if has_first_key(splits) and cut_alike:
-            fitting.append(task)
-    return fitting
-
-
-def has_first_key(artifact: Artifact) -> bool:
-    """Whether the first release would have given its present settings and inputs this key."""
-    function, _ = artifact.recipe["code"]
-    code = [function, first_code_digest(artifact.code[0])]
-    recipe = {part: artifact.recipe[part] for part in ("settings", "inputs")}
-    return key_of(recipe | {"code": code}) == artifact.key
-
-
-def _keys_behind(record: Artifact, path: Path) -> dict[str, str]:
+def _keys_of_record(record: Artifact, path: Path) -> dict[str, str]:
     """Return the keys of a stored record and its inputs, if it has as many folds as `record`."""
-    inputs = manifest_or_provenance(path).recipe.get("inputs", {})
-    sources = {role: each for role, each in record.inputs.items() if isinstance(each, Artifact)}
+    inputs = manifest_of(path).recipe.get("inputs", {})
+    sources = {
+        role: source for role, source in record.inputs.items() if isinstance(source, Artifact)
+    }
     folds = {role for role in (*inputs, *sources) if role.startswith("fold ")}
     if not inputs or not folds <= inputs.keys() & sources.keys():
         return {}
@@ -82,5 +131,48 @@ def _keys_behind(record: Artifact, path: Path) -> dict[str, str]:
         if isinstance(key := inputs.get(role), str) and not source.recipe_number:
             keys[source.slot] = key
             if role in folds:
-                keys |= _keys_behind(source, path.with_stem(key))
+                keys |= _keys_of_record(source, path.with_stem(key))
     return keys
+
+
+def _stored_settings(plan: Plan, keys: Mapping[str, str]) -> dict[str, Any]:
+    """Return the study's present settings, with those of each method as its records have them."""
+    methods = dict(plan.grid.settings["methods"])
+    for run, record in plan.records.items():
+        path = record.folder / f"{keys.get(record.slot)}{record.suffix}"
+        stored = manifest_of(path).recipe.get("settings", {}).get("method", {})
+        if stored.get("kind") == methods[run.method]["kind"]:
+            methods[run.method] = methods[run.method] | stored
+    return plan.grid.settings | {"methods": methods}
+
+
+def _restore_recipe(artifact: Artifact) -> None:
+    """Add the recipe to the manifest of tiles or splits, if it hashes to their key."""
+    manifest = manifest_of(artifact.path)
+    if manifest.digest and not manifest.recipe and (recipe := _first_recipe(artifact)):
+        replace(manifest, recipe=redacted(recipe)).write(artifact.path)
+
+
+def _first_recipe(artifact: Artifact) -> dict[str, Any] | None:
+    """Return the recipe that release 0.1.0 gave these settings and inputs, if it has this key."""
+    if artifact.recipe_number:
+        return None
+    function, _ = artifact.recipe["code"]
+    recipe = {part: artifact.recipe[part] for part in ("settings", "inputs")}
+    recipe["code"] = [function, first_code_digest(artifact.code[0])]
+    return recipe if key_of(recipe) == artifact.key else None
+
+
+def _fits(grid: Grid, task: str, record: Artifact) -> bool:
+    """Whether a stored record's tiles and splits were made with the study's present settings."""
+    tiles, splits = record.inputs["tiles"], record.inputs["splits"]
+    assert isinstance(tiles, Artifact) and isinstance(splits, Artifact)
+    if not _first_recipe(splits):
+        return False
+    # If only a raster's values have changed, new tiles can still be cut as these were.
+    source = grid.study.source_of(task)
+    return bool(_first_recipe(tiles)) or (tiles.path.exists() and source.fits_store(tiles.path))
+
+
+def has_first_key(artifact: Artifact) -> bool:
+    return False

@@ -1,4 +1,4 @@
-"""Removing artifacts that a newer recipe has replaced."""
+"""`earthadapt prune`: finding and deleting the artifacts that a newer recipe has replaced."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,15 +19,18 @@ from earthadapt.study.plan import BasePlan, Plan
 
 
 def superseded(plan: BasePlan) -> list[Path]:
-    """Files that this study once asked for, now has another key for, and no other study claims.
+    """Return the files that this study now has another key for, and that no other study
+    references.
 
     Runs outside the plan, such as a seed that was tried once, have no successor and are kept.
-    Scored checkpoints count too, if the study drops them. Until the study has finished again, the
-    files of its last finished run are kept, since it may yet take them over.
+    Scored checkpoints are included if the study drops them. The files of the last finished run are
+    kept until the study has finished again, since it may yet reuse them.
     """
-    needed = {path for each in to_make(plan.report_inputs) for path in each.input_paths.values()}
-    scored = {each.path for each in plan.temporary_checkpoints} - needed
-    unwanted = (_replaced_claims(plan) | scored) - claims_of_others(plan.grid.study.name)
+    needed = {
+        path for artifact in to_make(plan.report_inputs) for path in artifact.input_paths.values()
+    }
+    scored = {artifact.path for artifact in plan.temporary_checkpoints} - needed
+    unwanted = (_replaced_references(plan) | scored) - claims_of_others(plan.grid.study.name)
     if isinstance(plan, Plan) and to_make(plan.evaluations):
         last_keys = set(earlier_keys(plan).values())
         unwanted = {path for path in unwanted if path in scored or path.stem not in last_keys}
@@ -35,14 +38,18 @@ def superseded(plan: BasePlan) -> list[Path]:
 
 
 def spared_for_other_projects(plan: BasePlan) -> dict[Path, int]:
-    """Count the superseded files that other projects claim, by where each claim is written."""
-    replaced = set(filter(Path.is_file, _replaced_claims(plan)))
-    counts = {where: len(replaced & claims) for where, claims in claims_of_other_projects().items()}
-    return {where: count for where, count in counts.items() if count}
+    """Count the superseded files that other projects reference, by the file that says so."""
+    replaced = set(filter(Path.is_file, _replaced_references(plan)))
+    counts = {
+        source: len(replaced & references)
+        for source, references in claims_of_other_projects().items()
+    }
+    return {source: count for source, count in counts.items() if count}
 
 
 def prune(plan: BasePlan, files: Sequence[Path]) -> None:
-    # The manifest of a dropped checkpoint stays, so that its records can be taken over.
+    """Delete these files, their manifests and their fitted models, and stop tracking them."""
+    # The manifest of a dropped checkpoint stays, so that its records can be reused.
     current = plan.data_files
     deleted = [*files, *(manifest_file(file) for file in files if file not in current)]
     for file in deleted:
@@ -53,12 +60,12 @@ def prune(plan: BasePlan, files: Sequence[Path]) -> None:
         if keys.intersection(fitted.stem.split("-")):
             fitted.unlink()
     study = plan.grid.study.name
-    # Shared ones are let go too, or two studies would spare them for each other for ever.
-    if released := {*files, *_replaced_claims(plan) & claims_in(Path(), but=study)}:
+    # Release the shared ones too, or two studies would keep them for each other for ever.
+    if released := {*files, *_replaced_references(plan) & claims_in(Path(), but=study)}:
         set_claims(plan.grid, claims_of(study) - released)
 
 
-def _replaced_claims(plan: BasePlan) -> set[Path]:
+def _replaced_references(plan: BasePlan) -> set[Path]:
     current = plan.data_files
     folders = {path.parent for path in current}
     return {path for path in claims_of(plan.grid.study.name) - current if path.parent in folders}

@@ -1,4 +1,7 @@
-"""Why a run that had finished will be made again."""
+"""Why a run that had finished will be made again, for `earthadapt status`.
+
+Each artifact's present recipe is compared with the manifest of its file in the last finished run.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,80 +15,90 @@ from earthadapt.keys.revisions import FIRST, path_in_keys, stages_of
 from earthadapt.runtime.locations import PACKAGE
 from earthadapt.runtime.provenance import redacted
 from earthadapt.storage.last_run import earlier_keys, earlier_plan
-from earthadapt.storage.migration import has_first_key
-from earthadapt.storage.reuse import code_of, manifest_or_provenance
+from earthadapt.storage.manifests import manifest_of
+from earthadapt.storage.reuse import code_of
 from earthadapt.study.plan import Plan
 
 NEW = "it has not been made before"
 GONE = "its file is not here. If it was pushed, `dvc pull` fetches it"
-LONGEST_VALUE = 40
+MAX_VALUE_LENGTH = 40
 
 
 class Reasons:
+    """Explains why the records of a plan are missing."""
+
     def __init__(self, plan: Plan) -> None:
         self._keys = earlier_keys(plan)
         self._with_earlier_keys = with_keys(self._keys)
         earlier = earlier_plan(plan) if to_make(plan.evaluations) else None
-        self._earlier = {each.slot: each for each in earlier.artifacts} if earlier else {}
-        self._changes = cache(self._changes_behind)
+        self._earlier = (
+            {artifact.slot: artifact for artifact in earlier.artifacts} if earlier else {}
+        )
+        self._changes = cache(self._all_changes)
 
     def of(self, record: Artifact) -> list[str]:
+        """Return a phrase for each change that gave this record a new key."""
         if record.slot not in self._keys:
             return [NEW]
         return self._changes(record) or [GONE]
 
-    def _changes_behind(self, artifact: Artifact) -> list[str]:
+    def _all_changes(self, artifact: Artifact) -> list[str]:
         if self._keys.get(artifact.slot, artifact.key) == artifact.key:
             return []
-        sources = (each for each in artifact.inputs.values() if isinstance(each, Artifact))
+        sources = (source for source in artifact.inputs.values() if isinstance(source, Artifact))
         inherited = (reason for source in sources for reason in self._changes(source))
         return list(dict.fromkeys([*inherited, *self._own_changes(artifact)]))
 
     def _own_changes(self, artifact: Artifact) -> Iterator[str]:
         earlier = self._earlier.get(artifact.slot) or self._with_earlier_keys(artifact)
-        manifest, what = manifest_or_provenance(earlier.path), artifact.stage.folder.name
-        then, now = redacted([manifest.recipe or earlier.recipe, artifact.recipe])
-        for name, old, new in _differences(then["settings"], now["settings"]):
+        manifest, stage = manifest_of(earlier.path), artifact.stage.folder.name
+        old_recipe, new_recipe = redacted([manifest.recipe or earlier.recipe, artifact.recipe])
+        for name, old, new in _differences(old_recipe["settings"], new_recipe["settings"]):
             setting = name.removeprefix("settings.")
-            yield f"the setting {setting} of the {what} is {_shown(new)}, and was {_shown(old)}"
+            values = f"is {_format_value(new)}, and was {_format_value(old)}"
+            yield f"the setting {setting} of the {stage} {values}"
         for correction in artifact.corrections:
-            if manifest.recipe and correction not in then.get("corrections", ()):
-                yield f"a result of the {what} has been corrected: {correction}"
+            if manifest.recipe and correction not in old_recipe.get("corrections", ()):
+                yield f"a result of the {stage} has been corrected: {correction}"
         if not manifest.recipe:
-            yield from _changes_without_a_manifest(earlier, what)
+            yield from _changes_without_a_recipe(earlier, stage)
             return
-        for role in dict.fromkeys([*now["inputs"], *then["inputs"]]):
+        for role in dict.fromkeys([*new_recipe["inputs"], *old_recipe["inputs"]]):
             source = artifact.inputs.get(role)
             explained = isinstance(source, Artifact) and self._changes(source)
-            if source is None or role not in then["inputs"]:
+            if source is None or role not in old_recipe["inputs"]:
                 change = "added" if source else "removed"
-                yield f"the input `{role}` of the {what} has been {change}"
-            elif then["inputs"][role] != now["inputs"][role] and not explained:
+                yield f"the input `{role}` of the {stage} has been {change}"
+            elif old_recipe["inputs"][role] != new_recipe["inputs"][role] and not explained:
                 yield f"the input {artifact.input_paths[role]} has changed"
-        if then["code"] != now["code"]:
+        if old_recipe["code"] != new_recipe["code"]:
             yield from _code_changes(artifact, manifest.code)
 
 
-def _changes_without_a_manifest(earlier: Artifact, what: str) -> Iterator[str]:
-    """Try whether today's files and code give the key of then."""
+def _changes_without_a_recipe(earlier: Artifact, stage: str) -> Iterator[str]:
+    """Yield what may have changed, if today's inputs and code do not give the earlier key."""
     if key_of(earlier.recipe) == earlier.key:
         return
     yield from _code_changes(earlier, {})
-    if not has_first_key(earlier):
-        paths = (each for each in earlier.inputs.values() if isinstance(each, Path))
-        files = [str(each) for each in paths if not each.is_relative_to(PACKAGE)]
-        inputs = f"an input ({shorten(', '.join(files), 200)}) or " if files else ""
-        yield f"{inputs}a setting of the {what} has changed"
+    paths = (source for source in earlier.inputs.values() if isinstance(source, Path))
+    files = [str(path) for path in paths if not path.is_relative_to(PACKAGE)]
+    inputs = f"an input ({shorten(', '.join(files), 200)}) or " if files else ""
+    yield f"{inputs}a setting of the {stage} has changed"
 
 
-def _code_changes(artifact: Artifact, then: Mapping[str, int | str]) -> Iterator[str]:
-    """Yield the changed stages. An empty `then` means that each was at its first revision."""
+def _code_changes(artifact: Artifact, old_revisions: Mapping[str, int | str]) -> Iterator[str]:
+    """Yield the changed stages. Without `old_revisions`, each is taken to have been at its
+    first.
+    """
     present_paths = {path_in_keys(stage): stage for stage in stages_of(*artifact.code)}
-    for name, now in code_of(artifact).items():
-        stage, was = present_paths.get(name, name), then.get(name, now if then else FIRST)
-        if isinstance(now, int) and isinstance(was, int) and now != was:
-            yield f"the stage {stage} is at revision {now}, and was at {was}"
-        elif now != was:
+    for name, revision in code_of(artifact).items():
+        stage, old_revision = (
+            present_paths.get(name, name),
+            old_revisions.get(name, revision if old_revisions else FIRST),
+        )
+        if isinstance(revision, int) and isinstance(old_revision, int) and revision != old_revision:
+            yield f"the stage {stage} is at revision {revision}, and was at {old_revision}"
+        elif revision != old_revision:
             yield f"the code of {stage} has changed"
 
 
@@ -97,6 +110,6 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any,
         yield name, old, new
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
+    return text if len(text) <= MAX_VALUE_LENGTH else f"{text[:MAX_VALUE_LENGTH]}..."

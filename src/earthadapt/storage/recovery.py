@@ -1,4 +1,4 @@
-"""Bringing back what DVC has taken out of data/.
+"""Restoring the files that DVC has deleted from data/.
 
 `dvc pull` and `dvc checkout` delete each cached file that data.dvc does not list. If the cache
 lacks a listed file, they delete all of data/. Git can change data.dvc at any time, so the inventory
@@ -35,7 +35,7 @@ STATE = Path(".dvc", "tmp", "earthadapt")
 INVENTORY = STATE / "inventory.json"
 USER_FILE_LINKS = STATE / "user_files"
 # It lies among the user's files, and so is gone only if all of data/ was deleted.
-SENTINEL = DATA / ".has_user_files"
+USER_FILES_MARKER = DATA / ".has_user_files"
 IGNORE_RULES = (
     f"# DVC tracks only earthadapt's artifacts, and none of your own files under {DATA}/.",
     f"/{DATA}/*",
@@ -54,7 +54,7 @@ class Inventory(NamedTuple):
 
     @classmethod
     def read(cls) -> Self:
-        """Read it. Without one, take all that a study here claims and DVC has ever listed."""
+        """Read it. Without one, take all that a study here references and DVC has ever listed."""
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             content = json.loads(INVENTORY.read_bytes())
             files = {Path(path): md5 for path, md5 in dict(content["files"]).items()}
@@ -72,16 +72,20 @@ def displaced_artifacts() -> Listing:
 
     If data.dvc lists a missing file and its folder is there, the user has deleted it on purpose.
     """
-    held, published = Inventory.read().files, ever_listed(PUBLISHED)
-    missing = [path for path in held if not path.exists()]
+    inventory, published = Inventory.read().files, ever_listed(PUBLISHED)
+    missing = [path for path in inventory if not path.exists()]
     listed = listed_files() if missing else {}
     deleted = [path for path in missing if path not in listed or not path.parent.exists()]
     replaced = [
         path
         for path, md5 in published.items()
-        if held.get(path, md5) != md5 and path.exists() and checksum(path, "md5") == md5
+        if inventory.get(path, md5) != md5 and path.exists() and checksum(path, "md5") == md5
     ]
-    return {path: held[path] for path in deleted + replaced if cached_copy(held[path]).is_file()}
+    return {
+        path: inventory[path]
+        for path in deleted + replaced
+        if cached_copy(inventory[path]).is_file()
+    }
 
 
 def restore_artifacts() -> None:
@@ -106,19 +110,21 @@ def guard_user_files() -> None:
     if not uses_dvc() or DATA.is_symlink():
         return
     linked = {DATA / link.relative_to(USER_FILE_LINKS): link for link in _files_in(USER_FILE_LINKS)}
-    lost = [] if SENTINEL.exists() else [path for path in linked if not os.path.lexists(path)]
+    lost = (
+        [] if USER_FILES_MARKER.exists() else [path for path in linked if not os.path.lexists(path)]
+    )
     with suppress(OSError):  # where nothing can be written, DVC cannot delete either
         for path in lost:
             _link(linked[path], path)
         if lost:
             logger.note(f"{DATA}/ was deleted. Your own files in it are back.")
-        present = {path for path in _files_in(DATA) if _is_the_users(path)}
+        present = {path for path in _files_in(DATA) if _is_user_file(path)}
         for path in linked.keys() - present:
             linked[path].unlink()
         for path in present:
             _link(path, USER_FILE_LINKS / path.relative_to(DATA))
         if present:
-            SENTINEL.touch()
+            USER_FILES_MARKER.touch()
             hide_user_files()
 
 
@@ -126,8 +132,8 @@ def hide_user_files() -> None:
     add_lines(Path(".dvcignore"), IGNORE_RULES)
 
 
-def _is_the_users(path: Path) -> bool:
-    is_ours = path == SENTINEL or path.parent == SHARED_CLAIMS or path.suffix == ".partial"
+def _is_user_file(path: Path) -> bool:
+    is_ours = path == USER_FILES_MARKER or path.parent == SHARED_CLAIMS or path.suffix == ".partial"
     return not (is_ours or is_artifact(described_by(path)))
 
 

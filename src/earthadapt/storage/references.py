@@ -1,7 +1,7 @@
-"""Which files under data/ each study has asked for. Pruning never touches another study's.
+"""Which files under data/ each study references. Pruning never deletes another study's.
 
-A study's claims are in results/<study>/artifacts.txt. A project whose data/ is a link also puts
-its claims into that folder, where the other projects that share it find them.
+A study's references are listed in results/<study>/artifacts.txt. If data/ is a link, the project
+also writes them into data/.claims/, where the other projects that share the folder find them.
 """
 
 import os
@@ -28,52 +28,57 @@ SHARED_CLAIMS = DATA / ".claims"
 
 
 def claims_of(study: str) -> set[Path]:
-    return _claims_in_file(RESULTS / study / FILE_NAME)
+    """Return every file that a study has asked for and that has not been pruned."""
+    return _read_references(RESULTS / study / FILE_NAME)
 
 
 def claims_in(project: Path, but: str = "") -> set[Path]:
-    """Return the claims of all studies in a project's folder, but for the one that is named."""
+    """Return the references of all studies in a project's folder, except the study `but`."""
     files = (project / RESULTS).glob(f"*/{FILE_NAME}")
-    return {path for file in files if file.parent.name != but for path in _claims_in_file(file)}
+    return {path for file in files if file.parent.name != but for path in _read_references(file)}
 
 
 def claims_of_others(study: str) -> set[Path]:
+    """Return the references of all other studies, in this project and in any that shares data/."""
     return claims_in(Path(), but=study).union(*claims_of_other_projects().values())
 
 
 def claims_of_other_projects() -> dict[Path, set[Path]]:
-    """Return the claims of the projects that share data/, by the file or folder that holds them."""
-    share_claims()
+    """Return the references of the projects that share data/, by the path that holds them."""
+    _share_references()
     files = set(SHARED_CLAIMS.glob("*.txt")) - {_shared_file()}
-    claims = {file: _claims_in_file(file) for file in sorted(files)}
-    holder = DATA.resolve().parent
-    if holder != Path.cwd():  # the link may lead to another project's own data/
-        claims[holder / RESULTS] = claims_in(holder)
-    return claims
+    references = {file: _read_references(file) for file in sorted(files)}
+    other_project = DATA.resolve().parent
+    if other_project != Path.cwd():  # the link may lead to another project's own data/
+        references[other_project / RESULTS] = claims_in(other_project)
+    return references
 
 
 def set_claims(grid: Named, paths: Iterable[Path]) -> None:
+    """Write a study's references, under a first line that names the study's file."""
     file, name = _owning_file(grid), grid.study.name
     owner = public_path(file)
     if file.resolve().parent == SHIPPED_STUDIES:
         owner = file.stem
     elif is_outside(file):
         write_text(_private_owner_file(name), os.path.relpath(file))
-    share_claims()
+    _share_references()
     _write(RESULTS / name / FILE_NAME, OWNER + owner, paths)
-    share_claims()
+    _share_references()
 
 
-def share_claims() -> None:
-    """If data/ is a link, leave this project's claims in it."""
+def _share_references() -> None:
+    """If data/ is a link, leave this project's references in it."""
     if not DATA.is_symlink():
         return
-    claims, own = claims_in(Path()), _shared_file()
-    # A copy of a project inherits its claims, so the first to sign in cannot tell whose these are.
-    if not SHARED_CLAIMS.exists() and (found := [path for path in claims if path.exists()]):
-        _write(SHARED_CLAIMS / "unknown.txt", "# any project that used this folder earlier", found)
-    if not own.exists() or _claims_in_file(own) != claims:
-        _write(own, f"# project: {Path.cwd()}", claims)
+    references, shared_file = claims_in(Path()), _shared_file()
+    # A copy of a project inherits these, so the first to write here cannot tell whose they are.
+    if not SHARED_CLAIMS.exists() and (existing := [path for path in references if path.exists()]):
+        _write(
+            SHARED_CLAIMS / "unknown.txt", "# any project that used this folder earlier", existing
+        )
+    if not shared_file.exists() or _read_references(shared_file) != references:
+        _write(shared_file, f"# project: {Path.cwd()}", references)
 
 
 def require_own_name(grid: Named) -> None:
@@ -111,7 +116,7 @@ def _write(file: Path, heading: str, paths: Iterable[Path]) -> None:
     write_text(file, "\n".join([heading, *sorted(path.as_posix() for path in paths)]) + "\n")
 
 
-def _claims_in_file(file: Path) -> set[Path]:
+def _read_references(file: Path) -> set[Path]:
     return set(map(Path, _lines(file)[1:]))
 
 

@@ -1,9 +1,8 @@
-"""Keeping the positions and values of a user's own plots out of git.
+"""What a project shares through git: the published record, and never a user's plots by default.
 
-Plot positions are often confidential, and the manual has users commit results/ and paper/. So each
-folder of such a study gets a .gitignore, until the study sets `report.share_plots`.
-
-The published record: a small DVC remote inside the repository.
+The published record is a small DVC remote in published/, from which a clone can draw every figure.
+Plot positions are often confidential, and users commit results/ and paper/. So a study of the
+user's own file gets .gitignore rules there, until it sets `report.share_plots`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,9 +29,11 @@ from earthadapt.study.plan import BasePlan, Plan
 
 GITIGNORE = ".gitignore"
 HEADING = "# These give positions or values of plots. `report: {share_plots: true}` shares them."
+MOST_BYTES = 15_000_000
 
 
 def has_private_plots(plan: BasePlan) -> bool:
+    """Whether a study reads the user's own plots, and has not chosen to share them."""
     if not isinstance(plan, Plan) or plan.grid.study.report.share_plots:
         return False
     study = plan.grid.study
@@ -65,13 +66,10 @@ def keep_out_of_git(picture: Path) -> None:
 
 def _remove_lines(file: Path, unwanted: Sequence[str]) -> None:
     lines = file.read_text("utf-8").splitlines() if file.exists() else []
-    if not (kept := [line for line in lines if line not in unwanted]):
+    if not (remaining := [line for line in lines if line not in unwanted]):
         file.unlink(missing_ok=True)
-    elif kept != lines:
-        write_text(file, "\n".join(kept) + "\n")
-
-
-MOST_BYTES = 15_000_000
+    elif remaining != lines:
+        write_text(file, "\n".join(remaining) + "\n")
 
 
 def publish(*plans: BasePlan) -> str:
@@ -102,7 +100,7 @@ def publish(*plans: BasePlan) -> str:
 
 
 def check(*plans: BasePlan) -> list[str]:
-    """Refuse a remote that differs from data.dvc; return a warning for stale keys."""
+    """Raise a `UserError` if published/ differs from data.dvc. Return warnings about stale keys."""
     with dvc_repository() as repository:
         tracked = tracked_files(repository)
     objects = {file.parent.name + file.name: file for file in stored_files(PUBLISHED)}

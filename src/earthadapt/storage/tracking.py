@@ -1,4 +1,8 @@
-"""Keeping data.dvc in step with data/."""
+"""Keeping data.dvc in step with data/, through DVC's Python interface.
+
+`snapshot` runs at the end of every workflow run. It copies new artifacts into DVC's cache, and
+writes a listing that also keeps the files which were never pulled.
+"""
 
 import os
 import re
@@ -44,15 +48,16 @@ from earthadapt.storage.recovery import (
     restore_artifacts,
 )
 
-# The record is no default remote. data.dvc names it while it lists just the record, so that
-# `dvc pull` finds it, and `dvc push` never writes to it.
-FROM_THE_RECORD = {"remote": PUBLISHED.name, "push": False}
+# published/ is not the default remote, so `dvc push` never writes to it. While data.dvc lists just
+# the published record, it names that remote itself, so that `dvc pull` finds it.
+PUBLISHED_REMOTE = {"remote": PUBLISHED.name, "push": False}
 # Git's markers, and all between them that is not our side.
 CONFLICT = re.compile(r"^<{7}.*?\n|^[=|]{7}.*?^>{7}.*?\n", re.MULTILINE | re.DOTALL)
 
 
 @contextmanager
 def dvc_repository(folder: Path = Path()) -> Iterator[Any]:
+    """Open the DVC repository with analytics off, and turn DVC's errors into a `UserError`."""
     os.environ["DVC_NO_ANALYTICS"] = "1"
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
@@ -90,7 +95,7 @@ def recover() -> None:
 
 
 def snapshot() -> str:
-    """Track new and changed artifacts, and keep every other entry.
+    """Track new and changed artifacts, keep every other entry, and return a message about it.
 
     `dvc add data` would drop all that was not pulled, and adding files one by one writes a whole
     listing for each.
@@ -113,19 +118,21 @@ def snapshot() -> str:
             if is_artifact(described_by(path)) or not path.exists()
         }
         changed = {path: md5 for path, md5 in present.items() if listed.get(path) != md5}
-        faults = {path: fault for path in changed if (fault := _fault_of(path, changed[path]))}
-        withheld = {*faults, *map(manifest_file, faults)}
-        sound = {path: md5 for path, md5 in present.items() if path not in withheld}
+        errors = {
+            path: error for path in changed if (error := _damage_error_of(path, changed[path]))
+        }
+        withheld = {*errors, *map(manifest_file, errors)}
+        intact = {path: md5 for path, md5 in present.items() if path not in withheld}
         # With these in the cache, DVC needs no remote, and a push takes them along.
         unfetched = {md5: stored_copy(PUBLISHED, md5) for md5 in listed.values()}
         sources = {md5: file for md5, file in unfetched.items() if file.is_file()}
-        _copy_to_cache(repository, sources | {md5: path for path, md5 in sound.items()})
-        held = sound | {path: listed[path] for path in withheld if path in listed}
-        _write_listing(repository, listed | sound, held)
-        advice = _advice_on_pushing(repository, listed | sound, changed)
-    if faults:
-        more = f" {len(faults) - 1:,} more files are damaged too." if len(faults) > 1 else ""
-        raise UserError(f"{next(iter(faults.values()))}{more} All sound files are tracked.")
+        _copy_to_cache(repository, sources | {md5: path for path, md5 in intact.items()})
+        inventory = intact | {path: listed[path] for path in withheld if path in listed}
+        _write_listing(repository, listed | intact, inventory)
+        advice = _advice_on_pushing(repository, listed | intact, changed)
+    if errors:
+        more = f" {len(errors) - 1:,} more files are damaged too." if len(errors) > 1 else ""
+        raise UserError(f"{next(iter(errors.values()))}{more} All sound files are tracked.")
     return f"{POINTER} tracks {DATA}/ ({len(changed)} files new or changed).{advice}"
 
 
@@ -137,20 +144,20 @@ def _turn_off_analytics(repository: Any, level: str) -> None:
 
 
 def _listings_before_dvc_add() -> list[str]:
-    """Return the cached listings that data.dvc had, unless a snapshot or git wrote it last."""
-    last, now = Inventory.read().listing, listing_hashes()
-    if len(now) != 1 or now == [last]:
+    """If the user has run `dvc add`, return the cached listings that data.dvc had before."""
+    last, current = Inventory.read().listing, listing_hashes()
+    if len(current) != 1 or current == [last]:
         return []
     committed = ""
     if git_root(Path()):
         command = ["git", "show", f"HEAD:./{POINTER}"]
         committed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     known = [*filter(None, [last]), *hashes_in(committed)]
-    return [] if now[0] in known else [md5 for md5 in known if cached_copy(md5).is_file()]
+    return [] if current[0] in known else [md5 for md5 in known if cached_copy(md5).is_file()]
 
 
 def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> str:
-    """Say if no remote has some listed files, and what to do. No network is asked.
+    """Return advice if no remote has some of the listed files. No network is used.
 
     Remotes that are folders are looked into. Any other is taken to lack only the changed files.
     """
@@ -175,11 +182,11 @@ def untrack(deleted: Sequence[Path]) -> None:
     """Drop deleted files from data.dvc and the inventory, so that nothing brings them back."""
     if deleted and listing_hashes():
         with _locked_repository() as repository:
-            listed, held = dict(tracked_files(repository)), Inventory.read().files
+            listed, inventory = dict(tracked_files(repository)), Inventory.read().files
             for path in deleted:
                 listed.pop(path, None)
-                held.pop(path, None)
-            _write_listing(repository, listed, held)
+                inventory.pop(path, None)
+            _write_listing(repository, listed, inventory)
 
 
 def replace_the_record(files: Listing) -> None:
@@ -232,10 +239,10 @@ def _present_files(repository: Any) -> Listing:
     cache, folder = repository.cache.local, str(DATA.resolve())
     tree: Any
     *_, tree = build(cache, folder, cache.fs, "md5", dry_run=True, ignore=repository.dvcignore)
-    found = {DATA.joinpath(*parts): hashed.value for parts, _, hashed in tree}
+    hashes = {DATA.joinpath(*parts): hashed.value for parts, _, hashed in tree}
     return {
         path: md5
-        for path, md5 in found.items()
+        for path, md5 in hashes.items()
         if is_artifact(described_by(path)) and not _is_placeholder(path)
     }
 
@@ -248,7 +255,7 @@ def _is_placeholder(path: Path) -> bool:
     return bool(manifest and manifest.md5 == checksum(path, "md5"))
 
 
-def _fault_of(path: Path, md5: str) -> UserError | None:
+def _damage_error_of(path: Path, md5: str) -> UserError | None:
     described = described_by(path)
     try:
         manifest = Manifest.read(described)
@@ -281,8 +288,8 @@ def _cache_listing(repository: Any, files: Listing) -> str:
     return str(tree.oid)
 
 
-def _write_listing(repository: Any, files: Listing, held: Listing) -> None:
-    """Write a listing, then data.dvc, which so never names what the cache lacks, then `held`."""
+def _write_listing(repository: Any, files: Listing, inventory: Listing) -> None:
+    """Write a listing, data.dvc and the inventory, in an order that is safe to interrupt."""
     listing = _cache_listing(repository, files)
     yaml, text = YAML(), StringIO()
     before = POINTER.read_text("utf-8") if POINTER.exists() else ""
@@ -299,11 +306,11 @@ def _write_listing(repository: Any, files: Listing, held: Listing) -> None:
         except FileNotFoundError:  # some files were not pulled, and DVC does without the size
             out.pop("size", None)
     if stored_copy(PUBLISHED, listing).is_file():
-        out.update(FROM_THE_RECORD)
+        out.update(PUBLISHED_REMOTE)
     elif out.get("remote") == PUBLISHED.name:
-        for field in FROM_THE_RECORD:
+        for field in PUBLISHED_REMOTE:
             out.pop(field, None)
     yaml.dump(pointer, text)
     if text.getvalue() != before:
         write_text(POINTER, text.getvalue())
-    Inventory(held, listing).write()
+    Inventory(inventory, listing).write()

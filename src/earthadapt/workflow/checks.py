@@ -1,4 +1,8 @@
-"""What is checked and said before Snakemake starts any job."""
+"""The checks that a study passes before Snakemake starts any job.
+
+A mistake in the study, or a missing file, library or disk, then gives one message at once, and not
+a failed job after an hour. `WorkflowRun` and `earthadapt rehearse` call them.
+"""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -15,28 +19,32 @@ from earthadapt.sources.release.settings import STORE_TO_RELEASE
 from earthadapt.storage.estimates import require_space
 from earthadapt.study.grid import Grid
 from earthadapt.study.plan import Plan
-from earthadapt.tiles.shift_settings import Shift
+from earthadapt.tiles.shift_settings import Shift, map_classes
 from earthadapt.workflow.entry_checks import faults_of_entries
 from earthadapt.workflow.jobs import scratch_of
 
 
 class StudyChecks:
+    """The checks of an ordinary study. An agent study has a class with the same two methods."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
     def before_planning_jobs(self) -> list[Path]:
-        """Return what there is to download."""
+        """Run the checks that a dry run makes too, and return the paths of all downloads."""
         check_unfinished_runs(self._plan)
         discard_incomplete_files(self._plan)
         # A ledger of fetched tiles fails if any tile did.
-        ledgers = (each for each in self._plan.report_inputs if each.stage is stages.LEDGER)
         fetched = (
-            each for each in ledgers if any(up.stage is stages.SHARD for up in each.upstream)
+            artifact
+            for artifact in self._plan.report_inputs
+            if artifact.stage is stages.LEDGER
+            and any(source.stage is stages.SHARD for source in artifact.upstream)
         )
         return [artifact.path for artifact in (*self._plan.downloads, *fetched)]
 
     def before_starting_jobs(self, outputs: set[Path], check_libraries: bool) -> list[str]:
-        """Return notes for the user."""
+        """Check what the jobs of these outputs need, and return notes for the user."""
         try:
             if check_libraries:
                 require_libraries(self._plan, outputs)
@@ -49,13 +57,13 @@ class StudyChecks:
 
 
 def check_unfinished_runs(plan: Plan) -> None:
-    """Open the files that they need, and try their encoders and plug-ins."""
+    """Open the files that the unfinished runs need, and try their encoders and plug-ins."""
     study = plan.grid.study
     unfinished = [run for run, record in plan.records.items() if not record.path.exists()]
     tasks = dict.fromkeys(run.task for run in unfinished)
     for task in study.with_their_test_sets(tasks):
         study.source_of(task).check_files()
-    regions = {f"splits.{name}": each for name, each in study.splits.regions.items() if tasks}
+    regions = {f"splits.{name}": region for name, region in study.splits.regions.items() if tasks}
     for task in tasks:
         for name, shift in study.shifts_of(task).items():
             regions[f"shifts.{name}.region"] = shift.region or ""
@@ -69,27 +77,32 @@ def check_unfinished_runs(plan: Plan) -> None:
         from earthadapt.report.published_scores import read_published_scores
 
         read_published_scores(study.report.published_scores, plan.grid.runs)
-    for field, fault in faults_of_entries(study, unfinished):
-        if fault:
-            raise UserError(f"{plan.grid.file}: {field}.{fault}")
+    for field, message in faults_of_entries(study, unfinished):
+        if message:
+            raise UserError(f"{plan.grid.file}: {field}.{message}")
 
 
 def _check_classes(grid: Grid, task: str, name: str, shift: Shift) -> None:
     """Refuse classes that cannot be matched. A job checks those that come with a download."""
     if not shift.test_on:
         return
-    ours, theirs = (grid.study.source_of(each).class_names() for each in (task, shift.test_on))
-    if ours and theirs:
-        from earthadapt.tiles.shift_settings import map_classes
-
+    trained_classes, tested_classes = (
+        grid.study.source_of(task_name).class_names() for task_name in (task, shift.test_on)
+    )
+    if trained_classes and tested_classes:
         try:
-            map_classes(ours, theirs, shift.classes, grid.study.tasks[task].kind, name)
+            map_classes(
+                trained_classes, tested_classes, shift.classes, grid.study.tasks[task].kind, name
+            )
         except UserError as error:
             raise UserError(f"{grid.file}: {error}") from error
 
 
 def discard_incomplete_files(plan: Plan) -> None:
-    study, to_be_made = plan.grid.study, {each.path for each in to_make(plan.report_inputs)}
+    """Delete what a source left incomplete, such as a shard with failed tiles, to have it
+    remade.
+    """
+    study, to_be_made = plan.grid.study, {artifact.path for artifact in to_make(plan.report_inputs)}
     sources = map(study.source_of, study.with_their_test_sets(plan.grid.tasks))
     if files := [file for source in sources for file in source.incomplete_files(to_be_made)]:
         # A run in progress still needs them, whatever a dry run beside it thinks.
@@ -99,6 +112,7 @@ def discard_incomplete_files(plan: Plan) -> None:
 
 
 def require_libraries(plan: Plan, outputs: set[Path]) -> None:
+    """Raise a `FieldError` if an encoder that is about to run needs a missing library."""
     for run, record in plan.records.items():
         encoder = plan.grid.study.encoders.get(run.encoder)
         if encoder and {record.path, record.input_paths["checkpoint"]} & outputs:
@@ -111,19 +125,23 @@ def require_data(plan: Plan, outputs: set[Path], check_libraries: bool = True) -
     study, tasks_by_source = plan.grid.study, defaultdict(list)
     for task in study.with_their_test_sets(plan.grid.tasks):
         tasks_by_source[study.tasks[task].source].append(task)
-    faults = []
+    missing_files = []
     for tasks in tasks_by_source.values():
-        due = [each for each in with_upstream(map(plan.tiles, tasks)) if each.path in outputs]
+        due = [
+            artifact
+            for artifact in with_upstream(map(plan.tiles, tasks))
+            if artifact.path in outputs
+        ]
         if missing := study.source_of(tasks[0]).before_jobs(due, check_libraries):
-            faults.append(missing)
-    if not faults:
+            missing_files.append(missing)
+    if not missing_files:
         return
-    blocked = {store for fault in faults for store in fault.stores}
-    lines = [fault.message for fault in faults]
+    blocked = {store for missing in missing_files for store in missing.stores}
+    lines = [missing.message for missing in missing_files]
     others = [
         task
         for task in plan.grid.tasks
-        if blocked.isdisjoint(plan.tiles(each).path for each in study.with_their_test_sets([task]))
+        if blocked.isdisjoint(plan.tiles(name).path for name in study.with_their_test_sets([task]))
     ]
     if others:
         lines.append(f'To run without these data, add --config "tasks=[{", ".join(others)}]".')
@@ -131,17 +149,18 @@ def require_data(plan: Plan, outputs: set[Path], check_libraries: bool = True) -
 
 
 def announce_downloads(plan: Plan, outputs: set[Path]) -> None:
-    downloads = [each for each in plan.downloads if each.path in outputs]
-    if licences := dict.fromkeys(each.licence for each in downloads if each.licence):
+    """Show the licences of what is about to be downloaded, and check that the disk has room."""
+    downloads = [download for download in plan.downloads if download.path in outputs]
+    if licences := dict.fromkeys(download.licence for download in downloads if download.licence):
         lines = "".join(f"\n  {licence}" for licence in licences)
         logger.info(f"These terms apply to what is about to be downloaded:{lines}")
     needs = []
-    for download in (each for each in downloads if each.expected_bytes):
+    for download in (download for download in downloads if download.expected_bytes):
         url = download.settings.get("url")
         size = (url and remote_size(url)) or download.expected_bytes or 0
         partial = scratch_of(download) / PARTIAL_DOWNLOAD
         becomes_tiles = download.suffix == ".h5"
-        begun = partial.stat().st_size if partial.exists() else 0
-        needs.append((size, begun, STORE_TO_RELEASE * size * becomes_tiles))
+        downloaded = partial.stat().st_size if partial.exists() else 0
+        needs.append((size, downloaded, STORE_TO_RELEASE * size * becomes_tiles))
     if needs:
         require_space(needs)

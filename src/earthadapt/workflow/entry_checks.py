@@ -1,6 +1,7 @@
 """Whether a study's encoders and plug-ins can be built, found out before any job starts.
 
-Says whether a plug-in can be imported and takes its options. The workflow runs it.
+Planning never imports torch, so a timm model or a plug-in is tried in a subprocess. For a plug-in,
+that subprocess is this module, run as a program.
 """
 
 import hashlib
@@ -35,23 +36,24 @@ from earthadapt.study.schema import Study
 
 
 def faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str | None]]:
+    """Yield the field of each encoder and plug-in that the runs use, with its error or None."""
     for name, size in sorted({(run.encoder, study.source_of(run.task).tile_size) for run in runs}):
         encoder = study.encoders.get(name)
         if isinstance(encoder, TimmSettings):
-            yield f"encoders.{name}", _timm_fault(encoder, size)
+            yield f"encoders.{name}", _check_timm(encoder, size)
         elif isinstance(encoder, PluginSettings):
-            yield f"encoders.{name}", _plugin_fault(encoder, ENCODER_ARGUMENTS)
+            yield f"encoders.{name}", _check_plugin(encoder, ENCODER_ARGUMENTS)
     for task, name in dict.fromkeys((run.task, run.encoder) for run in runs):
         if isinstance(resized := study.encoders.get(name), ResizedSettings):
-            yield f"encoders.{name}", _wavelength_fault(resized, study.source_of(task))
+            yield f"encoders.{name}", _check_wavelengths(resized, study.source_of(task))
     for name in sorted({run.method for run in runs}):
         if isinstance(method := study.methods[name], PluginSettings):
-            yield f"methods.{name}", _plugin_fault(method, METHOD_ARGUMENTS)
+            yield f"methods.{name}", _check_plugin(method, METHOD_ARGUMENTS)
         elif isinstance(method, FineTuningSettings) and method.objective:
-            yield f"methods.{name}.objective", _plugin_fault(method.objective, OBJECTIVE_ARGUMENTS)
+            yield f"methods.{name}.objective", _check_plugin(method.objective, OBJECTIVE_ARGUMENTS)
 
 
-def _wavelength_fault(settings: ResizedSettings, source: Source[Any, Any]) -> str | None:
+def _check_wavelengths(settings: ResizedSettings, source: Source[Any, Any]) -> str | None:
     from earthadapt.models.encoders.band_matching import wavelengths_of
 
     bands = settings.bands or source.modalities[settings.input].bands or (settings.input,)
@@ -62,41 +64,45 @@ def _wavelength_fault(settings: ResizedSettings, source: Source[Any, Any]) -> st
     return None
 
 
-def _timm_fault(settings: TimmSettings, tile_size: int) -> str | None:
-    question = {
+def _check_timm(settings: TimmSettings, tile_size: int) -> str | None:
+    request = {
         "model": settings.model,
         "stage": settings.stage,
         "tile_size": tile_size,
         "needs_download": settings.pretrained and not settings.weights,
     }
-    return _ask("earthadapt.models.encoders.timm_model", question, metadata.version("timm"))
+    return _run_check("earthadapt.models.encoders.timm_model", request, metadata.version("timm"))
 
 
-def _plugin_fault(settings: PluginSettings, arguments: tuple[str, ...]) -> str | None:
-    question = {
+def _check_plugin(settings: PluginSettings, arguments: tuple[str, ...]) -> str | None:
+    request = {
         "kind": settings.kind,
         "folder": str(settings.folder),
         "arguments": arguments,
         "options": settings.model_dump(mode="json")["options"],
     }
-    return _ask("earthadapt.workflow.entry_checks", question, code_digest((), (settings.plugin,)))
+    return _run_check(
+        "earthadapt.workflow.entry_checks", request, code_digest((), (settings.plugin,))
+    )
 
 
-def _ask(module: str, question: dict[str, Any], version: str) -> str | None:
-    """Ask another process for a fault, which keeps torch out of this one. A pass is remembered."""
-    text = json.dumps(question)
+def _run_check(module: str, request: dict[str, Any], version: str) -> str | None:
+    """Run a module as a program, and return its error message or None. A success is cached."""
+    text = json.dumps(request)
     passed = SCRATCH / "checked" / hashlib.sha256((version + text).encode()).hexdigest()
     if not passed.exists():
         command = [sys.executable, "-P", "-m", module, text]
-        answer = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-        if answer.returncode == USER_ERROR_STATUS:
-            return answer.stdout.strip()
-        answer.check_returncode()
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        if result.returncode == USER_ERROR_STATUS:
+            return result.stdout.strip()
+        result.check_returncode()
         write_text(passed, "")
     return None
 
 
-def fault(kind: str, folder: str, arguments: list[str], options: dict[str, Any]) -> str | None:
+def _try_plugin(
+    kind: str, folder: str, arguments: list[str], options: dict[str, Any]
+) -> str | None:
     allow(Plugin(kind, Path(folder)))
     try:
         with redirect_stdout(sys.stderr):
@@ -109,6 +115,6 @@ def fault(kind: str, folder: str, arguments: list[str], options: dict[str, Any])
 
 
 if __name__ == "__main__":
-    if message := fault(**json.loads(sys.argv[1])):
+    if message := _try_plugin(**json.loads(sys.argv[1])):
         print(message)
         sys.exit(USER_ERROR_STATUS)

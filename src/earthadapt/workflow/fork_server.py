@@ -1,6 +1,6 @@
-"""Starting jobs as forks of a process that has imported their libraries and hashed their code.
+"""A server that starts jobs by forking, so that each need not import torch and hash the code anew.
 
-That takes longer than a small run does. Each job is still a process of its own.
+Those imports take longer than a small job does. Each job is still a process of its own.
 `python -m earthadapt.workflow.fork_server [--torch] MODULE ARGUMENTS` calls the module's `main()`
 in a fork. Where no fork server answers, it becomes `python -m MODULE ARGUMENTS`.
 """
@@ -37,7 +37,7 @@ SECONDS_TO_SAVE = 60
 def start(
     modules: Sequence[str] = (), stages: Sequence[str] = ()
 ) -> subprocess.Popen[bytes] | None:
-    """Offer a fork server to this process's children. It ends when its standard input closes.
+    """Start a fork server for this process's children. It ends when its standard input closes.
 
     While no job waits, it imports the `modules` and hashes the code of the `stages`.
     """
@@ -64,37 +64,38 @@ def start(
 
 
 def serve(descriptor: int, modules: Sequence[str], stages: Sequence[str]) -> NoReturn:
+    """Accept requests on the socket with this file descriptor, and fork a job for each."""
     listener = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # finished jobs need no reaping
     gc.disable()
     # After a failed import or an edit, each job starts by itself, and says what is wrong.
     with suppress(Exception):
-        sources, chores = _sources(), _chores(modules, stages)
-        next(chores)
+        sources, warm_up_steps = _source_times(), _warm_up(modules, stages)
+        next(warm_up_steps)
         is_warm = False
         while sys.stdin not in (
             ready := select([listener, sys.stdin], [], [], None if is_warm else 0)[0]
         ):
             if not ready:
-                is_warm = next(chores, True)
+                is_warm = next(warm_up_steps, True)
                 continue
             with listener.accept()[0] as connection:
                 if connection.recv(1, socket.MSG_PEEK) == NEEDS_TORCH:
                     for library in TORCH_LIBRARIES:
                         import_module(library)
-                if _sources() != sources:
+                if _source_times() != sources:
                     break
                 gc.freeze()
                 if os.fork() == 0:
                     listener.close()
-                    _become_the_job(connection)
+                    _run_job(connection)
     shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
     os._exit(0)
 
 
-def _chores(modules: Sequence[str], stages: Sequence[str]) -> Iterator[bool]:
-    """Get ready in short steps, between which a waiting job is started."""
+def _warm_up(modules: Sequence[str], stages: Sequence[str]) -> Iterator[bool]:
+    """Import and hash in short steps, between which a waiting job is started."""
     import_module("earthadapt.workflow.jobs")
     from earthadapt.keys.revisions import revision_of
 
@@ -106,12 +107,13 @@ def _chores(modules: Sequence[str], stages: Sequence[str]) -> Iterator[bool]:
         yield False
 
 
-def _sources() -> dict[Path, int]:
+def _source_times() -> dict[Path, int]:
     files = (*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.csv"))
     return {file: file.stat().st_ctime_ns for file in files}
 
 
-def _become_the_job(connection: socket.socket) -> NoReturn:
+def _run_job(connection: socket.socket) -> NoReturn:
+    """In a fork: take over the caller's streams, folder and environment, and run its module."""
     status = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -123,12 +125,16 @@ def _become_the_job(connection: socket.socket) -> NoReturn:
         os.chdir(folder)
         os.environ.update(environment)
         connection.sendall(STARTED)
-        Thread(target=_die_with_the_caller, args=[connection], daemon=True).start()
+        Thread(target=_exit_with_caller, args=[connection], daemon=True).start()
         del sys.argv[0]
         import_module(sys.argv[0]).main()
         status = 0
-    except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+    except SystemExit as exit_request:
+        status = (
+            exit_request.code
+            if isinstance(exit_request.code, int)
+            else int(bool(exit_request.code))
+        )
     except BaseException:
         traceback.print_exc()
     finally:
@@ -139,7 +145,7 @@ def _become_the_job(connection: socket.socket) -> NoReturn:
         os._exit(status)
 
 
-def _die_with_the_caller(connection: socket.socket) -> None:
+def _exit_with_caller(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.recv(1)
     os.kill(os.getpid(), signal.SIGTERM)  # a training saves its state first
@@ -147,8 +153,8 @@ def _die_with_the_caller(connection: socket.socket) -> None:
     os._exit(1)
 
 
-def _hand_over(needs_torch: bool) -> int | None:
-    """Return the job's exit status, or None if no fork server took it."""
+def _submit(needs_torch: bool) -> int | None:
+    """Send this process's arguments to the server. Return the exit status, or None without one."""
     if ADDRESS_VARIABLE not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
         return None
     with socket.socket(socket.AF_UNIX) as connection:
@@ -172,6 +178,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if with_torch := sys.argv[1] == WITH_TORCH:
         del sys.argv[1]
-    if (exit_status := _hand_over(with_torch)) is not None:
+    if (exit_status := _submit(with_torch)) is not None:
         sys.exit(exit_status)
     os.execv(sys.executable, [sys.executable, "-P", "-m", *sys.argv[1:]])

@@ -1,6 +1,8 @@
-"""A stamp vouches for files with stable names, by their checksums.
+"""The job runner, which every Snakemake rule calls to make one artifact.
 
-Making one artifact.
+`main` plans the study again, and finds the artifact by its path. `make` then reuses an equal
+artifact or calls the recipe's function, writes the manifest, and moves the result into place. So an
+output that exists is always complete.
 """
 
 import hashlib
@@ -18,7 +20,6 @@ from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.code_hash import definitions_used_by
 from earthadapt.keys.input_files import InputChanged, InputWatch, input_files
 from earthadapt.keys.revisions import code_digest, plugin_files, read_code_again, stages_of
-from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import (
     hash_of,
@@ -27,7 +28,7 @@ from earthadapt.runtime.files import (
     translate_disk_errors,
     write_text,
 )
-from earthadapt.runtime.importing import gc_paused, load
+from earthadapt.runtime.importing import allow, gc_paused, load
 from earthadapt.runtime.job import FatalError, Job, announce
 from earthadapt.runtime.locations import DATA, LOGS, SCRATCH
 from earthadapt.runtime.logs import entry_point
@@ -36,56 +37,30 @@ from earthadapt.storage import reuse
 from earthadapt.storage.manifests import Manifest, digest_of_file, verify_checksum
 from earthadapt.workflow.planning import any_plan
 
-
-def export(artifact: Artifact, job: Job) -> None:
-    """Put the job's files in place, and make its output their stamp."""
-    job.output.write_text(_checksums([job.staged(path) for path in artifact.exports]))
-    for stamp in artifact.folder.glob(f"*{artifact.suffix}"):
-        stamp.unlink()
-    for destination in artifact.exports:
-        move_into_place(job.staged(destination), destination)
-
-
-def discard_if_untrue(artifact: Artifact) -> None:
-    """Delete a stamp whose files git, or the user, has since replaced."""
-    if artifact.path.exists() and artifact.path.read_text() != _checksums(list(artifact.exports)):
-        artifact.path.unlink()
-
-
-def _checksums(paths: list[Path]) -> str:
-    return "\n".join(hash_of(path) if path.exists() else "missing" for path in paths)
-
-
 JOBS = SCRATCH / "jobs"
 LOG_TAIL_BYTES = 4000
 
 
-def scratch_of(artifact: Artifact) -> Path:
-    """Return a job's folder, which exists from the first attempt until one succeeds."""
-    return JOBS / hashlib.sha256(artifact.path.as_posix().encode()).hexdigest()[:16]
-
-
-def lock_of(artifact: Artifact) -> FileLock:
-    return FileLock(scratch_of(artifact).with_suffix(".lock"))
-
-
-def label_of(artifact: Artifact) -> str:
-    """Return what a job's lines begin with. A run's learning curve is filed under it too."""
-    is_tracked = artifact.stage.is_tracked
-    return artifact.folder.relative_to(DATA).as_posix() if is_tracked else artifact.name
-
-
-def last_words(log: Path) -> str:
-    """Return why a job failed, as far as its log says."""
-    tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
-    last = tail.strip().rpartition("\n")[2]
-    if not last or last.startswith("["):  # progress, so nothing was said about the end
-        return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
-    return last
+def main() -> None:
+    """Make one artifact. The arguments are Snakemake's config as JSON, and the artifact's path."""
+    config_json, output = sys.argv[1:]
+    with entry_point():
+        with gc_paused():
+            plan = any_plan(json.loads(config_json))
+            artifact = plan.find(Path(output))
+        user_files = [path for path in artifact.inputs.values() if isinstance(path, Path)]
+        redact_output(
+            [*plan.named_paths, *(file for path in user_files for file in input_files(path))]
+        )
+        make(artifact, plan.last_readers_of(artifact))
 
 
 def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
-    """Make an artifact. `last_readers` are given for a checkpoint that is dropped after them."""
+    """Make an artifact, unless it exists.
+
+    For a checkpoint that the study drops once it is scored, `last_readers` are the artifacts that
+    read it.
+    """
     with translate_disk_errors(SCRATCH):
         JOBS.mkdir(parents=True, exist_ok=True)
         # A job can outlive a killed Snakemake. Its successor then waits for it.
@@ -96,6 +71,7 @@ def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
 
 
 def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]) -> None:
+    """Make an artifact in the folder `scratch`, and move it into place."""
     for path in artifact.input_paths.values():
         if not path.exists():
             raise UserError(f"{path} has gone since the run began. Start the run again.")
@@ -119,22 +95,51 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
         with translate_disk_errors(scratch):
             for source in artifact.upstream:
                 verify_checksum(source.path)
-            with _inputs_as_keyed(artifact, scratch):
-                manifest = _take_over(artifact, job, last_readers) or _work(artifact, job)
+            with _watch_inputs(artifact, scratch):
+                manifest = _reuse(artifact, job, last_readers) or _compute(artifact, job)
             if artifact.exports:
-                export(artifact, job)
+                _export(artifact, job)
             if manifest:
                 manifest.write(artifact.path)
             move_into_place(job.output, artifact.path)
-    except FatalError as halt:
-        announce(halt)
+    except FatalError as error:
+        announce(error)
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _compute(artifact: Artifact, job: Job) -> Manifest | None:
+    """Call the recipe's function. Return the manifest, which only an artifact under data/ has."""
+    if not artifact.recipe_number:
+        _import_keyed_code(artifact)
+    load(artifact.function)(job, **artifact.settings, **artifact.options)
+    if artifact.stage is stages.DOWNLOAD:
+        line = f"{hash_of(job.output)}  {artifact.path.name}\n"
+        write_text(Path(f"{artifact.path}.sha256"), line)
+    if not artifact.stage.is_tracked:
+        return None
+    digest, md5 = digest_of_file(job.output), hash_of(job.output, "md5")
+    return reuse.manifest_for(artifact, digest, md5)
+
+
+def _reuse(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Manifest | None:
+    """Write the job's output without computing it, if that is possible, and return its manifest."""
+    if reused := reuse.reuse_artifact(artifact, job.output):
+        cache_hit, manifest = reused
+        job.log.info(
+            f"taken over from {cache_hit}, which has the same code, settings and input values"
+        )
+        return manifest
+    if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
+        job.log.info("not trained: it was scored with the same code, settings and input values")
+        job.output.touch()  # Snakemake wants a file, and deletes it when the readers are done
+        return reuse.manifest_for(artifact, digest, hash_of(job.output, "md5"))
+    return None
+
+
 @contextmanager
-def _inputs_as_keyed(artifact: Artifact, scratch: Path) -> Iterator[None]:
+def _watch_inputs(artifact: Artifact, scratch: Path) -> Iterator[None]:
     """Fail the job unless the user's files are those in its key, from its start to its end."""
     files = {role: path for role, path in artifact.inputs.items() if isinstance(path, Path)}
     watch = InputWatch(files.values())
@@ -152,39 +157,17 @@ def _inputs_as_keyed(artifact: Artifact, scratch: Path) -> Iterator[None]:
             raise
 
 
-def _take_over(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Manifest | None:
-    if taken := reuse.take_over(artifact, job.output):
-        twin, manifest = taken
-        job.log.info(f"taken over from {twin}, which has the same code, settings and input values")
-        return manifest
-    if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
-        job.log.info("not trained: it was scored with the same code, settings and input values")
-        job.output.touch()  # Snakemake wants a file, and deletes it when the readers are done
-        return reuse.manifest_for(artifact, digest, hash_of(job.output, "md5"))
-    return None
-
-
-def _work(artifact: Artifact, job: Job) -> Manifest | None:
-    """Write the job's output. Only an artifact under data/ has a manifest."""
-    if not artifact.recipe_number:
-        _import_keyed_code(artifact)
-    load(artifact.function)(job, **artifact.settings, **artifact.options)
-    if artifact.stage is stages.DOWNLOAD:
-        line = f"{hash_of(job.output)}  {artifact.path.name}\n"
-        write_text(Path(f"{artifact.path}.sha256"), line)
-    if not artifact.stage.is_tracked:
-        return None
-    digest, md5 = digest_of_file(job.output), hash_of(job.output, "md5")
-    return reuse.manifest_for(artifact, digest, md5)
-
-
 def _import_keyed_code(artifact: Artifact) -> None:
     """Import a job's code now, so that no later edit reaches it, and notice an earlier one."""
     load(artifact.function)
     for plugin in artifact.plugins:
-        importing.allow(plugin)
-    used = (each for stage in stages_of(*artifact.code) for each in definitions_used_by(stage))
-    for module in sorted({*(each.module for each in used), *plugin_files(artifact.plugins)}):
+        allow(plugin)
+    modules = {
+        definition.module
+        for stage in stages_of(*artifact.code)
+        for definition in definitions_used_by(stage)
+    }
+    for module in sorted({*modules, *plugin_files(artifact.plugins)}):
         # A plug-in may guard an import, and one that is needed fails again when it is used.
         with suppress(UserError):
             load(module)
@@ -195,16 +178,48 @@ def _import_keyed_code(artifact: Artifact) -> None:
         )
 
 
-def main() -> None:
-    """Make one artifact. The arguments are Snakemake's config as JSON, and the artifact's path."""
-    config_json, output = sys.argv[1:]
-    with entry_point():
-        with gc_paused():
-            plan = any_plan(json.loads(config_json))
-            artifact = plan.find(Path(output))
-        read = [path for path in artifact.inputs.values() if isinstance(path, Path)]
-        redact_output([*plan.named_paths, *(file for path in read for file in input_files(path))])
-        make(artifact, plan.last_readers_of(artifact))
+def _export(artifact: Artifact, job: Job) -> None:
+    """Move the job's files with fixed names into place, and write their checksums to its output."""
+    job.output.write_text(_checksums([job.staged(path) for path in artifact.exports]))
+    for sentinel in artifact.folder.glob(f"*{artifact.suffix}"):
+        sentinel.unlink()
+    for destination in artifact.exports:
+        move_into_place(job.staged(destination), destination)
+
+
+def discard_if_untrue(artifact: Artifact) -> None:
+    """Delete a sentinel if git or the user has changed its files, so that they are made again."""
+    if artifact.path.exists() and artifact.path.read_text() != _checksums(list(artifact.exports)):
+        artifact.path.unlink()
+
+
+def _checksums(paths: list[Path]) -> str:
+    return "\n".join(hash_of(path) if path.exists() else "missing" for path in paths)
+
+
+def scratch_of(artifact: Artifact) -> Path:
+    """Return a job's folder, which exists from the first attempt until one succeeds."""
+    return JOBS / hashlib.sha256(artifact.path.as_posix().encode()).hexdigest()[:16]
+
+
+def lock_of(artifact: Artifact) -> FileLock:
+    """Return the lock that a job holds while it runs."""
+    return FileLock(scratch_of(artifact).with_suffix(".lock"))
+
+
+def label_of(artifact: Artifact) -> str:
+    """Return the label of a job's messages, which is also the folder of its learning curve."""
+    is_tracked = artifact.stage.is_tracked
+    return artifact.folder.relative_to(DATA).as_posix() if is_tracked else artifact.name
+
+
+def last_words(log: Path) -> str:
+    """Return why a job failed, as far as its log says."""
+    tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
+    last = tail.strip().rpartition("\n")[2]
+    if not last or last.startswith("["):  # progress, so nothing was said about the end
+        return f"stopped without a message: interrupted, or out of time or memory. {last}".strip()
+    return last
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""From Snakemake's `--config` values to the plan of a study, of either kind."""
+"""From Snakemake's `--config` values to the plan of a study, or of an agent study.
+
+Commands and the Snakefile call `recovered_plan`, which also puts the folder in order. Jobs call
+`any_plan`, which only plans.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +11,7 @@ from typing import Any
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.locations import PAPER, RESULTS
+from earthadapt.storage.migration import migrate
 from earthadapt.storage.recovery import guard_user_files
 from earthadapt.storage.references import require_own_name
 from earthadapt.storage.tracking import recover
@@ -18,7 +23,7 @@ AGENT_PLAN = "earthadapt.agents.study.plan:AgentPlan"
 
 
 def recovered_plan(config: Mapping[str, Any]) -> BasePlan:
-    """Plan a study for a command, after bringing back whatever DVC has taken out of data/."""
+    """Plan a study, restore what DVC has deleted from data/, and migrate an old folder."""
     # The study comes first, since it may say that data/ has been moved.
     try:
         plan = any_plan(config)
@@ -29,11 +34,12 @@ def recovered_plan(config: Mapping[str, Any]) -> BasePlan:
     _require_no_output_as_input(plan)
     guard_user_files()
     recover()
+    migrate(plan)
     return plan
 
 
 def any_plan(config: Mapping[str, Any]) -> BasePlan:
-    """Plan a study. The optional part is loaded by name, for its own studies only."""
+    """Plan a study. The agents' package is imported only for an agent study."""
     if is_about_agents(config):
         plan: BasePlan = load(AGENT_PLAN)(config)
         link_folders(plan.grid.study.machine)

@@ -1,9 +1,15 @@
-"""One progress display for a run on a terminal, in place of the lines of every job."""
+"""The progress display of a run on a terminal.
+
+It follows the jobs through the events that Snakemake logs. What Snakemake and the jobs write goes
+to logs/run.log, and only notes, warnings and failures are also printed above the display.
+"""
 
 import atexit
+import logging
 import os
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from threading import Event, Thread
 from time import monotonic
@@ -24,10 +30,10 @@ from earthadapt.workflow.jobs import label_of, last_words
 
 RUN_LOG = LOGS / "run.log"
 STANDARD_ERROR = 2
-SECONDS_BETWEEN_LOOKS = 0.5
-MOST_JOBS_SHOWN = 8
-JOB_LINE = re.compile(r"(?:\[(?P<label>.*?)\] )?(?P<message>.*)")
-WORTH_KEEPING = ("note: ", "warning: ")
+SECONDS_BETWEEN_REFRESHES = 0.5
+MAX_JOBS_SHOWN = 8
+LABELLED_LINE = re.compile(r"\[(?P<label>.*?)\] (?P<message>.*)")
+PRINTED_PREFIXES = ("note: ", "warning: ")
 
 
 def is_wanted(workflow: Any) -> bool:
@@ -37,90 +43,89 @@ def is_wanted(workflow: Any) -> bool:
     return is_terminal and workflow.local_exec and not (output.verbose or output.printshellcmds)
 
 
-class ProgressDisplay:
-    """Shows how far a run is. What Snakemake and the jobs say goes to `RUN_LOG` from now on.
-
-    Their notes, warnings and failures are also printed, above the display.
-    """
+class ProgressDisplay(logging.Handler):
+    """A handler of Snakemake's log that shows the run's progress and its running jobs."""
 
     def __init__(self, plan: BasePlan, workflow: Any) -> None:
-        self._name, self._workflow = plan.grid.study.name, workflow
-        self._waiting: dict[Any, Artifact] = {
-            job: plan.find(Path(job.output.artifact))
+        super().__init__()
+        self._name = plan.grid.study.name
+        self._unfinished: dict[int, Artifact] = {
+            job.jobid: plan.find(Path(job.output.artifact))
             for job in workflow.dag.needrun_jobs()
             if job.output
         }
-        self._total, self._pace = len(self._waiting), EtaEstimator(plan)
-        self._began, self._busy_seconds = monotonic(), 0.0
-        self._running_since: dict[Any, float] = {}
-        self._latest_words: dict[str, str] = {}  # by a job's label
+        self._total = len(self._unfinished)
+        self._succeeded = 0
+        self._estimator = EtaEstimator(plan)
+        self._start_time = monotonic()
+        self._busy_seconds = 0.0  # of the finished jobs
+        self._running_since: dict[int, float] = {}
+        self._last_messages: dict[str, str] = {}  # by a job's label
         self._printed: set[str] = set()
-        self._failures = 0
         self._console = Console(file=_divert_standard_error(), highlight=False, markup=False)
         self._log = RUN_LOG.open("rb")
-        self._unfinished_line = b""
+        self._partial_line = b""
+        self._stopping = Event()
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._live.start()
-        self._stopping = Event()
-        self._watcher = Thread(target=self._watch, daemon=True)
-        self._watcher.start()
+        self._refresher = Thread(target=self._refresh, daemon=True)
+        self._refresher.start()
+        logging.getLogger("snakemake.logging").addHandler(self)
         atexit.register(self.stop, succeeded=False)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        event = getattr(record, "event", None)
+        job = getattr(record, "jobid", getattr(record, "job_id", -1))
+        if job not in self._unfinished:
+            return
+        if event == "job_info":
+            self._running_since[job] = monotonic()
+        elif event in ("job_finished", "job_error"):
+            artifact = self._unfinished.pop(job)
+            seconds = monotonic() - self._running_since.pop(job, monotonic())
+            if event == "job_error":
+                self._print(f"failed: {artifact.log}\n  {last_words(artifact.log)}")
+                return
+            self._succeeded += 1
+            self._busy_seconds += seconds
+            self._estimator.note(artifact, seconds)
 
     def stop(self, succeeded: bool) -> None:
         """Replace the display with one line."""
         atexit.unregister(self.stop)
         self._stopping.set()
-        self._watcher.join()
-        self._look()
+        self._refresher.join()
+        self._read_log()
         self._live.stop()
-        done = self._total - len(self._waiting) - self._failures
         outcome = "finished" if succeeded else "stopped after"
         self._print(
-            f"{self._name}: {outcome} {done:,} of {self._total:,} jobs in "
-            f"{duration(monotonic() - self._began)}. The details are in {RUN_LOG}."
+            f"{self._name}: {outcome} {self._succeeded:,} of {self._total:,} jobs in "
+            f"{duration(monotonic() - self._start_time)}. The details are in {RUN_LOG}."
         )
 
-    def _watch(self) -> None:
-        while not self._stopping.wait(SECONDS_BETWEEN_LOOKS):
-            self._look()
-            self._live.update(self._picture(), refresh=True)
+    def _refresh(self) -> None:
+        while not self._stopping.wait(SECONDS_BETWEEN_REFRESHES):
+            with self.lock or nullcontext():  # `emit` runs under it
+                self._read_log()
+                self._live.update(self._render(), refresh=True)
 
-    def _look(self) -> None:
-        *lines, self._unfinished_line = (self._unfinished_line + self._log.read()).split(b"\n")
-        for line in lines:
-            self._read(line.decode(errors="replace"))
-        scheduler, now = self._workflow.scheduler, monotonic()
-        for job, artifact in list(self._waiting.items()):
-            if job in scheduler.failed:
-                self._failures += 1
-                self._print(f"failed: {artifact.log}\n  {last_words(artifact.log)}")
-            elif self._workflow.dag.finished(job):
-                seconds = now - self._running_since.get(job, now)
-                self._pace.note(artifact, seconds)
-                self._busy_seconds += seconds
-            else:
-                if job in scheduler.running:
-                    self._running_since.setdefault(job, now)
-                continue
-            del self._waiting[job]
-            self._running_since.pop(job, None)
-
-    def _read(self, line: str) -> None:
-        parts = JOB_LINE.match(line)
-        assert parts is not None
-        label, message = parts["label"], parts["message"]
-        if label:
-            self._latest_words[label] = message
-        if message.startswith(WORTH_KEEPING) and line not in self._printed:
-            self._printed.add(line)
-            self._print(line)
+    def _read_log(self) -> None:
+        """Keep each job's last message, and print the new notes and warnings."""
+        *lines, self._partial_line = (self._partial_line + self._log.read()).split(b"\n")
+        for raw_line in lines:
+            line = message = raw_line.decode(errors="replace")
+            if labelled := LABELLED_LINE.match(line):
+                message = self._last_messages[labelled["label"]] = labelled["message"]
+            if message.startswith(PRINTED_PREFIXES) and line not in self._printed:
+                self._printed.add(line)
+                self._print(line)
 
     def _print(self, text: str) -> None:
         self._console.print(text, soft_wrap=True, emoji=False)
 
-    def _picture(self) -> Group:
-        done = self._total - len(self._waiting)
-        elapsed, left = duration(monotonic() - self._began), self._seconds_left()
+    def _render(self) -> Group:
+        done = self._total - len(self._unfinished)
+        elapsed, left = duration(monotonic() - self._start_time), self._seconds_left()
         outlook = "time left not known yet" if left is None else f"about {duration(left)} left"
         heading = Table.grid(padding=(0, 1))
         heading.add_row(
@@ -128,19 +133,24 @@ class ProgressDisplay:
             ProgressBar(self._total, done, width=20),
             f"{done:,}/{self._total:,} jobs, {elapsed}, {outlook}",
         )
-        labels = [label_of(self._waiting[job]) for job in self._running_since][:MOST_JOBS_SHOWN]
-        lines = (f"  {label}  {self._latest_words.get(label, '')}" for label in labels)
-        return Group(heading, *(Text(x, "dim", no_wrap=True, overflow="ellipsis") for x in lines))
+        labels = [label_of(self._unfinished[job]) for job in self._running_since][:MAX_JOBS_SHOWN]
+        lines = (f"  {label}  {self._last_messages.get(label, '')}" for label in labels)
+        return Group(
+            heading, *(Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines)
+        )
 
     def _seconds_left(self) -> float | None:
-        """Estimate from the finished jobs, once most of the others are like one of them."""
-        expected = {job: self._pace.rough_seconds_of(each) for job, each in self._waiting.items()}
+        """Return the time left, or None until more than half of the jobs have an estimate."""
+        expected = {
+            job: self._estimator.rough_seconds_of(artifact)
+            for job, artifact in self._unfinished.items()
+        }
         if list(expected.values()).count(None) * 2 >= len(expected):
             return None
         now = monotonic()
         spent = {job: now - since for job, since in self._running_since.items()}
-        work = sum(max((each or 0) - spent.get(job, 0), 0) for job, each in expected.items())
-        jobs_at_once = (self._busy_seconds + sum(spent.values())) / (now - self._began)
+        work = sum(max((seconds or 0) - spent.get(job, 0), 0) for job, seconds in expected.items())
+        jobs_at_once = (self._busy_seconds + sum(spent.values())) / (now - self._start_time)
         return work / max(jobs_at_once, 1)
 
 

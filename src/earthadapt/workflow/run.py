@@ -1,6 +1,7 @@
-"""Running jobs in a conda environment, for `--sdm conda`.
+"""`WorkflowRun`: everything that the Snakefile and its rules ask of Python.
 
-All that the Snakefile needs, so that its rules stay declarative.
+It plans the study, gives each rule its inputs and its command, checks and locks the folder as the
+run starts, and tracks the new artifacts as it ends. The rules themselves stay declarative.
 """
 
 import atexit
@@ -24,7 +25,7 @@ from ruamel.yaml import YAML
 from earthadapt.keys.artifact import Artifact, to_make, unique_by_path
 from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, translate_permission_errors
-from earthadapt.runtime.files import atomic_write, claim_folder
+from earthadapt.runtime.files import atomic_write, folder_claimed
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import raise_if_announced, watch_for_a_halt
 from earthadapt.runtime.locations import (
@@ -37,7 +38,6 @@ from earthadapt.runtime.locations import (
 from earthadapt.runtime.logs import log_to_stderr, logger
 from earthadapt.runtime.provenance import redacting
 from earthadapt.storage.last_run import remember
-from earthadapt.storage.manifests import require_whole_old_store
 from earthadapt.storage.references import claims_of, claims_of_others, set_claims
 from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.storage.tracking import snapshot
@@ -50,32 +50,7 @@ if TYPE_CHECKING:
     from earthadapt.workflow.progress import ProgressDisplay
 
 
-FOLDER = SCRATCH / "conda"
-
-
-def environment_file() -> Path:
-    """Write the environment with its pins in it, because Snakemake copies it away from them."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
-    content = yaml.load(CONDA_ENVIRONMENT)
-    lines = CONDA_ENVIRONMENT.with_name("constraints.txt").read_text("utf-8").splitlines()
-    content["dependencies"][-1] = {"pip": [line for line in lines if "==" in line]}
-    path = FOLDER / CONDA_ENVIRONMENT.name
-    with atomic_write(path) as partial:
-        yaml.dump(content, partial)
-    return path.absolute()
-
-
-def python_command() -> list[str]:
-    """Return the environment's Python, which is shown this very code and nothing else of ours."""
-    link = FOLDER / PACKAGE.name
-    if link.resolve() != PACKAGE:
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(PACKAGE, target_is_directory=True)
-    return ["env", f"PYTHONPATH={FOLDER}", "python"]
-
-
+CONDA_FOLDER = SCRATCH / "conda"
 AGENT_CHECKS = "earthadapt.agents.study.plan:AgentChecks"
 # glibc would hand every freed tensor back to the system, and fault its pages in again a step later.
 KEEP_FREED_MEMORY = {
@@ -85,6 +60,12 @@ KEEP_FREED_MEMORY = {
 
 
 class WorkflowRun:
+    """One invocation of Snakemake, which passes its `workflow` object.
+
+    `command`, `forked_command` and `command_with_torch` are the rules' shell commands, which all
+    end in `workflow/jobs.py`. `dropped_keys` and `hosted_keys` are patterns for the `key` wildcard.
+    """
+
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
         log_to_stderr()
@@ -94,7 +75,7 @@ class WorkflowRun:
         # A rule asks for each of its named inputs in turn.
         self._inputs_of = lru_cache(maxsize=1)(self._inputs_by_stage)
         config, configfiles = workflow.config, workflow.config_settings.configfiles
-        with _one_message():
+        with _exit_on_user_error():
             if configfiles:
                 raise UserError(
                     "--configfile would merge that file over the default study. "
@@ -115,8 +96,8 @@ class WorkflowRun:
                         self._remember()
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
-            self.environment = environment_file() if self._uses_conda else CONDA_ENVIRONMENT
-            python = python_command() if self._uses_conda else [sys.executable]
+            self.environment = _conda_environment_file() if self._uses_conda else CONDA_ENVIRONMENT
+            python = _conda_python() if self._uses_conda else [sys.executable]
         # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
         # file in the current folder stands in for a library.
         forked = fork_server.__name__
@@ -127,13 +108,15 @@ class WorkflowRun:
             for program in ([], [forked], [forked, fork_server.WITH_TORCH])
         )
         self.dropped_keys = self._dropped_keys()
-        self.hosted_keys = "|".join(each.key for each in self.plan.hosted) or "(?!)"
+        self.hosted_keys = "|".join(artifact.key for artifact in self.plan.hosted) or "(?!)"
 
     def _dropped_keys(self) -> str:
-        """A regular expression for the checkpoints to delete. Another study's are spared."""
-        claimed = claims_of_others(self.plan.grid.study.name)
-        paths = (each.path for each in self.plan.temporary_checkpoints)
-        keys = [path.stem for path in paths if not (path in claimed and path.exists())]
+        """Return a regular expression for the keys of checkpoints to delete, sparing other
+        studies'.
+        """
+        referenced = claims_of_others(self.plan.grid.study.name)
+        paths = (artifact.path for artifact in self.plan.temporary_checkpoints)
+        keys = [path.stem for path in paths if not (path in referenced and path.exists())]
         return "|".join(keys) or "(?!)"
 
     @property
@@ -159,34 +142,35 @@ class WorkflowRun:
         def files(wildcards: Any) -> list[str]:
             return self._inputs_of(pattern.format(**dict(wildcards.items())))[stage]
 
-        return _with_its_signature(files)
+        return _cache_signature(files)
 
-    def inputs_of_stamp(self, stamp: Artifact, *wanted: Stage) -> Callable[[Any], list[str]]:
+    def inputs_of_sentinel(self, sentinel: Artifact, *stages: Stage) -> Callable[[Any], list[str]]:
+        """Return an input function: the files of these stages that a sentinel is made from."""
         return lambda _: [
-            path for each in wanted for path in self._inputs_of(str(stamp.path))[each]
+            path for stage in stages for path in self._inputs_of(str(sentinel.path))[stage]
         ]
 
     def _inputs_by_stage(self, output: str) -> dict[Stage, list[str]]:
-        with _one_message():
+        with _exit_on_user_error():
             artifact = self.plan.find(Path(output))
         dag = self._workflow.dag_settings
         forced = dag.forceall or dag.forcetargets or dag.forcerun
         # Otherwise remaking tiles that were not pulled would retrain all that follows them.
         finished = artifact.path.exists() and not artifact.exports and not forced
-        found: dict[Stage, list[str]] = defaultdict(list)
+        by_stage: dict[Stage, list[str]] = defaultdict(list)
         for source in unique_by_path([*artifact.upstream, *self.plan.checks_before(artifact)]):
             paths = (source.path, *source.exports)
-            found[source.stage] += [str(path) for path in paths if not finished or path.exists()]
-        return found
+            by_stage[source.stage] += [str(path) for path in paths if not finished or path.exists()]
+        return by_stage
 
     def start(self) -> None:
-        with _one_message():
-            self._lock = claim_folder()
+        """Lock the folder, check what the jobs need, and start the display and the fork server."""
+        with _exit_on_user_error():
+            self._lock = folder_claimed().lock
             grid = self.plan.grid
-            jobs = list(self._workflow.dag.needrun_jobs())
-            for path in {Path(file) for job in jobs for file in job.input}:
-                require_whole_old_store(path)
-            outputs = {Path(file) for job in jobs for file in job.output}
+            outputs = {
+                Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
+            }
             notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
             set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
         for note in notes:
@@ -207,45 +191,73 @@ class WorkflowRun:
     def _start_display(self) -> "ProgressDisplay | None":
         from earthadapt.workflow.progress import ProgressDisplay, is_wanted  # rich is slow to load
 
-        with _one_message():
+        with _exit_on_user_error():
             return ProgressDisplay(self.plan, self._workflow) if is_wanted(self._workflow) else None
 
     def _code_of_jobs(self, outputs: set[Path]) -> tuple[list[str], list[str]]:
         """Return the modules that these jobs import, torch aside, and all stages in their keys."""
         if not isinstance(self.plan, Plan):
             return [], []
-        every = [*reversed(self.plan.artifacts), self.plan.scores, self.plan.report]
-        coded = [each for each in every if not each.recipe_number]
-        light = (
-            each
-            for each in coded
-            if each.path in outputs and each.stage not in (CHECKPOINT, EXAMPLES, LAYER)
-            if "checkpoint" not in each.inputs
+        artifacts = [*reversed(self.plan.artifacts), self.plan.scores, self.plan.report]
+        keyed_by_code = [artifact for artifact in artifacts if not artifact.recipe_number]
+        without_torch = (
+            artifact
+            for artifact in keyed_by_code
+            if artifact.path in outputs and artifact.stage not in (CHECKPOINT, EXAMPLES, LAYER)
+            if "checkpoint" not in artifact.inputs
         )
-        modules = [path.partition(":")[0] for each in light for path in each.code[0]]
+        modules = [
+            path.partition(":")[0] for artifact in without_torch for path in artifact.code[0]
+        ]
         modules += ["seaborn"] if self.plan.report.path in outputs else []
-        stages = (path for each in coded for path in each.code[0])
+        stages = (path for artifact in keyed_by_code for path in artifact.code[0])
         return list(dict.fromkeys(modules)), list(dict.fromkeys(stages))
 
     def finish(self, succeeded: bool) -> None:
+        """Save the run as the last one, track its artifacts with DVC, and show the findings."""
         if self._display:
             self._display.stop(succeeded)
         if self._fork_server:
             self._fork_server.communicate()
-        with _one_message():
+        with _exit_on_user_error():
             self._remember()
             logger.info(snapshot())
             self._lock.release()
             raise_if_announced()
         if succeeded and self._writes_report:
-            logger.info(closing_lines(self.plan.grid.study.name))
+            logger.info(_closing_lines(self.plan.grid.study.name))
 
     def _remember(self) -> None:
         if isinstance(self.plan, Plan):
             remember(self.plan)
 
 
-def closing_lines(study: str) -> str:
+def _conda_environment_file() -> Path:
+    """Write the conda environment with its pins inside, since Snakemake copies the file
+    elsewhere.
+    """
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    content = yaml.load(CONDA_ENVIRONMENT)
+    lines = CONDA_ENVIRONMENT.with_name("constraints.txt").read_text("utf-8").splitlines()
+    content["dependencies"][-1] = {"pip": [line for line in lines if "==" in line]}
+    path = CONDA_FOLDER / CONDA_ENVIRONMENT.name
+    with atomic_write(path) as partial:
+        yaml.dump(content, partial)
+    return path.absolute()
+
+
+def _conda_python() -> list[str]:
+    """Return the command for the conda environment's Python, with only this package on its path."""
+    link = CONDA_FOLDER / PACKAGE.name
+    if link.resolve() != PACKAGE:
+        CONDA_FOLDER.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(PACKAGE, target_is_directory=True)
+    return ["env", f"PYTHONPATH={CONDA_FOLDER}", "python"]
+
+
+def _closing_lines(study: str) -> str:
     summary = summary_file(study)
     findings = summary.read_text("utf-8") if summary.exists() else ""  # agents' studies have none
     return f"\n{findings}\nThe report is {page_file(study)}"
@@ -253,17 +265,18 @@ def closing_lines(study: str) -> str:
 
 def _untracked(value: str) -> Callable[..., str]:
     """Return a parameter whose changes rerun nothing, because it is a function of the output."""
-    return _with_its_signature(lambda wildcards, output: value)
+    return _cache_signature(lambda wildcards, output: value)
 
 
-def _with_its_signature(function: Any) -> Any:
+def _cache_signature(function: Any) -> Any:
     """Store a function's signature, which Snakemake would work out twice for each job."""
     function.__signature__ = signature(function)
     return function
 
 
 @contextmanager
-def _one_message() -> Iterator[None]:
+def _exit_on_user_error() -> Iterator[None]:
+    """End the process with one message and exit status 2 after a `UserError`."""
     try:
         with translate_permission_errors():
             yield
