@@ -11,7 +11,7 @@ import pytest
 import rasterio
 import rasterio.shutil
 
-from earthadapt.keys import input_files as checksums
+from earthadapt.keys import input_files as input_files_module
 from earthadapt.keys.input_files import input_checksums, input_files
 from earthadapt.runtime.errors import UserError
 from tests.support.project import GIT, REPOSITORY
@@ -87,7 +87,7 @@ def nested_and_with_parts():
         (with_a_zipped_member, "rain.zip"),
         (nested_and_with_parts, "rain.gri"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_edit_to_any_part_of_a_raster_gives_a_new_key(write, part):
     raster = write()
@@ -158,7 +158,7 @@ def test_virtual_rasters_that_list_each_other_end():
 
 
 def test_a_remembered_checksum_lapses_when_the_file_changes(monkeypatch):
-    monkeypatch.setattr(checksums, "REMEMBER_ABOVE_BYTES", 0)
+    monkeypatch.setattr(input_files_module, "CACHE_ABOVE_BYTES", 0)
     first = input_checksums(RAIN)
     assert input_checksums(RAIN) == first
     assert len([*Path("scratch/checksums").iterdir()]) == 2

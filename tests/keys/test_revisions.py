@@ -7,15 +7,27 @@ from pathlib import Path
 
 import pytest
 
+from earthadapt.agents.gym.environment import TOOLS
+from earthadapt.evaluation.settings import Comparison
 from earthadapt.keys import code_hash, revisions
-from earthadapt.keys.code_hash import source_digest
+from earthadapt.keys.code_hash import definitions_used_by, source_digest
 from earthadapt.keys.revisions import read_code_again
-from earthadapt.methods import registry
+from earthadapt.labels.settings import TablePoints
+from earthadapt.methods import mean, registry
+from earthadapt.models.encoders.any_image_settings import ClaySettings, GalileoImageSettings
+from earthadapt.models.encoders.settings import PluginEncoderSettings
 from earthadapt.models.registry import ENCODER_KINDS, PLUGIN_ENCODER
+from earthadapt.report.settings import ReportSettings
+from earthadapt.runtime.importing import with_options
 from earthadapt.sources.datasets.catalogue import DATA_SETS
+from earthadapt.sources.datasets.source import READERS
 from earthadapt.sources.earth_engine.settings import FETCH_TILES
+from earthadapt.sources.earth_engine.tile_files import TileRequest
+from earthadapt.sources.rasters.settings import RasterSettings
+from tests.support.earth_engine import plan_for
 from tests.support.project import REPOSITORY
 from tests.support.released import OwnCode
+from tests.support.tiny import as_if_edited, tiles_of
 
 # Syntax whose tree differs between Python 3.11, 3.12 and 3.13.
 SAMPLE = rb"""
@@ -32,9 +44,9 @@ def test_the_revisions_are_up_to_date():
 def test_every_built_in_kind_has_a_revision_that_covers_its_settings():
     encoders = [*ENCODER_KINDS.values(), PLUGIN_ENCODER]
     methods = [*registry.METHOD_KINDS.values(), registry.PLUGIN_METHOD]
-    named = {each.build for each in encoders} | {each.predictor for each in methods}
-    named |= {each.train for each in methods if each.train}
-    named |= {f"earthadapt.sources.datasets.{name}:chips" for name in DATA_SETS}
+    named = {kind.build for kind in encoders} | {kind.predictor for kind in methods}
+    named |= {kind.train for kind in methods if kind.train}
+    named |= {READERS[name] for name in DATA_SETS}
     assert not named - revisions.stages().keys(), "Add them with `earthadapt revise PATH`."
     for kind in encoders:
         assert (kind.settings.__module__, kind.settings.__name__) in code_hash.definitions_used_by(
@@ -56,135 +68,108 @@ def test_the_fingerprint_of_code_is_the_same_on_every_python():
     assert source_digest(SAMPLE)[:16] == "a669a09ba98ab338"
 
 
+TOY_STAGES = ("fit", "score", "roll_out")
+
+
 @pytest.fixture
 def edited(tmp_path, monkeypatch):
-    """Edits a copy of the package, and returns the stages whose hash that changes."""
-    package = shutil.copytree(
-        code_hash.PACKAGE, tmp_path / "earthadapt", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    before = {path: code_hash.logic_hash(path) for path in revisions.stages()}
+    """Edits a copy of the toy package, and returns the stages whose hash that changes."""
+    package = shutil.copytree(Path(__file__).with_name("toy"), tmp_path / "toy")
     monkeypatch.setattr(code_hash, "PACKAGE", package)
 
-    def edit(file, old, new):
-        assert old in (package / file).read_text()
-        (package / file).write_text((package / file).read_text().replace(old, new))
+    def hashes():
         read_code_again()
-        changed = (path for path in before if code_hash.logic_hash(path) != before[path])
-        # The report's settings lead to the whole study's, and it is drawn in seconds.
-        return {
-            path.partition(":")[0].rpartition(".")[2]
-            for path in changed
-            if not path.endswith(revisions.ALWAYS_RAISED)
-        }
+        return {stage: code_hash.logic_hash(f"toy.stages:{stage}") for stage in TOY_STAGES}
+
+    def edit(file, old, new):
+        before, text = hashes(), (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new))
+        return {stage for stage, value in hashes().items() if value != before[stage]}
 
     yield edit
     monkeypatch.undo()
     read_code_again()
 
 
-TRAINING = {"fine_tune", "joint", "probe"}
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "old", "new", "stage"),
+    ("file", "old", "new", "stages"),
     [
-        ("evaluation/settings.py", "append((run, partner))", "append((partner, run))", "scoring"),
-        ("labels/settings.py", '"==" if match[2] == "="', '"!=" if match[2] == "="', "reader"),
-        (
-            "models/encoders/any_image_settings.py",
-            "    stride = 8\n    millions = 92.1",
-            "    stride = 4\n    millions = 92.1",
-            "clay",
-        ),
-        (
-            "models/encoders/any_image_settings.py",
-            "galileo_weights(self.variant)",
-            'galileo_weights("nano")',
-            "galileo_image",
-        ),
-        (
-            "models/encoders/settings.py",
-            'Need("inputs", name, "")',
-            'Need("inputs", name * 2, "")',
-            "plugin",
-        ),
-        (
-            "sources/rasters/settings.py",
-            "self.categorical or self.classes",
-            "self.categorical",
-            "grid_tiles",
-        ),
-        (
-            "sources/rasters/settings.py",
-            "in sorted(self.label.classes.items())",
-            "in self.label.classes.items()",
-            "grid_tiles",
-        ),
-        (
-            "sources/earth_engine/layers.py",
-            "CLOUDY_FROM_PERCENT = 10",
-            "CLOUDY_FROM_PERCENT = 20",
-            "shards",
-        ),
-        ("agents/gym/compute_tools.py", "north is up", "south is up", "rollouts"),
-        ("agents/gym/compute_tools.py", "mask_b: str", "mask_b: int", "rollouts"),
-        ("tiles/split_jobs.py", "import numpy as np", "import jax.numpy as np", "split_jobs"),
+        ("stages.py", "return EPSILON", "return -EPSILON", {"score"}),
+        ("shared.py", "length + EPSILON", "length - EPSILON", {"fit"}),
+        ("shared.py", "1e-6", "1e-5", {"fit", "score"}),
+        ("shared.py", "import numpy as np", "import jax.numpy as np", {"fit"}),
+        ("shared.py", "def unused", "np.seterr(all='raise')\ndef unused", {"fit", "score"}),
+        ("settings.py", "2 * self.rate", "3 * self.rate", {"fit"}),
+        ("settings.py", "rate: float", "rate: int", {"fit"}),
+        ("tools.py", "An agent reads this", "A model reads this", {"roll_out"}),
+        ("tools.py", "metres: int", "metres: float", {"roll_out"}),
     ],
 )
-def test_logic_counts_wherever_it_lives_and_only_for_the_stages_that_run_it(
-    edited, file, old, new, stage
+def test_logic_counts_wherever_it_lies_and_only_for_the_stages_that_run_it(
+    edited, file, old, new, stages
 ):
-    changed = edited(file, old, new)
-    assert stage in changed
-    assert changed.isdisjoint(TRAINING)
-
-
-@pytest.mark.slow
-def test_the_reading_of_options_counts_for_the_stages_that_take_a_plug_in(edited):
-    changed = edited("runtime/importing.py", "(bool, float, int)", "(bool, float)")
-    assert changed == {"plugin", "fine_tune", "joint"}
+    assert edited(file, old, new) == stages
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("report/settings.py", 'RANKED_METHOD = "ft"', 'RANKED_METHOD = "lp"'),
-        ("report/settings.py", "if m not in self.ablations}", "if m}"),
-    ],
-)
-def test_the_logic_of_the_report_counts_for_the_report_alone(edited, file, old, new):
-    assert edited(file, old, new) == set()
-    assert isinstance(revisions.revision_of("earthadapt.report.build:write_report"), str)
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new"),
-    [
-        ("tiles/writer.py", "not every tile of", "some tile of"),
-        ("training/fit.py", "training diverged at once", "the loss is not finite"),
-        ("sources/rasters/settings.py", "give two days or more", "give at least two days"),
-        ("training/settings.py", "Passes over the training tiles", "Rounds"),
-        ("training/module.py", "resuming after", "going on from"),
-        ("tiles/store.py", "rows: np.ndarray) -> np.ndarray:", "rows: Any) -> 'Any':"),
-        ("tiles/store.py", "self.task_kind: str =", "self.task_kind ="),
-        ("runtime/files.py", "def hash_of(", "def unused() -> None: ...\ndef hash_of("),
-        (
-            "models/registry.py",
-            "ENCODER_KINDS = {",
-            'ENCODER_KINDS = {"new": _encoder(CnnSettings, "a"),',
-        ),
+        ("shared.py", "all values are zero", "no value is set"),
+        ("stages.py", '"fitting"', '"starting"'),
+        ("shared.py", "Return values of unit length", "Reworded"),
+        ("settings.py", "The step size", "Reworded"),
+        ("shared.py", "values: list) -> np.ndarray", "values: Any) -> 'Any'"),
+        ("shared.py", "length: float =", "length ="),
+        ("shared.py", "return 1", "return 2"),
+        ("shared.py", "def unused", "def added(): ...\ndef unused"),
+        ("stages.py", '{"small": 1}', '{"small": 1, "new": 2}'),
     ],
 )
 def test_messages_descriptions_annotations_and_additions_do_not_count(edited, file, old, new):
     assert edited(file, old, new) == set()
 
 
-def test_an_edit_to_earth_engines_code_asks_for_other_tiles(edited, server):
-    from earthadapt.sources.earth_engine.tile_files import TileRequest
-    from tests.support.earth_engine import plan_for
-    from tests.support.tiny import tiles_of
+def stages_that_use(definition):
+    """Return the names of the stages' functions. The report's settings lead to all others."""
+    target = definition.__module__, definition.__name__
+    paths = (path for path in revisions.stages() if not path.endswith(revisions.ALWAYS_RAISED))
+    return {path.rpartition(":")[2] for path in paths if target in definitions_used_by(path)}
 
+
+@pytest.mark.parametrize(
+    ("definition", "stage"),
+    [
+        (Comparison, "write_scores"),
+        (TablePoints, "make_points"),
+        (ClaySettings, "build_clay"),
+        (GalileoImageSettings, "build_galileo_image"),
+        (PluginEncoderSettings, "build"),
+        (RasterSettings, "cut_tiles"),
+    ],
+)
+def test_settings_count_for_the_stages_that_take_them_and_not_for_training(definition, stage):
+    stages = stages_that_use(definition)
+    assert stage in stages
+    assert stages.isdisjoint({"fine_tune", "train_jointly", "train"})
+
+
+def test_the_reading_of_options_counts_for_the_stages_that_take_a_plug_in():
+    assert stages_that_use(with_options) == {"build", "predictor", "fine_tune", "train_jointly"}
+
+
+def test_the_logic_of_the_report_counts_for_the_report_alone():
+    assert stages_that_use(ReportSettings) == set()
+    used = definitions_used_by("earthadapt.report.build:write_report")
+    assert (ReportSettings.__module__, "ReportSettings") in used
+
+
+def test_the_text_of_eo_gyms_tools_counts_since_an_agent_reads_it():
+    used = definitions_used_by("earthadapt.agents.gym.environment")
+    assert {(tool.__module__, code_hash.INSPECTED) for tool in TOOLS.values()} <= used
+
+
+def test_an_edit_to_earth_engines_code_asks_for_other_tiles(server):
     def names():
         tiles = tiles_of(plan_for(server, [(10, 40)]))
         request = TileRequest.at(10, 40, tiles.settings["source"])
@@ -192,11 +177,11 @@ def test_an_edit_to_earth_engines_code_asks_for_other_tiles(edited, server):
 
     before = names()
     assert isinstance(revisions.revision_of(FETCH_TILES), int)
-    edited("sources/earth_engine/layers.py", "LARGEST_SHARE = 0.1", "LARGEST_SHARE = 0.2")
-    assert names().isdisjoint(before)
+    with as_if_edited(FETCH_TILES):
+        assert names().isdisjoint(before)
 
 
-ALL_KEYS = "sorted(each.key for each in plan_of(study='plots.yaml').artifacts)"
+ALL_KEYS = "sorted(artifact.key for artifact in plan_of(study='plots.yaml').artifacts)"
 
 
 def move(code, old, new):
@@ -213,10 +198,10 @@ def test_moving_modules_keeps_every_key_before_and_after_revising(released):
     before = code.value_of(ALL_KEYS)
     move(code, "tiles.writer", "runtime.store_writer")
     move(code, "methods.trees", "methods.boosting")
-    move(code, "training.joint", "methods.joint_training")
+    move(code, "training.probe", "training.linear_probe")
     assert code.value_of(ALL_KEYS) == before
     assert "give its new path" in code.tool("earthadapt", "revise", status=2)
-    moved = "earthadapt.methods.boosting:predictor", "earthadapt.methods.joint_training:train"
+    moved = "earthadapt.methods.boosting:predictor", "earthadapt.training.linear_probe:train"
     assert code.tool("earthadapt", "revise", *moved).count("moved from") == 2
     code.tool("earthadapt", "revise", "--check")
     assert code.value_of(ALL_KEYS) == before
@@ -226,7 +211,7 @@ def test_moving_modules_keeps_every_key_before_and_after_revising(released):
 def test_an_edit_reruns_until_it_is_revised_and_a_raised_revision_for_good(released):
     code = OwnCode.beside(released)
     before = code.value_of(ALL_KEYS)
-    code.edit("methods/mean.py", "    return Predictor(", "    _ = 1\n    return Predictor(")
+    code.edit_function(mean.predictor)
     while_edited = code.value_of(ALL_KEYS)
     assert len(set(before) - set(while_edited)) == 3  # two folds and the refit
     assert "methods.mean:predictor" in code.tool("earthadapt", "revise", "--check", status=2)

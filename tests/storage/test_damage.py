@@ -16,7 +16,7 @@ from earthadapt.runtime.files import hash_of
 from earthadapt.sources.interface import download
 from earthadapt.storage import manifests
 from earthadapt.storage.listing import listed_files
-from earthadapt.storage.manifests import manifest_file, require_whole_old_store, verify_checksum
+from earthadapt.storage.manifests import manifest_file, verify_checksum
 from earthadapt.storage.tracking import snapshot
 from earthadapt.tiles import store
 from earthadapt.tiles.store import TileStore
@@ -41,18 +41,18 @@ def store_values(path):
     rows = np.arange(len(store))
     arrays = [store.read(name, rows) for name in store.modalities]
     arrays += [store.read_labels(rows), store.lon, store.lat, store.grids()[1]]
-    return [each.tobytes() for each in arrays], [*store.grids()[0]], store.modalities, store.label
+    return [array.tobytes() for array in arrays], [*store.grids()[0]], store.modalities, store.label
 
 
 def checkpoint_values(path):
     checkpoint = Checkpoint.read(path)
-    tensors = {name: each.numpy().tobytes() for name, each in checkpoint.tensors.items()}
+    tensors = {name: tensor.numpy().tobytes() for name, tensor in checkpoint.tensors.items()}
     return tensors, checkpoint.spec.to_json(), checkpoint.notes
 
 
 def record_values(path):
     record = Record.read(path)
-    columns = {(s, n): v.tobytes() for s, each in record.splits.items() for n, v in each.items()}
+    columns = {(s, n): v.tobytes() for s, split in record.splits.items() for n, v in split.items()}
     return columns, record.provenance, record.summaries
 
 
@@ -175,10 +175,10 @@ def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
     build(record_of(plan, "mean"))
     assert splits_of(plan).path in read
     assert tiles_of(plan).path not in read
-    # One of the first release is checked as the run starts.
+    # One of release 0.1.0 has no checksums for its tiles, so all of it is read.
     zero(old := tiles_of(plan_then()).path, 0, 1)
     with pytest.raises(UserError, match="is damaged"):
-        require_whole_old_store(old)
+        verify_checksum(old)
 
 
 def test_a_damaged_download_is_noticed(tiny):

@@ -156,7 +156,7 @@ def test_manifests_checksums_and_the_note_of_the_last_run(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     earlier, note = plan_with_results(plan_of(methods=["mean"], splits={"seed": 7}))
     assert "last finished run" in note
-    files = [each.path for each in earlier.artifacts if each.path.exists()]
+    files = [artifact.path for artifact in earlier.artifacts if artifact.path.exists()]
     assert len(files) == 4
     for file in files:
         assert verify_checksum(file).digest == digest_of_file(file)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from earthadapt.models.model import Checkpoint
-from earthadapt.storage.manifests import Manifest, digest_of_file
+from earthadapt.storage.manifests import Manifest, digest_of_file, manifest_file
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
 from tests.support.released import finish, plan_then
@@ -146,10 +146,12 @@ def test_a_file_that_is_deleted_is_made_anew_and_not_taken_over_again():
 def test_a_record_of_other_weights_is_not_taken_over():
     path = checkpoint_of(plan_then(), "ft").path
     old = Checkpoint.read(path)
-    Checkpoint(old.spec, {name: 2 * each for name, each in old.tensors.items()}, old.notes).write(
-        path
-    )
-    shutil.rmtree(".dvc")  # as if another machine had trained it
+    Checkpoint(
+        old.spec, {name: 2 * tensor for name, tensor in old.tensors.items()}, old.notes
+    ).write(path)
+    # As if another machine had trained it.
+    shutil.rmtree(".dvc")
+    manifest_file(path).unlink()
     write_band_statistics()
     assert finish("tiny.yaml") == ["records/ft"]
 
@@ -204,6 +206,6 @@ def test_a_manifest_names_no_folder_of_this_machine(released):
     write_band_statistics()
     finish("tiny.yaml")
     manifests = [file.read_text() for file in Path("data").rglob("*.json")]
-    assert len(manifests) == 11
-    assert not any('"/' in each for each in manifests)
-    assert {json.loads(each)["format_version"] for each in manifests} == {1}
+    assert len(manifests) == 11 + 34  # the new ones, and those that the migration wrote
+    assert not any('"/' in text for text in manifests)
+    assert {json.loads(text)["format_version"] for text in manifests} == {1}

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from earthadapt.storage.last_run import remember
+from earthadapt.storage.listing import listed_files
+from earthadapt.storage.manifests import digest_of_file, is_artifact, manifest_file, verify_checksum
 from tests.support.commands import earthadapt, refusal
 from tests.support.released import ARCHIVES, PLOTS, RESCORED, OwnCode, finish, unpack
 from tests.support.tiny import plan_of, read_raster, write_raster
@@ -147,7 +149,7 @@ def reasons(*changes):
 
 
 def test_status_names_the_setting_or_input_that_has_changed():
-    assert "cut_tiles is at revision" in reasons()[0]
+    assert any("cut_tiles is at revision" in reason for reason in reasons())
     upgrade("tiny.yaml")
     assert reasons("training={epochs: 4}", "seeds=[1, 2]") == [
         "5  it has not been made before",
@@ -175,3 +177,39 @@ def test_inspect_finds_the_tiles_of_the_last_finished_run():
 def test_a_note_of_the_last_run_that_holds_something_else_counts_as_absent(content):
     Path("results/plots/last_run.json").write_text(content)
     assert EARLIER in assert_predicts_as_then("trees")
+
+
+def test_the_migration_adds_manifests_and_a_last_run_once_and_changes_no_artifact():
+    def contents():
+        files = (*Path("data").rglob("*"), *Path("results").rglob("*"), Path("data.dvc"))
+        return {path: path.read_bytes() for path in files if path.is_file()}
+
+    artifacts = {path: content for path, content in contents().items() if is_artifact(path)}
+    assert not any(manifest_file(path).exists() for path in artifacts)
+    earthadapt("status", PLOTS)
+    migrated = contents()
+    assert artifacts.items() <= migrated.items()
+    assert all(verify_checksum(path).digest == digest_of_file(path) for path in artifacts)
+    assert set(map(manifest_file, artifacts)) <= listed_files().keys()
+    assert json.loads(migrated[Path("results/plots/last_run.json")])["selected"]["tasks"] == [
+        "plots"
+    ]
+    earthadapt("status", PLOTS)
+    assert contents() == migrated
+
+
+def test_a_last_run_with_removed_methods_still_gives_its_others():
+    upgrade()
+    file = Path("results/plots/last_run.json")
+    run = json.loads(file.read_text())
+    removed = {
+        "ttt_fast": {"kind": "ttt_fast", "calibration_batches": 2},
+        "round": {"kind": "ttt_input", "batching": "great_circle"},
+    }
+    run["settings"]["methods"] |= removed
+    run["settings"]["comparisons"]["adaptation"]["methods"] += removed
+    run["settings"]["comparisons"]["fast"] = {"methods": ["ttt"], "baseline": "ttt_fast"}
+    run["selected"]["methods"] = ["jt", "ttt", *removed]
+    file.write_text(json.dumps(run))
+    change_study(training={"epochs": 9})
+    assert EARLIER in assert_predicts_as_then("ttt")

@@ -43,7 +43,7 @@ class Packager:
             archive.write(files["whole"], "download/whole.tif")
             archive.writestr("download/terms.txt", "")
         files["zipped"] = folder / "packed.zip"
-        return {way: {"raster": each, **self.settings} for way, each in files.items()}
+        return {way: {"raster": path, **self.settings} for way, path in files.items()}
 
     def _tiff(self, path, bands=slice(None), rows=slice(0, None), columns=slice(0, None)):
         stored, known = self.stored[bands, rows, columns], ~np.isnan(self.values[0, rows, columns])

@@ -1,5 +1,7 @@
 """A throwaway clone of the project that holds the tiny study, driven as a user would."""
 
+import ast
+import inspect
 import os
 import re
 import shutil
@@ -8,11 +10,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support import warm
 from tests.support.tiny import write_tiny_study
 
 REPOSITORY = Path(__file__).parents[2]
 FIRST_FORMATS = REPOSITORY / "tests" / "formats" / "1"
-COPIED = ("src", "workflow", "config", "profiles", "envs")
+COPIED = ("workflow", "config", "profiles", "envs")
 COPIED_FILES = (
     "Snakefile",
     ".gitignore",
@@ -70,10 +73,19 @@ class Project:
         self.call(*GIT, "add", "--all")
         self.call(*GIT, "commit", "--quiet", "--message", "state")
 
+    def with_own_code(self):
+        """Give it a copy of the package, which then runs in its commands and can be edited."""
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(REPOSITORY / "src", self.root / "src", ignore=ignore)
+        return self
+
     @property
     def environment(self):
-        # Its own copy of the code runs, so that tests can edit it.
-        folders = filter(None, [str(self.root / "src"), os.environ.get("PYTHONPATH")])
+        if not (self.root / "src").exists():
+            return dict(os.environ)
+        folders = filter(
+            None, [str(self.root / "src"), str(REPOSITORY), os.environ.get("PYTHONPATH")]
+        )
         return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
 
     def call(self, *command, status=0):
@@ -91,7 +103,12 @@ class Project:
         return result.stdout
 
     def tool(self, name, *arguments, status=0):
-        return self.call(sys.executable, "-m", name, *arguments, status=status)
+        """Run `python -m name`, and return its output."""
+        if not warm.can_run(name):
+            return self.call(sys.executable, "-m", name, *arguments, status=status)
+        exit_status, output = warm.run(name, [*map(str, arguments)], self.root, self.environment)
+        assert exit_status == status, output
+        return output
 
     def earthadapt(self, command, *arguments, status=0):
         return self.tool(
@@ -111,7 +128,8 @@ class Project:
         ]
 
     def run(self, *changes, options=(), status=0):
-        return self.call(*self.snakemake_command(*changes, options=options), status=status)
+        _, _, *command = self.snakemake_command(*changes, options=options)
+        return self.tool(*command, status=status)
 
     def pending(self, *changes):
         """How many jobs of each rule a run would start."""
@@ -121,6 +139,15 @@ class Project:
         path = self.root / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
+
+    def edit_function(self, function, statement="_ = 1"):
+        """In its own code, put a statement at the start of one of the package's functions."""
+        path = self.root / "src" / f"{function.__module__.replace('.', '/')}.py"
+        node = tree = ast.parse(path.read_text())
+        for name in inspect.unwrap(function).__qualname__.split("."):
+            node = next(child for child in node.body if getattr(child, "name", None) == name)
+        node.body.insert(int(bool(ast.get_docstring(node))), ast.parse(statement).body[0])
+        path.write_text(ast.unparse(tree))
 
     def files(self, folder="data"):
         """Without manifests and hidden files, as is `tracked`."""

@@ -32,13 +32,17 @@ class Recording:
 
     def check_artifacts(self, scenario, *last):
         """Make these artifacts and all behind them, and check each one that holds a result."""
-        made = sorted(to_make(last), key=lambda each: each.slot)
+        made = sorted(to_make(last), key=lambda artifact: artifact.slot)
         for artifact in last:
             build(artifact)
-        for artifact in (each for each in made if each.exports or DATA in each.path.parents):
-            behind = _with_all_behind(artifact)
-            stages = {stage for each in behind for stage in stages_of(*each.code)}
-            values = [each for path in artifact.exports or [artifact.path] for each in _read(path)]
+        for artifact in (
+            artifact for artifact in made if artifact.exports or DATA in artifact.path.parents
+        ):
+            upstream = _with_upstream(artifact)
+            stages = {stage for source in upstream for stage in stages_of(*source.code)}
+            values = [
+                value for path in artifact.exports or [artifact.path] for value in _read(path)
+            ]
             self.check(scenario, artifact.slot, stages, values)
 
     def check(self, scenario, name, stages, values):
@@ -46,24 +50,30 @@ class Recording:
         file = FOLDER / f"{scenario}.json"
         table = json.loads(file.read_text()) if file.exists() else {}
         known = revisions.stages()
-        ours = sorted(each for each in stages if each.startswith("earthadapt."))
-        ours = [each for each in ours if not each.startswith("earthadapt.sources.downloads")]
-        assert not set(ours) - known.keys(), "Add new stages with `earthadapt revise PATH`."
-        now = {revisions.path_in_keys(each): known[each].revision for each in ours}
+        built_in = sorted(stage for stage in stages if stage.startswith("earthadapt."))
+        built_in = [
+            stage for stage in built_in if not stage.startswith("earthadapt.sources.downloads")
+        ]
+        assert not set(built_in) - known.keys(), "Add new stages with `earthadapt revise PATH`."
+        now = {revisions.path_in_keys(stage): known[stage].revision for stage in built_in}
         # The first revision is left unsaid, which keeps the files small.
         raised = {stage: number for stage, number in now.items() if number != revisions.FIRST}
-        numbers = [number for each in values for number in _summary(each)]
-        then = table.get("results", {}).get(name)
-        if then and then["raised"] == raised:
-            trained = any(".encoders." in each or ".gym.fine_tuning" in each for each in ours)
+        numbers = [number for value in values for number in _summary(value)]
+        recorded = table.get("results", {}).get(name)
+        if recorded and recorded["raised"] == raised:
+            trained = any(
+                ".encoders." in stage or ".gym.fine_tuning" in stage for stage in built_in
+            )
             tolerance = TOLERANCE_OF_NETWORKS if trained else TOLERANCE
             expected = [
-                each if isinstance(each, str) else pytest.approx(each, rel=tolerance, abs=tolerance)
-                for each in then["numbers"]
+                number
+                if isinstance(number, str)
+                else pytest.approx(number, rel=tolerance, abs=tolerance)
+                for number in recorded["numbers"]
             ]
             assert numbers == expected, (
                 f"{name} has changed. If that is meant, run `earthadapt revise STAGE` for the one "
-                f"that changed it, of: {', '.join(ours)}"
+                f"that changed it, of: {', '.join(built_in)}"
             )
             return
         assert self.may_write, f"{name} has a new revision. Run this test with --record-results."
@@ -73,8 +83,8 @@ class Recording:
         file.write_text(f'{{"stages": {covered},\n"results": {{\n{lines}\n}}}}\n')
 
 
-def _with_all_behind(artifact):
-    return {artifact}.union(*map(_with_all_behind, artifact.upstream))
+def _with_upstream(artifact):
+    return {artifact}.union(*map(_with_upstream, artifact.upstream))
 
 
 def _summary(value):
@@ -87,7 +97,7 @@ def _summary(value):
     size = np.sqrt(np.mean(filled**2)) if len(filled) else 0
     weights = np.cos(np.arange(len(filled)))
     pattern = weights @ filled / (size * np.sqrt(len(filled))) if size else 0
-    return [float(f"{each:.7g}") for each in (size, pattern)]
+    return [float(f"{number:.7g}") for number in (size, pattern)]
 
 
 def _read(path):
@@ -97,7 +107,7 @@ def _read(path):
         with netCDF4.Dataset(path) as file:
             file.set_auto_mask(False)
             arrays = [file[name][:] for name in sorted(file.variables)]
-        return [" ".join(each) if each.dtype.kind == "O" else each for each in arrays]
+        return [" ".join(array) if array.dtype.kind == "O" else array for array in arrays]
     if path.suffix == ".safetensors":
         # Not the weights: those that no loss depends on drift with every rounding.
         with safe_open(path, "np") as file:
@@ -105,7 +115,7 @@ def _read(path):
         return [json.dumps([notes.get(name) for name in ("curve", "best_epoch", "loss_after")])]
     if path.suffix == ".gz":
         episodes = map(json.loads, gzip.decompress(path.read_bytes()).splitlines()[1:])
-        return [json.dumps([_without_times(each) for each in episodes])]
+        return [json.dumps([_without_times(episode) for episode in episodes])]
     if path.suffix == ".zip":
         names = sorted(name for name in zipfile.ZipFile(path).namelist() if name.endswith(".tif"))
         rasters = [_of_raster(f"/vsizip/{path}/{name}")[0].ravel() for name in names]
@@ -123,7 +133,7 @@ def _of_archive(path):
     arrays = [arrays[name] for name in sorted(arrays)]
     return [
         json.dumps(header),
-        *(str(each.tolist()) if each.dtype.names else each for each in arrays),
+        *(str(array.tolist()) if array.dtype.names else array for array in arrays),
     ]
 
 

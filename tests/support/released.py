@@ -4,9 +4,7 @@
 `predicted_METHOD.csv` holds what that release predicted at `new.csv`.
 """
 
-import os
 import shutil
-import sys
 import zipfile
 from ast import literal_eval
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 from earthadapt.keys.artifact import to_make
 from earthadapt.runtime.files import hash_of
 from earthadapt.storage.last_run import earlier_plan
+from earthadapt.storage.migration import migrate
 from earthadapt.workflow.jobs import make
 from tests.support.project import FIRST_FORMATS, REPOSITORY, Project
 from tests.support.tiny import plan_of
@@ -35,6 +34,7 @@ def unpack(folder, release="0.1.0"):
 def finish(study, **changes):
     """Make a study's artifacts, and return the folders in which a new model or record appeared."""
     plan, before = plan_of(study=study, **changes), set(map(hash_of, _results()))
+    migrate(plan)
 
     def build(artifact):
         if to_make([artifact]):
@@ -49,8 +49,10 @@ def finish(study, **changes):
 
 
 def plan_then(study="tiny.yaml", **changes):
-    """The study's plan with the keys that the first release gave its files."""
-    return earlier_plan(plan_of(study=study, **changes))
+    """The study's plan with the keys that release 0.1.0 gave its files."""
+    plan = plan_of(study=study, **changes)
+    migrate(plan)
+    return earlier_plan(plan)
 
 
 def _results():
@@ -62,19 +64,15 @@ class OwnCode(Project):
 
     @classmethod
     def beside(cls, root):
-        shutil.copytree(REPOSITORY / "src", root / "src")
         for name in ("config", "workflow", "profiles", "envs"):
             (root / name).symlink_to(REPOSITORY / name)
         shutil.copy(REPOSITORY / "Snakefile", root)
-        return cls(root)
+        return cls(root).with_own_code()
 
     def edit(self, file, old, new):
         super().edit(f"src/earthadapt/{file}", old, new)
 
     def value_of(self, expression):
         """Evaluate it with the edited code, where `finish` and `plan_of` are at hand."""
-        code = (
-            f"import sys; sys.path.append({os.fspath(REPOSITORY)!r})\n"
-            f"from tests.support.released import *\nprint('\\n', repr({expression}))"
-        )
-        return literal_eval(self.call(sys.executable, "-P", "-c", code).splitlines()[-1].strip())
+        output = self.tool("tests.support.evaluate", expression)
+        return literal_eval(output.splitlines()[-1].strip())

@@ -1,12 +1,15 @@
 """A tiny study on made-up rasters, and ways to build parts of it within the test's process."""
 
 import shutil
+from contextlib import contextmanager
+from unittest import mock
 
 import netCDF4
 import numpy as np
 import rasterio
 from rasterio.transform import from_bounds
 
+from earthadapt.keys import revisions
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.workflow.jobs import make
@@ -120,3 +123,17 @@ def tiles_of(plan, task=None):
 
 def splits_of(plan, task=None):
     return record_of(plan, "mean", task).inputs["splits"]
+
+
+@contextmanager
+def as_if_edited(*stages):
+    """Within the block, keys are as they would be after an edit to the code of these stages."""
+    real_hash = revisions.logic_hash
+    revisions.code_digest.cache_clear()
+    try:
+        with mock.patch.object(
+            revisions, "logic_hash", lambda path: "edited" if path in stages else real_hash(path)
+        ):
+            yield
+    finally:
+        revisions.code_digest.cache_clear()

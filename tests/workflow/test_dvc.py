@@ -96,7 +96,7 @@ def test_publishing_replaces_the_record_and_the_check_tells_stale_from_broken(pu
     )
     assert "warning: the published record is stale" in published.earthadapt("publish", "--check")
     assert "Run the study, then publish" in published.earthadapt("publish", status=2)
-    published.run()
+    published.run(options=["records"])
     assert published.files("published") == first
     assert "which published/ lacks" in published.earthadapt("publish", "--check", status=2)
     published.earthadapt("publish")
@@ -122,7 +122,7 @@ def test_prune_lists_first_and_removes_only_this_studys_superseded_files(project
     (superseded,) = run_and_find_new(MORE_TREES)
     (shared,) = run_and_find_new("methods={trees: {iterations: 8}}")
     extra_seed = run_and_find_new("methods=[mean]", "seeds=[2]")
-    project.run("study=other.yaml")
+    project.run("study=other.yaml", options=["records"])
     before = project.files()
 
     listing = project.earthadapt("prune")

@@ -27,7 +27,7 @@ def register(project, module, file, registry, before, entry):
 
 
 def test_a_toy_source_and_a_toy_figure_reach_snakemakes_own_report(tmp_path):
-    project = Project.create(tmp_path)
+    project = Project.create(tmp_path).with_own_code()
     source = '"stripes": added.StripeSource'
     register(project, toy_source, "sources/stripes.py", "sources/registry.py", '"release":', source)
     figure = "report/figures/run_count.py"

@@ -26,7 +26,7 @@ def test_the_public_surface():
 @pytest.mark.downloads  # the build backend
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_command_runs_a_study_in_any_folder(tmp_path, origin):
-    source = Project.create(tmp_path / "source")
+    source = Project.create(tmp_path / "source").with_own_code()
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / file, source.root)
     source.commit()

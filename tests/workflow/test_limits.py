@@ -45,9 +45,7 @@ def test_a_library_that_cannot_be_loaded_is_named(upgraded, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(upgraded / "broken"), prepend=":")
     target = checkpoint_of(plan_of(seeds=[2]), "ft").path
     config = json.dumps({"study": "tiny.yaml", "seeds": [2]})
-    output = Project(upgraded).tool(
-        "python", "-m", "earthadapt.workflow.jobs", config, target, status=2
-    )
+    output = Project(upgraded).tool("earthadapt.workflow.jobs", config, target, status=2)
     assert "failed to map segment" in output
     assert "ulimit -v" in output
     assert "Traceback" not in output

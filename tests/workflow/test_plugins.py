@@ -23,7 +23,7 @@ from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, recor
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(importing, "_allowed", set())
+    monkeypatch.setattr(importing, "_allowed_plugins", set())
     read_code_again()
     yield
     for name in [name for name in sys.modules if name.startswith("own")]:
@@ -140,14 +140,16 @@ def test_an_objective_can_repeat_ft_and_jt_with_another_weight(tiny):
         "own_ft": {"kind": "ft"} | own,
     }
     plan = plan_of(tasks=OTHER_TASKS, methods=methods)
-    found = {name: predictions(plan, name)[0] for name in (*methods, "ft", "jt")}
-    np.testing.assert_allclose(found["own_jt"], found["weighted"], rtol=1e-3)
-    np.testing.assert_allclose(found["own_ft"], found["ft"], rtol=1e-3)
-    assert not np.allclose(found["weighted"], found["jt"], rtol=1e-3)
+    predicted = {name: predictions(plan, name)[0] for name in (*methods, "ft", "jt")}
+    np.testing.assert_allclose(predicted["own_jt"], predicted["weighted"], rtol=1e-3)
+    np.testing.assert_allclose(predicted["own_ft"], predicted["ft"], rtol=1e-3)
+    assert not np.allclose(predicted["weighted"], predicted["jt"], rtol=1e-3)
     Path("own.py").write_text(OBJECTIVE.replace("weight *", "2 * weight *"))
     read_code_again()
     edited = plan_of(tasks=OTHER_TASKS, methods=methods)
-    moved = [n for n in found if not checkpoint_of(edited, n, "mean_height").path.exists()]
+    moved = [
+        name for name in predicted if not checkpoint_of(edited, name, "mean_height").path.exists()
+    ]
     assert moved == ["own_jt", "own_ft"]
 
 
@@ -209,7 +211,7 @@ def test_an_encoder_of_several_modalities_with_weights(tiny):
     probe = Checkpoint.read(checkpoint_of(plan, "lp", "mean_height").path)
     encoder = probe.model({"weights": Path("w.safetensors")}).encoder
     assert torch.equal(encoder.network.layer.bias, weights["layer.bias"])
-    importing._allowed.clear()
+    importing._allowed_plugins.clear()
     with pytest.raises(UserError, match="asks for own:Net, which the study does not name"):
         probe.model({})
 

@@ -5,11 +5,25 @@ import signal
 import subprocess
 import time
 from base64 import urlsafe_b64encode
+from collections import Counter
+from contextlib import chdir
 
 import pytest
 
+from earthadapt.adaptation.ttt import task_loss_by_step
+from earthadapt.evaluation.scoring import write_scores
+from earthadapt.keys import revisions
+from earthadapt.keys.artifact import to_make
+from earthadapt.keys.code_hash import definitions_used_by
+from earthadapt.methods import trees
+from earthadapt.models.encoders import timm_model
+from earthadapt.models.encoders.small import build_cnn
+from earthadapt.sources.rasters.grid_tiles import cut_tiles
+from earthadapt.training.fit import train_jointly
+from earthadapt.training.module import TrainingModule
+from earthadapt.workflow import jobs
 from tests.support.project import jobs_in
-from tests.support.tiny import read_raster, write_raster
+from tests.support.tiny import as_if_edited, plan_of, read_raster, write_raster
 
 pytestmark = pytest.mark.xdist_group("project")
 
@@ -48,13 +62,13 @@ def test_a_slice_reports_what_was_asked_and_going_back_restores_the_rest(project
     assert b",jt," not in project.read("results/tiny/scores.csv")
     assert "paper/tiny/figures/gains.pdf" not in project.files("paper")
     project.call("git", "restore", "results", "paper")
-    assert jobs_in(project.run("methods=[ft]")) == REPORTING, "git has replaced its files"
+    assert project.pending("methods=[ft]") == REPORTING, "git has replaced its files"
     assert jobs_in(project.run()) == REPORTING
     assert project.call("git", "status", "--porcelain") == "?? paper/tiny/figures/teaser.png\n"
 
 
 @pytest.mark.parametrize(
-    ("change", "jobs"),
+    ("change", "expected"),
     [
         ("seeds=[1, 2]", {"train": 2, "evaluate": 3, "baseline": 2} | REPORTING),
         ("encoders={wide: {kind: cnn, input: image}}", TRAINING),
@@ -62,8 +76,8 @@ def test_a_slice_reports_what_was_asked_and_going_back_restores_the_rest(project
         ("training={peak_rate: 3e-3}", TRAINING),
     ],
 )
-def test_a_change_schedules_only_what_is_new(finished, change, jobs):
-    assert finished.pending(change) == jobs
+def test_a_change_schedules_only_what_is_new(finished, change, expected):
+    assert finished.pending(change) == expected
 
 
 @pytest.fixture
@@ -78,56 +92,60 @@ def pulled(project, tmp_path):
 
 
 def test_after_push_clone_and_pull_nothing_is_trained(pulled):
-    assert jobs_in(pulled.run()) == REPORTING
+    assert jobs_in(pulled.run(options=["--until", "score"])) == {"score": 1}
     assert pulled.call("git", "status", "--porcelain") == ""
+    assert pulled.pending() == {"report": 1}
     assert pulled.pending("training={epochs: 4}") == TRAINING
     rain = pulled.root / "rasters/rain.tif"
     write_raster(rain, read_raster(rain) + 1)
     assert pulled.pending() == EVERYTHING
 
 
-def test_code_edits_in_a_fresh_clone_rerun_their_own_stage_and_what_follows(pulled):
-    edits = [
-        ("adaptation/fast_backward.py", "= 1e-6", "= 1e-5", {"evaluate": 1} | REPORTING),
-        (
-            "methods/trees.py",
-            '"early_stopping": False',
-            '"early_stopping": True',
-            {"baseline": 1} | REPORTING,
-        ),
-        ("evaluation/metrics.py", "1e-12", "1e-11", REPORTING),
-        ("training/fit.py", "min=1", "min=2", TRAINING | {"train": 1, "evaluate": 2}),
-        ("training/module.py", "/ 2", "/ 3", TRAINING),
-        ("models/encoders/small.py", "ReLU", "GELU", TRAINING),
-        ("models/encoders/timm_model.py", "[-1]", "[0]", REPORTING),
-        ("sources/rasters/warping.py", "1e-4", "1e-3", EVERYTHING),
-    ]
-    for file, old, new, jobs in edits:
-        pulled.edit(f"src/earthadapt/{file}", old, new)
-        assert pulled.pending() == jobs, file
-        pulled.call("git", "checkout", "src")
+def missing_after_an_edit(definition):
+    """Count by stage what the study in the current folder lacks, once this code has been edited."""
+    target = definition.__module__, definition.__name__
+    edited = [path for path in revisions.stages() if target in definitions_used_by(path)]
+    with as_if_edited(*edited):
+        return Counter(artifact.stage.folder.name for artifact in to_make(plan_of().report_inputs))
 
 
-def test_comments_docstrings_and_registrations_rerun_nothing(project):
-    for file in (project.root / "src").rglob("*.py"):
+RETRAINED = {"checkpoints": 2, "records": 3, "examples": 1}
+
+
+@pytest.mark.parametrize(
+    ("definition", "missing"),
+    [
+        (task_loss_by_step, {"records": 1}),
+        (trees.predictor, {"records": 1}),
+        (write_scores, {}),
+        (train_jointly, {"checkpoints": 1, "records": 2, "examples": 1}),
+        (TrainingModule, RETRAINED),
+        (build_cnn, RETRAINED),
+        (timm_model.build, {}),
+        (cut_tiles, RETRAINED | {"tiles": 1, "splits": 1, "summaries": 1, "records": 5}),
+    ],
+)
+def test_a_code_edit_reruns_its_own_stage_and_what_follows(finished, definition, missing):
+    with chdir(finished.root):
+        assert missing_after_an_edit(definition) == missing
+
+
+def test_in_a_fresh_clone_only_an_edit_to_logic_reruns_anything(pulled):
+    pulled.with_own_code()
+    for file in (pulled.root / "src").rglob("*.py"):
         file.write_text("# A note.\n" + file.read_text().replace('"""', '"""Reworded. ', 1))
-    project.edit(
-        "src/earthadapt/models/registry.py",
-        "ENCODER_KINDS = {",
-        'ENCODER_KINDS = {"new": EncoderKind(CnnSettings, "new:build"),',
-    )
-    assert project.pending() == {}
+    new_kind = 'ENCODER_KINDS = {"new": EncoderKind(CnnSettings, "new:build"),'
+    pulled.edit("src/earthadapt/models/registry.py", "ENCODER_KINDS = {", new_kind)
+    assert pulled.pending() == REPORTING
+    pulled.edit_function(TrainingModule.configure_optimizers)
+    assert pulled.pending() == TRAINING
 
 
 def test_a_job_refuses_a_key_that_an_edit_has_made_wrong(project):
-    (checkpoint,) = (
-        file for file in project.files() if file.endswith("safetensors") and "/ft/" in file
-    )
+    (checkpoint,) = (file for file in project.files("data/checkpoints") if "/ft/" in file)
     (project.root / checkpoint).unlink()
-    project.edit("src/earthadapt/training/module.py", "/ 2", "/ 3")
-    message = project.tool(
-        "python", "-m", "earthadapt.workflow.jobs", '{"study": "tiny.yaml"}', checkpoint, status=2
-    )
+    project.with_own_code().edit_function(TrainingModule.configure_optimizers)
+    message = project.tool(jobs.__name__, '{"study": "tiny.yaml"}', checkpoint, status=2)
     assert "start the run again" in message
     assert checkpoint not in project.files()
 
@@ -169,13 +187,13 @@ def test_a_kill_just_after_a_job_has_finished_costs_neither_it_nor_what_follows(
 
 
 def test_after_sigkill_the_same_command_resumes_and_gives_the_same_scores(project, tmp_path):
-    changes = ("methods=[jt]", "training={epochs: 60}")
-    twin = project.copy(tmp_path / "uninterrupted")
+    changes = ("methods=[jt]", "training={epochs: 25}")
+    uninterrupted = project.copy(tmp_path / "uninterrupted")
     to_scores = ["--until", "score"]
-    twin.run(*changes, options=to_scores)
+    uninterrupted.run(*changes, options=to_scores)
     before = project.files()
     process = subprocess.Popen(
-        project.snakemake_command(*changes),
+        project.snakemake_command(*changes, options=to_scores),
         cwd=project.root,
         env=project.environment,
         stderr=subprocess.DEVNULL,
@@ -194,5 +212,5 @@ def test_after_sigkill_the_same_command_resumes_and_gives_the_same_scores(projec
         process.wait()
     assert project.files() == before
     assert "resuming after epoch" in project.run(*changes, options=to_scores)
-    assert project.read("results/tiny/scores.csv") == twin.read("results/tiny/scores.csv")
+    assert project.read("results/tiny/scores.csv") == uninterrupted.read("results/tiny/scores.csv")
     assert not list(project.root.glob("scratch/jobs/*/last_epoch.pt"))

@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +26,7 @@ from earthadapt.training.data import EpochBatches, TileBatches
 from earthadapt.training.module import TrainingModule
 from earthadapt.workflow import checks, jobs
 from earthadapt.workflow.run import WorkflowRun
-from tests.support.project import Project
+from tests.support.project import REPOSITORY, Project
 from tests.support.release import write_release
 from tests.support.tiny import build, checkpoint_of, plan_of, record_of, tiles_of
 
@@ -126,9 +124,9 @@ def test_dropping_spares_another_studys_checkpoints_and_prune_catches_up(tiny):
     assert pruning.superseded(dropping) == [checkpoint_of(kept, "ft").path], "ttt_geo needs jt's"
     set_claims(kept.grid, kept.data_files)
     assert pruning.superseded(dropping) == []
-    command = [sys.executable, "-m", "earthadapt", "run", record_of(kept, "ttt_geo").path]
+    targets = record_of(kept, "ttt_geo").path, checkpoint_of(kept, "ft").path
     changes = ["--config", "study=tiny.yaml", "machine={checkpoints: drop}"]
-    subprocess.run([*command, checkpoint_of(kept, "ft").path, *changes], check=True)
+    Project(tiny).tool("snakemake", "-s", REPOSITORY / "Snakefile", *targets, *changes)
     assert record_of(kept, "ttt_geo").path.exists()
     assert checkpoint_of(kept, "jt").path.exists()
 

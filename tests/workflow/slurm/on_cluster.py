@@ -13,6 +13,7 @@ import geopandas
 import numpy as np
 import shapely
 
+from earthadapt.training.module import TrainingModule
 from tests.support.project import REPOSITORY, Project
 from tests.support.scenes import BOUNDS, CRS, LAYERS, STUDY, finished, mapped, write_scene
 from tests.support.tiny import read_raster
@@ -100,14 +101,14 @@ def test_a_study_survives_pre_emption_and_a_killed_job(tmp_path):
 
 
 def test_code_edited_while_a_job_is_queued_yields_no_result(tmp_path):
-    project = Project.create(tmp_path / "project")
+    project = Project.create(tmp_path / "project").with_own_code()
     project.run("methods=[ft]", options=["--until", "split"])
     before = project.files()
     slurm("scontrol", "update", "PartitionName=main", "State=DOWN")
     options = ("--until", "train", "--retries", "0")
     with running(project, "methods=[ft]", options=options) as process:
         wait_for(lambda: jobs("pending"), process)
-        project.edit("src/earthadapt/training/module.py", "/ 2", "/ 3")
+        project.edit_function(TrainingModule.configure_optimizers)
         slurm("scontrol", "update", "PartitionName=main", "State=UP")
         assert process.wait(PATIENCE_SECONDS) == 1
     assert project.files() == before

@@ -1,0 +1,1 @@
+"""A small package whose source the tests of code hashes edit. It is never imported."""
