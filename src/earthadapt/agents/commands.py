@@ -1,4 +1,4 @@
-"""`earthadapt agents`."""
+"""The `earthadapt agents` commands, which `cli/app.py` loads by name when they are called."""
 
 import csv
 import sys
@@ -15,11 +15,13 @@ from earthadapt.cli.options import StrictCommand
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.text import as_cell
 
-FURTHER = ("setting", "version")
+OPTIONAL_COLUMNS = ("setting", "version")
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 class StoredRun(PublishedLine):
+    """One line of a runs file: a model's answer to a question, in one pass."""
+
     model: str
     question: str
     number: Annotated[int, Field(alias="pass")]
@@ -54,16 +56,15 @@ def score(
 
     `setting` and `version` follow, if the runs have them.
     """
-    known, stored, rows = read_references(references), [*read_lines(runs, StoredRun)], []
-    further = [name for name in FURTHER if any(getattr(run, name) for _, run in stored)]
-    for line, run in stored:
-        if run.question not in known:
-            raise UserError(
-                f"{runs}: line {line}: question: {unknown_name('id', run.question, known)}"
-            )
-        right = is_right(known[run.question], run.answer or {})
-        cells = (as_cell(getattr(run, name) or "") for name in further)
+    by_id = read_references(references)
+    lines = list(read_lines(runs, StoredRun))
+    optional = [name for name in OPTIONAL_COLUMNS if any(getattr(run, name) for _, run in lines)]
+    rows: list[tuple[Any, ...]] = [("model", "question", "pass", "right", *optional)]
+    for line, run in lines:
+        if run.question not in by_id:
+            message = unknown_name("id", run.question, by_id)
+            raise UserError(f"{runs}: line {line}: question: {message}")
+        right = is_right(by_id[run.question], run.answer or {})
+        cells = (as_cell(getattr(run, name) or "") for name in optional)
         rows.append((as_cell(run.model), as_cell(run.question), run.number, int(right), *cells))
-    csv.writer(sys.stdout, lineterminator="\n").writerows(
-        [("model", "question", "pass", "right", *further), *rows]
-    )
+    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)

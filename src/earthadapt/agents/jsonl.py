@@ -1,10 +1,11 @@
-"""Reading the user's JSON Lines files.
+"""JSON Lines files: the user's questions, references and runs, and the episodes artifact.
 
-The episodes artifact: gzipped JSON lines, after a header.
+An episodes file is gzipped. Its first line is a header, and each further line is one episode.
 """
 
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,16 +18,16 @@ from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.runtime.settings import first_error
 from earthadapt.runtime.text import decoded
 
-LARGEST_FILE_BYTES = 500_000_000
+MAX_FILE_BYTES = 500_000_000
+FORMAT, FORMAT_VERSION = "episodes file", 1
+Episode = dict[str, Any]
 Line = TypeVar("Line", bound=BaseModel)
 
 
 def read_lines(path: Path, model: type[Line]) -> Iterator[tuple[int, Line]]:
-    """Each line that is not blank, with its number. The file may be gzipped."""
-    # Not splitlines(), which would break within a text at U+2028.
-    for number, line in enumerate(
-        _text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1
-    ):
+    """Yield the number and the validated content of each line that is not blank."""
+    # Not splitlines(), which would also break a string at U+2028.
+    for number, line in enumerate(re.split(r"\r\n?|\n", _read_text(path)), 1):
         if not line.strip():
             continue
         try:
@@ -39,33 +40,25 @@ def read_lines(path: Path, model: type[Line]) -> Iterator[tuple[int, Line]]:
             field = f"{'.'.join(location)}: " if location else ""
             raise UserError(f"{path}: line {number}: {field}{message}") from error
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise UserError(
-                f"{path}: line {number}: {cause}. Write one JSON object a line."
-            ) from error
+            cause = f"{getattr(error, 'msg', error)}. Write one JSON object a line."
+            raise UserError(f"{path}: line {number}: {cause}") from error
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            packed = file.peek(2)[:2] == b"\x1f\x8b"
-            content = (gzip.GzipFile(fileobj=file) if packed else file).read(LARGEST_FILE_BYTES + 1)
-        if len(content) > LARGEST_FILE_BYTES:
-            raise UserError(
-                f"{path}: it has over {LARGEST_FILE_BYTES:,} bytes, the limit. Split it."
-            )
-        return decoded(content, path)[0]
+            is_gzipped = file.peek(2)[:2] == b"\x1f\x8b"
+            content = (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(
-            f"{path}: {getattr(error, 'strerror', None) or error}. Check the file."
-        ) from error
-
-
-FORMAT, FORMAT_VERSION = "episodes file", 1
-Episode = dict[str, Any]
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"{path}: {cause}. Check the file.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{path}: it has over {MAX_FILE_BYTES:,} bytes, the limit. Split it.")
+    return decoded(content, path)[0]
 
 
 def write_episodes(path: Path, lines: Iterable[str], provenance: Mapping[str, Any]) -> None:
+    """Write an episodes file. Each of `lines` is one episode as JSON text."""
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "provenance": provenance}
     with gzip.open(path, "wt", encoding="utf-8") as file:
         file.write(json.dumps(header) + "\n")
@@ -73,11 +66,11 @@ def write_episodes(path: Path, lines: Iterable[str], provenance: Mapping[str, An
 
 
 def read_episodes(path: Path) -> list[Episode]:
+    """Return the episodes of a file that `write_episodes` wrote."""
     try:
         with gzip.open(path, "rt", encoding="utf-8") as file:
-            require_known_format(
-                path, FORMAT, json.loads(next(file))["format_version"], FORMAT_VERSION
-            )
+            header = json.loads(next(file))
+            require_known_format(path, FORMAT, header["format_version"], FORMAT_VERSION)
             return [json.loads(line) for line in file]
     except (OSError, ValueError, KeyError, EOFError, StopIteration, zlib.error) as error:
         raise unreadable(path, FORMAT, error) from error

@@ -1,1 +1,1 @@
-"""Archives: a site's rasters, indexed by time and sensor."""
+"""Archives: zip files of a site's rasters, indexed by sensor, date and band."""

@@ -1,14 +1,17 @@
-"""Reading and writing an archive: a zip of single-band GeoTIFFs, with index.csv and a README."""
+"""The archive format: a zip of single-band GeoTIFFs, with index.csv, a README and perhaps labels.
+
+`building.py` writes archives. The jobs of both benchmarks unpack them.
+"""
 
 import csv
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from io import StringIO
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
@@ -20,20 +23,29 @@ from rasterio.io import MemoryFile
 from earthadapt.runtime.formats import require_known_format, unreadable
 
 FORMAT_VERSION = 1
-INDEX, README = "index.csv", "README.md"
+INDEX = "index.csv"
+README = "README.md"
 LABELS, CLASSES = "labels/labels.tif", "labels/classes.json"
 
 
 class Raster(NamedTuple):
+    """One band, with its georeferencing."""
+
     values: np.ndarray  # (y, x) float32, with NaN for no data
     crs: CRS
     transform: Affine
 
 
 class ArchiveEntry(NamedTuple):
+    """The name of one raster. The fields are columns of index.csv."""
+
     sensor: str
     date: date
     band: str
+
+    @property
+    def scene(self) -> tuple[Any, ...]:
+        return self.sensor, self.date
 
     @property
     def file(self) -> str:
@@ -41,6 +53,8 @@ class ArchiveEntry(NamedTuple):
 
 
 class Labels(NamedTuple):
+    """A class map of the site, with the name of each code."""
+
     raster: Raster
     classes: dict[int, str]
 
@@ -50,18 +64,18 @@ class Archive:
     """An archive that is unpacked in a folder."""
 
     folder: Path
-    entries: tuple[ArchiveEntry, ...]  # by sensor, date and band
+    entries: tuple[ArchiveEntry, ...]  # sorted by sensor, date and band
 
     @classmethod
     def unpack(cls, path: Path, folder: Path, with_labels: bool) -> Self:
+        """Unpack the zip file at `path` into `folder`, which is emptied first."""
         shutil.rmtree(folder, ignore_errors=True)
         try:
-            with ZipFile(path) as packed:
-                require_known_format(path, "archive", int(packed.comment), FORMAT_VERSION)
+            with ZipFile(path) as zip_file:
+                require_known_format(path, "archive", int(zip_file.comment), FORMAT_VERSION)
                 hidden = () if with_labels else (LABELS, CLASSES)
-                packed.extractall(
-                    folder, [name for name in packed.namelist() if name not in hidden]
-                )
+                names = [name for name in zip_file.namelist() if name not in hidden]
+                zip_file.extractall(folder, names)
             rows = list(csv.DictReader((folder / INDEX).read_text("utf-8").splitlines()))
         except (BadZipFile, ValueError, FileNotFoundError) as error:
             raise unreadable(path, "archive", error) from error
@@ -72,7 +86,7 @@ class Archive:
         return cls(folder, tuple(entries))
 
     def read(self, entry: ArchiveEntry) -> Raster:
-        return _read(self.folder / entry.file)
+        return _read_geotiff(self.folder / entry.file)
 
     @property
     def readme(self) -> str:
@@ -82,50 +96,49 @@ class Archive:
         if not (self.folder / LABELS).exists():
             return None
         classes = json.loads((self.folder / CLASSES).read_bytes())
-        return Labels(_read(self.folder / LABELS), {int(code): classes[code] for code in classes})
+        return Labels(
+            _read_geotiff(self.folder / LABELS), {int(code): classes[code] for code in classes}
+        )
 
 
 def write_archive(
     path: Path, readme: str, rasters: Iterable[tuple[ArchiveEntry, Raster]], labels: Labels | None
 ) -> list[ArchiveEntry]:
-    with ZipFile(path, "w") as packed:
+    """Write an archive, one raster at a time, and return its entries."""
+    with ZipFile(path, "w") as zip_file:
 
         def add(name: str, content: str | bytes) -> None:
             # Undated, so that nothing tells an altered file from its neighbours.
             member = ZipInfo(name)
             member.external_attr = 0o644 << 16
-            packed.writestr(member, content)
+            zip_file.writestr(member, content)
 
-        packed.comment, entries = str(FORMAT_VERSION).encode(), []
+        zip_file.comment = str(FORMAT_VERSION).encode()
+        entries = []
         for entry, raster in rasters:
-            add(entry.file, _encoded(raster))
+            add(entry.file, _to_geotiff(raster))
             entries.append(entry)
         index = StringIO()
-        rows = [("file", *ArchiveEntry._fields), *((each.file, *each) for each in sorted(entries))]
-        csv.writer(index, lineterminator="\n").writerows(rows)
+        rows = [(entry.file, *entry) for entry in sorted(entries)]
+        csv.writer(index, lineterminator="\n").writerows([("file", *ArchiveEntry._fields), *rows])
         add(INDEX, index.getvalue())
         add(README, readme)
         if labels:
-            add(LABELS, _encoded(labels.raster))
+            add(LABELS, _to_geotiff(labels.raster))
             add(CLASSES, json.dumps(labels.classes))
     return entries
 
 
-def _read(path: Path) -> Raster:
+def _read_geotiff(path: Path) -> Raster:
     with rasterio.open(path) as raster:
         return Raster(raster.read(1), raster.crs, raster.transform)
 
 
-def _encoded(raster: Raster) -> bytes:
+def _to_geotiff(raster: Raster) -> bytes:
     height, width = raster.values.shape
-    grid: Mapping = {
-        "width": width,
-        "height": height,
-        "crs": raster.crs,
-        "transform": raster.transform,
-    }
+    grid = {"width": width, "height": height, "crs": raster.crs, "transform": raster.transform}
+    options = {"count": 1, "dtype": "float32", "nodata": np.nan, "compress": "deflate"}
     with MemoryFile() as file:
-        options = {"count": 1, "dtype": "float32", "nodata": np.nan, "compress": "deflate"}
-        with file.open(driver="GTiff", **grid, **options) as written:
-            written.write(raster.values.astype(np.float32), 1)
+        with file.open(driver="GTiff", **grid, **options) as dataset:
+            dataset.write(raster.values.astype(np.float32), 1)
         return file.read()

@@ -1,1 +1,1 @@
-"""EO-Gym: an agent that calls tools."""
+"""EO-Gym, in which an agent answers by calling tools: the environment, its jobs and its metrics."""

@@ -1,12 +1,10 @@
-"""Normalised differences of two bands, and masks of them.
+"""EO-Gym's tools that measure an image: spectral indices, descriptions and object detection.
 
-Asking a vision model. Without one, the bands are measured.
-
-Objects are connected pixels of one class: in the labels, or in a detector's prediction.
+An object is a group of touching pixels of one class, in the labels or in a detector's prediction.
+A tool's signature and docstring are its schema and description, and so part of the agent's prompt.
 """
 
 import re
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -16,177 +14,179 @@ from earthadapt.agents.gym.workspace import (
     MISSIONS,
     Cover,
     Handles,
+    Output,
     PixelSelection,
     SceneWindow,
     Site,
     Text,
     ToolError,
     Workspace,
-    on_grid,
-    optical_sensors,
-    picture_of,
     quoted,
+    render,
+    warp_to_grid,
 )
 
+# Each index is (a - b) / (a + b) of two bands.
 INDICES = {
     "ndvi": ("nir", "red"),
     "ndwi": ("green", "nir"),
     "ndbi": ("swir1", "nir"),
     "ndsi": ("green", "swir1"),
 }
+# The index of each theme, and the threshold above which a pixel is masked.
 THEMES = {"vegetation": ("ndvi", 0.3), "water": ("ndwi", 0.2), "urban": ("ndbi", 0.1)}
 LANDSAT_WATER = 0.3
+MAX_BOXES = 50
+EIGHT_NEIGHBOURS = np.ones((3, 3))
+NO_DESCRIBER_NOTE = "No vision model is set, so these are measured means of the whole image."
 Theme = Literal["vegetation", "water", "urban"]
-Found = dict[str, Any]
 
 
-def compute_ndvi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
+def compute_ndvi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Output:
     """Statistics of NDVI (vegetation)."""
     return _index_statistics(workspace, multispectral_image_path, "ndvi")
 
 
-def compute_ndwi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
+def compute_ndwi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Output:
     """Statistics of NDWI (water)."""
     return _index_statistics(workspace, multispectral_image_path, "ndwi")
 
 
-def compute_ndbi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
+def compute_ndbi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Output:
     """Statistics of NDBI (built-up land)."""
     return _index_statistics(workspace, multispectral_image_path, "ndbi")
 
 
-def compute_ndsi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Found:
+def compute_ndsi_by_multispectral(workspace: Workspace, multispectral_image_path: str) -> Output:
     """Statistics of NDSI (snow)."""
     return _index_statistics(workspace, multispectral_image_path, "ndsi")
 
 
 def compute_vegetation_mask_by_multispectral(
     workspace: Workspace, multispectral_image_path: str, sensor: str
-) -> Found:
+) -> Output:
     """Mask vegetation, by NDVI."""
-    return _mask(workspace, multispectral_image_path, sensor, "vegetation")
+    return _theme_mask(workspace, multispectral_image_path, sensor, "vegetation")
 
 
 def compute_water_mask_by_multispectral(
     workspace: Workspace, multispectral_image_path: str, sensor: str
-) -> Found:
+) -> Output:
     """Mask water, by NDWI."""
-    return _mask(workspace, multispectral_image_path, sensor, "water")
+    return _theme_mask(workspace, multispectral_image_path, sensor, "water")
 
 
 def compute_urban_mask_by_multispectral(
     workspace: Workspace, multispectral_image_path: str, sensor: str
-) -> Found:
+) -> Output:
     """Mask built-up land, by NDBI."""
-    return _mask(workspace, multispectral_image_path, sensor, "urban")
+    return _theme_mask(workspace, multispectral_image_path, sensor, "urban")
 
 
-def theme_index_lookup(workspace: Workspace, theme: Theme, sensor: str) -> Found:
+def theme_index_lookup(workspace: Workspace, theme: Theme, sensor: str) -> Output:
     """The index, bands and threshold that suit a theme."""
-    index, threshold = _rule(theme, optical_sensors(workspace.site, sensor)[0])
+    index, threshold = _index_and_threshold(theme, workspace.site.optical_sensors(sensor)[0])
     a, b = INDICES[index]
     expression = f"({a} - {b}) / ({a} + {b})"
     return {"index": index, "expression": expression, "bands": [a, b], "threshold": threshold}
 
 
-def statistics(values: np.ndarray) -> Found:
-    known = values[np.isfinite(values)].astype(float)
-    if not known.size:
+def _statistics(values: np.ndarray) -> Output:
+    valid = values[np.isfinite(values)].astype(float)
+    if not valid.size:
         raise ToolError("no pixel of this image has data.")
-    found = {"mean": known.mean(), "std": known.std(), "min": known.min(), "max": known.max()}
-    return {name: round(float(each), 4) for name, each in found.items()} | {"pixels": known.size}
+    summary = {"mean": valid.mean(), "std": valid.std(), "min": valid.min(), "max": valid.max()}
+    return {name: round(float(x), 4) for name, x in summary.items()} | {"pixels": valid.size}
 
 
-def _index_statistics(workspace: Workspace, handle: str, index: str) -> Found:
-    return {"index": index, **statistics(_index(workspace, workspace.optical(handle), index))}
+def _index_statistics(workspace: Workspace, handle: str, index: str) -> Output:
+    return {"index": index} | _statistics(_index(workspace.site, workspace.optical(handle), index))
 
 
-def _index(workspace: Workspace, view: SceneWindow, index: str) -> np.ndarray:
-    """A product may hold the index itself, without its bands."""
-    if index in view.scene.bands:
-        return workspace.site.band(view, index)
-    a, b = (workspace.site.band(view, band) for band in INDICES[index])
+def _index(site: Site, window: SceneWindow, index: str) -> np.ndarray:
+    """Return the values of an index. A scene may hold the index itself as a band."""
+    if index in window.scene.bands:
+        return site.band(window, index)
+    a, b = (site.band(window, band) for band in INDICES[index])
     with np.errstate(divide="ignore", invalid="ignore"):
         return (a - b) / (a + b)
 
 
-def _rule(theme: str, sensor: str) -> tuple[str, float]:
+def _index_and_threshold(theme: str, sensor: str) -> tuple[str, float]:
     index, threshold = THEMES[theme]
     return index, LANDSAT_WATER if theme == "water" and MISSIONS["ls"].match(sensor) else threshold
 
 
-def _mask(workspace: Workspace, handle: str, sensor: str, theme: str) -> Found:
-    view = workspace.optical(handle)
-    if view.scene.sensor not in optical_sensors(workspace.site, sensor):
-        raise ToolError(f"the sensor of {handle} is {view.scene.sensor}.")
-    index, threshold = _rule(theme, view.scene.sensor)
-    values = _index(workspace, view, index)
-    above, known = np.isfinite(values) & (values > threshold), statistics(values)["pixels"]
+def _theme_mask(workspace: Workspace, handle: str, sensor: str, theme: str) -> Output:
+    window = workspace.optical(handle)
+    if window.scene.sensor not in workspace.site.optical_sensors(sensor):
+        raise ToolError(f"the sensor of {handle} is {window.scene.sensor}.")
+    index, threshold = _index_and_threshold(theme, window.scene.sensor)
+    values = _index(workspace.site, window, index)
+    valid_pixels = _statistics(values)["pixels"]
+    mask = np.isfinite(values) & (values > threshold)
     return {
-        "mask_path": workspace.name_mask(f"{index}_mask", PixelSelection(view, above)),
-        "pixels": int(above.sum()),
-        "share": round(float(above.sum() / known), 4),
+        "mask_path": workspace.register_mask(f"{index}_mask", PixelSelection(window, mask)),
+        "pixels": int(mask.sum()),
+        "share": round(float(mask.sum() / valid_pixels), 4),
     }
-
-
-UNAIDED = "No vision model is set, so these are measured means of the whole image."
 
 
 def analyze_optical_scene(
     workspace: Workspace, optical_image_path: str, prompt_text: Text
-) -> dict[str, Any]:
+) -> Output:
     """Ask what kind of scene an image shows."""
-    return _described(workspace, optical_image_path, f"This is a satellite image. {prompt_text}")
+    return _describe(workspace, optical_image_path, f"This is a satellite image. {prompt_text}")
 
 
 def describe_optical_object(
     workspace: Workspace, optical_image_path: str, object_name: Text
-) -> dict[str, Any]:
+) -> Output:
     """Describe the look of an object in an image."""
     prompt = f"Describe the colour, shape and size of the {object_name} in this satellite image."
-    return _described(workspace, optical_image_path, prompt)
+    return _describe(workspace, optical_image_path, prompt)
 
 
-def _described(workspace: Workspace, handle: str, prompt: str) -> dict[str, Any]:
-    view = workspace.view(handle)
+def _describe(workspace: Workspace, handle: str, prompt: str) -> Output:
+    window = workspace.window(handle)
     if workspace.describer:
-        return {"description": workspace.describer(picture_of(workspace.site, view), prompt)}
-    bands = {band: workspace.site.band(view, band) for band in view.scene.bands}
-    means = {band: statistics(v)["mean"] for band, v in bands.items() if np.isfinite(v).any()}
-    return {"note": UNAIDED, "band_means": means}
-
-
-MOST_BOXES = 50
-TOUCHING = np.ones((3, 3))
+        return {"description": workspace.describer(render(workspace.site, window), prompt)}
+    bands = {band: workspace.site.band(window, band) for band in window.scene.bands}
+    means = {band: _statistics(x)["mean"] for band, x in bands.items() if np.isfinite(x).any()}
+    return {"note": NO_DESCRIBER_NOTE, "band_means": means}
 
 
 def get_object_bbox_by_optical_image(
     workspace: Workspace, optical_image_urls: Handles, text_prompt: Text
 ) -> Any:
     """Find the named objects in optical images, as boxes [x0, y0, x1, y1] in pixels."""
-    return _each(_boxes, workspace, [*map(workspace.optical, optical_image_urls)], text_prompt)
+    windows = [workspace.optical(handle) for handle in optical_image_urls]
+    return _unwrap_single([_boxes(workspace, window, text_prompt) for window in windows])
 
 
 def get_object_bbox_by_sar_image(
     workspace: Workspace, sar_image_urls: Handles, text_prompt: Text
 ) -> Any:
     """Find the named objects in SAR images, as boxes."""
-    return _each(_boxes, workspace, [*map(workspace.radar, sar_image_urls)], text_prompt)
+    windows = [workspace.radar(handle) for handle in sar_image_urls]
+    return _unwrap_single([_boxes(workspace, window, text_prompt) for window in windows])
 
 
 def get_object_bbox_by_optical_sar_image(
     workspace: Workspace, optical_image_path: str, sar_image_path: str, text_prompt: Text
-) -> Found:
+) -> Output:
     """Find the named objects in a pair of images, as boxes in the optical one."""
-    view, _ = workspace.optical(optical_image_path), workspace.radar(sar_image_path)
-    return _boxes(workspace, view, labelled(workspace.site, view), text_prompt)
+    window = workspace.optical(optical_image_path)
+    workspace.radar(sar_image_path)  # only checked, because a pair is detected from the labels
+    return _boxes(workspace, window, text_prompt, from_labels=True)
 
 
 def get_object_mask_by_optical_image(
     workspace: Workspace, optical_image_urls: Handles, text_prompt: Text
 ) -> Any:
     """Mask the named objects in optical images."""
-    return _each(_masks, workspace, [*map(workspace.optical, optical_image_urls)], text_prompt)
+    windows = [workspace.optical(handle) for handle in optical_image_urls]
+    return _unwrap_single([_masks(workspace, window, text_prompt) for window in windows])
 
 
 def get_road_mask_by_optical_image(workspace: Workspace, optical_image_urls: Handles) -> Any:
@@ -199,68 +199,63 @@ def get_building_mask_by_optical_image(workspace: Workspace, optical_image_urls:
     return get_object_mask_by_optical_image(workspace, optical_image_urls, "building")
 
 
-def labelled(site: Site, view: SceneWindow) -> Cover:
-    if not site.labels:
-        raise ToolError("this archive has no labels to detect objects with.")
-    raster, names = site.labels
-    codes = on_grid(raster, site.grid(view.scene))[view.box.slices]
-    classes, places = tuple(dict.fromkeys(names.values())), np.full(codes.shape, -1)
-    for code, name in names.items():
-        places[codes == code] = classes.index(name)
-    return Cover(classes, places, np.ones(codes.shape))
+def _unwrap_single(outputs: list[Output]) -> Output | list[Output]:
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
-def _each(
-    report: Callable[[Workspace, SceneWindow, Cover, str], Found],
-    workspace: Workspace,
-    views: list[SceneWindow],
-    prompt: str,
-) -> Found | list[Found]:
-    found = []
-    for view in views:
-        detector = labelled if view.scene.is_radar else workspace.detector or labelled
-        found.append(report(workspace, view, detector(workspace.site, view), prompt))
-    return found if len(found) > 1 else found[0]
-
-
-def _boxes(workspace: Workspace, view: SceneWindow, cover: Cover, prompt: str) -> Found:
-    boxes = []
-    for name, pixels in _named(cover, prompt).items():
-        objects, _ = ndimage.label(pixels, TOUCHING)
+def _boxes(
+    workspace: Workspace, window: SceneWindow, prompt: str, from_labels: bool = False
+) -> Output:
+    cover = _detect(workspace, window, from_labels)
+    boxes = []  # each with its object's number of pixels
+    for name, pixels in _class_masks(cover, prompt).items():
+        objects, _ = ndimage.label(pixels, EIGHT_NEIGHBOURS)
         for number, (rows, columns) in enumerate(ndimage.find_objects(objects), 1):
             scores = cover.scores[rows, columns][objects[rows, columns] == number]
             corners = columns.start, rows.start, columns.stop, rows.stop
             score = round(float(scores.mean()), 2)
             boxes.append((scores.size, {"label": name, "bbox": corners, "score": score}))
-    largest = sorted(boxes, key=lambda pair: -pair[0])[:MOST_BOXES]
-    return {
-        "image": workspace.facts(view),
-        "count": len(boxes),
-        "detections": [b for _, b in largest],
-    }
+    largest = [box for _, box in sorted(boxes, key=lambda pair: -pair[0])[:MAX_BOXES]]
+    return {"image": workspace.metadata(window), "count": len(boxes), "detections": largest}
 
 
-def _masks(workspace: Workspace, view: SceneWindow, cover: Cover, prompt: str) -> Found:
+def _masks(workspace: Workspace, window: SceneWindow, prompt: str) -> Output:
     masks = [
         {
             "label": name,
-            "mask_url": workspace.name_mask(f"mask_{name}", PixelSelection(view, pixels)),
-            "mask_count": ndimage.label(pixels, TOUCHING)[1],
+            "mask_url": workspace.register_mask(f"mask_{name}", PixelSelection(window, pixels)),
+            "mask_count": ndimage.label(pixels, EIGHT_NEIGHBOURS)[1],
             "pixels": int(pixels.sum()),
         }
-        for name, pixels in _named(cover, prompt).items()
+        for name, pixels in _class_masks(_detect(workspace, window), prompt).items()
     ]
-    return {"image": workspace.facts(view), "masks": masks}
+    return {"image": workspace.metadata(window), "masks": masks}
 
 
-def _named(cover: Cover, prompt: str) -> dict[str, np.ndarray]:
-    """The classes whose words are all in the prompt; or else those that hold all of its words."""
-    asked = _words(prompt)
-    named = [name for name in cover.classes if _words(name) and _words(name) <= asked]
-    named = named or [name for name in cover.classes if asked and asked <= _words(name)]
-    if not named:
+def _detect(workspace: Workspace, window: SceneWindow, from_labels: bool = False) -> Cover:
+    """Return a window's land cover: the detector's for an optical image, or else the labels'."""
+    site = workspace.site
+    if workspace.detector and not (from_labels or window.scene.is_radar):
+        return workspace.detector(site, window)
+    if not site.labels:
+        raise ToolError("this archive has no labels to detect objects with.")
+    raster, names = site.labels
+    codes = warp_to_grid(raster, site.grid(window.scene))[window.box.slices]
+    classes = tuple(dict.fromkeys(names.values()))
+    class_indices = np.full(codes.shape, -1)
+    for code, name in names.items():
+        class_indices[codes == code] = classes.index(name)
+    return Cover(classes, class_indices, np.ones(codes.shape))
+
+
+def _class_masks(cover: Cover, prompt: str) -> dict[str, np.ndarray]:
+    """Mask each class whose words are all in the prompt, or else each that has all its words."""
+    words = _words(prompt)
+    names = [name for name in cover.classes if _words(name) and _words(name) <= words]
+    names = names or [name for name in cover.classes if words and words <= _words(name)]
+    if not names:
         raise ToolError(f"{quoted(prompt)} names none of the classes: {', '.join(cover.classes)}.")
-    return {name: cover.places == cover.classes.index(name) for name in named}
+    return {name: cover.class_indices == cover.classes.index(name) for name in names}
 
 
 def _words(text: str) -> set[str]:

@@ -1,6 +1,10 @@
-"""Unverified detection: a segmentation checkpoint of an ordinary study."""
+"""EO-Gym's unverified detection, by the segmentation model of an ordinary study.
+
+`rollouts.py` loads this module by name, and only if the study sets `eogym.detector`.
+"""
 
 from collections.abc import Iterable
+from math import ceil
 from threading import Lock
 
 import numpy as np
@@ -15,9 +19,14 @@ from earthadapt.runtime.job import Job
 
 
 class TrainedDetector:
+    """A `Detector` that runs the job's checkpoint. A scene of `sites` must have its bands."""
+
     def __init__(self, job: Job, settings: DetectorSettings, sites: Iterable[Site]) -> None:
-        self._trained, self._settings, self._busy = TrainedModel(job), settings, Lock()
-        encoder, self._spec = self._trained.model.encoder, self._trained.checkpoint.spec
+        self._trained = TrainedModel(job)
+        self._settings = settings
+        self._lock = Lock()  # episodes run in threads
+        self._spec = self._trained.checkpoint.spec
+        encoder = self._trained.model.encoder
         self._input = modality = self._spec.modalities[encoder.inputs[0]]
         if len(encoder.inputs) > 1 or modality.categorical or not modality.per_pixel:
             raise UserError(
@@ -25,42 +34,44 @@ class TrainedDetector:
                 "one image. Choose an encoder that reads one."
             )
         if unknown := sorted(settings.bands.keys() - set(modality.bands)):
-            band = unknown[0]
-            raise UserError(f"eogym.detector.bands: {unknown_name('band', band, modality.bands)}")
-        read = encoder.bands.positions if isinstance(encoder, ImageEncoder) else None
-        self._bands = {
-            place: settings.bands.get(band, band).lower()
-            for place, band in enumerate(modality.bands)
-            if read is None or place in read
+            message = unknown_name("band", unknown[0], modality.bands)
+            raise UserError(f"eogym.detector.bands: {message}")
+        used = encoder.bands.positions if isinstance(encoder, ImageEncoder) else None
+        self._bands = {  # the archive's name for each channel that the encoder reads
+            channel: settings.bands.get(band, band).lower()
+            for channel, band in enumerate(modality.bands)
+            if used is None or channel in used
         }
-        held = (set(scene.bands) for site in sites for scene in site.scenes.values())
-        if not any(bands >= set(self._bands.values()) for bands in held):
+        scenes = (scene for site in sites for scene in site.scenes.values())
+        if not any(set(scene.bands) >= set(self._bands.values()) for scene in scenes):
             raise UserError(
                 f"eogym.detector.bands: no scene has all of {', '.join(self._bands.values())}, "
                 "which the detector reads. Give the archive's name for each, as in {B4: red}."
             )
 
-    def __call__(self, site: Site, view: SceneWindow) -> Cover:
-        """Classify a window. Tiles lie on the scene's lattice, so a crop agrees with the whole."""
-        size, (x0, y0, x1, y1) = self._spec.tile_size, view.box
+    def __call__(self, site: Site, window: SceneWindow) -> Cover:
+        """Classify a window. Tiles are aligned to the scene, so a crop agrees with the scene."""
+        size = self._spec.tile_size
+        x0, y0, x1, y1 = window.box
         top, left = y0 - y0 % size, x0 - x0 % size
-        rows, columns = -((top - y1) // size), -((left - x1) // size)
+        rows, columns = ceil((y1 - top) / size), ceil((x1 - left) / size)
         image = np.full((self._input.channels, rows * size, columns * size), np.nan, np.float32)
-        for place, band in self._bands.items():
-            whole = site.band(site.whole(view.scene), band)
-            part = whole[top : top + rows * size, left : left + columns * size]
+        for channel, band in self._bands.items():
+            scene = site.band(site.full_window(window.scene), band)
+            part = scene[top : top + rows * size, left : left + columns * size]
             scaled = part * self._settings.scale + self._settings.offset
-            image[place, : part.shape[0], : part.shape[1]] = scaled
+            image[channel, : part.shape[0], : part.shape[1]] = scaled
         tiles = image.reshape(-1, rows, size, columns, size).transpose(1, 3, 0, 2, 4)
-        chances = self._predicted(tiles.reshape(rows * columns, -1, size, size))
-        chances = chances.reshape(rows, columns, -1, size, size).transpose(2, 0, 3, 1, 4)
-        window = np.s_[:, y0 - top : y1 - top, x0 - left : x1 - left]
-        chances = chances.reshape(-1, rows * size, columns * size)[window]
-        places = np.where(np.isfinite(image[window]).any(axis=0), chances.argmax(axis=0), -1)
-        return Cover(self._spec.label.bands, places, chances.max(axis=0))
+        probs = self._predict(tiles.reshape(rows * columns, -1, size, size))
+        probs = probs.reshape(rows, columns, -1, size, size).transpose(2, 0, 3, 1, 4)
+        crop = np.s_[:, y0 - top : y1 - top, x0 - left : x1 - left]
+        probs = probs.reshape(-1, rows * size, columns * size)[crop]
+        class_indices = np.where(np.isfinite(image[crop]).any(axis=0), probs.argmax(axis=0), -1)
+        return Cover(self._spec.label.bands, class_indices, probs.max(axis=0))
 
-    def _predicted(self, tiles: np.ndarray) -> np.ndarray:
+    def _predict(self, tiles: np.ndarray) -> np.ndarray:
+        """Return the class probabilities of tiles, of shape (tiles, classes, y, x)."""
         batches = np.split(np.ascontiguousarray(tiles), range(BATCH_SIZE, len(tiles), BATCH_SIZE))
-        tensors = (as_tensors({self._input.name: each}, self._trained.device) for each in batches)
-        with self._busy:
-            return np.concatenate([self._trained.predict(each) for each in tensors])
+        inputs = (as_tensors({self._input.name: batch}, self._trained.device) for batch in batches)
+        with self._lock:
+            return np.concatenate([self._trained.predict(batch) for batch in inputs])

@@ -1,4 +1,7 @@
-"""The job that fits a LoRA adapter to gold trajectories, one assistant turn an example."""
+"""The job that fits a LoRA adapter of a local model to gold trajectories.
+
+Each example is one turn of the assistant, after the messages that it would see in a rollout.
+"""
 
 from collections.abc import Iterator, Sequence
 from math import ceil, cos, pi
@@ -10,19 +13,14 @@ import torch
 from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.tool import ToolCall
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.optim import AdamW
 
 from earthadapt.agents.gym.environment import EOGym, action_of
-from earthadapt.agents.gym.rollouts import opening, questions_of, result
-from earthadapt.agents.gym.trajectories import Trajectory, decoded
+from earthadapt.agents.gym.rollouts import load_questions, opening_messages, tool_message
+from earthadapt.agents.gym.trajectories import Trajectory, parse_json
 from earthadapt.agents.gym.workspace import Site
-from earthadapt.agents.models.local import (
-    Network,
-    Turn,
-    turn_of,
-    turns_of,
-    with_lora,
-    write_adapter,
-)
+from earthadapt.agents.models.local import Network, Turn, add_lora, to_turn, to_turns, write_adapter
 from earthadapt.agents.study.gym_settings import LoraSettings, Rules
 from earthadapt.models.device import device_name
 from earthadapt.runtime.errors import UserError
@@ -31,68 +29,76 @@ from earthadapt.runtime.job import Job
 from earthadapt.runtime.provenance import provenance
 
 SECONDS_BETWEEN_SAVES = 60.0
-PROBED_TURNS = 8
-Example = tuple[list[Turn], Turn]
+PROBE_SIZE = 8  # examples whose loss is reported before and after training
+Example = tuple[list[Turn], Turn]  # the prompt, and the assistant's turn to learn
 
 
 def make_adapter(job: Job, settings: LoraSettings, rules: Rules, archive: str | None) -> None:
-    questions = questions_of(job, archive)
-    examples = [each for question in questions for each in examples_of(*question, rules)]
+    """Train an adapter, and write it with its losses. `archive` is the questions' default one."""
+    questions = load_questions(job, archive)
+    examples = [ex for gold, site in questions for ex in make_examples(gold, site, rules)]
     if not examples:
-        raise UserError(
-            f"{job.inputs['trajectories']}: no assistant speaks, so none can be taught."
-        )
+        file = job.inputs["trajectories"]
+        raise UserError(f"{file}: no assistant speaks, so none can be taught.")
     network = Network(settings.model_name, settings.revision, settings.context, settings.images)
     torch.manual_seed(settings.seed)
-    network.model = with_lora(network.model, settings.rank, settings.alpha)
-    probe = examples[:: ceil(len(examples) / PROBED_TURNS)]
+    network.model = add_lora(network.model, settings.rank, settings.alpha)
+    probe = examples[:: ceil(len(examples) / PROBE_SIZE)]
     before = _mean_loss(network, probe)
     losses = _train(job, network, examples, settings)
     after = _mean_loss(network, probe)
     job.log.info(f"the loss on {len(probe)} training turns went from {before:.3f} to {after:.3f}")
     notes = {"loss_before": before, "loss_after": after, "losses": losses, "turns": len(examples)}
-    origin = provenance(job, device_name(network.device))
-    write_adapter(job.output, network.model, notes | {"provenance": origin})
+    metadata = notes | {"provenance": provenance(job, device_name(network.device))}
+    write_adapter(job.output, network.model, metadata)
 
 
-def examples_of(gold: Trajectory, site: Site, rules: Rules) -> Iterator[Example]:
-    """Yield an example a turn, with the file's outputs. Calls are replayed for their pictures."""
-    gym = EOGym([(gold, site)], rules)
-    messages, tools = opening(*gym.reset())
-    steps, left = iter(gold.steps), rules.calls
-    for spoken in (each for each in gold.messages if each.role == "assistant"):
-        thought = spoken.content or ""
-        if not spoken.tool_calls:
-            yield turns_of(messages, tools), Turn("assistant", thought.strip())
+def make_examples(gold: Trajectory, site: Site, rules: Rules) -> Iterator[Example]:
+    """Yield an example for each of the assistant's turns, up to the budget of calls.
+
+    The tools' outputs are those of the file. The calls are run again only for their pictures.
+    """
+    env = EOGym([(gold, site)], rules)
+    messages, tools = opening_messages(*env.reset())
+    steps = iter(gold.steps[: rules.calls])
+    for gold_message in (message for message in gold.messages if message.role == "assistant"):
+        thought = gold_message.content or ""
+        if not gold_message.tool_calls:
+            yield to_turns(messages, tools), Turn("assistant", thought.strip())
             return
-        # The provider reads one call a turn.
-        for made in spoken.tool_calls:
-            if (left := left - 1) < 0:
+        # The provider reads one call per turn.
+        for gold_call in gold_message.tool_calls:
+            if not (step := next(steps, None)):
                 return
-            name, arguments, output = next(steps)
-            call = ToolCall(made.id, name, decoded(arguments))
+            call = ToolCall(gold_call.id, step.name, parse_json(step.arguments))
             message = ChatMessageAssistant(content=thought, tool_calls=[call])
-            yield turns_of(messages, tools), turn_of(message)
-            seen = gym.step(action_of(name, arguments))[0] | {"text": output}
-            messages, thought = [*messages, message, result(call, seen)], ""
+            yield to_turns(messages, tools), to_turn(message)
+            obs = env.step(action_of(step.name, step.arguments))[0] | {"text": step.output}
+            messages += [message, tool_message(call, obs)]
+            thought = ""
 
 
 def _train(
     job: Job, network: Network, examples: Sequence[Example], settings: LoraSettings
 ) -> list[float]:
-    """Train. A step depends on its number alone, so a resumed run equals an uninterrupted one."""
+    """Train the adapter, and return each step's loss.
+
+    A step's batch and rate depend on its number alone, so a resumed run equals an unbroken one.
+    """
     per_epoch = ceil(len(examples) / settings.batch_size)
     steps = settings.steps or settings.epochs * per_epoch
-    weights = [each for each in network.model.parameters() if each.requires_grad]
-    optimiser = torch.optim.AdamW(weights, weight_decay=0)
-    progress, saved = job.scratch / "progress.safetensors", monotonic()
+    weights = [weight for weight in network.model.parameters() if weight.requires_grad]
+    optimiser = AdamW(weights, weight_decay=0)
+    progress = job.scratch / "progress.safetensors"
+    saved_at = monotonic()
     losses = _restore(progress, weights, optimiser) if progress.exists() else []
     if losses:
         job.log.info(f"resuming after step {len(losses):,}")
     for step in range(len(losses), steps):
-        epoch, place = divmod(step, per_epoch)
+        epoch, batch_index = divmod(step, per_epoch)
         order = np.random.default_rng([settings.seed, epoch]).permutation(len(examples))
-        batch, total = order[place * settings.batch_size :][: settings.batch_size], 0.0
+        batch = order[batch_index * settings.batch_size :][: settings.batch_size]
+        total = 0.0
         optimiser.zero_grad()
         for index in batch:
             loss = network.loss(*examples[index]) / len(batch)
@@ -103,40 +109,37 @@ def _train(
         optimiser.param_groups[0]["lr"] = settings.rate * (1 + cos(pi * step / steps)) / 2
         optimiser.step()
         losses.append(total)
-        if monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+        if monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
             _save(progress, weights, optimiser, losses)
-            saved = monotonic()
+            saved_at = monotonic()
         job.progress(step + 1, steps, "step", f"loss {total:.3f}")
     return losses
 
 
 @torch.no_grad()
 def _mean_loss(network: Network, examples: Sequence[Example]) -> float:
-    return float(np.mean([network.loss(*each).item() for each in examples]))
+    return float(np.mean([network.loss(*example).item() for example in examples]))
 
 
-def _save(
-    path: Path, weights: list[torch.Tensor], optimiser: torch.optim.Optimizer, losses: list[float]
-) -> None:
+def _save(path: Path, weights: list[Tensor], optimiser: AdamW, losses: list[float]) -> None:
     tensors = {"losses": torch.tensor(losses, dtype=torch.float64)}
-    for place, weight in enumerate(weights):
+    for index, weight in enumerate(weights):
         parts = {"weight": weight.detach(), **optimiser.state[weight]}
-        tensors |= {f"{place} {name}": value for name, value in parts.items()}
+        tensors |= {f"{index} {name}": value for name, value in parts.items()}
     with atomic_write(path) as partial:
         save_file(tensors, partial)
 
 
-def _restore(
-    path: Path, weights: list[torch.Tensor], optimiser: torch.optim.Optimizer
-) -> list[float]:
+def _restore(path: Path, weights: list[Tensor], optimiser: AdamW) -> list[float]:
+    """Load what `_save` wrote into the weights and the optimiser, and return the losses so far."""
     tensors = load_file(path)
     losses = tensors.pop("losses").tolist()
-    state: dict[int, dict[str, torch.Tensor]] = {}
+    state: dict[int, dict[str, Tensor]] = {}
     for key, value in tensors.items():
-        place, name = key.split()
+        index, name = key.split()
         if name == "weight":
-            weights[int(place)].data.copy_(value)
+            weights[int(index)].data.copy_(value)
         else:
-            state.setdefault(int(place), {})[name] = value.clone()
+            state.setdefault(int(index), {})[name] = value.clone()
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     return losses

@@ -1,13 +1,13 @@
-"""From the environment to Inspect's messages, for playing and for fine-tuning alike.
+"""The jobs that roll an agent out on EO-Gym's questions, and that have a model judge its answers.
 
-The job that lets an agent play every question.
-
-The job that has a model judge the answers. Another judge replays no episode.
+They turn the environment's observations into Inspect's messages, as fine-tuning does too. Judging
+is a job of its own, so that another judge repeats no rollout. `scoring.py` reads the episodes.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -28,19 +28,11 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolCall, ToolInfo
 
 from earthadapt.agents.archives.archive import Archive
-from earthadapt.agents.gym.environment import EOGym, Observation, action_of, checked
-from earthadapt.agents.gym.released import require_images
-from earthadapt.agents.gym.served import ServedGym, require_running
-from earthadapt.agents.gym.trajectories import (
-    IMAGE_MARK,
-    Trajectory,
-    final_answer,
-    matches,
-    read_gold,
-    read_played,
-    read_trajectories,
-)
-from earthadapt.agents.gym.workspace import Describer, Picture, Site, data_url
+from earthadapt.agents.gym import trajectories
+from earthadapt.agents.gym.environment import EOGym, Observation, action_of, check_scenes
+from earthadapt.agents.gym.served import ServedGym, check_release
+from earthadapt.agents.gym.trajectories import IMAGE_MARK, Trajectory
+from earthadapt.agents.gym.workspace import Picture, Site, data_url
 from earthadapt.agents.jsonl import Episode
 from earthadapt.agents.models.rollout import open_model, roll_out
 from earthadapt.agents.study.agent import Agent
@@ -48,42 +40,12 @@ from earthadapt.agents.study.gym_settings import DETECTOR_CODE, DetectorSettings
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 
-
-def questions_of(job: Job, default_archive: str | None) -> list[tuple[Trajectory, Site]]:
-    sites: dict[str, Site] = {}
-    questions = []
-    for place, question in read_gold(job.inputs["trajectories"]).items():
-        name = f"archive {question.archive or default_archive}"
-        if name not in sites:
-            unpacked = Archive.unpack(job.inputs[name], job.scratch / name, with_labels=True)
-            sites[name] = Site(unpacked)
-        questions.append((checked(place, question, sites[name]), sites[name]))
-    return questions
-
-
-def opening(seen: Observation, info: dict[str, Any]) -> tuple[list[ChatMessage], list[ToolInfo]]:
-    messages: list[ChatMessage] = [
-        ChatMessageSystem(content=info["prompt"]),
-        ChatMessageUser(content=content_of(seen, info.get("captions", ()))),
-    ]
-    return messages, [ToolInfo.model_validate(schema) for schema in info["tools"]]
-
-
-def result(call: ToolCall, seen: Observation) -> ChatMessageTool:
-    return ChatMessageTool(content=content_of(seen), tool_call_id=call.id, function=call.function)
-
-
-def content_of(seen: Observation, captions: Sequence[str] = ()) -> list[Content]:
-    """Return the text and then the images, each after its caption if it has one."""
-    content: list[Content] = [ContentText(text=seen["text"])]
-    for picture, caption in zip_longest(seen["images"], captions):
-        if caption:
-            content.append(ContentText(text=caption))
-        content.append(ContentImage(image=data_url(picture)))
-    return content
-
-
-UNREADABLE = "(not JSON)"
+JUDGE_PROMPT = """\
+Does the candidate mean the same as the reference? Reply with yes or no alone.
+Question: {question}
+Reference: {reference}
+Candidate: {candidate}"""
+YES = re.compile(r"\W*yes\b", re.IGNORECASE)
 
 
 def roll_out_questions(
@@ -96,54 +58,65 @@ def roll_out_questions(
     describer: Agent | None,
     detector: DetectorSettings | None,
 ) -> None:
-    questions = questions_of(job, archive)
-    # By name, so that verified episodes need no torch and keep their keys when models change.
+    """Write `rollouts` episodes of each question, on the study's own archives."""
+    questions = load_questions(job, archive)
     sites = {site for _, site in questions}
+    # Loaded by name, so that episodes without a detector need no torch and no model's code hash.
     detect = load(DETECTOR_CODE)(job, detector, sites) if detector else None
-    adapter = job.inputs.get("describer adapter")
-    describe = _asking(open_model(describer, adapter, temperature=0)) if describer else None
-    playing = in_the_gym(lambda: EOGym(questions, rules, detect, describe))
-    _play(job, agent, [each for each, _ in questions], rollouts, temperature, playing)
+    describe = None
+    if describer:
+        model = open_model(describer, job.inputs.get("describer adapter"), temperature=0)
+        describe = partial(_describe, model)
+    samples = _samples((question for question, _ in questions), rollouts)
+    loop = _gym_solver(lambda: EOGym(questions, rules, detect, describe))
+    roll_out(job, agent, samples, _episode, {"temperature": temperature}, solver=loop)
 
 
 def roll_out_released(
     job: Job, agent: Agent, rules: Rules, rollouts: int, temperature: float, server: ToolServer
 ) -> None:
-    questions = read_trajectories(job.inputs["trajectories"])
-    require_images(server.folder, questions)
-    require_running(server)
-    playing = in_the_gym(lambda: ServedGym([*questions.values()], rules, server))
-    _play(job, agent, questions.values(), rollouts, temperature, playing)
+    """Write `rollouts` episodes of each question, on the released benchmark's tool server."""
+    questions = trajectories.read_trajectories(job.inputs["trajectories"])
+    check_release(server, questions)
+    samples = _samples(questions.values(), rollouts)
+    loop = _gym_solver(lambda: ServedGym(questions.values(), rules, server))
+    roll_out(job, agent, samples, _episode, {"temperature": temperature}, solver=loop)
 
 
-def _play(
-    job: Job,
-    agent: Agent,
-    questions: Iterable[Trajectory],
-    rollouts: int,
-    temperature: float,
-    playing: Solver,
-) -> None:
-    samples = [
-        Sample(each.question, id=f"{each.id}/{n}", metadata={"id": each.id, "rollout": n})
-        for each in questions
-        for n in range(1, rollouts + 1)
+def load_questions(job: Job, default_archive: str | None) -> list[tuple[Trajectory, Site]]:
+    """Return the job's gold trajectories, each with the site of its unpacked archive."""
+    sites: dict[str, Site] = {}
+    questions = []
+    for origin, question in trajectories.read_gold(job.inputs["trajectories"]).items():
+        role = f"archive {question.archive or default_archive}"
+        if role not in sites:
+            archive = Archive.unpack(job.inputs[role], job.scratch / role, with_labels=True)
+            sites[role] = Site(archive)
+        check_scenes(origin, question, sites[role])
+        questions.append((question, sites[role]))
+    return questions
+
+
+def _samples(questions: Iterable[Trajectory], rollouts: int) -> list[Sample]:
+    return [
+        Sample(gold.question, id=f"{gold.id}/{number}", metadata={"id": gold.id, "rollout": number})
+        for gold in questions
+        for number in range(1, rollouts + 1)
     ]
-    roll_out(job, agent, samples, _outcome, {"temperature": temperature}, solver=playing)
 
 
 @solver
-def in_the_gym(environment: Callable[[], EOGym]) -> Solver:
-    """Plays the question that a sample's metadata names by `id`, and stores `messages`."""
+def _gym_solver(make_env: Callable[[], EOGym]) -> Solver:
+    """Roll out the question that a sample names by `id`, and store its `messages` for scoring."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        gym, model = environment(), get_model()
-        seen, info = gym.reset(options={"id": state.metadata["id"]})
-        state.messages, tools = opening(seen, info)
-        asked = f"{IMAGE_MARK}\n" * len(seen["images"]) + seen["text"]
+        env, model = make_env(), get_model()
+        obs, info = env.reset(options={"id": state.metadata["id"]})
+        state.messages, tools = opening_messages(obs, info)
+        question = f"{IMAGE_MARK}\n" * len(obs["images"]) + obs["text"]
         log: list[dict[str, Any]] = [
             {"role": "system", "content": info["prompt"]},
-            {"role": "user", "content": asked},
+            {"role": "user", "content": question},
         ]
         while True:
             state.output = await model.generate(state.messages, tools)
@@ -152,62 +125,74 @@ def in_the_gym(environment: Callable[[], EOGym]) -> Solver:
             calls = message.tool_calls or []
             allowed = calls[: info["calls_left"]]
             if allowed or not calls:
-                made = {"tool_calls": [*map(_logged, allowed)]} if allowed else {}
-                log.append({"role": "assistant", "content": message.text, **made})
+                tool_calls = {"tool_calls": [_openai_call(c) for c in allowed]} if allowed else {}
+                log.append({"role": "assistant", "content": message.text, **tool_calls})
             for call in allowed:
-                action = action_of(call.function, _arguments(call))
-                seen, *_, info = await to_thread.run_sync(gym.step, action)
-                state.messages.append(result(call, seen))
-                log.append({"role": "tool", "tool_call_id": call.id, "content": seen["text"]})
-            if not calls or allowed != calls:
+                action = action_of(**_openai_call(call)["function"])
+                obs, *_, info = await to_thread.run_sync(env.step, action)
+                state.messages.append(tool_message(call, obs))
+                log.append({"role": "tool", "tool_call_id": call.id, "content": obs["text"]})
+            if not calls or allowed != calls:  # a final reply, or a call beyond the budget
                 state.store.set("messages", log)
                 return state
 
     return solve
 
 
-def _arguments(call: ToolCall) -> str:
-    return UNREADABLE if call.parse_error else json.dumps(call.arguments)
-
-
-def _logged(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function, "arguments": _arguments(call)}
+def _openai_call(call: ToolCall) -> dict[str, Any]:
+    arguments = "(not JSON)" if call.parse_error else json.dumps(call.arguments)
+    function = {"name": call.function, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _outcome(state: TaskState) -> Episode:
+def _episode(state: TaskState) -> Episode:
     return {**state.metadata, "messages": state.store.get("messages")}
 
 
-def _asking(model: Model) -> Describer:
-    def describe(picture: Picture, prompt: str) -> str:
-        asked = ChatMessageUser(content=content_of({"text": prompt, "images": [picture]}))
-        return from_thread.run(lambda: model.generate([asked])).completion
-
-    return describe
+def _describe(model: Model, picture: Picture, prompt: str) -> str:
+    """Ask a vision model about a picture. This runs in the worker thread of a tool call."""
+    message = ChatMessageUser(content=_content({"text": prompt, "images": [picture]}))
+    return from_thread.run(lambda: model.generate([message])).completion
 
 
-PROMPT = """\
-Does the candidate mean the same as the reference? Reply with yes or no alone.
-Question: {question}
-Reference: {reference}
-Candidate: {candidate}"""
-YES = re.compile(r"\W*yes\b", re.IGNORECASE)
+def opening_messages(obs: Observation, info: dict) -> tuple[list[ChatMessage], list[ToolInfo]]:
+    """Convert the result of `EOGym.reset` into an episode's first messages and its tools."""
+    system = ChatMessageSystem(content=info["prompt"])
+    user = ChatMessageUser(content=_content(obs, info.get("captions", ())))
+    return [system, user], [ToolInfo.model_validate(schema) for schema in info["tools"]]
+
+
+def tool_message(call: ToolCall, obs: Observation) -> ChatMessageTool:
+    """Convert the observation that follows a call into the message that answers it."""
+    return ChatMessageTool(content=_content(obs), tool_call_id=call.id, function=call.function)
+
+
+def _content(obs: Observation, captions: Sequence[str] = ()) -> list[Content]:
+    """Return the text and then the images, each after its caption if it has one."""
+    content: list[Content] = [ContentText(text=obs["text"])]
+    for picture, caption in zip_longest(obs["images"], captions):
+        if caption:
+            content.append(ContentText(text=caption))
+        content.append(ContentImage(image=data_url(picture)))
+    return content
 
 
 def judge_answers(job: Job, agent: Agent) -> None:
-    gold, samples = read_trajectories(job.inputs["trajectories"]).values(), []
-    for question, rollout, played in read_played(job.inputs["played"], gold):
-        answer, wanted = final_answer(played.reply), question.gt_answer
-        prompt = PROMPT.format(question=question.question, reference=wanted, candidate=answer)
-        plain = True if matches(answer, wanted) else None if answer else False
-        notes = {"id": question.id, "rollout": rollout, "right": plain}
-        samples.append(Sample(prompt, id=f"{question.id}/{rollout}", metadata=notes))
-    roll_out(job, agent, samples, _verdict, {"temperature": 0}, solver=_asking_if_in_doubt())
+    """Write a verdict on each rollout. The judge is asked only about answers that do not match."""
+    samples = []
+    rollouts = trajectories.read_rollouts(job.inputs["played"], job.inputs["trajectories"])
+    for gold, number, rollout in rollouts:
+        answer, truth = trajectories.final_answer(rollout.reply), gold.gt_answer
+        prompt = JUDGE_PROMPT.format(question=gold.question, reference=truth, candidate=answer)
+        matches = trajectories.answers_match(answer, truth)
+        right = None if answer and not matches else matches  # None is left to the judge
+        metadata = {"id": gold.id, "rollout": number, "right": right}
+        samples.append(Sample(prompt, id=f"{gold.id}/{number}", metadata=metadata))
+    roll_out(job, agent, samples, _verdict, {"temperature": 0}, solver=_judge_solver())
 
 
 @solver
-def _asking_if_in_doubt() -> Solver:
+def _judge_solver() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         return await generate(state) if state.metadata["right"] is None else state
 
@@ -217,5 +202,5 @@ def _asking_if_in_doubt() -> Solver:
 def _verdict(state: TaskState) -> Episode:
     if state.metadata["right"] is not None:
         return dict(state.metadata)
-    said = state.output.completion
-    return {**state.metadata, "right": bool(YES.match(said)), "said": said}
+    reply = state.output.completion
+    return {**state.metadata, "right": bool(YES.match(reply)), "said": reply}

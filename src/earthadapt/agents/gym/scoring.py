@@ -1,6 +1,7 @@
-"""Pass@k and the tool-use metrics.
+"""EO-Gym's metrics, and the job that writes them with each rollout's verdict and trajectory.
 
-The job that writes the scores, the runs and the played trajectories.
+Every metric is a ratio. Each question adds to its numerator and its denominator, and the interval
+comes from a bootstrap over questions. docs/eogym.md defines the metrics.
 """
 
 import csv
@@ -13,28 +14,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from earthadapt.agents.gym.released import FOLDERS
-from earthadapt.agents.gym.trajectories import (
-    Step,
-    decoded,
-    final_answer,
-    matches,
-    read_played,
-    read_trajectories,
-    write_trajectories,
-)
+from earthadapt.agents.gym import trajectories
+from earthadapt.agents.gym.trajectories import Step, parse_json
 from earthadapt.agents.jsonl import read_episodes
-from earthadapt.agents.study.gym_settings import result_files
+from earthadapt.agents.study.gym_settings import IMAGE_FOLDERS, gym_files
 from earthadapt.evaluation.metrics import block_weights, percentile_interval
 from earthadapt.runtime.job import Job
 
 TOLERANCE = 1e-6
 RESAMPLES = 2000
+CSV_DECIMALS = 6
+TOOL_METRICS = ("any_order", "in_order", "exact", "parameters")
 RANDOM_ENDING = re.compile(r"_[0-9a-f]{8,}(?=\.[a-zA-Z0-9]+$)")
-Ratio = tuple[float, float]  # a question's part of a numerator and of a denominator
+Ratio = tuple[float, float]  # what one question adds to a numerator and to a denominator
 
 
 class Rollout(NamedTuple):
+    """The scores of one rollout. The fields are columns of eogym_runs.csv."""
+
     right: bool
     any_order: bool
     in_order: bool
@@ -46,9 +43,40 @@ class Rollout(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """A metric with its 95% interval. The fields are columns of eogym.csv."""
+
     value: float
     ci_low: float
     ci_high: float
+
+
+def write_scores(job: Job, study: str, agents: Sequence[str]) -> None:
+    """Score the agents' episodes, and write eogym.csv, eogym_runs.csv and their trajectories."""
+    scores: list[tuple[Any, ...]] = []
+    runs, exported = [], []
+    for agent in agents:
+        judged = job.inputs.get(f"{agent} judged")
+        judged_episodes = read_episodes(judged) if judged else []
+        verdicts = {(line["id"], line["rollout"]): line["right"] for line in judged_episodes}
+        by_question = defaultdict(list)
+        files = job.inputs[f"{agent} played"], job.inputs["trajectories"]
+        for gold, number, trajectory in trajectories.read_rollouts(*files):
+            answer = trajectories.final_answer(trajectory.reply)
+            matches = trajectories.answers_match(answer, gold.gt_answer)
+            right = verdicts.get((gold.id, number), matches)
+            rollout = score_rollout(right, trajectory.steps, gold.steps)
+            by_question[gold.id].append(rollout)
+            runs.append((agent, gold.id, gold.EO_task, number, answer, *rollout))
+            extra = {"agent": agent, "question_id": gold.id, "rollout": number, "right": right}
+            rollout_id = f"{agent}/{gold.id}/{number}"
+            exported.append(trajectory.model_copy(update={"id": rollout_id, **extra}))
+        estimates = pool_ratios([question_ratios(rollouts) for rollouts in by_question.values()])
+        scores += [(agent, metric, *estimate) for metric, estimate in estimates.items()]
+    scores_file, runs_file, trajectories_file = map(job.staged, gym_files(study))
+    _write_table(scores_file, ("agent", "metric", *Estimate._fields), scores)
+    run_columns = ("agent", "question", "task", "rollout", "answer", *Rollout._fields)
+    _write_table(runs_file, run_columns, runs)
+    trajectories.write_trajectories(trajectories_file, exported)
 
 
 def pass_at(k: int, right: Sequence[bool]) -> float:
@@ -61,134 +89,107 @@ def first_at(k: int, right: Sequence[bool]) -> float:
     return float(any(right[:k]))
 
 
-def rollout_of(right: bool, played: Sequence[Step], gold: Sequence[Step]) -> Rollout:
-    called, wanted = [step.name for step in played], [step.name for step in gold]
+def score_rollout(right: bool, steps: Sequence[Step], gold: Sequence[Step]) -> Rollout:
+    """Compare a rollout's tool calls with the gold ones."""
+    called, expected = [step.name for step in steps], [step.name for step in gold]
     remaining = iter(called)
     return Rollout(
         right,
-        any_order=Counter(wanted) <= Counter(called),
-        in_order=all(name in remaining for name in wanted),
-        exact=called == wanted,
-        parameters=_matched_steps(played, gold) / len(gold) if gold else 1.0,
-        calls=len(played),
-        illegal_calls=sum(_is_illegal(step.output) for step in played),
+        any_order=Counter(expected) <= Counter(called),
+        in_order=all(name in remaining for name in expected),  # `in` consumes the iterator
+        exact=called == expected,
+        parameters=_count_matching_steps(steps, gold) / len(gold) if gold else 1.0,
+        calls=len(steps),
+        illegal_calls=sum(_is_illegal(step.output) for step in steps),
         gold_calls=len(gold),
     )
 
 
-def ratios_of(rollouts: Sequence[Rollout]) -> dict[str, Ratio]:
+def question_ratios(rollouts: Sequence[Rollout]) -> dict[str, Ratio]:
     """Return one question's ratios. Tool metrics take its rollouts up to the first right one."""
-    right, ks = [each.right for each in rollouts], range(1, len(rollouts) + 1)
+    right = [rollout.right for rollout in rollouts]
+    ratios: dict[str, Ratio] = {}
+    for name, metric in (("pass", pass_at), ("first", first_at)):
+        ratios |= {f"{name}@{k}": (metric(k, right), 1) for k in range(1, len(right) + 1)}
     used = rollouts[: right.index(True) + 1] if any(right) else rollouts
-    calls = sum(each.calls for each in used)
-    return {
-        **{f"pass@{k}": (pass_at(k, right), 1) for k in ks},
-        **{f"first@{k}": (first_at(k, right), 1) for k in ks},
-        **{
-            name: (sum(getattr(each, name) for each in used), len(used))
-            for name in ("any_order", "in_order", "exact", "parameters")
-        },
-        "illegal_rate": (sum(each.illegal_calls for each in used), calls),
-        "no_call_rate": (sum(not each.calls for each in used), len(used)),
-        "efficiency": (calls, rollouts[0].gold_calls),
-    }
+    for name in TOOL_METRICS:
+        ratios[name] = sum(getattr(rollout, name) for rollout in used), len(used)
+    calls = sum(rollout.calls for rollout in used)
+    ratios["illegal_rate"] = sum(rollout.illegal_calls for rollout in used), calls
+    ratios["no_call_rate"] = sum(not rollout.calls for rollout in used), len(used)
+    ratios["efficiency"] = calls, rollouts[0].gold_calls
+    return ratios
 
 
-def estimates(questions: Sequence[Mapping[str, Ratio]]) -> dict[str, Estimate]:
-    """Pool each ratio, with a 95% interval over questions. A ratio of nothing is NaN."""
+def pool_ratios(questions: Sequence[Mapping[str, Ratio]]) -> dict[str, Estimate]:
+    """Pool each ratio over the questions, with a 95% interval. A zero denominator gives NaN."""
     count = len(questions)
-    weights = np.concatenate([*block_weights(np.arange(count), RESAMPLES, seed=0)])
-    found = {}
+    weights = np.concatenate(list(block_weights(np.arange(count), RESAMPLES, seed=0)))
+    estimates = {}
     for name in questions[0]:
-        parts = np.array([question[name] for question in questions], dtype=float)
-        (above, below), drawn = parts.sum(axis=0), weights @ parts
-        drawn = drawn[drawn[:, 1] > 0]
-        bounds = percentile_interval(drawn[:, 0] / drawn[:, 1]) if count > 1 else (np.nan, np.nan)
-        found[name] = Estimate(float(above / below) if below else np.nan, *bounds)
-    return found
+        ratios = np.array([question[name] for question in questions], dtype=float)
+        numerator, denominator = ratios.sum(axis=0)
+        draws = weights @ ratios
+        draws = draws[draws[:, 1] > 0]
+        bounds = percentile_interval(draws[:, 0] / draws[:, 1]) if count > 1 else (np.nan, np.nan)
+        value = float(numerator / denominator) if denominator else np.nan
+        estimates[name] = Estimate(value, *bounds)
+    return estimates
 
 
-def _matched_steps(played: Sequence[Step], gold: Sequence[Step]) -> int:
-    matched, remaining = 0, list(played)
+def _count_matching_steps(steps: Sequence[Step], gold: Sequence[Step]) -> int:
+    """Count the gold steps whose next call of the same tool has their arguments and output."""
+    matching = 0
+    remaining = list(steps)
     for step in gold:
-        names = [each.name for each in remaining]
+        names = [call.name for call in remaining]
         if step.name in names:
-            place = names.index(step.name)
-            pairs = zip(step[1:], remaining[place][1:], strict=True)
-            matched += all(_same(decoded(a or ""), decoded(b or "")) for a, b in pairs)
-            del remaining[: place + 1]
-    return matched
+            index = names.index(step.name)
+            call = remaining[index]
+            pairs = (step.arguments, call.arguments), (step.output, call.output)
+            matching += all(_is_same(parse_json(a or ""), parse_json(b or "")) for a, b in pairs)
+            del remaining[: index + 1]
+    return matching
 
 
-def _same(a: Any, b: Any) -> bool:
+def _is_same(a: Any, b: Any) -> bool:
+    """Compare two JSON values, apart from case, spacing and rounding."""
     if isinstance(a, dict) and isinstance(b, dict):
-        a, b = ({key.strip().lower(): each[key] for key in each} for each in (a, b))
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        a, b = ({key.strip().lower(): side[key] for key in side} for side in (a, b))
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(_is_same, a, b))
     if isinstance(a, str) and isinstance(b, str):
-        return _plain(a) == _plain(b)
+        return _normalise_text(a) == _normalise_text(b)
     try:
         return a == b or isclose(a, b, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     except (TypeError, OverflowError):
         return False
 
 
-def _plain(text: str) -> list[str]:
-    """A path counts from the benchmark's folder on, and without the random ending of a new file."""
+def _normalise_text(text: str) -> list[str]:
+    """Return a text's words. A path loses its leading folders and a new file's random ending."""
     if "/" in text:
         path = re.sub(r"^https?://[^/]*([^?#]*).*", r"\1", text.strip().replace("\\", "/"))
-        start = next((path.index(f"{name}/") for name in FOLDERS if f"{name}/" in path), 0)
+        start = next((path.index(f"{name}/") for name in IMAGE_FOLDERS if f"{name}/" in path), 0)
         text = RANDOM_ENDING.sub("_", re.sub("/+", "/", path[start:]))
     return text.lower().split()
 
 
 def _is_illegal(output: str | None) -> bool:
     text = (output or "").strip()
-    value = decoded(text)
+    value = parse_json(text)
     failed = isinstance(value, dict) and bool(value.get("error"))
     return failed or not text or text.lower().startswith("error")
 
 
-DIGITS = 6
-
-
-def write_scores(job: Job, study: str, agents: Sequence[str]) -> None:
-    gold = read_trajectories(job.inputs["trajectories"]).values()
-    scores: list[tuple[Any, ...]] = []
-    runs, trajectories = [], []
-    for agent in agents:
-        judged = job.inputs.get(f"{agent} judged")
-        verdicts = {
-            (e["id"], e["rollout"]): e["right"] for e in (judged and read_episodes(judged)) or ()
-        }
-        by_question = defaultdict(list)
-        for question, number, played in read_played(job.inputs[f"{agent} played"], gold):
-            answer = final_answer(played.reply)
-            right = verdicts.get((question.id, number), matches(answer, question.gt_answer))
-            rollout = rollout_of(right, played.steps, question.steps)
-            by_question[question.id].append(rollout)
-            runs.append((agent, question.id, question.EO_task, number, answer, *rollout))
-            notes = {"agent": agent, "question_id": question.id, "rollout": number, "right": right}
-            own_id = f"{agent}/{question.id}/{number}"
-            trajectories.append(played.model_copy(update={"id": own_id, **notes}))
-        found = estimates([*map(ratios_of, by_question.values())])
-        scores += [(agent, metric, *estimate) for metric, estimate in found.items()]
-    scores_file, runs_file, trajectories_file = map(job.staged, result_files(study))
-    _write_table(scores_file, ("agent", "metric", *Estimate._fields), scores)
-    _write_table(
-        runs_file, ("agent", "question", "task", "rollout", "answer", *Rollout._fields), runs
-    )
-    write_trajectories(trajectories_file, trajectories)
-
-
 def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        cells = ([*map(_cell, row)] for row in rows)
+        cells = (map(_cell, row) for row in rows)
         csv.writer(file, lineterminator="\n").writerows([header, *cells])
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
-        return "" if isnan(value) else round(value, DIGITS)
+        return "" if isnan(value) else round(value, CSV_DECIMALS)
     return int(value) if isinstance(value, bool) else value

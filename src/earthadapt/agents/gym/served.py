@@ -1,94 +1,111 @@
-"""The released benchmark, played through its own tool server."""
+"""The released EO-Gym benchmark, whose tools run on its own server.
+
+`ServedGym` sends each call to that server, and reads the images from the release's folder. The
+settings and the list of tools are in `study/gym_settings.py`.
+"""
 
 import json
-from collections.abc import Sequence
-from http import HTTPStatus
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import requests
 from PIL import Image
 
-from earthadapt.agents.gym.environment import EOGym, Observation, Opening, error_text
-from earthadapt.agents.gym.released import ToolCatalogue, local_file, read_prompt
-from earthadapt.agents.gym.trajectories import Trajectory, decoded
-from earthadapt.agents.gym.workspace import Picture, quoted
-from earthadapt.agents.study.gym_settings import Rules, ToolServer
+from earthadapt.agents.gym.environment import EOGym, Observation, Opening
+from earthadapt.agents.gym.trajectories import Trajectory, parse_json
+from earthadapt.agents.gym.workspace import Picture, ToolError
+from earthadapt.agents.study.gym_settings import IMAGE_FOLDERS, Rules, ToolServer, read_tools
 from earthadapt.runtime.errors import UserError
 
-# Only with this data source does the benchmark show the view that a tool has moved to.
-NAVIGATED = "fair1_vhr"
-VIEW_KEYS = ("new_image_url", "cropped_path", "cropped_image_url")
-NOT_THE_TOOLS_FAULT = (HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS, 502, 503, 504)
-WITHOUT_A_PROMPT = "Use the tools before you answer. End with the line `Final Answer: <answer>`."
+RELEASE = "the Hugging Face data set paperuploadacount/EO-Gym"
+# Only for this data source does the benchmark show the image that a tool has moved to.
+NAVIGATED_SOURCE = "fair1_vhr"
+NEW_IMAGE_KEYS = ("new_image_url", "cropped_path", "cropped_image_url")
+SERVER_FAILURES = (404, 429, 502, 503, 504)  # HTTP statuses that no tool call can cause
+DEFAULT_PROMPT = "Use the tools before you answer. End with the line `Final Answer: <answer>`."
 
 
 class ServedGym(EOGym):
-    def __init__(self, questions: Sequence[Trajectory], rules: Rules, server: ToolServer) -> None:
+    """The environment of the released benchmark, with its tools, prompt and images."""
+
+    def __init__(self, questions: Iterable[Trajectory], rules: Rules, server: ToolServer) -> None:
         super().__init__([], rules)
         self._questions = {question.id: question for question in questions}
-        self._server, self._catalogue = server, ToolCatalogue.read(server.tools_file)
-        self._prompt = read_prompt(server.prompt_file) if server.prompt_file else None
+        self._server = server
+        self._catalogue = read_tools(server.tools_file)
+        self._prompt = server.read_prompt()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         """Start an episode in the layout of EO-Gym's evaluation. `info` gains `captions`."""
-        seen, info = super().reset(seed=seed, options=options)
+        observation, info = super().reset(seed=seed, options=options)
         question = self._questions[info["id"]]
         paths = [f"Path of image {n}: {path}" for n, path in enumerate(question.images, 1)]
         text = "\n".join([f"Question: {question.question}", *paths])
         captions = [f"Image {n}:" for n in range(1, len(paths) + 1)]
-        if len(captions) == 2:  # the evaluation takes every pair for one of a disaster
+        if len(captions) == 2:  # the evaluation treats every pair as that of a disaster
             captions = ["Image 1, before the disaster:", "Image 2, after the disaster:"]
-        return seen | {"text": text}, info | {"captions": captions}
+        return observation | {"text": text}, info | {"captions": captions}
 
     def _begin(self, question: Trajectory) -> Opening:
         self._source = getattr(question, "data_source", None)
-        every = self._catalogue.all_tools
-        own = question.tools or self._catalogue.skill_tools.get(str(self._source), every)
-        self._offered = own if self._rules.tools == "own" else every
-        prompts = (each.content for each in question.messages if each.role == "system")
-        return Opening(
-            self._prompt or next(prompts, None) or WITHOUT_A_PROMPT,
+        all_tools = self._catalogue.all_tools
+        own_tools = question.tools or self._catalogue.skill_tools.get(str(self._source), all_tools)
+        self._offered = own_tools if self._rules.tools == "own" else all_tools
+        prompts = (message.content for message in question.messages if message.role == "system")
+        return (
+            self._prompt or next(prompts, None) or DEFAULT_PROMPT,
             [schema for schema in self._catalogue.schemas if schema["name"] in self._offered],
-            [_picture(local_file(self._server.folder, image)) for image in question.images],
+            [_read_picture(local_file(self._server.folder, image)) for image in question.images],
         )
 
-    def _call(self, name: Any, arguments: Any) -> tuple[str, Sequence[Picture]]:
-        if not isinstance(name, str) or name not in self._offered:
-            return error_text(f"there is no tool {quoted(name)}. Use one that is offered."), ()
+    def _call(self, name: str, arguments: Any) -> tuple[str, Sequence[Picture]]:
         if not isinstance(arguments, dict):
-            return error_text(f"{name} takes a JSON object."), ()
-        output = execute(self._server, name, arguments)
-        told = decoded(output) if self._source == NAVIGATED else None
-        views = (told.get(key) for key in VIEW_KEYS) if isinstance(told, dict) else ()
-        files = [local_file(self._server.folder, view) for view in views if isinstance(view, str)]
-        return output, [_picture(file) for file in files[:1] if file and file.is_file()]
+            raise ToolError(f"{name} takes a JSON object.")
+        output = self._execute(name, arguments)
+        fields = parse_json(output) if self._source == NAVIGATED_SOURCE else None
+        paths = (fields.get(key) for key in NEW_IMAGE_KEYS) if isinstance(fields, dict) else ()
+        files = [local_file(self._server.folder, path) for path in paths if isinstance(path, str)]
+        return output, [_read_picture(file) for file in files[:1] if file and file.is_file()]
+
+    def _execute(self, name: str, arguments: dict[str, Any]) -> str:
+        body = json.dumps({"tool_name": name, "arguments": arguments})
+        headers = {"Content-Type": "application/json"}
+        reply = _request(self._server, "POST", "execute", data=body, headers=headers)
+        if not reply.ok:
+            return f"Error: the tool server answered {reply.status_code}: {reply.text}"
+        content = parse_json(reply.text)
+        output = content.get("output") if isinstance(content, dict) else None
+        return output if isinstance(output, str) else reply.text
 
 
-def execute(server: ToolServer, name: str, arguments: dict[str, Any]) -> str:
-    """Return a tool's output. A server that is down is the run's error, not the agent's."""
-    body = json.dumps({"tool_name": name, "arguments": arguments})
-    reply = _request(
-        server, "POST", "execute", data=body, headers={"Content-Type": "application/json"}
-    )
-    if not reply.ok:
-        return f"Error: the tool server answered {reply.status_code}: {reply.text}"
-    content = decoded(reply.text)
-    output = content.get("output") if isinstance(content, dict) else None
-    return output if isinstance(output, str) else reply.text
-
-
-def require_running(server: ToolServer) -> None:
+def check_release(server: ToolServer, questions: dict[str, Trajectory]) -> None:
+    """Raise a UserError unless every question's images exist and the server answers."""
+    for origin, question in questions.items():
+        for image in question.images:
+            if not ((file := local_file(server.folder, image)) and file.is_file()):
+                raise UserError(
+                    f"{origin}: images: there is no file {file or image}. eogym.server.folder must "
+                    f"hold {IMAGE_FOLDERS[0]}/, from {RELEASE}."
+                )
     _request(server, "GET", "healthz")
 
 
+def local_file(folder: Path, reference: str) -> Path | None:
+    """Return the file behind a path or URL, if that lies in one of the benchmark's folders."""
+    parts = PurePosixPath(reference.replace("\\", "/")).parts
+    start = next((index for index, part in enumerate(parts) if part in IMAGE_FOLDERS), None)
+    return None if start is None or ".." in parts else folder.joinpath(*parts[start:])
+
+
 def _request(server: ToolServer, method: str, route: str, **options: Any) -> requests.Response:
+    """Send a request. A server that is down fails the job, and is no error of the agent's."""
     try:
         reply = requests.request(method, f"{server.url}/{route}", timeout=server.seconds, **options)
-        if reply.status_code in NOT_THE_TOOLS_FAULT:
+        if reply.status_code in SERVER_FAILURES:
             reply.raise_for_status()
     except requests.RequestException as error:
         raise UserError(
@@ -98,8 +115,8 @@ def _request(server: ToolServer, method: str, route: str, **options: Any) -> req
     return reply
 
 
-def _picture(file: Path | None) -> Picture:
-    assert file  # the study is refused unless each question's images are there
+def _read_picture(file: Path | None) -> Picture:
+    assert file  # `check_release` has found every question's images
     try:
         with Image.open(file) as image:
             return np.array(image.convert("RGB"))

@@ -1,14 +1,13 @@
-"""The names of EO-Gym's 35 tools. Planning reads them here, without the tools' imports.
+"""EO-Gym's trajectory format, and how an answer is compared with the gold one.
 
-EO-Gym's trajectory format: a JSON line a question, with messages in OpenAI's chat form.
-
-Finding the answer in a reply, and judging it without a model.
-
-Played episodes, as trajectories beside their gold ones.
+A trajectory is one line of JSON: a question, its gold answer, and messages in OpenAI's chat form.
+Gold trajectories are the user's input, and rollouts are written in the same format. Planning
+imports this module, so it also holds the tools' names, which it checks without importing the tools.
 """
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from math import isclose
 from pathlib import Path
@@ -65,61 +64,64 @@ FAMILIES = {
     "describe": ("analyze_optical_scene", "describe_optical_object"),
 }
 TOOL_NAMES = tuple(name for names in FAMILIES.values() for name in names)
-
-
 IMAGE_MARK = "<image>"
+ANSWER_MARK = re.compile(r"final answer\s*:", re.IGNORECASE)
+TOLERANCE = 1e-6  # relative, for answers that are numbers
 
 
-def _as_json_text(given: Any) -> Any:
-    return json.dumps(given) if isinstance(given, dict) else given
+def _as_json_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict) else value
 
 
-def _or_empty(given: Any) -> Any:
-    return () if given is None else given
+def _none_as_empty(value: Any) -> Any:
+    return () if value is None else value
 
 
-def _tool_name(given: Any) -> Any:
-    """Return a tool's name. It may be listed by its whole schema."""
-    inner = given.get("function", given) if isinstance(given, dict) else None
-    return inner.get("name") if isinstance(inner, dict) else given
+def _tool_name(value: Any) -> Any:
+    """Return a tool's name, from the name itself or from the tool's whole schema."""
+    function = value.get("function", value) if isinstance(value, dict) else None
+    return function.get("name") if isinstance(function, dict) else value
 
 
-class _Part(BaseModel):
+_ToolName = Annotated[str, BeforeValidator(_tool_name)]
+
+
+class _TrajectoryPart(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
 
 
-class Function(_Part):
+class Function(_TrajectoryPart):
     name: str
     arguments: Annotated[str, BeforeValidator(_as_json_text)]
 
 
-class Call(_Part):
+class Call(_TrajectoryPart):
     id: str
     type: str = "function"
     function: Function
 
 
-class Message(_Part):
+class Message(_TrajectoryPart):
     role: Literal["system", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(_as_json_text)] = None
-    tool_calls: Annotated[tuple[Call, ...], BeforeValidator(_or_empty)] = ()
+    tool_calls: Annotated[tuple[Call, ...], BeforeValidator(_none_as_empty)] = ()
     tool_call_id: str | None = None
 
 
 class Step(NamedTuple):
+    """One tool call, with its arguments as JSON text and its output if it has one."""
+
     name: str
     arguments: str
     output: str | None
 
 
-class Trajectory(_Part):
+class Trajectory(_TrajectoryPart):
     """One question with its messages. Other keys, such as `data_source`, are kept as they are."""
 
     id: Annotated[str, Field(min_length=1)]
-    images: Annotated[tuple[str, ...], BeforeValidator(_or_empty)] = ()
-    tools: Annotated[
-        tuple[Annotated[str, BeforeValidator(_tool_name)], ...], BeforeValidator(_or_empty)
-    ] = ()
+    images: Annotated[tuple[str, ...], BeforeValidator(_none_as_empty)] = ()
+    tools: Annotated[tuple[_ToolName, ...], BeforeValidator(_none_as_empty)] = ()
     messages: tuple[Message, ...]
     gt_answer: Annotated[str, Field(pattern=r"\S")]
     EO_task: str | None = None
@@ -133,122 +135,111 @@ class Trajectory(_Part):
 
     @property
     def question(self) -> str:
-        asked = (message.content or "" for message in self.messages if message.role == "user")
-        text = next(asked, "").replace(IMAGE_MARK, "").strip()
+        texts = (message.content or "" for message in self.messages if message.role == "user")
+        text = next(texts, "").replace(IMAGE_MARK, "").strip()
         return re.sub(r"(?i)^question:\s*", "", text)
 
     @property
     def steps(self) -> list[Step]:
         """The calls with their outputs. An output belongs to the latest call with its id."""
         steps: list[Step] = []
-        waiting: dict[str | None, list[int]] = {}
+        unanswered: dict[str | None, list[int]] = {}  # indices of steps, by the call's id
         for message in self.messages:
             if message.role == "assistant":
-                waiting = {}
+                unanswered = {}
                 for call in message.tool_calls:
-                    waiting.setdefault(call.id, []).append(len(steps))
+                    unanswered.setdefault(call.id, []).append(len(steps))
                     steps.append(Step(call.function.name, call.function.arguments, None))
-            elif message.role == "tool" and waiting.get(message.tool_call_id):
-                place = waiting[message.tool_call_id].pop(0)
-                steps[place] = steps[place]._replace(output=message.content)
+            elif message.role == "tool" and unanswered.get(message.tool_call_id):
+                index = unanswered[message.tool_call_id].pop(0)
+                steps[index] = steps[index]._replace(output=message.content)
         return steps
 
     @property
     def reply(self) -> str:
         """The final reply. It is empty if the episode ended among its calls."""
         last = self.messages[-1]
-        return last.content or "" if last.role == "assistant" and not last.tool_calls else ""
+        return (last.content or "") if last.role == "assistant" and not last.tool_calls else ""
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
 
 
 def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:
-    lines = (json.dumps(each.to_json()) + "\n" for each in trajectories)
+    lines = (json.dumps(trajectory.to_json()) + "\n" for trajectory in trajectories)
     path.write_text("".join(lines), encoding="utf-8")
 
 
 def read_trajectories(path: Path) -> dict[str, Trajectory]:
-    """Return the trajectories by their place, such as `file: line 3`, for use in messages."""
-    found, lines = {}, dict[str, int]()
-    for number, line in _lines(path):
-        place = f"{path}: line {number}"
+    """Return the trajectories by their origin, such as `file: line 3`, which messages quote."""
+    trajectories = {}
+    line_of_id: dict[str, int] = {}
+    for number, line in enumerate(path.read_bytes().removeprefix(BOM_UTF8).splitlines(), 1):
+        if not line.strip():
+            continue
+        origin = f"{path}: line {number}"
         try:
             trajectory = Trajectory.model_validate_json(line)
         except ValidationError as error:
-            fault = error.errors()[0]
-            field = ".".join(map(str, fault["loc"]))
-            cause = fault["msg"].removeprefix("Value error, ").replace("line 1 ", "")
-            raise UserError(": ".join(filter(None, (place, field, f"{cause}.")))) from None
-        if (first := lines.setdefault(trajectory.id, number)) != number:
-            raise UserError(f"{place}: id: line {first} has the id {trajectory.id!r} too.")
-        found[place] = trajectory
-    if not found:
+            details = error.errors()[0]
+            field = ".".join(map(str, details["loc"]))
+            cause = details["msg"].removeprefix("Value error, ").replace("line 1 ", "")
+            raise UserError(": ".join(filter(None, (origin, field, f"{cause}.")))) from None
+        if (first := line_of_id.setdefault(trajectory.id, number)) != number:
+            raise UserError(f"{origin}: id: line {first} has the id {trajectory.id!r} too.")
+        trajectories[origin] = trajectory
+    if not trajectories:
         raise UserError(f"{path}: it holds no trajectory. Give one JSON object a line.")
-    return found
+    return trajectories
 
 
 def read_gold(path: Path) -> dict[str, Trajectory]:
     """Read gold trajectories, which must name real tools and have all their outputs."""
-    found = read_trajectories(path)
-    for place, trajectory in found.items():
+    trajectories = read_trajectories(path)
+    for origin, trajectory in trajectories.items():
         for name in (*trajectory.tools, *(step.name for step in trajectory.steps)):
             if name not in TOOL_NAMES:
-                raise UserError(f"{place}: {unknown_name('tool', name, TOOL_NAMES)}")
+                raise UserError(f"{origin}: {unknown_name('tool', name, TOOL_NAMES)}")
         for name, arguments, output in trajectory.steps:
             if trajectory.tools and name not in trajectory.tools:
-                raise UserError(f"{place}: tools: {name} is called, and not listed.")
-            if not isinstance(decoded(arguments), dict):
-                raise UserError(f"{place}: messages: the arguments of {name} are no JSON object.")
+                raise UserError(f"{origin}: tools: {name} is called, and not listed.")
+            if not isinstance(parse_json(arguments), dict):
+                raise UserError(f"{origin}: messages: the arguments of {name} are no JSON object.")
             if output is None:
-                raise UserError(f"{place}: messages: no tool message answers the call of {name}.")
-    return found
+                raise UserError(f"{origin}: messages: no tool message answers the call of {name}.")
+    return trajectories
 
 
-def decoded(text: str) -> Any:
-    """Return the value that the text holds as JSON, or else the text itself."""
+def read_rollouts(episodes: Path, gold: Path) -> Iterator[tuple[Trajectory, int, Trajectory]]:
+    """Yield each episode's gold trajectory, its rollout number and the agent's own trajectory."""
+    by_id = {question.id: question for question in read_trajectories(gold).values()}
+    for episode in read_episodes(episodes):
+        question = by_id[episode["id"]]
+        rollout = Trajectory.model_validate(question.to_json() | {"messages": episode["messages"]})
+        yield question, episode["rollout"], rollout
+
+
+def parse_json(value: Any) -> Any:
+    """Parse `value` if it is JSON text. Return anything else as it is."""
     try:
-        return json.loads(text)
+        return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        return text
-
-
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-
-
-MARK = re.compile(r"final answer\s*:", re.IGNORECASE)
-TOLERANCE = 1e-6
+        return value
 
 
 def final_answer(reply: str) -> str:
-    """What follows the last `Final Answer:`, or else the whole reply."""
-    return MARK.split(reply)[-1].strip()
+    """Return what follows the last `Final Answer:`, or else the whole reply."""
+    return ANSWER_MARK.split(reply)[-1].strip()
 
 
-def matches(answer: str, gold: str) -> bool:
-    given, wanted = _plain(answer), _plain(gold)
+def answers_match(answer: str, gold: str) -> bool:
+    """Compare two answers as numbers, or apart from case, spacing, quotes and a full stop."""
+    answer, gold = _normalise_answer(answer), _normalise_answer(gold)
     try:
-        return given == wanted or isclose(float(given), float(wanted), rel_tol=TOLERANCE)
+        return answer == gold or isclose(float(answer), float(gold), rel_tol=TOLERANCE)
     except ValueError:
         return False
 
 
-def _plain(text: str) -> str:
+def _normalise_answer(text: str) -> str:
     return " ".join(text.casefold().split()).lstrip(" *`\"'").rstrip(" *`\"'.")
-
-
-class Played(NamedTuple):
-    gold: Trajectory
-    rollout: int
-    trajectory: Trajectory
-
-
-def read_played(path: Path, gold: Iterable[Trajectory]) -> list[Played]:
-    by_id, played = {each.id: each for each in gold}, []
-    for episode in read_episodes(path):
-        question = by_id[episode["id"]]
-        own = Trajectory.model_validate(question.to_json() | {"messages": episode["messages"]})
-        played.append(Played(question, episode["rollout"], own))
-    return played

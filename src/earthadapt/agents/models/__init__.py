@@ -1,1 +1,1 @@
-"""What plays an episode, through Inspect AI."""
+"""Running agents through Inspect AI: hosted models, local vision-language models and scripts."""

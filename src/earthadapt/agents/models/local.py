@@ -1,10 +1,9 @@
-"""Tool calls as plain text, which any chat template can carry and a small model can learn.
+"""Inspect's provider `vlm/`, which runs a vision-language model of transformers on this machine.
 
-A vision-language model of transformers. Playing and fine-tuning share its prompts.
-
-LoRA adapters: one safetensors file, which names its own rank and scale.
-
-The `vlm/` provider. Inspect's own, `hf/`, shows a model no images.
+Inspect's own `hf/` shows a model no images. Here, messages become plain-text turns, in which a tool
+call is one line that any chat template can carry and a small model can learn. `Network` samples a
+reply to such turns, and gives the loss of one for fine-tuning. A LoRA adapter is one safetensors
+file, whose metadata holds its rank and scale.
 """
 
 import base64
@@ -47,24 +46,32 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.sources.downloads import pinned_commit
 
-FORM = 'Call: name {"argument": value}'
-INSTRUCTION = f"To use a tool, end your reply with one line:\n{FORM}\nTools:"
-CALL = re.compile(r"^[ \t]*Call:[ \t]*([\w.-]*)\s*", re.MULTILINE | re.IGNORECASE)
-LONGEST_RESULT = 2000
-DEEPEST_ARGUMENTS = 30
-UNNAMED = "unnamed"
+CALL_FORMAT = 'Call: name {"argument": value}'
+INSTRUCTION = f"To use a tool, end your reply with one line:\n{CALL_FORMAT}\nTools:"
+CALL_PATTERN = re.compile(r"^[ \t]*Call:[ \t]*([\w.-]*)\s*", re.MULTILINE | re.IGNORECASE)
+MAX_RESULT_LENGTH = 2000  # characters of a tool's output
+MAX_ARGUMENT_DEPTH = 30
+MIN_CLIPPED_LENGTH = 64  # characters; a turn this short is never clipped
+CONTEXT = 4096  # tokens, by default
+IMAGES = 4  # shown by default
+DEFAULT_MAX_TOKENS = 512
+FORMAT_VERSION = 1  # of adapters
+_GENERATION_LOCK = Lock()  # torch's random generator is shared
 
 
 class Turn(NamedTuple):
-    role: str  # user or assistant, by turns, as some templates demand
+    """One turn of a conversation, as plain text with its images."""
+
+    role: str  # user and assistant alternate, as some templates demand
     text: str
     images: tuple[str, ...] = ()  # data URLs
 
 
-def turns_of(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> list[Turn]:
+def to_turns(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> list[Turn]:
+    """Convert Inspect's messages into alternating turns. The first one also lists the tools."""
     listing = "\n".join([INSTRUCTION, *map(_signature, tools)])
     turns = [Turn("user", listing)] if tools else []
-    for turn in map(turn_of, messages):
+    for turn in map(to_turn, messages):
         if turns and turns[-1].role == turn.role:
             last = turns.pop()
             turn = Turn(turn.role, f"{last.text}\n\n{turn.text}", last.images + turn.images)
@@ -72,7 +79,8 @@ def turns_of(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> list
     return turns
 
 
-def turn_of(message: ChatMessage) -> Turn:
+def to_turn(message: ChatMessage) -> Turn:
+    """Convert one message. A tool's output becomes a turn of the user."""
     if message.role == "assistant":
         calls = [
             f"Call: {call.function} {json.dumps(call.arguments)}"
@@ -84,35 +92,34 @@ def turn_of(message: ChatMessage) -> Turn:
     images = tuple(part.image for part in parts if isinstance(part, ContentImage))
     if message.role == "tool":
         result = f"Error: {message.error.message}" if message.error else message.text
-        return Turn("user", f"Result: {clipped(result, LONGEST_RESULT)}", images)
+        return Turn("user", f"Result: {_clip(result, MAX_RESULT_LENGTH)}", images)
     return Turn("user", message.text, images)
 
 
-def parsed(reply: str, call_id: str) -> ChatMessageAssistant:
-    """Parse a reply's first call. What follows it is a result that the model made up."""
-    if not (found := CALL.search(reply)):
+def parse_reply(reply: str, call_id: str) -> ChatMessageAssistant:
+    """Parse a reply up to its first call. What follows that is a result that the model made up."""
+    if not (match := CALL_PATTERN.search(reply)):
         return ChatMessageAssistant(content=reply.strip())
-    name, thought = found[1] or UNNAMED, reply[: found.start()].strip()
+    name, thought = match[1] or "unnamed", reply[: match.start()].strip()
     try:
-        arguments, _ = json.JSONDecoder(strict=False).raw_decode(reply, found.end())
-        usable = isinstance(arguments, dict) and _depth(arguments) <= DEEPEST_ARGUMENTS
+        arguments, _ = json.JSONDecoder(strict=False).raw_decode(reply, match.end())
+        usable = isinstance(arguments, dict) and _depth(arguments) <= MAX_ARGUMENT_DEPTH
     except (ValueError, RecursionError):
         usable = False
     if usable:
-        return ChatMessageAssistant(
-            content=thought, tool_calls=[ToolCall(call_id, name, arguments)]
-        )
-    faulty = ToolCall(call_id, name, {}, parse_error=f"the call is not of the form {FORM}")
+        call = ToolCall(call_id, name, arguments)
+        return ChatMessageAssistant(content=thought, tool_calls=[call])
+    faulty = ToolCall(call_id, name, {}, parse_error=f"the call is not of the form {CALL_FORMAT}")
     return ChatMessageAssistant(content=reply.strip(), tool_calls=[faulty])
 
 
-def clipped(text: str, length: int) -> str:
+def _clip(text: str, length: int) -> str:
     half = max(1, length // 2)
     return text if len(text) <= length else f"{text[:half]} [...] {text[-half:]}"
 
 
-def picture_of(url: str) -> Image.Image | None:
-    """Decode the image that a URL holds in itself. Nothing is fetched or opened by name."""
+def decode_image(url: str) -> Image.Image | None:
+    """Decode the image in a data URL, or return None. Nothing is fetched or opened by name."""
     try:
         content = base64.b64decode(url.partition(";base64,")[2])
         return Image.open(BytesIO(content), formats=("PNG", "JPEG", "GIF", "WEBP")).convert("RGB")
@@ -128,34 +135,33 @@ def _depth(value: Any) -> int:
 def _signature(tool: ToolInfo) -> str:
     schema = tool.parameters.model_dump(exclude_none=True)
     purpose = " ".join(tool.description.strip().split("\n\n")[0].split())
-    return f"{tool.name} {_shape(schema)}: {purpose}"
+    return f"{tool.name} {_type_text(schema)}: {purpose}"
 
 
-def _shape(schema: dict[str, Any]) -> str:
+def _type_text(schema: dict[str, Any]) -> str:
+    """Write a JSON schema briefly, as in `{"aoi": [number]}`."""
     if "enum" in schema:
         return "|".join(map(json.dumps, schema["enum"]))
     if "anyOf" in schema:
-        return "|".join(map(_shape, schema["anyOf"]))
+        return "|".join(map(_type_text, schema["anyOf"]))
     if "properties" in schema:
-        fields = (f'"{name}": {_shape(each)}' for name, each in schema["properties"].items())
+        fields = (f'"{name}": {_type_text(field)}' for name, field in schema["properties"].items())
         return "{" + ", ".join(fields) + "}"
     if "items" in schema:
-        return f"[{_shape(schema['items'])}]"
+        return f"[{_type_text(schema['items'])}]"
     kind = schema.get("type", "any")
     return kind if isinstance(kind, str) else "|".join(kind)
 
 
-CONTEXT, IMAGES = 4096, 4
-SHORTEST_TURN = 16
-
-
 class Reply(NamedTuple):
+    """A sampled text, with the numbers of tokens that were read and written."""
+
     text: str
     prompt_tokens: int
     tokens: int
 
 
-def _commit_of(name: str, revision: str) -> str:
+def _resolve_commit(name: str, revision: str) -> str:
     def resolve() -> str:
         # The cache files it under its commit, and so also answers on a machine with no network.
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
@@ -169,19 +175,18 @@ class Network:
     def __init__(
         self, name: str, revision: str | None, context: int = CONTEXT, images: int = IMAGES
     ) -> None:
-        self.device, self._context, self._images = prepare_device(), context, images
+        self.device = prepare_device()
+        self._context, self._images = context, images
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        halved = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
+        has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
+        dtype = torch.bfloat16 if has_bf16 else torch.float32
         try:
-            commit = None if Path(name).is_dir() else _commit_of(name, revision or "main")
+            commit = None if Path(name).is_dir() else _resolve_commit(name, revision or "main")
             origin: dict[str, Any] = {"revision": commit, "trust_remote_code": False}
             self._processor = AutoProcessor.from_pretrained(name, **origin)
             self.model: Any = AutoModelForImageTextToText.from_pretrained(
-                name,
-                use_safetensors=True,
-                dtype=torch.bfloat16 if halved else torch.float32,
-                **origin,
+                name, use_safetensors=True, dtype=dtype, **origin
             )
         except (OSError, ValueError) as error:
             raise UserError(
@@ -192,57 +197,58 @@ class Network:
         self._tokenizer = self._processor.tokenizer
         if hasattr(self._processor.image_processor, "do_image_splitting"):
             self._processor.image_processor.do_image_splitting = False  # 17 times less work
-        reserved = [str(t) for t in self._tokenizer.added_tokens_decoder.values() if t.special]
-        self._reserved = re.compile("|".join(map(re.escape, reserved)) or "$^")
+        special = [str(t) for t in self._tokenizer.added_tokens_decoder.values() if t.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "$^")
 
-    def count(self, text: str) -> int:
+    def count_tokens(self, text: str) -> int:
         return len(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     @torch.no_grad()
-    def reply(
-        self, turns: Sequence[Turn], most_tokens: int, temperature: float, seed: int
-    ) -> Reply:
-        batch = self._encoded(*self._prompt(self._fitted(turns)))
+    def reply(self, turns: Sequence[Turn], max_tokens: int, temperature: float, seed: int) -> Reply:
+        """Sample the assistant's next turn. A temperature of 0 decodes greedily."""
+        batch = self._encode(*self._prompt(self._fit_context(turns)))
         sampling = {"temperature": temperature} if temperature else {}
         torch.manual_seed(seed)
         tokens = self.model.generate(
-            **batch, max_new_tokens=most_tokens, do_sample=bool(temperature), **sampling
+            **batch, max_new_tokens=max_tokens, do_sample=bool(temperature), **sampling
         )[0]
         length = batch["input_ids"].shape[1]
         text = self._tokenizer.decode(tokens[length:], skip_special_tokens=True)
         return Reply(text, length, len(tokens) - length)
 
     def loss(self, turns: Sequence[Turn], answer: Turn) -> Tensor:
-        """The mean over the tokens of `answer`, after the prompt that `reply` would see."""
-        fitted = self._fitted(turns)
-        whole, pictures = self._prompt([*fitted, answer])
-        length = self.count(whole) - self.count(self._prompt(fitted)[0])
-        batch = self._encoded(whole, pictures)
+        """Return the mean cross-entropy of `answer`, after the prompt that `reply` would see."""
+        fitted = self._fit_context(turns)
+        prompt, pictures = self._prompt([*fitted, answer])
+        length = self.count_tokens(prompt) - self.count_tokens(self._prompt(fitted)[0])
+        batch = self._encode(prompt, pictures)
         logits = self.model(**batch, logits_to_keep=length + 1, use_cache=False).logits
         return cross_entropy(logits[0, -length - 1 : -1].float(), batch["input_ids"][0, -length:])
 
-    def _fitted(self, turns: Sequence[Turn]) -> list[Turn]:
-        """Drop the earliest exchanges until the prompt fits. The first turn, the task, stays."""
-        kept, sizes = list(turns), [self.count(turn.text) for turn in turns]
-        while sum(sizes) > self._context and len(kept) > 3:
-            del kept[1:3], sizes[1:3]
+    def _fit_context(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Drop the earliest exchanges after the task, then clip long turns, until all fit."""
+        turns = list(turns)
+        sizes = [self.count_tokens(turn.text) for turn in turns]
+        while sum(sizes) > self._context and len(turns) > 3:
+            del turns[1:3], sizes[1:3]
         while sum(sizes) > self._context:
             longest = sizes.index(max(sizes))
-            text = kept[longest].text
-            if len(text) <= 4 * SHORTEST_TURN:
+            text = turns[longest].text
+            if len(text) <= MIN_CLIPPED_LENGTH:
                 break
-            kept[longest] = kept[longest]._replace(text=clipped(text, len(text) * 3 // 4))
-            sizes[longest] = self.count(kept[longest].text)
-        return kept
+            turns[longest] = turns[longest]._replace(text=_clip(text, len(text) * 3 // 4))
+            sizes[longest] = self.count_tokens(turns[longest].text)
+        return turns
 
     def _prompt(self, turns: Sequence[Turn]) -> tuple[str, list[Any]]:
-        hidden = sum(len(turn.images) for turn in turns) - self._images
+        """Apply the chat template. Return its text, and the images that it refers to."""
+        hidden = sum(len(turn.images) for turn in turns) - self._images  # the earliest ones
         messages, pictures = [], []
         for turn in turns:
-            shown = [*filter(None, map(picture_of, turn.images[max(0, hidden) :]))]
+            shown = list(filter(None, map(decode_image, turn.images[max(0, hidden) :])))
             hidden -= len(turn.images)
-            # A literal <image> would be taken for a missing picture.
-            text = self._reserved.sub(lambda token: f"{token[0][0]} {token[0][1:]}", turn.text)
+            # Break up special tokens, or a literal <image> would be taken for a missing picture.
+            text = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", turn.text)
             parts = [*({"type": "image"} for _ in shown), {"type": "text", "text": text}]
             messages.append({"role": turn.role, "content": parts})
             pictures += shown
@@ -250,7 +256,7 @@ class Network:
         prompt = self._processor.apply_chat_template(messages, add_generation_prompt=open_ended)
         return prompt, pictures
 
-    def _encoded(self, prompt: str, pictures: list[Any]) -> Any:
+    def _encode(self, prompt: str, pictures: list[Any]) -> Any:
         batch = self._processor(
             text=[prompt],
             images=[pictures] if pictures else None,
@@ -260,10 +266,7 @@ class Network:
         return batch.to(self.device, self.model.dtype)
 
 
-FORMAT_VERSION = 1
-
-
-def with_lora(model: Any, rank: int, alpha: float) -> Any:
+def add_lora(model: Any, rank: int, alpha: float) -> Any:
     """Add LoRA to the language model's linear layers. The vision tower and head stay frozen."""
     language = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     layers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m in language]
@@ -272,14 +275,15 @@ def with_lora(model: Any, rank: int, alpha: float) -> Any:
 
 
 def write_adapter(path: Path, model: Any, notes: Mapping[str, Any]) -> None:
+    """Write the LoRA weights of `model`, with their rank, their scale and `notes` as metadata."""
     settings = model.peft_config["default"]
-    described = {"rank": settings.r, "alpha": settings.lora_alpha, **notes}
+    header = {"rank": settings.r, "alpha": settings.lora_alpha, **notes}
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-    metadata = {"format_version": str(FORMAT_VERSION), "notes": json.dumps(described)}
+    metadata = {"format_version": str(FORMAT_VERSION), "notes": json.dumps(header)}
     path.write_bytes(save({name: t.contiguous() for name, t in tensors.items()}, metadata))
 
 
-def adapter_notes(path: Path) -> dict[str, Any]:
+def read_adapter_notes(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -289,21 +293,21 @@ def adapter_notes(path: Path) -> dict[str, Any]:
         raise unreadable(path, "adapter", error) from error
 
 
-def adapted(model: Any, path: Path) -> Any:
-    notes, tensors = adapter_notes(path), load_file(path)
-    model = with_lora(model, notes["rank"], notes["alpha"])
-    wanted = get_peft_model_state_dict(model, save_embedding_layers=False)
-    if {n: t.shape for n, t in wanted.items()} != {n: t.shape for n, t in tensors.items()}:
+def merge_adapter(model: Any, path: Path) -> Any:
+    """Return the model with the adapter at `path` merged into its weights."""
+    notes = read_adapter_notes(path)
+    tensors = load_file(path)
+    model = add_lora(model, notes["rank"], notes["alpha"])
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if {n: t.shape for n, t in expected.items()} != {n: t.shape for n, t in tensors.items()}:
         raise UserError(f"{path}: this adapter was trained on another model.")
     set_peft_model_state_dict(model, tensors)
     return model.merge_and_unload().eval()
 
 
-MOST_TOKENS = 512
-_ONE_AT_A_TIME = Lock()  # torch's random generator is shared
-
-
 class LocalModel(ModelAPI):
+    """The provider. The arguments after `config` are an agent's `options` and its adapter."""
+
     def __init__(
         self,
         model_name: str,
@@ -318,7 +322,7 @@ class LocalModel(ModelAPI):
         super().__init__(model_name, base_url, api_key, [], config or GenerateConfig())
         self.network = Network(model_name, revision, int(context), int(images))
         if adapter:
-            self.network.model = adapted(self.network.model, Path(adapter))
+            self.network.model = merge_adapter(self.network.model, Path(adapter))
 
     async def generate(
         self,
@@ -328,34 +332,35 @@ class LocalModel(ModelAPI):
         config: GenerateConfig,
     ) -> ModelOutput:
         offered = [] if tool_choice == "none" else tools
-        most, seed = config.max_tokens or MOST_TOKENS, _seed(config, len(input))
+        max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
+        seed = _turn_seed(config, len(input))
 
-        def sampled() -> Reply:
-            with _ONE_AT_A_TIME:
-                turns = turns_of(input, offered)
-                return self.network.reply(turns, most, config.temperature or 0, seed)
+        def sample() -> Reply:
+            with _GENERATION_LOCK:
+                turns = to_turns(input, offered)
+                return self.network.reply(turns, max_tokens, config.temperature or 0, seed)
 
-        text, read, written = await to_thread.run_sync(sampled)
+        text, n_in, n_out = await to_thread.run_sync(sample)
         plain = ChatMessageAssistant(content=text.strip())
-        message = parsed(text, f"call_{len(input)}") if offered else plain
+        message = parse_reply(text, f"call_{len(input)}") if offered else plain
         choice = ChatCompletionChoice(message=message, stop_reason="stop")
-        if message.tool_calls or written == most:
+        if message.tool_calls or n_out == max_tokens:
             choice.stop_reason = "tool_calls" if message.tool_calls else "max_tokens"
-        usage = ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written)
+        usage = ModelUsage(input_tokens=n_in, output_tokens=n_out, total_tokens=n_in + n_out)
         return ModelOutput(model=self.model_name, choices=[choice], usage=usage)
 
     async def count_text_tokens(self, text: str) -> int:
-        return self.network.count(text)  # Inspect's own would download a vocabulary
+        return self.network.count_tokens(text)  # Inspect's own would download a vocabulary
 
     def tool_result_images(self) -> bool:
         return True
 
 
-def _seed(config: GenerateConfig, turn: int) -> int:
-    """Return an episode's own seed, whatever was played before it."""
+def _turn_seed(config: GenerateConfig, turn: int) -> int:
+    """Derive a seed from the episode and the turn, so that the order of episodes has no effect."""
     state = sample_state()
-    place = (config.seed or 0, turn, state and (state.sample_id, state.epoch))
-    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:4])
+    identity = (config.seed or 0, turn, state and (state.sample_id, state.epoch))
+    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:4])
 
 
 @modelapi(name="vlm")

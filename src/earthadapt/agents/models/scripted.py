@@ -1,4 +1,4 @@
-"""A script in place of a model, so that it meets the same prompts, tools and sandbox.
+"""Inspect's provider `script/`: a script in place of a model, with the same prompts and tools.
 
 A script is a generator function of the question's text and the tools' schemas, by name. It yields
 a tool's name and arguments, and is sent the output. It may return a last message.
@@ -8,13 +8,7 @@ from collections.abc import Callable, Generator
 from pkgutil import resolve_name
 from typing import Any
 
-from inspect_ai.model import (
-    ChatMessage,
-    GenerateConfig,
-    ModelAPI,
-    ModelOutput,
-    modelapi,
-)
+from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelOutput, modelapi
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 Turns = Generator[tuple[str, dict[str, Any]], str, str | None]
@@ -23,6 +17,8 @@ PROVIDER = "script"
 
 
 class ScriptedModel(ModelAPI):
+    """Runs the script whose import path is the model's name."""
+
     def __init__(self, model_name: str, **settings: Any) -> None:
         super().__init__(model_name, **settings)
         self._script: Script = resolve_name(model_name)
@@ -34,7 +30,7 @@ class ScriptedModel(ModelAPI):
         tool_choice: ToolChoice,
         config: GenerateConfig,
     ) -> ModelOutput:
-        """The script is played again from its start, so episodes share no state."""
+        """Return the script's next turn. It reruns from its start, so episodes share no state."""
         question = next(message.text for message in input if message.role == "user")
         schemas = {tool.name: tool.parameters.model_dump(exclude_none=True) for tool in tools}
         outputs = [m.error.message if m.error else m.text for m in input if m.role == "tool"]

@@ -1,1 +1,1 @@
-"""EarthRecord: an agent that writes code, in a sandbox."""
+"""EarthRecord, in which an agent answers by writing code in a sandbox: its jobs and its scoring."""

@@ -1,6 +1,7 @@
-"""From runs to pass^k, and to the outcomes of the controls.
+"""The job that scores a study's EarthRecord episodes, and writes its tables.
 
-The job that scores a study's EarthRecord episodes.
+A run is one answer to one question. `Analysis` turns the runs into pass^k and the other metrics,
+and into the cases of the controls, which show whether an answer came from the record.
 """
 
 import json
@@ -22,23 +23,48 @@ from earthadapt.agents.record.questions import (
     is_number,
     read_references,
 )
-from earthadapt.agents.study.locations import record_files
+from earthadapt.agents.study.record_settings import record_files
 from earthadapt.evaluation.metrics import block_weights, percentile_interval
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.text import as_cell
 
-DRAWS, SEED = 2000, 0
+RESAMPLES = 2000
 BASELINES = {"always no change": scoring.always_no_change, "majority": scoring.majority}
-SCORES = ["agent", "setting", "class", "questions", "metric", "value", "ci_low", "ci_high"]
-CONTROLS = ["agent", "question", "view", "version", "case", "with_alteration", "against"]
-ALL, ALL_PASSES = "all", "all_passes"
+SCORE_COLUMNS = ["agent", "setting", "class", "questions", "metric", "value", "ci_low", "ci_high"]
+CONTROL_COLUMNS = ["agent", "question", "view", "version", "case", "with_alteration", "against"]
+ALL = "all"  # the class of all questions that can be answered
+ALL_PASSES = "all_passes"  # the metric pass^k
 DIRECTIONS = {"decrease": -1, "no_significant_change": 0, "increase": 1}
 # Which way the released alterations push a trend.
 PUSHES = {"Terra NDVI": -1, "Landsat 8 NDVI": -1, "Terra snow": 1, "Landsat 8 water": 1}
 
 
+def write_results(
+    job: Job, study: str, questions: Sequence[Question], played: Mapping[str, tuple[str, str, str]]
+) -> None:
+    """Score the episodes. `played` maps each input's role to its agent, setting and view."""
+    by_view_and_id = {(question.view, question.id): question for question in questions}
+    runs = []
+    for role, (agent, setting, view) in played.items():
+        for episode in read_episodes(job.inputs[role]):
+            question = by_view_and_id[view, episode["question"]]
+            run = {"model": agent, "setting": setting, "version": question.version, "view": view}
+            outcome = {name: episode[name] for name in ("pass", "status", "tool_calls", "answer")}
+            runs.append(run | {"question": question.reference} | outcome)
+    analysis = Analysis(runs, questions, read_references(job.inputs["references"]))
+    files = record_files(study)
+    job.staged(files.runs).write_text("".join(json.dumps(run) + "\n" for run in runs))
+    for path, table in ((files.scores, analysis.scores()), (files.controls, analysis.controls())):
+        for column in table.columns.intersection(["class", "question", "view"]):
+            table[column] = table[column].map(as_cell)
+        table.to_csv(job.staged(path), index=False, float_format="%.9g", lineterminator="\n")
+
+
 class Analysis:
-    """A run has a model, setting, version, view, question (a reference's id), pass and answer."""
+    """The scored runs of a study.
+
+    Each run has a model, setting, version, view, question (its reference's id), pass and answer.
+    """
 
     def __init__(
         self,
@@ -47,18 +73,17 @@ class Analysis:
         references: Mapping[str, Reference],
     ) -> None:
         self._references = references
-        self._originals = {each.reference: each for each in questions if each.version == ORIGINAL}
-        self._pairs = [each for each in questions if each.version != ORIGINAL]
-        self.runs = pd.DataFrame(map(self._scored, runs))
+        self._originals = {q.reference: q for q in questions if q.version == ORIGINAL}
+        self._controls = [question for question in questions if question.version != ORIGINAL]
+        self.runs = pd.DataFrame(map(self._score_run, runs))
 
-    def _scored(self, run: Mapping[str, Any]) -> dict[str, Any]:
+    def _score_run(self, run: Mapping[str, Any]) -> dict[str, Any]:
         reference, answer = self._references[run["question"]], run["answer"] or {}
         confidence = answer.get("confidence")
+        class_ = self._originals[reference.id].group if reference.is_answerable else INSUFFICIENT
         return {
             **run,
-            "class": self._originals[reference.id].group
-            if reference.is_answerable
-            else INSUFFICIENT,
+            "class": class_,
             "right": scoring.is_right(reference, answer),
             "abstained": scoring.abstains(reference, answer),
             "secondary": scoring.secondary_score(reference, answer),
@@ -67,42 +92,44 @@ class Analysis:
         }
 
     def scores(self) -> pd.DataFrame:
-        """Return the scores. `all` leaves out questions whose answer is insufficient evidence."""
+        """Return the rows of earthrecord.csv: each agent's metrics, and then the baselines'."""
         runs = self.runs[self.runs["version"] == ORIGINAL]
         runs = pd.concat([runs[runs["class"] != INSUFFICIENT].assign(**{"class": ALL}), runs])
         rows: list[tuple[Any, ...]] = []
-        for names, own in runs.groupby(["model", "setting", "class"], sort=False):
-            rows += [(*names, own["question"].nunique(), *each) for each in _metrics(own)]
+        for names, group in runs.groupby(["model", "setting", "class"], sort=False):
+            rows += [(*names, group["question"].nunique(), *row) for row in _metrics(group)]
         for name, baseline in BASELINES.items():
             right = baseline(self._originals, self._references)
-            for group, own in runs.groupby("class", sort=False):
-                solved = np.array([right[question] for question in sorted(set(own["question"]))])
-                rows.append((name, "baseline", group, len(solved), ALL_PASSES, *_share(solved)))
-        return pd.DataFrame(rows, columns=SCORES)
+            for class_, group in runs.groupby("class", sort=False):
+                solved = np.array([right[question] for question in sorted(set(group["question"]))])
+                rows.append((name, "baseline", class_, len(solved), ALL_PASSES, *_share(solved)))
+        return pd.DataFrame(rows, columns=SCORE_COLUMNS)
 
     def controls(self) -> pd.DataFrame:
+        """Return the rows of earthrecord_controls.csv: a case for each agent and changed view."""
         rows = []
-        for agent, own in self.runs.groupby("model", sort=False):
-            runs = dict(list(own.set_index("pass").groupby(["setting", "view", "question"])))
-            for pair in self._pairs:
-                question, view = pair.reference, self._originals[pair.reference].view
-                before, after, closed = (
-                    runs.get((*place, question))
-                    for place in (("record", view), ("record", pair.view), ("closed_book", view))
-                )
+        for agent, group in self.runs.groupby("model", sort=False):
+            runs = dict(list(group.set_index("pass").groupby(["setting", "view", "question"])))
+            for control in self._controls:
+                question, view = control.reference, self._originals[control.reference].view
+                before = runs.get(("record", view, question))
+                after = runs.get(("record", control.view, question))
                 if before is None or after is None:
                     continue
-                described = pair.alteration or {}
-                pushes = described.get("pushes") or PUSHES.get(str(described.get("type")), 0)
+                alteration = control.alteration or {}
+                pushes = alteration.get("pushes") or PUSHES.get(str(alteration.get("type")), 0)
                 changes = pushes * (after["direction"] - before["direction"])
                 counts = [(changes > 0).sum(), (changes < 0).sum()] if pushes else [None, None]
-                case = self._case(question, before, after, closed)
-                rows.append((agent, question, pair.view, pair.version, case, *counts))
-        return pd.DataFrame(rows, columns=CONTROLS).astype(dict.fromkeys(CONTROLS[-2:], "Int64"))
+                closed_book = runs.get(("closed_book", view, question))
+                case = self._case(question, before, after, closed_book)
+                rows.append((agent, question, control.view, control.version, case, *counts))
+        table = pd.DataFrame(rows, columns=CONTROL_COLUMNS)
+        return table.astype({"with_alteration": "Int64", "against": "Int64"})
 
     def _case(
         self, question: str, before: pd.DataFrame, after: pd.DataFrame, closed: pd.DataFrame | None
     ) -> str:
+        """Name the case, from the runs on the original, the changed view and a closed book."""
         if not before["right"].all():
             return "wrong_on_original"
         if not after["right"].all():
@@ -115,47 +142,19 @@ class Analysis:
 
 
 def _metrics(runs: pd.DataFrame) -> Iterator[tuple[str, float, float, float]]:
+    """Yield each metric's name, value and interval. Only pass^k has an interval."""
     yield ALL_PASSES, *_share(runs.groupby("question")["right"].all().to_numpy())
     for name in ("right", "abstained", "secondary"):
         yield name, runs[name].mean(), nan, nan
     answered = runs[~runs["abstained"]].dropna(subset="confidence")
-    right, wrong = (answered.loc[answered["right"] == each, "confidence"] for each in (True, False))
+    right = answered.loc[answered["right"], "confidence"]
+    wrong = answered.loc[~answered["right"], "confidence"]
     pairs = len(right) * len(wrong)
-    yield (
-        "confidence_auroc",
-        mannwhitneyu(right, wrong).statistic / pairs if pairs else nan,
-        nan,
-        nan,
-    )
+    auroc = mannwhitneyu(right, wrong).statistic / pairs if pairs else nan
+    yield "confidence_auroc", auroc, nan, nan
 
 
 def _share(solved: np.ndarray) -> tuple[float, float, float]:
     """Return the share that is solved, with its 95% interval from resampling the questions."""
-    weights = np.concatenate([*block_weights(np.arange(len(solved)), DRAWS, SEED)])
+    weights = np.concatenate(list(block_weights(np.arange(len(solved)), RESAMPLES, seed=0)))
     return float(solved.mean()), *percentile_interval(weights @ solved / len(solved))
-
-
-def write_results(
-    job: Job, study: str, questions: Sequence[Question], played: Mapping[str, tuple[str, str, str]]
-) -> None:
-    """Score the episodes. `played` has the agent, setting and view of each input."""
-    versions = {(each.view, each.id): each for each in questions}
-    runs = []
-    for role, (agent, setting, view) in played.items():
-        for episode in read_episodes(job.inputs[role]):
-            question = versions[view, episode["question"]]
-            place = {"model": agent, "setting": setting, "version": question.version, "view": view}
-            kept = {name: episode[name] for name in ("pass", "status", "tool_calls", "answer")}
-            runs.append(place | {"question": question.reference} | kept)
-    analysis = Analysis(runs, questions, read_references(job.inputs["references"]))
-    files = record_files(study)
-    job.staged(files.runs).write_text("".join(json.dumps(run) + "\n" for run in runs))
-    for path, table in ((files.scores, analysis.scores()), (files.controls, analysis.controls())):
-        texts = {
-            name: table[name].map(as_cell)
-            for name in ("class", "question", "view")
-            if name in table
-        }
-        table.assign(**texts).to_csv(
-            job.staged(path), index=False, float_format="%.9g", lineterminator="\n"
-        )

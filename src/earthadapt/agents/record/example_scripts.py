@@ -1,4 +1,8 @@
-"""Three scripted agents, which answer `direction` and `year` from NDVI. They are no models."""
+"""The example study's scripted EarthRecord agents, which answer `direction` and `year` by NDVI.
+
+A script is a generator function of the question and the tools' schemas. It yields a tool's name and
+arguments, and is sent the output. `models/scripted.py` runs it in place of a model.
+"""
 
 import json
 import re
@@ -11,7 +15,8 @@ from earthadapt.agents.models.scripted import Turns
 from earthadapt.agents.record.questions import INSUFFICIENT
 
 THIRDS = ("western", "middle", "eastern")
-SMALLEST_CHANGE = SMALLEST_DISAGREEMENT = 0.06  # in NDVI
+MIN_CHANGE = 0.06  # in NDVI
+MIN_DISAGREEMENT = 0.06
 Schemas = dict[str, dict[str, Any]]
 YEARLY_NDVI = """
 import csv, json, numpy as np, rasterio
@@ -32,50 +37,50 @@ print(json.dumps(years))
 
 
 def closed_book(question: str, tools: Schemas) -> Turns:
-    """Never opens the record, and says that nothing changed."""
+    """Answer that nothing changed, without opening the record."""
     yield "submit", _answer(tools, None)
     return None
 
 
 def one_sensor(question: str, tools: Schemas) -> Turns:
-    """Trusts the first sensor."""
+    """Answer from the first sensor alone."""
     return _analyse(question, tools, cross_check=False)
 
 
 def cross_checking(question: str, tools: Schemas) -> Turns:
-    """Where two sensors part, trusts the one that does not jump."""
+    """Answer from the sensor that does not jump in the year where the sensors disagree most."""
     return _analyse(question, tools, cross_check=True)
 
 
 def _analyse(question: str, tools: Schemas, cross_check: bool) -> Turns:
     if "python" not in tools:
         return (yield from closed_book(question, tools))
-    third = next((place for place, name in enumerate(THIRDS) if f"{name} third" in question), None)
+    third = next((index for index, name in enumerate(THIRDS) if f"{name} third" in question), None)
     output = yield "python", {"code": YEARLY_NDVI.format(third=third)}
-    series = (
-        pd.DataFrame(json.loads(output.strip().splitlines()[-1])).rename(index=int).sort_index()
-    )
-    first, *_, last = [*map(int, re.findall(r"\b(?:19|20)\d\d\b", question))] or series.index
-    trusted = _steadier(series) if cross_check else series.columns[0]
+    by_sensor = json.loads(output.strip().splitlines()[-1])
+    series = pd.DataFrame(by_sensor).rename(index=int).sort_index()  # years by sensors
+    years = [int(year) for year in re.findall(r"\b(?:19|20)\d\d\b", question)]
+    first, *_, last = years or series.index
+    trusted = _steadiest_sensor(series) if cross_check else series.columns[0]
     covered = series.index[0] <= first and last <= series.index[-1]
     yield "submit", _answer(tools, series[trusted].loc[first:last].dropna(), covered)
     return None
 
 
-def _steadier(series: pd.DataFrame) -> str:
+def _steadiest_sensor(series: pd.DataFrame) -> str:
     steps = series.dropna().diff().dropna()
-    parting = steps.max(axis=1) - steps.min(axis=1)
-    if not parting.max() > SMALLEST_DISAGREEMENT:
+    disagreement = steps.max(axis=1) - steps.min(axis=1)
+    if not disagreement.max() > MIN_DISAGREEMENT:
         return str(series.columns[0])
-    return str(steps.loc[parting.idxmax()].abs().idxmin())
+    return str(steps.loc[disagreement.idxmax()].abs().idxmin())
 
 
 def _answer(tools: Schemas, ndvi: pd.Series | None, covered: bool = True) -> dict[str, Any]:
-    found: dict[str, Any] = {"direction": "no_significant_change"} if covered else {}
+    answer: dict[str, Any] = {"direction": "no_significant_change"} if covered else {}
     if ndvi is not None and covered:
         change = np.polyfit(ndvi.index, ndvi, 1)[0] * np.ptp(ndvi.index)
-        if abs(change) > SMALLEST_CHANGE:
-            found["direction"] = "increase" if change > 0 else "decrease"
-        found["year"] = int(ndvi.diff().idxmin())
-    found |= {"confidence": 50, "datasets_used": [], "method_summary": "A script.", "caveats": ""}
-    return {name: found.get(name, INSUFFICIENT) for name in tools["submit"]["properties"]}
+        if abs(change) > MIN_CHANGE:
+            answer["direction"] = "increase" if change > 0 else "decrease"
+        answer["year"] = int(ndvi.diff().idxmin())
+    answer |= {"confidence": 50, "datasets_used": [], "method_summary": "A script.", "caveats": ""}
+    return {name: answer.get(name, INSUFFICIENT) for name in tools["submit"]["properties"]}

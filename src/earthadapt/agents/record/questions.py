@@ -1,6 +1,7 @@
-"""EarthRecord's questions.jsonl.
+"""EarthRecord's two input files: questions.jsonl, and references.jsonl with the right answers.
 
-EarthRecord's references.jsonl.
+An answer has named fields. A reference gives each field's right value, and a conclusion: the field,
+or the rule over fields, that decides whether the answer is right. `scoring.py` applies it.
 """
 
 from math import isfinite
@@ -15,16 +16,20 @@ from earthadapt.runtime.errors import FieldError, UserError, unknown_name
 FieldKind = Literal["choice", "year", "month", "set", "num", "ci"]
 INSUFFICIENT = "insufficient_evidence"
 ORIGINAL = "original"
-ABOUT_THE_ANSWER = ("confidence", "datasets_used", "method_summary", "caveats")
+COMMON_FIELDS = ("confidence", "datasets_used", "method_summary", "caveats")
+FIELDS_PER_RULE = {"sign": 1, "sign_ratio": 1, "sign_diff": 2, "recovered": 1}
+Range = tuple[float, float]
 
 
 class PublishedLine(BaseModel):
-    """A line of a released file, which has more keys than are used."""
+    """A line of a released file. Keys that are not declared are ignored."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, populate_by_name=True)
 
 
 class AnswerField(PublishedLine):
+    """One field that an answer must fill."""
+
     name: str
     kind: FieldKind
     desc: str | None = None
@@ -37,8 +42,8 @@ class AnswerField(PublishedLine):
         return self.options or self.enum or ()
 
 
-class Asked(PublishedLine):
-    """All that an agent is told of a question."""
+class AskedQuestion(PublishedLine):
+    """The part of a question that an agent is told, and that its episodes' keys depend on."""
 
     id: str
     question: str
@@ -47,21 +52,23 @@ class Asked(PublishedLine):
 
     @property
     def corrections(self) -> tuple[str, ...]:
-        """The first release offered other values for these fields, so its episodes do not count."""
-        changed = (
-            f.kind == "ci" or f.alt or (f.kind == "choice" and not f.choices) for f in self.fields
-        )
-        return ("values of answers",) if any(changed) else ()
+        """The corrections for its recipe: release 0.1.0 offered other values for some fields."""
+        for field in self.fields:
+            if field.kind == "ci" or field.alt or (field.kind == "choice" and not field.choices):
+                return ("values of answers",)
+        return ()
 
     @model_validator(mode="after")
     def _fields_are_distinct(self) -> Self:
-        names = [*(field.name for field in self.fields), *ABOUT_THE_ANSWER]
+        names = [*(field.name for field in self.fields), *COMMON_FIELDS]
         if len(set(names)) < len(names):
-            raise ValueError(f"name each field once, and none {', '.join(ABOUT_THE_ANSWER)}.")
+            raise ValueError(f"name each field once, and none {', '.join(COMMON_FIELDS)}.")
         return self
 
 
-class Question(Asked):
+class Question(AskedQuestion):
+    """A whole line of questions.jsonl, which also places the question among the controls."""
+
     view: str
     version: Literal["original", "altered", "placebo"] = "original"
     pair: str | None = None
@@ -71,24 +78,22 @@ class Question(Asked):
 
     @property
     def reference(self) -> str:
+        """The id of its reference. An altered or placebo version shares that of its original."""
         return self.pair or self.id
 
-    def asked(self) -> Asked:
-        return Asked(**{name: getattr(self, name) for name in Asked.model_fields})
+    def as_asked(self) -> AskedQuestion:
+        return AskedQuestion(**{name: getattr(self, name) for name in AskedQuestion.model_fields})
 
 
 def read_questions(path: Path) -> list[Question]:
+    """Read the questions. An id may recur only in an altered or placebo view."""
     questions: dict[tuple[str, str], Question] = {}
     for number, question in read_lines(path, Question):
-        place = question.id, ORIGINAL if question.version == ORIGINAL else f"in {question.view}"
-        if place in questions:
+        key = question.id, ORIGINAL if question.version == ORIGINAL else f"in {question.view}"
+        if key in questions:
             raise UserError(f"{path}: line {number}: id: {question.id!r} is given twice.")
-        questions[place] = question
+        questions[key] = question
     return list(questions.values())
-
-
-RULES = {"sign": 1, "sign_ratio": 1, "sign_diff": 2, "recovered": 1}  # and how many fields each has
-Range = tuple[float, float]
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -98,6 +103,8 @@ def is_number(value: object) -> TypeGuard[float]:
 
 
 class ReferenceField(PublishedLine):
+    """The right value of one field, and how far an answer may be from it."""
+
     name: str
     kind: FieldKind
     reference: Any = None
@@ -113,22 +120,24 @@ class ReferenceField(PublishedLine):
         return self.abs_tol or 0.0
 
 
-def _conclusion(given: Any) -> str | tuple[str, ...]:
-    if isinstance(given, str):
-        return given
-    if not (isinstance(given, list | tuple) and given):
+def _parse_conclusion(value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, str):
+        return value
+    if not (isinstance(value, list | tuple) and value):
         raise ValueError('name a field, or give a rule such as ["sign", "slope"].')
-    rule, *names = map(str, given)
-    if rule not in RULES:
-        raise ValueError(unknown_name("rule", rule, RULES))
-    if len(names) != RULES[rule]:
-        raise ValueError(f"the rule {rule} takes {RULES[rule]} of the fields.")
+    rule, *names = map(str, value)
+    if rule not in FIELDS_PER_RULE:
+        raise ValueError(unknown_name("rule", rule, FIELDS_PER_RULE))
+    if len(names) != FIELDS_PER_RULE[rule]:
+        raise ValueError(f"the rule {rule} takes {FIELDS_PER_RULE[rule]} of the fields.")
     return rule, *names
 
 
 class Reference(PublishedLine):
+    """A line of references.jsonl. `conclusion` is a field's name, or a rule with its fields."""
+
     id: str
-    conclusion: Annotated[str | tuple[str, ...], PlainValidator(_conclusion)]
+    conclusion: Annotated[str | tuple[str, ...], PlainValidator(_parse_conclusion)]
     fields: tuple[ReferenceField, ...]
     sign_accept: tuple[int, ...] | None = None
 
@@ -137,7 +146,7 @@ class Reference(PublishedLine):
         return None if isinstance(self.conclusion, str) else self.conclusion[0]
 
     @property
-    def deciding(self) -> list[ReferenceField]:
+    def deciding_fields(self) -> list[ReferenceField]:
         """The fields that the conclusion names."""
         names = [self.conclusion] if isinstance(self.conclusion, str) else self.conclusion[1:]
         fields = {field.name: field for field in self.fields}
@@ -147,18 +156,18 @@ class Reference(PublishedLine):
 
     @property
     def is_answerable(self) -> bool:
-        return all(field.reference != INSUFFICIENT for field in self.deciding)
+        return all(field.reference != INSUFFICIENT for field in self.deciding_fields)
 
     @model_validator(mode="after")
     def _a_sign_has_numbers(self) -> Self:
         has_signs = self.is_answerable and (self.rule or "").startswith("sign")
-        if has_signs and not all(is_number(field.reference) for field in self.deciding):
+        if has_signs and not all(is_number(field.reference) for field in self.deciding_fields):
             raise FieldError("conclusion", f"{self.rule} needs fields whose reference is a number.")
         return self
 
 
 def read_references(path: Path) -> dict[str, Reference]:
-    """Read the references, in the file's order."""
+    """Return the references by id, in the file's order."""
     references: dict[str, Reference] = {}
     for number, reference in read_lines(path, Reference):
         if references.setdefault(reference.id, reference) != reference:

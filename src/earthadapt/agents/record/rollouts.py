@@ -1,8 +1,8 @@
-"""The agent's tools, besides Inspect's bash and Python.
+"""The job that puts one view's EarthRecord questions to an agent.
 
-Episodes that need not be played again, though another question of their view has changed.
-
-The job that puts one view's questions to an agent.
+The agent gets Inspect's bash and Python in a sandbox, and the tools defined here: an editor, an
+image viewer and `submit`. Episodes of questions that have not changed are reused from the job's
+earlier files. `analysis.py` scores the episodes.
 """
 
 import json
@@ -23,9 +23,9 @@ from PIL import Image
 
 from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.jsonl import Episode, read_episodes
-from earthadapt.agents.models.rollout import roll_out, transcript
+from earthadapt.agents.models.rollout import roll_out
 from earthadapt.agents.record import bubblewrap, sandboxes
-from earthadapt.agents.record.questions import INSUFFICIENT, AnswerField, Asked
+from earthadapt.agents.record.questions import INSUFFICIENT, AnswerField, AskedQuestion
 from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.record_settings import Limits, RecordSettings, ViewFolder
 from earthadapt.keys import stages
@@ -35,10 +35,10 @@ from earthadapt.runtime.locations import DATA
 from earthadapt.storage.manifests import manifest_file, verify_checksum
 from earthadapt.storage.reuse import manifest_or_provenance
 
-LARGEST_IMAGE_BYTES = 8 << 20
+MAX_IMAGE_BYTES = 8 << 20
 IMAGE_FORMATS = ("PNG", "JPEG")
-ANSWER = "answer"
-VALUES: dict[str, dict[str, Any]] = {
+ANSWER = "answer"  # the key under which `submit` stores its arguments
+VALUE_SCHEMAS: dict[str, dict[str, Any]] = {
     "choice": {"type": "integer"},  # if it lists no options
     "num": {"type": "number"},
     "year": {"type": "integer"},
@@ -52,7 +52,7 @@ HINTS = {
     "set": "A list of years.",
     "ci": "The lower and upper end, or null.",
 }
-ABOUT_THE_ANSWER = {
+COMMON_SCHEMAS = {
     "confidence": {"type": "number", "description": "That the conclusion is right, from 0 to 100."},
     "datasets_used": {
         "type": "array",
@@ -62,42 +62,159 @@ ABOUT_THE_ANSWER = {
     "method_summary": {"type": "string", "description": "How you came to the answer."},
     "caveats": {"type": "string", "description": "What might make it wrong."},
 }
+RECORD_PROMPT = (
+    "You analyse the satellite record of one site. It lies in /data, read-only, and "
+    "/data/README.md describes it. Write your own files in /work. There is no network. Work the "
+    "answer out from the record, and give it with the submit tool."
+)
+CLOSED_BOOK_PROMPT = (
+    "You are asked about one site, and have none of its data. Answer from what you know, with the "
+    "submit tool."
+)
+ABSTAINING_PROMPT = f" Where a question cannot be settled, answer {INSUFFICIENT}."
 
 
-def submit_tool(question: Asked, closed_book: bool) -> ToolDef:
+def roll_out_view(
+    job: Job,
+    agent: Agent,
+    questions: Sequence[AskedQuestion],
+    setting: str,
+    passes: int,
+    limits: Limits,
+    folder: ViewFolder | None,
+    record: RecordSettings,
+) -> None:
+    """Write `passes` episodes of each question. The view is `folder`, or else the input `view`."""
+    closed_book = setting == "closed_book"
+    earlier = _earlier_episodes(job, questions)
+    samples, reused = [], {}
+    for index, question in enumerate(questions):
+        text = _with_location(question) if closed_book else question.question
+        for number in range(1, passes + 1):
+            metadata = {"question": question.id, "pass": number}
+            samples.append(Sample(text, id=f"{index}-{number}", metadata=metadata))
+            if (question.id, number) in earlier:
+                reused[samples[-1].id] = earlier[question.id, number]
+    roll_out(
+        job,
+        agent,
+        samples,
+        _episode,
+        reused=reused,
+        name="earthrecord",
+        solver=_analyst({question.id: question for question in questions}, setting, limits),
+        sandbox=None if closed_book else _sandbox(job, folder, record),
+        working_limit=limits.seconds,  # waiting for a rate limit does not count
+        message_limit=limits.messages,
+    )
+
+
+def _with_location(question: AskedQuestion) -> str:
+    site = question.location
+    text = site if isinstance(site, str) else json.dumps(site)
+    return f"{question.question}\n\nThe site: {text}" if site else question.question
+
+
+def _analyst(questions: dict[str, AskedQuestion], setting: str, limits: Limits) -> Solver:
+    """Return Inspect's ReAct loop, with the setting's tools and each question's own `submit`."""
+    closed_book = setting == "closed_book"
+    offered: list[Tool | ToolDef] = []
+    if not closed_book:
+        offered = [bash(limits.call_seconds), python(limits.call_seconds), _text_editor()]
+        if setting != "no_image":
+            offered.append(_image_viewer())
+    instructions = (CLOSED_BOOK_PROMPT if closed_book else RECORD_PROMPT) + ABSTAINING_PROMPT
+
+    @solver
+    def analyst() -> Solver:
+        async def solve(state: TaskState, generate: Generate) -> TaskState:
+            submit = submit_tool(questions[state.metadata["question"]], closed_book)
+            loop = react(
+                prompt=AgentPrompt(instructions, None, None, None),
+                tools=offered,
+                submit=AgentSubmit(tool=submit, keep_in_messages=True),
+            )
+            return await as_solver(loop)(state, generate)
+
+        return solve
+
+    return analyst()
+
+
+def _episode(state: TaskState) -> Episode:
+    """Return what is stored of a finished sample: its answer, and its messages without images."""
+    messages = []
+    for message in state.messages:
+        entry: dict[str, Any] = {"role": message.role, "content": message.text}
+        if message.role == "tool" and message.error:
+            entry["error"] = message.error.message
+        if message.role == "assistant" and message.tool_calls:
+            entry["calls"] = [[call.function, call.arguments] for call in message.tool_calls]
+        messages.append(entry)
+    answer = state.store.get(ANSWER)
+    return {
+        **state.metadata,
+        "status": "unanswered" if answer is None else "submitted",
+        "answer": answer,
+        "tool_calls": sum(message.role == "tool" for message in state.messages),
+        "messages": messages,
+    }
+
+
+def _sandbox(job: Job, folder: ViewFolder | None, record: RecordSettings) -> SandboxEnvironmentSpec:
+    kind = sandboxes.choose_sandbox(record.sandbox)
+    scratch = job.scratch.resolve()
+    if folder:
+        view = folder.path.resolve()
+    else:
+        view = Archive.unpack(job.inputs["view"], scratch / "view", with_labels=False).folder
+    if kind == "docker":
+        context = scratch / "docker"
+        context.mkdir(exist_ok=True)
+        (context / "Dockerfile").write_text(sandboxes.DOCKERFILE)
+        cpus = sandboxes.docker_cpu_count()
+        compose = sandboxes.compose_file(view, record.limits, record.image, cpus)
+        (context / "compose.yaml").write_text(json.dumps(compose))
+        return SandboxEnvironmentSpec("docker", str(context / "compose.yaml"))
+    hidden = Path.cwd(), record.file("references"), record.file("questions")
+    layout = bubblewrap.Layout(view=view, scratch=scratch, hidden=hidden, limits=record.limits)
+    return SandboxEnvironmentSpec(bubblewrap.NAME, layout)
+
+
+def submit_tool(question: AskedQuestion, closed_book: bool) -> ToolDef:
+    """Return the tool that ends an episode. Its parameters are the fields of the answer."""
+
     async def submit(**kwargs: Any) -> str:
         store().set(ANSWER, kwargs)
         return "The answer is submitted."
 
-    properties = {field.name: _schema(field) for field in question.fields} | {
-        name: schema
-        for name, schema in ABOUT_THE_ANSWER.items()
-        if not (closed_book and name == "datasets_used")
-    }
+    properties = {field.name: _field_schema(field) for field in question.fields} | COMMON_SCHEMAS
+    if closed_book:
+        del properties["datasets_used"]
     parameters = ToolParams.model_validate({"properties": properties, "required": [*properties]})
     return ToolDef(submit, "submit", "Give your answer. This ends the episode.", parameters)
 
 
-def _schema(field: AnswerField) -> dict[str, Any]:
-    words = [*(field.choices if field.kind == "choice" else field.alt or ()), INSUFFICIENT]
-    worded = {"type": "string", "enum": list(dict.fromkeys(words))}
-    schema: dict[str, Any] = {"anyOf": [VALUES[field.kind], worded]}
+def _field_schema(field: AnswerField) -> dict[str, Any]:
+    """Return the JSON schema of one field of an answer."""
+    words = field.choices if field.kind == "choice" else field.alt or ()
+    word_schema = {"type": "string", "enum": list(dict.fromkeys([*words, INSUFFICIENT]))}
+    schema: dict[str, Any] = {"anyOf": [VALUE_SCHEMAS[field.kind], word_schema]}
     if field.kind == "ci":
-        schema = {"anyOf": [VALUES["ci"], NULL]}
+        schema = {"anyOf": [VALUE_SCHEMAS["ci"], NULL]}
     elif field.kind == "choice" and field.choices:
-        schema = worded
+        schema = word_schema
     elif field.alt:
         schema["anyOf"].append(NULL)
-    return schema | {
-        "description": f"{field.desc or field.name} {HINTS.get(field.kind, '')}".strip()
-    }
+    description = f"{field.desc or field.name} {HINTS.get(field.kind, '')}".strip()
+    return schema | {"description": description}
 
 
-def image_viewer() -> ToolDef:
+def _image_viewer() -> ToolDef:
     async def view_image(path: str) -> ContentImage:
         content = await sandbox().read_file(path, text=False)
-        if len(content) > LARGEST_IMAGE_BYTES:
-            raise ToolError(f"The limit is {LARGEST_IMAGE_BYTES >> 20} MiB. Make it smaller.")
+        if len(content) > MAX_IMAGE_BYTES:
+            raise ToolError(f"The limit is {MAX_IMAGE_BYTES >> 20} MiB. Make it smaller.")
         try:
             with Image.open(BytesIO(content), formats=IMAGE_FORMATS) as image:
                 image.load()
@@ -109,8 +226,8 @@ def image_viewer() -> ToolDef:
     return ToolDef(view_image, "view_image", "Look at a PNG or JPEG file.", {"path": "The file."})
 
 
-def text_editor() -> ToolDef:
-    """Inspect's own needs a server that outlives a call."""
+def _text_editor() -> ToolDef:
+    """Return a simple editor. Inspect's own needs a server that outlives a call."""
 
     async def edit(path: str, new: str | None = None, old: str | None = None) -> str:
         text = await sandbox().read_file(path) if old or new is None else ""
@@ -129,16 +246,16 @@ def text_editor() -> ToolDef:
     return ToolDef(edit, "text_editor", "Show, write or edit a text file.", parameters)
 
 
-SUFFIX = stages.EPISODES.suffix
-
-
-def earlier_episodes(job: Job, questions: Sequence[Asked]) -> dict[tuple[str, int], Episode]:
-    """Return those of the same agent, view and limits, by question and pass."""
-    folder, found = DATA / job.label, dict[tuple[str, int], Episode]()
-    # A file that was made once and is gone has been deleted in order to be played anew.
-    if manifest_file(folder / f"{job.key}{SUFFIX}").exists():
-        return found
-    for path in sorted(folder.glob(f"*{SUFFIX}"), key=lambda path: path.stat().st_mtime):
+def _earlier_episodes(
+    job: Job, questions: Sequence[AskedQuestion]
+) -> dict[tuple[str, int], Episode]:
+    """Return reusable episodes of the same agent, view and limits, by question id and pass."""
+    folder, suffix = DATA / job.label, stages.EPISODES.suffix
+    # A manifest without its file means that the user deleted the episodes to have them run again.
+    if manifest_file(folder / f"{job.key}{suffix}").exists():
+        return {}
+    episodes: dict[tuple[str, int], Episode] = {}
+    for path in sorted(folder.glob(f"*{suffix}"), key=lambda path: path.stat().st_mtime):
         recipe = manifest_or_provenance(path).recipe
         if not recipe or _conditions(recipe) != _conditions(job.recipe):
             continue
@@ -148,129 +265,15 @@ def earlier_episodes(job: Job, questions: Sequence[Asked]) -> dict[tuple[str, in
             if question.model_dump(mode="json") in recipe["settings"]["questions"]
             and set(question.corrections) <= set(recipe.get("corrections", ()))
         }
-        with suppress(UserError):  # a damaged file's episodes are played again
+        with suppress(UserError):  # a damaged file's episodes are run again
             verify_checksum(path)
-            episodes = (each for each in read_episodes(path) if each["question"] in unchanged)
-            found |= {(each["question"], each["pass"]): each for each in episodes}
-    return found
+            for episode in read_episodes(path):
+                if episode["question"] in unchanged:
+                    episodes[episode["question"], episode["pass"]] = episode
+    return episodes
 
 
 def _conditions(recipe: Mapping[str, Any]) -> list[Any]:
     """Return all that an episode depends on, apart from its question."""
     settings = recipe["settings"] | {"questions": None, "passes": None}
     return [recipe["code"], recipe["inputs"], settings]
-
-
-WITH_THE_RECORD = (
-    "You analyse the satellite record of one site. It lies in /data, read-only, and "
-    "/data/README.md describes it. Write your own files in /work. There is no network. Work the "
-    "answer out from the record, and give it with the submit tool."
-)
-CLOSED_BOOK = (
-    "You are asked about one site, and have none of its data. Answer from what you know, with the "
-    "submit tool."
-)
-ON_ABSTAINING = f" Where a question cannot be settled, answer {INSUFFICIENT}."
-
-
-def roll_out_view(
-    job: Job,
-    agent: Agent,
-    questions: Sequence[Asked],
-    setting: str,
-    passes: int,
-    limits: Limits,
-    folder: ViewFolder | None,
-    record: RecordSettings,
-) -> None:
-    closed_book = setting == "closed_book"
-    samples = [
-        Sample(
-            question.question + _location(question) * closed_book,
-            id=f"{place}-{number}",
-            metadata={"question": question.id, "pass": number},
-        )
-        for place, question in enumerate(questions)
-        for number in range(1, passes + 1)
-    ]
-    played = earlier_episodes(job, questions)
-    ids = {
-        (each.metadata["question"], each.metadata["pass"]): each.id
-        for each in samples
-        if each.metadata
-    }
-    roll_out(
-        job,
-        agent,
-        samples,
-        _outcome,
-        earlier={ids[place]: played[place] for place in ids.keys() & played.keys()},
-        name="earthrecord",
-        solver=_analyst({each.id: each for each in questions}, setting, limits),
-        sandbox=None if closed_book else _sandbox(job, folder, record),
-        working_limit=limits.seconds,  # waiting for a rate limit does not count
-        message_limit=limits.messages,
-    )
-
-
-def _location(question: Asked) -> str:
-    place = question.location
-    return (
-        f"\n\nThe site: {place if isinstance(place, str) else json.dumps(place)}" if place else ""
-    )
-
-
-def _analyst(questions: dict[str, Asked], setting: str, limits: Limits) -> Solver:
-    closed_book = setting == "closed_book"
-    offered: list[Tool | ToolDef] = []
-    if not closed_book:
-        offered = [bash(limits.call_seconds), python(limits.call_seconds), text_editor()]
-        if setting != "no_image":
-            offered.append(image_viewer())
-    instructions = (CLOSED_BOOK if closed_book else WITH_THE_RECORD) + ON_ABSTAINING
-
-    @solver
-    def analyst() -> Solver:
-        async def solve(state: TaskState, generate: Generate) -> TaskState:
-            submit = submit_tool(questions[state.metadata["question"]], closed_book)
-            loop = react(
-                prompt=AgentPrompt(instructions, None, None, None),
-                tools=offered,
-                submit=AgentSubmit(tool=submit, keep_in_messages=True),
-            )
-            return await as_solver(loop)(state, generate)
-
-        return solve
-
-    return analyst()
-
-
-def _outcome(state: TaskState) -> Episode:
-    answer = state.store.get(ANSWER)
-    return {
-        **state.metadata,
-        "status": "unanswered" if answer is None else "submitted",
-        "answer": answer,
-        "tool_calls": sum(message.role == "tool" for message in state.messages),
-        "messages": transcript(state),
-    }
-
-
-def _sandbox(job: Job, folder: ViewFolder | None, record: RecordSettings) -> SandboxEnvironmentSpec:
-    kind, scratch = sandboxes.choose_sandbox(record.sandbox), job.scratch.resolve()
-    if folder:
-        view = folder.path.resolve()
-    else:
-        view = Archive.unpack(job.inputs["view"], scratch / "view", with_labels=False).folder
-    if kind == "docker":
-        context = scratch / "docker"
-        context.mkdir(exist_ok=True)
-        (context / "Dockerfile").write_text(sandboxes.DOCKERFILE)
-        compose = sandboxes.compose_file(
-            view, record.limits, record.image, sandboxes.dockers_cpus()
-        )
-        (context / "compose.yaml").write_text(json.dumps(compose))
-        return SandboxEnvironmentSpec("docker", str(context / "compose.yaml"))
-    hidden = Path.cwd(), record.file("references"), record.file("questions")
-    layout = bubblewrap.Layout(view=view, scratch=scratch, hidden=hidden, limits=record.limits)
-    return SandboxEnvironmentSpec(bubblewrap.NAME, layout)

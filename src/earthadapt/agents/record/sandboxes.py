@@ -1,4 +1,7 @@
-"""Which sandbox this machine has, and how each is laid out."""
+"""EarthRecord's two sandboxes, Docker and bubblewrap: which of them works here, and their layouts.
+
+In both, the agent reads the view at /data, writes in /work, is not root and has no network.
+"""
 
 import shutil
 import subprocess
@@ -13,16 +16,8 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import PACKAGE
 
 USER = "1000"
-SYSTEM = (
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/etc/alternatives",
-    "/etc/ld.so.cache",
-)
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+SYSTEM_PATHS = (*SYSTEM_FOLDERS, "/etc/alternatives", "/etc/ld.so.cache")
 PYTHON_PARTS = ("bin", "lib", "lib64", "share", "pyvenv.cfg")
 DOCKERFILE = """\
 FROM python:3.11-slim
@@ -34,59 +29,57 @@ RUN mkdir --mode=1777 /work
 PROBE_SECONDS = 20
 
 
-def choose_sandbox(wanted: str) -> str:
-    faults = []
-    for name in ("docker", "bubblewrap") if wanted == "auto" else (wanted,):
+def choose_sandbox(setting: str) -> str:
+    """Return `docker` or `bubblewrap`, whichever the setting allows and this machine can run."""
+    errors = []
+    for name in ("docker", "bubblewrap") if setting == "auto" else (setting,):
         with TemporaryDirectory() as folder:
             empty = Path(folder)
-            inside = [*bubblewrap_command(empty, empty, [], Limits()), "python3", "-c", ""]
-            fault = _fault_of(["docker", "info"] if name == "docker" else inside)
-        if not fault:
+            bubblewrap = [*bubblewrap_command(empty, empty, [], Limits()), "python3", "-c", ""]
+            error = _probe(["docker", "info"] if name == "docker" else bubblewrap)
+        if not error:
             return name
-        faults.append(f"{name}: {fault}")
+        errors.append(f"{name}: {error}")
     raise UserError(
         f"earthrecord.sandbox: agents write code, which is never run without a sandbox "
-        f"({'; '.join(faults)}). Start Docker, or install bubblewrap. settings: [closed_book] "
+        f"({'; '.join(errors)}). Start Docker, or install bubblewrap. settings: [closed_book] "
         "needs neither."
     )
 
 
-def _fault_of(command: list[str]) -> str:
+def _probe(command: list[str]) -> str:
+    """Run a command, and return why it fails, or an empty text if it works."""
     if not shutil.which(command[0]):
         return "it is not installed"
     try:
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return "it does not answer"
-    return (ended.stderr.strip().partition("\n")[0][:120] or "it fails") if ended.returncode else ""
+    first_line = result.stderr.strip().partition("\n")[0][:120]
+    return (first_line or "it fails") if result.returncode else ""
 
 
 def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: Limits) -> list[str]:
-    """All that comes before the command to run. Only what is listed here exists inside."""
-    python = {
-        Path(prefix) / part for prefix in (sys.base_prefix, sys.prefix) for part in PYTHON_PARTS
-    }
-    shown = [path for path in (*map(Path, SYSTEM), *python) if path.exists()]
-    mounts = [(path, ["--ro-bind", str(path)]) for path in shown]
+    """Return the words that run a command, when it is appended to them, in the sandbox.
+
+    Only what is mounted here exists inside. `home` holds the writable /work and /tmp. The `hidden`
+    paths are covered if they lie within a mounted folder.
+    """
+    python = {Path(root, part) for root in (sys.base_prefix, sys.prefix) for part in PYTHON_PARTS}
+    visible = [path for path in (*map(Path, SYSTEM_PATHS), *python) if path.exists()]
+    mounts = [(path, ["--ro-bind", str(path)]) for path in visible]
     # A project may lie under /usr, and an installed earthadapt holds the example's answers.
     for secret in (path.resolve() for path in (*hidden, PACKAGE)):
         cover = ["--tmpfs"] if secret.is_dir() else ["--ro-bind", "/dev/null"]
-        for path in (each for each in shown if each.resolve() in secret.parents):
-            mounts.append((path / secret.relative_to(path.resolve()), cover))
+        for parent in (path for path in visible if path.resolve() in secret.parents):
+            mounts.append((parent / secret.relative_to(parent.resolve()), cover))
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(limits.cpus))
-    environment = {
-        "PATH": f"{Path(sys.prefix, 'bin')}:/usr/bin:/bin",
-        "HOME": "/work",
-        "LANG": "C.UTF-8",
-    }
+    environment = {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "HOME": "/work", "LANG": "C.UTF-8"}
     for folder in ("work", "tmp"):
         (home / folder).mkdir(exist_ok=True)
     return [
         shutil.which("bwrap") or "bwrap",
-            "--unshare-all",
-            "--unshare-user",
-            "--die-with-parent",
-            "--new-session",
+        "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session",
         "--uid", USER, "--gid", USER, "--cap-drop", "ALL", "--clearenv", "--hostname", "sandbox",
         *(word for pair in (environment | threads).items() for word in ("--setenv", *pair)),
         "--proc", "/proc", "--dev", "/dev", "--bind", str(home / "tmp"), "/tmp",
@@ -98,13 +91,14 @@ def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: L
     ]  # fmt: skip
 
 
-def dockers_cpus() -> int:
-    """Docker refuses to give a container more, and may itself run in a smaller virtual machine."""
+def docker_cpu_count() -> int:
+    """Return how many CPUs Docker has. It may run in a small virtual machine, and refuses more."""
     command = ["docker", "info", "--format", "{{.NCPU}}"]
     return int(subprocess.check_output(command, timeout=PROBE_SECONDS))
 
 
 def compose_file(view: Path, limits: Limits, image: str | None, cpus: int) -> dict[str, Any]:
+    """Return the Docker Compose file of the sandbox. Without `image`, it builds `DOCKERFILE`."""
     source = str(view).replace("$", "$$")  # Compose would expand it
     service: dict[str, Any] = {
         **({"image": image} if image else {"build": "."}),

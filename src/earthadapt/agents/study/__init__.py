@@ -1,1 +1,1 @@
-"""Settings and recipes of an agent study."""
+"""The settings and recipes of an agent study. They import neither Inspect AI nor torch."""

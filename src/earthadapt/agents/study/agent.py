@@ -17,7 +17,7 @@ from earthadapt.runtime.settings import Caption, Settings, as_list
 LOCAL = "vlm/"  # our provider, for vision-language models that transformers runs
 LOCAL_PROVIDER = "earthadapt.agents.models.local"
 SECRET_NAME = re.compile(r"(?i)(api.?|access.?|secret.?)key|secret|password|authorization|token$")
-Benchmark = Literal["earthrecord", "eogym"]
+Benchmarks = Annotated[tuple[Literal["earthrecord", "eogym"], ...], BeforeValidator(as_list)]
 
 
 class Agent(Settings):
@@ -45,13 +45,10 @@ class Agent(Settings):
     episodes derives its own seed from that."""
     adapter: Annotated[str | None, Field(exclude=True)] = None
     """An entry of `fine_tuning`, for a `vlm/` model."""
-    benchmarks: Annotated[tuple[Benchmark, ...], BeforeValidator(as_list), Field(exclude=True)] = (
-        "earthrecord",
-        "eogym",
-    )
-    """The benchmarks that it plays. Give `[]` to an agent that only judges or describes."""
+    benchmarks: Annotated[Benchmarks, Field(exclude=True)] = ("earthrecord", "eogym")
+    """The benchmarks that it takes part in. Give `[]` to an agent that only judges or describes."""
     parallel: Annotated[int, Field(ge=1, le=256, exclude=True)] = 4
-    """Episodes at once in each job."""
+    """How many episodes each job runs at once."""
     description: Caption = ""
     """Text about the agent, for the report."""
     folder: Annotated[Path, Field(exclude=True)] = Path()
@@ -67,12 +64,14 @@ class Agent(Settings):
 
     @property
     def plugins(self) -> tuple[Plugin, ...]:
-        own = self.script and not self.script.startswith("earthadapt.")
-        return (Plugin(self.script, self.folder),) if own and self.script else ()
+        """The user's script, whose source goes into keys."""
+        if self.script and not self.script.startswith("earthadapt."):
+            return (Plugin(self.script, self.folder),)
+        return ()
 
     @property
-    def loads(self) -> tuple[str, ...]:
-        """Our own code that is loaded by name."""
+    def loaded_by_name(self) -> tuple[str, ...]:
+        """The import paths of earthadapt's own code that running this agent loads by name."""
         shipped = [self.script] if self.script and not self.plugins else []
         return (*shipped, *([LOCAL_PROVIDER] if self.is_local else []))
 
@@ -97,7 +96,7 @@ class Agent(Settings):
 
 def _names_a_secret(value: Any) -> bool:
     items = value.items() if isinstance(value, Mapping) else ()
-    return any(SECRET_NAME.search(str(key)) or _names_a_secret(each) for key, each in items)
+    return any(SECRET_NAME.search(str(key)) or _names_a_secret(item) for key, item in items)
 
 
 def episodes_artifact(
@@ -117,7 +116,7 @@ def episodes_artifact(
         function,
         {"agent": agent, **settings},
         inputs,
-        also_uses=(*agent.loads, *also_uses),
+        also_uses=(*agent.loaded_by_name, *also_uses),
         plugins=(*agent.plugins, *plugins),
         options=options,
         look_in=f"agents/episodes/{name}",

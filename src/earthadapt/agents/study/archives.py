@@ -1,4 +1,4 @@
-"""Settings of archives, and of their altered and placebo views."""
+"""The settings and recipes of archives, and of their altered and placebo views."""
 
 import re
 from datetime import date
@@ -23,19 +23,20 @@ from earthadapt.runtime.settings import (
 from earthadapt.sources.rasters.settings import Timeline, matching_files
 from earthadapt.tiles.shift_settings import Period
 
-DATE_IN_A_NAME = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)(?!\d)")
+DATE_IN_PATH = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)(?!\d)")
 
 
-def _dated_files(given: Any) -> dict[date, Path]:
-    found: dict[date, Path] = {}
-    for file in matching_files(Path(str(given))):
+def _dated_files(pattern: Any) -> dict[date, Path]:
+    """Return the files that match a pattern, by the last date in each one's path."""
+    by_date: dict[date, Path] = {}
+    for file in matching_files(Path(str(pattern))):
         try:
-            day = date(*map(int, DATE_IN_A_NAME.findall(file.as_posix())[-1]))
+            day = date(*map(int, DATE_IN_PATH.findall(file.as_posix())[-1]))
         except (IndexError, ValueError) as error:
             raise ValueError(f"the path {file} holds no date such as 2021-06-30.") from error
-        if found.setdefault(day, file) != file:
-            raise ValueError(f"{found[day]} and {file} have one date. Give a series for each band.")
-    return found
+        if (first := by_date.setdefault(day, file)) != file:
+            raise ValueError(f"{first} and {file} have one date. Give a series for each band.")
+    return by_date
 
 
 class Series(Settings):

@@ -1,24 +1,37 @@
-"""The `eogym` and `fine_tuning` sections of an agent study."""
+"""The `eogym` and `fine_tuning` sections of an agent study, and the files that they lead to.
 
+The released benchmark's list of tools and its prompt are read here, because planning checks them.
+"""
+
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from earthadapt.agents.study.agent import LOCAL
-from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.locations import RESULTS
-from earthadapt.runtime.settings import ExistingFile, Settings
+from earthadapt.runtime.settings import ExistingFile, Settings, first_error
+from earthadapt.runtime.text import read_text
 
 DETECTOR_CODE = "earthadapt.agents.gym.detector:TrainedDetector"
+IMAGE_FOLDERS = ("EO_GYM_DATA", "image_cache")  # within the released benchmark's folder
+TOOLS_REMEDY = (
+    "EO-Gym's release has no such list. Give src/agentic_evals/tasks/eo_gym/tools/tools.json of "
+    "eve-esa/agents-evals on GitHub, at commit 3ae439a."
+)
 
 
-def result_files(study: str) -> tuple[Path, ...]:
-    names = "eogym.csv", "eogym_runs.csv", "eogym_trajectories.jsonl"
-    return tuple(RESULTS / study / name for name in names)
-
-
-def _without_a_route(url: str) -> str:
+def _strip_route(url: str) -> str:
     return url.rstrip("/").removesuffix("/execute")
 
 
@@ -64,7 +77,7 @@ class ToolServer(Settings):
     """The released benchmark's own tool server. Of these settings, only the list of tools and the
     prompt are in a key."""
 
-    url: Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$"), AfterValidator(_without_a_route)]
+    url: Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$"), AfterValidator(_strip_route)]
     """The server's address. Calls go to its route `/execute`."""
     folder: Path
     """The folder that holds `EO_GYM_DATA/` and the server's `image_cache/`. The agent is shown no
@@ -78,6 +91,14 @@ class ToolServer(Settings):
     seconds: PositiveFloat = 600
     """The time for one call."""
 
+    def read_prompt(self) -> str | None:
+        """Return the system prompt in `prompt_file`, if that is set."""
+        if not (path := self.prompt_file):
+            return None
+        if not (prompt := read_text(path).strip()):
+            raise UserError(f"{path}: it is empty. Write the system prompt into it, as plain text.")
+        return prompt
+
 
 class GymSettings(Rules):
     """EO-Gym, in which an agent answers by calling fixed tools."""
@@ -87,12 +108,12 @@ class GymSettings(Rules):
     archive: str | None = None
     """The archive or view of the questions that name none."""
     rollouts: Annotated[int, Field(ge=1, le=100)] = 3
-    """How often each question is played."""
+    """The number of rollouts of each question."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.3
     """The sampling temperature, unless an agent's `generate` sets its own."""
     judge: str | None = None
-    """An agent that judges the answers which do not match the gold one. Changing it replays no
-    episode."""
+    """An agent that judges the answers which do not match the gold one. Changing it repeats no
+    rollout."""
     describer: str | None = None
     """An agent with vision, for the describe tools. Without one, they give the bands' means."""
     detector: DetectorSettings | None = None
@@ -104,14 +125,11 @@ class GymSettings(Rules):
 
     @model_validator(mode="after")
     def _has_one_set_of_tools(self) -> Self:
-        ours = {"archive": self.archive, "describer": self.describer, "detector": self.detector}
-        given = [
-            name for name, value in (ours | {"prompt": self.prompt != "simple"}).items() if value
-        ]
-        if self.server and given:
-            raise FieldError(
-                given[0], "the released benchmark has its own. Remove this or `server`."
-            )
+        for name in ("archive", "describer", "detector", "prompt"):
+            is_set = self.prompt != "simple" if name == "prompt" else getattr(self, name)
+            if self.server and is_set:
+                message = "the released benchmark has its own. Remove this or `server`."
+                raise FieldError(name, message)
         return self
 
     @property
@@ -160,3 +178,33 @@ class LoraSettings(Settings):
         if self.steps and "epochs" in self.model_fields_set:
             raise FieldError("steps", "give steps or epochs, not both.")
         return self
+
+
+class ToolCatalogue(BaseModel):
+    """The content of `eogym.server.tools_file`."""
+
+    all_tools: tuple[str, ...]
+    skill_tools: dict[str, tuple[str, ...]]  # by a question's `data_source`
+    schemas: list[dict[str, Any]]
+
+
+@cache
+def read_tools(path: Path) -> ToolCatalogue:
+    """Read the released benchmark's list of tools, and check that each has a schema."""
+    if not path.is_file():
+        raise FieldError("eogym.server.tools_file", f"there is no file {path}. {TOOLS_REMEDY}")
+    try:
+        catalogue = ToolCatalogue.model_validate_json(read_text(path))
+    except ValidationError as error:
+        location, message = first_error(error)
+        field = ".".join(location) or "not JSON"
+        raise UserError(f"{path}: {field}: {message} {TOOLS_REMEDY}") from None
+    if absent := set(catalogue.all_tools) - {schema.get("name") for schema in catalogue.schemas}:
+        raise UserError(f"{path}: schemas: {min(absent)} has none. {TOOLS_REMEDY}")
+    return catalogue
+
+
+def gym_files(study: str) -> tuple[Path, ...]:
+    """Return the paths of EO-Gym's scores, runs and trajectories under results/."""
+    names = "eogym.csv", "eogym_runs.csv", "eogym_trajectories.jsonl"
+    return tuple(RESULTS / study / name for name in names)

@@ -1,109 +1,136 @@
-"""Every artifact of an agent study.
+"""The plan of an agent study, which holds every artifact, and the checks before its jobs start.
 
-What the Snakefile needs for an agent study.
+`workflow/` loads `AgentPlan` and `AgentChecks` by name, in place of an ordinary study's.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from earthadapt.agents.record.sandboxes import choose_sandbox
-from earthadapt.agents.study import locations
 from earthadapt.agents.study.archives import archive_artifact, view_artifact
 from earthadapt.agents.study.gym_recipes import GymRecipes
 from earthadapt.agents.study.record_recipes import RecordRecipes
-from earthadapt.agents.study.report_settings import AgentReport
-from earthadapt.agents.study.schema import load_study
+from earthadapt.agents.study.schema import AgentReport, LoadedStudy, load_study
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.input_files import tell_jobs
 from earthadapt.runtime.errors import FieldError, UserError
-from earthadapt.runtime.locations import PAGE_TEMPLATE
+from earthadapt.runtime.locations import PACKAGE, PAGE_TEMPLATE
 from earthadapt.study.loading import blame
 from earthadapt.study.plan import BasePlan
 from earthadapt.workflow.checks import StudyChecks, check_unfinished_runs
 
+AGENT_PAGE_TEMPLATE = PACKAGE / "agents" / "report" / "page.html.jinja"
+LIBRARIES = ("inspect_ai", "gymnasium", "peft", "transformers")  # of the `agents` extra
+
 
 class AgentPlan(BasePlan):
-    """With `finished_only`, an agent is left out of each benchmark that it has not finished."""
+    """The artifacts of an agent study.
+
+    With `finished_only`, an agent is left out of each benchmark that it has not finished.
+    """
+
+    grid: LoadedStudy
 
     def __init__(self, config: Mapping[str, Any], finished_only: bool = False) -> None:
-        self.grid = self.loaded = load_study(config)
-        self.unfinished: list[tuple[str, str]] = []  # agents, each with a benchmark
+        self.grid = load_study(config)
+        self._unfinished: list[tuple[str, str]] = []  # pairs of an agent and a benchmark
         if finished_only:
-            waiting = (each for each in AgentPlan(config).report_inputs if not each.path.exists())
-            self.unfinished = sorted({_agent_and_benchmark(each) for each in waiting})
+            episodes = AgentPlan(config).report_inputs
+            missing = (artifact for artifact in episodes if not artifact.path.exists())
+            self._unfinished = sorted({_agent_and_benchmark(artifact) for artifact in missing})
         try:
-            self._plan()
+            self._plan_benchmarks()
         except FieldError as error:
-            raise blame(self.loaded.documents, error.location, str(error)) from error
+            raise blame(self.grid.documents, error.location, str(error)) from error
+        self.report_inputs = self.scores.upstream
 
-    @property
+    @cached_property
     def scores(self) -> Artifact:
-        return self._scores
+        """One job that runs each benchmark's scoring, whose inputs' roles start with its name."""
+        parts = self._benchmarks
+        return Artifact(
+            stages.SENTINEL,
+            f"{self.grid.study.name}/scores",
+            "earthadapt.agents.report.build:write_scores",
+            {"parts": {name: (part.function, part.settings) for name, part in parts.items()}},
+            {f"{name} {role}": file for name in parts for role, file in parts[name].inputs.items()},
+            also_uses=tuple(part.function for part in parts.values()),
+            exports=tuple(path for part in parts.values() for path in part.exports),
+        )
 
-    @property
+    @cached_property
     def report(self) -> Artifact:
-        return self._report
+        settings = self._report_settings()
+        return Artifact(
+            stages.SENTINEL,
+            f"{settings.study}/report",
+            "earthadapt.agents.report.build:write_report",
+            {"settings": settings},
+            {"scores": self.scores, "template": PAGE_TEMPLATE, "page": AGENT_PAGE_TEMPLATE},
+            exports=settings.files,
+        )
 
     @property
     def hosted(self) -> list[Artifact]:
-        episodes = (each for each in self.artifacts if each.stage is stages.EPISODES)
-        return [each for each in episodes if _calls_a_hosted_model(each)]
+        episodes = (artifact for artifact in self.artifacts if artifact.stage is stages.EPISODES)
+        return [artifact for artifact in episodes if _calls_a_hosted_model(artifact)]
 
-    def _plan(self) -> None:
-        study = self.loaded.study
-        archives = {name: archive_artifact(name, each) for name, each in study.archives.items()}
+    def _plan_benchmarks(self) -> None:
+        """Make the recipe of each benchmark's scores, and choose the report's tables."""
+        study = self.grid.study
+        archives = {name: archive_artifact(name, site) for name, site in study.archives.items()}
         for name, view in study.views.items():
             archives[name] = view_artifact(name, view, archives[view.of])
         gym = GymRecipes(study.eogym, study.fine_tuning, study.agents, archives)
         self.detector_plan = gym.detector_plan
-        parts, has_controls = {}, False
-        if players := self._players("earthrecord"):
+        self._benchmarks: dict[str, Artifact] = {}
+        self._tables: list[str] = []
+        if study.earthrecord and (agents := self._agents_in("earthrecord")):
             record = RecordRecipes(study, archives)
-            parts["earthrecord"] = record.scores({name: gym.adapter(name) for name in players})
+            adapters = {agent: gym.adapter(agent) for agent in agents}
+            self._benchmarks["earthrecord"] = record.scores(adapters)
+            self._tables += ["earthrecord", "behaviour"]
             versions = {question.version for question in record.questions}
-            assert study.earthrecord
-            has_controls = len(versions) > 1 and "record" in study.earthrecord.settings
-        if players := self._players("eogym"):
-            parts["eogym"] = gym.scores(study.name, players)
-        if not parts and self.unfinished:
-            raise UserError(
-                f"{self.grid.file}: no agent has finished. Run the study, or `dvc pull`."
-            )
-        if not parts:
+            if len(versions) > 1 and "record" in study.earthrecord.settings:
+                self._tables.append("controls")
+        if study.eogym and (agents := self._agents_in("eogym")):
+            self._benchmarks["eogym"] = gym.scores(study.name, agents)
+            self._tables.append("eogym")
+        if not self._benchmarks and self._unfinished:
+            remedy = "Run the study, or `dvc pull`."
+            raise UserError(f"{self.grid.file}: no agent has finished. {remedy}")
+        if not self._benchmarks:
             raise FieldError("agents", "none plays a benchmark of this study. Check `benchmarks`.")
-        self._scores = Artifact(
-            stages.SENTINEL,
-            f"{study.name}/scores",
-            "earthadapt.agents.report.build:write_scores",
-            {"parts": {name: (part.function, part.settings) for name, part in parts.items()}},
-            {f"{name} {role}": each for name in parts for role, each in parts[name].inputs.items()},
-            also_uses=tuple(path for part in parts.values() for path in part.code[0]),
-            exports=tuple(path for part in parts.values() for path in part.exports),
-        )
-        self.report_inputs = self.scores.upstream
-        settings = AgentReport.of(self.loaded, list(parts), has_controls)
-        if self.unfinished:
-            left_out = ", ".join(f"{agent} in {benchmark}" for agent, benchmark in self.unfinished)
-            description = f"Not finished, and left out: {left_out}. {settings.description}"
-            settings = replace(settings, description=description.strip())
-        self._report = Artifact(
-            stages.SENTINEL,
-            f"{study.name}/report",
-            "earthadapt.agents.report.build:write_report",
-            {"settings": settings},
-            {"scores": self.scores, "template": PAGE_TEMPLATE, "page": locations.PAGE_TEMPLATE},
-            exports=settings.files,
-        )
 
-    def _players(self, benchmark: str) -> list[str]:
-        study = self.loaded.study
-        selected = self.loaded.selected if getattr(study, benchmark) else []
-        players = (name for name in selected if benchmark in study.agents[name].benchmarks)
-        return [name for name in players if (name, benchmark) not in self.unfinished]
+    def _agents_in(self, benchmark: str) -> list[str]:
+        agents = self.grid.study.agents
+        entered = (name for name in self.grid.selected if benchmark in agents[name].benchmarks)
+        return [name for name in entered if (name, benchmark) not in self._unfinished]
+
+    def _report_settings(self) -> AgentReport:
+        study = self.grid.study
+        description = study.description
+        if self._unfinished:
+            left_out = ", ".join(f"{agent} in {benchmark}" for agent, benchmark in self._unfinished)
+            description = f"Not finished, and left out: {left_out}. {description}".strip()
+        return AgentReport(
+            study=study.name,
+            description=description,
+            agents=[
+                (name, f"{agent.model or 'A script, and no model'}. {agent.description}".strip())
+                for name, agent in study.agents.items()
+                if name in self.grid.selected
+            ],
+            made_up=[name for name, site in study.archives.items() if site.made_up],
+            credits=[(name, site.credit) for name, site in study.archives.items() if site.credit],
+            passes=study.earthrecord.passes if study.earthrecord else 0,
+            figures=[name for name in self._tables if name != "behaviour"],
+            tables=self._tables,
+        )
 
 
 def _calls_a_hosted_model(episodes: Artifact) -> bool:
@@ -116,35 +143,35 @@ def _agent_and_benchmark(episodes: Artifact) -> tuple[str, str]:
     return agent, benchmark
 
 
-LIBRARIES = ("inspect_ai", "gymnasium", "peft", "transformers")
-
-
 class AgentChecks:
+    """What the Snakefile checks for an agent study, as `StudyChecks` does for an ordinary one."""
+
     def __init__(self, plan: AgentPlan) -> None:
-        self._plan, self._detector = plan, plan.detector_plan
+        self._plan, self._detector_plan = plan, plan.detector_plan
 
     def before_planning_jobs(self) -> list[Path]:
-        if self._detector:
-            check_unfinished_runs(self._detector)
-        return [each.path for each in self._plan.downloads]
+        if self._detector_plan:
+            check_unfinished_runs(self._detector_plan)
+        return [download.path for download in self._plan.downloads]
 
     def before_starting_jobs(self, outputs: set[Path], check_libraries: bool) -> list[str]:
+        """Check that the libraries and the sandbox that the jobs for `outputs` need are there."""
         plan, file = self._plan, self._plan.grid.file
         own_stages = (stages.ARCHIVE, stages.ADAPTER, stages.EPISODES)
-        due = [each for each in plan.artifacts if each.stage in own_stages and each.path in outputs]
+        due = [job for job in plan.artifacts if job.stage in own_stages and job.path in outputs]
         if due and check_libraries and not all(map(find_spec, LIBRARIES)):
             raise UserError(
                 f"{file}: agents: run `make agents` in a clone, or install earthadapt with its "
                 "`agents` extra."
             )
-        opened = [each for each in due if each.settings.get("setting") in ("record", "no_image")]
-        if opened:
+        sandboxed = [job for job in due if job.settings.get("setting") in ("record", "no_image")]
+        if sandboxed:
             try:
-                choose_sandbox(opened[0].options["record"].sandbox)
+                choose_sandbox(sandboxed[0].options["record"].sandbox)
             except UserError as error:
                 raise UserError(f"{file}: {error}") from error
-        if self._detector:
-            StudyChecks(self._detector).before_starting_jobs(outputs, check_libraries)
-        folders = filter(None, (each.settings.get("folder") for each in plan.artifacts))
+        if self._detector_plan:
+            StudyChecks(self._detector_plan).before_starting_jobs(outputs, check_libraries)
+        folders = filter(None, (artifact.settings.get("folder") for artifact in plan.artifacts))
         tell_jobs((folder.copy_of_files, folder.checksum) for folder in folders)
         return []

@@ -1,13 +1,14 @@
-"""The `earthrecord` section of an agent study."""
+"""The `earthrecord` section of an agent study, and the names of the files that it leads to."""
 
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, computed_field, model_validator
 
 from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import FieldError
+from earthadapt.runtime.locations import RESULTS
 from earthadapt.runtime.settings import Names, OptionalFile, Settings, as_list
 
 Setting = Literal["record", "closed_book", "no_image"]
@@ -55,16 +56,16 @@ class RecordSettings(Settings):
     references: OptionalFile = None
     """Their right answers, as a JSON Lines file of up to 500 MB."""
     only: Names | None = None
-    """The ids of the questions to play; by default all."""
+    """The ids of the questions to ask; by default all."""
     settings: Annotated[tuple[Setting, ...], Field(min_length=1), BeforeValidator(as_list)] = (
         "record",
         "closed_book",
     )
-    """How each question is played. `record` gives the agent the archive and every tool.
+    """How each question is asked. `record` gives the agent the archive and every tool.
     `closed_book` gives it the question's `location` and only the submit tool. `no_image` is
     `record` without the image viewer."""
     passes: Annotated[int, Field(ge=1, le=100)] = 3
-    """How often each question is played in each setting."""
+    """How often each question is asked in each setting."""
     limits: Limits = Limits()
     """The limits of one episode."""
     sandbox: Literal["auto", "docker", "bubblewrap"] = "auto"
@@ -73,6 +74,7 @@ class RecordSettings(Settings):
     """Your own Docker image, in place of ours."""
 
     def file(self, name: str) -> Path:
+        """Return the path of the `questions` or the `references`."""
         return getattr(self, name) or (self.folder or Path()) / f"{name}.jsonl"
 
     @model_validator(mode="after")
@@ -83,3 +85,16 @@ class RecordSettings(Settings):
             if not self.file(name).is_file():
                 raise FieldError("folder", f"there is no file {self.file(name)}.")
         return self
+
+
+class RecordFiles(NamedTuple):
+    """EarthRecord's files under results/."""
+
+    scores: Path
+    controls: Path
+    runs: Path
+
+
+def record_files(study: str) -> RecordFiles:
+    names = "earthrecord.csv", "earthrecord_controls.csv", "earthrecord_runs.jsonl"
+    return RecordFiles(*(RESULTS / study / name for name in names))

@@ -1,9 +1,10 @@
-"""A whole agent study.
+"""A whole agent study: its settings, how they are loaded, and what its report shows.
 
-From Snakemake's `--config` values to a checked agent study.
+`load_study` turns Snakemake's `--config` values into a checked study, for `plan.py`.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from earthadapt.agents.study.archives import ArchiveSettings, ViewSettings
 from earthadapt.agents.study.gym_settings import GymSettings, LoraSettings
 from earthadapt.agents.study.record_settings import RecordSettings
 from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.locations import report_files
 from earthadapt.runtime.settings import Name, Settings, first_error
 from earthadapt.study.loading import (
     COMMAND_LINE,
@@ -24,6 +26,12 @@ from earthadapt.study.loading import (
     overlay,
 )
 from earthadapt.study.schema import Machine
+
+# The settings that hold paths, which are relative to the file that names them.
+PATH_KEYS = (
+    "folder", "raster", "timeline", "files", "table", "references", "trajectories", "tools_file",
+    "prompt_file", "data_folder", "downloads_folder", "scratch_folder",
+)  # fmt: skip
 
 
 class AgentStudy(Settings):
@@ -58,9 +66,8 @@ class AgentStudy(Settings):
             if name in self.archives:
                 raise FieldError(f"views.{name}", "an archive has this name. Rename one.")
             if view.of not in self.archives:
-                raise FieldError(
-                    f"views.{name}.of", unknown_name("archive", view.of, self.archives)
-                )
+                message = unknown_name("archive", view.of, self.archives)
+                raise FieldError(f"views.{name}.of", message)
         for name, agent in self.agents.items():
             if agent.adapter and agent.adapter not in self.fine_tuning:
                 message = unknown_name("entry of fine_tuning", agent.adapter, self.fine_tuning)
@@ -68,17 +75,31 @@ class AgentStudy(Settings):
         return self
 
 
-PATH_KEYS = (
-    "folder", "raster", "timeline", "files", "table", "references", "trajectories", "tools_file",
-    "prompt_file", "data_folder", "downloads_folder", "scratch_folder",
-)  # fmt: skip
-
-
 class LoadedStudy(NamedTuple):
+    """A checked study, with the documents that it was merged from, which errors point to."""
+
     study: AgentStudy
     file: Path
-    selected: list[str]  # agents
+    selected: list[str]  # the agents to run
     documents: list[Document]
+
+
+@dataclass(frozen=True)
+class AgentReport:
+    """The settings of the report's job. `figures` and `tables` name those to write."""
+
+    study: str
+    description: str
+    agents: list[tuple[str, str]]  # names and descriptions
+    made_up: list[str]  # archives
+    credits: list[tuple[str, str]]
+    passes: int
+    figures: list[str]
+    tables: list[str]
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return report_files(self.study, self.figures, self.tables)
 
 
 def load_study(config: Mapping[str, Any]) -> LoadedStudy:
@@ -90,10 +111,10 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
         content = {key: value for key, value in document.content.items() if value is not None}
         agents = content.get("agents")
         if isinstance(agents, list | str):
-            selected = [agents] if isinstance(agents, str) else [*map(str, agents)]
+            selected = [agents] if isinstance(agents, str) else [str(name) for name in agents]
             del content["agents"]
         elif isinstance(agents, dict):
-            content["agents"] = {name: _anchored(each, document) for name, each in agents.items()}
+            content["agents"] = {name: _with_folder(agents[name], document) for name in agents}
             selected = selected and [*selected, *agents]
         merged = overlay(merged, content)
     try:
@@ -108,7 +129,7 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
     return LoadedStudy(study, path, chosen, documents)
 
 
-def _anchored(agent: Any, document: Document) -> Any:
+def _with_folder(agent: Any, document: Document) -> Any:
     """Give a scripted agent the folder of the file that names it, to look for its script in."""
     if not (isinstance(agent, dict) and "script" in agent):
         return agent
