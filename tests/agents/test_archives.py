@@ -50,7 +50,7 @@ def files(tmp_path, monkeypatch):
     Path("site/pixel.csv").write_text("date;Red;qa\n737971;0,1;0\n737971;0,3;0\n737972;0,9;4\n")
 
 
-def made(series=SERIES, **view):
+def build_archive(series=SERIES, **view):
     study = {
         "extends": "agents_example",
         "archives": {"site": {"series": series, "readme": "A site."}},
@@ -68,7 +68,7 @@ def values(archive, sensor, day, band):
 
 
 def test_a_cube_dated_files_and_a_table_are_indexed_by_sensor_and_date():
-    archive = made()
+    archive = build_archive()
     assert len(archive.entries) == 2 + 56 + 1
     assert archive.readme.startswith("A site.")
     assert values(archive, "cube", "2020-01-01", "ndvi") == pytest.approx([1, np.nan], nan_ok=True)
@@ -78,14 +78,14 @@ def test_a_cube_dated_files_and_a_table_are_indexed_by_sensor_and_date():
 
 
 def test_a_rescaled_view_differs_in_that_band_and_period_alone():
-    whole = made()
-    view = made(sensor="photo", dates=["2021-02-27", 2021], rescale={"nir": 2})
-    assert view.entries == whole.entries
-    assert view.readme == whole.readme
+    original = build_archive()
+    view = build_archive(sensor="photo", dates=["2021-02-27", 2021], rescale={"nir": 2})
+    assert view.entries == original.entries
+    assert view.readme == original.readme
     changed = [
         e.file
-        for e in whole.entries
-        if (whole.folder / e.file).read_bytes() != (view.folder / e.file).read_bytes()
+        for e in original.entries
+        if (original.folder / e.file).read_bytes() != (view.folder / e.file).read_bytes()
     ]
     assert changed == ["photo/2021-02-27_nir.tif", "photo/2021-02-28_nir.tif"]
     assert values(view, "photo", "2021-02-28", "nir") == [30] * 4
@@ -94,12 +94,13 @@ def test_a_rescaled_view_differs_in_that_band_and_period_alone():
 
 
 def test_scenes_are_removed_whole_by_sensor_or_at_random():
-    whole = set(made().entries)
-    assert {e.file for e in whole - set(made(sensor="cube", dates=2021, remove=True).entries)} == {
-        "cube/2021-01-01_ndvi.tif"
-    }
+    original = set(build_archive().entries)
+    assert {
+        e.file
+        for e in original - set(build_archive(sensor="cube", dates=2021, remove=True).entries)
+    } == {"cube/2021-01-01_ndvi.tif"}
     first, second = (
-        whole - set(made(sensor="photo", placebo=0.25, seed=s).entries) for s in (0, 1)
+        original - set(build_archive(sensor="photo", placebo=0.25, seed=s).entries) for s in (0, 1)
     )
     assert len(first) == 14
     assert len({entry.date for entry in first}) == 7
@@ -121,4 +122,4 @@ def test_scenes_are_removed_whole_by_sensor_or_at_random():
 )
 def test_a_mistake_is_named(changes, message):
     with pytest.raises(UserError, match=message):
-        made(**changes)
+        build_archive(**changes)

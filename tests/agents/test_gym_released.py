@@ -1,4 +1,4 @@
-"""The released EO-Gym, played through a stand-in for its tool server."""
+"""The released EO-Gym, run through a stand-in for its tool server."""
 
 import json
 import sys
@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 
 from earthadapt.agents.gym.environment import action_of
-from earthadapt.agents.gym.released import local_file
-from earthadapt.agents.gym.rollouts import opening
-from earthadapt.agents.gym.served import ServedGym
+from earthadapt.agents.gym.rollouts import opening_messages
+from earthadapt.agents.gym.served import ServedGym, local_file
 from earthadapt.agents.gym.trajectories import read_trajectories
 from earthadapt.agents.study.gym_settings import Rules
 from earthadapt.agents.study.plan import AgentPlan
@@ -26,14 +25,14 @@ from tests.support.tool_server import (
     write_release,
 )
 
-GOLD_PLAYER = f"""
+GOLD_SCRIPT = f"""
 import json
 
 def play(question, tools):
-    told = yield {CROP!r}, {{"image_url": {IMAGE!r}, "aoi": [0, 0, 0.5, 0.5]}}
-    crop = json.loads(told.splitlines()[0])["cropped_path"]
-    told = yield {COUNT!r}, {{"optical_image_urls": [crop], "text_prompt": "ship"}}
-    return f"Final Answer: {{json.loads(told)['boxes']}}"
+    output = yield {CROP!r}, {{"image_url": {IMAGE!r}, "aoi": [0, 0, 0.5, 0.5]}}
+    crop = json.loads(output.splitlines()[0])["cropped_path"]
+    output = yield {COUNT!r}, {{"optical_image_urls": [crop], "text_prompt": "ship"}}
+    return f"Final Answer: {{json.loads(output)['boxes']}}"
 """
 
 
@@ -42,7 +41,7 @@ def server(tmp_path, monkeypatch, loopback_only):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     write_release(tmp_path / "release")
-    Path("gold_player.py").write_text(GOLD_PLAYER)
+    Path("gold_player.py").write_text(GOLD_SCRIPT)
     with serving_tools(tmp_path / "release") as server:
         yield server
     sys.modules.pop("gold_player", None)
@@ -59,9 +58,9 @@ def plan_for(url, prompt_file=None, **changes):
 
 
 def gym_at(url, prompt_file=None, **rules):
-    settings = plan_for(url, prompt_file).loaded.study.eogym
+    settings = plan_for(url, prompt_file).grid.study.eogym
     questions = read_trajectories(settings.trajectories).values()
-    return ServedGym([*questions], Rules(**rules), settings.server)
+    return ServedGym(questions, Rules(**rules), settings.server)
 
 
 def test_the_gold_calls_score_1_though_the_server_names_its_files_anew(server):
@@ -78,9 +77,9 @@ def test_the_gold_calls_score_1_though_the_server_names_its_files_anew(server):
 
 def test_an_episode_has_the_records_prompt_and_the_tools_of_its_data_source(server):
     gym = gym_at(server.url)
-    seen, info = gym.reset()
+    observation, info = gym.reset()
     assert (info["prompt"], [tool["name"] for tool in info["tools"]]) == (PROMPT, [CROP, COUNT])
-    assert [picture.shape for picture in seen["images"]] == [(10, 12, 3)]
+    assert [picture.shape for picture in observation["images"]] == [(10, 12, 3)]
     assert "there is no tool" in gym.step(action_of(OTHER, {}))[0]["text"]
     assert not server.calls
     assert [picture.shape for picture in gym.step(action_of(CROP, {}))[0]["images"]] == [(5, 6, 3)]
@@ -126,7 +125,7 @@ def test_the_question_is_followed_by_the_images_paths_and_each_image_under_a_cap
 ):
     file = Path("release/test_set.jsonl")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"images": [IMAGE] * len(captions)}))
-    (_, asked), _ = opening(*gym_at(server.url).reset())
+    (_, asked), _ = opening_messages(*gym_at(server.url).reset())
     text, *rest = (getattr(part, "text", "picture") for part in asked.content)
     question, *paths = text.splitlines()
     assert question.endswith("How many ships?")

@@ -1,4 +1,4 @@
-"""EO-Gym's jobs, played by scripts through Inspect."""
+"""EO-Gym's jobs, run by scripts through Inspect."""
 
 import json
 import subprocess
@@ -77,12 +77,15 @@ def test_gold_replayed_scores_1_and_an_endless_agent_meets_the_budget(scripts):
     assert scores_of("endless")["illegal_rate"] == "1.0"
     endless = [row for row in rows_of("eogym_runs.csv") if row["agent"] == "endless"]
     assert {(row["calls"], row["right"], row["answer"]) for row in endless} == {("4", "0", "")}
-    played = [*read_trajectories(Path("results/study/eogym_trajectories.jsonl")).values()]
-    assert len(played) == 24
-    assert played[0].agent == "replay"
-    assert [each.steps for each in played[:8]] == [each.steps for each in read_gold(GOLD).values()]
+    rollouts = [*read_trajectories(Path("results/study/eogym_trajectories.jsonl")).values()]
+    assert len(rollouts) == 24
+    assert rollouts[0].agent == "replay"
+    assert [rollout.steps for rollout in rollouts[:8]] == [
+        gold.steps for gold in read_gold(GOLD).values()
+    ]
 
 
+@pytest.mark.slow
 def test_a_model_describes_and_another_judges_without_a_replay(scripts):
     agents = {name: scripts(name) for name in ("asking", "seeing", "judging")}
     answers = {"same": "A dark square", "alike": "black", "other": "round"}
@@ -95,6 +98,7 @@ def test_a_model_describes_and_another_judges_without_a_replay(scripts):
         assert "".join(row["right"] for row in rows_of("eogym_runs.csv")) == expected
 
 
+@pytest.mark.slow
 def test_unverified_detection_calls_a_model_that_the_workflow_trains(scripts, tiny):
     label = "label: {raster: rasters/cover.tif, classes: {10: low, 20: middle, 300: high}}"
     task = "kind: pixel_regression, label: {raster: rasters/height.tif}"
@@ -108,20 +112,22 @@ def test_unverified_detection_calls_a_model_that_the_workflow_trains(scripts, ti
         trajectories=write_questions(question()),
         detector={"study": "cover.yaml"},
     )
-    played = recipes.episodes("masking")["played"]
-    assert played.inputs["checkpoint"].path in recipes.detector_plan.data_files
+    rollouts = recipes.episodes("masking")["played"]
+    assert rollouts.inputs["checkpoint"].path in recipes.detector_plan.data_files
     build(recipes.scores("study", ["masking"]))
     truth = np.searchsorted([10, 20, 300], read_raster("rasters/cover.tif")[0])
     assert int(rows_of("eogym_runs.csv")[0]["answer"]) == pytest.approx((truth == 2).sum(), rel=0.5)
 
-    job = Job("", "", played.input_paths, tiny, tiny, tiny)
-    site = Site(Archive.unpack(played.input_paths["archive valley"], tiny / "unpacked", False))
+    job = Job("", "", rollouts.input_paths, tiny, tiny, tiny)
+    site = Site(Archive.unpack(rollouts.input_paths["archive valley"], tiny / "unpacked", False))
     detect = TrainedDetector(job, DetectorSettings(study="cover.yaml"), [site])
     (scene,), box = site.scenes.values(), Box(3, 13, 30, 22)
-    whole = detect(site, site.whole(scene)).places
-    assert (whole == truth).mean() > 0.7
-    assert (whole[:3, :5] == -1).all()
-    assert np.array_equal(detect(site, SceneWindow(scene, box)).places, whole[box.slices])
+    predicted = detect(site, site.full_window(scene)).class_indices
+    assert (predicted == truth).mean() > 0.7
+    assert (predicted[:3, :5] == -1).all()
+    assert np.array_equal(
+        detect(site, SceneWindow(scene, box)).class_indices, predicted[box.slices]
+    )
     with pytest.raises(UserError, match="no scene has all of nir, green, blue"):
         TrainedDetector(job, DetectorSettings(study="cover.yaml", bands={"red": "nir"}), [site])
 

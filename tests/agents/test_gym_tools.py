@@ -2,6 +2,7 @@
 
 import json
 from datetime import date
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from earthadapt.agents.archives.archive import ArchiveEntry, Raster
 from earthadapt.agents.archives.building import GRID
-from earthadapt.agents.gym.environment import EOGym, action_of, schema_of
+from earthadapt.agents.gym.environment import TOOLS, EOGym, action_of, schema_of
 from earthadapt.agents.gym.trajectories import FAMILIES, TOOL_NAMES, read_gold
 from earthadapt.agents.study.gym_settings import Rules
 from tests.support.gym import GOLD, SCENE, TRAINING, question, site_of
@@ -35,6 +36,11 @@ def bare(tmp_path_factory):
     return site_of(tmp_path_factory.mktemp("bare"), [(ArchiveEntry("alpha", DAY, "NDVI"), pixel)])
 
 
+@cache
+def parameters_of(name):
+    return list(schema_of(name)["parameters"]["properties"])
+
+
 def started(site, **rules):
     gym = EOGym([(question(), site)], Rules(**{"calls": 1000, **rules}))
     gym.reset()
@@ -46,7 +52,7 @@ def caller(site):
     gym = started(site)
 
     def call(name, *values):
-        arguments = dict(zip(schema_of(name)["parameters"]["properties"], values, strict=True))
+        arguments = dict(zip(parameters_of(name), values, strict=True))
         return json.loads(gym.step(action_of(name, arguments))[0]["text"])
 
     call("crop_optical_or_sar_image", SCENE, [0.25, 0.25, 0.75, 0.75])
@@ -54,7 +60,7 @@ def caller(site):
     return call
 
 
-def sound_values(name):
+def valid_arguments(name):
     by_word = {
         "sar_image": RADAR,
         "date": "2020-07-01",
@@ -71,7 +77,7 @@ def sound_values(name):
     }
     return [
         next((value for word, value in by_word.items() if word in argument), SCENE)
-        for argument in schema_of(name)["parameters"]["properties"]
+        for argument in parameters_of(name)
     ]
 
 
@@ -100,9 +106,10 @@ def test_the_example_calls_each_family():
 def test_all_35_tools_work_and_say_what_an_archive_lacks(site, bare):
     full, poor = caller(site), caller(bare)
     assert len(set(TOOL_NAMES)) == 35
+    assert tuple(TOOLS) == TOOL_NAMES
     for name in TOOL_NAMES:
-        assert "error" not in full(name, *sound_values(name)), name
-        assert poor(name, *sound_values(name)) is not None
+        assert "error" not in full(name, *valid_arguments(name)), name
+        assert poor(name, *valid_arguments(name)) is not None
     assert poor("compute_ndvi_by_multispectral", SCENE)["mean"] == 0.5
     assert "no green band" in poor("compute_ndwi_by_multispectral", SCENE)["error"]
     assert "no SAR" in poor("get_sar_from_optical", SCENE)["error"]
@@ -112,8 +119,8 @@ def test_all_35_tools_work_and_say_what_an_archive_lacks(site, bare):
 
 def test_the_tools_find_what_was_planted(site):
     call = caller(site)
-    found = call("get_object_bbox_by_optical_image", [SCENE], "Buildings")["detections"]
-    assert [each["bbox"] for each in found] == [[9, 2, 11, 4], [13, 2, 15, 4], [11, 6, 13, 8]]
+    output = call("get_object_bbox_by_optical_image", [SCENE], "Buildings")["detections"]
+    assert [box["bbox"] for box in output] == [[9, 2, 11, 4], [13, 2, 15, 4], [11, 6, 13, 8]]
     assert call("get_object_bbox_by_optical_image", CROP, "building")["count"] == 1
     water = call("compute_water_mask_by_multispectral", SCENE, "alpha")["mask_path"]
     pond = call("get_object_mask_by_optical_image", CROP, "water")["masks"][0]["mask_url"]
@@ -121,7 +128,7 @@ def test_the_tools_find_what_was_planted(site):
     assert [*overlap.values()] == [12, 16, 0.75, 0.75, 1]
     forest = call("crop_multispectral_image", SCENE, [0.667, 0, 1, 0.4])[0]["cropped_path"]
     cleared = call("get_next_multispectral", forest, "alpha", "2020-08-15")["ms_folder"]
-    means = [call("compute_ndvi_by_multispectral", each)["mean"] for each in (forest, cleared)]
+    means = [call("compute_ndvi_by_multispectral", crop)["mean"] for crop in (forest, cleared)]
     assert means == pytest.approx([0.8, 0.3], abs=0.02)
     assert len(call("get_optical_image_list", SCENE, "2020-06-15", "2020-09-15")) == 4
     assert call("move_left_optical_image", CROP, 99)["new_image_url"] == f"{SCENE}_0_6_12_18"
@@ -134,11 +141,13 @@ def test_bands_and_sensors_on_other_grids_show_the_same_ground(tmp_path):
     fine = Raster(np.ones((4, 4)), *GRID)
     coarse = Raster(np.array([[1, 3], [1, np.nan]]), GRID[0], GRID[1] @ Affine.scale(2))
     rasters = {("landsat", "NIR"): fine, ("landsat", "swir1"): coarse, ("s1", "VV"): coarse}
-    entries = [(ArchiveEntry(sensor, DAY, band), each) for (sensor, band), each in rasters.items()]
+    entries = [
+        (ArchiveEntry(sensor, DAY, band), raster) for (sensor, band), raster in rasters.items()
+    ]
     call = caller(site_of(tmp_path, entries))
     east = call("crop_optical_or_sar_image", f"landsat_{DAY}", [0.5, 0, 1, 1])["image_url"]
-    found = call("compute_ndbi_by_multispectral", east)
-    assert (found["mean"], found["pixels"]) == (0.5, 4)
+    output = call("compute_ndbi_by_multispectral", east)
+    assert (output["mean"], output["pixels"]) == (0.5, 4)
     assert call("get_sar_from_optical", east)["image_url"] == f"s1_{DAY}_1_0_2_2"
     assert call("theme_index_lookup", "water", "ls")["threshold"] == 0.3
 
@@ -154,7 +163,7 @@ def test_a_path_is_no_handle(site, tmp_path):
         f"{SCENE}/../index.csv",
     ):
         for name in TOOL_NAMES:
-            values = sound_values(name)
+            values = valid_arguments(name)
             if values[0] in (SCENE, RADAR, CROP, MASK):
                 assert "there is no" in call(name, str(path), *values[1:])["error"]
 
@@ -182,16 +191,16 @@ JUNK = st.recursive(
 @pytest.mark.slow
 @settings(max_examples=25)
 @given(JUNK, st.integers(0, 3))
-def test_no_malformed_call_crashes(site, bare, junk, place):
+def test_no_malformed_call_crashes(site, bare, junk, index):
     for call in map(caller, (site, bare)):
         for name in TOOL_NAMES:
-            values = sound_values(name)
-            values[place % len(values)] = junk
+            values = valid_arguments(name)
+            values[index % len(values)] = junk
             json.dumps(call(name, *values), allow_nan=False)
     gym = started(site)
     for action in (f"{{{junk}", action_of(junk, {}), action_of("basic_calculator", junk), [junk]):
-        seen, *outcome, _ = gym.step(action)
-        assert json.loads(seen["text"])["error"]
+        observation, *outcome, _ = gym.step(action)
+        assert json.loads(observation["text"])["error"]
         assert outcome == [0, False, False]
 
 
@@ -209,10 +218,10 @@ def test_a_question_has_its_own_tools_and_hides_its_answer(site):
     asked = question(tools=["basic_calculator"], images=[SCENE])
     for tools, count in (("own", 1), ("all", 35)):
         gym = EOGym([(asked, site)], Rules(tools=tools, prompt="detailed"))
-        seen, info = gym.reset()
+        observation, info = gym.reset()
         assert len(info["tools"]) == count
         assert "Made up." in info["prompt"]
-        assert len(seen["images"]) == 1
-        assert "secret" not in f"{seen['text']} {info}"
+        assert len(observation["images"]) == 1
+        assert "secret" not in f"{observation['text']} {info}"
         text = gym.step(action_of("get_sar_from_optical", {"optical_image_path": SCENE}))[0]["text"]
         assert ("no tool" in text) == (tools == "own")

@@ -20,12 +20,12 @@ from earthadapt.agents.models.local import (
     Network,
     Reply,
     Turn,
-    adapted,
-    adapter_notes,
-    parsed,
-    picture_of,
-    turn_of,
-    turns_of,
+    decode_image,
+    merge_adapter,
+    parse_reply,
+    read_adapter_notes,
+    to_turn,
+    to_turns,
 )
 from earthadapt.agents.models.rollout import open_model
 from earthadapt.agents.study.agent import Agent
@@ -42,7 +42,7 @@ TEMPLATE = (
 )
 PICTURE = data_url(np.full((8, 8, 3), 200, np.uint8))
 CALCULATOR = ToolInfo.model_validate(schema_of("basic_calculator"))
-TAUGHT = next(each for each in read_gold(TRAINING).values() if len(each.steps) == 2)
+TAUGHT = next(gold for gold in read_gold(TRAINING).values() if len(gold.steps) == 2)
 
 
 @pytest.fixture(scope="module")
@@ -76,22 +76,22 @@ def folder(tmp_path_factory):
 
 def test_a_call_is_read_as_it_is_written():
     text = 'Let me add.\nCall: basic_calculator {"expression": "1 + 1"}'
-    message = parsed(f"{text}\nResult: 3", "id")
+    message = parse_reply(f"{text}\nResult: 3", "id")
     assert message.tool_calls[0].arguments == {"expression": "1 + 1"}
     answered = ChatMessageTool(content="2", tool_call_id="id")
-    turns = turns_of([ChatMessageUser(content="Add."), message, answered], [CALCULATOR])
+    turns = to_turns([ChatMessageUser(content="Add."), message, answered], [CALCULATOR])
     assert 'basic_calculator {"expression": string}: Work out' in turns[0].text
     assert turns[1:] == [Turn("assistant", text), Turn("user", "Result: 2")]
-    assert not parsed("Final Answer: call: me", "id").tool_calls
+    assert not parse_reply("Final Answer: call: me", "id").tool_calls
     for faulty in ("Call:", "Call: add(1)", 'Call: add {"a": ', "Call: add " + "[" * 9999):
-        message = parsed(faulty, "id")
+        message = parse_reply(faulty, "id")
         assert message.tool_calls[0].parse_error
-        assert turn_of(message).text == faulty.strip()
+        assert to_turn(message).text == faulty.strip()
 
 
 def test_an_image_is_never_opened_by_name(tmp_path):
-    picture_of(PICTURE).save(tmp_path / "image.png")
-    assert picture_of(str(tmp_path / "image.png")) is None
+    decode_image(PICTURE).save(tmp_path / "image.png")
+    assert decode_image(str(tmp_path / "image.png")) is None
 
 
 def test_the_provider_is_seeded_and_keeps_to_its_settings(folder):
@@ -134,8 +134,8 @@ def test_the_loss_is_of_the_assistants_tokens_alone(folder):
     labels = tokens.clone()
     labels[:, :-4] = -100
     expected = network.model(input_ids=tokens, labels=labels).loss
-    found = network.loss([Turn("user", "Why?")], Turn("assistant", "So."))
-    assert found.item() == pytest.approx(expected.item())
+    loss = network.loss([Turn("user", "Why?")], Turn("assistant", "So."))
+    assert loss.item() == pytest.approx(expected.item())
 
 
 def tuned_recipes(folder, **gym):
@@ -150,26 +150,28 @@ def tuned_recipes(folder, **gym):
 def test_an_adapter_of_the_first_format_changes_its_model(folder):
     network = Network(str(folder), None)
     before = network.model.get_decoder().layers[0].mlp.up_proj.weight.clone()
-    model = adapted(network.model, FIRST_FORMATS / "adapter.safetensors")
+    model = merge_adapter(network.model, FIRST_FORMATS / "adapter.safetensors")
     assert not torch.equal(model.get_decoder().layers[0].mlp.up_proj.weight, before)
 
 
+@pytest.mark.slow
 def test_an_adapter_and_its_answers_stay_the_same_under_one_revision(folder, tiny, recording):
     recipes = tuned_recipes(folder, temperature=0)
     recording.check_artifacts("local_model", recipes.episodes("tuned")["played"])
 
 
-def test_lora_lowers_the_loss_resumes_exactly_and_plays(folder, tiny, monkeypatch):
+@pytest.mark.slow
+def test_lora_lowers_the_loss_resumes_exactly_and_rolls_out(folder, tiny, monkeypatch):
     recipes = tuned_recipes(folder, rollouts=2, temperature=1)
     artifact = recipes.adapter("tuned")["adapter"]
-    whole, notes = load_file(build(artifact)), adapter_notes(artifact.path)
+    weights, notes = load_file(build(artifact)), read_adapter_notes(artifact.path)
     assert notes["loss_after"] < notes["loss_before"] - 0.1
-    assert len(whole) == 2 * 7
-    assert all("text_model" in name for name in whole)
+    assert len(weights) == 2 * 7
+    assert all("text_model" in name for name in weights)
     network = Network(str(folder), None)
-    network.model = adapted(network.model, artifact.path)
-    examples = fine_tuning.examples_of(TAUGHT, site_of(tiny), Rules())
-    losses = [network.loss(*each).item() for each in examples]
+    network.model = merge_adapter(network.model, artifact.path)
+    examples = fine_tuning.make_examples(TAUGHT, site_of(tiny), Rules())
+    losses = [network.loss(*example).item() for example in examples]
     assert np.mean(losses) == pytest.approx(notes["loss_after"], rel=0.01)
 
     def interrupt(job, done, *_):
@@ -182,29 +184,30 @@ def test_lora_lowers_the_loss_resumes_exactly_and_plays(folder, tiny, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         build(artifact)
     resumed = load_file(build(artifact))  # which would be interrupted too, if it began again
-    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+    assert all(torch.equal(weights[name], resumed[name]) for name in weights)
 
     build(recipes.scores("study", ["tuned"]))
-    played = read_trajectories(Path("results/study/eogym_trajectories.jsonl")).values()
-    assert len({each.reply for each in played}) == 2
+    rollouts = read_trajectories(Path("results/study/eogym_trajectories.jsonl")).values()
+    assert len({rollout.reply for rollout in rollouts}) == 2
 
 
-def test_playing_shows_the_turns_that_training_does_and_survives_a_bad_call(
+@pytest.mark.slow
+def test_a_rollout_shows_the_turns_that_training_does_and_survives_a_bad_call(
     folder, tiny, monkeypatch
 ):
-    examples = [*fine_tuning.examples_of(TAUGHT, site_of(tiny), Rules())]
+    examples = [*fine_tuning.make_examples(TAUGHT, site_of(tiny), Rules())]
     replies = [*(answer.text for _, answer in examples[:-1]), "Call: oops(", "Final Answer: 1"]
-    seen = []
+    prompts = []
 
     def reply(network, turns, *_):
-        seen.append(turns)
-        return Reply(replies[len(seen) - 1], 1, 1)
+        prompts.append(turns)
+        return Reply(replies[len(prompts) - 1], 1, 1)
 
     monkeypatch.setattr(Network, "reply", reply)
     recipes = recipes_of(
         {"plain": {"model": f"vlm/{folder}"}}, trajectories=write_questions(TAUGHT)
     )
     build(recipes.episodes("plain")["played"])
-    assert seen[:-1] == [turns for turns, _ in examples]
-    assert seen[1][-1].images
-    assert seen[-1][-1].text.startswith('Result: {"error"')
+    assert prompts[:-1] == [turns for turns, _ in examples]
+    assert prompts[1][-1].images
+    assert prompts[-1][-1].text.startswith('Result: {"error"')

@@ -17,7 +17,7 @@ from inspect_ai.log import list_eval_logs
 
 from earthadapt.agents.jsonl import read_episodes
 from earthadapt.agents.record import rollouts, sandboxes
-from earthadapt.agents.record.questions import Asked
+from earthadapt.agents.record.questions import AskedQuestion
 from earthadapt.agents.study.plan import AgentChecks, AgentPlan
 from earthadapt.agents.study.record_settings import Limits
 from earthadapt.runtime.errors import UserError
@@ -42,7 +42,7 @@ def dying(question, tools):
     if question.startswith("third") and not Path("died").exists():
         Path("died").touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    with open("played", "a") as file:
+    with open("asked", "a") as file:
         print(question, *tools, *tools["submit"]["properties"], file=file)
     yield "submit", {"year": 2000, **REST}
 """
@@ -99,7 +99,7 @@ def test_the_sandbox_shows_the_record_and_nothing_else(tmp_path):
     references = tmp_path / "release/references.jsonl"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connect = f"import socket; socket.create_connection({listener.getsockname()}, 2)"
-        record, written, network, read, environment, linked, user, slow = outputs_of(
+        record, written, network, read, environment, linked, user = outputs_of(
             [
                 ("bash", {"command": "cat /data/README.md"}),
                 ("bash", {"command": "touch /data/new /usr/new; rm /data/README.md"}),
@@ -108,9 +108,7 @@ def test_the_sandbox_shows_the_record_and_nothing_else(tmp_path):
                 ("bash", {"command": f"env; cat /proc/*/environ; ln -s {references} link"}),
                 ("text_editor", {"path": "link"}),
                 ("python", {"code": "import os, rasterio; print(os.getuid())"}),
-                ("bash", {"command": "sleep 60"}),
-            ],
-            limits={"call_seconds": 4},
+            ]
         )
     assert record == "A site."
     assert written.count("Read-only file system") == 3
@@ -120,8 +118,14 @@ def test_the_sandbox_shows_the_record_and_nothing_else(tmp_path):
     assert "API_KEY" not in environment
     assert "conclusion" not in linked
     assert user.strip() == "1000"
-    assert "timed out" in slow
     assert os.listdir("release/views/site") == ["README.md"]  # noqa: PTH208
+
+
+@pytest.mark.slow
+@needs_sandbox
+def test_a_call_is_stopped_at_its_time_limit():
+    (output,) = outputs_of([("bash", {"command": "sleep 60"})], limits={"call_seconds": 1})
+    assert "timed out" in output
 
 
 @needs_sandbox
@@ -162,7 +166,7 @@ def test_without_a_sandbox_no_code_runs(monkeypatch):
     plan = plan_for(["[]"], {"script": "scripts:calling"}, sandbox="auto")
     refused = "never run without a sandbox .docker: it is not installed; bubblewrap: it is not"
     with pytest.raises(UserError, match=refused):
-        AgentChecks(plan).before_starting_jobs({each.path for each in plan.artifacts}, True)
+        AgentChecks(plan).before_starting_jobs({artifact.path for artifact in plan.artifacts}, True)
     with pytest.raises(UserError, match=refused):
         build(plan.scores)
 
@@ -176,29 +180,31 @@ def test_dockers_container_has_no_network_and_only_the_view():
 
 
 def test_changing_one_question_replays_that_one_alone():
-    def play(texts, **changes):
-        Path("played").write_text("")
+    def roll_out(texts, **changes):
+        Path("asked").write_text("")
         plan = plan_for(texts, {"script": "scripts:dying"}, settings="closed_book", **changes)
         assert len(read_episodes(build(*plan.report_inputs))) == len(texts) * changes.get(
             "passes", 1
         )
-        return sorted(line.split()[0] for line in Path("played").read_text().splitlines()), plan
+        return sorted(line.split()[0] for line in Path("asked").read_text().splitlines()), plan
 
-    assert play(["first", "second"])[0] == ["first", "second"]
-    assert play(["first", "other", "added"])[0] == ["added", "other"]
-    played, plan = play(["first", "other"], passes=2)
-    assert played == ["first", "other"]
+    assert roll_out(["first", "second"])[0] == ["first", "second"]
+    assert roll_out(["first", "other", "added"])[0] == ["added", "other"]
+    asked, plan = roll_out(["first", "other"], passes=2)
+    assert asked == ["first", "other"]
     plan.report_inputs[0].path.unlink()
-    assert play(["first", "other"], passes=2)[0] == ["first", "first", "other", "other"]
-    assert play(["first"], limits={"messages": 9})[0] == ["first"]
+    assert roll_out(["first", "other"], passes=2)[0] == ["first", "first", "other", "other"]
+    assert roll_out(["first"], limits={"messages": 9})[0] == ["first"]
 
 
 def test_an_answer_may_take_the_values_that_the_benchmark_offers():
     fields = [{"name": "interval", "kind": "ci"}, {"name": "count", "kind": "choice"}]
-    submit = rollouts.submit_tool(Asked(id="q", question="?", fields=fields), closed_book=True)
+    submit = rollouts.submit_tool(
+        AskedQuestion(id="q", question="?", fields=fields), closed_book=True
+    )
     offered = submit.parameters.properties
-    assert [each.type for each in offered["interval"].anyOf] == ["array", "null"]
-    assert [each.type for each in offered["count"].anyOf] == ["integer", "string"]
+    assert [schema.type for schema in offered["interval"].anyOf] == ["array", "null"]
+    assert [schema.type for schema in offered["count"].anyOf] == ["integer", "string"]
 
 
 def test_status_and_report_take_a_study_whose_agents_have_not_all_finished():
@@ -218,17 +224,17 @@ def test_status_and_report_take_a_study_whose_agents_have_not_all_finished():
 
 
 @pytest.mark.slow
-def test_after_a_kill_no_finished_episode_is_played_again():
+def test_after_a_kill_no_finished_episode_is_run_again():
     texts = ["first", "second", "third", "fourth"]
     plan = plan_for(texts, {"script": "scripts:dying", "parallel": 1}, settings="closed_book")
     (episodes,) = plan.report_inputs
     job = [sys.executable, "-m", "earthadapt.workflow.jobs", '{"study": "s.yaml"}', episodes.path]
     assert subprocess.run(job).returncode == -9
     assert not episodes.path.exists()
-    assert len(Path("played").read_text().splitlines()) == 2
-    build(plan.report)
+    assert len(Path("asked").read_text().splitlines()) == 2
+    build(plan.scores)
     expected = [f"{text} submit year confidence method_summary caveats" for text in texts]
-    assert sorted(Path("played").read_text().splitlines()) == sorted(expected)
+    assert sorted(Path("asked").read_text().splitlines()) == sorted(expected)
     assert pd.read_csv("results/s/earthrecord.csv")["value"][0] == 1
 
 
@@ -274,7 +280,7 @@ class Careless(BaseHTTPRequestHandler):
         pass
 
 
-def test_a_servers_fault_is_no_wrong_answer_and_its_key_is_written_nowhere(tmp_path, capfd):
+def test_a_servers_error_is_no_wrong_answer_and_its_key_is_written_nowhere(tmp_path, capfd):
     with HTTPServer(("127.0.0.1", 0), Careless) as server:
         server.keys, server.refuses = [], True
         Thread(target=server.serve_forever, daemon=True).start()
@@ -295,8 +301,8 @@ def test_a_servers_fault_is_no_wrong_answer_and_its_key_is_written_nowhere(tmp_p
         json.dumps(read_episodes(plan.report_inputs[0].path)).encode(),
         "".join(capfd.readouterr()).encode(),
     ]
-    assert sum(b"Bearer [hidden]" in each for each in written) >= 4
-    assert not any(KEY.encode() in each for each in written)
+    assert sum(b"Bearer [hidden]" in content for content in written) >= 4
+    assert not any(KEY.encode() in content for content in written)
 
 
 @pytest.mark.parametrize(
@@ -321,6 +327,7 @@ def test_a_mistake_is_refused_while_planning(agent, record, message):
     assert KEY not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_an_ordinary_study_does_not_load_the_agents():
     code = (
         "import sys, earthadapt.cli.app, earthadapt.workflow.run as w; w.any_plan({}).report.path;"
@@ -331,18 +338,23 @@ def test_an_ordinary_study_does_not_load_the_agents():
 
 @pytest.mark.slow
 @needs_sandbox
-def test_the_example_moves_the_agent_that_trusts_one_sensor(tmp_path):
+def test_the_example_moves_the_agent_that_trusts_one_sensor(tmp_path, monkeypatch):
     project = Project.create(tmp_path / "project")
-    narrowed = "earthrecord={passes: 1, only: [west, middle], sandbox: bubblewrap}"
-    command = [
-        "--cores",
-        "2",
-        "--config",
-        "study=agents_example",
-        narrowed,
-        "views={fewer_scenes: null}",
-    ]
-    assert jobs_in(project.tool("snakemake", *command))["archive"] == 2
+    config = {
+        "study": "agents_example",
+        "earthrecord": {"passes": 1, "only": ["west", "middle"], "sandbox": "bubblewrap"},
+        "eogym": {"rollouts": 1},
+        "views": {"fewer_scenes": None},
+    }
+    # Every Snakemake job imports Inspect anew, so all episodes but one file are made in-process.
+    monkeypatch.chdir(project.root)
+    for episodes in AgentPlan(config).report_inputs:
+        if episodes.name != "earthrecord/one_sensor/record/alpha_drifts":
+            build(episodes)
+    shutil.rmtree("data/agents/archives")
+    settings = [f"{key}={json.dumps(value)}" for key, value in config.items()]
+    jobs = jobs_in(project.tool("snakemake", "--cores", "2", "--config", *settings))
+    assert (jobs["archive"], jobs["play"]) == (2, 1)
     results = project.root / "results/agents_example"
     cases = pd.read_csv(results / "earthrecord_controls.csv").groupby("agent")["case"].agg(list)
     assert cases.to_dict() == {

@@ -57,8 +57,8 @@ def reference(conclusion, *fields, **more):
     ],
 )
 def test_each_kind_of_field(described, scores):
-    found = [field_score(ReferenceField(**described), value) for value, _ in scores]
-    assert found == pytest.approx([score for _, score in scores])
+    actual = [field_score(ReferenceField(**described), value) for value, _ in scores]
+    assert actual == pytest.approx([score for _, score in scores])
 
 
 SLOPE = field("num", 2, range=[-0.4, 3], abs_tol=0.5)
@@ -161,17 +161,17 @@ def test_pass_cubed_and_the_cases_of_the_controls():
         "still": ([same] * 3, [same] * 3, [up] * 3),
         "unsteady": ([up, up, same], [up] * 3, [same] * 3),
     }
-    questions, known = asked({name: played[0][0] for name, played in passes.items()})
+    questions, known = asked({name: answers[0][0] for name, answers in passes.items()})
     altered = {"view": "drift", "version": "altered", "alteration": {"type": "Terra NDVI"}}
-    pairs = [each.model_copy(update=altered) for each in questions.values()]
-    places = [("record", "site", "original"), ("record", "drift", "altered")]
-    places.append(("closed_book", "site", "original"))
+    pairs = [question.model_copy(update=altered) for question in questions.values()]
+    conditions = [("record", "site", "original"), ("record", "drift", "altered")]
+    conditions.append(("closed_book", "site", "original"))
     runs = [
-        dict(zip(("setting", "view", "version"), place, strict=True))
+        dict(zip(("setting", "view", "version"), condition, strict=True))
         | {"model": "m", "question": name, "pass": number}
         | {"answer": {"direction": value, "confidence": 90 if value == up else 50}}
-        for name, played in passes.items()
-        for place, values in zip(places, played, strict=True)
+        for name, answers in passes.items()
+        for condition, values in zip(conditions, answers, strict=True)
         for number, value in enumerate(values)
     ]
     analysis = Analysis(runs, [*questions.values(), *pairs], known)
@@ -241,6 +241,6 @@ def test_a_faulty_line_is_named(stored, tmp_path, file, line, message):
     (tmp_path / "runs.jsonl").write_text("\n".join(stored), "utf-8")
     with (tmp_path / f"{file}.jsonl").open("a") as appended:
         appended.write("\n" + line)
-    said = refusal("agents", "score", "references.jsonl", "runs.jsonl")
-    assert f"{file}.jsonl: line " in said
-    assert message in said
+    error = refusal("agents", "score", "references.jsonl", "runs.jsonl")
+    assert f"{file}.jsonl: line " in error
+    assert message in error

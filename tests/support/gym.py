@@ -4,8 +4,8 @@ import csv
 import json
 from pathlib import Path
 
-from earthadapt.agents.archives import building
 from earthadapt.agents.archives.archive import Archive, write_archive
+from earthadapt.agents.archives.building import example_labels, example_rasters
 from earthadapt.agents.gym.trajectories import Trajectory
 from earthadapt.agents.gym.workspace import Site
 from earthadapt.agents.study.archives import archive_artifact
@@ -20,8 +20,8 @@ SOLVER = {"script": "earthadapt.agents.gym.example_script:solve"}
 
 
 def site_of(folder, rasters=None, labels=None):
-    """The made-up valley, unless rasters are given."""
-    content = (rasters, labels) if rasters else (building.rasters(), building.labels())
+    """Return a `Site` of the rasters, or by default of the made-up valley."""
+    content = (rasters, labels) if rasters else (example_rasters(), example_labels())
     write_archive(folder / "site.zip", "Made up.", *content)
     return Site(Archive.unpack(folder / "site.zip", folder / "site", with_labels=True))
 
@@ -44,8 +44,8 @@ def recipes_of(agents, fine_tuning=None, archives=None, **gym):
         eogym={"trajectories": GOLD, "archive": "valley", "rollouts": 1, **gym},
         fine_tuning=fine_tuning or {},
     )
-    made = {name: archive_artifact(name, each) for name, each in study.archives.items()}
-    return GymRecipes(study.eogym, study.fine_tuning, study.agents, made)
+    artifacts = {name: archive_artifact(name, site) for name, site in study.archives.items()}
+    return GymRecipes(study.eogym, study.fine_tuning, study.agents, artifacts)
 
 
 def rows_of(name):

@@ -16,11 +16,9 @@ from tests.support.server import listening
 
 IMAGE = "EO_GYM_DATA/0a1b2c3d/0a1b2c3d4e5f.jpg"
 PROMPT = "Look with a tool, then end with Final Answer: <answer>"
-CROP, COUNT, OTHER = (
-    "crop_optical_or_sar_image",
-    "get_object_bbox_by_optical_image",
-    "basic_calculator",
-)
+CROP = "crop_optical_or_sar_image"
+COUNT = "get_object_bbox_by_optical_image"
+OTHER = "basic_calculator"
 GOLD_CROP = f"image_cache/crop_0a1b2c3d4e5f_{'7' * 32}.png"
 
 
