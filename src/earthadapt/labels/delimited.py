@@ -1,6 +1,7 @@
-"""Dividing text into rows and cells. A stray quotation mark must not swallow any of them.
+"""Reads delimited text and spreadsheets into a `LabelTable`, for `files.read_table`.
 
-Delimited text and spreadsheets, in which the header has to be found.
+Unless the settings give them, the header row and the delimiter are those that best name a position
+and the label's column. Text is split so that a stray quotation mark cannot swallow later rows.
 """
 
 import csv
@@ -16,140 +17,85 @@ from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import pandas as pd
 
-from earthadapt.labels.positions import names_a_position
-from earthadapt.labels.settings import MOST_COLUMNS, MOST_POINTS, TablePoints
-from earthadapt.labels.table import LabelTable, matches, option, require_few_enough
+from earthadapt.labels.positions import has_position_header
+from earthadapt.labels.settings import MAX_COLUMNS, MAX_FILE_BYTES, MAX_POINTS, TablePoints
+from earthadapt.labels.table import LabelTable, check_row_count, matches, option
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.text import NAME_THE_ENCODING, decoded, known_encoding
 
-Row = tuple[int, Sequence[Any]]  # with its number in the file
-LARGEST_CELL = 10_000_000  # a polygon as text
+Row = tuple[int, Sequence[Any]]  # the row's number in the file, from 1, and its cells
+MAX_CELL_CHARACTERS = 10_000_000  # a cell may hold a polygon as text
 DITTO = '"'
 NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
-
-
-def first_rows(text: str, delimiter: str) -> Iterator[Row]:
-    """Yield rows as far as they can be read, to find the header among."""
-    reader, line = _reader(StringIO(text), delimiter), 1
-    with suppress(csv.Error):
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-
-
-def rows_below(header: Row, path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """Yield the rows below the header, of which each has a line of its own unless it is quoted."""
-    lines, width, start = text.split("\n"), len(header[1]), header[0] - 1
-    while start < len(lines):
-        plain, end = lines[start].split(delimiter), start + 1
-        # Files between tabs often quote nothing, and a field sheet has ditto marks.
-        may_be_plain = len(plain) == width and (delimiter == "\t" or DITTO in map(str.strip, plain))
-        reader = _reader((f"{lines[n]}\n" for n in range(start, len(lines))), delimiter)
-        try:
-            cells = next(reader)
-            end = start + reader.line_num
-            swallows = end > start + 1 and _holds_other_rows(
-                lines[start:end], cells, delimiter, width
-            )
-            fault = "a quotation mark is not closed" if swallows else ""
-        except csv.Error as error:
-            cells, fault = [], str(error)
-        if start >= header[0]:
-            if may_be_plain and (fault or len(cells) != width):
-                cells, end = plain, start + 1
-            elif fault:
-                raise UserError(f"{path}: row {start + 1}: {fault}. Correct that row.")
-            yield start + 1, cells
-        start = end
-
-
-def _holds_other_rows(lines: list[str], cells: list[str], delimiter: str, width: int) -> bool:
-    """Whether the lines of one quoted row look like rows of their own."""
-    inside = (part for cell in cells for part in cell.split("\n")[1:])
-    if any(part.count(delimiter) >= max(2, len(cells) - 1) for part in inside):
-        return True
-    split = (line.split(delimiter) for line in lines)
-    return (
-        sum(
-            len(each) == width or sum(bool(NUMBER.fullmatch(cell)) for cell in each) > 2
-            for each in split
-        )
-        > 1
-    )
-
-
-def _reader(lines: Any, delimiter: str) -> Any:
-    csv.field_size_limit(LARGEST_CELL)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
 DELIMITERS = "\t;,| "
-HEADER_WITHIN_ROWS = 100
-WIDE, DIGITS = 50, "-0123456789"
+MAX_HEADER_ROW = 100
+WIDE_ROW_CELLS = 50
 SAMPLE_CHARACTERS = 1_000_000
-LARGEST_TEXT_BYTES, LARGEST_WORKBOOK_BYTES = 300_000_000, 300_000_000
 
 
 def read_delimited(
     path: Path, settings: TablePoints, remedy: str = NAME_THE_ENCODING
 ) -> LabelTable:
-    if path.stat().st_size > LARGEST_TEXT_BYTES:
-        raise UserError(f"{path}: the limit is {LARGEST_TEXT_BYTES:,} bytes. Drop unused columns.")
+    """Read a text file. `remedy` is the advice to give if its encoding is in doubt."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. Drop unused columns.")
     text, encoding = decoded(path.read_bytes(), path, settings.encoding, remedy)
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n")
     if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
         raise UserError(f"{path}: not text. It holds NUL bytes: check its name's ending.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if text.count("\n") > MOST_POINTS + HEADER_WITHIN_ROWS:
-        require_few_enough(path, len(re.findall(r"\w[^\n]*", text)) - HEADER_WITHIN_ROWS)
+    if text.count("\n") > MAX_POINTS + MAX_HEADER_ROW:
+        check_row_count(path, len(re.findall(r"\w[^\n]*", text)) - MAX_HEADER_ROW)
     sample = text[:SAMPLE_CHARACTERS]
-    found = {d: _header(first_rows(sample, d), settings) for d in settings.separator or DELIMITERS}
-    delimiter = max(found, key=lambda each: found[each][0])
-    header = found[delimiter][1]
-    _require_stated_header(path, header, settings)
-    rows = list(rows_below(header, path, text, delimiter))
+    delimiters = settings.separator or DELIMITERS
+    candidates = [(*_find_header(_leading_rows(sample, d), settings), d) for d in delimiters]
+    _, header, delimiter = max(candidates, key=lambda candidate: candidate[0])
+    _check_stated_header(path, header, settings)
+    rows = list(_data_rows(header, path, text, delimiter))
     if delimiter in " \t" and _has_row_names(header, rows):
         header = header[0], ["", *header[1]]
     if delimiter == " ":
-        _require_full_rows(path, header, rows)
-    return _table(path, header, rows, encoding=known_encoding(encoding), separator=delimiter)
+        _check_full_rows(path, header, rows)
+    return _build_table(path, header, rows, encoding=known_encoding(encoding), separator=delimiter)
 
 
 def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
+    """Read the sheet that the settings name, or else the one whose header fits best."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        if _unpacked_bytes(path) > LARGEST_WORKBOOK_BYTES:
+        if _unpacked_bytes(path) > MAX_FILE_BYTES:
             raise UserError(
-                f"{path}: the limit is {LARGEST_WORKBOOK_BYTES:,} bytes, unpacked. Save it as CSV."
+                f"{path}: the limit is {MAX_FILE_BYTES:,} bytes, unpacked. Save it as CSV."
             )
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
-        found = {}
+        sheets = {}
         for name in chosen_sheets(path, book.sheet_names, settings):
             cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
             rows = list(enumerate(cells, start=1))
-            found[name] = *_header(rows, settings), rows
+            sheets[name] = *_find_header(rows, settings), rows
     except (CalamineError, BadZipFile) as error:
         raise UserError(f"{path}: not a readable workbook ({error}). Save it again.") from error
-    best = max(fit[:2] for fit, _, _ in found.values())
-    fitting = [name for name, (fit, _, _) in found.items() if fit[:2] == best]
+    best = max(score[:2] for score, _, _ in sheets.values())
+    fitting = [name for name, (score, _, _) in sheets.items() if score[:2] == best]
     if len(fitting) > 1 and any(best):
-        raise several_sheets(path, fitting)
-    _, header, rows = found[fitting[0]]
-    _require_stated_header(path, header, settings)
-    return _table(path, header, rows, sheet=fitting[0])
+        raise ambiguous_sheet_error(path, fitting)
+    _, header, rows = sheets[fitting[0]]
+    _check_stated_header(path, header, settings)
+    return _build_table(path, header, rows, sheet=fitting[0])
 
 
 def chosen_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
+    """Return the sheet, layer or archive member that `settings.sheet` names, or else all."""
     if settings.sheet is None:
         return names
-    if not (found := matches(settings.sheet, names)):
+    if not (indices := matches(settings.sheet, names)):
         raise UserError(f"{path}: sheet: {unknown_name('sheet or layer', settings.sheet, names)}")
-    return [names[found[0]]]
+    return [names[indices[0]]]
 
 
-def several_sheets(path: Path, names: Iterable[str]) -> UserError:
+def ambiguous_sheet_error(path: Path, names: Iterable[str]) -> UserError:
     listed = ", ".join(map(repr, names))
     return UserError(f"{path}: {listed} could each be meant. Choose with {option('sheet')}.")
 
@@ -158,36 +104,38 @@ def _unpacked_bytes(path: Path) -> int:
     if not is_zipfile(path):
         return path.stat().st_size
     with ZipFile(path) as archive:
-        return sum(
-            member.file_size for member in archive.infolist() if member.filename.endswith(".xml")
-        )
+        return sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
 
 
-def _header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int, ...], Row]:
-    """The likeliest header, and how well it fits."""
-    count = settings.header or HEADER_WITHIN_ROWS
-    first = [(n, [str(cell).strip() for cell in cells]) for n, cells in islice(rows, count)]
-    widths = Counter(len(cells) for _, cells in first if any(cells))
+def _find_header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int, ...], Row]:
+    """Return the score of the likeliest header, and that row.
 
-    def fit(row: Row) -> tuple[int, ...]:
-        cells = [cell for cell in row[1][:MOST_COLUMNS] if cell]
-        if len(cells) > WIDE:  # most of a wide row's cells are numbers, which name nothing
-            cells = cells[:2] + [c for c in cells[2:] if c == settings.value or c[0] not in DIGITS]
-        has_value = bool(len(cells) > 1 and settings.value and matches(settings.value, cells))
-        # A title may mention these names too, but it is not as wide as the rows below.
-        support = widths[len(row[1])] * (len(cells) > 1)
-        return len(cells) > 1 and names_a_position(cells, settings), has_value, support
+    The score is: whether it names a position, whether it names the label's column, and how many
+    rows are as wide as it. The last tells a header from a title that mentions the same names.
+    """
+    count = settings.header or MAX_HEADER_ROW
+    leading = [(n, [str(cell).strip() for cell in cells]) for n, cells in islice(rows, count)]
+    widths = Counter(len(cells) for _, cells in leading if any(cells))
 
-    candidates = (row for row in first if settings.header in (None, row[0]))
-    best = max(candidates, key=fit, default=(0, []))
-    # In a header of two rows, a name that spans both stands in the upper.
-    above = next((cells for number, cells in first if number == best[0] - 1), [])
-    if len(above) == len(best[1]):
-        best = best[0], [own or upper for own, upper in zip(best[1], above, strict=True)]
-    return fit(best), best
+    def score(row: Row) -> tuple[int, ...]:
+        cells = [cell for cell in row[1][:MAX_COLUMNS] if cell]
+        if len(cells) < 2:
+            return False, False, 0
+        if len(cells) > WIDE_ROW_CELLS:  # for speed, skip the numbers, which name nothing
+            cells[2:] = [c for c in cells[2:] if c == settings.value or c[0] not in "-0123456789"]
+        has_value = bool(settings.value and matches(settings.value, cells))
+        return has_position_header(cells, settings), has_value, widths[len(row[1])]
+
+    candidates = (row for row in leading if settings.header in (None, row[0]))
+    number, names = max(candidates, key=score, default=(0, []))
+    # In a header of two rows, a name that spans both stands in the upper one.
+    above = dict(leading).get(number - 1, [])
+    if len(above) == len(names):
+        names = [name or upper for name, upper in zip(names, above, strict=True)]
+    return score((number, names)), (number, names)
 
 
-def _require_stated_header(path: Path, header: Row, settings: TablePoints) -> None:
+def _check_stated_header(path: Path, header: Row, settings: TablePoints) -> None:
     names = [str(name).lstrip("#\ufeff") for name in header[1]]
     is_stated = settings.separator or settings.header
     if is_stated and settings.value and not matches(settings.value, names):
@@ -198,48 +146,98 @@ def _require_stated_header(path: Path, header: Row, settings: TablePoints) -> No
         )
 
 
+def _leading_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Yield the rows up to the first that cannot be parsed."""
+    reader, line = _csv_reader(StringIO(text), delimiter), 1
+    with suppress(csv.Error):
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+
+
+def _data_rows(header: Row, path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    """Yield the rows below the header. A row spans several lines only if it is properly quoted."""
+    lines = text.split("\n")
+    header_number, width = header[0], len(header[1])
+    start = header_number - 1  # the header is parsed too, since it may span several lines
+    while start < len(lines):
+        unquoted, end = lines[start].split(delimiter), start + 1
+        # Tab-separated files often quote nothing, and a field sheet has ditto marks.
+        quotes_may_be_text = delimiter == "\t" or DITTO in map(str.strip, unquoted)
+        reader = _csv_reader((f"{lines[n]}\n" for n in range(start, len(lines))), delimiter)
+        problem = ""
+        try:
+            cells = next(reader)
+            end = start + reader.line_num
+            if end > start + 1 and _holds_other_rows(lines[start:end], cells, delimiter, width):
+                problem = "a quotation mark is not closed"
+        except csv.Error as error:
+            cells, problem = [], str(error)
+        if start >= header_number:
+            if quotes_may_be_text and len(unquoted) == width and (problem or len(cells) != width):
+                cells, end = unquoted, start + 1
+            elif problem:
+                raise UserError(f"{path}: row {start + 1}: {problem}. Correct that row.")
+            yield start + 1, cells
+        start = end
+
+
+def _holds_other_rows(lines: list[str], cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether the lines of one quoted row look like rows of their own."""
+    inner_lines = (line for cell in cells for line in cell.split("\n")[1:])
+    if any(line.count(delimiter) >= max(2, len(cells) - 1) for line in inner_lines):
+        return True
+    rows = [line.split(delimiter) for line in lines]
+    like_data = [r for r in rows if len(r) == width or len(list(filter(NUMBER.fullmatch, r))) > 2]
+    return len(like_data) > 1
+
+
+def _csv_reader(lines: Any, delimiter: str) -> Any:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
 def _has_row_names(header: Row, rows: Sequence[Row]) -> bool:
     """Whether a number stands before each row, with no name above it, as R writes them."""
-    return bool(header[1]) and all(
-        len(cells) == len(header[1]) + 1 and cells[0].isdigit() and cells[-1]
-        for number, cells in rows
-        if number > header[0] and cells
-    )
+    width = len(header[1])
+    filled = (cells for _, cells in rows if cells)
+    return width > 0 and all(len(c) == width + 1 and c[0].isdigit() and c[-1] for c in filled)
 
 
-def _require_full_rows(path: Path, header: Row, rows: Sequence[Row]) -> None:
+def _check_full_rows(path: Path, header: Row, rows: Sequence[Row]) -> None:
     """Refuse short rows. Between spaces an empty cell leaves no trace, and later ones shift."""
     width = sum(bool(name.strip("#")) for name in header[1])
     for number, cells in rows:
         count, text = sum(map(bool, cells)), "".join(cells)
-        if number > header[0] and count < width and re.match(r"(?!#).*\d", text):
+        if count < width and re.match(r"(?!#).*\d", text):
             raise UserError(
                 f"{path}: row {number} has {count} cells, and the header {width}. With spaces "
                 "between the cells, write NA in each empty one."
             )
 
 
-def _table(path: Path, header: Row, rows: Iterable[Row], **layout: str) -> LabelTable:
+def _build_table(path: Path, header: Row, rows: Iterable[Row], **layout: str) -> LabelTable:
+    """Make a table of the rows below the header, skipping blank rows and padding short ones."""
     start, names = header
     if not any(names):
         raise UserError(f"{path}: it is empty.")
-    if len(names) > MOST_COLUMNS:
-        raise UserError(f"{path}: it has over {MOST_COLUMNS:,} columns, which is the limit.")
+    if len(names) > MAX_COLUMNS:
+        raise UserError(f"{path}: it has over {MAX_COLUMNS:,} columns, which is the limit.")
     names = [str(names[0]).lstrip("#\ufeff").strip(), *names[1:]]
-    numbers, kept = [], []
+    width = len(names)
+    numbers, records = [], []
     for number, cells in rows:
         if number <= start or not any(str(cell).strip() for cell in cells):
             continue
-        is_comment = str(cells[0]).startswith("#") and len(cells) != len(names)
-        if not is_comment and any(str(cell).strip() for cell in cells[len(names) :]):
+        if str(cells[0]).startswith("#") and len(cells) != width:  # a comment
+            cells = cells[:1]
+        if any(str(cell).strip() for cell in cells[width:]):
             raise UserError(
-                f"{path}: row {number} has {len(cells)} cells, and the header {len(names)}. Put "
+                f"{path}: row {number} has {len(cells)} cells, and the header {width}. Put "
                 "quotation marks around each cell that holds the separator, as a decimal comma may."
             )
         numbers.append(number)
-        kept.append(
-            [*(cells[:1] if is_comment else cells[: len(names)]), *[""] * len(names)][: len(names)]
-        )
-    require_few_enough(path, len(kept))
-    cells = pd.DataFrame(kept, numbers, names, dtype=object)
-    return LabelTable(path, cells, layout={**layout, "header": start})
+        records.append([*cells[:width], *[""] * (width - len(cells))])
+    check_row_count(path, len(records))
+    frame = pd.DataFrame(records, numbers, names, dtype=object)
+    return LabelTable(path, frame, layout={**layout, "header": start})

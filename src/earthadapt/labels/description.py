@@ -1,7 +1,7 @@
-"""The description of a label file: every decision about how it is read, as settings.
+"""Infers what a label file does not state: its layout, and what each column holds.
 
-`init` writes a description into the study, and the run then reads the file by it. Whatever a study
-leaves out is decided by the same code, from the whole file.
+`init` writes these decisions into the study as settings, and the run reads the file by them.
+Whatever a study leaves out is decided by the same code, from the whole file.
 """
 
 import re
@@ -11,11 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from earthadapt.labels.columns import MOST_UNNAMED_CODES, holds_codes, holds_names
+from earthadapt.labels.columns import MAX_UNNAMED_CODES, holds_codes, holds_names
 from earthadapt.labels.files import read_table
 from earthadapt.labels.positions import GEOMETRY, LAT, LON, Positions, has_positions
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import LabelTable, matches, texts, unread_cells, without_units
+from earthadapt.labels.table import (
+    LabelTable,
+    Numbers,
+    matches,
+    texts,
+    unparsed_cells,
+    without_units,
+)
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.quantities import words_in
 
@@ -38,15 +45,15 @@ MIN_ROWS_TO_JUDGE = 20  # fewer look like a count or a position by chance
 def describe(settings: TablePoints, table: LabelTable) -> dict[str, Any]:
     """Return the settings with which this table is read again without any guess."""
     positions = Positions(table, settings)
-    found = dict(table.layout)
-    marks = positions.numbers.marks_in_the_file
+    inferred = dict(table.layout)
+    marks = positions.numbers.decimal_marks
     # In a file that mixes both marks, each column shows its own.
-    if len(marks) == 1 or ("separator" in found and not marks):
-        found["decimal"] = next(iter(marks), ".")
+    if len(marks) == 1 or ("separator" in inferred and not marks):
+        inferred["decimal"] = next(iter(marks), ".")
     if len(positions.columns) == 2:
-        found |= {"lon": positions.columns[0].name, "lat": positions.columns[1].name}
-    stated = {name: getattr(settings, name) for name in found if getattr(settings, name)}
-    return found | stated | {"value": table.column(settings.value, "value").name}
+        inferred |= {"lon": positions.columns[0].name, "lat": positions.columns[1].name}
+    stated = {name: getattr(settings, name) for name in inferred if getattr(settings, name)}
+    return inferred | stated | {"value": table.column(settings.value, "value").name}
 
 
 def holds_classes(table: LabelTable, settings: TablePoints) -> str:
@@ -57,50 +64,65 @@ def holds_classes(table: LabelTable, settings: TablePoints) -> str:
     if settings.log or settings.units or settings.depth or settings.censored:
         return "no"
     numbers = Positions(table, settings).numbers.with_fill_values(column, degrees=True)
-    found = holds_codes(str(column.name), numbers)
+    verdict = holds_codes(str(column.name), numbers)
     # Classes such as 1, 2a and 2b would otherwise lose their rows as unusable numbers.
-    unread, written = unread_cells(column, numbers, settings.missing)
-    known = np.unique(numbers[np.isfinite(numbers)])
-    are_few_and_whole = len(known) <= MOST_UNNAMED_CODES and not (known % 1).any()
-    has_names = unread.str.match(r"\w").sum() > written / 5
-    return "perhaps" if found == "no" and are_few_and_whole and has_names else found
+    unparsed, filled = unparsed_cells(column, numbers, settings.missing)
+    codes = np.unique(numbers[np.isfinite(numbers)])
+    are_few_and_whole = len(codes) <= MAX_UNNAMED_CODES and not (codes % 1).any()
+    has_names = unparsed.str.match(r"\w").sum() > filled / 5
+    return "perhaps" if verdict == "no" and are_few_and_whole and has_names else verdict
 
 
-def like_the_plots(given: TablePoints, plots: TablePoints) -> TablePoints:
-    """Return how to read another file: as `given`, and else as the plots, if it is like them."""
-    stated = {name: getattr(given, name) for name in given.model_fields_set}
-    if given.file.is_file() and plots.file.is_file() and given.file.samefile(plots.file):
-        same = ("encoding", "separator", "header", "sheet", "decimal", "lon", "lat", "crs")
-        return given.model_copy(update={name: getattr(plots, name) for name in same} | stated)
-    table, inherited = read_table(given), {}
-    named = [name for name in (plots.lon, plots.lat) if name]
-    has_its_columns = all(matches(name, table.columns) for name in named)
-    if table.shapes is None and has_its_columns and not (given.lon or given.lat):
+def require_plain_labels(table: LabelTable, settings: TablePoints) -> None:
+    """Refuse labels that look like class codes, unless the study sets `classes` either way."""
+    if "classes" in settings.model_fields_set or holds_names(table.column(settings.value, "value")):
+        return
+    if holds_classes(table, settings) == "yes":
+        raise UserError(
+            f"{table.path}: value: {settings.value!r} looks like codes of classes. Set "
+            "points.classes to true, or to false if they are quantities."
+        )
+
+
+def like_the_plots(options: TablePoints, plots: TablePoints) -> TablePoints:
+    """Return the settings for reading another file, such as the points to predict at.
+
+    The user's `options` win. The rest comes from the training `plots`, as far as the file
+    has their columns and separator.
+    """
+    stated = {name: getattr(options, name) for name in options.model_fields_set}
+    if options.file.is_file() and plots.file.is_file() and options.file.samefile(plots.file):
+        layout = ("encoding", "separator", "header", "sheet", "decimal", "lon", "lat", "crs")
+        return options.model_copy(update={name: getattr(plots, name) for name in layout} | stated)
+    table, inherited = read_table(options), {}
+    axis_names = [name for name in (plots.lon, plots.lat) if name]
+    has_same_axes = all(matches(name, table.columns) for name in axis_names)
+    if table.shapes is None and has_same_axes and not (options.lon or options.lat):
         inherited = {"lon": plots.lon, "lat": plots.lat}
-        reading = given.model_copy(update=inherited)
+        settings = options.model_copy(update=inherited)
         # The plots' CRS goes with their columns, and not with others such as `lon` and `lat`.
-        own = Positions(table, reading).columns if has_positions(table, reading) else []
-        in_degrees = any(without_units(column.name) in LON.names[1] for column in own)
-        inherited |= {"crs": plots.crs} if named or not in_degrees else {}
-    reading = given.model_copy(update=inherited | stated)
-    has_same_layout = plots.separator in (None, table.layout.get("separator"))
-    numbers = Positions(table, reading.model_copy(update={"positions": False})).numbers
-    if has_same_layout and not (given.decimal or numbers.marks_shown):
-        return reading.model_copy(update={"decimal": plots.decimal})
-    return reading
+        axes = Positions(table, settings).columns if has_positions(table, settings) else []
+        if axis_names or not any(without_units(axis.name) in LON.names[1] for axis in axes):
+            inherited["crs"] = plots.crs
+    settings = options.model_copy(update=inherited | stated)
+    has_same_separator = plots.separator in (None, table.layout.get("separator"))
+    if has_same_separator and not (options.decimal or Numbers(table, None, ()).evident_marks):
+        return settings.model_copy(update={"decimal": plots.decimal})
+    return settings
 
 
 class ColumnRoles:
-    """What each column of a table is, judged by its name and its cells."""
+    """Tells covariates from identifiers, positions, dates and folds, by their names and cells."""
 
     def __init__(self, table: LabelTable, settings: TablePoints) -> None:
-        self.table, self.names = table, list(dict.fromkeys(filter(None, table.columns)))
+        self.table = table
+        self.names = list(dict.fromkeys(filter(None, table.columns)))
         self._positions = Positions(table, settings)
         self._column = cache(lambda name: table.column(name, "columns"))
         self._numbers = cache(lambda name: self._positions.numbers.of(self._column(name)))
 
     def of(self, name: str) -> str:
-        """Return why a column is no covariate, such as IDENTIFIER; or "" if it is one."""
+        """Return a column's role, such as IDENTIFIER, or "" if it is a covariate."""
         if role := self.by_name(name):
             return role
         values = self._numbers(name)
@@ -108,12 +130,12 @@ class ColumnRoles:
             text = texts(self._column(name))
             count, distinct = (text != "").sum(), text[text != ""].nunique()
             return "empty" if not count else IDENTIFIER if 2 * distinct > count else ""
-        if _repeats_a_position(values, self._places) or self._is_a_coordinate(name):
+        if _duplicates_position(values, self._coordinates) or self._is_projected_axis(name):
             return POSITION
-        return IDENTIFIER if _counts_the_rows(values[np.isfinite(values)]) else ""
+        return IDENTIFIER if _is_row_counter(values[np.isfinite(values)]) else ""
 
     def by_name(self, name: str) -> str:
-        """Return the role that a column's name gives it, or the way that dates are written."""
+        """Return the role that a column's name or its written dates imply, or ""."""
         words = words_in(name)
         if without_units(name) in POSITION_NAMES:
             return POSITION
@@ -129,7 +151,7 @@ class ColumnRoles:
     def holds_classes(self, name: str) -> bool:
         return self._holds_text(name) or holds_codes(name, self._numbers(name)) == "yes"
 
-    def _is_a_coordinate(self, name: str) -> bool:
+    def _is_projected_axis(self, name: str) -> bool:
         """Whether it is in metres, and one of a pair such as `x_25833` and `y_25833`."""
         words = words_in(name)
         partner = [OTHER_AXIS.get(word, word) for word in words]
@@ -139,58 +161,41 @@ class ColumnRoles:
     def _holds_text(self, name: str) -> bool:
         if np.isfinite(self._numbers(name)).mean() >= 0.5:
             return False
-        unread, written = unread_cells(self._column(name), self._numbers(name))
-        return 2 * len(unread) > written
+        unparsed, filled = unparsed_cells(self._column(name), self._numbers(name))
+        return 2 * len(unparsed) > filled
 
     @cached_property
-    def _places(self) -> np.ndarray:
-        """(rows, 2): the positions as the file gives them, or NaN."""
-        if len(self._positions.columns) == 2:
-            return np.column_stack(
-                [self._positions.numbers.of(c, True) for c in self._positions.columns]
-            )
+    def _coordinates(self) -> np.ndarray:
+        """The rows' positions as the file gives them, of shape (rows, 2), with NaN for none."""
+        axes = self._positions.columns
+        if len(axes) == 2:
+            return np.column_stack([self._positions.numbers.of(c, degrees=True) for c in axes])
         return np.column_stack(self._positions.read(self.table)[:2])
 
 
-def require_plain_labels(table: LabelTable, settings: TablePoints) -> None:
-    """Refuse a study that takes names or codes of classes for a quantity, unless it says so."""
-    if "classes" not in settings.model_fields_set and holds_classes(table, settings) == "yes":
-        column = table.column(settings.value, "value")
-        if not holds_names(column):
-            raise UserError(
-                f"{table.path}: value: {settings.value!r} looks like codes of classes. Set "
-                "points.classes to true, or to false if they are quantities."
-            )
-
-
 def _holds_dates(column: pd.Series) -> bool:
-    written = (str(cell).strip() for cell in column.to_numpy(object) if not pd.isna(cell))
-    cells = filter(None, written)
-    first = next(cells, "")
-    return bool(WRITTEN_DATE.match(first)) and all(map(WRITTEN_DATE.match, cells))
+    cells = filter(None, (str(cell).strip() for cell in column.dropna().to_numpy(object)))
+    return bool(WRITTEN_DATE.match(next(cells, ""))) and all(map(WRITTEN_DATE.match, cells))
 
 
-def _counts_the_rows(values: np.ndarray) -> bool:
-    """Whether whole numbers are all different, and nearly all follow on from another."""
-    if (
-        len(values) < MIN_ROWS_TO_JUDGE
-        or (values % 1).any()
-        or len(np.unique(values)) < len(values)
-    ):
+def _is_row_counter(values: np.ndarray) -> bool:
+    """Whether the values are distinct integers, most of which are consecutive."""
+    if len(values) < MIN_ROWS_TO_JUDGE or (values % 1).any():
         return False
-    return bool(np.mean(np.diff(np.sort(values)) == 1) >= 0.8)
+    steps = np.diff(np.sort(values))
+    return bool(steps.all() and np.mean(steps == 1) >= 0.8)
 
 
-def _repeats_a_position(values: np.ndarray, places: np.ndarray) -> bool:
-    """Whether numbers are the longitude or latitude again, or a projected coordinate."""
-    known = np.isfinite(values) & np.isfinite(places).all(axis=1)
-    values, places = values[known], places[known]
+def _duplicates_position(values: np.ndarray, coordinates: np.ndarray) -> bool:
+    """Whether the values equal a coordinate, or are large and nearly linear in the two."""
+    finite = np.isfinite(values) & np.isfinite(coordinates).all(axis=1)
+    values, coordinates = values[finite], coordinates[finite]
     if len(values) < MIN_ROWS_TO_JUDGE or not values.std():
         return False
-    if (np.abs(values[:, None] - places).max(axis=0) < 1e-3).any():
+    if (np.abs(values[:, None] - coordinates).max(axis=0) < 1e-3).any():
         return True
     if np.abs(values).max() < MIN_METRES:
         return False
-    plane = np.column_stack([places - places.mean(axis=0), np.ones(len(values))])
+    plane = np.column_stack([coordinates - coordinates.mean(axis=0), np.ones(len(values))])
     residuals = values - plane @ np.linalg.lstsq(plane, values)[0]
     return bool(residuals.std() < 0.03 * values.std())

@@ -1,6 +1,7 @@
-"""GeoJSON. GDAL would pass over a malformed feature without a word.
+"""Reads a label file of any format, also from an archive, into a `LabelTable`.
 
-Reading a label file of any kind into a table.
+`read_table` hands text and workbooks to `delimited`, and typed formats to `vectors`. GeoJSON is
+parsed here, because GDAL silently skips a malformed feature.
 """
 
 import json
@@ -12,46 +13,96 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import shapely
-import shapely.geometry
 from pyproj import CRS
 from pyproj.exceptions import CRSError
 
 from earthadapt.labels import delimited
-from earthadapt.labels.positions import from_geojson, with_a_row_for_each_part
-from earthadapt.labels.settings import GRANULES, JSON, TEXT, VECTORS, WORKBOOKS, TablePoints
-from earthadapt.labels.table import LabelTable, matches, require_few_enough
+from earthadapt.labels.positions import from_geojson, split_multipart_rows
+from earthadapt.labels.settings import (
+    GRANULES,
+    JSON,
+    MAX_FILE_BYTES,
+    TEXT,
+    VECTORS,
+    WORKBOOKS,
+    TablePoints,
+)
+from earthadapt.labels.table import LabelTable, check_row_count, matches
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
 from earthadapt.tiles.settings import WGS84
 
-LARGEST_BYTES = 300_000_000
-OF_OTHER_KINDS = {
-    "geometryType",
-    "spatialReference",
-    "arcs",
-    "coordRefSys",
-}  # Esri, TopoJSON, JSON-FG
+# Keys that mark Esri JSON, TopoJSON or JSON-FG.
+NON_GEOJSON_KEYS = {"geometryType", "spatialReference", "arcs", "coordRefSys"}
 BETWEEN_FEATURES = re.compile(r"[\s\x1e]*")
 
 
-def read_geojson(path: Path, encoding: str | None) -> LabelTable | None:
-    """Return None for another kind of JSON, which GDAL may know."""
-    if path.stat().st_size > LARGEST_BYTES:
-        raise UserError(f"{path}: the limit is {LARGEST_BYTES:,} bytes. Save it as a GeoPackage.")
+def read_table(settings: TablePoints) -> LabelTable:
+    """Read `settings.file`. A feature with several parts gets a row for each part."""
+    path = settings.file
     try:
-        content = _parsed(read_text(path, encoding, NAME_THE_ENCODING))
-        whole = content if isinstance(content, dict) else {"features": content}
-        if whole.keys() & OF_OTHER_KINDS:
+        if path.suffix.lower() in (*TEXT, *WORKBOOKS):  # these do without GDAL's slow import
+            table = _read_by_suffix(path, settings)
+        else:
+            from earthadapt.tiles.vector_files import main_files
+
+            with main_files(path) as files:
+                table = replace(_read_best_member(files, settings), path=path)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path and its rights.") from error
+    return split_multipart_rows(table, settings)
+
+
+def _read_best_member(files: list[Path], settings: TablePoints) -> LabelTable:
+    """Read the only file, or the one that `sheet` names, or the only one with the labels."""
+    if len(files) == 1:
+        return _read_by_suffix(files[0], settings)
+    names = delimited.chosen_sheets(settings.file, [file.stem for file in files], settings)
+    no_sheet = settings.model_copy(update={"sheet": None})
+    tables = [(file.stem, _read_by_suffix(file, no_sheet)) for file in files if file.stem in names]
+    labelled = [(name, table) for name, table in tables if matches(settings.value, table.columns)]
+    candidates = labelled or tables
+    if len(candidates) > 1:
+        raise delimited.ambiguous_sheet_error(settings.file, (name for name, _ in candidates))
+    name, table = candidates[0]
+    return replace(table, layout={**table.layout, "sheet": name})
+
+
+def _read_by_suffix(path: Path, settings: TablePoints) -> LabelTable:
+    suffix = path.suffix.lower()
+    if suffix in TEXT:
+        return delimited.read_delimited(path, settings)
+    if suffix in WORKBOOKS:
+        return delimited.read_workbook(path, settings)
+    if suffix in JSON and (table := _read_geojson(path, settings.encoding)):
+        return table
+    from earthadapt.labels import vectors
+    from earthadapt.tiles.vector_files import PARQUET
+
+    if suffix in PARQUET:
+        return vectors.read_parquet(path)
+    if suffix in GRANULES:
+        return vectors.read_gedi(path)
+    if suffix in VECTORS or vectors.is_vector_file(path):
+        return vectors.read_vector(path, settings)
+    return delimited.read_delimited(path, settings)
+
+
+def _read_geojson(path: Path, encoding: str | None) -> LabelTable | None:
+    """Read GeoJSON, or a JSON list of records. Return None for a dialect that is left to GDAL."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. Save it as a GeoPackage.")
+    try:
+        content = _parse_json(read_text(path, encoding, NAME_THE_ENCODING))
+        root = content if isinstance(content, dict) else {"features": content}
+        if root.keys() & NON_GEOJSON_KEYS:
             return None
-        bare = "coordinates" in whole
-        features = whole.get("features", [{"geometry": whole} if bare else whole])
-        require_few_enough(path, len(features))
-        cells = [
-            dict(each.get("properties", {} if "geometry" in each else each) or {})
-            for each in features
-        ]
-        shapes = np.array([from_geojson(each.get("geometry")) for each in features], dtype=object)
-        crs = CRS(((whole.get("crs") or {}).get("properties") or {}).get("name") or WGS84)
+        is_bare_geometry = "coordinates" in root
+        features = root.get("features", [{"geometry": root} if is_bare_geometry else root])
+        check_row_count(path, len(features))
+        cells = [dict(f.get("properties", {} if "geometry" in f else f) or {}) for f in features]
+        shapes = np.array([from_geojson(f.get("geometry")) for f in features], dtype=object)
+        crs = CRS(((root.get("crs") or {}).get("properties") or {}).get("name") or WGS84)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not JSON ({error}). Correct it there.") from error
     except (TypeError, AttributeError, CRSError) as error:
@@ -59,10 +110,10 @@ def read_geojson(path: Path, encoding: str | None) -> LabelTable | None:
     frame = pd.DataFrame(cells, range(1, len(cells) + 1), dtype=object)
     if shapely.is_missing(shapes).all():
         return LabelTable(path, frame)
-    return LabelTable(path, frame, shapes, crs.to_wkt() if "crs" in whole else None)
+    return LabelTable(path, frame, shapes, crs.to_wkt() if "crs" in root else None)
 
 
-def _parsed(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     """Parse one JSON value, or a list of those that follow each other, as in GeoJSON lines."""
     values: list[Any] = []
     end, decoder = 0, json.JSONDecoder()
@@ -70,55 +121,3 @@ def _parsed(text: str) -> Any:
         value, end = decoder.raw_decode(text, gap.end())
         values.append(value)
     return values[0] if len(values) == 1 else values
-
-
-def read_table(settings: TablePoints) -> LabelTable:
-    """Read the file, with a row for each part of a feature that has several."""
-    return with_a_row_for_each_part(_read_file(settings), settings)
-
-
-def _read_file(settings: TablePoints) -> LabelTable:
-    path = settings.file
-    try:
-        if path.suffix.lower() in (*TEXT, *WORKBOOKS):  # these do without GDAL, which is slow
-            return _read(path, settings)
-        from earthadapt.tiles.vector_files import main_files
-
-        with main_files(path) as files:
-            table = _read(files[0], settings) if len(files) == 1 else _one_of(files, settings)
-        return replace(table, path=path)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check the path and its rights.") from error
-
-
-def _one_of(files: list[Path], settings: TablePoints) -> LabelTable:
-    """Read the file of an archive that is named as the sheet, or that alone has the labels."""
-    names = [file.stem for file in files]
-    chosen = delimited.chosen_sheets(settings.file, names, settings)
-    within = settings.model_copy(update={"sheet": None})
-    tables = [(file.stem, _read(file, within)) for file in files if file.stem in chosen]
-    fitting = [each for each in tables if matches(settings.value, each[1].columns)] or tables
-    if len(fitting) > 1:
-        raise delimited.several_sheets(settings.file, (name for name, _ in fitting))
-    name, table = fitting[0]
-    return replace(table, layout={**table.layout, "sheet": name})
-
-
-def _read(path: Path, settings: TablePoints) -> LabelTable:
-    suffix = path.suffix.lower()
-    if suffix in TEXT:
-        return delimited.read_delimited(path, settings)
-    if suffix in WORKBOOKS:
-        return delimited.read_workbook(path, settings)
-    if suffix in JSON and (table := read_geojson(path, settings.encoding)):
-        return table
-    from earthadapt.labels import vectors
-    from earthadapt.tiles.vector_files import PARQUET
-
-    if suffix in PARQUET:
-        return vectors.read_parquet(path, settings)
-    if suffix in GRANULES:
-        return vectors.read_gedi(path, settings)
-    if suffix in VECTORS or vectors.is_a_vector_file(path):
-        return vectors.read_vector(path, settings)
-    return delimited.read_delimited(path, settings)

@@ -1,4 +1,4 @@
-"""What became of each point that has no tile, or less than a whole one."""
+"""The ledger: a CSV file of the points that were dropped, merged or left incomplete, and why."""
 
 import csv
 from collections import Counter
@@ -12,6 +12,8 @@ ESTIMATED = "estimated"  # a value such as <0.5, kept by a rule
 
 
 class LedgerEntry(NamedTuple):
+    """What became of one point. For a label file, `id` is the number of its row."""
+
     id: int
     lon: float | None
     lat: float | None
@@ -37,5 +39,6 @@ def read_ledger(path: Path) -> list[LedgerEntry]:
 
 
 def tally(entries: Iterable[LedgerEntry]) -> str:
+    """Return the number of entries of each outcome and cause, as one line of text."""
     counts = Counter((entry.outcome, entry.cause) for entry in entries)
     return ", ".join(f"{n:,} {outcome} ({cause})" for (outcome, cause), n in sorted(counts.items()))

@@ -1,8 +1,7 @@
-"""Making one point of several rows at one place.
+"""Relates the rows of a label file to points, where they are not one to one.
 
-Which rows of a label file stay together, and which region each lies in.
-
-Sampling training polygons as the pixels within them.
+`reader` calls these steps. Rows at one position are merged, such as a soil profile's layers. Rows
+are numbered by the group and region that keep them in one fold. Polygons are sampled at pixels.
 """
 
 import re
@@ -19,61 +18,107 @@ from earthadapt.labels.columns import class_key
 from earthadapt.labels.ledger import DROPPED, INCOMPLETE, MERGED, LedgerEntry
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.positions import Positions
-from earthadapt.labels.settings import MOST_POINTS, PLACE, TablePoints
+from earthadapt.labels.settings import MAX_POINTS, PLACE, TablePoints
 from earthadapt.labels.table import LabelTable, Numbers, matches, option, texts
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.geography import is_geographic, near, transformer, utm_crs, wrapped
 from earthadapt.tiles.settings import UTM, WGS84, TileGrid
 
-DECIMALS = 6  # of a degree: places within about 10 cm are one
+DECIMALS = 6  # of a degree: positions within about 10 cm are one
 DEPTH_NAMES = {
     "top": (
-        "top",
-        "topdep",
-        "topdepth",
-        "depthtop",
-        "upperdepth",
-        "upper",
-        "uhdicm",
-        "hzntop",
-        "depthfrom",
-        "mindepth",
+        "top", "topdep", "topdepth", "depthtop", "upperdepth", "upper", "uhdicm", "hzntop",
+        "depthfrom", "mindepth",
     ),
     "bottom": (
-        "bottom",
-        "botdep",
-        "bottomdepth",
-        "depthbottom",
-        "lowerdepth",
-        "lower",
-        "lhdicm",
-        "hznbot",
-        "depthto",
-        "maxdepth",
+        "bottom", "botdep", "bottomdepth", "depthbottom", "lowerdepth", "lower", "lhdicm", "hznbot",
+        "depthto", "maxdepth",
     ),
-}
-RULES: dict[str, Callable[[np.ndarray], float]] = {
+}  # fmt: skip
+MERGE_RULES: dict[str, Callable[[np.ndarray], float]] = {
     "mean": np.mean,
     "median": np.median,
     "commonest": mode,
     "first": lambda values: values[0],
 }
+MAX_CANDIDATE_PIXELS = 250_000  # in a polygon's bounds; a larger one is tried at every few pixels
+MIN_SHARE_WITHIN = 0.9  # of a polygon's area, for it to lie within another
+AREA_TOLERANCE = 1e-9  # a smaller share of overlap is rounding
+
+
+def merge_repeated_rows(points: Points, rule: str, period: float) -> Points:
+    """Merge the rows of each position and date by one of MERGE_RULES, unless `rule` is "keep"."""
+    if rule == "keep":
+        return points
+    summarise = MERGE_RULES[rule]
+    return _merge_rows(points, lambda _, values: (summarise(values), "repeated place"), period)
+
+
+def average_over_depth(
+    points: Points, top: np.ndarray, bottom: np.ndarray, span: tuple[float, float], period: float
+) -> Points:
+    """Merge each position's layers into their mean over the depths `span` (top, bottom).
+
+    `period` is 360 or 2π if the labels are angles, and else 0.
+    """
+    upper, lower = np.maximum(top, span[0]), np.minimum(bottom, span[1])
+    inside = (upper < lower) | ((top == bottom) & (upper == lower))
+    dropped = (
+        points.entry(row, DROPPED, "outside the depths" if top[row] <= bottom[row] else "no depth")
+        for row in np.flatnonzero(~inside)
+    )
+    points = replace(points.only(inside), ledger=(*points.ledger, *dropped))
+    upper, lower = upper[inside], lower[inside]
+
+    def average(rows: np.ndarray, values: np.ndarray) -> tuple[float, str]:
+        overlaps = count_overlapping_layers(upper[rows], lower[rows])
+        cause = "overlapping layers" if overlaps else "several layers"
+        return depth_mean(upper[rows], lower[rows], values), cause
+
+    return _merge_rows(points, average, period)
+
+
+def repeats(points: Points) -> Iterator[np.ndarray]:
+    """Yield the indices of each set of points that share a position and a date."""
+    keys = pd.DataFrame({"lon": points.lon, "lat": points.lat}).round(DECIMALS)
+    keys["day"] = 0 if points.days is None else points.days
+    keys = keys[keys.duplicated(keep=False)]
+    for indices in keys.groupby(["lon", "lat", "day"], sort=False).indices.values():
+        yield keys.index.to_numpy()[indices]
+
+
+def _merge_rows(
+    points: Points, combine: Callable[[np.ndarray, np.ndarray], tuple[float, str]], period: float
+) -> Points:
+    """Keep the first row of each position. `combine(rows, values)` gives its label and a cause."""
+    labels, ledger = points.labels.copy(), list(points.ledger)
+    keep = np.ones(len(points), bool)
+    is_never_negative = (labels >= 0).all()
+    for rows in repeats(points):
+        values = points.labels[rows]
+        if period:  # unwrap angles around their circular mean: 355 and 5 become -5 and 5
+            centre = np.angle(np.exp(2j * np.pi * values / period).sum()) * period / (2 * np.pi)
+            values = values - period * np.round((values - centre) / period)
+        value, cause = combine(rows, values)
+        labels[rows[0]] = value % period if period and is_never_negative else value
+        keep[rows[1:]] = False
+        ledger += points.entries(rows[1:], MERGED, cause, f"into row {points.ids[rows[0]]}")
+    return replace(points, labels=labels, ledger=tuple(ledger)).only(keep)
 
 
 def depth_columns(table: LabelTable, settings: TablePoints) -> list[str | None]:
-    """Return the names of the columns of the layers' tops and bottoms."""
-    found = {
-        end: table.usual([*names, *(f"{n}cm" for n in names)]) for end, names in DEPTH_NAMES.items()
-    }
-    return [
-        getattr(settings, end) or (names[0] if len(names) == 1 else None)
-        for end, names in found.items()
-    ]
+    """Return the names of the columns of the layers' tops and bottoms, or None where unknown."""
+    columns = []
+    for end, names in DEPTH_NAMES.items():
+        candidates = table.columns_named([*names, *(f"{name}cm" for name in names)])
+        columns.append(getattr(settings, end) or (candidates[0] if len(candidates) == 1 else None))
+    return columns
 
 
 def depths(
     table: LabelTable, settings: TablePoints, numbers: Numbers
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the depths of the top and of the bottom of each row's layer."""
     top, bottom = depth_columns(table, settings)
     if not (top and bottom):
         raise UserError(
@@ -83,63 +128,8 @@ def depths(
     return numbers.of(table.column(top, "top")), numbers.of(table.column(bottom, "bottom"))
 
 
-def over_depth(
-    points: Points, top: np.ndarray, bottom: np.ndarray, span: tuple[float, float], turn: float = 0
-) -> Points:
-    """Each place's mean over the part of `span` that its layers cover."""
-    upper, lower = np.maximum(top, span[0]), np.minimum(bottom, span[1])
-    inside = (upper < lower) | ((top == bottom) & (upper == lower))
-    lost = (
-        points.entry(row, DROPPED, "outside the depths" if top[row] <= bottom[row] else "no depth")
-        for row in np.flatnonzero(~inside)
-    )
-    points = replace(points.only(inside), ledger=(*points.ledger, *lost))
-    upper, lower = upper[inside], lower[inside]
-
-    def average(rows: np.ndarray, values: np.ndarray) -> tuple[float, str]:
-        cause = "overlapping layers" if overlapping(upper[rows], lower[rows]) else "several layers"
-        return depth_mean(upper[rows], lower[rows], values), cause
-
-    return _merged(points, average, turn)
-
-
-def repeated_places(points: Points, rule: str, turn: float = 0) -> Points:
-    if rule == "keep":
-        return points
-    return _merged(points, lambda _, values: (RULES[rule](values), "repeated place"), turn)
-
-
-def repeats(points: Points) -> Iterator[np.ndarray]:
-    """The rows of each place that has several, on one date."""
-    places = pd.DataFrame({"lon": points.lon, "lat": points.lat}).round(DECIMALS)
-    places["day"] = 0 if points.days is None else points.days
-    places = places[places.duplicated(keep=False)]
-    for positions in places.groupby(["lon", "lat", "day"], sort=False).indices.values():
-        yield places.index.to_numpy()[positions]
-
-
-def _merged(
-    points: Points, combine: Callable[[np.ndarray, np.ndarray], tuple[float, str]], turn: float
-) -> Points:
-    """Combine the rows and values of each place. If the values are angles, `turn` is a full one."""
-    labels, kept, ledger = points.labels.copy(), np.ones(len(points), bool), list(points.ledger)
-    is_never_negative = (labels >= 0).all()
-    for rows in repeats(points):
-        values = points.labels[rows]
-        if turn:  # so that 355 and 5 count as -5 and 5
-            centre = np.angle(np.exp(2j * np.pi * values / turn).sum()) * turn / (2 * np.pi)
-            values = values - turn * np.round((values - centre) / turn)
-        value, cause = combine(rows, values)
-        labels[rows[0]] = value % turn if turn and is_never_negative else value
-        kept[rows[1:]] = False
-        ledger += [
-            points.entry(r, MERGED, cause, f"into row {points.ids[rows[0]]}") for r in rows[1:]
-        ]
-    return replace(points, labels=labels, ledger=tuple(ledger)).only(kept)
-
-
 def depth_mean(top: np.ndarray, bottom: np.ndarray, values: np.ndarray) -> float:
-    """The mean over all depths that a layer covers. Where several cover one, their mean counts."""
+    """Return the layers' mean, weighted by thickness. Where they overlap, they count equally."""
     edges = np.unique([top, bottom])
     covers = (top[:, None] <= edges[:-1]) & (bottom[:, None] >= edges[1:])
     layers = covers.sum(axis=0)
@@ -150,38 +140,32 @@ def depth_mean(top: np.ndarray, bottom: np.ndarray, values: np.ndarray) -> float
     return float(np.average(means, weights=np.diff(edges)[covered]))
 
 
-def overlapping(top: np.ndarray, bottom: np.ndarray) -> int:
-    """How many layers begin above the end of an earlier one."""
+def count_overlapping_layers(top: np.ndarray, bottom: np.ndarray) -> int:
+    """Count the layers that begin above the bottom of an earlier one."""
     order = np.lexsort((bottom, top))
     return int(np.sum(top[order][1:] < np.maximum.accumulate(bottom[order])[:-1]))
 
 
-def with_groups(points: Points, table: LabelTable, settings: TablePoints) -> Points:
-    """Number the groups and regions of a point for each row. An empty cell gets -1."""
+def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> Points:
+    """Set `groups` and `regions` of points that are the table's rows. An empty cell gets -1."""
     if not settings.has_groups:
         return points
-    regions = _numbered(table.column(settings.regions, "regions")) if settings.regions else None
+    regions = _number_names(table.column(settings.regions, "regions")) if settings.regions else None
     if settings.group == PLACE and settings.positions and not matches(PLACE, table.columns):
-        places = np.nan_to_num([points.lon, points.lat]).round(DECIMALS)
-        groups = np.unique(places, axis=1, return_inverse=True)[1].ravel()
+        coordinates = np.nan_to_num([points.lon, points.lat]).round(DECIMALS)
+        groups = np.unique(coordinates, axis=1, return_inverse=True)[1].ravel()
     elif settings.group:
-        groups = _numbered(table.column(settings.group, "group"))
+        groups = _number_names(table.column(settings.group, "group"))
     else:
         groups = np.arange(len(points)) if regions is None else regions
     return replace(points, groups=groups, regions=regions)
 
 
-def _numbered(column: pd.Series) -> np.ndarray:
-    """Number the distinct names in their order, with 2 before 10."""
+def _number_names(column: pd.Series) -> np.ndarray:
+    """Return each cell's rank among the distinct names, sorted naturally: 2 before 10."""
     names = texts(column, {""}).map(class_key)
-    order = sorted(
-        set(names) - {""}, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)
-    )
+    order = sorted(set(names) - {""}, key=lambda s: re.sub(r"\d+", lambda n: n[0].zfill(20), s))
     return pd.Index(order).get_indexer(pd.Index(names)).astype(np.int64)
-
-
-MOST_CANDIDATES = 250_000  # in a polygon's bounds; a larger one is tried at every few pixels
-MOSTLY, ROUNDING = 0.9, 1e-9  # shares of a polygon's area
 
 
 def at_pixels(points: Points, table: LabelTable, settings: TablePoints, grid: TileGrid) -> Points:
@@ -190,75 +174,78 @@ def at_pixels(points: Points, table: LabelTable, settings: TablePoints, grid: Ti
     They all keep its row as their id. A polygon that holds no centre keeps its one point. Ground
     that several polygons cover counts once, and the ledger lists each polygon that loses some.
     """
-    shapes, crs = Positions(table, settings).shapes_in(table)
+    shapes, crs = Positions(table, settings).geometries(table)
     if shapes is None or not settings.pixels:
         return points
     shapes = shapes[table.cells.index.get_indexer(points.ids.tolist())]
-    own_ground, ledger = _without_overlaps(shapes, points)
-    places, total = [], 0
-    for position, (row, shape) in enumerate(zip(points.ids, own_ground, strict=True)):
-        found, lon, lat = np.empty((0, 2)), points.lon[position], points.lat[position]
+    shapes, ledger = _remove_overlaps(shapes, points)
+    samples, total = [], 0
+    for index, (row, shape) in enumerate(zip(points.ids, shapes, strict=True)):
+        lon, lat = points.lon[index], points.lat[index]
+        sample = np.empty((0, 2))
         if shapely.get_dimensions(shape) == 2 and not shape.is_empty:
             target = utm_crs(lon, lat) if grid.crs == UTM else grid.crs
-            centres = _centres_in(_projected(shape, crs or WGS84, target, lon), grid)
-            chosen = np.sort(
-                np.random.default_rng(row).permutation(len(centres))[: settings.pixels]
-            )
-            found = np.transpose(transformer(target).transform(*centres[chosen].T.tolist()))
-        if len(found) or position not in ledger:
-            places.append(found if len(found) else np.array([[lon, lat]]))
-        else:
-            places.append(np.empty((0, 2)))
-            ledger[position] = ledger[position]._replace(outcome=DROPPED)
-        if (total := total + len(places[-1])) > MOST_POINTS:
+            centres = _pixel_centres(_project(shape, crs or WGS84, target, lon), grid)
+            drawn = np.random.default_rng(row).permutation(len(centres))[: settings.pixels]
+            x, y = centres[np.sort(drawn)].T.tolist()
+            sample = np.transpose(transformer(target).transform(x, y))
+        if not len(sample) and index in ledger:  # other polygons have taken all its pixels
+            ledger[index] = ledger[index]._replace(outcome=DROPPED)
+        elif not len(sample):
+            sample = np.array([[lon, lat]])
+        samples.append(sample)
+        total += len(sample)
+        if total > MAX_POINTS:
             raise UserError(
-                f"{table.path}: its polygons give over {MOST_POINTS:,} pixels, which is the limit. "
+                f"{table.path}: its polygons give over {MAX_POINTS:,} pixels, which is the limit. "
                 f"Lower {option('pixels')}."
             )
-    lon, lat = np.concatenate(places).T
-    owners = np.repeat(np.arange(len(points)), [len(each) for each in places])
+    lon, lat = np.concatenate(samples).T
+    owners = np.repeat(np.arange(len(points)), [len(sample) for sample in samples])
     entries = (*points.ledger, *ledger.values())
     return replace(points.only(owners), lon=wrapped(lon), lat=lat, ledger=entries)
 
 
-def _without_overlaps(
+def _remove_overlaps(
     shapes: np.ndarray, points: Points
 ) -> tuple[np.ndarray, dict[int, LedgerEntry]]:
-    """Return each shape's own ground, and by position an entry for each that has lost some.
+    """Return the shapes without their overlaps, and by index an entry for each that was clipped.
 
     Shared ground goes to the smaller polygon if both have one label, or if it lies within the
     other, like a pond in a field. Otherwise it goes to neither.
     """
     shapes = np.where(shapely.get_dimensions(shapes) == 2, shapely.make_valid(shapes), shapes)
-    areas, own, ledger = shapely.area(shapes), shapes.copy(), {}
-    for one, other in shapely.STRtree(shapes).query(shapes, "intersects").T:
-        on_other_days = points.days is not None and points.days[one] != points.days[other]
-        if one == other or on_other_days or not (areas[one] and areas[other]):
+    areas = shapely.area(shapes)
+    clipped, ledger = shapes.copy(), {}
+    for i, j in shapely.STRtree(shapes).query(shapes, "intersects").T:
+        dates_differ = points.days is not None and points.days[i] != points.days[j]
+        if i == j or dates_differ or not (areas[i] and areas[j]):
             continue
-        shared = shapely.intersection(shapes[one], shapes[other]).area
-        agree = points.labels[one] == points.labels[other]
-        lies_within = shared > MOSTLY * areas[one] and not shared > MOSTLY * areas[other]
-        is_smaller = (areas[one], one) < (areas[other], other)
-        if shared > ROUNDING * areas[one] and not (is_smaller if agree else lies_within):
-            own[one] = shapely.difference(own[one], shapes[other])
+        shared = shapely.intersection(shapes[i], shapes[j]).area
+        agree = points.labels[i] == points.labels[j]
+        lies_within = MIN_SHARE_WITHIN * areas[i] < shared <= MIN_SHARE_WITHIN * areas[j]
+        is_smaller = (areas[i], i) < (areas[j], j)
+        if shared > AREA_TOLERANCE * areas[i] and not (is_smaller if agree else lies_within):
+            clipped[i] = shapely.difference(clipped[i], shapes[j])
             cause = "overlapping polygon" if agree else "overlapping polygon of another label"
-            ledger[one] = points.entry(one, INCOMPLETE, cause, f"with row {points.ids[other]}")
-    return own, ledger
+            ledger[i] = points.entry(i, INCOMPLETE, cause, f"with row {points.ids[j]}")
+    return clipped, ledger
 
 
-def _projected(shape: shapely.Geometry, crs: str, target: str, lon: float) -> shapely.Geometry:
+def _project(shape: shapely.Geometry, crs: str, target: str, lon: float) -> shapely.Geometry:
     moved = shapely.transform(shape, transformer(crs, target).transform, interleaved=False)
     if is_geographic(target):
         moved = shapely.transform(moved, lambda x, y: (near(x, lon), y), interleaved=False)
     return shapely.make_valid(moved)
 
 
-def _centres_in(shape: shapely.Geometry, grid: TileGrid) -> np.ndarray:
+def _pixel_centres(shape: shapely.Geometry, grid: TileGrid) -> np.ndarray:
+    """Return the centres of the grid's pixels within a shape, as (n, 2) in the grid's CRS."""
     corners = (np.reshape(shape.bounds, (2, 2)) - grid.corner) / grid.resolution
     if not np.isfinite(corners).all():
         return np.empty((0, 2))
     low, high = np.floor(corners[0]), np.ceil(corners[1])
-    step = max(1, ceil(sqrt(np.prod(high - low) / MOST_CANDIDATES)))
+    step = max(1, ceil(sqrt(np.prod(high - low) / MAX_CANDIDATE_PIXELS)))
     axes = (np.arange(first, last, step) + 0.5 for first, last in zip(low, high, strict=True))
     centres = grid.corner + grid.resolution * np.stack(np.meshgrid(*axes), axis=2).reshape(-1, 2)
     return centres[shapely.contains_xy(shape, *centres.T)]

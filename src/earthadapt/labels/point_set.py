@@ -1,13 +1,14 @@
-"""Thinning points until no two of their tiles meet.
+"""`Points`, the artifact that says where a task's tiles lie and what their labels are.
 
-The points artifact: where a task's tiles will lie, and their labels.
+The jobs in `reader` and `published` write it, and the sources cut a tile around each point.
+`resolve_overlaps` thins points until no two tiles meet, as MMEarth-Bench does.
 """
 
 import heapq
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -22,79 +23,14 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
+Index = int | np.integer
 KEPT = -1
 # Of the points in a cell half a tile wide, at most one can stay. Only this many compete, which
 # bounds the neighbours of a point, and so the work, however the points are crowded.
-MOST_IN_A_CELL = 8
+MAX_POINTS_PER_CELL = 8
 BOXES_PER_QUERY = 50_000
-
-
-def reach(lat: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
-    """Half of `side` metres, in degrees of longitude and of latitude."""
-    angle = np.radians(lat)
-    flattening = 1 - EARTH.es * np.sin(angle) ** 2
-    parallel = EARTH.a / np.sqrt(flattening) * np.cos(angle)
-    meridian = EARTH.a * (1 - EARTH.es) / flattening**1.5
-    return np.degrees(side / 2 / parallel).clip(max=180), np.degrees(side / 2 / meridian)
-
-
-def outer_boxes(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
-    """Return each point's box, in degrees. One on the date line reaches past 180."""
-    across, up = reach(lat, side)
-    return shapely.box(lon - across, lat - up, lon + across, lat + up)
-
-
-def displaced_by(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
-    """For each point that goes, one whose tile it met; KEPT for the others.
-
-    The point with the most conflicts goes first, and of equals the earliest.
-    """
-    rivals = _crowded_out(lon, lat, side)
-    left = np.flatnonzero(rivals == KEPT)
-    starts, neighbours = _conflicts(lon[left], lat[left], side)
-    conflicts, gone = np.diff(starts), np.zeros(len(left), dtype=bool)
-    heap = [(-int(conflicts[point]), int(point)) for point in np.flatnonzero(conflicts)]
-    heapq.heapify(heap)
-    while heap:
-        listed, point = heapq.heappop(heap)
-        if -listed == conflicts[point]:
-            others = neighbours[starts[point] : starts[point + 1]]
-            conflicts[others] -= 1
-            gone[point] = True
-            rivals[left[point]] = left[others[~gone[others]].max()]
-        elif conflicts[point]:
-            heapq.heappush(heap, (-int(conflicts[point]), point))
-    return rivals
-
-
-def _crowded_out(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
-    height = reach(np.zeros(1), side)[1]
-    row = np.floor(lat / height)
-    column = np.floor(lon / reach(((row + 0.5) * height).clip(-90, 90), side)[0])
-    cells = pd.Series(np.arange(len(lon))).groupby([row, column])
-    crowded = cells.cumcount(ascending=False) >= MOST_IN_A_CELL
-    return np.where(crowded, cells.transform("max"), KEPT)
-
-
-def _conflicts(lon: np.ndarray, lat: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's neighbours, as rows of a sparse matrix."""
-    boxes = outer_boxes(lon, lat, side)
-    # Near the date line, a box stands in the tree a second time, one turn away.
-    near = np.flatnonzero(np.abs(lon) > 180 - 3 * reach(lat, side)[0])
-    copies = outer_boxes(lon[near] - np.copysign(360, lon[near]), lat[near], side)
-    tree = shapely.STRtree(np.concatenate([boxes, copies]))
-    owners = np.concatenate([np.arange(len(lon)), near])
-    counts, neighbours = np.zeros(len(lon) + 1, dtype=np.int64), [np.empty(0, np.int32)]
-    for start in range(0, len(lon), BOXES_PER_QUERY):
-        asked, found = tree.query(boxes[start : start + BOXES_PER_QUERY])
-        pairs = np.sort((asked + start) * len(lon) + owners[found])
-        one, other = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(lon))
-        counts[1:] += np.bincount(one[one != other], minlength=len(lon))
-        neighbours.append(other[one != other].astype(np.int32))
-    return np.cumsum(counts), np.concatenate(neighbours)
-
-
 FORMAT, FORMAT_VERSION = "points file", 1
+ARRAYS = ("ids", "lon", "lat", "labels", "shots", "days", "groups", "regions")
 SHOT = np.dtype(
     [
         ("id", "i8"), ("lon", "f8"), ("lat", "f8"), ("value", "f4"),
@@ -105,10 +41,12 @@ SHOT = np.dtype(
 
 @dataclass(frozen=True)
 class Points:
+    """A task's points, as arrays with an element for each, and the ledger of what was lost."""
+
     ids: np.ndarray
     lon: np.ndarray
     lat: np.ndarray
-    labels: np.ndarray  # (points,), of numbers or positions among `classes`; or (points, classes)
+    labels: np.ndarray  # (points,) numbers or indices into `classes`; or (points, classes)
     classes: tuple[str, ...] = ()
     units: str = ""
     scale: str = ""  # LOGARITHM, or none
@@ -122,61 +60,54 @@ class Points:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def entry(
-        self, row: int | np.integer, outcome: str, cause: str, detail: str = ""
-    ) -> LedgerEntry:
-        place = float(self.lon[row]), float(self.lat[row])
-        return LedgerEntry(int(self.ids[row]), *place, outcome, cause, detail)
+    def entry(self, row: Index, outcome: str, cause: str, detail: str = "") -> LedgerEntry:
+        """Return a ledger entry for the point at the index `row`."""
+        position = float(self.lon[row]), float(self.lat[row])
+        return LedgerEntry(int(self.ids[row]), *position, outcome, cause, detail)
+
+    def entries(self, rows: np.ndarray, outcome: str, *reason: str) -> list[LedgerEntry]:
+        """Return an entry for each of these indices. `reason` is a cause, and perhaps a detail."""
+        return [self.entry(row, outcome, *reason) for row in rows]
 
     def shots_of(self, row: int) -> np.ndarray:
-        owners, wanted = self.shots["id"], self.ids[row]
-        return self.shots[bisect_left(owners, wanted) : bisect_right(owners, wanted)]
+        owners, point_id = self.shots["id"], self.ids[row]
+        return self.shots[bisect_left(owners, point_id) : bisect_right(owners, point_id)]
 
     def label(self, task_kind: str) -> StoredModality:
-        names, single = self.classes or (LABEL,), TASK_KINDS[task_kind].has_one_class
-        codes = tuple(range(len(names))) if single else ()
-        per_pixel = TASK_KINDS[task_kind].per_pixel
+        """Return the description of the labels, for a tile store."""
+        kind, names = TASK_KINDS[task_kind], self.classes or (LABEL,)
+        codes = tuple(range(len(names))) if kind.has_one_class else ()
         return StoredModality(
-            LABEL, len(names), per_pixel, single, names, codes, self.units, self.scale
+            LABEL, len(names), kind.per_pixel, bool(codes), names, codes, self.units, self.scale
         )
 
     def only(self, rows: np.ndarray) -> Self:
-        return replace(
-            self,
-            ids=self.ids[rows],
-            lon=self.lon[rows],
-            lat=self.lat[rows],
-            labels=self.labels[rows],
-            days=None if self.days is None else self.days[rows],
-            groups=None if self.groups is None else self.groups[rows],
-            regions=None if self.regions is None else self.regions[rows],
-        )
+        """Return the points that a mask or indices select, with the whole ledger and all shots."""
+        arrays = {name: array[rows] for name, array in self._arrays().items() if name != "shots"}
+        return replace(self, **arrays)
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ARRAYS if getattr(self, name) is not None}
 
     def without_overlaps(self, side: float | None) -> Self:
+        """Drop points until no two boxes of `side` metres meet, and list those in the ledger."""
         if side is None:
             return self
         rivals = displaced_by(self.lon, self.lat, side)
-        lost = (
+        dropped = (
             self.entry(row, DROPPED, "overlap", f"its tile meets that of {self.ids[rivals[row]]}")
             for row in np.flatnonzero(rivals >= 0)
         )
-        return replace(self.only(rivals < 0), ledger=(*self.ledger, *lost))
+        return replace(self.only(rivals < 0), ledger=(*self.ledger, *dropped))
 
     def finish(self, job: Job, origin: object) -> None:
-        account = "; ".join(filter(None, [f"{len(self):,} points", tally(self.ledger)]))
+        """Write the points as the job's output. If none is left, the error names their `origin`."""
+        summary = "; ".join(filter(None, [f"{len(self):,} points", tally(self.ledger)]))
         if not len(self):
-            raise UserError(f"{origin}: no point is left: {account}.")
-        header = {
-            "classes": self.classes,
-            "units": self.units,
-            "scale": self.scale,
-            "ledger": self.ledger,
-        }
-        arrays = {name: getattr(self, name) for name in ("ids", "lon", "lat", "labels", "shots")}
-        optional = {"days": self.days, "groups": self.groups, "regions": self.regions}
-        arrays |= {name: each for name, each in optional.items() if each is not None}
-        write_archive(job.output, FORMAT, FORMAT_VERSION, header, arrays)
-        job.log.note(account)
+            raise UserError(f"{origin}: no point is left: {summary}.")
+        header = {name: getattr(self, name) for name in ("classes", "units", "scale", "ledger")}
+        write_archive(job.output, FORMAT, FORMAT_VERSION, header, self._arrays())
+        job.log.note(summary)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -188,3 +119,70 @@ class Points:
             scale=header["scale"],
             ledger=tuple(LedgerEntry(*entry) for entry in header["ledger"]),
         )
+
+
+def displaced_by(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
+    """Thin points until no two boxes of `side` metres meet.
+
+    The point with the most conflicts is removed first, and of equals the earliest. Return KEPT for
+    each point that stays, and for each other the index of a point whose box it met.
+    """
+    rivals = _thin_crowded_cells(lon, lat, side)
+    remaining = np.flatnonzero(rivals == KEPT)
+    starts, neighbours = _conflicts(lon[remaining], lat[remaining], side)
+    conflicts, removed = np.diff(starts), np.zeros(len(remaining), dtype=bool)
+    heap = [(-int(conflicts[point]), int(point)) for point in np.flatnonzero(conflicts)]
+    heapq.heapify(heap)
+    while heap:
+        priority, point = heapq.heappop(heap)
+        if -priority == conflicts[point]:
+            others = neighbours[starts[point] : starts[point + 1]]
+            conflicts[others] -= 1
+            removed[point] = True
+            rivals[remaining[point]] = remaining[others[~removed[others]].max()]
+        elif conflicts[point]:  # its count has fallen since it was pushed
+            heapq.heappush(heap, (-int(conflicts[point]), point))
+    return rivals
+
+
+def half_side_degrees(lat: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return half of `side` metres at these latitudes, in degrees of longitude and latitude."""
+    angle = np.radians(lat)
+    flattening = 1 - EARTH.es * np.sin(angle) ** 2
+    parallel = EARTH.a / np.sqrt(flattening) * np.cos(angle)
+    meridian = EARTH.a * (1 - EARTH.es) / flattening**1.5
+    return np.degrees(side / 2 / parallel).clip(max=180), np.degrees(side / 2 / meridian)
+
+
+def outer_boxes(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
+    """Return a box of `side` metres around each point, in degrees. It may reach past 180."""
+    half_width, half_height = half_side_degrees(lat, side)
+    return shapely.box(lon - half_width, lat - half_height, lon + half_width, lat + half_height)
+
+
+def _thin_crowded_cells(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
+    """Displace all but the last MAX_POINTS_PER_CELL points of each cell by its last point."""
+    height = half_side_degrees(np.zeros(1), side)[1]
+    row = np.floor(lat / height)
+    column = np.floor(lon / half_side_degrees(((row + 0.5) * height).clip(-90, 90), side)[0])
+    cells = pd.Series(np.arange(len(lon))).groupby([row, column])
+    crowded = cells.cumcount(ascending=False) >= MAX_POINTS_PER_CELL
+    return np.where(crowded, cells.transform("max"), KEPT)
+
+
+def _conflicts(lon: np.ndarray, lat: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return which boxes meet, as the `indptr` and `indices` of a sparse CSR matrix."""
+    boxes = outer_boxes(lon, lat, side)
+    # Near the date line, a box is in the tree a second time, shifted by 360°.
+    near = np.flatnonzero(np.abs(lon) > 180 - 3 * half_side_degrees(lat, side)[0])
+    copies = outer_boxes(lon[near] - np.copysign(360, lon[near]), lat[near], side)
+    tree = shapely.STRtree(np.concatenate([boxes, copies]))
+    owners = np.concatenate([np.arange(len(lon)), near])
+    counts, neighbours = np.zeros(len(lon) + 1, dtype=np.int64), [np.empty(0, np.int32)]
+    for start in range(0, len(lon), BOXES_PER_QUERY):
+        queried, hits = tree.query(boxes[start : start + BOXES_PER_QUERY])
+        pairs = np.sort((queried + start) * len(lon) + owners[hits])
+        one, other = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(lon))
+        counts[1:] += np.bincount(one[one != other], minlength=len(lon))
+        neighbours.append(other[one != other].astype(np.int32))
+    return np.cumsum(counts), np.concatenate(neighbours)

@@ -1,16 +1,16 @@
-"""The usual names of the columns that hold a position.
+"""Reads each row's longitude and latitude from a `LabelTable`.
 
-Angles in degrees, minutes and seconds, in one cell or spread over several columns.
-
-Geometries, and the point that stands for each.
-
-Each row's longitude and latitude.
+`PositionReader` finds the columns by their usual names, or takes the file's geometries. It reads
+decimal degrees, degrees with minutes and seconds, projected coordinates, WKT and GeoJSON, and
+converts them to WGS 84. A line or polygon is represented by a point within it.
 """
 
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import nan
 from typing import Any
@@ -21,15 +21,16 @@ import shapely
 import shapely.geometry
 from pyproj import CRS
 from pyproj.exceptions import CRSError
+from shapely.errors import ShapelyError
 
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import (
     LabelTable,
     Numbers,
+    check_row_count,
     matches,
+    normalise_name,
     option,
-    plain,
-    require_few_enough,
     texts,
     without_units,
 )
@@ -38,35 +39,47 @@ from earthadapt.tiles.geography import lies_on_the_earth, transformer
 from earthadapt.tiles.regions import LARGEST_ACROSS_THE_DATE_LINE
 from earthadapt.tiles.settings import WGS84
 
-_BEFORE = ("", "gps", "decimal", "site", "plot", "point", "center", "centre", "centroid", "dd")
-_AFTER = ("", "dd", "dec", "decimal", "deg", "degrees", "dms", "wgs84", "lowestmode", "d")
+_PREFIXES = ("", "gps", "decimal", "site", "plot", "point", "center", "centre", "centroid", "dd")
+_SUFFIXES = ("", "dd", "dec", "decimal", "deg", "degrees", "dms", "wgs84", "lowestmode", "d")
 GEOMETRY = ("geometry", "geom", "wkt", "thegeom", "wktgeom", "geo", "geojson")
-
-
-def _spelt(*stems: str) -> set[str]:
-    return {"".join(parts) for parts in product(_BEFORE, stems, _AFTER)}
+_PART = r"(\d+(?:[.,]\d+)?)"
+_MINUTE = r"['\u2032\u2019\u00b4m]"
+_SECOND = r"""(?:["\u2033\u201d]|['\u2032\u2019\u00b4]{2})"""
+_ANGLE = re.compile(
+    rf"([NSEW]?)\s*([-+\u2212]?){_PART}\s*(?:[°º\u02da:*]|deg|d)?"
+    rf"(?:\s*(?<![\d.,]){_PART}\s*(?:{_MINUTE}|:)?"
+    rf"(?:\s*(?<![\d.,]){_PART}\s*(?:{_SECOND})?)?)?\s*([NSEW]?)",
+    re.IGNORECASE,
+)
+MINUTES = ("min", "mins", "minute", "minutes", "m")
+SECONDS = ("sec", "secs", "second", "seconds", "s")
+ANGLE_MARKS = "'\"\u2032\u2033\u2019\u201d "
 
 
 @dataclass(frozen=True)
 class Axis:
+    """The usual names, in normalised form, of a column of longitude or of latitude."""
+
     setting: str
-    sides: tuple[str, str]  # the positive one first
+    directions: tuple[str, str]  # the positive one first
     stems: tuple[str, ...]
-    others: tuple[str, ...]
+    generic: tuple[str, ...]
     projected: tuple[str, ...]
 
-    @property
+    @cached_property
     def names(self) -> list[set[str]]:
-        """The usual names of its column, the likeliest first."""
+        """All its names, in tiers from the likeliest to the least likely."""
         positive, negative = (
-            {stem + end for stem in self.stems for end in (side[0], side)} for side in self.sides
+            {stem + end for stem in self.stems for end in (direction[0], direction)}
+            for direction in self.directions
         )
-        spelt = _spelt(*self.stems) | positive
-        return [set(self.stems), spelt, negative, set(self.others), set(self.projected)]
+        variants = {"".join(parts) for parts in product(_PREFIXES, self.stems, _SUFFIXES)}
+        stems, generic, projected = map(set, (self.stems, self.generic, self.projected))
+        return [stems, variants | positive, negative, generic, projected]
 
     @property
     def hemispheres(self) -> str:
-        return "".join(side[0] for side in self.sides).upper()
+        return "".join(direction[0] for direction in self.directions).upper()
 
 
 LON = Axis(
@@ -83,232 +96,18 @@ LAT = Axis(
     ("y", "pointy", "ycoord", "coordy", "ycoordinate", "ylatdd", "gpsy"),
     ("northing", "northings", "north", "utmy", "yutm", "utmn", "utmnorthing", "hochwert"),
 )
-_EVERY_NAME = {axis: set().union(*axis.names) for axis in (LON, LAT)}
 
 
-def names_a_position(cells: Sequence[str], settings: TablePoints) -> bool:
-    found = {without_units(cell) for cell in cells}
-    return bool(found.intersection(GEOMETRY)) or all(
-        matches(given, cells) if given else found & _EVERY_NAME[axis]
-        for axis, given in ((LON, settings.lon), (LAT, settings.lat))
-    )
-
-
-_PART = r"(\d+(?:[.,]\d+)?)"
-_MINUTE, _SECOND = r"['\u2032\u2019\u00b4m]", r"""(?:["\u2033\u201d]|['\u2032\u2019\u00b4]{2})"""
-_ANGLE = re.compile(
-    rf"([NSEW]?)\s*([-+\u2212]?){_PART}\s*(?:[°º\u02da:*]|deg|d)?"
-    rf"(?:\s*(?<![\d.,]){_PART}\s*(?:{_MINUTE}|:)?"
-    rf"(?:\s*(?<![\d.,]){_PART}\s*(?:{_SECOND})?)?)?\s*([NSEW]?)",
-    re.IGNORECASE,
-)
-MINUTES, SECONDS = (
-    ("min", "mins", "minute", "minutes", "m"),
-    ("sec", "secs", "second", "seconds", "s"),
-)
-MARKS = "'\"\u2032\u2033\u2019\u201d "
-
-
-def parse_angle(text: str, hemispheres: str) -> float:
-    """Return degrees, or NaN for text that is no such angle. `hemispheres` is "NS" or "EW"."""
-    # An s is the mark of seconds only where m is that of minutes.
-    match = _ANGLE.fullmatch(re.sub(r"(?<=m)(\s*[\d.,]+)s", r'\1"', text))
-    if not match:
-        return nan
-    before, sign, *written, after = match.groups("")
-    parts = [float(part.replace(",", ".") or 0) for part in written]
-    return from_parts(parts, sign not in "+", before + after, hemispheres)
-
-
-def from_parts(parts: Sequence[float], negative: bool, side: str, hemispheres: str) -> float:
-    (degrees, minutes, seconds), side = parts, side.upper()
-    contradicts = negative and side == hemispheres[0]
-    if (
-        not (0 <= minutes < 60 and 0 <= seconds < 60)
-        or side not in ("", *hemispheres)
-        or contradicts
-    ):
-        return nan
-    angle = abs(degrees) + minutes / 60 + seconds / 3600
-    return -angle if negative or side == hemispheres[1] else angle
-
-
-def is_a_part(name: str, axis: Axis) -> bool:
-    return _ends_in(name, axis, (*MINUTES, *SECONDS))
-
-
-def read_degrees(
-    table: LabelTable, axis: Axis, column: pd.Series, numbers: Numbers
-) -> tuple[np.ndarray, pd.Series]:
-    """Return a column in degrees, and its cells as written."""
-    values, text = numbers.of(column, degrees=True), texts(column)
-    unread = np.isnan(values) & ~text.str.fullmatch(r"[-\d.,]*").to_numpy(bool)
-    values[unread] = [parse_angle(cell, axis.hemispheres) for cell in text[unread]]
-    name = str(column.name)
-    parts = (
-        _minutes_and_seconds(table, axis, name) if (np.nan_to_num(values) % 1 == 0).all() else []
-    )
-    sides = _sides(table, axis, name, values)
-    if not parts and not (sides != "").any():
-        return values, text
-    table_of_parts = np.zeros((len(values), 3))
-    table_of_parts[:, 0] = values
-    for place, part in enumerate(parts, start=1):
-        table_of_parts[:, place] = np.where(part == "", 0, numbers.of(part, degrees=True))
-    rows = zip(table_of_parts.tolist(), np.signbit(values), sides, strict=True)
-    angles = [
-        from_parts(each, negative, side[:1], axis.hemispheres) for each, negative, side in rows
-    ]
-    written = [
-        " ".join(filter(None, cells)) if cells[0] else ""
-        for cells in zip(text, *parts, sides, strict=True)
-    ]
-    return np.array(angles, dtype=float), pd.Series(written, text.index, object)
-
-
-def _ends_in(name: str, axis: Axis, endings: tuple[str, ...]) -> bool:
-    spellings = {stem + end for stem in axis.stems for end in endings}
-    return not spellings.isdisjoint((plain(name), without_units(name)))
-
-
-def _minutes_and_seconds(table: LabelTable, axis: Axis, name: str) -> list[pd.Series]:
-    minutes, seconds, maxima = (
-        [other for other in table.columns if other != name and _ends_in(other, axis, endings)]
-        for endings in (MINUTES, SECONDS, ("max",))
-    )
-    if maxima or not minutes:  # beside lat_max, lat_min is a bound
-        return []
-    return [
-        texts(table.column(each, axis.setting)).str.rstrip(MARKS)
-        for each in minutes[:1] + seconds[:1]
-    ]
-
-
-def _sides(table: LabelTable, axis: Axis, name: str, values: np.ndarray) -> pd.Series:
-    """Each row's hemisphere, or ""."""
-    spellings = [*axis.hemispheres, *map(str.upper, axis.sides)]
-    titles = axis.setting, axis.hemispheres.lower(), "".join(axis.sides), "hem"
-    for position, other in enumerate(table.columns):
-        if other != name and plain(other).startswith(titles):
-            cells = texts(table.cells.iloc[:, position]).str.upper()
-            if 2 * cells.isin(spellings).sum() > (cells != "").sum():
-                return cells
-    # Such as Latitude (°S). One that names both sides, as in (N/S), says nothing.
-    words = set(re.findall(r"[A-Z]+", re.sub(r"(?<=[a-z])(?=[A-Z])|º", " ", name).upper()))
-    counts_down = bool(words & set(spellings[1::2])) and not words & set(spellings[::2])
-    if counts_down and (values < 0).any() and (values > 0).any():
-        raise UserError(
-            f"{table.path}: {name!r} says {axis.sides[1]}, and has both signs. If {axis.sides[1]} "
-            f"is negative, as usual, rename the column to {axis.setting}."
-        )
-    return pd.Series(axis.hemispheres[1] * counts_down, table.cells.index, object)
-
-
-def from_geojson(geometry: Any) -> shapely.Geometry | None:
-    """Return the shape, or None for one that cannot be read, whose row is then listed."""
-    try:
-        return shapely.geometry.shape(
-            json.loads(geometry) if isinstance(geometry, str) else geometry
-        )
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        IndexError,
-        AttributeError,
-        RecursionError,
-        shapely.errors.ShapelyError,
-    ):
-        return None
-
-
-def from_text(table: LabelTable, written: pd.Series) -> tuple[np.ndarray, str | None]:
-    """Return the shapes of WKT or GeoJSON, and the CRS if PostGIS has put it first."""
-    parts = written.str.extract(r"(?is)^(?:SRID=(\d+);)?(.*)")
-    shapes = shapely.from_wkt(parts[1].to_numpy(object), on_invalid="ignore")
-    is_json = written.str.startswith("{").to_numpy(bool)
-    shapes[is_json] = [from_geojson(cell) for cell in written[is_json]]
-    systems = [f"EPSG:{code}" for code in parts[0].dropna().unique()]
-    if len(systems) > 1:
-        raise UserError(
-            f"{table.path}: it mixes {systems[0]} and {systems[1]}. Save it in one CRS."
-        )
-    try:
-        return shapes, CRS(systems[0]).to_string() if systems else None
-    except CRSError as error:
-        raise UserError(f"{table.path}: {systems[0]} is no known CRS. Correct it there.") from error
-
-
-def unwrapped(shapes: np.ndarray) -> np.ndarray:
-    """Join shapes in degrees that are drawn across the date line. They then reach past 180."""
-    shapes = shapes.copy()
-    west, _, east, _ = shapely.bounds(shapes).T
-    for position in np.flatnonzero(east - west > 180):
-        turned = shapely.transform(shapes[position], lambda xy: xy + [360, 0] * (xy[:, :1] < 0))
-        sides = np.ptp(np.reshape(turned.bounds, (2, 2)), axis=0)
-        if sides[0] > 0 and sides.max() < LARGEST_ACROSS_THE_DATE_LINE:
-            shapes[position] = shapely.make_valid(turned)
-    return shapes
-
-
-def separate_parts(
-    shapes: np.ndarray, in_degrees: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each shape's first part, all further parts, and the position of the shape of each.
-
-    Polygons that touch, as across the date line, are one part.
-    """
-    first, further, owners = shapes.copy(), [], []
-    for position in np.flatnonzero(shapely.get_num_geometries(shapes) > 1):
-        shape = shapes[position]
-        if shapely.get_dimensions(shape) == 2:
-            shape = unwrapped(shapes[[position]])[0] if in_degrees else shape
-            shape = shapely.union_all(shapely.make_valid(shapely.get_parts(shape)))
-        first[position], *others = shapely.get_parts(shape)
-        further += others
-        owners += [position] * len(others)
-    return first, np.array(further, dtype=object), np.array(owners, dtype=int)
-
-
-def inner_points(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centroid, or another point of the shape if that lies outside it."""
-    points = shapely.centroid(shapes)
-    outside = ~shapely.intersects(shapes, points)
-    points[outside] = shapely.point_on_surface(shapes[outside])
-    points[shapely.is_empty(points)] = None
-    return shapely.get_x(points), shapely.get_y(points)
-
-
-class NoPositions(UserError):
+class _NoPositions(UserError):
     """The table has no columns of positions."""
 
 
-def has_positions(table: LabelTable, settings: TablePoints) -> bool:
-    try:
-        Positions(table, settings)
-    except NoPositions:
-        return False
-    return settings.positions
-
-
-def with_a_row_for_each_part(table: LabelTable, settings: TablePoints) -> LabelTable:
-    """Split each multi-part feature. Its further parts are numbered on from the last row."""
-    if not (table.shapes is not None or table.usual(GEOMETRY)) or not has_positions(
-        table, settings
-    ):
-        return table
-    shapes, crs = Positions(table, settings).shapes_in(table)
-    if shapes is None or not (shapely.get_num_geometries(shapes) > 1).any():
-        return table
-    first, further, owners = separate_parts(shapes, CRS(crs or WGS84).is_geographic)
-    added = table.cells.iloc[owners].set_axis(table.cells.index.max() + 1 + np.arange(len(owners)))
-    require_few_enough(table.path, len(shapes) + len(owners))
-    cells = pd.concat([table.cells, added])
-    return replace(table, cells=cells, shapes=np.concatenate([first, further]), crs=crs)
-
-
 class Positions:
-    """A table's positions, with NaN where a row has none, or one that cannot be read."""
+    """Finds where a table keeps its positions, and reads them.
+
+    `columns` holds the columns of x and y, or one of geometries as text, or none if the table has
+    its own shapes. `numbers` parses any of the table's columns.
+    """
 
     def __init__(self, table: LabelTable, settings: TablePoints) -> None:
         self._table, self._settings = table, settings
@@ -317,83 +116,103 @@ class Positions:
         self.numbers = Numbers(table, settings.decimal, self.columns)
 
     def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
-        """For some rows of the table: longitudes, latitudes, and the positions as written."""
-        columns = [column[table.cells.index] for column in self.columns]
-        written = texts(columns[0]) if len(columns) == 1 else pd.Series("", table.cells.index)
+        """Return longitudes, latitudes and the positions as written, for some of the table's rows.
+
+        A position that is absent or cannot be read is NaN.
+        """
+        rows = table.cells.index
+        columns = [column[rows] for column in self.columns]
+        text = texts(columns[0]) if len(columns) == 1 else pd.Series("", rows)
         if not self._settings.positions:
-            return np.full(len(written), np.nan), np.full(len(written), np.nan), written
-        shapes, declared = self.shapes_in(table)
+            return np.full(len(rows), np.nan), np.full(len(rows), np.nan), text
+        shapes, declared = self.geometries(table)
         crs = CRS(declared or WGS84)
         if not lies_on_the_earth(crs.to_wkt()):
             raise UserError(
                 f"{table.path}: its CRS, {crs.name!r}, does not say where on the Earth it lies. "
                 f"Give the true one, such as EPSG:4326 for degrees, with {option('crs')}."
             )
-        if len(columns) == 2:
-            (x, x_text), (y, y_text) = (
-                read_degrees(table, axis, column, self.numbers)
-                if crs.is_geographic
-                else (self.numbers.of(column), texts(column))
-                for axis, column in zip((LON, LAT), columns, strict=True)
-            )
-            written = (x_text + " " + y_text).where((x_text != "") & (y_text != ""), "")
+        if shapes is not None:
+            x, y = _inner_points(_unwrap_date_line(shapes) if crs.is_geographic else shapes)
         else:
-            assert shapes is not None
-            x, y = inner_points(unwrapped(shapes) if crs.is_geographic else shapes)
+            if crs.is_geographic:
+                x, x_text = _read_degrees(table, LON, columns[0], self.numbers)
+                y, y_text = _read_degrees(table, LAT, columns[1], self.numbers)
+            else:
+                x, y = map(self.numbers.of, columns)
+                x_text, y_text = map(texts, columns)
+            text = (x_text + " " + y_text).where((x_text != "") & (y_text != ""), "")
+        at_zero = (x == 0) & (y == 0)  # devices and forms write this for want of a position
+        known = np.isfinite(x) & np.isfinite(y) & ~at_zero
         if crs.is_geographic:
-            _require_degrees(table, x, y, declared=bool(declared))
-        # Devices and forms write 0, 0 for want of a position.
-        at_zero = (x == 0) & (y == 0)
-        written, known = written.where(~at_zero, "0, 0"), np.isfinite(x) & np.isfinite(y) & ~at_zero
-        if self._settings.crs and not crs.is_geographic:
-            _require_projected(table, x[known], y[known], crs)
+            _check_degrees(table, x, y, declared=bool(declared))
+        elif self._settings.crs:
+            _check_projected(table, x[known], y[known], crs)
         if not crs.equals(WGS84, ignore_axis_order=True):
-            x, y = (np.array(each) for each in transformer(crs).transform(x.tolist(), y.tolist()))
-        if len(outside := table.cells.index[known & ~(np.isfinite(x) & np.isfinite(y))]):
-            row = outside[0]
-            raise table.fault(row, f"the position is not in {crs.name}. Check {option('crs')}.")
+            x, y = np.array(transformer(crs).transform(x.tolist(), y.tolist()))
+        if len(outside := rows[known & ~(np.isfinite(x) & np.isfinite(y))]):
+            cause = f"the position is not in {crs.name}. Check {option('crs')}."
+            raise table.row_error(outside[0], cause)
         x = np.where(x > 180, np.round(x - 360, 12), x)
-        return np.where(known, x, np.nan), np.where(known, y, np.nan), written
+        return np.where(known, x, np.nan), np.where(known, y, np.nan), text.where(~at_zero, "0, 0")
 
-    def shapes_in(self, table: LabelTable) -> tuple[np.ndarray | None, str | None]:
+    def geometries(self, table: LabelTable) -> tuple[np.ndarray | None, str | None]:
         """Return the geometries of some rows, if they have any, and the CRS that is declared."""
-        shapes, own_crs = (None, None) if self.columns else (table.shapes, table.crs)
+        shapes, file_crs = (None, None) if self.columns else (table.shapes, table.crs)
         if len(self.columns) == 1:
-            shapes, own_crs = from_text(table, texts(self.columns[0][table.cells.index]))
-        return shapes, self._settings.crs or own_crs
+            shapes, file_crs = _parse_geometries(table, texts(self.columns[0][table.cells.index]))
+        return shapes, self._settings.crs or file_crs
 
     def _find_columns(self) -> list[pd.Series]:
-        table, settings, columns = self._table, self._settings, []
-        for axis, given in ((LON, settings.lon), (LAT, settings.lat)):
-            tiers = axis.names
-            if settings.crs and not CRS(settings.crs).is_geographic:
-                tiers.reverse()
-            found = [given] if given else next(filter(None, map(table.usual, tiers)), [])
-            found = [name for name in found if not is_a_part(name, axis)] or found
-            if len(found) > 1:
+        table, settings = self._table, self._settings
+        is_projected = settings.crs and not CRS(settings.crs).is_geographic
+        columns = []
+        for axis, stated in ((LON, settings.lon), (LAT, settings.lat)):
+            tiers = axis.names[::-1] if is_projected else axis.names
+            names = [stated] if stated else next(filter(None, map(table.columns_named, tiers)), [])
+            names = [n for n in names if not _is_axis_column(n, axis, MINUTES + SECONDS)] or names
+            if len(names) > 1:
                 raise UserError(
-                    f"{table.path}: {' and '.join(map(repr, found))} could each be {axis.setting}. "
+                    f"{table.path}: {' and '.join(map(repr, names))} could each be {axis.setting}. "
                     f"Choose with {option(axis.setting)}."
                 )
-            columns += [table.column(name, axis.setting) for name in found]
-            if found and without_units(found[0]) in axis.projected and not settings.crs:
+            columns += [table.column(name, axis.setting) for name in names]
+            if names and without_units(names[0]) in axis.projected and not settings.crs:
                 raise UserError(
-                    f"{table.path}: {found[0]!r} suggests projected coordinates, and no CRS is "
+                    f"{table.path}: {names[0]!r} suggests projected coordinates, and no CRS is "
                     f"given. Give it, such as EPSG:32633, with {option('crs')}."
                 )
         if len(columns) == 2:
             return columns
-        if outlines := table.usual(GEOMETRY):
-            return [table.column(outlines[0], "lon")]
+        if geometry_names := table.columns_named(GEOMETRY):
+            return [table.column(geometry_names[0], "lon")]
         listed = ", ".join(repr(name[:30]) for name in table.columns[:20])
-        raise NoPositions(
+        raise _NoPositions(
             f"{table.path}: no columns of longitude and latitude were found among {listed}. Name "
             f"them with {option('lon')} and {option('lat')}. A study of the file's own columns "
             "needs none: see --columns, or points.positions."
         )
 
 
-def _require_projected(table: LabelTable, x: np.ndarray, y: np.ndarray, crs: CRS) -> None:
+def has_positions(table: LabelTable, settings: TablePoints) -> bool:
+    """Whether the settings ask for positions, and the table has them."""
+    try:
+        Positions(table, settings)
+    except _NoPositions:
+        return False
+    return settings.positions
+
+
+def has_position_header(cells: Sequence[str], settings: TablePoints) -> bool:
+    """Whether a row's cells name a column of geometries, or columns of both axes."""
+    names = {without_units(cell) for cell in cells}
+    return bool(names.intersection(GEOMETRY)) or all(
+        matches(stated, cells) if stated else any(names & tier for tier in axis.names)
+        for axis, stated in ((LON, settings.lon), (LAT, settings.lat))
+    )
+
+
+def _check_projected(table: LabelTable, x: np.ndarray, y: np.ndarray, crs: CRS) -> None:
     if x.any() and np.abs(x).max() <= 360 and np.abs(y).max() <= 90:
         raise UserError(
             f"{table.path}: every position looks like degrees, but {crs.name} is projected. "
@@ -401,22 +220,183 @@ def _require_projected(table: LabelTable, x: np.ndarray, y: np.ndarray, crs: CRS
         )
 
 
-def _require_degrees(table: LabelTable, x: np.ndarray, y: np.ndarray, declared: bool) -> None:
-    if len(outside := np.flatnonzero((x > 360) | (x < -180) | (np.abs(y) > 90))):
-        position = outside[0]
-        row, place = table.cells.index[position], f"{x[position]:.10g}, {y[position]:.10g}"
-        if max(abs(x[position]), abs(y[position])) > 360:
-            said = "although the CRS is in degrees" if declared else "and no CRS is given"
-            raise table.fault(
-                row,
-                f"{place} are not degrees, {said}. If they are projected, give their CRS, such as "
-                f"EPSG:32633, with {option('crs')}.",
-            )
-        cause = (
-            "the latitude is beyond 90" if abs(y[position]) > 90 else "the longitude is below -180"
-        )
-        raise table.fault(
+def _check_degrees(table: LabelTable, x: np.ndarray, y: np.ndarray, declared: bool) -> None:
+    """Refuse the first position that is out of range. `declared` is whether a CRS was given."""
+    if not len(outside := np.flatnonzero((x > 360) | (x < -180) | (np.abs(y) > 90))):
+        return
+    row, lon, lat = table.cells.index[outside[0]], x[outside[0]], y[outside[0]]
+    if max(abs(lon), abs(lat)) > 360:
+        about_crs = "although the CRS is in degrees" if declared else "and no CRS is given"
+        raise table.row_error(
             row,
-            f"{place}: {cause}. If the columns are swapped, name them with {option('lon')} and "
-            f"{option('lat')}; if they are projected, give --crs; or else correct the row.",
+            f"{lon:.10g}, {lat:.10g} are not degrees, {about_crs}. If they are projected, give "
+            f"their CRS, such as EPSG:32633, with {option('crs')}.",
         )
+    cause = "the latitude is beyond 90" if abs(lat) > 90 else "the longitude is below -180"
+    raise table.row_error(
+        row,
+        f"{lon:.10g}, {lat:.10g}: {cause}. If the columns are swapped, name them with "
+        f"{option('lon')} and {option('lat')}; if they are projected, give --crs; or else correct "
+        "the row.",
+    )
+
+
+def _read_degrees(
+    table: LabelTable, axis: Axis, column: pd.Series, numbers: Numbers
+) -> tuple[np.ndarray, pd.Series]:
+    """Return an axis in degrees, and as written, with any columns of minutes, seconds or side."""
+    values, text = numbers.of(column, degrees=True), texts(column)
+    unparsed = np.isnan(values) & ~text.str.fullmatch(r"[-\d.,]*").to_numpy(bool)
+    values[unparsed] = [parse_angle(cell, axis.hemispheres) for cell in text[unparsed]]
+    are_integers = (np.nan_to_num(values) % 1 == 0).all()
+    parts = _minutes_and_seconds(table, axis, str(column.name)) if are_integers else []
+    sides = _read_hemispheres(table, axis, str(column.name), values)
+    if not parts and not (sides != "").any():
+        return values, text
+    dms = np.zeros((len(values), 3))
+    dms[:, 0] = values
+    for index, part in enumerate(parts, start=1):
+        dms[:, index] = np.where(part == "", 0, numbers.of(part, degrees=True))
+    rows = zip(dms.tolist(), np.signbit(values), sides, strict=True)
+    angles = [_combine_dms(row, minus, side[:1], axis.hemispheres) for row, minus, side in rows]
+    cells = zip(text, *parts, sides, strict=True)
+    joined = [" ".join(filter(None, row)) if row[0] else "" for row in cells]
+    return np.array(angles, dtype=float), pd.Series(joined, text.index, object)
+
+
+def parse_angle(text: str, hemispheres: str) -> float:
+    """Return text such as 50°15'N in degrees, or NaN. `hemispheres` is "NS" or "EW"."""
+    # An s is the mark of seconds only where m is that of minutes.
+    match = _ANGLE.fullmatch(re.sub(r"(?<=m)(\s*[\d.,]+)s", r'\1"', text))
+    if not match:
+        return nan
+    before, sign, *fields, after = match.groups("")
+    parts = [float(part.replace(",", ".") or 0) for part in fields]
+    return _combine_dms(parts, sign not in ("", "+"), before + after, hemispheres)
+
+
+def _combine_dms(parts: Sequence[float], negative: bool, side: str, hemispheres: str) -> float:
+    """Add degrees, minutes and seconds. Return NaN if they, the sign and the `side` do not fit."""
+    degrees, minutes, seconds = parts
+    side = side.upper()
+    is_in_range = 0 <= minutes < 60 and 0 <= seconds < 60
+    if not is_in_range or side not in ("", *hemispheres) or (negative and side == hemispheres[0]):
+        return nan
+    angle = abs(degrees) + minutes / 60 + seconds / 3600
+    return -angle if negative or side == hemispheres[1] else angle
+
+
+def _is_axis_column(name: str, axis: Axis, endings: tuple[str, ...]) -> bool:
+    """Whether a name is one of the axis's stems with one of these endings, as in lat_min."""
+    spellings = {stem + end for stem in axis.stems for end in endings}
+    return not spellings.isdisjoint((normalise_name(name), without_units(name)))
+
+
+def _minutes_and_seconds(table: LabelTable, axis: Axis, name: str) -> list[pd.Series]:
+    """Return the columns of minutes and seconds that go with the column of degrees `name`."""
+    others = [other for other in table.columns if other != name]
+    minutes = [other for other in others if _is_axis_column(other, axis, MINUTES)]
+    seconds = [other for other in others if _is_axis_column(other, axis, SECONDS)]
+    has_maximum = any(_is_axis_column(other, axis, ("max",)) for other in others)
+    if has_maximum or not minutes:  # beside lat_max, lat_min is a bound
+        return []
+    columns = (table.column(other, axis.setting) for other in minutes[:1] + seconds[:1])
+    return [texts(column).str.rstrip(ANGLE_MARKS) for column in columns]
+
+
+def _read_hemispheres(table: LabelTable, axis: Axis, name: str, values: np.ndarray) -> pd.Series:
+    """Return each row's hemisphere or "", from a column of them or from the axis's `name`."""
+    spellings = [*axis.hemispheres, *map(str.upper, axis.directions)]
+    prefixes = axis.setting, axis.hemispheres.lower(), "".join(axis.directions), "hem"
+    for index, other in enumerate(table.columns):
+        if other != name and normalise_name(other).startswith(prefixes):
+            cells = texts(table.cells.iloc[:, index]).str.upper()
+            if 2 * cells.isin(spellings).sum() > (cells != "").sum():
+                return cells
+    # A name such as Latitude (°S) gives the side. One with both, as in (N/S), does not.
+    words = set(re.findall(r"[A-Z]+", re.sub(r"(?<=[a-z])(?=[A-Z])|º", " ", name).upper()))
+    names_negative_side = bool(words & set(spellings[1::2])) and not words & set(spellings[::2])
+    if names_negative_side and (values < 0).any() and (values > 0).any():
+        raise UserError(
+            f"{table.path}: {name!r} says {axis.directions[1]}, and has both signs. If "
+            f"{axis.directions[1]} is negative, as usual, rename the column to {axis.setting}."
+        )
+    return pd.Series(axis.hemispheres[1] if names_negative_side else "", table.cells.index, object)
+
+
+def split_multipart_rows(table: LabelTable, settings: TablePoints) -> LabelTable:
+    """Give each part of a multi-part feature a row. The new rows are numbered after the last."""
+    has_geometries = table.shapes is not None or table.columns_named(GEOMETRY)
+    if not (has_geometries and has_positions(table, settings)):
+        return table
+    shapes, crs = Positions(table, settings).geometries(table)
+    if shapes is None or not (shapely.get_num_geometries(shapes) > 1).any():
+        return table
+    first, extra, owners = _separate_parts(shapes, CRS(crs or WGS84).is_geographic)
+    added = table.cells.iloc[owners].set_axis(table.cells.index.max() + 1 + np.arange(len(owners)))
+    check_row_count(table.path, len(shapes) + len(owners))
+    cells = pd.concat([table.cells, added])
+    return replace(table, cells=cells, shapes=np.concatenate([first, extra]), crs=crs)
+
+
+def from_geojson(geometry: Any) -> shapely.Geometry | None:
+    """Return a GeoJSON geometry, text or parsed, as a shape; or None if it is malformed."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError, ShapelyError):
+        parsed = json.loads(geometry) if isinstance(geometry, str) else geometry
+        return shapely.geometry.shape(parsed)
+    return None
+
+
+def _parse_geometries(table: LabelTable, cells: pd.Series) -> tuple[np.ndarray, str | None]:
+    """Return the shapes in cells of WKT or GeoJSON, and the CRS of any prefix `SRID=...;`."""
+    parts = cells.str.extract(r"(?is)^(?:SRID=(\d+);)?(.*)")
+    shapes = shapely.from_wkt(parts[1].to_numpy(object), on_invalid="ignore")
+    is_json = cells.str.startswith("{").to_numpy(bool)
+    shapes[is_json] = [from_geojson(cell) for cell in cells[is_json]]
+    codes = [f"EPSG:{srid}" for srid in parts[0].dropna().unique()]
+    if len(codes) > 1:
+        raise UserError(f"{table.path}: it mixes {codes[0]} and {codes[1]}. Save it in one CRS.")
+    try:
+        return shapes, CRS(codes[0]).to_string() if codes else None
+    except CRSError as error:
+        raise UserError(f"{table.path}: {codes[0]} is no known CRS. Correct it there.") from error
+
+
+def _unwrap_date_line(shapes: np.ndarray) -> np.ndarray:
+    """Join shapes in degrees that are drawn across the date line. They then reach past 180."""
+    shapes = shapes.copy()
+    west, _, east, _ = shapely.bounds(shapes).T
+    for index in np.flatnonzero(east - west > 180):
+        shifted = shapely.transform(shapes[index], lambda xy: xy + [360, 0] * (xy[:, :1] < 0))
+        sides = np.ptp(np.reshape(shifted.bounds, (2, 2)), axis=0)
+        if sides[0] > 0 and sides.max() < LARGEST_ACROSS_THE_DATE_LINE:
+            shapes[index] = shapely.make_valid(shifted)
+    return shapes
+
+
+def _separate_parts(
+    shapes: np.ndarray, in_degrees: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each shape's first part, all other parts, and the index of each other part's shape.
+
+    Polygons that touch, as across the date line, are one part.
+    """
+    first, extra, owners = shapes.copy(), [], []
+    for index in np.flatnonzero(shapely.get_num_geometries(shapes) > 1):
+        shape = shapes[index]
+        if shapely.get_dimensions(shape) == 2:
+            shape = _unwrap_date_line(shapes[[index]])[0] if in_degrees else shape
+            shape = shapely.union_all(shapely.make_valid(shapely.get_parts(shape)))
+        first[index], *others = shapely.get_parts(shape)
+        extra += others
+        owners += [index] * len(others)
+    return first, np.array(extra, dtype=object), np.array(owners, dtype=int)
+
+
+def _inner_points(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return x and y of each centroid, or of another point of the shape if that lies outside."""
+    points = shapely.centroid(shapes)
+    outside = ~shapely.intersects(shapes, points)
+    points[outside] = shapely.point_on_surface(shapes[outside])
+    points[shapely.is_empty(points)] = None
+    return shapely.get_x(points), shapely.get_y(points)

@@ -1,6 +1,7 @@
-"""The job that makes a soil task's points from the WoSIS snapshot.
+"""The jobs that make MMEarth-Bench's points from published surveys.
 
-The job that draws the species task's points from IUCN range maps.
+The soil tasks take the topsoil of WoSIS profiles. The species task draws points within IUCN's range
+maps. GEDI's points need Earth Engine, and are made in `sources/earth_engine/biomass.py`.
 """
 
 import zlib
@@ -18,8 +19,8 @@ import pandas as pd
 import shapely
 
 from earthadapt.labels.ledger import DROPPED, MERGED, LedgerEntry
-from earthadapt.labels.merging import depth_mean, overlapping
-from earthadapt.labels.point_set import Points, outer_boxes, reach
+from earthadapt.labels.merging import count_overlapping_layers, depth_mean
+from earthadapt.labels.point_set import Points, half_side_degrees, outer_boxes
 from earthadapt.labels.settings import IucnPoints, WosisPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
@@ -32,42 +33,45 @@ PROPERTIES = {
     "organic_carbon": ("orgc", "g/kg"),
     "pH": ("phaq", ""),
 }
-DEEPEST_CM = 5
+MAX_DEPTH_CM = 5
 PRECISE = "Circa 100 m"
-NUMBERS = ["profile_id", "longitude", "latitude", "upper_depth", "lower_depth", "value_avg"]
+NUMERIC_COLUMNS = ["profile_id", "longitude", "latitude", "upper_depth", "lower_depth", "value_avg"]
 UNCERTAINTY = "positional_uncertainty"
+NAME_COLUMNS = ("sci_name", "binomial")
+EQUAL_AREA = "EPSG:6933"
+DRAWS_PER_ROUND = 2048
 
 
 def make_wosis_points(job: Job, settings: WosisPoints, side: float | None) -> None:
+    """Write a point for each usable profile. Boxes of `side` metres around them may not meet."""
     code, units = PROPERTIES[settings.property]
     layers = _read_snapshot(job.inputs["file"], code, settings.encoding)
-    near_the_top = layers[(layers["upper_depth"] < DEEPEST_CM) | _is_topsoil(layers)]
     candidates = layers.loc[_is_topsoil(layers), "profile_id"].unique()
     job.log.info(
         f"{len(candidates):,} of {layers['profile_id'].nunique():,} profiles have a layer within "
-        f"0 to {DEEPEST_CM} cm"
+        f"0 to {MAX_DEPTH_CM} cm"
     )
+    shallow = layers[(layers["upper_depth"] < MAX_DEPTH_CM) | _is_topsoil(layers)]
     rows, ledger = [], []
-    for _, profile in near_the_top[near_the_top["profile_id"].isin(candidates)].groupby(
-        "profile_id"
-    ):
-        label, entry = _label(profile)
+    for _, profile in shallow[shallow["profile_id"].isin(candidates)].groupby("profile_id"):
+        label, entry = _label_profile(profile)
         if label is not None:
             rows.append((entry.id, entry.lon, entry.lat, label))
         if entry.cause:
             ledger.append(entry)
     ids, lon, lat, labels = np.array(rows, dtype=float).reshape(-1, 4).T
-    points = Points(ids.astype(np.int64), lon, lat, labels, units=units)
-    replace(points, ledger=tuple(ledger)).without_overlaps(side).finish(job, job.inputs["file"])
+    points = Points(ids.astype(np.int64), lon, lat, labels, units=units, ledger=tuple(ledger))
+    points.without_overlaps(side).finish(job, job.inputs["file"])
 
 
 def _is_topsoil(layers: pd.DataFrame) -> pd.Series:
     top, bottom = layers["upper_depth"], layers["lower_depth"]
-    return (top >= 0) & (top <= bottom) & (bottom <= DEEPEST_CM)
+    return (top >= 0) & (top <= bottom) & (bottom <= MAX_DEPTH_CM)
 
 
-def _label(profile: pd.DataFrame) -> tuple[float | None, LedgerEntry]:
-    number, lon, lat, top, bottom, values = profile[NUMBERS].to_numpy(float).T
+def _label_profile(profile: pd.DataFrame) -> tuple[float | None, LedgerEntry]:
+    """Return a profile's label or None, and its entry, whose cause is "" if all went well."""
+    number, lon, lat, top, bottom, values = profile[NUMERIC_COLUMNS].to_numpy(float).T
     if not (abs(lon[0]) <= 180 and abs(lat[0]) <= 90):
         return None, LedgerEntry(int(number[0]), None, None, DROPPED, "no position")
     entry = LedgerEntry(int(number[0]), lon[0], lat[0], DROPPED, "")
@@ -76,7 +80,7 @@ def _label(profile: pd.DataFrame) -> tuple[float | None, LedgerEntry]:
     used = _is_topsoil(profile).to_numpy() & np.isfinite(values)
     if not used.any():
         return None, entry._replace(cause="no value")
-    overlaps = overlapping(top, bottom)
+    overlaps = count_overlapping_layers(top, bottom)
     if overlaps or used.sum() > 1:
         entry = entry._replace(
             outcome=MERGED,
@@ -100,8 +104,8 @@ def _read_snapshot(path: Path, code: str, encoding: str | None) -> pd.DataFrame:
                     raise ValueError(f"no file in it ends in _{code}.tsv")
                 content = archive.read(min(names, key=len))
         text = StringIO(decoded(content, path, encoding, NAME_THE_ENCODING)[0])
-        layers = pd.read_csv(text, sep="\t", usecols=[*NUMBERS, UNCERTAINTY])
-        return layers.astype(dict.fromkeys(NUMBERS, float))
+        layers = pd.read_csv(text, sep="\t", usecols=[*NUMERIC_COLUMNS, UNCERTAINTY])
+        return layers.astype(dict.fromkeys(NUMERIC_COLUMNS, float))
     except (ValueError, BadZipFile, zlib.error, EOFError) as error:
         raise UserError(
             f"{path}: not the WoSIS snapshot, or cut short ({error}). Delete it and download it "
@@ -109,93 +113,92 @@ def _read_snapshot(path: Path, code: str, encoding: str | None) -> pd.DataFrame:
         ) from error
 
 
-NAME_COLUMNS = ("sci_name", "binomial")
-EQUAL_AREA = "EPSG:6933"
-DRAWS_PER_ROUND = 2048
+class _Range(NamedTuple):
+    """A species' range, and its parts inside and outside the region."""
 
-
-class Range(NamedTuple):
     name: str
-    whole: shapely.Geometry
+    everywhere: shapely.Geometry
     inside: shapely.Geometry
     outside: shapely.Geometry
 
 
 def make_iucn_points(job: Job, settings: IucnPoints, side: float) -> None:
+    """Draw points in each species' range, and label each with all the species that it meets."""
     path, region = job.inputs["ranges"], read_region(job.inputs["region"])
-    ranges = list(
-        islice(_shared_ranges(_read_ranges(path), region, settings.least_km2), settings.species)
-    )
+    eligible = _eligible_ranges(_read_ranges(path), region, settings.least_km2)
+    ranges = list(islice(eligible, settings.species))
     if len(ranges) < settings.species:
         raise UserError(
             f"{path}: {len(ranges)} species have {settings.least_km2:,g} km² both inside and "
             f"outside {job.inputs['region'].stem}, and the study asks for {settings.species}. "
             "Check that these are all terrestrial mammals, or lower `species`."
         )
-    generator, each = np.random.default_rng(settings.seed), settings.inside + settings.outside
+    generator = np.random.default_rng(settings.seed)
+    count = settings.inside + settings.outside
     drawn: list[Points] = []
-    for done, species in enumerate(ranges):
-        parts = (species.inside, settings.inside), (species.outside, settings.outside)
-        lon, lat = np.concatenate([draw(*part, side, generator) for part in parts]).T
-        ids = done * each + np.arange(each)
-        drawn.append(Points(ids, lon, lat, np.zeros(each)).without_overlaps(side))
-        job.progress(done + 1, len(ranges), "species")
-    ids, lon, lat = (
-        np.concatenate([getattr(p, name) for p in drawn]) for name in ("ids", "lon", "lat")
-    )
-    ledger: tuple[LedgerEntry, ...] = tuple(entry for part in drawn for entry in part.ledger)
+    for index, species in enumerate(ranges):
+        inside = draw_locations(species.inside, settings.inside, side, generator)
+        outside = draw_locations(species.outside, settings.outside, side, generator)
+        lon, lat = np.concatenate([inside, outside]).T
+        ids = index * count + np.arange(count)
+        drawn.append(Points(ids, lon, lat, np.zeros(count)).without_overlaps(side))
+        job.progress(index + 1, len(ranges), "species")
+    ids = np.concatenate([part.ids for part in drawn])
+    lon, lat = np.hstack([(part.lon, part.lat) for part in drawn])
+    ledger = tuple(entry for part in drawn for entry in part.ledger)
     points = Points(ids, lon, lat, np.zeros(len(ids)), ledger=ledger).without_overlaps(side)
     boxes = outer_boxes(points.lon, points.lat, side)
-    present = np.stack([touching(boxes, species.whole) for species in ranges], axis=1)
+    present = np.stack([touching(boxes, species.everywhere) for species in ranges], axis=1)
     commonest_first = np.argsort(-present.sum(axis=0), kind="stable")
     names = tuple(ranges[column].name for column in commonest_first)
     replace(points, labels=present[:, commonest_first], classes=names).finish(job, path)
 
 
-def draw(
+def draw_locations(
     part: shapely.Geometry, count: int, side: float, generator: np.random.Generator
 ) -> np.ndarray:
-    """Draw places, uniformly in degrees, among those in its bounds whose outer tile meets `part`.
+    """Return (count, 2) locations whose boxes of `side` metres meet `part`, uniform in degrees.
 
-    Candidates come from the boxes round its pieces, since a few islands fill little of the bounds.
+    Candidates come from the boxes around its pieces, since a few islands fill little of its bounds.
     """
     west, south, east, north = part.bounds
     boxes = shapely.bounds(shapely.get_parts(part))
-    across, up = reach(np.abs(boxes[:, [1, 3]]).max(axis=1), 1.1 * side)
-    boxes += np.stack([-across, -up, across, up], axis=1)
+    half_width, half_height = half_side_degrees(np.abs(boxes[:, [1, 3]]).max(axis=1), 1.1 * side)
+    boxes += np.stack([-half_width, -half_height, half_width, half_height], axis=1)
     boxes = boxes.clip([west, south] * 2, [east, north] * 2)
-    tree, areas = (
-        shapely.STRtree(shapely.box(*boxes.T)),
-        np.prod(boxes[:, 2:] - boxes[:, :2], axis=1),
-    )
+    tree = shapely.STRtree(shapely.box(*boxes.T))
+    areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
     shapely.prepare(part)
-    found = np.empty((0, 2))
-    while len(found) < count:
+    accepted = np.empty((0, 2))
+    while len(accepted) < count:
         chosen = boxes[generator.choice(len(boxes), DRAWS_PER_ROUND, p=areas / areas.sum())]
-        places = generator.uniform(chosen[:, :2], chosen[:, 2:])
-        # A place in several boxes is proposed several times as often.
-        offers = np.bincount(tree.query(shapely.points(places))[0], minlength=len(places))
-        places = places[generator.random(len(places)) * offers < 1]
-        met = shapely.intersects(part, outer_boxes(places[:, 0], places[:, 1], side))
-        found = np.concatenate([found, places[met]])
-    return found[:count]
+        proposed = generator.uniform(chosen[:, :2], chosen[:, 2:])
+        # A location in several boxes is proposed several times as often.
+        box_counts = np.bincount(tree.query(shapely.points(proposed))[0], minlength=len(proposed))
+        proposed = proposed[generator.random(len(proposed)) * box_counts < 1]
+        met = shapely.intersects(part, outer_boxes(proposed[:, 0], proposed[:, 1], side))
+        accepted = np.concatenate([accepted, proposed[met]])
+    return accepted[:count]
 
 
-def _shared_ranges(
+def _eligible_ranges(
     table: geopandas.GeoDataFrame, region: shapely.Geometry, least_km2: float
-) -> Iterator[Range]:
-    """Yield ranges by name. Only species that may qualify are dissolved, which is the slow part."""
+) -> Iterator[_Range]:
+    """Yield, by name, the ranges with `least_km2` both inside and outside the region.
+
+    Only species that reach both sides are dissolved, because that is slow.
+    """
     shapely.prepare(region)
     shapes = table.geometry.to_numpy()
     reaching_in = table["name"][shapely.intersects(region, shapes)]
     reaching_out = table["name"][~shapely.contains(region, shapes)]
     for name in sorted(set(reaching_in) & set(reaching_out)):
-        whole = shapely.union_all([_polygons(each) for each in shapes[table["name"] == name]])
-        parts = [_polygons(whole & region), _polygons(whole - region)]
+        union = shapely.union_all([_polygons(shape) for shape in shapes[table["name"] == name]])
+        parts = [_polygons(union & region), _polygons(union - region)]
         # Long edges are straight in degrees, and not on the equal-area map.
         outlines = geopandas.GeoSeries(shapely.segmentize(parts, 1), crs=table.crs)
         if outlines.to_crs(EQUAL_AREA).area.min() >= least_km2 * 1e6:
-            yield Range(name, whole, *parts)
+            yield _Range(name, union, *parts)
 
 
 def _polygons(shape: shapely.Geometry) -> shapely.Geometry:

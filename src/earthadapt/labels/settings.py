@@ -1,4 +1,4 @@
-"""Settings of points and their labels."""
+"""Settings of a task's `points`: a user's own file, WoSIS, GEDI or IUCN's range maps."""
 
 import re
 from collections.abc import Mapping
@@ -30,14 +30,17 @@ from earthadapt.runtime.text import known_encoding
 from earthadapt.tiles.settings import Crs
 from earthadapt.tiles.task_kinds import TaskKindName
 
-MOST_POINTS, MOST_COLUMNS = 1_000_000, 10_000
+MAX_POINTS = 1_000_000
+MAX_COLUMNS = 10_000
+MAX_CLASSES = 1000
+MAX_FILE_BYTES = 300_000_000  # of text, GeoJSON or an unpacked workbook
 TEXT = (".csv", ".tsv", ".txt", ".dat", "")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON = (".geojson", ".json", ".geojsonl", ".geojsons", ".jsonl", ".ndjson")
 GRANULES = (".h5", ".hdf5")
 # If GDAL cannot open one of these, it is damaged. A file of another ending is then read as text.
 VECTORS = (*JSON, ".gpkg", ".shp", ".fgb", ".kml", ".kmz", ".gpx", ".gml", ".gdb", ".dbf")
-# A raster seldom has one of these. ENVI's end in .dat.
+# Endings that tell a label file from a raster. ENVI's rasters end in .dat.
 LABEL_SUFFIXES = sorted(
     {*TEXT, *WORKBOOKS, *GRANULES, *VECTORS, ".parquet", ".geoparquet"} - {".dat", ""}
 )
@@ -55,7 +58,7 @@ Censoring = Literal["half", "limit", "zero"]
 
 
 def parse_condition(condition: str) -> tuple[str, str, str]:
-    """A column, a comparison and a value."""
+    """Split a condition such as `flag == 1` into its column, comparison and value."""
     match = re.fullmatch(r"(.+?)(==|!=|<=|>=|<|>|=)(.+)", condition)
     name, value = (match[part].strip().strip("'\"") for part in (1, 3)) if match else ("", "")
     if not (match and name and value) or re.search("[<>=]", value):
@@ -66,13 +69,13 @@ def parse_condition(condition: str) -> tuple[str, str, str]:
     return name, "==" if match[2] == "=" else match[2], value
 
 
-def _condition(text: str) -> str:
+def _check_condition(text: str) -> str:
     parse_condition(text)
     return text
 
 
 Conditions = Annotated[
-    tuple[Annotated[str, AfterValidator(_condition)], ...], BeforeValidator(as_list)
+    tuple[Annotated[str, AfterValidator(_check_condition)], ...], BeforeValidator(as_list)
 ]
 
 
@@ -159,7 +162,7 @@ class TablePoints(Settings):
     regions: Annotated[str | None, Field(exclude_if=not_)] = None
     """A column, each of whose values is held out in turn. `splits.folds` must be their number, from
     2 to 20. A `group` then shapes validation and the bootstrap, and may not span two regions."""
-    pixels: Annotated[int, Field(ge=0, le=MOST_POINTS, exclude_if=not_)] = 0
+    pixels: Annotated[int, Field(ge=0, le=MAX_POINTS, exclude_if=not_)] = 0
     """Over rasters, take each polygon as up to this many of the pixels whose centres it holds,
     drawn at random. They all lie in one fold. With 0, a polygon is one point."""
     positions: Annotated[bool, Field(exclude_if=bool)] = True
@@ -176,7 +179,7 @@ class TablePoints(Settings):
         return "single_label" if self.classes else "tile_regression"
 
     @model_validator(mode="after")
-    def _suits_its_values(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.depth and self.depth[0] >= self.depth[1]:
             raise FieldError("depth", "give the top and then the bottom, such as 0 and 30.")
         if self.bounds and self.bounds[0] >= self.bounds[1]:
@@ -188,11 +191,11 @@ class TablePoints(Settings):
             "censored": self.censored,
             "merge": self.merge in ("mean", "median"),
         }
-        if given := [name for name, is_set in numeric.items() if is_set and self.classes]:
-            raise FieldError(given[0], "classes are no numbers. Merge them by commonest or first.")
-        by_place = {"merge": self.merge != "keep", "depth": self.depth, "pixels": self.pixels}
-        if given := [name for name, is_set in by_place.items() if is_set and not self.positions]:
-            raise FieldError(given[0], "it goes by the rows' positions, and there are none.")
+        if keys := [name for name, is_set in numeric.items() if is_set and self.classes]:
+            raise FieldError(keys[0], "classes are no numbers. Merge them by commonest or first.")
+        spatial = {"merge": self.merge != "keep", "depth": self.depth, "pixels": self.pixels}
+        if keys := [name for name, is_set in spatial.items() if is_set and not self.positions]:
+            raise FieldError(keys[0], "it goes by the rows' positions, and there are none.")
         return self
 
 
@@ -221,7 +224,7 @@ class GediPoints(Settings):
 
     kind: Literal["gedi"]
     """The kind of points."""
-    tiles: Annotated[int, Field(ge=1, le=MOST_POINTS)] = 20_000
+    tiles: Annotated[int, Field(ge=1, le=MAX_POINTS)] = 20_000
     """How many tiles to draw. Each biome gets an equal share, and each ecoregion its part of that
     by its area within 51.6° of the equator."""
     seed: Seed = 42
@@ -269,6 +272,7 @@ POINT_KINDS: dict[str, type[Settings]] = {
 
 
 def read_points_entry(entry: Any) -> Settings:
+    """Validate a task's `points` with the settings class that its `kind` names."""
     if not isinstance(entry, Mapping):
         raise ValueError("expected settings, such as {file: plots.csv, value: SOC}.")
     kind = str(entry.get("kind", "table"))

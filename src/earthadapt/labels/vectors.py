@@ -1,4 +1,7 @@
-"""Vector files, Parquet and GEDI's granules, whose columns are typed."""
+"""Reads vector files, Parquet and GEDI L4A granules into a `LabelTable`.
+
+`files` imports this module only when it is needed, because its libraries are slow to load.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -10,16 +13,16 @@ import pandas as pd
 import pyogrio
 from pyarrow import ArrowException, parquet
 
-from earthadapt.labels.delimited import chosen_sheets, several_sheets
+from earthadapt.labels.delimited import ambiguous_sheet_error, chosen_sheets
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import LabelTable, matches, require_few_enough
+from earthadapt.labels.table import LabelTable, check_row_count, matches
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.vector_files import read_layer, reading_vectors
 
 GEDI_POSITION = "lon_lowestmode"
 
 
-def is_a_vector_file(path: Path) -> bool:
+def is_vector_file(path: Path) -> bool:
     with suppress(UserError), reading_vectors(path):
         return pyogrio.read_info(path, layer=0)["driver"] != "CSV"
     return False
@@ -27,49 +30,50 @@ def is_a_vector_file(path: Path) -> bool:
 
 def read_vector(path: Path, settings: TablePoints) -> LabelTable:
     with reading_vectors(path):
-        layer = _layer(path, settings)
-        require_few_enough(path, pyogrio.read_info(path, layer=layer)["features"])
+        layer = _choose_layer(path, settings)
+        check_row_count(path, pyogrio.read_info(path, layer=layer)["features"])
         table = table_of(path, read_layer(path, layer, settings.encoding))
         return replace(table, layout={"sheet": layer} if len(pyogrio.list_layers(path)) > 1 else {})
 
 
-def _layer(path: Path, settings: TablePoints) -> str:
+def _choose_layer(path: Path, settings: TablePoints) -> str:
+    """Return the one layer to read, preferring those with features, geometry and the labels."""
     names = chosen_sheets(path, list(pyogrio.list_layers(path)[:, 0]), settings)
-    facts = {n: pyogrio.read_info(path, layer=n, force_feature_count=True) for n in names}
-    filled = [name for name in names if facts[name]["features"]] or names
-    spatial = [name for name in filled if facts[name]["geometry_type"]] or filled
-    fitting = [n for n in spatial if matches(settings.value, list(facts[n]["fields"]))] or spatial
+    info = {n: pyogrio.read_info(path, layer=n, force_feature_count=True) for n in names}
+    filled = [name for name in names if info[name]["features"]] or names
+    spatial = [name for name in filled if info[name]["geometry_type"]] or filled
+    fitting = [n for n in spatial if matches(settings.value, list(info[n]["fields"]))] or spatial
     if len(fitting) != 1:
-        raise several_sheets(path, fitting)
+        raise ambiguous_sheet_error(path, fitting)
     return fitting[0]
 
 
-def read_parquet(path: Path, settings: TablePoints) -> LabelTable:
+def read_parquet(path: Path) -> LabelTable:
     try:
-        facts = parquet.read_metadata(path)
-        require_few_enough(path, facts.num_rows)
-        is_geographic = b"geo" in (facts.metadata or {})
+        metadata = parquet.read_metadata(path)
+        check_row_count(path, metadata.num_rows)
+        is_geographic = b"geo" in (metadata.metadata or {})
         return table_of(path, (geopandas if is_geographic else pd).read_parquet(path))
     except (ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: not a readable Parquet file ({error}).") from error
 
 
-def read_gedi(path: Path, settings: TablePoints) -> LabelTable:
-    """Every beam's shots in turn. A field in a group goes by its own name, if that is free."""
+def read_gedi(path: Path) -> LabelTable:
+    """Read a granule, with one row for each shot of each beam."""
     try:
         with h5py.File(path, "r", locking=False) as file:
-            beams = [
-                g for name, g in file.items() if name.startswith("BEAM") and GEDI_POSITION in g
-            ]
+            groups = (group for name, group in file.items() if name.startswith("BEAM"))
+            beams = [group for group in groups if GEDI_POSITION in group]
             if not beams:
                 raise UserError(f"{path}: not a GEDI L4A granule: no beam has {GEDI_POSITION}.")
-            require_few_enough(path, sum(len(beam[GEDI_POSITION]) for beam in beams))
-            return table_of(path, pd.concat(map(_shots, beams)))
+            check_row_count(path, sum(len(beam[GEDI_POSITION]) for beam in beams))
+            return table_of(path, pd.concat(map(_read_beam, beams)))
     except OSError as error:
         raise UserError(f"{path}: not an HDF5 file, or cut short ({error}).") from error
 
 
-def _shots(beam: h5py.Group) -> pd.DataFrame:
+def _read_beam(beam: h5py.Group) -> pd.DataFrame:
+    """Return the numeric fields that have a value for each shot, with those of land cover."""
     columns: dict[str, object] = {}
     for group in (beam, beam.get("land_cover_data", {})):
         for name, field in group.items():
@@ -80,6 +84,7 @@ def _shots(beam: h5py.Group) -> pd.DataFrame:
 
 
 def table_of(path: Path, frame: pd.DataFrame) -> LabelTable:
+    """Convert a DataFrame or GeoDataFrame to a `LabelTable`, numbering its rows from 1."""
     frame = frame.set_axis(range(1, len(frame) + 1)).rename(columns=str)
     if not isinstance(frame, geopandas.GeoDataFrame) or frame.geometry.isna().all():
         return LabelTable(path, pd.DataFrame(frame))

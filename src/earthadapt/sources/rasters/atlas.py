@@ -19,11 +19,12 @@ Bands = tuple[np.ndarray, float | None]  # (band, row, column) and the no-data v
 
 
 def unpack_layer(job: Job, layer: AtlasLayer) -> None:
+    """Write the layer's members of the wheel as one GeoTIFF in WGS 84."""
     with ZipFile(job.inputs["wheel"]) as wheel:
         members = [wheel.read(member) for member in layer.members]
     bands, nodata = READERS[layer.layout](members, layer)
     count, height, width = bands.shape
-    # Through memory, because GDAL only logs a failure to flush to a full disk.
+    # Written in memory first, because GDAL only logs a failure to flush to a full disk.
     with MemoryFile() as memory:
         with memory.open(
             driver="GTiff",
@@ -44,10 +45,9 @@ def unpack_layer(job: Job, layer: AtlasLayer) -> None:
 
 
 def _image(members: list[bytes], layer: AtlasLayer) -> Bands:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        with MemoryFile(members[0]) as memory, memory.open() as image:
-            bands, nodata = image.read(), image.nodata
+    quiet = warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning)
+    with quiet, MemoryFile(members[0]) as memory, memory.open() as image:
+        bands, nodata = image.read(), image.nodata
     # The NDVI file marks gaps with NaN, although its tag says -3000.
     return bands, np.nan if bands.dtype.kind == "f" else nodata
 
@@ -64,10 +64,10 @@ def _netcdf(members: list[bytes], layer: AtlasLayer) -> Bands:
 
 
 def _settlements(members: list[bytes], layer: AtlasLayer) -> Bands:
-    """People a pixel, each settlement counted at its centre."""
+    """Return the people in each pixel, with each settlement counted at its centre."""
     # Reduced while parsing: the whole records take far more memory.
-    places = json.loads(members[0], object_hook=_position_and_population)
-    lat, lon, people = np.array(list(places.values())).T
+    settlements = json.loads(members[0], object_hook=_position_and_population)
+    lat, lon, people = np.array(list(settlements.values())).T
     west, south, east, north = layer.bounds
     shape = np.multiply((north - south, east - west), layer.pixels_per_degree or 1).astype(int)
     counts, _, _ = np.histogram2d(

@@ -1,13 +1,13 @@
-"""The description of a layer: its bands' order, its fill values, and if it holds classes or angles.
+"""Decides what a layer's files hold: the bands' order, fill values, and classes or angles.
 
-`init` writes a description into the study. Whatever a study leaves out is decided here, from a
-sample that is spread over the layer's files. A model's new layers take what training decided.
+`init` writes these decisions into the study. Whatever a study leaves out is decided here, from a
+sample that is spread over the files. Layers given to `predict` follow what training decided.
 """
 
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import groupby, product
+from itertools import chain, compress, groupby, product
 from math import ceil, isqrt
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from rasterio.windows import Window
 from earthadapt.labels.table import spelling
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.sources.rasters.atlas_catalogue import AtlasLayer
-from earthadapt.sources.rasters.files import RasterFile, Stack, names_of_bands, open_files
+from earthadapt.sources.rasters.files import RasterFile, Stack, open_files, read_band_names
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterLayer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.quantities import (
@@ -31,12 +31,14 @@ from earthadapt.tiles.quantities import (
     zero_stands_apart,
 )
 
-SAMPLED_VALUES, SAMPLED_SITES, WINDOWS_A_SIDE = 4_000_000, 16, 8
-MOST_COLOURED_CLASSES = 64  # a colour table for more values is a ramp
+SAMPLED_VALUES = 4_000_000
+SAMPLED_SITES = 16
+WINDOWS_PER_SIDE = 8
+MAX_PALETTE_CLASSES = 64  # a colour table for more values is a ramp
 SINE, COSINE = "_sin", "_cos"
 
 
-class Training(NamedTuple):
+class TrainedLayer(NamedTuple):
     """What a fitted model knows of one of its layers."""
 
     modality: StoredModality
@@ -46,49 +48,54 @@ class Training(NamedTuple):
 
 
 class LayerFile(RasterFile):
-    """Some bands of a file, in source units, with NaN for no data and each angle as two bands."""
+    """Some bands of a file, with what `LayerDescription` has decided about them."""
 
     def __init__(self, file: RasterFile, bands: list[int]) -> None:
         self.file, self.bands = file, bands
         self.path, self.origin, self.crs = file.path, file.origin, file.crs
         self.transform, self.height, self.width = file.transform, file.height, file.width
         self.descriptions = [file.descriptions[band] for band in bands]
-        self.fills: list[list[float]] = [[] for _ in bands]
-        self.turns: list[float | None] = [None] * len(bands)  # a full one, for a band of angles
-        self.further_scale, self.further_offset = 1.0, 0.0
+        self.fill_values: list[list[float]] = [[] for _ in bands]
+        self.periods: list[float | None] = [None] * len(bands)  # 360 or 2π, for angles
+        self.study_scale, self.study_offset = 1.0, 0.0
 
     @property
     def band_count(self) -> int:
-        return len(self.bands) + sum(map(bool, self.turns))
+        return len(self.bands) + sum(map(bool, self.periods))
 
     def stored(self, window: Window) -> np.ndarray:
         values = self.file.stored(window)
         return values if self.bands == list(range(len(values))) else values[self.bands]
 
     def read(self, window: Window) -> np.ndarray:
+        """Return (band, y, x) in source units, with fill values as NaN and angles encoded."""
         values = self.stored(window)
-        for band, fills in zip(values, self.fills, strict=True):
+        for band, fills in zip(values, self.fill_values, strict=True):
             if fills:
                 band[among(band, fills)] = np.nan
         values = self.in_source_units(values, self.bands)
-        if not any(self.turns):
+        if not any(self.periods):
             return values
-        return np.concatenate([*map(_as_components, values, self.turns)])
+        return np.concatenate(list(map(_encode_angles, values, self.periods)))
 
     def in_source_units(self, values: np.ndarray, bands: list[int]) -> np.ndarray:
-        scale, offset = (
-            np.broadcast_to(factor, (self.file.band_count, 1, 1))[bands]
-            for factor in (self.file.scale, self.file.offset)
-        )
+        """Apply the file's scale and offset to these bands' numbers, and then the study's."""
+        shape = self.file.band_count, 1, 1
+        scale = np.broadcast_to(self.file.scale, shape)[bands]
+        offset = np.broadcast_to(self.file.offset, shape)[bands]
         if np.any(scale != 1) or np.any(offset):
             values = values * scale + offset
-        if self.further_scale != 1 or self.further_offset:
-            values = values * self.further_scale + self.further_offset
+        if self.study_scale != 1 or self.study_offset:
+            values = values * self.study_scale + self.study_offset
         return values
 
 
 class Description:
-    """A layer's open files, as `parts`: each gives some bands, as a mosaic of the same sites."""
+    """Opens a layer's files, and decides what the settings leave open.
+
+    `parts` holds the files as `BandStack` arranges them. If `band_count` is not `expected_bands`,
+    nothing is decided, and the caller refuses the layer.
+    """
 
     def __init__(
         self,
@@ -96,25 +103,28 @@ class Description:
         settings: RasterLayer,
         paths: Sequence[Path],
         opened: ExitStack,
-        training: Training | None = None,
+        training: TrainedLayer | None = None,
     ) -> None:
         self._name, self._settings, self._training = name, settings, training
         modality = settings if isinstance(settings, ModalityLayer) else None
-        self.is_a_series = bool(modality and modality.timeline)
+        self.is_series = bool(modality and modality.timeline)
         self.band_names = list(modality.bands) if modality and modality.bands else [name]
-        self.expected = len(modality.timeline or self.band_names) if modality else 1
-        self.files = open_files(paths, name, settings.variable or name, opened, self.expected)
-        self.origin, self.categorical = self.files[0].origin, settings.is_class_map
+        self.expected_bands = len(modality.timeline or self.band_names) if modality else 1
+        self.files = open_files(paths, name, settings.variable or name, opened, self.expected_bands)
+        self.origin = self.files[0].origin
+        self.categorical = settings.is_class_map
+        # A model from before 0.3.0 learnt without products' offsets, and with 0 as a value.
+        self._is_legacy = training is not None and training.source_bands is None
         self.source_bands: list[str] = []  # as the files name them, if they do
-        self.parts = self._in_order(Stack.of(self.files, self.expected))
+        self.parts = self._order_bands(Stack.of(self.files, self.expected_bands))
         self.band_count = sum(len(part[0].bands) for part in self.parts)
-        self.found_fills: list[float] = []  # those that the sample holds, and nothing marks
+        self.detected_fills: list[float] = []  # those that the sample holds, and nothing marks
         self.angles: list[str] = []
-        for file in (file for part in self.parts for file in part):
-            file.fills = [list(settings.missing) for _ in file.bands]
-            file.further_scale = settings.scale
-            file.further_offset = settings.offset or self._offset_of_a_product(file)
-        if self.band_count == self.expected and not isinstance(settings.raster, AtlasLayer):
+        for file in chain.from_iterable(self.parts):
+            file.fill_values = [list(settings.missing) for _ in file.bands]
+            product_offset = 0 if self._is_legacy else file.file.product_offset * settings.scale
+            file.study_scale, file.study_offset = settings.scale, settings.offset or product_offset
+        if self.band_count == self.expected_bands and not isinstance(settings.raster, AtlasLayer):
             self._decide(modality)
 
     @property
@@ -128,43 +138,45 @@ class Description:
 
     def as_settings(self) -> dict[str, Any]:
         """Return the decisions that `init` writes into a study."""
-        has_colours = any(file.has_colour_table for file in self.files)
-        found = {
-            "missing": [*self._settings.missing, *self.found_fills],
-            "angles": self.angles,
-            "categorical": self.categorical,
-        }
-        is_needed = {"categorical": has_colours}
-        return {name: value for name, value in found.items() if value or is_needed.get(name)}
+        lists = {"missing": [*self._settings.missing, *self.detected_fills], "angles": self.angles}
+        settings: dict[str, Any] = {name: values for name, values in lists.items() if values}
+        if self.categorical or any(file.has_colour_table for file in self.files):
+            settings["categorical"] = self.categorical
+        return settings
 
     def in_words(self) -> list[str]:
-        """Say what was decided that the study did not state."""
-        fills = " and ".join(f"{fill:.10g}" for fill in self.found_fills)
-        stated_angles = getattr(self._settings, "angles", None)
-        decisions = {
-            f"{fills} is taken as no data, which `valid` (--valid-data) overrules": fills,
-            "it has a colour table, and is taken as classes, which `categorical: false` "
-            "(--numbers) overrules": self.categorical and not self._settings.is_class_map,
-            f"{', '.join(self.angles)} is taken as an angle, and read as a sine and a cosine, "
-            "which `angles: []` (--numbers) overrules": self.angles and not stated_angles,
-        }
-        return [f"{self._name}: {decision}." for decision, is_made in decisions.items() if is_made]
+        """Return a sentence for each decision that the study did not state."""
+        notes = []
+        if fills := " and ".join(f"{fill:.10g}" for fill in self.detected_fills):
+            notes.append(f"{fills} is taken as no data, which `valid` (--valid-data) overrules")
+        if self.categorical and not self._settings.is_class_map:
+            notes.append(
+                "it has a colour table, and is taken as classes, which `categorical: false` "
+                "(--numbers) overrules"
+            )
+        if self.angles and not getattr(self._settings, "angles", None):
+            notes.append(
+                f"{', '.join(self.angles)} is taken as an angle, and read as a sine and a cosine, "
+                "which `angles: []` (--numbers) overrules"
+            )
+        return [f"{self._name}: {note}." for note in notes]
 
-    def _in_order(self, stack: Stack) -> list[list[LayerFile]]:
+    def _order_bands(self, stack: Stack) -> list[list[LayerFile]]:
         """Put every site's bands in one order, by their names where they have any."""
-        training, sites = self._training, list[list[LayerFile]]()
-        wanted, is_strict = self.band_names, False
-        if training and training.source_bands:
-            wanted, is_strict = list(training.source_bands), True
-        by_name = self.expected > 1 and not self.is_a_series
+        training = self._training
+        trained_names = list(training.source_bands or ()) if training else []
+        target = trained_names or self.band_names
+        is_strict = bool(trained_names)
+        by_name = self.expected_bands > 1 and not self.is_series
         by_name &= not training or training.matches_by_name
+        sites: list[list[LayerFile]] = []
         for files in zip(*stack.parts, strict=True):
             bands = [(file, band) for file in files for band in range(file.band_count)]
-            if by_name and (own := names_of_bands(files)):
-                order = _order_by_name(own, wanted, is_strict, files[0].origin, bool(training))
-                if not sites:
-                    wanted = self.source_bands = [own[place] for place in order]
-                bands, is_strict = [bands[place] for place in order], False
+            if by_name and (names := read_band_names(files)):
+                order = _order_by_name(names, target, is_strict, files[0].origin, bool(training))
+                if not sites:  # the other sites follow the first
+                    target = self.source_bands = [names[index] for index in order]
+                bands, is_strict = [bands[index] for index in order], False
             runs = groupby(bands, key=lambda band: band[0])
             sites.append([LayerFile(file, [band for _, band in run]) for file, run in runs])
         for site in sites:
@@ -172,92 +184,90 @@ class Description:
                 raise UserError(f"{site[0].origin}: its bands are not those of {self.origin}.")
         return [list(part) for part in zip(*sites, strict=True)]
 
-    def _offset_of_a_product(self, file: LayerFile) -> float:
-        """A model of a release before 0.3.0 learnt from Sentinel-2's numbers without it."""
-        is_earlier = self._training and self._training.source_bands is None
-        return 0 if is_earlier else file.file.product_offset * self._settings.scale
-
     def _decide(self, modality: ModalityLayer | None) -> None:
+        """Decide on classes, fill values and angles from a sample, and tell the files."""
         settings, training = self._settings, self._training
-        samples = [] if self.categorical else [band for p in self.parts for band in _sample(p)]
+        samples = [] if self.categorical else [*chain.from_iterable(map(_sample_bands, self.parts))]
         if training:
             self.categorical = training.modality.categorical
         elif modality and modality.may_hold_classes and self.files[0].has_colour_table:
-            self.categorical = len(np.unique(samples[0])) <= MOST_COLOURED_CLASSES
+            self.categorical = len(np.unique(samples[0])) <= MAX_PALETTE_CLASSES
         if self.categorical:
-            listed = [*settings.classes, *(training.modality.codes if training else ())]
-            fills = [[fill for fill in FILL_VALUES if fill not in listed]]
+            codes = [*settings.classes, *(training.modality.codes if training else ())]
+            band_fills = [[fill for fill in FILL_VALUES if fill not in codes]]
         else:
-            fills = self._fill_values(samples)
-        fills = [[fill for fill in own if fill not in settings.valid] for own in fills]
-        pairs = list(zip(samples or [np.empty(0)], fills, strict=True))
-        seen = {fill for sample, own in pairs for fill in own if among(sample, fill).any()}
-        everywhere = (f for f in seen if all(f in o or not among(s, f).any() for s, o in pairs))
-        self.found_fills = sorted(set(everywhere) - set(settings.missing))
-        turns = self._turns(modality, [sample[~among(sample, own)] for sample, own in pairs])
+            band_fills = self._find_fills(samples)
+        band_fills = [[f for f in fills if f not in settings.valid] for fills in band_fills]
+        bands = list(zip(samples or [np.empty(0)], band_fills, strict=True))
+        # `missing` applies to all bands, so a fill value that is real in one is not reported.
+        present = {fill for sample, fills in bands for fill in fills if among(sample, fill).any()}
+        real = {f for sample, fills in bands for f in present - {*fills} if among(sample, f).any()}
+        self.detected_fills = sorted(present - real - set(settings.missing))
+        valid_samples = [sample[~among(sample, fills)] for sample, fills in bands]
+        periods = self._find_angles(modality, valid_samples)
         start = 0
         for part in self.parts:
-            own = slice(start, start := start + len(part[0].bands))
+            end = start + len(part[0].bands)
             for file in part:
-                file.fills = [[*settings.missing, *found] for found in fills[own]]
-                file.turns = turns[own]
+                file.fill_values = [[*settings.missing, *fills] for fills in band_fills[start:end]]
+                file.periods = periods[start:end]
+            start = end
 
-    def _fill_values(self, samples: list[np.ndarray]) -> list[list[float]]:
-        settings = self._settings
-        samples = [sample[~among(sample, settings.missing)] for sample in samples]
-        fills = [fill_values_in_a_sample(sample) for sample in samples]
-        is_untagged = not any(file.marks_its_gaps for file in self.files)
-        is_earlier = self._training and self._training.source_bands is None
-        if is_untagged and 0 not in settings.valid and not is_earlier:
-            rest = (sample[~among(sample, own)] for sample, own in zip(samples, fills, strict=True))
-            if all(map(zero_stands_apart, rest)):
-                if len(samples) == 1 and not self._training:
-                    raise UserError(
-                        f"{self.origin}: it holds 0, far from its other values, and nothing says "
-                        f"whether that means no data. Give --no-data {self._name}=0 or "
-                        f"--valid-data {self._name}=0 (in a study, `missing` or `valid`)."
-                    )
-                fills = [[*own, 0] for own in fills]
-        return fills
+    def _find_fills(self, samples: list[np.ndarray]) -> list[list[float]]:
+        """Return each band's fill values. 0 is one if it is an outlier in all of several bands."""
+        samples = [sample[~among(sample, self._settings.missing)] for sample in samples]
+        band_fills = [fill_values_in_a_sample(sample) for sample in samples]
+        declares_nodata = any(file.declares_nodata for file in self.files)
+        if declares_nodata or 0 in self._settings.valid or self._is_legacy:
+            return band_fills
+        bands = zip(samples, band_fills, strict=True)
+        if not all(zero_stands_apart(sample[~among(sample, fills)]) for sample, fills in bands):
+            return band_fills
+        if len(samples) == 1 and not self._training:
+            raise UserError(
+                f"{self.origin}: it holds 0, far from its other values, and nothing says whether "
+                f"that means no data. Give --no-data {self._name}=0 or --valid-data {self._name}=0 "
+                "(in a study, `missing` or `valid`)."
+            )
+        return [[*fills, 0] for fills in band_fills]
 
-    def _turns(self, modality: ModalityLayer | None, samples: list[np.ndarray]) -> list[Any]:
-        """Decide which bands hold angles, and return a full turn for each of those, or None."""
-        turns: list[float | None] = [None] * len(samples)
-        if not modality or self.categorical or self.is_a_series:
-            return turns
+    def _find_angles(self, modality: ModalityLayer | None, samples: list[np.ndarray]) -> list[Any]:
+        """Set `angles`, and return for each band 360 or 2π if it holds angles, or else None."""
+        periods: list[float | None] = [None] * len(samples)
+        if not modality or self.categorical or self.is_series:
+            return periods
         stated = modality.angles
         if self._training:
             learnt = self._training.modality.bands
             stated = tuple(band for band in self.band_names if band not in learnt)
         if unknown := sorted(set(stated or ()) - set(self.band_names)):
-            raise UserError(
-                f"{self.origin}: angles: {unknown_name('band', unknown[0], self.band_names)}"
-            )
-        firsts = [(part[0], place) for part in self.parts for place in range(len(part[0].bands))]
-        for band, (name, (file, place)) in enumerate(zip(self.band_names, firsts, strict=True)):
-            values = file.in_source_units(samples[band][None, None], [file.bands[place]])
+            cause = unknown_name("band", unknown[0], self.band_names)
+            raise UserError(f"{self.origin}: angles: {cause}")
+        sources = [(part[0], index) for part in self.parts for index in range(len(part[0].bands))]
+        for band, (name, (file, index)) in enumerate(zip(self.band_names, sources, strict=True)):
+            values = file.in_source_units(samples[band][None, None], [file.bands[index]])
             if stated is None:
-                titles = [name, file.descriptions[place] or ""]
+                titles = [name, file.descriptions[index] or ""]
                 titles += [file.path.stem] if file.file.band_count == 1 else []
-                turns[band] = full_turn_of(" ".join(titles), values)
+                periods[band] = full_turn_of(" ".join(titles), values)
             elif name in stated:
-                turns[band] = turn_of_angles(values)
-        self.angles = [name for name, turn in zip(self.band_names, turns, strict=True) if turn]
-        return turns
+                periods[band] = turn_of_angles(values)
+        self.angles = list(compress(self.band_names, periods))
+        return periods
 
 
-def _sample(part: list[LayerFile]) -> list[np.ndarray]:
+def _sample_bands(part: list[LayerFile]) -> list[np.ndarray]:
     """Return each band's stored numbers in windows all over some of the files, without NaN."""
-    chosen = [f for f in part[:: ceil(len(part) / SAMPLED_SITES)] if not f.file.is_a_product]
+    files = [f for f in part[:: ceil(len(part) / SAMPLED_SITES)] if not f.file.is_product]
     pieces = [np.empty((len(part[0].bands), 0))]
-    for file in chosen:
-        pixels = SAMPLED_VALUES // (len(chosen) * file.file.band_count)
+    for file in files:
+        pixels = SAMPLED_VALUES // (len(files) * file.file.band_count)
         windows = [Window(0, 0, file.width, file.height)]
         if file.width * file.height > pixels:
-            side = max(1, isqrt(pixels) // WINDOWS_A_SIDE)
+            side = max(1, isqrt(pixels) // WINDOWS_PER_SIDE)
             width, height = min(side, file.width), min(side, file.height)
             lefts, tops = (
-                np.unique(np.linspace(0, free, WINDOWS_A_SIDE).astype(int)).tolist()
+                np.unique(np.linspace(0, free, WINDOWS_PER_SIDE).astype(int)).tolist()
                 for free in (file.width - width, file.height - height)
             )
             windows = [Window(left, top, width, height) for top, left in product(tops, lefts)]
@@ -265,44 +275,38 @@ def _sample(part: list[LayerFile]) -> list[np.ndarray]:
     return [band[~np.isnan(band)] for band in np.concatenate(pieces, axis=1)]
 
 
-def _as_components(band: np.ndarray, turn: float | None) -> np.ndarray:
-    """Return (1, y, x), or the sine and cosine of angles. An aspect of -1 is flat ground."""
-    if not turn:
+def _encode_angles(band: np.ndarray, period: float | None) -> np.ndarray:
+    """Return a band as (1, y, x), or its angles' sine and cosine. An aspect of -1 gives 0, 0."""
+    if not period:
         return band[None]
-    radians = band * 2 * np.pi / turn
-    return np.stack([np.sin(radians), np.cos(radians)]) * ~((band == -1) & (turn == 360))
+    radians = band * 2 * np.pi / period
+    return np.stack([np.sin(radians), np.cos(radians)]) * ~((band == -1) & (period == 360))
 
 
 def _order_by_name(
-    own: list[str], wanted: Sequence[str], is_strict: bool, origin: str, is_new: bool
+    names: list[str], target: Sequence[str], is_strict: bool, origin: str, is_predicting: bool
 ) -> list[int]:
-    """Return the places of the `wanted` bands among `own`.
+    """Return the index in `names` of each band of `target`.
 
-    Unless `is_strict`, other names are taken for other words for the same bands, in their order.
+    Unless `is_strict`, names that do not match are taken for synonyms, in the same order.
     """
-    for forms in (
-        [[*map(spelling, own)], [*map(spelling, wanted)]],
-        map(_own_parts, (own, wanted)),
-    ):
-        ours, theirs = forms
-        if (
-            set(theirs) <= set(ours)
-            and len(set(ours)) == len(own)
-            and len(set(theirs)) == len(wanted)
-        ):
-            return [ours.index(name) for name in theirs]
-    misplaced = any(name in ours and ours.index(name) != at for at, name in enumerate(theirs))
+    spellings = list(map(spelling, names)), list(map(spelling, target))
+    for keys, target_keys in (spellings, (_distinctive_words(names), _distinctive_words(target))):
+        are_distinct = len(set(keys)) == len(names) and len(set(target_keys)) == len(target)
+        if are_distinct and set(target_keys) <= set(keys):
+            return [keys.index(key) for key in target_keys]
+    misplaced = any(key in keys and keys.index(key) != i for i, key in enumerate(target_keys))
     if is_strict or misplaced:
-        remedy = "give --as-given with the layer's name" if is_new else "rename them"
+        remedy = "give --as-given with the layer's name" if is_predicting else "rename them"
         raise UserError(
-            f"{origin}: its bands are {', '.join(own[:20])}, where {', '.join(wanted[:20])} are "
+            f"{origin}: its bands are {', '.join(names[:20])}, where {', '.join(target[:20])} are "
             f"needed. If they are the same bands in the same order, {remedy}."
         )
-    return list(range(len(own)))
+    return list(range(len(names)))
 
 
-def _own_parts(names: Sequence[str]) -> list[str]:
+def _distinctive_words(names: Sequence[str]) -> list[str]:
     """Drop the words that all names share, such as a scene's date, and take B04 as B4."""
-    words = [[re.sub(r"(?<!\d)0+(?=\d)", "", word) for word in words_in(name)] for name in names]
-    shared = set.intersection(*map(set, words))
-    return [" ".join(word for word in own if word not in shared) for own in words]
+    split = [[re.sub(r"(?<!\d)0+(?=\d)", "", word) for word in words_in(name)] for name in names]
+    shared = set.intersection(*map(set, split))
+    return [" ".join(word for word in words if word not in shared) for words in split]

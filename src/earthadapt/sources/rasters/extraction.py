@@ -1,11 +1,13 @@
-"""Reading all tiles of a map's chunk at once, as one window of each layer.
+"""Cuts tiles at new locations from a study's rasters, for `predict`.
 
-Tiles at new places, from rasters.
+Tiles around points are cut as in training. The tiles of a map's chunk overlap, so a layer is read
+once, as one window over the whole chunk, and kept in memory.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,120 +19,41 @@ import numpy as np
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.job import numbered_inputs
 from earthadapt.sources.extraction import UNLABELLED, ExtractionRequest, unlabelled
-from earthadapt.sources.rasters.description import Training
+from earthadapt.sources.rasters.description import TrainedLayer
 from earthadapt.sources.rasters.lattice import tiles_around
-from earthadapt.sources.rasters.layers import MOST_WASTE, Layer, in_blocks, joined_bounds
+from earthadapt.sources.rasters.layers import MAX_READ_OVERHEAD, Layer, make_batches, union_bounds
 from earthadapt.sources.rasters.point_tiles import write_tiles
 from earthadapt.sources.rasters.settings import RasterSettings
-from earthadapt.sources.rasters.warping import VALUES_PER_READ, Pixels
+from earthadapt.sources.rasters.warping import VALUES_PER_READ, PixelWindow, area_mean
 from earthadapt.tiles.geography import is_same
 from earthadapt.tiles.memory import Cells, MemoryStore
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION, WGS84, Bounds
 from earthadapt.tiles.store import as_read
 
-
-def read_cells(
-    cells: Cells, layers: Mapping[str, Layer], modalities: dict[str, StoredModality]
-) -> tuple[MemoryStore, Counter[str]]:
-    """Return the tiles, and at how many of their points each modality is missing."""
-    # The tiles of a coarse map lie far apart, and are read one by one.
-    is_dense = prod(cells.window_shape) <= MOST_WASTE * len(cells.places) * cells.tile_size**2
-    window = Pixels(cells.crs, cells.transform, cells.offset, cells.offset, *cells.window_shape)
-    windows, by_cell, empty = {}, {}, Counter[str]()
-    own = cells.own_pixel
-    for name, modality in modalities.items():
-        if name == LOCATION:
-            continue
-        layer = layers.get(name)
-        if is_dense and modality.per_pixel:
-            shape = 1 if modality.categorical else modality.channels, *cells.window_shape
-            values = layer.read_window(window, cells.day) if layer else np.full(shape, np.nan)
-            windows[name] = as_read(modality, values)
-            rows, columns = cells.places.T * cells.stride + own
-            at_points = windows[name][:, rows, columns].T
-        else:
-            at_once = _over_each_tile(layer, window, cells) if layer and is_dense else None
-            values = _tile_by_tile(layer, modality, cells) if at_once is None else at_once
-            by_cell[name] = as_read(modality, values)
-            at_points = by_cell[name][..., own, own] if modality.per_pixel else by_cell[name]
-        absent = at_points == MISSING_CLASS if modality.categorical else np.isnan(at_points)
-        empty[name] = int(absent.reshape(len(absent), -1).all(axis=1).sum())
-    return MemoryStore(cells, modalities, windows, by_cell), +empty
-
-
-def _tile_by_tile(layer: Layer | None, modality: StoredModality, cells: Cells) -> np.ndarray:
-    if layer is None:
-        bands = () if modality.categorical else (modality.channels,)
-        pixels = (cells.tile_size,) * 2 if modality.per_pixel else ()
-        return np.full((len(cells.places), *bands, *pixels), np.nan, np.float32)
-    blocks = in_blocks(np.arange(len(cells.places)), cells.tile_size)
-    return np.concatenate([layer.read(cells.placement.of(rows)) for rows in blocks])
-
-
-def _over_each_tile(layer: Layer, window: Pixels, cells: Cells) -> np.ndarray | None:
-    """Return a per-tile layer for all cells at once, unless it has to be warped tile by tile."""
-    if layer.modality.categorical:
-        return _commonest(layer.read_window(window, None)[0], cells)
-    file = layer.raster.first_file
-    is_parallel = is_same(cells.crs, file.crs.to_wkt()) and not (
-        file.transform.b or file.transform.d
-    )
-    if not (is_parallel and layer.raster.averages_one_lattice):
-        return None
-    to_file = ~file.transform @ cells.transform
-    begins = [cells.offset + cells.stride * np.arange(count) for count in cells.shape]
-    # In the file's own pixels: where the tiles of each row and of each column begin and end.
-    spans = [
-        np.sort(start + scale * np.stack([first, first + cells.tile_size], axis=1)).round(6)
-        for first, scale, start in zip(begins, to_file[4::-4], to_file[5:1:-3], strict=True)
-    ]
-    edges = [np.arange(np.floor(each.min()), np.ceil(each.max()) + 1) for each in spans]
-    (top, height), (left, width) = ((int(each[0]), len(each) - 1) for each in edges)
-    if layer.raster.band_count * height * width > VALUES_PER_READ:
-        return None
-    own_pixels = Pixels(file.crs.to_wkt(), file.transform, top, left, height, width)
-    values = layer.read_window(own_pixels, cells.day)
-    down, across = (
-        np.diff(lines.clip(span[:, :1], span[:, 1:]))
-        for lines, span in zip(edges, spans, strict=True)
-    )
-    total, area = (down @ each @ across.T for each in (np.nan_to_num(values), ~np.isnan(values)))
-    return (total / np.where(area > 0, area, np.nan))[:, *cells.places.T].T
-
-
-def _commonest(codes: np.ndarray, cells: Cells) -> np.ndarray:
-    (top, left), size = cells.places.T * cells.stride, cells.tile_size
-    commonest, most = np.full(len(top), np.nan), np.zeros(len(top), dtype=int)
-    for code in np.unique(codes[~np.isnan(codes)]):
-        sums = np.pad((codes == code).cumsum(axis=0).cumsum(axis=1), (1, 0))
-        counts = sums[top + size, left + size] - sums[top + size, left]
-        counts -= sums[top, left + size] - sums[top, left]
-        commonest[counts > most], most = code, np.maximum(counts, most)
-    return commonest
-
-
-MOST_OVERHANG = 10  # a layer with this many times the usual one's area does not widen a map
+MAX_AREA_RATIO = 10  # a layer with more than this times the median area does not widen a map
 
 
 class RasterExtractor:
+    """The `TileExtractor` of the source `rasters`. That protocol describes the methods."""
+
     is_remote = False
 
     def __init__(self, source: RasterSettings, request: ExtractionRequest) -> None:
         replacements, inputs, opened = request.replacements, request.inputs, request.opened
         if unknown := sorted(set(replacements) - set(source.modalities)):
-            name = unknown[0]
-            raise UserError(f"--layer: {unknown_name('layer', name, source.modalities)}")
+            raise UserError(f"--layer: {unknown_name('layer', unknown[0], source.modalities)}")
         self.grid, self._modalities = source.grid, request.trained.modalities
         files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
         request.require_files([path for paths in files.values() for path in paths])
         source_bands = request.trained.source_bands
 
-        def training_of(name: str) -> Training:
-            # An earlier release took the bands of the study's own files in their order.
+        def training_of(name: str) -> TrainedLayer:
+            # A store without `source_bands` took the bands of the study's own files in their order.
             by_name = name in replacements or source_bands is not None
-            own = None if source_bands is None else source_bands.get(name, [])
-            return Training(self._modalities[name], own, by_name and name not in request.as_given)
+            by_name &= name not in request.as_given
+            bands = None if source_bands is None else source_bands.get(name, [])
+            return TrainedLayer(self._modalities[name], bands, by_name)
 
         self._layers = {
             name: Layer(name, source.modalities[name], paths, None, opened, training_of(name))
@@ -141,7 +64,7 @@ class RasterExtractor:
             raise UserError("--without: no layer is left to predict from.")
         self.bands = sum(layer.raster.band_count for layer in self._layers.values())
         self.needs_dates = any(source.modalities[name].timeline for name in self._layers)
-        self._reading = Lock()  # GDAL's files serve one thread at a time
+        self._lock = Lock()  # GDAL's files serve one thread at a time
         self.forget_remarks()
 
     def cut(
@@ -154,36 +77,27 @@ class RasterExtractor:
         return points.ids
 
     def cut_cells(self, cells: Cells, path: Path) -> tuple[MemoryStore, np.ndarray]:
-        with self._reading:
-            store, empty = read_cells(cells, self._layers, self._modalities)
+        with self._lock:
+            store, empty = _read_cells(cells, self._layers, self._modalities)
             self._empty += empty
             self._count += len(store)
         return store, np.arange(len(store))
 
     def cut_classes(self, cells: Cells, codes: Mapping[str, Sequence[int]]) -> MemoryStore | None:
-        layers = {
-            n: self._layers[n].with_only(own) for n, own in codes.items() if n in self._layers
-        }
-        if all(set(codes[name]) <= set(self._modalities[name].codes) for name in layers):
+        names = [name for name in codes if name in self._layers]
+        if all(set(codes[name]) <= set(self._modalities[name].codes) for name in names):
             return None
-        with self._reading:
-            return read_cells(
-                cells, layers, {name: each.modality for name, each in layers.items()}
-            )[0]
+        layers = {name: self._layers[name].with_classes(codes[name]) for name in names}
+        with self._lock:
+            return _read_cells(cells, layers, {name: layers[name].modality for name in names})[0]
 
     def extent(self, crs: str) -> Bounds:
-        layers = [layer.raster for layer in self._layers.values()]
-        corners = np.reshape([each.bounds_in(WGS84) for each in layers], (-1, 2, 2))
+        rasters = [layer.raster for layer in self._layers.values()]
+        corners = np.reshape([raster.bounds_in(WGS84) for raster in rasters], (-1, 2, 2))
         areas = np.ptp(corners, axis=1).prod(axis=1)
-        largest = MOST_OVERHANG * np.quantile(areas, 0.5, method="lower")
-        local = np.array(
-            [
-                each.bounds_in(crs)
-                for each, area in zip(layers, areas, strict=True)
-                if area <= largest
-            ]
-        )
-        west, south, east, north = joined_bounds(local, crs)
+        is_local = areas <= MAX_AREA_RATIO * np.quantile(areas, 0.5, method="lower")
+        bounds = np.array([raster.bounds_in(crs) for raster in compress(rasters, is_local)])
+        west, south, east, north = union_bounds(bounds, crs)
         return west, south, east, north
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
@@ -212,3 +126,84 @@ class RasterExtractor:
             if (codes := layer.unknown_codes)
         )
         return [*absent, *unknown]
+
+
+def _read_cells(
+    cells: Cells, layers: Mapping[str, Layer], modalities: dict[str, StoredModality]
+) -> tuple[MemoryStore, Counter[str]]:
+    """Return a map chunk's tiles, and for each modality at how many cells it is missing."""
+    # The tiles of a coarse map lie far apart, and are read one by one.
+    tile_pixels = len(cells.places) * cells.tile_size**2
+    is_dense = prod(cells.window_shape) <= MAX_READ_OVERHEAD * tile_pixels
+    offset, centre = cells.offset, cells.own_pixel
+    window = PixelWindow(cells.crs, cells.transform, offset, offset, *cells.window_shape)
+    windows, by_cell, empty = {}, {}, Counter[str]()
+    for name, modality in modalities.items():
+        if name == LOCATION:
+            continue
+        layer = layers.get(name)
+        if is_dense and modality.per_pixel:
+            shape = 1 if modality.categorical else modality.channels, *cells.window_shape
+            values = layer.read_window(window, cells.day) if layer else np.full(shape, np.nan)
+            windows[name] = as_read(modality, values)
+            rows, columns = cells.places.T * cells.stride + centre
+            at_cells = windows[name][:, rows, columns].T
+        else:
+            at_once = _summarise_tiles(layer, window, cells) if layer and is_dense else None
+            values = _read_tile_by_tile(layer, modality, cells) if at_once is None else at_once
+            by_cell[name] = as_read(modality, values)
+            at_cells = by_cell[name][..., centre, centre] if modality.per_pixel else by_cell[name]
+        absent = at_cells == MISSING_CLASS if modality.categorical else np.isnan(at_cells)
+        empty[name] = int(absent.reshape(len(absent), -1).all(axis=1).sum())
+    return MemoryStore(cells, modalities, windows, by_cell), +empty
+
+
+def _read_tile_by_tile(layer: Layer | None, modality: StoredModality, cells: Cells) -> np.ndarray:
+    if layer is None:
+        bands = () if modality.categorical else (modality.channels,)
+        pixels = (cells.tile_size,) * 2 if modality.per_pixel else ()
+        return np.full((len(cells.places), *bands, *pixels), np.nan, np.float32)
+    batches = make_batches(np.arange(len(cells.places)), cells.tile_size)
+    return np.concatenate([layer.read(cells.placement.of(batch)) for batch in batches])
+
+
+def _summarise_tiles(layer: Layer, window: PixelWindow, cells: Cells) -> np.ndarray | None:
+    """Return a per-tile layer for all cells at once, or None if each tile has to be warped."""
+    if layer.modality.categorical:
+        return _commonest_codes(layer.read_window(window, None)[0], cells)
+    file = layer.raster.first_file
+    crs, is_rotated = file.crs.to_wkt(), file.transform.b or file.transform.d
+    if is_rotated or not (is_same(cells.crs, crs) and layer.raster.averages_aligned_files):
+        return None
+    to_file = ~file.transform @ cells.transform
+    starts = [cells.offset + cells.stride * np.arange(count) for count in cells.shape]
+    scales, shifts = (to_file.e, to_file.a), (to_file.f, to_file.c)
+    # In the file's own pixels: where the tiles of each row and of each column begin and end.
+    spans = [
+        np.sort(shift + scale * np.stack([start, start + cells.tile_size], axis=1)).round(6)
+        for start, scale, shift in zip(starts, scales, shifts, strict=True)
+    ]
+    edges = [np.arange(np.floor(span.min()), np.ceil(span.max()) + 1) for span in spans]
+    (top, height), (left, width) = ((int(axis[0]), len(axis) - 1) for axis in edges)
+    if layer.raster.band_count * height * width > VALUES_PER_READ:
+        return None
+    in_file = PixelWindow(crs, file.transform, top, left, height, width)
+    row_weights, col_weights = (
+        np.diff(axis.clip(span[:, :1], span[:, 1:]))
+        for axis, span in zip(edges, spans, strict=True)
+    )
+    means = area_mean(layer.read_window(in_file, cells.day), row_weights, col_weights)
+    return means[:, *cells.places.T].T
+
+
+def _commonest_codes(codes: np.ndarray, cells: Cells) -> np.ndarray:
+    """Return the commonest code in each cell's tile, counted with summed-area tables."""
+    (top, left), size = cells.places.T * cells.stride, cells.tile_size
+    commonest, best_counts = np.full(len(top), np.nan), np.zeros(len(top), dtype=int)
+    for code in np.unique(codes[~np.isnan(codes)]):
+        sums = np.pad((codes == code).cumsum(axis=0).cumsum(axis=1), (1, 0))
+        counts = sums[top + size, left + size] - sums[top + size, left]
+        counts -= sums[top, left + size] - sums[top, left]
+        commonest[counts > best_counts] = code
+        best_counts = np.maximum(counts, best_counts)
+    return commonest

@@ -1,6 +1,7 @@
-"""A task's labels from a raster.
+"""The job that cuts a task's tile store on a regular grid, with labels from a raster.
 
-The job that harmonises local rasters into a task's tile store.
+`cut_tiles` keeps the cells of the `Lattice` that pass the source's filters, and writes them in
+batches. `RasterLabels` makes each kind of task's labels from the label raster.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.layers import (
     Layer,
     Raster,
-    in_blocks,
+    make_batches,
     open_layers,
     source_bands_of,
 )
@@ -29,7 +30,69 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.tiles.writer import write_store
 
 
+def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
+    """Write the tile store of a task on a grid."""
+    lattice = Lattice.of(source.grid)
+    with ExitStack() as opened:
+        layers = open_layers(source, job.inputs, lattice, opened)
+        labels = RasterLabels(task, job.inputs[LABEL], lattice, opened)
+        cells = _select_cells(source, lattice, layers)
+        batches = make_batches(cells, lattice.tile_size)
+        for layer in layers.values():
+            layer.find_classes(map(lattice.placement, batches))
+        modalities = [layer.modality for layer in layers.values()]
+        if source.location:
+            modalities.append(LOCATION_MODALITY)
+
+        def blocks() -> Iterator[dict[str, np.ndarray]]:
+            done, empty = 0, {*layers, LABEL}
+            for batch in batches:
+                tiles = lattice.placement(batch)
+                block = {name: layer.read(tiles) for name, layer in layers.items()}
+                block[LABEL] = labels.read(batch, block)
+                block[LOCATION] = encode_location(tiles.lon, tiles.lat)
+                empty = {name for name in empty if np.isnan(block[name]).all()}
+                done += len(batch)
+                job.progress(done, len(cells), "tile")
+                yield block
+            if empty:
+                name = min(empty)
+                raise UserError(
+                    f"{numbered_inputs(job.inputs, name)[0]}: {name}: the raster has no value "
+                    "on any tile. Check its CRS and no-data value, and grid.bounds."
+                )
+
+        placement = lattice.placement(cells)
+        bands = source_bands_of(layers)
+        write_store(job.output, task.kind, placement, modalities, labels.modality, blocks(), bands)
+        for description in (*(layer.description for layer in layers.values()), labels.description):
+            for decision in description.in_words():
+                job.log.note(decision)
+
+
+def _select_cells(
+    source: RasterSettings, lattice: Lattice, layers: Mapping[str, Layer]
+) -> np.ndarray:
+    """Return the cells within `grid.centre_latitudes` that meet all the rules under `keep`."""
+    cells = lattice.cells()
+    _, lat = lattice.centres(cells)
+    south, north = source.grid.centre_latitudes
+    cells = cells[(lat >= south) & (lat <= north)]
+    for rule in source.keep:
+        shares: list[float] = []
+        for batch in make_batches(cells, lattice.tile_size):
+            codes = layers[rule.modality].read(lattice.placement(batch))
+            shares.extend(np.isin(codes, rule.classes).mean((1, 2)))
+        cover = np.array(shares)
+        cells = cells[(cover >= rule.at_least) & (cover < (rule.below or np.inf))]
+    if not len(cells):
+        raise UserError("keep: no tile is left. Loosen `keep` or grid.centre_latitudes.")
+    return cells
+
+
 class RasterLabels:
+    """Reads a task's labels: pixel values, their mean or density, or the classes present."""
+
     def __init__(self, task: RasterTask, path: Path, lattice: Lattice, opened: ExitStack) -> None:
         self._kind, self._settings, self._lattice = TASK_KINDS[task.kind], task.label, lattice
         self._codes = sorted(task.label.classes)
@@ -37,7 +100,7 @@ class RasterLabels:
         first_codes: dict[str, int] = {}
         if self._kind.is_class_map:
             # Codes that share a name are one class, under the least of them.
-            self._stored_codes = [*map(first_codes.setdefault, names, self._codes)]
+            self._stored_codes = list(map(first_codes.setdefault, names, self._codes))
             names = tuple(first_codes)
         self.modality = StoredModality(
             LABEL,
@@ -52,25 +115,22 @@ class RasterLabels:
         resampling: str = task.label.resampling or ("nearest" if self._codes else "bilinear")
         if task.label.summary == "density":
             resampling = "sum"
-        self.described = Description(LABEL, task.label, [path], opened)
-        if self.described.band_count != 1:
-            raise UserError(f"{self.described.origin}: give a raster with one band.")
-        self._raster = Raster(self.described, resampling, lattice, opened)
+        self.description = Description(LABEL, task.label, [path], opened)
+        if self.description.band_count != 1:
+            raise UserError(f"{self.description.origin}: give a raster with one band.")
+        self._raster = Raster(self.description, resampling, lattice, opened)
 
     def read(self, cells: np.ndarray, modalities: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Return the labels of these cells, with NaN where there is none."""
+        """Return the cells' labels, with NaN for none. `modalities` are the same cells' layers."""
         values = self._raster.read_at(self._lattice.placement(cells))[:, 0]
-        within = self._settings.within
-        inside = np.full(values.shape, True)
-        if within:
-            inside = np.isin(modalities[within.modality], within.classes)
-        counted = inside & ~np.isnan(values)
+        counted = ~np.isnan(values)
+        if within := self._settings.within:
+            counted &= np.isin(modalities[within.modality], within.classes)
         if self._kind.has_several_classes:
             return self._presence(values, counted)
         if self._kind.is_class_map:
-            return np.select(
-                [counted & (values == c) for c in self._codes], self._stored_codes, np.nan
-            )
+            masks = [counted & (values == code) for code in self._codes]
+            return np.select(masks, self._stored_codes, np.nan)
         if self._kind.per_pixel:
             labels = np.where(counted, values, np.nan)
         elif self._settings.summary == "density":
@@ -94,67 +154,6 @@ class RasterLabels:
 
 
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Divide each tile's sums of two (tile, y, x) arrays. It is NaN where the second sum is 0."""
     above, below = numerator.sum(axis=(1, 2)), denominator.sum(axis=(1, 2))
     return np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0)
-
-
-def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
-    lattice = Lattice.of(source.grid)
-    with ExitStack() as opened:
-        layers = open_layers(source, job.inputs, lattice, opened)
-        labels = RasterLabels(task, job.inputs[LABEL], lattice, opened)
-        cells = _kept_cells(source, lattice, layers)
-        for layer in layers.values():
-            layer.find_classes(map(lattice.placement, in_blocks(cells, lattice.tile_size)))
-        modalities = [layer.modality for layer in layers.values()]
-        if source.location:
-            modalities.append(LOCATION_MODALITY)
-
-        def blocks() -> Iterator[dict[str, np.ndarray]]:
-            done, without_values = 0, set(layers) | {LABEL}
-            for part in in_blocks(cells, lattice.tile_size):
-                block = {
-                    name: layer.read(lattice.placement(part)) for name, layer in layers.items()
-                }
-                block[LABEL] = labels.read(part, block)
-                block[LOCATION] = encode_location(*lattice.centres(part))
-                without_values = {name for name in without_values if np.isnan(block[name]).all()}
-                done += len(part)
-                job.progress(done, len(cells), "tile")
-                yield block
-            if empty := sorted(without_values):
-                name = empty[0]
-                raise UserError(
-                    f"{numbered_inputs(job.inputs, name)[0]}: {name}: the raster has no value "
-                    "on any tile. Check its CRS and no-data value, and grid.bounds."
-                )
-
-        placement = lattice.placement(cells)
-        bands = source_bands_of(layers)
-        write_store(job.output, task.kind, placement, modalities, labels.modality, blocks(), bands)
-        for described in (*(layer.described for layer in layers.values()), labels.described):
-            for decision in described.in_words():
-                job.log.note(decision)
-
-
-def _kept_cells(
-    source: RasterSettings, lattice: Lattice, layers: Mapping[str, Layer]
-) -> np.ndarray:
-    cells = lattice.cells()
-    _, lat = lattice.centres(cells)
-    south, north = source.grid.centre_latitudes
-    cells = cells[(lat >= south) & (lat <= north)]
-    for rule in source.keep:
-        cover = np.array(
-            [
-                share
-                for part in in_blocks(cells, lattice.tile_size)
-                for share in np.isin(
-                    layers[rule.modality].read(lattice.placement(part)), rule.classes
-                ).mean((1, 2))
-            ]
-        )
-        cells = cells[(cover >= rule.at_least) & (cover < (rule.below or np.inf))]
-    if not len(cells):
-        raise UserError("keep: no tile is left. Loosen `keep` or grid.centre_latitudes.")
-    return cells

@@ -1,4 +1,7 @@
-"""A variable of a NetCDF file or Zarr store, read by the CF conventions."""
+"""A variable of a NetCDF file or Zarr store as a `RasterFile`, read by the CF conventions.
+
+`files.open_files` tries this first for such files, and falls back on GDAL.
+"""
 
 import warnings
 from functools import partial
@@ -14,16 +17,16 @@ from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.sources.rasters.files import BEYOND_ANY_MEASUREMENT, OpenFiles, RasterFile, chosen
+from earthadapt.sources.rasters.files import MAX_MAGNITUDE, OpenFiles, RasterFile, choose_raster
 from earthadapt.tiles.settings import WGS84
 
-# What a dimension, or its `standard_name`, `units` or `axis`, may say. The first group is degrees.
+# What a dimension, or its `standard_name`, `units` or `axis`, may say. EAST and NORTH are degrees.
 EAST = ("lon", "long", "longitude", "degrees_east", "degree_east", "degrees_e", "degree_e")
 NORTH = ("lat", "latitude", "degrees_north", "degree_north", "degrees_n", "degree_n")
 X = (*EAST, "x", "easting", "rlon", "grid_longitude", "projection_x_coordinate")
 Y = (*NORTH, "y", "northing", "rlat", "grid_latitude", "projection_y_coordinate")
 KILOMETRES = ("km", "kilometer", "kilometers", "kilometre", "kilometres")
-MOST_UNEVEN = 0.05  # of a cell; the rows of a Gaussian grid stay within this
+MAX_SPACING_ERROR = 0.05  # of a cell; the rows of a Gaussian grid stay within this
 
 
 class NoCfGrid(Exception):
@@ -31,10 +34,10 @@ class NoCfGrid(Exception):
 
 
 class GriddedFile(RasterFile):
-    """Its bands are all combinations of the other dimensions. xarray applies scale and offset."""
+    """A variable with a band for each combination of its non-spatial dimensions."""
 
     def __init__(
-        self, path: Path, address: str, origin: str, wanted: str, files: OpenFiles
+        self, path: Path, address: str, origin: str, variable_name: str, files: OpenFiles
     ) -> None:
         self.path, self.origin = path, origin
         self._tree = partial(files.get, f"xarray {address}", lambda _: _open(address, origin))
@@ -46,30 +49,31 @@ class GriddedFile(RasterFile):
         }
         if not variables:
             raise NoCfGrid
-        self._name = chosen({name: name for name in variables}, wanted, origin)
+        self._name = choose_raster({name: name for name in variables}, variable_name, origin)
         variable = variables[self._name]
         self._x, self._y = _dimension(variable, X), _dimension(variable, Y)
         self.height, self.width = variable.sizes[self._y], variable.sizes[self._x]
         self.descriptions = [None] * (prod(variable.shape) // (self.height * self.width))
-        self.marks_its_gaps = any(n in variable.attrs for n in ("_FillValue", "missing_value"))
+        self.declares_nodata = any(n in variable.attrs for n in ("_FillValue", "missing_value"))
         crs = self._crs_of(variable)
-        (left, across), (top, down) = (self._axis(variable[d], crs) for d in (self._x, self._y))
-        self.crs, self.transform = CRS.from_wkt(crs.to_wkt()), Affine(across, 0, left, 0, down, top)
+        (left, x_step), (top, y_step) = (self._axis(variable[d], crs) for d in (self._x, self._y))
+        self.crs = CRS.from_wkt(crs.to_wkt())
+        self.transform = Affine(x_step, 0, left, 0, y_step, top)
 
     def stored(self, window: Window) -> np.ndarray:
+        """Return (band, y, x), with NaN for no data. xarray applies the scale and offset here."""
         part = dict(zip((self._y, self._x), window.toslices(), strict=True))
         try:
             raw = self._tree()[self._name].variable[part].load().transpose(..., self._y, self._x)
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"{self.origin}: the raster is damaged ({error})") from error
-        with warnings.catch_warnings(action="ignore"):  # that it has several fill values
+        with warnings.catch_warnings(action="ignore"):  # xarray warns of several fill values
             decoded = xarray.conventions.decode_cf_variable("", raw, decode_times=False)
             values = decoded.to_numpy().astype(float)
-        values[np.abs(values) >= BEYOND_ANY_MEASUREMENT] = np.nan
-        # xarray leaves the valid range to its user. One of another type is for the scaled values.
-        low, high = raw.attrs.get(
-            "valid_range", [raw.attrs.get(f"valid_{n}") for n in ("min", "max")]
-        )
+        values[np.abs(values) >= MAX_MAGNITUDE] = np.nan
+        # xarray ignores the valid range. A float limit on integers refers to the scaled values.
+        limits = raw.attrs.get("valid_min"), raw.attrs.get("valid_max")
+        low, high = raw.attrs.get("valid_range", limits)
         for limit, is_beyond in ((low, np.less), (high, np.greater)):
             if limit is not None:
                 is_scaled = raw.dtype.kind != "f" and np.asarray(limit).dtype.kind == "f"
@@ -100,7 +104,7 @@ class GriddedFile(RasterFile):
         elif units in KILOMETRES:
             centres *= 1000 / crs.axis_info[0].unit_conversion_factor
         even, step = np.linspace(centres[0], centres[-1], len(centres), retstep=True)
-        if not np.abs(centres - even).max() < MOST_UNEVEN * abs(step):
+        if not np.abs(centres - even).max() < MAX_SPACING_ERROR * abs(step):
             raise UserError(
                 f"{self.origin}: its {axis.name} is not evenly spaced. Interpolate it onto a "
                 "regular grid first, with xarray's `interp` or `cdo remapbil` for instance."
@@ -119,10 +123,10 @@ def _open(address: str, origin: str) -> Any:
 
 def _dimension(variable: xarray.DataArray, words: tuple[str, ...]) -> str:
     """Return the dimension with coordinates that these words describe, or nothing."""
-    placed = (name for name in variable.dims if name in variable.coords)
-    return next((str(name) for name in placed if _words(variable[name]) & set(words)), "")
+    indexed = (name for name in variable.dims if name in variable.coords)
+    return next((str(name) for name in indexed if _words(variable[name]) & set(words)), "")
 
 
 def _words(axis: xarray.DataArray) -> set[str]:
-    said = (axis.attrs.get(name, "") for name in ("standard_name", "units", "axis"))
-    return {str(word).lower() for word in (axis.name, *said)}
+    attributes = (axis.attrs.get(name, "") for name in ("standard_name", "units", "axis"))
+    return {str(word).lower() for word in (axis.name, *attributes)}

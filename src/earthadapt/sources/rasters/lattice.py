@@ -1,6 +1,6 @@
-"""A regular lattice of square tiles in one CRS.
+"""Where tiles lie: in a regular `Lattice` that fills a grid's bounds, or around points.
 
-A tile's grid around a point.
+Both give a `Placement`, which is each tile's CRS and affine transform. `layers` reads at those.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from earthadapt.tiles.writer import Placement
 
 @dataclass(frozen=True)
 class Lattice:
-    """A lattice of tiles. Cells are an (n, 2) array of row and column, from the north-west."""
+    """Square tiles in rows and columns. `cells` are (n, 2): row and column, from the north-west."""
 
     crs: CRS
     transform: Affine
@@ -55,13 +55,13 @@ class Lattice:
     def cells(self) -> np.ndarray:
         return np.indices((self.rows, self.columns)).reshape(2, -1).T
 
-    def one_pixel_a_tile(self) -> "Lattice":
+    def one_pixel_per_tile(self) -> "Lattice":
         size, _, west, _, _, north = self.transform[:6]
         side = size * self.tile_size
         return Lattice(self.crs, Affine(side, 0, west, 0, -side, north), 1, self.rows, self.columns)
 
     def centres(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Longitudes in [-180, 180) and latitudes."""
+        """Return the longitudes, in [-180, 180), and the latitudes of the cells' centres."""
         lon, lat = transformer(self.crs).transform(*self._coordinates(cells + 0.5))
         return wrapped(lon), lat
 
@@ -92,18 +92,18 @@ class Lattice:
 
 def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
     """Place a tile around each point, which lies within half a pixel of its centre."""
-    own = [utm_crs(*place) for place in zip(lon, lat, strict=True)] if grid.crs == UTM else None
-    names = np.array(own or [pyproj.CRS(grid.crs).to_string()] * len(lon), dtype=object)
+    zones = list(map(utm_crs, lon, lat)) if grid.crs == UTM else None
+    names = np.array(zones or [pyproj.CRS(grid.crs).to_string()] * len(lon), dtype=object)
     (west, north), step = grid.corner, grid.resolution
     transforms = np.tile([step, 0, 0, 0, -step, 0.0], (len(lon), 1))
     for crs in set(names):
-        here = names == crs
-        x, y = np.array(from_degrees(crs).transform(lon[here].tolist(), lat[here].tolist()))
+        in_crs = names == crs
+        x, y = np.array(from_degrees(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist()))
         if is_geographic(crs) and grid.bounds:
             x = near(x, (grid.bounds[0] + grid.bounds[2]) / 2)
         # The margin settles a point on a pixel's centre, whatever rounding it has been through.
         column, row = np.floor(np.array([x - west, north - y]) / step - grid.tile_size / 2 + 0.501)
-        transforms[here, 2], transforms[here, 5] = west + step * column, north - step * row
+        transforms[in_crs, 2], transforms[in_crs, 5] = west + step * column, north - step * row
     if len(unplaced := np.flatnonzero(~np.isfinite(transforms).all(axis=1))):
         row = unplaced[0]
         raise UserError(
@@ -113,14 +113,16 @@ def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
 
 
 def corner_in_its_zone(file: RasterFile, resolution: float) -> tuple[float, float] | None:
-    """Return the corner of a file's pixels nearest to 0, if they have this size in a UTM zone."""
+    """Return the offset (x, y) of a file's pixel grid from multiples of `resolution`.
+
+    Return None unless the file is in a UTM zone, and its pixels have that size.
+    """
     crs = file.crs.to_wkt()
-    if not pyproj.CRS(crs).utm_zone or not np.allclose(
-        file.transform[:5], [resolution, 0, file.transform.c, 0, -resolution]
-    ):
+    north_up = [resolution, 0, file.transform.c, 0, -resolution]
+    if not (pyproj.CRS(crs).utm_zone and np.allclose(file.transform[:5], north_up)):
         return None
     # A southern scene may be in a northern zone, whose northings differ by 10,000 km.
     zone = utm_crs(*transformer(crs).transform(*file.transform @ (file.width / 2, file.height / 2)))
     corner = transformer(crs, zone).transform(file.transform.c, file.transform.f)
-    x, y = (round(each, 3) % resolution for each in corner)
+    x, y = (round(coordinate, 3) % resolution for coordinate in corner)
     return round(x, 3), round(y, 3)

@@ -17,7 +17,7 @@ BAND_FILE = re.compile(rf"_({'|'.join(BANDS)})(?:_(\d\d)m)?\.jp2$")
 OFFSET_TAGS = ("BOA_ADD_OFFSET", "RADIO_ADD_OFFSET")  # of levels 2A and 1C
 
 
-def is_a_product(path: Path) -> bool:
+def is_product(path: Path) -> bool:
     """Whether this is a product's folder, or its file of metadata."""
     return path.match(METADATA) if path.is_file() else path.suffix == ".SAFE" and path.is_dir()
 
@@ -27,15 +27,15 @@ def band_files(product: Path) -> list[Path]:
     folder = product if product.is_dir() else product.parent
     files = sorted(folder.glob("GRANULE/*/IMG_DATA/**/*.jp2"), key=lambda file: file.name[-7:])
     by_band = {band_of(file): file for file in reversed(files)}
-    if not (found := [by_band[band] for band in BANDS if band in by_band]):
+    if not (bands := [by_band[band] for band in BANDS if band in by_band]):
         raise ValueError(f"{folder} holds no bands under GRANULE/*/IMG_DATA/. Unpack it again.")
-    return found
+    return bands
 
 
 def band_of(file: Path) -> str | None:
     """Return the band that a file holds, if it is one of a product's."""
-    named = BAND_FILE.search(file.name)
-    return named[1] if named and _metadata_of(file) else None
+    match = BAND_FILE.search(file.name)
+    return match[1] if match and _metadata_of(file) else None
 
 
 def offset_of(file: Path) -> float:
@@ -50,7 +50,5 @@ def offset_of(file: Path) -> float:
 
 
 def _metadata_of(file: Path) -> Path | None:
-    granules = next(
-        (folder for folder in file.absolute().parents if folder.name == "GRANULE"), None
-    )
-    return next(granules.parent.glob(METADATA), None) if granules else None
+    product = next((p.parent for p in file.absolute().parents if p.name == "GRANULE"), None)
+    return next(product.glob(METADATA), None) if product else None

@@ -31,10 +31,10 @@ from earthadapt.tiles.settings import LOCATION, RESERVED_NAMES, TileGrid
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
 ATLAS_PREFIX = "atlas:"
-LARGEST_CODE = 2**53
-MOST_FILES = 10_000
-MOST_STEPS = 1000
-LARGEST_FILE_BYTES = 1_000_000
+MAX_CLASS_CODE = 2**53
+MAX_FILES = 10_000
+MAX_STEPS = 1000
+MAX_TIMELINE_BYTES = 1_000_000
 LOCATION_MODALITY = StoredModality(
     LOCATION,
     channels=4,
@@ -44,14 +44,14 @@ LOCATION_MODALITY = StoredModality(
 )
 
 
-def _timeline(given: Any) -> tuple[date, ...]:
+def _read_timeline(entry: Any) -> tuple[date, ...]:
     """Read dates from a list, or from a file with one a line."""
-    if isinstance(given, Path):
-        if existing_file(given).stat().st_size > LARGEST_FILE_BYTES:
-            raise ValueError(f"{given} has over {LARGEST_FILE_BYTES:,} bytes, which is the limit.")
-        given = read_text(given).split()
+    if isinstance(entry, Path):
+        if existing_file(entry).stat().st_size > MAX_TIMELINE_BYTES:
+            raise ValueError(f"{entry} has over {MAX_TIMELINE_BYTES:,} bytes, which is the limit.")
+        entry = read_text(entry).split()
     dates = []
-    for text in map(str, given if isinstance(given, list | tuple) else [given]):
+    for text in map(str, entry if isinstance(entry, list | tuple) else [entry]):
         try:
             dates.append(date.fromisoformat(text.strip("\"',")))
         except ValueError as error:
@@ -61,12 +61,10 @@ def _timeline(given: Any) -> tuple[date, ...]:
     return tuple(dates)
 
 
-Timeline = Annotated[tuple[date, ...], PlainValidator(_timeline)]
-
-
+Timeline = Annotated[tuple[date, ...], PlainValidator(_read_timeline)]
 Numbers = Annotated[
     tuple[int | float, ...],
-    BeforeValidator(lambda given: [given] if isinstance(given, int | float | str) else given),
+    BeforeValidator(lambda entry: [entry] if isinstance(entry, int | float | str) else entry),
 ]
 
 
@@ -82,39 +80,37 @@ class Download(Settings):
 def matching_files(pattern: Path) -> list[Path]:
     """Return the files that match * and ?, in the order of their names, with B2 before B10.
 
-    Our own outputs are passed over, since a map often lies beside the layers that it was made from.
+    earthadapt's outputs are skipped, since a map often lies beside the layers it was made from.
     """
-    wild = [place for place, part in enumerate(pattern.parts) if "*" in part or "?" in part]
-    if not wild or pattern.exists():
+    wildcards = [index for index, part in enumerate(pattern.parts) if "*" in part or "?" in part]
+    if not wildcards or pattern.exists():
         return _files_of(pattern)
-    rest = Path(*pattern.parts[wild[0] :]).as_posix().replace("[", "[[]")
-    found = [path for path in Path(*pattern.parts[: wild[0]]).glob(rest) if _is_a_raster(path)]
-    if not found:
+    rest = Path(*pattern.parts[wildcards[0] :]).as_posix().replace("[", "[[]")
+    folder = Path(*pattern.parts[: wildcards[0]])
+    paths = [path for path in folder.glob(rest) if is_data(path) or sentinel2.is_product(path)]
+    if not paths:
         raise ValueError(f"no file matches {pattern}. Paths are relative to the study file.")
-    if not (found := [path for path in found if not is_output(path)]):
+    if not (paths := [path for path in paths if not is_output(path)]):
         raise ValueError(f"{pattern} matches only earthadapt's outputs. List each file by name.")
-    found.sort(key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
-    return [file for path in found for file in _files_of(path)]
-
-
-def _is_a_raster(path: Path) -> bool:
-    return is_data(path) or sentinel2.is_a_product(path)
+    paths.sort(key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+    return [file for path in paths for file in _files_of(path)]
 
 
 def _files_of(path: Path) -> list[Path]:
-    return sentinel2.band_files(path) if sentinel2.is_a_product(path) else [existing_file(path)]
+    return sentinel2.band_files(path) if sentinel2.is_product(path) else [existing_file(path)]
 
 
-def _raster(given: Any) -> AtlasLayer | Download | Path | tuple[Path, ...]:
-    if isinstance(given, Mapping):
-        return Download.model_validate(given)
-    if not str(given).startswith(ATLAS_PREFIX):
-        patterns = given if isinstance(given, list | tuple) else [given]
+def _read_raster_entry(entry: Any) -> AtlasLayer | Download | Path | tuple[Path, ...]:
+    """Return what a `raster` setting names: a download, an atlas layer, or one or more files."""
+    if isinstance(entry, Mapping):
+        return Download.model_validate(entry)
+    if not str(entry).startswith(ATLAS_PREFIX):
+        patterns = entry if isinstance(entry, list | tuple) else [entry]
         files = tuple(file for pattern in patterns for file in matching_files(Path(str(pattern))))
-        if not 0 < len(files) <= MOST_FILES:
-            raise ValueError(f"give 1 to {MOST_FILES:,} files, or join them with gdalbuildvrt.")
+        if not 0 < len(files) <= MAX_FILES:
+            raise ValueError(f"give 1 to {MAX_FILES:,} files, or join them with gdalbuildvrt.")
         return files if len(files) > 1 else files[0]
-    name = given.removeprefix(ATLAS_PREFIX)
+    name = entry.removeprefix(ATLAS_PREFIX)
     if name not in ATLAS:
         raise ValueError(unknown_name("atlas layer", name, ATLAS))
     return ATLAS[name]
@@ -126,7 +122,7 @@ class RasterLayer(Settings):
     # The plan keys a raster by its content or its download, never by where it lies.
     raster: Annotated[
         AtlasLayer | Download | Path | tuple[Path, ...],
-        PlainValidator(_raster),
+        PlainValidator(_read_raster_entry),
         Field(exclude=True),
     ]
     """A georeferenced file that GDAL reads, a NetCDF file or a Zarr folder, in any CRS, also in a
@@ -137,7 +133,7 @@ class RasterLayer(Settings):
     resampling: Literal["nearest", "bilinear", "average"] | None = None
     """How it is resampled to the tiles' pixels; by default `bilinear`. Classes always use
     `nearest`."""
-    classes: dict[Annotated[int, Field(ge=-LARGEST_CODE, le=LARGEST_CODE)], str] = {}
+    classes: dict[Annotated[int, Field(ge=-MAX_CLASS_CODE, le=MAX_CLASS_CODE)], str] = {}
     """The name of each code. This makes a modality categorical, and a code that is neither here nor
     under `missing` is then an error. The label of a `multilabel` or `segmentation` task needs two
     or more. In a segmentation, codes with one name are one class, and any other code is ignored."""
@@ -174,7 +170,7 @@ class RasterLayer(Settings):
         return self.raster if isinstance(self.raster, tuple) else ()
 
     @model_validator(mode="after")
-    def _classes_are_not_blended(self) -> Self:
+    def _check_resampling_and_scale(self) -> Self:
         if self.is_class_map and self.resampling not in (None, "nearest"):
             raise FieldError("resampling", "class codes cannot be blended. Use nearest.")
         if self.is_class_map and (self.scale != 1 or self.offset):
@@ -203,18 +199,18 @@ class ModalityLayer(RasterLayer):
     timeline: Timeline | None = None
     """For a raster with a band for each date: those dates in order, as a list or a file with one a
     line. It goes with `steps`. `earthadapt predict` then takes `--date`."""
-    steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] | None = None
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
     """How many of the timeline's bands a tile takes, from its point's `date` on. They are called
     `step1`, `step2` and so on, unless `bands` names them. Steps outside the timeline have no
     data."""
 
     @model_validator(mode="before")
     @classmethod
-    def _names_its_steps(cls, given: Any) -> Any:
-        steps = str(given.get("steps")) if isinstance(given, Mapping) else ""
-        if not steps.isdecimal() or int(steps) > MOST_STEPS:
-            return given
-        return {"bands": [f"step{number + 1}" for number in range(int(steps))], **given}
+    def _name_steps(cls, entry: Any) -> Any:
+        steps = str(entry.get("steps")) if isinstance(entry, Mapping) else ""
+        if not steps.isdecimal() or int(steps) > MAX_STEPS:
+            return entry
+        return {"bands": [f"step{number + 1}" for number in range(int(steps))], **entry}
 
     @property
     def is_class_map(self) -> bool:
@@ -222,20 +218,18 @@ class ModalityLayer(RasterLayer):
 
     @property
     def may_hold_classes(self) -> bool:
-        """Whether the study leaves it to the file, by saying nothing that only numbers have."""
-        of_numbers = self.bands or self.angles or self.units or self.offset or self.scale != 1
-        return self.categorical is None and not of_numbers and self.resampling in (None, "nearest")
+        """Whether the file decides if it holds classes, because no setting implies numbers."""
+        is_numeric = self.bands or self.angles or self.units or self.offset or self.scale != 1
+        return self.categorical is None and not is_numeric and self.resampling in (None, "nearest")
 
     @model_validator(mode="after")
-    def _bands_are_distinct(self) -> Self:
+    def _check_bands(self) -> Self:
         if bool(self.timeline) != bool(self.steps):
-            raise FieldError(
-                "steps" if self.timeline else "timeline", "give both timeline and steps."
-            )
+            absent = "steps" if self.timeline else "timeline"
+            raise FieldError(absent, "give both timeline and steps.")
         if self.steps and (self.is_class_map or len(self.bands) != self.steps):
-            raise FieldError(
-                "steps", "a series is continuous, and `bands` names each step or none."
-            )
+            message = "a series is continuous, and `bands` names each step or none."
+            raise FieldError("steps", message)
         if self.is_class_map and self.bands:
             raise FieldError("bands", "a class map has no bands. Give either bands or classes.")
         if len(set(self.bands)) < len(self.bands):
@@ -261,7 +255,7 @@ class TileFilter(ClassSelection):
     """Keep a tile only if they cover less than this share of it."""
 
     @model_validator(mode="after")
-    def _can_be_met(self) -> Self:
+    def _check_range(self) -> Self:
         if self.below and self.below <= self.at_least:
             raise FieldError("below", f"must be more than at_least ({self.at_least}).")
         return self
@@ -301,7 +295,7 @@ class RasterSettings(SourceSettings):
     tiles exist."""
 
     @model_validator(mode="after")
-    def _names_are_usable(self) -> Self:
+    def _check_names(self) -> Self:
         for name in self.modalities:
             if name in RESERVED_NAMES or name.endswith("_band"):
                 raise FieldError(f"modalities.{name}", "the tile store uses this name. Rename it.")
@@ -314,14 +308,14 @@ class RasterSettings(SourceSettings):
         return self.grid.tile_size
 
     def check_selection(self, selection: ClassSelection, field: str) -> None:
+        """Raise a FieldError at `field` unless the selection names a class map and its codes."""
         maps = {n: m for n, m in self.modalities.items() if m.classes and m.per_pixel}
         if selection.modality not in maps:
             message = unknown_name("per-pixel class map", selection.modality, maps)
             raise FieldError(f"{field}.modality", message)
         codes = maps[selection.modality].classes
         if unknown := sorted(set(selection.classes) - set(codes)):
-            code = unknown[0]
-            raise FieldError(f"{field}.classes", unknown_name("class", code, map(str, codes)))
+            raise FieldError(f"{field}.classes", unknown_name("class", unknown[0], map(str, codes)))
 
 
 class RasterTask(TaskSettings):
@@ -344,17 +338,15 @@ class RasterTask(TaskSettings):
         return tuple(dict.fromkeys(name for _, name in sorted(self.label.classes.items())))
 
     @model_validator(mode="after")
-    def _label_suits_the_kind(self) -> Self:
+    def _check_label(self) -> Self:
         kind = TASK_KINDS[self.kind]
         if kind.has_one_class and not kind.per_pixel:
             raise FieldError("kind", "single labels come from `points`, with classes: true.")
         if isinstance(self.label.raster, tuple):
             raise FieldError("label.raster", "give one file. gdalbuildvrt joins several.")
         if kind.is_regression == bool(self.label.classes):
-            raise FieldError(
-                "label.classes",
-                "multilabel and segmentation tasks need classes; no others take them.",
-            )
+            message = "multilabel and segmentation tasks need classes; no others take them."
+            raise FieldError("label.classes", message)
         if len(self.label.classes) == 1:
             raise FieldError("label.classes", f"a {self.kind} task needs at least two classes.")
         if kind.is_class_map and len(self.class_names) == 1:

@@ -1,4 +1,7 @@
-"""The published sets of field labels as tables, and the jobs that read them."""
+"""The jobs that read the published sets of field labels, fuel moisture and cropland.
+
+Each set's files become a `LabelTable`, which is then treated like a user's own file.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from earthadapt.labels.point_set import Points
 from earthadapt.labels.reader import read_points
 from earthadapt.labels.table import LabelTable
 from earthadapt.runtime.errors import UserError
@@ -29,18 +31,19 @@ Files = Mapping[str, Path]
 
 
 def make_points(job: Job, rows: PublishedRows) -> None:
-    read_points(rows.reading, _table(rows, job.inputs)).finish(job, rows.kind)
+    """Write the labels and positions of a published set as points."""
+    read_points(rows.reading, _read_published(rows, job.inputs)).finish(job, rows.kind)
 
 
 def make_store(job: Job, source: TableSettings, rows: PublishedRows) -> None:
-    points = Points.read(job.inputs["listed points"])
-    write_training_rows(job, source, rows.reading, _table(rows, job.inputs), points)
+    """Write the columns of a published set as a tile store."""
+    write_training_rows(job, source, rows.reading, _read_published(rows, job.inputs))
 
 
-def _table(rows: PublishedRows, inputs: Files) -> LabelTable:
+def _read_published(rows: PublishedRows, inputs: Files) -> LabelTable:
     files = {name: inputs[name] for name in rows.data.checksums}
     try:
-        cells = _fuel_moisture(files) if rows.kind == "fuel_moisture" else _cropland(files)
+        cells = _read_cropland(files) if rows.kind == "cropland" else _read_fuel_moisture(files)
     except (ValueError, KeyError, IndexError, EOFError) as error:
         folder = next(iter(files.values())).parent
         raise UserError(
@@ -53,7 +56,7 @@ def _table(rows: PublishedRows, inputs: Files) -> LabelTable:
     return LabelTable(Path(rows.kind), cells)
 
 
-def _fuel_moisture(files: Files) -> pd.DataFrame:
+def _read_fuel_moisture(files: Files) -> pd.DataFrame:
     arrays = {name: np.load(file, allow_pickle=False) for name, file in files.items()}
     lat, lon = arrays["latlon"].T
     region = np.digitize(lon, list(FUEL_MOISTURE_REGIONS.values())) - 1
@@ -65,16 +68,16 @@ def _fuel_moisture(files: Files) -> pd.DataFrame:
         "fuel_moisture": arrays["target"],
     }
     for step, bands in enumerate(arrays["s1_s2_era5_srtm"].transpose(1, 2, 0)):
-        of_the_step = dict(zip(FUEL_MOISTURE_BANDS, bands, strict=True)) | {
+        step_columns = dict(zip(FUEL_MOISTURE_BANDS, bands, strict=True)) | {
             "month": arrays["month"][:, step] + 1,
             "dynamic_world": arrays["dynamic_world"][:, step],
         }
-        columns |= {f"{name}_{step + 1}": values for name, values in of_the_step.items()}
+        columns |= {f"{name}_{step + 1}": values for name, values in step_columns.items()}
     return pd.DataFrame(columns)
 
 
-def _cropland(files: Files) -> pd.DataFrame:
-    """The source ends a name in _S1 or _S2 for a half of the year, and not for a satellite."""
+def _read_cropland(files: Files) -> pd.DataFrame:
+    """Join the regions' files. Their suffixes _S1 and _S2 are halves of a year, not satellites."""
     parts = []
     for region, file in files.items():
         names = pd.read_csv(file, sep=" ", nrows=0).columns.drop("#")

@@ -1,7 +1,4 @@
-"""The published sets of field labels that come with their pixels.
-
-Settings of the source `table`.
-"""
+"""Settings of the source `table`, and the catalogue of published sets of field labels."""
 
 from collections.abc import Mapping
 from operator import not_
@@ -10,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from earthadapt.labels.settings import MOST_COLUMNS, MOST_POINTS, TablePoints, read_points_entry
+from earthadapt.labels.settings import MAX_COLUMNS, MAX_POINTS, TablePoints, read_points_entry
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
 from earthadapt.sources.interface import SourceSettings, TaskSettings
@@ -38,15 +35,19 @@ CROPLAND_FILES = {
     "southern": "e0fd27a75442b7fe0ff0830e4e197b11fc2d76f05a58c28ba4881e78d07b428d",
     "western": "7cd01791676f980b604147d21c82e2ce4f0b3f1df74185d231e5067a554339f1",
 }
+# A row is a tile of one pixel of about 10 m. One that overlaps a tested row is not trained on.
+ROW_GRID = TileGrid.model_construct(resolution=1e-4, tile_size=1)
 
 
 class FieldData(NamedTuple):
+    """A published set of field labels that comes with its covariates."""
+
     url: str  # of each file, with {} for its name
     checksums: dict[str, str]  # by name
     suffix: str
     rows: int
     regions: int
-    reading: dict[str, Any]  # of the table that is made from the files
+    reading: dict[str, Any]  # `TablePoints` settings for the table that is made from the files
     classes: tuple[str, ...] = ()
 
 
@@ -84,16 +85,12 @@ FIELD_DATA = {
 }
 
 
-# A row is a tile of one pixel of about 10 m. One that overlaps a tested row is not trained on.
-ROW_GRID = TileGrid.model_construct(resolution=1e-4, tile_size=1)
-
-
 class ColumnGroup(Settings):
     """A modality from a table: some columns of numbers, or one column of classes."""
 
     columns: Annotated[Names, Field(min_length=1)]
     """Its columns. They are read as labels are, and a cell that is no number is missing."""
-    steps: Annotated[int, Field(ge=0, le=MOST_COLUMNS)] = 0
+    steps: Annotated[int, Field(ge=0, le=MAX_COLUMNS)] = 0
     """How many steps a series has. Each name under `columns` then stands for the columns that end
     in `_1`, `_2` and so on. With 0, it is no series."""
     names: Names = ()
@@ -110,7 +107,8 @@ class ColumnGroup(Settings):
     """Whom to credit for the columns in the report."""
 
     @property
-    def every_column(self) -> tuple[str, ...]:
+    def all_columns(self) -> tuple[str, ...]:
+        """The names of the columns in the file, with every step of a series."""
         return self._by_step(self.columns)
 
     @property
@@ -134,13 +132,13 @@ class ColumnGroup(Settings):
         return tuple(f"{name}_{step}" for step in steps for name in names) or names
 
     @model_validator(mode="after")
-    def _columns_fit(self) -> Self:
+    def _check_columns(self) -> Self:
         if self.names and len(self.names) != len(self.columns):
             raise FieldError("names", f"give one for each of the {len(self.columns)} columns.")
-        if self.categorical and len(self.every_column) > 1:
+        if self.categorical and len(self.all_columns) > 1:
             raise FieldError("columns", "a modality of classes has one column. Give each its own.")
         for field in ("columns", "names"):
-            if len(set(given := getattr(self, field))) < len(given):
+            if len(set(names := getattr(self, field))) < len(names):
                 raise FieldError(field, "one stands twice. List each once.")
         return self
 
@@ -158,13 +156,13 @@ class TableSettings(SourceSettings):
         return 1
 
     @model_validator(mode="after")
-    def _modalities_can_be_stored(self) -> Self:
+    def _check_modalities(self) -> Self:
         for name in self.modalities:
             if name in (*RESERVED_NAMES, "id") or name.endswith("_band"):
                 raise FieldError(f"modalities.{name}", "the tile store uses this name. Rename it.")
-        count = sum(len(group.every_column) for group in self.modalities.values())
-        if count > MOST_COLUMNS:
-            message = f"they have {count:,} columns, and the limit is {MOST_COLUMNS:,}."
+        count = sum(len(group.all_columns) for group in self.modalities.values())
+        if count > MAX_COLUMNS:
+            message = f"they have {count:,} columns, and the limit is {MAX_COLUMNS:,}."
             raise FieldError("modalities", message)
         return self
 
@@ -176,7 +174,7 @@ class PublishedRows(Settings):
     """Live fuel moisture in the western US, or cropland in eight regions of Africa."""
     folder: Annotated[Path | None, Field(exclude=True)] = None
     """Your own copy of its files, in place of the download."""
-    rows_a_region: Annotated[int, Field(ge=10, le=MOST_POINTS)] | None = None
+    rows_a_region: Annotated[int, Field(ge=10, le=MAX_POINTS)] | None = None
     """Draw at most this many rows from each region, at random; by default all are taken."""
 
     @property
@@ -188,20 +186,19 @@ class PublishedRows(Settings):
         return TablePoints.model_construct(file=Path(self.kind), **self.data.reading)
 
 
-def _rows(entry: Any) -> Any:
+def _read_rows_entry(entry: Any) -> Any:
     if isinstance(entry, Mapping) and str(entry.get("kind")) in FIELD_DATA:
         return PublishedRows.model_validate(entry)
     if isinstance(entry, Mapping) and entry.get("kind", "table") != "table":
-        raise FieldError(
-            "kind", f"with a table as the source, it is table or one of {[*FIELD_DATA]}."
-        )
+        message = f"with a table as the source, it is table or one of {list(FIELD_DATA)}."
+        raise FieldError("kind", message)
     return read_points_entry(entry)
 
 
 class TableTask(TaskSettings):
     """A task on a source of kind `table`."""
 
-    points: Annotated[TablePoints | PublishedRows, PlainValidator(_rows)]
+    points: Annotated[TablePoints | PublishedRows, PlainValidator(_read_rows_entry)]
     """The rows and their labels. Rows that are merged keep the columns of the first."""
 
     @property

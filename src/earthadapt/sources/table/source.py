@@ -1,4 +1,4 @@
-"""The source `table`: a user's own file, or a published set of field labels."""
+"""The recipes and checks of the source `table`: a user's file, or a published set of labels."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,10 +16,14 @@ from earthadapt.tiles.settings import SplitSettings
 if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-OWN_FILES = "fetch the files yourself, check them, and name their folder under `points.folder`"
+DOWNLOAD_REMEDY = (
+    "fetch the files yourself, check them, and name their folder under `points.folder`"
+)
 
 
 class TableSource(Source[TableSettings, TableTask]):
+    """A task whose labels and modalities are all columns of the user's own file."""
+
     settings_class = TableSettings
 
     @classmethod
@@ -36,22 +40,15 @@ class TableSource(Source[TableSettings, TableTask]):
         return self.task.reading
 
     def tiles(self) -> Artifact:
-        reading, file = self.own_file, {"file": self.own_file.file}
-        function = "earthadapt.labels.reader:make_points"
-        points = Artifact(
-            stages.POINTS, self.name, function, {"settings": reading, "side": None}, file
-        )
+        reading, function = self.own_file, "earthadapt.labels.reader:make_points"
+        settings = {"settings": reading, "side": None}
+        points = Artifact(stages.POINTS, self.name, function, settings, {"file": reading.file})
         return self._store("earthadapt.sources.table.rows:make_store", {"reading": reading}, points)
 
     def _store(self, function: str, settings: dict[str, Any], points: Artifact) -> Artifact:
-        return Artifact(
-            stages.TILES,
-            self.name,
-            function,
-            {"source": self.settings, **settings},
-            {"listed points": points, **points.inputs},
-            look_in="tiles/*",
-        )
+        settings = {"source": self.settings, **settings}
+        inputs = {"listed points": points, **points.inputs}
+        return Artifact(stages.TILES, self.name, function, settings, inputs, look_in="tiles/*")
 
     def ledger(self, tiles: Artifact) -> Artifact:
         return ledger_of_cut_points(tiles, own_plots=True)
@@ -85,15 +82,15 @@ class TableSource(Source[TableSettings, TableTask]):
             from earthadapt.labels.description import require_plain_labels
             from earthadapt.labels.files import read_table
             from earthadapt.labels.reader import read_points
-            from earthadapt.sources.table.rows import require_columns
+            from earthadapt.sources.table.rows import check_columns
 
             table = read_table(self.own_file)
             read_points(self.own_file, table)
             require_plain_labels(table, self.own_file)
-            require_columns(self.settings, self.own_file, table)
+            check_columns(self.settings, self.own_file, table)
 
     def reading_of_places(self, given: TablePoints) -> TablePoints:
-        """Read them as the plots were read. They need no positions."""
+        """Return how `predict` reads a file: as the plots were read, but positions are optional."""
         from earthadapt.labels.files import read_table
         from earthadapt.labels.positions import has_positions
 
@@ -108,6 +105,8 @@ class TableSource(Source[TableSettings, TableTask]):
 
 
 class PublishedTable(TableSource):
+    """A task on one of the published sets of field labels, whose files are downloaded."""
+
     @property
     def _rows(self) -> PublishedRows:
         assert isinstance(self.task.points, PublishedRows)
@@ -118,10 +117,9 @@ class PublishedTable(TableSource):
         return True
 
     def tiles(self) -> Artifact:
-        module, settings = "earthadapt.sources.table.field_data", {"rows": self._rows}
-        points = Artifact(
-            stages.POINTS, self.name, f"{module}:make_points", settings, self._files()
-        )
+        module = "earthadapt.sources.table.field_data"
+        settings, files = {"rows": self._rows}, self._files()
+        points = Artifact(stages.POINTS, self.name, f"{module}:make_points", settings, files)
         return self._store(f"{module}:make_store", settings, points)
 
     def _files(self) -> Inputs:
@@ -134,7 +132,7 @@ class PublishedTable(TableSource):
                 data.suffix,
                 "fetch_url",
                 {"url": data.url.format(name)},
-                options={"sha256": sha256, "remedy": OWN_FILES},
+                options={"sha256": sha256, "remedy": DOWNLOAD_REMEDY},
                 licence=self.task.credit,
             )
             for name, sha256 in data.checksums.items()
@@ -147,16 +145,14 @@ class PublishedTable(TableSource):
         return self._rows.data.classes
 
     def expected_tiles(self) -> int:
-        data, most = self._rows.data, self._rows.rows_a_region
-        return min(data.rows, most * data.regions) if most else data.rows
+        data, limit = self._rows.data, self._rows.rows_a_region
+        return min(data.rows, limit * data.regions) if limit else data.rows
 
     def check_selected(self, other_tasks: Sequence[str]) -> None:
         files = self._files().values()
-        if absent := [each for each in files if isinstance(each, Path) and not each.is_file()]:
-            names = ", ".join(each.name for each in absent)
-            raise FieldError(
-                f"tasks.{self.name}.points.folder", f"{absent[0].parent} lacks {names}."
-            )
+        if absent := [file for file in files if isinstance(file, Path) and not file.is_file()]:
+            message = f"{absent[0].parent} lacks {', '.join(file.name for file in absent)}."
+            raise FieldError(f"tasks.{self.name}.points.folder", message)
 
     def check_files(self) -> None:
         """The files are read by jobs, since they may have to be fetched first."""
