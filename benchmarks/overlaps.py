@@ -10,7 +10,8 @@ import numpy as np
 
 from earthadapt.labels.point_set import displaced_by
 
-FEW, MANY, MOST_RATIO = 30_000, 300_000, 20
+FEW, MANY = 30_000, 300_000
+MAX_RATIO = 20
 # The side of the square that the points lie in. Scattered ones have about five neighbours each.
 DEGREES = {"scattered": lambda count: 0.01 * count**0.5, "in one field": lambda count: 0.05}
 
@@ -31,7 +32,7 @@ def main() -> int:
         few, many = (seconds(count, side(count)) for count in (FEW, MANY))
         ratios.append(many / few)
         print(f"{name}: {FEW:,} points {few:.2f} s, {MANY:,} {many:.2f} s: {ratios[-1]:.1f} times")
-    return int(max(ratios) > MOST_RATIO)
+    return int(max(ratios) > MAX_RATIO)
 
 
 if __name__ == "__main__":

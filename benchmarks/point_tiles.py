@@ -11,12 +11,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from earthadapt.labels.settings import MOST_POINTS
+from earthadapt.labels.settings import MAX_POINTS
 from tests.support.plots import write_plots, write_study
 from tests.support.tiny import write_raster, write_tiny_study
 
-FEW, MANY, MOST_TIME, MOST_MEMORY = 1000, 10_000, 12, 1.5
-BOUNDS, PIXELS = (10, 45, 11, 46), 6000
+FEW, MANY = 1000, 10_000
+MAX_TIME_RATIO = 12
+MAX_MEMORY_RATIO = 1.5
+BOUNDS = 10, 45, 11, 46
+PIXELS = 6000
 # The imports come first, so that start-up is left out.
 MEASURED = """
 import re, sys, time
@@ -44,7 +47,7 @@ REFUSALS = {
 
 
 def measure(folder: Path, command: str, status: int) -> tuple[float, float]:
-    """Seconds and bytes."""
+    """Run a command that must exit with `status`, and return its seconds and peak bytes."""
     result = subprocess.run(
         [sys.executable, "-c", MEASURED, *command.split()],
         cwd=folder,
@@ -67,7 +70,7 @@ def prepare(folder: Path) -> None:
     for count in (FEW, MANY):
         rows = generator.uniform([*BOUNDS[:2], 0], [*BOUNDS[2:], 9], (count, 3))
         np.savetxt(folder / f"{count}.csv", rows, delimiter=",", header="lon,lat,v", comments="")
-    (folder / "long.csv").write_text("lon,lat,v\n" + "10.5,45.5,1\n" * 2 * MOST_POINTS)
+    (folder / "long.csv").write_text("lon,lat,v\n" + "10.5,45.5,1\n" * 2 * MAX_POINTS)
     (folder / "large.yaml").write_text("description: " + "x" * 50_000_000)
     (folder / "deep.yaml").write_text("description: " + "[" * 100_000)
     write_tiny_study(folder)
@@ -93,7 +96,9 @@ def main() -> int:
     print(
         "refused in", ", ".join(f"{seconds:.1f} s ({limit})" for limit, seconds in refusals.items())
     )
-    return int(time > MOST_TIME or memory >= MOST_MEMORY or max(refusals.values()) > few[0])
+    return int(
+        time > MAX_TIME_RATIO or memory >= MAX_MEMORY_RATIO or max(refusals.values()) > few[0]
+    )
 
 
 if __name__ == "__main__":

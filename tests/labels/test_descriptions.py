@@ -41,8 +41,8 @@ def labels(*options, file="plots.csv"):
 
 
 def study(*arguments):
-    said = earthadapt(*arguments, "--out=plots.yaml")[1]
-    return yaml.safe_load(Path("plots.yaml").read_text()), said
+    stderr = earthadapt(*arguments, "--out=plots.yaml")[1]
+    return yaml.safe_load(Path("plots.yaml").read_text()), stderr
 
 
 def points_of(*arguments):
@@ -150,14 +150,15 @@ def test_a_star_leaves_out_identifiers_positions_and_dates_and_lists_them():
         "fold": np.arange(COUNT) % 10,
     }
     write_plots(**left_out, elevation=np.random.default_rng(1).integers(900, 2500, COUNT))
-    written, said = study(*INIT, "--columns=*")
+    written, stderr = study(*INIT, "--columns=*")
     modalities = written["sources"]["table"]["modalities"]
     assert modalities == {"covariates": {"columns": ["ndvi", "elevation"]}}
-    assert all(name in said.partition("left out:")[2] for name in left_out)
+    assert all(name in stderr.partition("left out:")[2] for name in left_out)
     Path("plots.yaml").unlink()
     assert "OID_" in str(study(*INIT, "--columns=*,OID_")[0]["sources"])
 
 
+@pytest.mark.slow
 def test_a_spectrum_of_thousands_of_columns_is_read_and_the_limit_is_named():
     spectra = pd.DataFrame(np.random.default_rng(0).random((COUNT, 2151)).round(3)).add_prefix("nm")
     pd.concat([write_plots(), spectra], axis=1).to_csv("plots.csv", index=False)
@@ -217,9 +218,9 @@ def test_ground_that_polygons_share_counts_once():
     features = [(name, shape) for name, own in shapes.items() for shape in own[:4]]
     names, parts = zip(*features, *zip(shapes, dissolved, strict=True), strict=True)
     geopandas.GeoDataFrame({"v": names}, geometry=list(parts), crs=CRS).to_file("plots.gpkg")
-    _, said = study("init", "plots.gpkg", "--value=v", "--layer=a=a.tif")
+    _, stderr = study("init", "plots.gpkg", "--value=v", "--layer=a=a.tif")
     points = stored_points()
     assert len(set(zip(points.lon.round(7), points.lat.round(7), strict=True))) == len(points)
     # Twins share 8 pixels, rivals both lose their 8, and the pond keeps its 4 within the field.
     assert len(points) == 16 * len(apart) + 24 + 16 + 16
-    assert "overlapping polygon of another label" in said
+    assert "overlapping polygon of another label" in stderr

@@ -132,18 +132,18 @@ def test_ditto_marks_are_cells():
 @pytest.mark.parametrize(("rows", "options"), [("15,45", ()), ("5e5,5e6", ("--crs", "EPSG:32633"))])
 def test_zero_zero_is_no_position(rows, options):
     Path("a.csv").write_text(f"x,y,soc\n{rows},1\n0,0,2\n")
-    printed, said = labels("a.csv", *options)
+    printed, stderr = labels("a.csv", *options)
     assert len(printed.splitlines()) == 2
-    assert "row 3: skipped: unusable position, it reads '0, 0'" in said
+    assert "row 3: skipped: unusable position, it reads '0, 0'" in stderr
 
 
 @pytest.mark.parametrize(("rule", "below"), [("half", "0.25"), ("limit", "0.5"), ("zero", "0")])
 def test_values_beyond_a_limit_are_kept_by_a_stated_rule(rule, below):
     Path("a.csv").write_text("lon;lat;soc\n1;1;< 0,5\n2;2;1,5\n3;3;>90\n4;4;<LOD\n")
     assert "--censored" in labels("a.csv")[1]
-    printed, said = labels("a.csv", "--censored", rule)
+    printed, stderr = labels("a.csv", "--censored", rule)
     assert [line.split(",")[2] for line in printed.splitlines()[1:]] == [below, "1.5", "90"]
-    assert "2 estimated" in said and "row 5: skipped" in said
+    assert "2 estimated" in stderr and "row 5: skipped" in stderr
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_another_encoding_is_remarked_on_and_can_be_named():
         "read as cp1252, as in 'ëåñ'. If that is wrong, name its encoding with --encoding"
         in labels("ru.csv", value="cover")[1]
     )
-    printed, said = labels("ru.csv", "--encoding", "windows-1251", value="cover")
-    assert "лес" in printed and "note" not in said
+    printed, stderr = labels("ru.csv", "--encoding", "windows-1251", value="cover")
+    assert "лес" in printed and "note" not in stderr
     assert "not text in utf-8" in refusal(
         "labels", "ru.csv", "--value", "cover", "--encoding", "utf8"
     )
@@ -198,9 +198,9 @@ def test_a_shapefiles_text(encoding, has_cpg, options, is_remarked_on):
     plots("café", (name, "lake")).to_file("a.shp", encoding=encoding)
     if not has_cpg:
         Path("a.cpg").unlink()
-    printed, said = labels("a.shp", "--where", f"café == {name}", *options, value="café")
+    printed, stderr = labels("a.shp", "--where", f"café == {name}", *options, value="café")
     assert printed.splitlines()[1:] == [f"15,45,{name}"]
-    assert ("--encoding" in said) == is_remarked_on
+    assert ("--encoding" in stderr) == is_remarked_on
 
 
 @pytest.mark.parametrize("text", ["=1+1", "\t=1+1", "\r@SUM(A1)", " -A1"])

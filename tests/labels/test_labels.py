@@ -27,9 +27,9 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def labels(file, *options, value="SOC"):
-    printed, said = earthadapt("labels", file, "--value", value, *options)
+    printed, stderr = earthadapt("labels", file, "--value", value, *options)
     assert printed.startswith("lon,lat,value\n")
-    return pd.read_csv(StringIO(printed)).to_numpy(), said
+    return pd.read_csv(StringIO(printed)).to_numpy(), stderr
 
 
 def saved(content):
@@ -82,8 +82,8 @@ def test_every_format_and_crs():
         pd.DataFrame({"Notes": ["lon and lat are by GPS"]}).to_excel(book, sheet_name="About")
         frame.to_excel(book, sheet_name="Plots", startrow=3, startcol=2, index=False)
     frame.to_parquet("plain.parquet")
-    points = geopandas.points_from_xy(frame.pop("lon"), frame.pop("lat"), crs=4326)
-    projected = geopandas.GeoDataFrame(frame, geometry=points).to_crs(3857)
+    geometry = geopandas.points_from_xy(frame.pop("lon"), frame.pop("lat"), crs=4326)
+    projected = geopandas.GeoDataFrame(frame, geometry=geometry).to_crs(3857)
     projected.to_parquet("plots.parquet")
     for name in ("plots.gpkg", "plots.geojson"):
         projected.to_file(name)
@@ -92,8 +92,8 @@ def test_every_format_and_crs():
         np.testing.assert_allclose(labels(f"plots.{name}")[0], POINTS, atol=1e-7)
     np.testing.assert_allclose(labels("plain.parquet")[0], POINTS)
     frame.assign(a=projected.geometry.x, b=projected.geometry.y).to_csv("metres.csv")
-    found, _ = labels("metres.csv", "--lon", "a", "--lat", "b", "--crs", "EPSG:3857")
-    np.testing.assert_allclose(found, POINTS)
+    points, _ = labels("metres.csv", "--lon", "a", "--lat", "b", "--crs", "EPSG:3857")
+    np.testing.assert_allclose(points, POINTS)
     projected.to_file("plots.gpkg", layer="again")
     assert "--sheet" in refusal("labels", "plots.gpkg", "--value", "SOC")
     assert len(labels("plots.gpkg", "--sheet", "Again")[0]) == 2
@@ -104,9 +104,9 @@ def test_every_format_and_crs():
 def test_a_polygons_point_lies_in_it():
     ring = shapely.box(0, 0, 3, 3) - shapely.box(1, 1, 2, 2)
     geopandas.GeoDataFrame({"SOC": [1, 2]}, geometry=[ring, None], crs=4326).to_file("ring.geojson")
-    ((lon, lat, _),), said = labels("ring.geojson")
+    ((lon, lat, _),), stderr = labels("ring.geojson")
     assert ring.contains(shapely.Point(lon, lat))
-    assert "row 2: skipped: no position" in said
+    assert "row 2: skipped: no position" in stderr
 
 
 def test_a_gedi_granule():
@@ -116,16 +116,16 @@ def test_a_gedi_granule():
             fields |= {"agbd": [value, -9999, 5], "l4_quality_flag": [1, 1, 0], "xvar": np.eye(3)}
             for name, values in fields.items():
                 file[f"{beam}/{name}"] = values
-    found, said = labels("granule.h5", "--where", "l4_quality_flag == 1", value="agbd")
-    np.testing.assert_allclose(found, POINTS)
-    assert "2 dropped (filtered out), 2 dropped (unusable value)" in said
+    points, stderr = labels("granule.h5", "--where", "l4_quality_flag == 1", value="agbd")
+    np.testing.assert_allclose(points, POINTS)
+    assert "2 dropped (filtered out), 2 dropped (unusable value)" in stderr
 
 
 def test_every_lost_row_is_listed_with_its_reason():
     rows = ["a,1,2,NA", "b,,2,3", "c,1,2,<0.1", "d,1,12°61',3", "e,1,2,-1", "f,1,2,#N/A", "g,1"]
-    found, said = labels(saved(CLEAN + "\n".join(rows)), "--missing", "-1")
-    np.testing.assert_allclose(found, POINTS)
-    assert [line.split(",")[0] for line in said.splitlines()[:-1]] == [
+    points, stderr = labels(saved(CLEAN + "\n".join(rows)), "--missing", "-1")
+    np.testing.assert_allclose(points, POINTS)
+    assert [line.split(",")[0] for line in stderr.splitlines()[:-1]] == [
         "row 4: skipped: no value",
         "row 5: skipped: no position",
         "row 6: skipped: unusable value",
@@ -186,9 +186,9 @@ def test_filters_depths_merging_and_logarithms():
         "3,3,0,5,OK,999",
     ]
     file = saved("\n".join(["lon,lat,upper_depth,lower_depth,flag,SOC", *rows]))
-    found, said = labels(file, "--depth", 0, 30, "--where", "flag == 'ok'")
-    assert found.tolist() == [[1, 1, 69], [3, 3, 999]]
-    assert "1 merged (several layers)" in said
+    points, stderr = labels(file, "--depth", 0, 30, "--where", "flag == 'ok'")
+    assert points.tolist() == [[1, 1, 69], [3, 3, 999]]
+    assert "1 merged (several layers)" in stderr
     assert labels(file, "--merge", "median", "--log")[0][:, 2] == pytest.approx([1, np.log10(6), 3])
     assert labels(file, "--where", "lower_depth<=10", "--where", "SOC>9")[0].tolist() == [
         [3, 3, 999]
@@ -277,7 +277,7 @@ def test_conditions_on_each_kind_of_column(ending, condition, expected):
 
 
 def test_too_many_rows(monkeypatch):
-    monkeypatch.setattr(table, "MOST_POINTS", 1)
+    monkeypatch.setattr(table, "MAX_POINTS", 1)
     assert "limit" in refusal("labels", saved(CLEAN), "--value", "SOC")
 
 

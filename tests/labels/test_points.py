@@ -32,7 +32,7 @@ def points_of(server, settings, source=None, connection=None):
 
 
 def meeting(lon, lat, side):
-    across, up = point_set.reach(lat, side)
+    across, up = point_set.half_side_degrees(lat, side)
     east = np.abs((lon[:, None] - lon + 180) % 360 - 180)
     meets = (east <= across[:, None] + across) & (np.abs(lat[:, None] - lat) <= up[:, None] + up)
     return meets & ~np.eye(len(lon), dtype=bool)
@@ -51,7 +51,7 @@ def test_overlap_removal_equals_the_papers_rule(seed, centre, count):
 
 
 def test_an_outer_tile_reaches_650_metres_and_a_crowd_costs_no_more_a_point(monkeypatch):
-    across, up = point_set.reach(np.array([60.0]), 1300)
+    across, up = point_set.half_side_degrees(np.array([60.0]), 1300)
     assert EARTH.inv(0, 60, across[0], 60)[2] == pytest.approx(650, abs=0.1)
     assert EARTH.inv(0, 60, 0, 60 + up[0])[2] == pytest.approx(650, abs=0.1)
     pairs, conflicts = [], point_set._conflicts
@@ -97,7 +97,7 @@ def test_a_profile_gets_one_label_and_every_lost_one_a_reason(server, tmp_path):
 def test_a_depth_mean_is_that_of_every_centimetre(layers):
     by_depth = [[v for top, thick, v in layers if top <= cm < top + thick] for cm in range(30)]
     top, thickness, values = np.array(layers, dtype=float).T
-    expected = np.mean([np.mean(found) for found in by_depth if found])
+    expected = np.mean([np.mean(values_at_cm) for values_at_cm in by_depth if values_at_cm])
     assert depth_mean(top, top + thickness, values) == pytest.approx(expected)
 
 
@@ -129,11 +129,12 @@ def test_species_come_from_both_sides_and_label_every_tile_that_they_reach(serve
 def test_draws_are_uniform_where_the_boxes_of_pieces_overlap():
     corner = shapely.Polygon([(0, 0), (2, 0), (2, 1), (1, 1), (1, 2), (0, 2)])
     part = shapely.MultiPolygon([corner, shapely.box(1.2, 1.2, 2, 2), shapely.box(90, 0, 91, 1)])
-    lon, lat = published.draw(part, 8000, 10, np.random.default_rng(0)).T
+    lon, lat = published.draw_locations(part, 8000, 10, np.random.default_rng(0)).T
     shares = [np.mean((lon > 1.1) & (lat > 1.1)), np.mean(lon > 50)]
     np.testing.assert_allclose(shares, np.array([0.64, 1]) / part.area, atol=0.015)
 
 
+@pytest.mark.slow
 def test_recreate_explains_the_range_maps_and_plans_without_a_network(loopback_only, tiny):
     with pytest.raises(UserError, match=r"iucnredlist.*downloads/MAMMALS.*tasks=\[biomass, soil"):
         load_grid({"study": "recreate"})
@@ -142,7 +143,7 @@ def test_recreate_explains_the_range_maps_and_plans_without_a_network(loopback_o
     write_ranges(folder / "MAMMALS_TERRESTRIAL_ONLY.shp", [("Mus", shapely.box(0, 0, 1, 1))])
     plan = Plan(load_grid({"study": "recreate"}))
     assert len(plan.records) == 1830
-    assert sum(each.stage is stages.LEDGER for each in plan.artifacts) == 5
+    assert sum(artifact.stage is stages.LEDGER for artifact in plan.artifacts) == 5
 
 
 def test_quotas_are_equal_by_biome_and_then_go_by_area():
@@ -196,6 +197,7 @@ def test_biomass_follows_filters_and_quotas_and_resumes(world, server, monkeypat
         points_of(server, settings, {"assets": {"gedi": "moved/elsewhere"}})
 
 
+@pytest.mark.slow
 def test_a_biomass_tile_has_its_shots_and_a_scene_of_their_season(world, server):
     site = world.site(10, 40).ground()
     for day in ("2020-02-09", "2020-02-10", "2020-06-15"):

@@ -13,7 +13,7 @@ from earthadapt.tiles.splits import Splits
 from tests.support.project import REPOSITORY
 from tests.support.tiny import build, splits_of, tiles_of
 
-pytestmark = [pytest.mark.downloads, pytest.mark.xdist_group("atlas")]
+pytestmark = [pytest.mark.slow, pytest.mark.downloads, pytest.mark.xdist_group("atlas")]
 
 
 @pytest.fixture(scope="module")

@@ -27,8 +27,8 @@ def plots(tmp_path, monkeypatch):
 
 
 def cut(*layers, metres=10):
-    _, said = earthadapt(*TILES, f"--resolution={metres}", "--layer", *layers)
-    return xarray.load_dataset("tiles.nc"), said
+    _, stderr = earthadapt(*TILES, f"--resolution={metres}", "--layer", *layers)
+    return xarray.load_dataset("tiles.nc"), stderr
 
 
 def with_a_corner(fill, dtype, least=120):

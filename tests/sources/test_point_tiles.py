@@ -32,8 +32,8 @@ def command(*layers, places=(CENTRE,), size=8, metres=10):
 
 
 def cut(*layers, **options):
-    _, said = earthadapt(*command(*layers, **options))
-    return xr.load_dataset("tiles.nc"), said
+    _, stderr = earthadapt(*command(*layers, **options))
+    return xr.load_dataset("tiles.nc"), stderr
 
 
 def pixel_centres(tile):
@@ -69,11 +69,11 @@ def test_scale_offset_no_data_and_points_outside():
     stored[98, 97] = -1
     with rasterio.open(write_raster(Path("a.tif"), stored, BOUNDS, UTM, nodata=-1), "r+") as file:
         file.scales, file.offsets = [0.5], [100]
-    store, said = cut("a=a.tif", places=[(100, 0), CENTRE])
+    store, stderr = cut("a=a.tif", places=[(100, 0), CENTRE])
     expected = np.where(stored < 0, np.nan, 100 + 0.5 * stored)[96:104, 96:104]
     np.testing.assert_array_equal(store.a[1, 0], expected)
     assert store.a[0].isnull().all()
-    assert "a: 1 of 2 points lie outside" in said
+    assert "a: 1 of 2 points lie outside" in stderr
     assert "no layer has a value" in refusal(*command("a=a.tif", places=[CENTRE[::-1]]))
 
 
@@ -81,10 +81,10 @@ def test_a_rounded_no_data_tag_and_notes_on_how_files_are_read():
     values = np.where(NOISE[0] > 50, np.finfo("f4").min, NOISE[0])
     for name in "ab":
         write_raster(Path(f"{name}.tif"), values, bounds=BOUNDS, crs=UTM, nodata=-3.4e38)
-    tiles, said = cut("two=a.tif,b.tif")
+    tiles, stderr = cut("two=a.tif,b.tif")
     assert tiles["two"].min() >= 1
     assert tiles["two"].isnull().any()
-    assert "2 files are read as 2 bands of the same ground" in said
+    assert "2 files are read as 2 bands of the same ground" in stderr
 
 
 def test_classes_may_be_any_integers_and_are_never_blended():
@@ -116,7 +116,6 @@ def test_files_by_band_and_by_part_give_the_whole_rasters_tiles():
 
 
 def test_finer_pixels_are_averaged_and_read_in_bounded_windows(monkeypatch):
-
     write_raster(Path("a.tif"), NOISE[0], BOUNDS, UTM)
     at_once, _ = cut("a=a.tif", metres=50)
     windows, read = [], GdalFile.stored
@@ -126,7 +125,7 @@ def test_finer_pixels_are_averaged_and_read_in_bounded_windows(monkeypatch):
     np.testing.assert_allclose(cut("a=a.tif", metres=50)[0].a, at_once.a, 1e-6)
     assert at_once.a.std() < NOISE.std() / 5
     assert len(windows) > 1
-    assert max(each.width * each.height for each in windows) <= 1200
+    assert max(window.width * window.height for window in windows) <= 1200
 
 
 @pytest.mark.parametrize("north", [5_003_015, -1_000_005])
@@ -174,6 +173,7 @@ def test_mistakes_are_refused_before_anything_is_written(layer, options, message
     assert not Path("tiles.nc").exists()
 
 
+@pytest.mark.slow
 def test_inspect_prints_the_contents_and_draws_two_pictures():
     write_raster(Path("a.tif"), NOISE, BOUNDS, UTM)
     cut("image=a.tif", places=[CENTRE, (100, 0), CENTRE, CENTRE])

@@ -35,7 +35,7 @@ def read(settings, tiles, lattice=None, name="layer"):
     settings = ModalityLayer.model_validate(settings)
     with ExitStack() as opened:
         layer = Layer(name, settings, settings.local_files, lattice, opened)
-        return layer.read(tiles), layer.described.in_words()
+        return layer.read(tiles), layer.description.in_words()
 
 
 def at(raster, *places, name="layer", **settings):
@@ -54,6 +54,7 @@ def on_a_grid_and_around_points(settings, grid):
 
 
 @pytest.mark.parametrize("seed", range(15))
+@pytest.mark.slow
 def test_a_random_raster_gives_the_same_tiles_in_every_packaging(tmp_path, seed):
     generator, mark = np.random.default_rng(seed), MARKS[seed % len(MARKS)]
     types = ["float32", "float64"] + (
@@ -75,13 +76,13 @@ def test_a_random_raster_gives_the_same_tiles_in_every_packaging(tmp_path, seed)
         "resampling": generator.choice([None, None, "average", "nearest"]),
     }
     for per_pixel in (True, False):
-        found = {
+        tiles_by_way = {
             way: on_a_grid_and_around_points(settings | shared | {"per_pixel": per_pixel}, grid)
             for way, settings in ways.items()
         }
-        expected = found["whole"][0]
+        expected = tiles_by_way["whole"][0]
         assert 0 <= np.nanmin(expected) < np.nanmax(expected) < 200
-        for way, (on_the_grid, around_points) in found.items():
+        for way, (on_the_grid, around_points) in tiles_by_way.items():
             np.testing.assert_allclose(on_the_grid, expected, atol=1e-4, err_msg=way)
             np.testing.assert_allclose(around_points, expected, atol=0.05, err_msg=way)
 
@@ -210,8 +211,8 @@ def test_a_netcdf_variable_by_any_name_in_a_group_or_an_archive():
         archive.write("a.nc", "order/data.nc")
     Path("a.nc.gz").write_bytes(gzip.compress(Path("a.nc").read_bytes()))
     for file in ("a.nc", "a.zip", "a.nc.gz"):
-        found = [at(file, (12.25, 44.25), name=name)[0] for name in ("t_2t", "pm25", "rain")]
-        assert found == pytest.approx([1269.25, 1270.25, 1271.25], abs=0.01)
+        tiles_by_way = [at(file, (12.25, 44.25), name=name)[0] for name in ("t_2t", "pm25", "rain")]
+        assert tiles_by_way == pytest.approx([1269.25, 1270.25, 1271.25], abs=0.01)
     assert at("a.nc", (12.25, 44.25), variable="surface/2t") == pytest.approx(1269.25, abs=0.01)
 
 
@@ -236,10 +237,10 @@ ROTATED = {
     [(ROTATED, "degrees", 1, (0, 0)), (pyproj.CRS(3035).to_cf(), "km", 1000, (4321, 3000))],
 )
 def test_netcdf_axes_need_not_be_longitude_and_latitude(mapping, units, factor, middle):
-    x, y = (each + np.linspace(-5, 5, 60) * (1 if factor == 1 else 80) for each in middle)
+    x, y = (centre + np.linspace(-5, 5, 60) * (1 if factor == 1 else 80) for centre in middle)
     to_degrees = pyproj.Transformer.from_crs(pyproj.CRS.from_cf(mapping), 4326, always_xy=True)
     lat = to_degrees.transform(*np.meshgrid(factor * x, factor * y))[1]
-    axes = {name: (name, each, {"units": units}) for name, each in (("x", x), ("y", y))}
+    axes = {name: (name, axis, {"units": units}) for name, axis in (("x", x), ("y", y))}
     grid = xarray.Dataset({"lat_of_cell": (("y", "x"), lat, {"grid_mapping": "m"})}, axes)
     grid.assign(m=((), 0, mapping)).to_netcdf("a.nc")
     np.testing.assert_allclose(at("a.nc", (11, 49), (2, 3)), [49, np.nan], atol=0.01)

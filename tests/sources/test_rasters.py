@@ -124,11 +124,11 @@ def test_labels_outside_the_chosen_classes_are_missing(tiny):
 def test_tiles_are_kept_by_cover_and_latitude(tiny):
     share = (as_tiles(read_raster("rasters/cover.tif")) == 20).mean(axis=(1, 2, 3))
     everywhere = store()
-    wanted = (share >= 0.25) & (share < 0.9) & (everywhere.lat.values <= 45)
+    expected = (share >= 0.25) & (share < 0.9) & (everywhere.lat.values <= 45)
     rule = {"modality": "cover", "classes": [20], "at_least": 0.25, "below": 0.9}
     kept = store(source={"keep": [rule], "grid": {"centre_latitudes": [0, 45]}})
-    assert 0 < wanted.sum() < 90
-    xarray.testing.assert_identical(kept, everywhere.isel(tile=wanted))
+    assert 0 < expected.sum() < 90
+    xarray.testing.assert_identical(kept, everywhere.isel(tile=expected))
 
 
 @pytest.mark.parametrize(

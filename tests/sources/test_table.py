@@ -95,7 +95,7 @@ def test_init_takes_covariates_and_no_label_position_or_name():
         "zone",
     )
     study = load_grid({"study": "rows.yaml"}).study
-    columns = {name: each.columns for name, each in study.sources["table"].modalities.items()}
+    columns = {name: group.columns for name, group in study.sources["table"].modalities.items()}
     assert columns == {
         "optical": ("red_1", "red_2", "nir_1", "nir_2"),
         "covariates": ("rain",),
@@ -110,8 +110,8 @@ def test_init_takes_covariates_and_no_label_position_or_name():
 @pytest.mark.slow
 def test_rows_without_positions_go_from_init_to_a_report_and_predictions(rows):
     rows.drop(columns=["lon", "lat"]).to_csv("rows.csv", index=False)
-    _, said = earthadapt("init", "rows.csv", "--value", "yield", "--columns", "*")
-    assert "the folds are random" in said
+    _, stderr = earthadapt("init", "rows.csv", "--value", "yield", "--columns", "*")
+    assert "the folds are random" in stderr
     changes = {"extends": "rows.yaml", "splits": {"folds": 2}, "methods": {"forest": {"trees": 10}}}
     Path("few.yaml").write_text(json.dumps(changes))
     plan = Plan(load_grid({"study": "few.yaml"}))
@@ -120,8 +120,8 @@ def test_rows_without_positions_go_from_init_to_a_report_and_predictions(rows):
     new = rows.head(3).assign(soil=["peat", *rows["soil"][1:3]]).iloc[:, ::-1].drop(columns="yield")
     new.to_csv("new.csv", index=False)
     asking = "predict", "new.csv", "--method", "forest", "--config", "study=few.yaml", "--out"
-    _, said = earthadapt(*asking, "out.csv")
-    assert "did not see, taken as missing: ['peat']" in said
+    _, stderr = earthadapt(*asking, "out.csv")
+    assert "did not see, taken as missing: ['peat']" in stderr
     assert np.allclose(
         pd.read_csv("out.csv")["prediction"], rows["yield"][:3], atol=rows["yield"].std()
     )
@@ -130,6 +130,7 @@ def test_rows_without_positions_go_from_init_to_a_report_and_predictions(rows):
     assert "unknown column 'rain'" in refusal(*asking, "out.csv")
 
 
+@pytest.mark.slow
 def test_predict_repeats_what_assimilate_was_scored_on(rows):
     plan = write_table_study(splits={"folds": 0}, methods=["assimilate"])
     build(plan.scores)
@@ -159,7 +160,7 @@ def test_the_field_study_reads_files_in_the_published_layouts():
     assert np.allclose(store_of(plan, "fuel_moisture").lat, arrays["latlon"][:, 0])
     assert np.allclose(crops["Sentinel2"][:, 16], 10_000 * polygons["nir_S2"], rtol=1e-5)
     folds = [Splits.read(build(splits_of(plan, task))).folds for task in plan.grid.tasks]
-    assert [len(set(each)) for each in folds] == [3, 8]
+    assert [len(set(task_folds)) for task_folds in folds] == [3, 8]
 
 
 def test_a_folder_that_lacks_a_file_is_refused():
@@ -170,6 +171,7 @@ def test_a_folder_that_lacks_a_file_is_refused():
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_the_real_files_are_the_pinned_ones():
     folders = REAL_DATA / "series/fuel_moisture", REAL_DATA / "series/deafrica_cropland"
     plan = field_plan(*folders, rows_a_region=None)

@@ -49,7 +49,7 @@ def write_scene(count=150):
 
 def finished(*options, file="plots.csv", folds=2, **changes):
     """Write a study with `init`, make it quicker, and make its records."""
-    _, said = earthadapt("init", file, *options, "--out", "first.yaml")
+    _, stderr = earthadapt("init", file, *options, "--out", "first.yaml")
     quicker = {"methods": {"forest": {"trees": 20}}} | (
         {"splits": {"folds": folds}} if folds else {}
     )
@@ -59,7 +59,7 @@ def finished(*options, file="plots.csv", folds=2, **changes):
     plan = plan_of(study="plots.yaml")
     for record in plan.records.values():
         build(record)
-    return plan, said
+    return plan, stderr
 
 
 def mapped(*options):

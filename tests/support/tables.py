@@ -15,7 +15,7 @@ MODALITIES = {
     "weather": {"columns": "rain"},
     "soil": {"columns": "soil", "categorical": True},
 }
-OF_A_HALF_YEAR = (
+HALF_YEAR_COLUMNS = (
     "blue green red nir swir_1 swir_2 red_edge_1 red_edge_2 red_edge_3 bcdev edev sdev NDVI LAI "
     "MNDWI rain"
 )
@@ -31,7 +31,7 @@ def write_rows(places=45):
             "plot name": [f"P{number}" for number in range(2 * places)],
             "lon": lon,
             "lat": lat,
-            "zone": [f"zone {1 + int(each // 10)}" for each in lon],
+            "zone": [f"zone {1 + int(east // 10)}" for east in lon],
             "red_1": noise[0],
             "nir_1": green,
             "red_2": noise[1],
@@ -79,7 +79,11 @@ def write_field_files(count=18):
         Path(folder).mkdir()
     for name, values in arrays.items():
         np.save(f"fuel/{name}.npy", values)
-    names = ["Class", *(f"{n}_S{half}" for half in (1, 2) for n in OF_A_HALF_YEAR.split()), "slope"]
+    names = [
+        "Class",
+        *(f"{n}_S{half}" for half in (1, 2) for n in HALF_YEAR_COLUMNS.split()),
+        "slope",
+    ]
     values = generator.uniform(0.1, 1, (len(CROPLAND_FILES), 4, len(names)))
     values[..., 0] = values[..., 0] > 0.5
     for region, own in zip(CROPLAND_FILES, values, strict=True):
