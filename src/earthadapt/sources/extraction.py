@@ -1,4 +1,8 @@
-"""What `predict` asks of a source: tiles at new places, cut as the training tiles were."""
+"""The interface through which `earthadapt predict` gets tiles at new locations.
+
+A source turns an `ExtractionRequest` into a `TileExtractor`, which cuts tiles as the training
+tiles were cut.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,36 +19,43 @@ from earthadapt.tiles.memory import Cells, MemoryStore
 from earthadapt.tiles.settings import Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
 
-UNLABELLED = "tile_regression"
-# For each layer to change, its files. Without any, it is left out.
+UNLABELLED = "tile_regression"  # the task kind recorded in a store that has no labels
+# The files that replace each named layer. A layer with no files is left out.
 Replacements = Mapping[str, Sequence[Path]]
 
 
 class TilesFailed(UserError):
-    """Some tiles could not be fetched this time."""
+    """Some tiles could not be fetched. Running again retries them."""
 
 
 class ExtractionRequest(NamedTuple):
+    """What a source needs to build a `TileExtractor` for one trained model."""
+
     job: Job
-    trained: TileStore
+    trained: TileStore  # the store that the model was trained on
     inputs: Mapping[str, Path]  # of the job that made that store
     replacements: Replacements
-    require_files: Callable[[Sequence[Path]], None]  # refuses those that are missing or damaged
-    opened: ExitStack
-    places: TablePoints | None = None  # how their file is read; a map has none
-    as_given: Collection[str] = ()  # the layers whose bands are taken in their order
+    require_files: Callable[[Sequence[Path]], None]  # raises if any is missing or damaged
+    opened: ExitStack  # closes the extractor's files when prediction ends
+    places: TablePoints | None = None  # how to read the file of new points; None for a map
+    as_given: Collection[str] = ()  # layers whose bands are matched by order, not by name
 
 
 class TileExtractor(Protocol):
+    """Cuts tiles around new points, or for the cells of a map. `lon` and `lat` have shape (n,)."""
+
     grid: TileGrid
-    bands: int  # how many it reads for a pixel
+    bands: int  # the number of values read per pixel
     is_remote: bool
     needs_dates: bool
 
     def cut(
         self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
     ) -> np.ndarray:
-        """Write a tile store, and return the positions of the places that are in it, if any."""
+        """Write a tile store at `path`, and return the indices of the points that got a tile.
+
+        `days` are the points' dates, in days since 1970. No store is written if none got a tile.
+        """
 
     def cut_cells(
         self, cells: Cells, path: Path
@@ -52,23 +63,24 @@ class TileExtractor(Protocol):
         """Return the tiles of a map's chunk, in memory or at `path`, and which cells have one."""
 
     def cut_classes(self, cells: Cells, codes: Mapping[str, Sequence[int]]) -> MemoryStore | None:
-        """Return class maps with just these codes, or None if `cut_cells` gives them."""
+        """Return class maps with just these codes, or None if `cut_cells` provides them."""
 
     def extent(self, crs: str) -> Bounds:
-        """Return the bounds of its layers."""
+        """Return the bounds of the layers, in `crs`."""
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
-        """The most that Earth Engine will be asked."""
+        """Return an estimate of the Earth Engine requests that these points still need."""
 
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
-        """Time a trial at these places. It is 0 where a trial would cost requests."""
+        """Return the seconds per tile in a trial at these points; 0 if that would cost requests."""
 
     def forget_remarks(self) -> None:
-        """Leave what was cut so far, as a trial, out of the remarks."""
+        """Discard the remarks collected so far, such as those from a trial."""
 
     def remarks(self) -> list[str]:
-        """Return remarks on all that was cut."""
+        """Return messages for the user about the tiles cut so far, such as missing layers."""
 
 
 def unlabelled(lon: np.ndarray, lat: np.ndarray) -> Points:
+    """Return points numbered from 0, with NaN labels."""
     return Points(np.arange(len(lon)), lon, lat, np.full(len(lon), np.nan))

@@ -1,9 +1,7 @@
-"""What a study asks of a source of tiles.
+"""`Source`, the interface between a study and the origin of its tiles, and its base settings.
 
-A source is a subclass of `Source`, with its settings, and one entry in `sources/registry.py`. Every
-job plans again, so such a module imports heavy libraries only inside its functions.
-
-Recipes of downloads. Each is keyed by its request.
+To add a source, subclass `Source`, `SourceSettings` and `TaskSettings`, and list it in `registry`.
+Every job plans the study again, so a source's module imports slow libraries inside its functions.
 """
 
 import re
@@ -27,8 +25,8 @@ if TYPE_CHECKING:
     from earthadapt.labels.settings import TablePoints
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-
-USUAL_CLASSES = 10  # assumed where only the tiles can tell
+USUAL_CLASSES = 10  # assumed for a class map whose classes are known only once tiles are cut
+DOWNLOAD_RECIPE = 1  # stands for the code in a download's key: raising it repeats every download
 
 
 class DescribedModality(Protocol):
@@ -62,6 +60,20 @@ class FixedModality(Settings):
     @property
     def is_class_map(self) -> bool:
         return bool(self.classes)
+
+    def as_stored(self, name: str) -> StoredModality:
+        """Return the description of this modality in a tile store."""
+        names = self.classes or self.bands
+        return StoredModality(
+            name,
+            len(names),
+            self.per_pixel,
+            categorical=self.is_class_map,
+            bands=names,
+            codes=tuple(range(len(self.classes))),
+            units=self.units,
+            encodes=self.encodes,
+        )
 
 
 class SourceSettings(Settings):
@@ -102,28 +114,38 @@ class TaskSettings(Settings):
 
 
 class MissingFiles(NamedTuple):
+    """Files that the user has yet to provide."""
+
     message: str
-    stores: set[Path]  # those that cannot be made without them
+    stores: set[Path]  # the tile stores that cannot be made without them
 
 
-OfSource = TypeVar("OfSource", bound=SourceSettings)
-OfTask = TypeVar("OfTask", bound=TaskSettings)
+SettingsT = TypeVar("SettingsT", bound=SourceSettings)
+TaskT = TypeVar("TaskT", bound=TaskSettings)
 
 
-class Source(ABC, Generic[OfSource, OfTask]):
-    """Where the tiles of one task come from. Only the abstract methods have to be written."""
+class Source(ABC, Generic[SettingsT, TaskT]):
+    """The origin of one task's tiles. A subclass must implement `read_task` and `tiles`.
+
+    `name` is the task's name, `task` its entry under `tasks`, and `settings` its source's entry
+    under `sources`. Most methods are called during planning, before any tile exists.
+    """
 
     settings_class: ClassVar[type[SourceSettings]]
-    own_budgets: ClassVar[tuple[int, ...]] = ()  # if its own splits have only some
+    own_budgets: ClassVar[tuple[int, ...]] = ()  # the only budgets that predefined splits offer
 
-    def __init__(self, name: str, task: OfTask, settings: OfSource, connection: Connection) -> None:
-        self.name, self.task, self.settings, self.connection = name, task, settings, connection
-        self.modalities, self.tile_size = settings.modalities, settings.tile_size
+    def __init__(self, name: str, task: TaskT, settings: SettingsT, connection: Connection) -> None:
+        self.name = name
+        self.task = task
+        self.settings = settings
+        self.connection = connection
+        self.modalities = settings.modalities
+        self.tile_size = settings.tile_size
         self.task_kind = TASK_KINDS[task.kind]
 
     @classmethod
     @abstractmethod
-    def read_task(cls, entry: Mapping[str, Any], settings: OfSource) -> OfTask:
+    def read_task(cls, entry: Mapping[str, Any], settings: SettingsT) -> TaskT:
         """Validate an entry under `tasks`."""
 
     @classmethod
@@ -146,23 +168,23 @@ class Source(ABC, Generic[OfSource, OfTask]):
 
     @property
     def is_a_benchmark(self) -> bool:
-        """Whether the report compares methods, in place of answering a mapper's questions."""
+        """Whether the report compares methods, rather than assessing a map of the user's points."""
         return not self.own_file
 
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
         return None
 
-    def splits(self, asked: SplitSettings) -> SplitSettings:
-        """Return how this task is split, where the study asks for `asked`."""
-        return asked
+    def splits(self, requested: SplitSettings) -> SplitSettings:
+        """Return this task's split settings, given those that the study requests."""
+        return requested
 
     def own_splits(self) -> tuple[str, ...]:
         """Return the names of the splits that come with the tiles."""
         return ()
 
     def modality_names(self) -> list[str]:
-        """Return those of the store, which may add some to the described ones."""
+        """Return the names of the store's modalities, which may be more than the study lists."""
         return list(self.modalities)
 
     def class_names(self) -> tuple[str, ...]:
@@ -170,11 +192,11 @@ class Source(ABC, Generic[OfSource, OfTask]):
         return ()
 
     def expected_modalities(self) -> list[StoredModality]:
-        """Return modalities of the store's shape, before there is a store."""
-        return [_expected(name, layer) for name, layer in self.modalities.items()]
+        """Return placeholders with the shapes of the store's modalities, before it exists."""
+        return [_expected_modality(name, layer) for name, layer in self.modalities.items()]
 
     def expected_tiles(self) -> int | None:
-        """Return about how many tiles the store will have, if that can be told."""
+        """Return about how many tiles the store will have, if that is known."""
         return self.tiles_in_the_paper()
 
     def tiles_in_the_paper(self) -> int | None:
@@ -191,7 +213,7 @@ class Source(ABC, Generic[OfSource, OfTask]):
         """Raise a FieldError if the task does not fit the source."""
 
     def check_selected(self, other_tasks: Sequence[str]) -> None:
-        """Raise a FieldError for a fault that matters only if this task is to run."""
+        """Raise a FieldError for a mistake that matters only if this task is to run."""
 
     def check_files(self) -> None:
         """Open the user's files, so that a faulty one is refused before any job starts."""
@@ -201,25 +223,25 @@ class Source(ABC, Generic[OfSource, OfTask]):
         return []
 
     def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> MissingFiles | None:
-        """Check access and libraries, once for all tasks. `due` leads to the source's stores."""
+        """Check access and libraries, once per source. `due` is what its stores still need."""
         return None
 
     def fits_store(self, path: Path) -> bool:
         """Whether an earlier store was cut as these settings would cut it, whatever its values."""
         return False
 
-    def reading_of_places(self, given: "TablePoints") -> "TablePoints":
-        """Return how `predict` reads a file of places, from the options that were `given`."""
+    def reading_of_places(self, options: "TablePoints") -> "TablePoints":
+        """Return how `predict` reads a file of new points, given the command's `options`."""
         from earthadapt.labels.description import like_the_plots
 
-        return like_the_plots(given, self.own_file) if self.own_file else given
+        return like_the_plots(options, self.own_file) if self.own_file else options
 
     def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
-        """Return what cuts tiles at new places, for `predict`."""
+        """Return the extractor that cuts tiles at new locations, for `predict`."""
         raise UserError(f"{self.name} comes from a published data set, which has no other tiles.")
 
 
-def _expected(name: str, layer: DescribedModality) -> StoredModality:
+def _expected_modality(name: str, layer: DescribedModality) -> StoredModality:
     codes = tuple(range(len(layer.classes) or USUAL_CLASSES)) if layer.is_class_map else ()
     bands = tuple(map(str, codes)) or layer.bands or (name,)
     encodes = layer.encodes if isinstance(layer, FixedModality) else ""
@@ -228,12 +250,13 @@ def _expected(name: str, layer: DescribedModality) -> StoredModality:
     )
 
 
-DOWNLOAD_RECIPE = 1
-
-
 def download(
     name: str, suffix: str, function: str, request: dict[str, Any], **unkeyed: Any
 ) -> Artifact:
+    """Return the recipe of a download, which calls `downloads.<function>(job, **request)`.
+
+    Its key depends on `request` alone. `unkeyed` holds further fields of the `Artifact`.
+    """
     return Artifact(
         stages.DOWNLOAD,
         re.sub(r"[^\w-]", "_", name) or "file",

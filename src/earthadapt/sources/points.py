@@ -1,13 +1,12 @@
-"""Tasks whose labels lie at points, which rasters and Earth Engine both serve."""
+"""What the sources `rasters` and `earth_engine` share for tasks with labels at points."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
-from earthadapt.sources.interface import OfSource, Source, TaskSettings, download
+from earthadapt.sources.interface import SettingsT, Source, TaskSettings, download
 from earthadapt.sources.release.settings import LABELS
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 
@@ -27,17 +26,19 @@ class PointTask(TaskSettings):
         return self.points.credit
 
 
-class PointSource(Source[OfSource, PointTask]):
+class PointSource(Source[SettingsT, PointTask]):
+    """A source that cuts one tile around each of the task's points."""
+
     @classmethod
-    def read_task(cls, entry: Mapping[str, Any], settings: OfSource) -> PointTask:
+    def read_task(cls, entry: Mapping[str, Any], settings: SettingsT) -> PointTask:
         return PointTask.model_validate(entry)
 
     @property
     def own_file(self) -> TablePoints | None:
         return self.task.points if isinstance(self.task.points, TablePoints) else None
 
-    def splits(self, asked: SplitSettings) -> SplitSettings:
-        return asked.for_own_points() if self.own_file else asked
+    def splits(self, requested: SplitSettings) -> SplitSettings:
+        return requested.for_own_points() if self.own_file else requested
 
     def class_names(self) -> tuple[str, ...]:
         from earthadapt.labels.reader import read_points
@@ -68,21 +69,23 @@ class PointSource(Source[OfSource, PointTask]):
             require_plain_labels(table, self.own_file)
 
     def listed_points(self, side: int | None, grid: TileGrid | None = None) -> Artifact:
-        """Return the recipe of points that a file lists. Boxes of `side` metres may not overlap."""
-        settings = self.task.points
-        assert isinstance(settings, TablePoints | WosisPoints)
+        """Return the recipe of the points in the user's file, or in WoSIS.
+
+        If `side` is given, points are removed until squares of that many metres do not overlap.
+        Polygons are sampled at the pixels of `grid`.
+        """
+        points = self.task.points
+        settings: dict[str, Any] = {"settings": points, "side": side}
+        if isinstance(points, WosisPoints):
+            function = "earthadapt.labels.published:make_wosis_points"
+            request, terms = {"url": points.url}, points.credit
+            file = points.file or download("wosis", ".zip", "fetch_url", request, licence=terms)
+            return Artifact(stages.POINTS, self.name, function, settings, {"file": file})
+        assert isinstance(points, TablePoints)
+        if points.pixels:
+            settings["grid"] = grid
         function = "earthadapt.labels.reader:make_points"
-        file: Artifact | Path | None = settings.file
-        if isinstance(settings, WosisPoints):
-            function, request = (
-                "earthadapt.labels.published:make_wosis_points",
-                {"url": settings.url},
-            )
-            file = file or download("wosis", ".zip", "fetch_url", request, licence=settings.credit)
-        assert file
-        arguments: dict[str, Any] = {"settings": settings, "side": side}
-        arguments |= {"grid": grid} if self.own_file and self.own_file.pixels else {}
-        return Artifact(stages.POINTS, self.name, function, arguments, {"file": file})
+        return Artifact(stages.POINTS, self.name, function, settings, {"file": points.file})
 
 
 def ledger_of_cut_points(tiles: Artifact, own_plots: bool) -> Artifact:
@@ -93,6 +96,6 @@ def ledger_of_cut_points(tiles: Artifact, own_plots: bool) -> Artifact:
         "earthadapt.sources.rasters.point_tiles:make_ledger",
         {},
         {"listed points": tiles.inputs["listed points"], "tiles": tiles},
-        options={"own_plots": own_plots},  # the key of the points says so already
+        options={"own_plots": own_plots},  # unkeyed, because the points' key implies it
         expected_bytes=0,
     )

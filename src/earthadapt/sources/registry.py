@@ -1,4 +1,4 @@
-"""The kinds of source."""
+"""The `Source` class for each `kind` of entry under a study's `sources`."""
 
 from pathlib import Path
 from typing import Any
@@ -22,5 +22,5 @@ SOURCE_KINDS: dict[str, type[Source[Any, Any]]] = {
 def path_fields() -> set[str]:
     """Return the names of the sources' and tasks' own settings that hold a path."""
     classes = (*SourceSettings.__subclasses__(), *TaskSettings.__subclasses__())
-    fields = (pair for each in classes for pair in each.model_fields.items())
+    fields = (item for cls in classes for item in cls.model_fields.items())
     return {name for name, field in fields if field.annotation in (Path, Path | None)}

@@ -1,4 +1,4 @@
-"""What is known of each published data set without its files."""
+"""The published data sets' classes, bands, licences and files: all that planning needs."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from earthadapt.tiles.task_kinds import TaskKindName
 
 @dataclass(frozen=True)
 class DataSet:
-    """A published data set. Its reader is the module of the same name in this package."""
+    """A published data set. `source.READERS` names the function that lists its chips."""
 
     title: str
     kind: TaskKindName
@@ -17,7 +17,7 @@ class DataSet:
     tile_size: int
     authors: str
     licence: str
-    # What the folder must hold, and may hold. In a data set by country, each country's folder.
+    # The required and optional entries of its folder, or of each country's folder.
     needs: tuple[str, ...]
     may_hold: tuple[str, ...] = ()
     countries: tuple[str, ...] = ()
@@ -26,7 +26,7 @@ class DataSet:
     # The files to fetch, with their MD5 or SHA-256 if one is published.
     checksums: dict[str, str | None] = field(default_factory=dict)
     download_bytes: int | None = None
-    torchgeo_lists: bool = False
+    needs_torchgeo: bool = False
     has_positions: bool = True
 
     @property
@@ -42,7 +42,7 @@ _PHOTOGRAPH = {"image": FixedModality(bands=("red", "green", "blue"))}
 _RADAR = FixedModality(bands=("VV", "VH"), units="dB")
 _SPLITS = ("train", "val", "test")
 _FLOODS = "data/flood_events/HandLabeled"
-_FIELDS_MD5 = {
+_FTW_MD5 = {
     "austria": "35604e3e3e78b4469e443bc756e19d26",
     "belgium": "111a9048e15391c947bc778e576e99b4",
     "brazil": "2ba96f9f01f37ead1435406c3f2b7c63",
@@ -98,7 +98,7 @@ DATA_SETS = {
             "resisc45-test.txt": "3dda9e4988b47eb1de9f07993653eb08",
             "NWPU-RESISC45.zip": "75206b2e16446591afa88e2628744886",
         },
-        torchgeo_lists=True,
+        needs_torchgeo=True,
         has_positions=False,
     ),
     "ucmerced": DataSet(
@@ -123,7 +123,7 @@ DATA_SETS = {
             "uc_merced-test.txt": "046aff88472d8fc07c4678d03749e28d",
             "UCMerced_LandUse.zip": "5b7ec56793786b6dc8a908e8854ac0e4",
         },
-        torchgeo_lists=True,
+        needs_torchgeo=True,
         has_positions=False,
     ),
     "ftw": DataSet(
@@ -135,9 +135,9 @@ DATA_SETS = {
         authors="Kerner et al., 2024",
         licence="CC BY-SA 4.0; check the terms of each country's labels",
         needs=("chips_{country}.parquet", "s2_images/", "label_masks/semantic_3class/"),
-        countries=tuple(_FIELDS_MD5),
+        countries=tuple(_FTW_MD5),
         url="https://data.source.coop/kerner-lab/fields-of-the-world-archive",
-        checksums={f"{country}.zip": md5 for country, md5 in _FIELDS_MD5.items()},
+        checksums={f"{country}.zip": md5 for country, md5 in _FTW_MD5.items()},
     ),
     "eurosat": DataSet(
         "m-EuroSAT",
@@ -214,13 +214,13 @@ DATA_SETS = {
         authors="Demir et al., 2018",
         licence="non-commercial research and education only",
         needs=tuple(
-            f"data/{split}_data/{of}/"
+            f"data/{split}_data/{kind}/"
             for split in ("training", "test")
-            for of in ("images", "masks")
+            for kind in ("images", "masks")
         ),
         by_hand="Sign in at https://www.kaggle.com/datasets/geoap96/"
         "deepglobe2018-landcover-segmentation-traindataset and download the archive",
-        torchgeo_lists=True,
+        needs_torchgeo=True,
         has_positions=False,
     ),
     "dfc2022": DataSet(
@@ -243,6 +243,6 @@ DATA_SETS = {
         needs=("labeled_train/",),
         by_hand="Sign in at https://ieee-dataport.org/competitions/"
         "data-fusion-contest-2022-dfc2022 and download labeled_train.zip",
-        torchgeo_lists=True,
+        needs_torchgeo=True,
     ),
 }  # fmt: skip

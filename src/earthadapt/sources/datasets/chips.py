@@ -1,6 +1,7 @@
-"""What a reader returns: `chips(folder, **options) -> list[Chip]`.
+"""`Chip`, which every data set's reader returns, and the helpers that readers share.
 
-Reading a data set's files. Whatever is wrong with one is said in one message that names it.
+A reader is a function `(folder, **options) -> list[Chip]`, which `importing` calls. It opens files
+within `blame_file`, so that a damaged one gives an error that names it.
 """
 
 import warnings
@@ -21,12 +22,15 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
 SEED = 42
-VAL_SHARE = 0.1
 OFFICIAL_SPLITS = {"train": TRAIN, "val": VAL, "test": RANDOM_TEST}
+UNPACKED = "unpacked"  # in a download's receipt, the key of the unpacked files' checksum
+_READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError)
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """An image's place on the Earth, and its size in pixels."""
+
     crs: str
     transform: Affine
     height: int
@@ -35,17 +39,19 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Mask:
-    codes: np.ndarray  # (y, x). Any that is no class's is ignored.
+    """A chip's label for each pixel."""
+
+    codes: np.ndarray  # (y, x); a code of no class is ignored
     footprint: Footprint | None = None
 
 
 @dataclass(frozen=True)
 class Chip:
-    """One image with its label. Listing chips reads no pixels."""
+    """One image with its label. Pixels are read only when `images` or `mask` is called."""
 
     name: str
     split: str
-    # By modality: (bands, y, x) in source units, with NaN.
+    # Returns (bands, y, x) by modality, in the files' units, with NaN for no data.
     images: Callable[[], dict[str, np.ndarray]]
     # The whole chip's classes, by name or by code; or else its mask.
     classes: Sequence[str | int] = ()
@@ -54,23 +60,19 @@ class Chip:
     date: float = nan  # days since 1970
 
 
-def drawn(count: int, share: float) -> set[int]:
-    """Positions at random, always the same."""
+def sample_indices(count: int, share: float) -> set[int]:
+    """Return a seeded random sample of this share of `range(count)`."""
     return set(np.random.default_rng(SEED).permutation(count)[: round(share * count)].tolist())
 
 
-def carved(chips: Sequence[Chip], split: str, share: float) -> list[Chip]:
-    """Return the chips, with a share of the training ones moved to `split`."""
-    training = [position for position, chip in enumerate(chips) if chip.split == TRAIN]
-    moved = {training[position] for position in drawn(len(training), share)}
+def hold_out(chips: Sequence[Chip], split: str, share: float) -> list[Chip]:
+    """Return the chips, with a random share of the training ones moved to `split`."""
+    training = [index for index, chip in enumerate(chips) if chip.split == TRAIN]
+    moved = {training[index] for index in sample_indices(len(training), share)}
     return [replace(chip, split=split) if i in moved else chip for i, chip in enumerate(chips)]
 
 
-UNPACKED = "unpacked"  # the entry of a receipt with the checksum of the unpacked files
-_FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError, RasterioError)
-
-
-def damaged(path: Path, cause: str) -> UserError:
+def damage_error(path: Path, cause: str) -> UserError:
     return UserError(
         f"{path}: {cause}. Restore it from the data set's archive. If the workflow fetched the "
         "data set, delete its folder under downloads/datasets/ and run again."
@@ -78,28 +80,34 @@ def damaged(path: Path, cause: str) -> UserError:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def blame_file(path: Path) -> Iterator[None]:
+    """Turn an error from reading or parsing `path` into a UserError that names the file."""
     if not path.exists():
-        raise damaged(path, "there is no such file")
+        raise damage_error(path, "there is no such file")
     try:
         yield
-    except _FAULTS as error:
-        raise damaged(path, f"damaged, or not the published file ({error!r:.200})") from error
+    except (*_READ_ERRORS, RasterioError) as error:
+        raise damage_error(path, f"damaged, or not the published file ({error!r:.200})") from error
 
 
 def read_photograph(path: Path) -> np.ndarray:
-    """Return bytes of shape (3, y, x)."""
-    with reading(path), Image.open(path, formats=("JPEG", "PNG", "TIFF")) as image:
+    """Return an RGB image as uint8, of shape (3, y, x)."""
+    with blame_file(path), Image.open(path, formats=("JPEG", "PNG", "TIFF")) as image:
         return np.moveaxis(np.asarray(image.convert("RGB")), 2, 0)
 
 
-def read_bands(path: Path, count: int) -> np.ndarray:
-    with reading(path):
-        return decode_bands(path, count)
+def read_geotiffs(**files: tuple[Path, int]) -> dict[str, np.ndarray]:
+    """Return a chip's images, given each modality's GeoTIFF and its number of bands."""
+    images = {}
+    for modality, (path, count) in files.items():
+        with blame_file(path):
+            images[modality] = read_bands(path, count)
+    return images
 
 
-def decode_bands(file: Path | IO[bytes], count: int) -> np.ndarray:
-    with _geotiff(file, count) as raster:
+def read_bands(file: Path | IO[bytes], count: int) -> np.ndarray:
+    """Return a GeoTIFF's `count` bands as float32, of shape (count, y, x), with NaN for no data."""
+    with _open_geotiff(file, count) as raster:
         values = raster.read(out_dtype=np.float32)
         values[(values == raster.nodata) | np.isinf(values)] = np.nan
         return values
@@ -107,13 +115,15 @@ def decode_bands(file: Path | IO[bytes], count: int) -> np.ndarray:
 
 def read_mask(path: Path) -> Mask:
     """Read a mask. A declared no-data value is not applied: it may be a class's code, such as 0."""
-    with reading(path), _geotiff(path, 1) as raster:
-        placed = raster.crs and Footprint(raster.crs.to_string(), raster.transform, *raster.shape)
-        return Mask(raster.read(1), placed or None)
+    with blame_file(path), _open_geotiff(path, 1) as raster:
+        if not raster.crs:
+            return Mask(raster.read(1))
+        footprint = Footprint(raster.crs.to_string(), raster.transform, *raster.shape)
+        return Mask(raster.read(1), footprint)
 
 
 @contextmanager
-def _geotiff(file: Path | IO[bytes], count: int) -> Iterator[rasterio.DatasetReader]:
+def _open_geotiff(file: Path | IO[bytes], count: int) -> Iterator[rasterio.DatasetReader]:
     # GDAL would otherwise list a folder of thousands of chips for each one that it opens.
     with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)

@@ -1,6 +1,6 @@
-"""Fields of The World: Sentinel-2 chips in two seasons, or windows, that share one mask.
+"""The reader of Fields of The World: Sentinel-2 chips in two seasons ("windows"), with one mask.
 
-torchgeo's class hides the chips that have no split or no image, which the seeded split counts.
+torchgeo's class is not used: it hides chips with no split or no image, which seeded splits count.
 """
 
 import hashlib
@@ -15,10 +15,10 @@ from earthadapt.sources.datasets.chips import (
     OFFICIAL_SPLITS,
     SEED,
     Chip,
-    drawn,
-    read_bands,
+    blame_file,
+    read_geotiffs,
     read_mask,
-    reading,
+    sample_indices,
 )
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
@@ -29,30 +29,30 @@ CUT_SHARE = 200 / 612  # EarthShift tests on 200 of Germany's 612 training sampl
 def chips(
     folder: Path, countries: Sequence[str], windows: Sequence[str], scheme: str
 ) -> list[Chip]:
-    """List the chips. They are divided first, so both windows of one fall in the same split."""
+    """List a chip for each window. Both windows of a location fall in the same split."""
     return [
         Chip(
             f"{country}/{name}/{window}",
             split,
-            partial(_images, _image_file(folder / country, name, window)),
+            partial(read_geotiffs, image=(_image_file(folder / country, name, window), 4)),
             mask=partial(read_mask, _mask_file(folder / country, name)),
         )
         for country in countries
-        for name, split in _splits(folder / country, scheme).items()
+        for name, split in _read_splits(folder / country, scheme).items()
         for window in windows
     ]
 
 
-def _splits(folder: Path, scheme: str) -> dict[str, str]:
+def _read_splits(folder: Path, scheme: str) -> dict[str, str]:
     """Return each chip's split by name. Some hundreds lack an image or a mask, and are left out."""
     table = folder / f"chips_{folder.name}.parquet"
-    with reading(table):
+    with blame_file(table):
         columns = parquet.read_table(table, columns=["aoi_id", "split"]).to_pydict()
         rows = sorted(zip(columns["aoi_id"], columns["split"], strict=True), key=lambda r: r[0])
     splits = {name: OFFICIAL_SPLITS.get(split, "") for name, split in rows}
     if scheme == "by_country":
-        splits |= _by_country(folder.name, [name for name, _ in rows])
-    # With both windows always, so that tasks of either hold the same chips.
+        splits |= _shuffled_splits(folder.name, [name for name, _ in rows])
+    # Both windows are required, so that tasks of either window hold the same chips.
     splits = {
         name: split
         for name, split in splits.items()
@@ -62,16 +62,17 @@ def _splits(folder: Path, scheme: str) -> dict[str, str]:
     if scheme == "cut_train":
         splits = {name: split for name, split in splits.items() if split != RANDOM_TEST}
         training = [name for name, split in splits.items() if split == TRAIN]
-        splits |= {training[position]: RANDOM_TEST for position in drawn(len(training), CUT_SHARE)}
+        splits |= {training[i]: RANDOM_TEST for i in sample_indices(len(training), CUT_SHARE)}
     return splits
 
 
-def _by_country(country: str, names: Sequence[str]) -> dict[str, str]:
+def _shuffled_splits(country: str, names: Sequence[str]) -> dict[str, str]:
+    """Split a country's chips at random, with EarthShift's seed for that country."""
     digest = hashlib.md5(f"{SEED}_{country}".encode(), usedforsecurity=False).hexdigest()
     order = np.random.default_rng(int(digest, 16) % 2**32).permutation(len(names))
     cuts = np.cumsum([int(len(names) * TRAIN_SHARE), int(len(names) * VAL_SHARE)])
     parts = zip((TRAIN, VAL, RANDOM_TEST), np.split(order, cuts), strict=True)
-    return {names[position]: split for split, positions in parts for position in positions}
+    return {names[index]: split for split, indices in parts for index in indices}
 
 
 def _image_file(folder: Path, name: str, window: str) -> Path:
@@ -80,7 +81,3 @@ def _image_file(folder: Path, name: str, window: str) -> Path:
 
 def _mask_file(folder: Path, name: str) -> Path:
     return folder / "label_masks" / "semantic_3class" / f"{name}.tif"
-
-
-def _images(path: Path) -> dict[str, np.ndarray]:
-    return {"image": read_bands(path, 4)}

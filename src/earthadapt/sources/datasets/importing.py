@@ -1,4 +1,8 @@
-"""The job that imports one task of a published data set into a tile store."""
+"""The job that imports one task of a published data set into a tile store.
+
+It lists the chips with the data set's reader, maps their classes to the task's, and resizes them.
+The data set's splits are stored with the tiles.
+"""
 
 import json
 from collections import Counter
@@ -15,7 +19,14 @@ from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
-from earthadapt.sources.datasets.chips import SEED, UNPACKED, Chip, damaged, reading
+from earthadapt.sources.datasets.chips import (
+    SEED,
+    UNPACKED,
+    Chip,
+    Footprint,
+    blame_file,
+    damage_error,
+)
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.modality import StoredModality
@@ -40,38 +51,46 @@ def import_chips(
     folder: Path,
     copies: Sequence[FolderCopy],
 ) -> None:
-    """Write the store. `classes` pairs the data set's names, by their codes, with ours."""
+    """Write the tile store of the chips that `reader(folder, **reader_options)` lists.
+
+    `classes` pairs each of the data set's classes, in the order of their codes, with one of the
+    task's `class_names`, or with None to drop it. Only `splits` are imported. `checksums` are those
+    of `copies`, or None if the workflow downloaded them: the job's inputs are then their receipts.
+    """
     if missing := [path for copy in copies for path in copy.missing]:
-        raise damaged(missing[0], "there is no such file or folder")
-    if checksums is None:  # the files were fetched, and the job's inputs are their receipts
-        checksums = [*map(_checksum_as_fetched, copies, job.inputs.values())]
+        raise damage_error(missing[0], "there is no such file or folder")
+    if checksums is None:
+        checksums = list(map(_check_against_receipt, copies, job.inputs.values()))
     listed: list[Chip] = load(reader)(folder, **reader_options)
-    listed = [replace(chip, split=RANDOM_TEST) for chip in listed] if all_test else listed
+    if all_test:
+        listed = [replace(chip, split=RANDOM_TEST) for chip in listed]
     listed = [chip for chip in listed if chip.split in splits]
-    labels = _Labels(folder, kind, classes, class_names, tile_size)
-    chips = _with_a_kept_class(job, listed, labels)
+    labels = _LabelEncoder(folder, kind, classes, class_names, tile_size)
+    chips = []
+    for done, chip in enumerate(listed, start=1):  # masks are read again later, to save memory
+        _, has_kept_class, footprint = labels.encode(chip)
+        if has_kept_class:
+            chips.append(replace(chip, footprint=footprint))
+        job.progress(done, len(listed), "label")
     rows = {name: np.flatnonzero([chip.split == name for chip in chips]) for name in splits}
     if empty := [name for name in splits if not len(rows[name])]:
-        name = empty[0]
         raise UserError(
-            f"{folder}: no chip of the split {name} has one of the task's classes. Keep more "
+            f"{folder}: no chip of the split {empty[0]} has one of the task's classes. Keep more "
             "`classes`, or check that the data set is whole."
         )
-    _require_one_split_each(folder, chips)
-    modalities = [
-        StoredModality(name, len(layer.bands), True, bands=layer.bands, units=layer.units)
-        for name, layer in layers
-    ]
-    with writing(
-        job.output, kind, _placement(chips, tile_size), modalities, labels.stored
-    ) as store:
+    commonest, count = Counter(chip.name for chip in chips).most_common(1)[0]
+    if count > 1:
+        raise damage_error(folder, f"its lists of splits name {commonest} more than once")
+    modalities = [layer.as_stored(name) for name, layer in layers]
+    placement = _placement(chips, tile_size)
+    with writing(job.output, kind, placement, modalities, labels.stored) as store:
         PredefinedSplits.of(rows, np.random.default_rng(SEED)).write(store.file)
         names = np.array([chip.name for chip in chips], dtype=object)
         store.file.createVariable("chip", str, ("tile",))[:] = names
         for row, chip in enumerate(chips):
             for name, values in chip.images().items():
-                store.put(name, row, resized_image(values, tile_size)[None])
-            store.put(LABEL, row, labels.of(chip)[0][None])
+                store.put(name, row, _resize_image(values, tile_size)[None])
+            store.put(LABEL, row, labels.encode(chip)[0][None])
             job.progress(row + 1, len(chips), "tile")
     if [copy.current_checksum() for copy in copies] != list(checksums):
         raise UserError(f"{folder}: its files changed after the run began. Start the run again.")
@@ -79,21 +98,21 @@ def import_chips(
     job.log.info(f"{sizes}; left out: {len(listed) - len(chips):,} without a kept class")
 
 
-def _checksum_as_fetched(copy: FolderCopy, receipt: Path) -> str | None:
+def _check_against_receipt(copy: FolderCopy, receipt: Path) -> str | None:
     """Return a download's checksum, and refuse files that were edited since they were fetched."""
-    found = copy.current_checksum()
-    with reading(receipt):
+    current = copy.current_checksum()
+    with blame_file(receipt):
         recorded = json.loads(receipt.read_bytes()).get(UNPACKED)  # older receipts have none
-    if recorded and recorded != found:
+    if recorded and recorded != current:
         raise UserError(
             f"{copy.folder}: its files have changed since they were downloaded. Delete this folder "
             "to download them again. To use them as they are, give the source a `folder`."
         )
-    return found
+    return current
 
 
-class _Labels:
-    """Turns the data set's classes into the task's."""
+class _LabelEncoder:
+    """Maps the data set's classes to the task's, and describes the label as it is `stored`."""
 
     def __init__(
         self,
@@ -103,11 +122,12 @@ class _Labels:
         names: Sequence[str],
         tile_size: int,
     ) -> None:
-        self._folder, self._size = folder, tile_size
-        self._own = [own for own, _ in classes]
-        # The last entry is for codes that are no class's.
-        positions = [names.index(name) if name else np.nan for _, name in classes]
-        self._positions = np.array([*positions, np.nan], dtype=np.float32)
+        self._folder = folder
+        self._size = tile_size
+        self._published = [published for published, _ in classes]
+        # The task's class index for each code, or NaN. The last entry is for codes of no class.
+        indices = [names.index(name) if name else np.nan for _, name in classes]
+        self._index_by_code = np.array([*indices, np.nan], dtype=np.float32)
         exclusive = TASK_KINDS[kind].has_one_class
         self.stored = StoredModality(
             LABEL,
@@ -118,74 +138,63 @@ class _Labels:
             codes=tuple(range(len(names))) if exclusive else (),
         )
 
-    def of(self, chip: Chip) -> tuple[np.ndarray, Chip | None]:
-        """Return the label to store and, if it has a kept class, the chip with its footprint."""
+    def encode(self, chip: Chip) -> tuple[np.ndarray, bool, Footprint | None]:
+        """Return the chip's label, whether it has a kept class, and its footprint.
+
+        The label is a (y, x) map of class indices, one class index, or a multi-hot vector.
+        """
         if chip.mask:
             mask = chip.mask()
-            codes = resized_mask(mask.codes, self._size)
-            known = (codes >= 0) & (codes < len(self._own))
-            label = self._positions[np.where(known, codes, len(self._own)).astype(int)]
-            return label, None if np.isnan(label).all() else replace(chip, footprint=mask.footprint)
-        positions = self._positions[[self._code(chip, each) for each in chip.classes]]
-        kept = positions[~np.isnan(positions)]
-        present = np.isin(np.arange(self.stored.channels), kept).astype(np.float32)
-        return kept if self.stored.categorical else present, chip if len(kept) else None
+            codes = _resize_mask(mask.codes, self._size)
+            is_class = (codes >= 0) & (codes < len(self._published))
+            label = self._index_by_code[np.where(is_class, codes, len(self._published)).astype(int)]
+            return label, not np.isnan(label).all(), mask.footprint
+        indices = self._index_by_code[[self._code(chip, name) for name in chip.classes]]
+        kept = indices[~np.isnan(indices)]
+        multi_hot = np.isin(np.arange(self.stored.channels), kept).astype(np.float32)
+        return kept if self.stored.categorical else multi_hot, len(kept) > 0, chip.footprint
 
-    def _code(self, chip: Chip, given: str | int) -> int:
-        if given in self._own:
-            return self._own.index(str(given))
-        if given in range(len(self._own)):
-            return int(given)
-        raise UserError(f"{self._folder}: {chip.name}: {unknown_name('class', given, self._own)}")
-
-
-def _with_a_kept_class(job: Job, listed: Sequence[Chip], labels: _Labels) -> list[Chip]:
-    """Keep the chips with a wanted class. Masks are read again later, so that none is held."""
-    kept = []
-    for done, chip in enumerate(listed, start=1):
-        if placed := labels.of(chip)[1]:
-            kept.append(placed)
-        job.progress(done, len(listed), "label")
-    return kept
-
-
-def _require_one_split_each(folder: Path, chips: Sequence[Chip]) -> None:
-    name, count = Counter(chip.name for chip in chips).most_common(1)[0]
-    if count > 1:
-        raise damaged(folder, f"its lists of splits name {name} more than once")
+    def _code(self, chip: Chip, name_or_code: str | int) -> int:
+        if name_or_code in self._published:
+            return self._published.index(str(name_or_code))
+        if name_or_code in range(len(self._published)):
+            return int(name_or_code)
+        message = unknown_name("class", name_or_code, self._published)
+        raise UserError(f"{self._folder}: {chip.name}: {message}")
 
 
 def _placement(chips: Sequence[Chip], size: int) -> Placement:
-    transforms, systems = np.full((len(chips), 6), np.nan), np.full(len(chips), "", dtype=object)
+    """Return the resized chips' grids and centres, which are NaN for a chip with no footprint."""
+    transforms = np.full((len(chips), 6), np.nan)
+    chip_crs = np.full(len(chips), "", dtype=object)
     for row, chip in enumerate(chips):
-        if where := chip.footprint:
-            scaled = where.transform @ Affine.scale(where.width / size, where.height / size)
-            transforms[row], systems[row] = scaled[:6], where.crs
+        if footprint := chip.footprint:
+            scale = Affine.scale(footprint.width / size, footprint.height / size)
+            transforms[row], chip_crs[row] = (footprint.transform @ scale)[:6], footprint.crs
     x, y = (transforms.reshape(-1, 2, 3) @ [size / 2, size / 2, 1]).T
-    for crs in set(systems) - {""}:
-        here = systems == crs
-        x[here], y[here] = transformer(crs).transform(x[here].tolist(), y[here].tolist())
+    for crs in set(chip_crs) - {""}:
+        rows = chip_crs == crs
+        x[rows], y[rows] = transformer(crs).transform(x[rows].tolist(), y[rows].tolist())
     dates = np.array([chip.date for chip in chips])
-    return Placement(
-        size, x, y, list(systems), transforms, None if np.isnan(dates).all() else dates
-    )
+    has_dates = not np.isnan(dates).all()
+    return Placement(size, x, y, list(chip_crs), transforms, dates if has_dates else None)
 
 
-def resized_image(values: np.ndarray, size: int) -> np.ndarray:
-    """Resize bilinearly, with antialiasing. A pixel is NaN if most of what it covers is."""
+def _resize_image(values: np.ndarray, size: int) -> np.ndarray:
+    """Resize (bands, y, x) bilinearly, with antialiasing. A mostly NaN pixel becomes NaN."""
     values = values.astype(np.float32, copy=False)
     if values.shape[1:] == (size, size):
         return values
-    return np.stack([_resized_band(band, size) for band in values])
+    return np.stack([_resize_band(band, size) for band in values])
 
 
-def resized_mask(codes: np.ndarray, size: int) -> np.ndarray:
+def _resize_mask(codes: np.ndarray, size: int) -> np.ndarray:
     """Resize a mask. Each pixel takes the code at its centre."""
     rows, columns = ((2 * np.arange(size) + 1) * length // (2 * size) for length in codes.shape)
     return codes[np.ix_(rows, columns)]
 
 
-def _resized_band(band: np.ndarray, size: int) -> np.ndarray:
+def _resize_band(band: np.ndarray, size: int) -> np.ndarray:
     valid = ~np.isnan(band)
     if valid.all():
         return _bilinear(band, size)

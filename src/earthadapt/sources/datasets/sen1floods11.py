@@ -1,4 +1,7 @@
-"""Sen1Floods11 v1.1, the part that its authors labelled by hand: a GeoTIFF for each layer."""
+"""The reader of Sen1Floods11 v1.1, the part that its authors labelled by hand.
+
+A chip has one GeoTIFF for each layer. `fetching` uses the same names to download them.
+"""
 
 import json
 import re
@@ -6,9 +9,13 @@ from functools import partial
 from math import nan
 from pathlib import Path
 
-import numpy as np
-
-from earthadapt.sources.datasets.chips import Chip, damaged, read_bands, read_mask, reading
+from earthadapt.sources.datasets.chips import (
+    Chip,
+    blame_file,
+    damage_error,
+    read_geotiffs,
+    read_mask,
+)
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
@@ -17,55 +24,42 @@ LISTS = {
     for name, split in (("train", TRAIN), ("valid", VAL), ("test", RANDOM_TEST))
 }
 EVENTS = "Sen1Floods11_Metadata.geojson"
-CHIP_NAMES = {"Cambodia": "Mekong"}  # of an event whose chips do not bear its own
-OPTICAL, RADAR, MASK = "S2Hand", "S1Hand", "LabelHand"
+CHIP_NAMES = {"Cambodia": "Mekong"}  # the prefix of an event's chips, where it differs
+LAYERS = OPTICAL, RADAR, MASK = "S2Hand", "S1Hand", "LabelHand"
 
 
 def chips(folder: Path) -> list[Chip]:
-    dates = _dates(folder / EVENTS)
-    return [
-        Chip(
-            name,
-            split,
-            partial(_images, folder, name),
-            mask=partial(read_mask, folder / file_of(name, MASK)),
-            date=dates.get(name.partition("_")[0], nan),
-        )
-        for split, listing in LISTS.items()
-        for name in names_in(folder / listing)
-    ]
+    """List the chips of the official splits, each with its flood's date."""
+    dates = _read_dates(folder / EVENTS)
+    listed = []
+    for split, listing in LISTS.items():
+        for name in read_chip_names(folder / listing):
+            optical, radar, mask = (folder / file_of(name, layer) for layer in LAYERS)
+            images = partial(read_geotiffs, image=(optical, 13), radar=(radar, 2))
+            date = dates.get(name.partition("_")[0], nan)
+            listed.append(Chip(name, split, images, mask=partial(read_mask, mask), date=date))
+    return listed
 
 
-def names_in(listing: Path) -> list[str]:
+def read_chip_names(listing: Path) -> list[str]:
     """Return the chips that a list names. Each line has a radar file and its mask."""
-    with reading(listing):
+    with blame_file(listing):
         lines = listing.read_text("utf-8").split()
-    found = [re.fullmatch(rf"[^,]*,([\w-]+)_{MASK}\.tif", line) for line in lines]
-    if not all(found):
-        raise damaged(listing, f"{lines[found.index(None)]!r:.80} names no mask")
-    return [match[1] for match in found if match]
+    matches = [re.fullmatch(rf"[^,]*,([\w-]+)_{MASK}\.tif", line) for line in lines]
+    if not all(matches):
+        raise damage_error(listing, f"{lines[matches.index(None)]!r:.80} names no mask")
+    return [match[1] for match in matches if match]
 
 
 def file_of(name: str, layer: str) -> str:
     return f"data/flood_events/HandLabeled/{layer}/{name}_{layer}.tif"
 
 
-def _dates(path: Path) -> dict[str, float]:
+def _read_dates(path: Path) -> dict[str, float]:
     """Return the date of each flood's optical image."""
     if not path.exists():
         return {}
-    with reading(path):
+    with blame_file(path):
         events = [feature["properties"] for feature in json.loads(path.read_bytes())["features"]]
-        return {
-            CHIP_NAMES.get(e["location"], e["location"]): float(
-                days_since_1970(e["s2_date"].replace("/", "-"))
-            )
-            for e in events
-        }
-
-
-def _images(folder: Path, name: str) -> dict[str, np.ndarray]:
-    return {
-        "image": read_bands(folder / file_of(name, OPTICAL), 13),
-        "radar": read_bands(folder / file_of(name, RADAR), 2),
-    }
+        dates = {event["location"]: event["s2_date"].replace("/", "-") for event in events}
+        return {CHIP_NAMES.get(n, n): float(days_since_1970(date)) for n, date in dates.items()}

@@ -1,12 +1,12 @@
-"""Settings of published data sets that come as chips with labels.
+"""The settings of a published data set and its tasks, and the recipes of its download and import.
 
-The recipe of a published data set's tiles, and what it needs before any job starts.
+Files that the workflow downloads are keyed by their request, and a user's own copy by its content.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
@@ -28,6 +28,17 @@ from earthadapt.tiles.settings import LARGEST_TILE, SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
 SPLITS = ("train", "val", "random_test")
+READERS = {
+    "bigearthnet": "earthadapt.sources.datasets.geobench:bigearthnet_chips",
+    "deepglobe": "earthadapt.sources.datasets.torchgeo_readers:deepglobe_chips",
+    "dfc2022": "earthadapt.sources.datasets.torchgeo_readers:dfc2022_chips",
+    "eurosat": "earthadapt.sources.datasets.geobench:eurosat_chips",
+    "ftw": "earthadapt.sources.datasets.ftw:chips",
+    "resisc45": "earthadapt.sources.datasets.torchgeo_readers:resisc45_chips",
+    "sen1floods11": "earthadapt.sources.datasets.sen1floods11:chips",
+    "ucmerced": "earthadapt.sources.datasets.torchgeo_readers:ucmerced_chips",
+}
+FETCH_RECIPE = 1  # stands for the code in a download's key: raising it repeats every download
 
 
 class DatasetSettings(SourceSettings):
@@ -46,12 +57,12 @@ class DatasetSettings(SourceSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_own_size(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping) or "name" not in given:
-            return given
-        if (name := str(given["name"])) not in DATA_SETS:
+    def _default_tile_size(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping) or "name" not in value:
+            return value
+        if (name := str(value["name"])) not in DATA_SETS:
             raise FieldError("name", unknown_name("data set", name, DATA_SETS))
-        return {"tile_size": DATA_SETS[name].tile_size, **given}
+        return {"tile_size": DATA_SETS[name].tile_size, **value}
 
     @property
     def data_set(self) -> DataSet:
@@ -62,21 +73,21 @@ class DatasetSettings(SourceSettings):
         return self.data_set.modalities
 
     @property
-    def location_of_files(self) -> Path:
+    def root(self) -> Path:
         return self.folder or stages.DATA_SET.folder / self.name
 
     @property
-    def is_fetched(self) -> bool:
+    def is_downloaded(self) -> bool:
         return not (self.folder or self.data_set.by_hand)
 
     def copy_of(self, country: str) -> FolderCopy:
-        """Return the copy on this machine. `country` is empty unless the data set has them."""
+        """Return the local files of one country; or, with "", of a data set that has none."""
         needs = tuple(name.format(country=country) for name in self.data_set.needs)
-        return FolderCopy(self.location_of_files / country, needs, self.data_set.may_hold)
+        return FolderCopy(self.root / country, needs, self.data_set.may_hold)
 
     @cached_property
     def checksums(self) -> dict[FolderCopy, str | None]:
-        """The checksums that have been taken so far, since many tasks share a source."""
+        """The cache behind `checksum_of`, since many tasks share a source."""
         return {}
 
     def checksum_of(self, copy: FolderCopy) -> str | None:
@@ -85,16 +96,16 @@ class DatasetSettings(SourceSettings):
         return self.checksums[copy]
 
 
-def _as_renaming(given: object) -> object:
-    names = as_list(given)
-    return {str(name): str(name) for name in names} if isinstance(names, list | tuple) else given
+def _as_mapping(value: object) -> object:
+    names = as_list(value)
+    return {str(name): str(name) for name in names} if isinstance(names, list | tuple) else value
 
 
 class DatasetTask(TaskSettings):
     """A task on a source of kind `dataset`."""
 
     classes: Annotated[
-        dict[str, Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_renaming)
+        dict[str, Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_mapping)
     ] = None
     """A list of the data set's classes to keep, or a mapping from them to new names, which can
     merge them. Their order is the store's. By default all are kept. Other classes are removed from
@@ -107,6 +118,7 @@ class DatasetTask(TaskSettings):
     only: Names = SPLITS
     """The splits to import. `[random_test]` makes a test set, which cannot be trained on."""
     _data_set: DataSet = PrivateAttr()
+    _schemes: ClassVar[tuple[str, ...]] = ("official", "all_test")
 
     @property
     def kind(self) -> TaskKindName:
@@ -114,8 +126,9 @@ class DatasetTask(TaskSettings):
 
     @property
     def renaming(self) -> dict[str, str]:
-        every = {name: name for name in self._data_set.classes}
-        return every if self.classes is None else self.classes
+        """The task's name for each class that it keeps."""
+        identity = {name: name for name in self._data_set.classes}
+        return identity if self.classes is None else self.classes
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -123,8 +136,8 @@ class DatasetTask(TaskSettings):
 
     @property
     def stored_splits(self) -> tuple[str, ...]:
-        made = ("random_test",) if self.splits == "all_test" else SPLITS
-        return tuple(name for name in made if name in self.only)
+        available = ("random_test",) if self.splits == "all_test" else SPLITS
+        return tuple(name for name in available if name in self.only)
 
     @property
     def credit(self) -> str:
@@ -132,7 +145,7 @@ class DatasetTask(TaskSettings):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The folders within the data set's that are fetched, or checksummed, one by one."""
+        """The folders within the data set's that are downloaded, or checksummed, one by one."""
         return ("",)
 
     @property
@@ -140,18 +153,15 @@ class DatasetTask(TaskSettings):
         return {}
 
     def check(self) -> None:
+        """Raise a FieldError if the task does not fit its data set."""
         _require_known("classes", "class", tuple(self.renaming), self._data_set.classes)
-        if len(self.class_names) < (
-            fewest := 1 if TASK_KINDS[self.kind].has_several_classes else 2
-        ):
-            raise FieldError("classes", f"too few are left. Keep at least {fewest}.")
-        _require_known("splits", "scheme", (self.splits,), self._schemes())
+        min_classes = 1 if TASK_KINDS[self.kind].has_several_classes else 2
+        if len(self.class_names) < min_classes:
+            raise FieldError("classes", f"too few are left. Keep at least {min_classes}.")
+        _require_known("splits", "scheme", (self.splits,), self._schemes)
         _require_known("only", "split", self.only, SPLITS)
         if not self.stored_splits:
             raise FieldError("only", "leaves no split to import. Name one, such as random_test.")
-
-    def _schemes(self) -> tuple[str, ...]:
-        return ("official", "all_test")
 
 
 class FieldsTask(DatasetTask):
@@ -161,6 +171,7 @@ class FieldsTask(DatasetTask):
     """The countries to import; by default all 25."""
     windows: Literal["a", "b", "both"] = "both"
     """The season to import. With `both`, a chip gives two tiles, which lie in one split."""
+    _schemes: ClassVar[tuple[str, ...]] = ("official", "all_test", "by_country", "cut_train")
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -175,9 +186,6 @@ class FieldsTask(DatasetTask):
         super().check()
         _require_known("countries", "country", self.countries, self._data_set.countries)
 
-    def _schemes(self) -> tuple[str, ...]:
-        return (*super()._schemes(), "by_country", "cut_train")
-
 
 def _require_known(field: str, what: str, names: tuple[str, ...], known: tuple[str, ...]) -> None:
     for name in names:
@@ -185,20 +193,9 @@ def _require_known(field: str, what: str, names: tuple[str, ...], known: tuple[s
             raise FieldError(field, unknown_name(what, name, known))
 
 
-READERS = {
-    "bigearthnet": "earthadapt.sources.datasets.geobench:bigearthnet_chips",
-    "deepglobe": "earthadapt.sources.datasets.torchgeo_readers:deepglobe_chips",
-    "dfc2022": "earthadapt.sources.datasets.torchgeo_readers:dfc2022_chips",
-    "eurosat": "earthadapt.sources.datasets.geobench:eurosat_chips",
-    "ftw": "earthadapt.sources.datasets.ftw:chips",
-    "resisc45": "earthadapt.sources.datasets.torchgeo_readers:resisc45_chips",
-    "sen1floods11": "earthadapt.sources.datasets.sen1floods11:chips",
-    "ucmerced": "earthadapt.sources.datasets.torchgeo_readers:ucmerced_chips",
-}
-FETCH_RECIPE = 1
-
-
 class DatasetSource(Source[DatasetSettings, DatasetTask]):
+    """Imports a task's tiles, with their splits, from a published data set."""
+
     settings_class = DatasetSettings
 
     @classmethod
@@ -209,11 +206,10 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
         return task
 
     def tiles(self) -> Artifact:
-        """Return the recipe. Fetched files are keyed by their request, and others by content."""
         source, task = self.settings, self.task
         reader = READERS[source.name]
         copies = [source.copy_of(part) for part in task.parts]
-        fetched = task.parts if source.is_fetched else ()
+        downloaded = task.parts if source.is_downloaded else ()
         return Artifact(
             stages.TILES,
             self.name,
@@ -225,19 +221,19 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
                 "tile_size": source.tile_size,
                 # As lists, because their order is the store's.
                 "layers": [*source.modalities.items()],
-                "classes": [(own, task.renaming.get(own)) for own in source.data_set.classes],
+                "classes": [(name, task.renaming.get(name)) for name in source.data_set.classes],
                 "class_names": task.class_names,
                 "all_test": task.splits == "all_test",
                 "splits": task.stored_splits,
-                "checksums": None if fetched else [source.checksum_of(copy) for copy in copies],
+                "checksums": None if downloaded else [source.checksum_of(copy) for copy in copies],
             },
-            {f"receipt {part}".strip(): _receipt(source.name, part) for part in fetched},
+            {f"receipt {part}".strip(): _receipt(source.name, part) for part in downloaded},
             also_uses=(reader,),
-            options={"folder": source.location_of_files, "copies": copies},
+            options={"folder": source.root, "copies": copies},
             look_in="tiles/*",
         )
 
-    def splits(self, asked: SplitSettings) -> SplitSettings:
+    def splits(self, requested: SplitSettings) -> SplitSettings:
         return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
 
     def own_splits(self) -> tuple[str, ...]:
@@ -252,24 +248,23 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
     def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> MissingFiles | None:
         source, data_set = self.settings, self.settings.data_set
         stores = [artifact for artifact in due if artifact.stage is stages.TILES]
-        if check_libraries and stores and data_set.torchgeo_lists:
+        if check_libraries and stores and data_set.needs_torchgeo:
             require_library("torchgeo", f"sources.{self.task.source}")
         tell_jobs(source.checksums.items())
-        lacking = {
-            store.path: missing
-            for store in ([] if source.is_fetched else stores)
-            if (missing := [path for copy in store.options["copies"] for path in copy.missing])
-        }
-        if not lacking:
+        missing = {}
+        for store in [] if source.is_downloaded else stores:
+            if paths := [path for copy in store.options["copies"] for path in copy.missing]:
+                missing[store.path] = paths[0]
+        if not missing:
             return None
-        first = next(iter(lacking.values()))[0]
-        message = f"sources.{self.task.source}: there is no {first}. {_remedy(source)}"
-        return MissingFiles(message, set(lacking))
+        first = next(iter(missing.values()))
+        message = f"sources.{self.task.source}: there is no {first}. {_advice(source)}"
+        return MissingFiles(message, set(missing))
 
 
 @cache
 def _receipt(name: str, country: str) -> Artifact:
-    """Return a fetch's recipe. Its receipt lies among the files, and is deleted with them."""
+    """Return a download's recipe. Its output, the receipt, lies in the data set's folder."""
     copy = DatasetSettings.model_validate({"kind": "dataset", "name": name}).copy_of(country)
     return Artifact(
         stages.DATA_SET,
@@ -283,8 +278,9 @@ def _receipt(name: str, country: str) -> Artifact:
     )
 
 
-def _remedy(source: DatasetSettings) -> str:
-    data_set, folder = source.data_set, source.location_of_files
+def _advice(source: DatasetSettings) -> str:
+    """Tell the user how to provide a data set's missing files."""
+    data_set, folder = source.data_set, source.root
     layout = ", ".join(data_set.needs).format(country="<country>")
     if data_set.by_hand:
         return (

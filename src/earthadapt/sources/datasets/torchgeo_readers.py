@@ -1,16 +1,9 @@
-"""Photographs in a folder for each class, as torchgeo lists them.
+"""The readers of RESISC45, UC Merced, DeepGlobe and DFC2022, whose files torchgeo lists.
 
-NWPU-RESISC45: JPEG scenes without positions, in the splits of arXiv:1911.06721.
-
-UC Merced Land Use: TIFF scenes without positions, in the splits of arXiv:1911.06721.
-
-DeepGlobe Land Cover: JPEG images with masks in colour, in torchgeo's train and test splits.
-
-DFC2022: aerial GeoTIFFs with Urban Atlas masks. Only its training images have labels.
+torchgeo skips a missing image silently, so each reader also checks for those.
 """
 
 import glob
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,84 +13,76 @@ from torchgeo.datasets import DFC2022, RESISC45, DeepGlobeLandCover, UCMerced
 
 from earthadapt.sources.datasets.chips import (
     OFFICIAL_SPLITS,
-    VAL_SHARE,
     Chip,
     Mask,
-    carved,
-    damaged,
-    read_bands,
+    blame_file,
+    damage_error,
+    hold_out,
+    read_geotiffs,
     read_mask,
     read_photograph,
-    reading,
 )
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 
+VAL_SHARE, TEST_SHARE = 0.1, 0.2  # of the training chips, where a data set lacks that split
 
-def scene_chips(folder: Path, data_set: Callable[..., Any], images: str, lists: str) -> list[Chip]:
-    """List the chips. `lists` is the name of each split's list of files, with {} for the split."""
+
+def resisc45_chips(folder: Path) -> list[Chip]:
+    """List NWPU-RESISC45's JPEG scenes, in the splits of arXiv:1911.06721."""
+    return _scene_chips(folder, RESISC45, RESISC45.directory, "resisc45")
+
+
+def ucmerced_chips(folder: Path) -> list[Chip]:
+    """List UC Merced Land Use's TIFF scenes, in the splits of arXiv:1911.06721."""
+    return _scene_chips(folder, UCMerced, UCMerced.base_dir, "uc_merced")
+
+
+def _scene_chips(folder: Path, dataset_class: Any, images: str, prefix: str) -> list[Chip]:
+    """List photographs that lie in `images/<class>/`, and are named in `<prefix>-<split>.txt`."""
     present = {path.name for path in (folder / images).glob("*/*")}
     chips = []
-    for theirs, split in OFFICIAL_SPLITS.items():
-        listing = folder / lists.format(theirs)
-        with reading(listing):
-            named = set(listing.read_text("utf-8").split())
-        # torchgeo would leave it out without a word.
-        if missing := sorted(named - present):
-            name = missing[0]
-            raise damaged(folder / images, f"it lacks {name}, which {listing.name} lists")
-        with reading(listing):
-            listed = data_set(str(folder), theirs)
+    for official_split, split in OFFICIAL_SPLITS.items():
+        listing = folder / f"{prefix}-{official_split}.txt"
+        with blame_file(listing):
+            if missing := set(listing.read_text("utf-8").split()) - present:
+                cause = f"it lacks {min(missing)}, which {listing.name} lists"
+                raise damage_error(folder / images, cause)
+            dataset = dataset_class(str(folder), official_split)
         chips += [
-            Chip(Path(file).stem, split, partial(_scene_images, Path(file)), [listed.classes[code]])
-            for file, code in listed.samples
+            Chip(Path(file).stem, split, partial(_read_image, Path(file)), [dataset.classes[code]])
+            for file, code in dataset.samples
         ]
     return chips
 
 
-def _scene_images(path: Path) -> dict[str, np.ndarray]:
+def _read_image(path: Path) -> dict[str, np.ndarray]:
     return {"image": read_photograph(path)}
-
-
-def resisc45_chips(folder: Path) -> list[Chip]:
-    return scene_chips(folder, RESISC45, RESISC45.directory, "resisc45-{}.txt")
-
-
-def ucmerced_chips(folder: Path) -> list[Chip]:
-    return scene_chips(folder, UCMerced, UCMerced.base_dir, "uc_merced-{}.txt")
 
 
 def deepglobe_chips(folder: Path) -> list[Chip]:
-    found = []
+    """List DeepGlobe's JPEG images, in torchgeo's train and test splits, and hold out `val`."""
+    chips = []
     for split in DeepGlobeLandCover.splits:
-        listed = DeepGlobeLandCover(str(folder), split)
-        pairs = zip(map(Path, listed.image_fns), map(Path, listed.mask_fns), strict=True)
-        mask_of = {image: mask for image, mask in pairs if not image.name.startswith(".")}
-        _require_every_image(set(mask_of.values()))
-        found += [
+        dataset = DeepGlobeLandCover(str(folder), split)
+        pairs = zip(map(Path, dataset.image_fns), map(Path, dataset.mask_fns), strict=True)
+        masks = {image: mask for image, mask in pairs if not image.name.startswith(".")}
+        for mask_folder in {mask.parent for mask in masks.values()}:
+            if orphans := set(mask_folder.glob("[!.]*_mask.png")) - set(masks.values()):
+                name = min(orphans).name.replace("_mask.png", "_sat.jpg")
+                raise damage_error(mask_folder.with_name("images") / name, "there is no such file")
+        chips += [
             Chip(
                 image.stem.removesuffix("_sat"),
                 OFFICIAL_SPLITS[split],
-                partial(_deepglobe_images, image),
-                mask=partial(_mask, mask),
+                partial(_read_image, image),
+                mask=partial(_read_colour_mask, mask),
             )
-            for image, mask in mask_of.items()
+            for image, mask in masks.items()
         ]
-    return carved(found, VAL, VAL_SHARE)
+    return hold_out(chips, VAL, VAL_SHARE)
 
 
-def _require_every_image(masks: set[Path]) -> None:
-    """Refuse a mask without its image. Only the masks show that one is missing."""
-    for folder in {mask.parent for mask in masks}:
-        if unlisted := sorted(set(folder.glob("[!.]*_mask.png")) - masks):
-            name = unlisted[0].name.replace("_mask.png", "_sat.jpg")
-            raise damaged(folder.with_name("images") / name, "there is no such file")
-
-
-def _deepglobe_images(path: Path) -> dict[str, np.ndarray]:
-    return {"image": read_photograph(path)}
-
-
-def _mask(path: Path) -> Mask:
+def _read_colour_mask(path: Path) -> Mask:
     # torchgeo's own conversion would call any stray colour urban.
     red, green, blue = read_photograph(path)
     codes = np.full(red.shape, -1, dtype=np.int8)
@@ -106,36 +91,24 @@ def _mask(path: Path) -> Mask:
     return Mask(codes)
 
 
-TEST_SHARE = 0.2
-
-
-class _Labelled(DFC2022):
+class _LabelledDFC2022(DFC2022):
     def _verify(self) -> None:
         """Check nothing. torchgeo would also insist on the two archives without labels."""
 
 
 def dfc2022_chips(folder: Path) -> list[Chip]:
-    listed = _Labelled(glob.escape(str(folder)), "train")  # it makes a pattern of its root
-    images = [Path(files["image"]) for files in listed.files]
-    masks = [
-        image.parent.with_name(DFC2022.target_root) / f"{image.stem}_UA2012.tif" for image in images
-    ]
-    # Only the masks show that an image is missing.
-    if unlisted := sorted(set((folder / "labeled_train").rglob("[!.]*_UA2012.tif")) - set(masks)):
-        mask = unlisted[0]
-        name = mask.name.replace("_UA2012", "")
-        raise damaged(mask.parent.with_name(DFC2022.image_root) / name, "there is no such file")
-    found = [
-        Chip(
-            f"{image.parents[1].name}/{image.stem}",
-            TRAIN,
-            partial(_dfc2022_images, image),
-            mask=partial(read_mask, mask),
-        )
-        for image, mask in zip(images, masks, strict=True)
-    ]
-    return carved(carved(found, RANDOM_TEST, TEST_SHARE), VAL, VAL_SHARE)
-
-
-def _dfc2022_images(path: Path) -> dict[str, np.ndarray]:
-    return {"image": read_bands(path, 3)}
+    """List DFC2022's labelled aerial images, and hold out `random_test` and `val`."""
+    dataset = _LabelledDFC2022(glob.escape(str(folder)), "train")  # it globs its root
+    chips = []
+    orphans = set((folder / "labeled_train").rglob("[!.]*_UA2012.tif"))  # masks without an image
+    for image in (Path(files["image"]) for files in dataset.files):
+        mask = image.parent.with_name(DFC2022.target_root) / f"{image.stem}_UA2012.tif"
+        orphans.discard(mask)
+        name = f"{image.parents[1].name}/{image.stem}"
+        images = partial(read_geotiffs, image=(image, 3))
+        chips.append(Chip(name, TRAIN, images, mask=partial(read_mask, mask)))
+    if orphans:
+        mask = min(orphans)
+        image = mask.parent.with_name(DFC2022.image_root) / mask.name.replace("_UA2012", "")
+        raise damage_error(image, "there is no such file")
+    return hold_out(hold_out(chips, RANDOM_TEST, TEST_SHARE), VAL, VAL_SHARE)

@@ -1,10 +1,11 @@
-"""The job that accounts for every point, and decides whether the store may be built.
+"""The jobs that follow fetching. Both read the cached tile files, and make no request.
 
-The job that puts a task's fetched tiles into its tile store.
+`make_ledger` lists the points without a complete tile, and stops the run if too many failed.
+`make_store` then writes the tile store.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 
@@ -16,58 +17,52 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import LOGS
-from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import (
-    TileNote,
-    TileRequest,
-    read_tile,
-    requests_for,
-)
+from earthadapt.sources.earth_engine.tile_files import TileHeader, read_tile, tile_requests
 from earthadapt.sources.interface import FixedModality
-from earthadapt.sources.release.importing import stored_modality
 from earthadapt.tiles.geography import days_since_1970, encode_location
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, writing
 
 
 def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> None:
-    """Write the ledger. `recipe` is here for the key alone."""
+    """Write the ledger. `recipe` is the revision of the fetching code, and only enters the key."""
     points = Points.read(job.inputs["points"])
-    failures = failures_in(path for role, path in job.inputs.items() if role.startswith("shard"))
-    entries, tiles = list(points.ledger), 0
-    for row, request in enumerate(requests_for(points, source)):
-        if lacking := [path for path in request.paths if path in failures and not path.exists()]:
-            entries.append(points.entry(row, FAILED, "no answer", failures[lacking[0]]))
+    failures: dict[str, str] = {}
+    for role, receipt in job.inputs.items():
+        if role.startswith("shard"):
+            failures |= json.loads(receipt.read_bytes())["failures"]
+    entries = list(points.ledger)
+    tiles = 0
+    for row, request in enumerate(tile_requests(points, source)):
+        absent = (path.as_posix() for path in request.paths if not path.exists())
+        if errors := [failures[file] for file in absent if file in failures]:
+            entries.append(points.entry(row, FAILED, "no answer", errors[0]))
             continue
-        note, _ = request.read(with_values=False)
-        if note.dropped:
-            entries.append(points.entry(row, DROPPED, *note.dropped))
-        entries += [points.entry(row, INCOMPLETE, *each) for each in note.missing.items()]
-        tiles += not note.dropped
+        header, _ = request.read(with_values=False)
+        if header.dropped:
+            entries.append(points.entry(row, DROPPED, *header.dropped))
+        else:
+            tiles += 1
+        entries += [points.entry(row, INCOMPLETE, *missing) for missing in header.missing.items()]
     failed = [entry for entry in entries if entry.outcome == FAILED]
-    so_far = LOGS / job.label / "so_far.csv"
-    so_far.unlink(missing_ok=True)
+    draft = LOGS / job.label / "so_far.csv"
+    draft.unlink(missing_ok=True)
     if len(failed) > source.allow_failures or not tiles:
-        with atomic_write(so_far) as partial:
+        with atomic_write(draft) as partial:
             write_ledger(partial, entries)
         if failed:
             raise UserError(
                 f"{len(failed):,} of {len(points):,} tiles failed, such as point {failed[0].id} "
-                f"({failed[0].detail}); {so_far} lists them. Run again to try just those, or set "
+                f"({failed[0].detail}); {draft} lists them. Run again to try just those, or set "
                 "the source's allow_failures to build the store without them."
             )
         raise UserError(
-            f"no point has a tile: {tally(entries)}; {so_far} lists them. Check the positions, or "
+            f"no point has a tile: {tally(entries)}; {draft} lists them. Check the positions, or "
             "give the source another `year` or more `months`."
         )
     write_ledger(job.output, entries)
     job.log.info("; ".join(filter(None, [f"{tiles:,} tiles", tally(entries)])))
-
-
-def failures_in(receipts: Iterable[Path]) -> dict[Path, str]:
-    listed = (json.loads(receipt.read_bytes())["failures"] for receipt in receipts)
-    return {Path(file): reason for failures in listed for file, reason in failures.items()}
 
 
 def make_store(
@@ -76,70 +71,72 @@ def make_store(
     task_kind: str,
     layers: Sequence[tuple[str, FixedModality]],
 ) -> None:
+    """Write the tile store of the points that the ledger lists neither as dropped nor as failed.
+
+    `layers` repeats the source's modalities, so that their descriptions and order enter the key.
+    """
     points, ledger = Points.read(job.inputs["points"]), job.inputs["ledger"]
     lost = [entry.id for entry in read_ledger(ledger) if entry.outcome in (DROPPED, FAILED)]
     points = points.only(~np.isin(points.ids, lost))
-    requests = requests_for(points, source)
-    notes = [read_tile(request.path, with_values=False)[0] for request in requests]
-    if any(note.dropped for note in notes):
+    requests = tile_requests(points, source)
+    headers = [read_tile(request.path, with_values=False)[0] for request in requests]
+    if any(header.dropped for header in headers):
         raise UserError(f"{ledger}: Earth Engine now answers otherwise. Delete it and run again.")
     biomes = json.loads(job.inputs["ecoregions"].read_bytes())
-    write_tiles(job, job.output, points, requests, notes, biomes, task_kind, layers)
+    write_tiles(job, job.output, points, source, headers, biomes, task_kind)
 
 
 def write_tiles(
     job: Job,
     path: Path,
     points: Points,
-    requests: Sequence[TileRequest],
-    notes: Sequence[TileNote],
-    biome_by_ecoregion: Mapping[str, str],
+    source: EarthEngineSettings,
+    headers: Sequence[TileHeader],
+    biomes: Mapping[str, str],
     task_kind: str,
-    layers: Sequence[tuple[str, FixedModality]],
 ) -> None:
-    grids = [note.grid for note in notes if note.grid]
-    days = [date.fromisoformat(note.date) for note in notes]
-    placement = _placement(grids, days)
-    modalities = [stored_modality(name, layer) for name, layer in layers]
+    """Write the points' cached tiles into a store. `biomes` gives each ecoregion's biome."""
+    grids = [header.grid for header in headers if header.grid]
+    days = [date.fromisoformat(header.date) for header in headers]
+    lon, lat = np.array([grid.centre for grid in grids]).T
+    crs = [grid.crs for grid in grids]
+    transforms = np.array([grid.transform for grid in grids])
+    placement = Placement(source.tile_size, lon, lat, crs, transforms, days_since_1970(days))
+    modalities = [modality.as_stored(name) for name, modality in source.modalities.items()]
     label = points.label(task_kind)
-    per_pixel = label.per_pixel
-    months = np.pi / 6 * np.array([day.month for day in days])
-    known = {
-        "geolocation_encoding": encode_location(placement.lon, placement.lat),
-        "month_encoding": np.stack([np.cos(months), np.sin(months)], axis=1),
-        "biome": _codes([note.biome for note in notes], set(biome_by_ecoregion.values())),
-        "ecoregion": _codes([note.ecoregion for note in notes], set(biome_by_ecoregion)),
-    } | ({} if per_pixel else {LABEL: points.labels})
+    month_angles = np.pi / 6 * np.array([day.month for day in days])
+    texts = {
+        "sentinel2_scene": [header.scene for header in headers],
+        "biome_name": [header.biome for header in headers],
+        "ecoregion_name": [header.ecoregion for header in headers],
+    }
+    per_tile = {
+        "geolocation_encoding": encode_location(lon, lat),
+        "month_encoding": np.stack([np.cos(month_angles), np.sin(month_angles)], axis=1),
+        "biome": _encode_names(texts["biome_name"], set(biomes.values())),
+        "ecoregion": _encode_names(texts["ecoregion_name"], set(biomes)),
+    }
+    if not label.per_pixel:
+        per_tile[LABEL] = points.labels
     with writing(path, task_kind, placement, modalities, label) as store:
-        for name, values in known.items():
+        for name, values in per_tile.items():
             store.put(name, 0, values)
-        for row, request in enumerate(requests):
+        for row, request in enumerate(tile_requests(points, source)):
             _, fetched = request.read()
-            if per_pixel:
+            if label.per_pixel:
                 shots = points.shots_of(row)
-                fetched[LABEL] = grids[row].paint(shots["lon"], shots["lat"], shots["value"])
-            for name in (name for name in store.unwritten if name not in known):
+                fetched[LABEL] = grids[row].rasterise(shots["lon"], shots["lat"], shots["value"])
+            for name in (name for name in store.unwritten if name not in per_tile):
                 absent = np.full(store.file[name].shape[1:], np.nan, dtype=np.float32)
                 store.put(name, row, fetched.get(name, absent)[None])
-            job.progress(row + 1, len(requests), "tile")
+            job.progress(row + 1, len(points), "tile")
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
-        for name, field in (
-            ("sentinel2_scene", "scene"),
-            ("biome_name", "biome"),
-            ("ecoregion_name", "ecoregion"),
-        ):
-            texts = np.array([getattr(note, field) for note in notes], dtype=object)
-            store.file.createVariable(name, str, ("tile",))[:] = texts
+        for name, column in texts.items():
+            store.file.createVariable(name, str, ("tile",))[:] = np.array(column, dtype=object)
         store.file.source = "Earth Engine"
 
 
-def _placement(grids: Sequence[PixelGrid], days: Sequence[date]) -> Placement:
-    lon, lat = np.array([grid.centre for grid in grids]).T
-    transforms = np.array([grid.transform for grid in grids])
-    numbers = days_since_1970(days)
-    return Placement(grids[0].size, lon, lat, [grid.crs for grid in grids], transforms, numbers)
-
-
-def _codes(names: Sequence[str], every_name: set[str]) -> np.ndarray:
-    codes = {name: code for code, name in enumerate(sorted(every_name))}
+def _encode_names(names: Sequence[str], vocabulary: set[str]) -> np.ndarray:
+    """Return each name's index in the sorted `vocabulary`, or NaN."""
+    codes = {name: code for code, name in enumerate(sorted(vocabulary))}
     return np.array([codes.get(name, np.nan) for name in names], dtype=float)

@@ -1,4 +1,4 @@
-"""Settings of the connection to Earth Engine."""
+"""The settings under `machine.earth_engine`, which `service.Service` connects with."""
 
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field
 from earthadapt.runtime.settings import OptionalFile, Settings
 
 URL = "https://earthengine.googleapis.com"
-MOST_REQUESTS = 40
+MAX_REQUESTS = 40
 
 
-def _own_or_googles(url: str) -> str:
+def _require_google_or_loopback(url: str) -> str:
     parts = urlsplit(url)
     host = parts.hostname or ""
     at_google = parts.scheme == "https" and host.endswith(".googleapis.com")
@@ -31,11 +31,11 @@ class Connection(Settings):
     key_file: OptionalFile = None
     """A service account's JSON key. Keep it out of git. Without one, your own login is used, and
     failing that the application default credentials."""
-    url: Annotated[str, AfterValidator(_own_or_googles)] = URL
+    url: Annotated[str, AfterValidator(_require_google_or_loopback)] = URL
     """The service's address. It may be another of Google's, such as
     `https://earthengine-highvolume.googleapis.com`. Apart from those, only loopback is accepted,
     because requests carry your credentials."""
-    requests: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] = 20
+    requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] = 20
     """The most requests at once, over all jobs in this folder. Earth Engine allows a project 40."""
     shards: Annotated[int, Field(ge=1, le=1000)] = 16
     """How many jobs share the fetching of one task's tiles. On Slurm they run on the login node."""

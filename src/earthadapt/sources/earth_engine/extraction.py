@@ -1,4 +1,4 @@
-"""Tiles at new places, from Earth Engine."""
+"""Tiles at new locations for `earthadapt predict`, fetched and cached like a task's own."""
 
 from collections import Counter
 from pathlib import Path
@@ -10,7 +10,7 @@ from earthadapt.sources.earth_engine import assembly, fetching
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import requests_for
+from earthadapt.sources.earth_engine.tile_files import tile_requests
 from earthadapt.sources.extraction import UNLABELLED, ExtractionRequest, TilesFailed, unlabelled
 from earthadapt.tiles.memory import Cells
 from earthadapt.tiles.settings import UTM, Bounds, TileGrid
@@ -18,7 +18,10 @@ from earthadapt.tiles.store import TileStore
 
 
 class EarthEngineExtractor:
-    is_remote, needs_dates = True, False
+    """The `TileExtractor` of the sources `earth_engine` and `release`."""
+
+    is_remote = True
+    needs_dates = False
 
     def __init__(
         self, source: EarthEngineSettings, connection: Connection, request: ExtractionRequest
@@ -26,36 +29,31 @@ class EarthEngineExtractor:
         if request.replacements:
             raise UserError("--layer and --without apply to a source of rasters only.")
         self.grid = TileGrid(crs=UTM, resolution=PIXEL_METRES, tile_size=source.tile_size)
-        self.bands = sum(
-            1 if m.categorical else m.channels for m in request.trained.modalities.values()
-        )
-        self._job, self._source = request.job, source
+        modalities = request.trained.modalities.values()
+        self.bands = sum(1 if m.categorical else m.channels for m in modalities)
+        self._job = request.job
+        self._source = source
         self._service = Service(connection, source.assets)
-        self._lacks: Counter[str] = Counter()
+        self._gaps: Counter[str] = Counter()  # how many tiles lack a scene or a modality
 
     def cut(
         self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
     ) -> np.ndarray:
         points = unlabelled(lon, lat)
-        requests = requests_for(points, self._source)
-        if failures := fetching.fetch_missing(self._job, self._service, requests, among=requests):
-            raise TilesFailed(
-                f"{sum(not each.is_fetched for each in requests):,} tiles failed "
-                f"({next(iter(failures.values()))}). Run again to "
-                "try just those."
-            )
-        notes = [request.read(with_values=False)[0] for request in requests]
-        self._lacks.update(note.dropped[0] for note in notes if note.dropped)
-        self._lacks.update(f"no {name}" for note in notes for name in note.missing)
-        kept = np.flatnonzero([not note.dropped for note in notes])
+        requests = tile_requests(points, self._source)
+        if failures := fetching.fetch_missing_tiles(self._job, self._service, requests, requests):
+            failed = sum(not request.is_fetched for request in requests)
+            error = next(iter(failures.values()))
+            raise TilesFailed(f"{failed:,} tiles failed ({error}). Run again to try just those.")
+        headers = [request.read(with_values=False)[0] for request in requests]
+        self._gaps.update(header.dropped[0] for header in headers if header.dropped)
+        self._gaps.update(f"no {name}" for header in headers for name in header.missing)
+        kept = np.flatnonzero([not header.dropped for header in headers])
         if len(kept):
             asset = self._source.assets.ecoregions
-            biomes = fetching.biome_by_ecoregion(self._service, asset, remembered=True)
-            requests, notes = [requests[row] for row in kept], [notes[row] for row in kept]
-            layers = [*self._source.modalities.items()]
-            assembly.write_tiles(
-                self._job, path, points.only(kept), requests, notes, biomes, UNLABELLED, layers
-            )
+            biomes = fetching.fetch_biomes(self._service, asset, cached=True)
+            points, headers = points.only(kept), [headers[row] for row in kept]
+            assembly.write_tiles(self._job, path, points, self._source, headers, biomes, UNLABELLED)
         return kept
 
     def cut_cells(self, cells: Cells, path: Path) -> tuple[TileStore | None, np.ndarray]:
@@ -69,14 +67,14 @@ class EarthEngineExtractor:
         raise UserError("Earth Engine's layers cover the Earth. Give a boundary file to map.")
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
-        wanted = requests_for(unlabelled(lon, lat), self._source)
-        return sum({each.path: each.requests_left for each in wanted}.values())
+        requests = tile_requests(unlabelled(lon, lat), self._source)
+        return sum({request.path: request.requests_left for request in requests}.values())
 
     def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         return 0
 
     def forget_remarks(self) -> None:
-        self._lacks.clear()
+        self._gaps.clear()
 
     def remarks(self) -> list[str]:
-        return [f"{count:,} tiles have {lack}" for lack, count in self._lacks.items()]
+        return [f"{count:,} tiles have {gap}" for gap, count in self._gaps.items()]

@@ -1,9 +1,12 @@
-"""Whether an account can read the assets, and whether the service is as the recipe assumes."""
+"""Checks against the live service.
+
+`check_access` runs before any job starts, and tests that the account can open the source's assets.
+`LiveCheck` is `earthadapt check-earth-engine`, and tests what `layers` and `biomass` assume.
+"""
 
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ee
 import numpy as np
@@ -12,16 +15,15 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import FatalError
 from earthadapt.sources.earth_engine import biomass, fetching, layers
 from earthadapt.sources.earth_engine.connection import Connection
-from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import NO_ASSET, RequestFailed, Service
-from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import TileNote, TileRequest
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings, date_of
+from earthadapt.sources.earth_engine.tile_files import PixelGrid, TileHeader, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
 from earthadapt.tiles.geography import from_degrees, utm_crs
 
 # Hilly forest in Hesse, under GEDI's orbit; and the Wadden Sea, where land layers have no value.
 LAND, SEA = (9.05, 50.25), (5.3, 53.25)
-PLAUSIBLE = {
+PLAUSIBLE_RANGES = {
     "Sentinel2": (0, 30_000),
     "Sentinel1": (-70, 40),
     "ASTER_GDEM": (-500, 9000),
@@ -29,34 +31,39 @@ PLAUSIBLE = {
     "precipitation": (-0.01, 20),
     "temperature": (180, 340),
 }
-MOST_TABLES = 15
-Verdict = tuple[bool, str]
+MAX_TABLES = 15
+Verdict = tuple[bool, str]  # whether an assumption holds, and what was observed
 
 
 class Finding(NamedTuple):
+    """The outcome of testing one assumption."""
+
     holds: bool
     assumption: str
     observed: str
 
 
 class LiveCheck:
-    """The check of one live tile. It keeps no answer, so a second check asks again."""
+    """Tests each assumption on one live tile. Nothing is cached on disk."""
 
     def __init__(self, service: Service, request: TileRequest) -> None:
-        self._service, self._request, self._assets = service, request, request.source.assets
+        self._service = service
+        self._request = request
+        self._assets = request.source.assets
 
     def findings(self) -> Iterator[Finding]:
+        """Run the checks one by one. A failed request fails only its own check."""
         checks: dict[str, Callable[[], Verdict]] = {
-            "a tile has all 12 modalities": self._whole_tile,
-            "its values are in the expected units": self._units,
-            "masked pixels arrive as no data, also beyond a scene": self._masks,
-            "both cloud layers are found, and clear pixels are not masked": self._clouds,
-            "slope is in degrees, and agrees with elevation": self._slope,
-            "elevation and canopy are single images, whose fill is masked": self._fills,
-            "ERA5-Land has an image on the 1st of each month": self._months,
-            "there are 846 ecoregions in 14 biomes, without rock and ice": self._ecoregions,
-            "GEDI's index leads to tables with the expected fields": self._shots,
-            "an absent asset is reported by name": self._absence,
+            "a tile has all 12 modalities": self._check_modalities,
+            "its values are in the expected units": self._check_units,
+            "masked pixels arrive as no data, also beyond a scene": self._check_masks,
+            "both cloud layers are found, and clear pixels are not masked": self._check_clouds,
+            "slope is in degrees, and agrees with elevation": self._check_slope,
+            "elevation and canopy are single images, whose fill is masked": self._check_fills,
+            "ERA5-Land has an image on the 1st of each month": self._check_months,
+            "there are 846 ecoregions in 14 biomes, without rock and ice": self._check_ecoregions,
+            "GEDI's index leads to tables with the expected fields": self._check_shots,
+            "an absent asset is reported by name": self._check_absent_asset,
         }
         for assumption, check in checks.items():
             try:
@@ -68,115 +75,116 @@ class LiveCheck:
             yield Finding(bool(holds), assumption, observed)
 
     @cached_property
-    def _found(self) -> dict[str, Any]:
-        return layers.answers(self._service.value, self._request)
+    def _survey(self) -> layers.Survey:
+        return layers.survey_scenes(self._service, self._request)
 
     @cached_property
-    def _tile(self) -> tuple[TileNote, dict[str, np.ndarray]]:
-        note, values = fetching.fetch(self._service, self._request, self._found)
-        if note.dropped:
-            raise RequestFailed(": ".join(note.dropped))
-        return note, values
+    def _tile(self) -> tuple[TileHeader, dict[str, np.ndarray]]:
+        header, values = fetching.fetch_tile(self._service, self._request, self._survey)
+        if header.dropped:
+            raise RequestFailed(": ".join(header.dropped))
+        return header, values
 
-    def _whole_tile(self) -> Verdict:
-        note, _ = self._tile
-        lacking = "".join(f"; no {name}: {why}" for name, why in note.missing.items())
-        return not lacking, f"scene {note.scene} of {note.date}, in {note.ecoregion}{lacking}"
+    def _check_modalities(self) -> Verdict:
+        header, _ = self._tile
+        lacking = "".join(f"; no {name}: {why}" for name, why in header.missing.items())
+        return not lacking, f"scene {header.scene} of {header.date}, in {header.ecoregion}{lacking}"
 
-    def _units(self) -> Verdict:
+    def _check_units(self) -> Verdict:
         _, values = self._tile
-        spans = {n: (np.nanmin(values[n]), np.nanmax(values[n])) for n in PLAUSIBLE if n in values}
-        holds = all(
-            PLAUSIBLE[n][0] <= lo and hi <= PLAUSIBLE[n][1] for n, (lo, hi) in spans.items()
-        )
-        return holds, ", ".join(f"{n} {lo:.4g} to {hi:.4g}" for n, (lo, hi) in spans.items())
+        holds, ranges = True, []
+        for name, (lower, upper) in PLAUSIBLE_RANGES.items():
+            if name in values:
+                low, high = np.nanmin(values[name]), np.nanmax(values[name])
+                holds &= lower <= low and high <= upper
+                ranges.append(f"{name} {low:.4g} to {high:.4g}")
+        return holds, ", ".join(ranges)
 
-    def _masks(self) -> Verdict:
+    def _check_masks(self) -> Verdict:
         scene = ee.Image(f"{self._assets.sentinel2}/{self._tile[0].scene}").select("B4")
         zero = ee.Image.constant(0)
         images = {"zero": zero, "masked": zero.updateMask(zero), "beyond": scene}
-        values = self._at_sea([layers.Part("test", [name], each) for name, each in images.items()])
-        found = dict(zip(images, (np.unique(band).tolist()[:3] for band in values), strict=True))
-        return [*found.values()] == [[0], [layers.NO_DATA], [layers.NO_DATA]], str(found)
+        groups = [layers.BandGroup("test", [name], image) for name, image in images.items()]
+        bands = zip(images, self._fetch_at_sea(groups), strict=True)
+        values = {name: np.unique(band).tolist()[:3] for name, band in bands}
+        return list(values.values()) == [[0], [layers.NO_DATA], [layers.NO_DATA]], str(values)
 
-    def _clouds(self) -> Verdict:
-        scenes = self._found["optical"]
+    def _check_clouds(self) -> Verdict:
+        scenes = self._survey["optical"]
         clear = {
             name: sum(scene["shares"][name] < layers.LARGEST_SHARE for scene in scenes)
-            for name in layers.SHARES
+            for name in layers.SCREENS
         }
         return all(clear.values()), f"of {len(scenes)} scenes, these pass each screen: {clear}"
 
-    def _slope(self) -> Verdict:
+    def _check_slope(self) -> Verdict:
         elevation, slope = self._tile[1]["ASTER_GDEM"]
-        ours = np.nanmean(np.degrees(np.arctan(np.hypot(*np.gradient(elevation, PIXEL_METRES)))))
-        theirs = np.nanmean(slope)
-        return 0.5 * ours <= theirs <= 1.5 * ours, f"{theirs:.1f}°; from the elevation, {ours:.1f}°"
+        gradient = np.hypot(*np.gradient(elevation, PIXEL_METRES))
+        derived, served = np.nanmean(np.degrees(np.arctan(gradient))), np.nanmean(slope)
+        observed = f"{served:.1f}°; from the elevation, {derived:.1f}°"
+        return 0.5 * derived <= served <= 1.5 * derived, observed
 
-    def _fills(self) -> Verdict:
-        values = self._at_sea(layers.static_parts(self._assets))
-        present = values[values != layers.NO_DATA]
-        largest = np.abs(present).max(initial=0)
-        return (
-            largest < 100,
-            f"at sea, {present.size} values are not masked; the largest is {largest:g}",
-        )
+    def _check_fills(self) -> Verdict:
+        values = self._fetch_at_sea(layers.terrain_and_canopy_groups(self._assets))
+        unmasked = values[values != layers.NO_DATA]
+        largest = np.abs(unmasked).max(initial=0)
+        observed = f"at sea, {unmasked.size} values are not masked; the largest is {largest:g}"
+        return largest < 100, observed
 
-    def _months(self) -> Verdict:
-        times = [datetime.fromtimestamp(t / 1000, UTC) for t in self._found["climate_months"]]
-        firsts = {time.date() for time in times if time.day == 1}
-        return len(times) == len(
-            firsts
-        ) == 24, f"{len(times)} images in two years, {len(firsts)} on a 1st"
+    def _check_months(self) -> Verdict:
+        days = [date_of(time) for time in self._survey["climate_months"]]
+        firsts = {day for day in days if day.day == 1}
+        observed = f"{len(days)} images in two years, {len(firsts)} on a 1st"
+        return len(days) == len(firsts) == 24, observed
 
-    def _ecoregions(self) -> Verdict:
-        biomes = fetching.biome_by_ecoregion(self._service, self._assets.ecoregions)
+    def _check_ecoregions(self) -> Verdict:
+        biomes = fetching.fetch_biomes(self._service, self._assets.ecoregions)
         counts = [len(biomes), len(set(biomes.values()))]
         expected = [len(MODALITIES[name].classes) for name in ("ecoregion", "biome")]
         return counts == expected, f"{counts[0]} in {counts[1]}"
 
-    def _shots(self) -> Verdict:
-        queries = biomass.Gedi(self._assets, self._request.source.year)
+    def _check_shots(self) -> Verdict:
+        queries = biomass.GediQueries(self._assets, self._request.source.year)
         disc = ee.Geometry.Point(self._request.lon, self._request.lat).buffer(5000)
-        listed = [name.rpartition("/")[2] for name in self._service.value(queries.tables(disc))]
-        page, _ = self._service.page_of(self._assets.gedi)
+        tables = [name.rpartition("/")[2] for name in self._service.compute(queries.tables(disc))]
+        page, _ = self._service.list_page(self._assets.gedi)
         first = ee.FeatureCollection(f"{self._assets.gedi}/{page[0]}").toList(1)
-        fields = self._service.value(first)[0]["properties"]
+        fields = self._service.compute(first)[0]["properties"]
         lacking = [name for name in biomass.FIELDS if name not in fields]
         shots = 0
         # From the middle of the year on, when the trees have leaves.
-        for name in sorted(listed)[len(listed) // 2 :][:MOST_TABLES]:
-            if shots:
-                break
+        for name in sorted(tables)[len(tables) // 2 :][:MAX_TABLES]:
             try:
-                ask = queries.first_shots([name], disc, seed=0, count=10)
-                shots += len([biomass.row_of(s, [biomass.ORDER]) for s in self._service.value(ask)])
+                answer = self._service.compute(queries.random_shots([name], disc, seed=0, count=10))
+                if shots := len([biomass.shot_values(s, [biomass.RANDOM_FIELD]) for s in answer]):
+                    break
             except RequestFailed as error:
                 if not NO_ASSET.search(str(error)):
                     raise
-        area, _ = self._service.value(queries.area_and_tables(self._tile[0].ecoregion))
+        area, _ = self._service.compute(queries.area_and_tables(self._tile[0].ecoregion))
         return bool(shots and area) and not lacking, (
-            f"{len(listed)} tables within 5 km, {shots} shots read, fields lacking: {lacking}; "
+            f"{len(tables)} tables within 5 km, {shots} shots read, fields lacking: {lacking}; "
             f"the ecoregion has {area / 1e6:,.0f} km²"
         )
 
-    def _absence(self) -> Verdict:
+    def _check_absent_asset(self) -> Verdict:
         asset = f"{self._assets.sentinel2}/no_such_scene"
         try:
-            self._service.value(ee.Image(asset).bandNames())
+            self._service.compute(ee.Image(asset).bandNames())
         except RequestFailed as error:
             return bool(NO_ASSET.search(str(error))), str(error)
         return False, f"{asset} was found"
 
-    def _at_sea(self, parts: list[layers.Part]) -> np.ndarray:
+    def _fetch_at_sea(self, groups: list[layers.BandGroup]) -> np.ndarray:
         crs = utm_crs(*SEA)
         grid = PixelGrid(crs, *from_degrees(crs).transform(*SEA), size=8)
-        names = [name for part in parts for name in part.names]
-        return self._service.pixels(layers.stacked(parts), names, grid)
+        return np.stack(list(layers.fetch_bands(self._service, groups, grid).values()))
 
 
-def check_access(source: EarthEngineSettings, connection: Connection) -> Service:
-    service, assets = Service(connection, source.assets), source.assets
+def check_access(source: EarthEngineSettings, connection: Connection) -> None:
+    """Raise a FatalError unless the account can open the source's assets and extra layers."""
+    assets = source.assets
+    service = Service(connection, assets)
     service.connect()
     collections = (
         assets.sentinel2, assets.cloud_probability, assets.sentinel1,
@@ -190,18 +198,18 @@ def check_access(source: EarthEngineSettings, connection: Connection) -> Service
         ee.FeatureCollection(assets.ecoregions).limit(1).size(),
     ]
     try:
-        service.value(ee.List(probes))
+        service.compute(ee.List(probes))
     except RequestFailed as error:
         raise FatalError(
             f"Earth Engine could not open the source's assets ({error}). Run again, or see which "
             "is at fault with `earthadapt check-earth-engine`."
         ) from None
     for name, layer in source.layers.items():
+        image = ee.ImageCollection(layer.asset).first() if layer.reducer else layer.asset
         try:
-            service.value(fetching.probe(layer))
+            service.compute(ee.Image(image).select(list(layer.bands)).bandNames())
         except RequestFailed as error:
             raise FatalError(
                 f"layers.{name}: Earth Engine could not open it ({error}). Check its `asset` and "
                 "`bands`. A collection needs a `reducer`, and a single image takes none."
             ) from None
-    return service

@@ -1,7 +1,4 @@
-"""Date windows. As in Earth Engine, each leaves out its end.
-
-Settings of the source `earth_engine`.
-"""
+"""Settings of the source `earth_engine`, and the date windows in which scenes are sought."""
 
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
@@ -17,64 +14,17 @@ from earthadapt.sources.interface import FixedModality, SourceSettings
 from earthadapt.sources.release.settings import MODALITIES, TILE_SIZE
 from earthadapt.tiles.settings import LARGEST_TILE, RESERVED_NAMES
 
-Window = tuple[date, date]
-NORTHERN_SEASON, SOUTHERN_SEASON = (5, 6, 7, 8, 9), (1, 2, 3, 11, 12)
-
-
-def month_start(day: date, months_later: int = 0) -> date:
-    year, month = divmod(12 * day.year + day.month - 1 + months_later, 12)
-    return date(year, month + 1, 1)
-
-
-def months_up_to(day: date, count: int) -> Window:
-    """Return the window of `count` months that ends with the month of `day`."""
-    return month_start(day, 1 - count), month_start(day, 1)
-
-
-def whole_year(year: int) -> Window:
-    return date(year, 1, 1), date(year + 1, 1, 1)
-
-
-def growing_season(year: int, lat: float) -> tuple[Window, ...]:
-    return in_months(year, NORTHERN_SEASON if lat >= 0 else SOUTHERN_SEASON)
-
-
-def in_months(year: int, months: Iterable[int]) -> tuple[Window, ...]:
-    return _joined(months_up_to(date(year, month, 1), 1) for month in months)
-
-
-def in_leaf(year: int, seasons: Iterable[tuple[int, int]]) -> tuple[Window, ...]:
-    """Return windows from each season's first and last day of the year, where 1 is 1 January."""
-    start, end = whole_year(year)
-    return _joined(
-        (start + timedelta(max(int(first), 1) - 1), min(start + timedelta(int(last)), end))
-        for first, last in seasons
-    )
-
-
-def day_of(milliseconds: float) -> date:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC).date()
-
-
-def _joined(windows: Iterable[Window]) -> tuple[Window, ...]:
-    joined: list[Window] = []
-    for start, end in sorted(windows):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(end, joined[-1][1])
-        elif start < end:
-            joined.append((start, end))
-    return tuple(joined)
-
-
-# A tile's request holds this stage's revision, so under a new one every tile is fetched again.
+# A tile's file name depends on this stage's revision, so a new revision fetches every tile again.
 FETCH_TILES = "earthadapt.sources.earth_engine.fetching:fetch_shard"
 FOLDER = DOWNLOADS / "earth_engine"
-FIRST_YEAR, FIRST_GEDI_YEAR = 2017, 2019
+FIRST_YEAR = 2017
 CLIMATE_DELAY = timedelta(days=100)
 PIXEL_METRES = 10
-MOST_LAYER_BANDS = 1024
+MAX_LAYER_BANDS = 1024
 NAMES_IN_THE_STORE = ("id", "sentinel2_scene", "biome_name", "ecoregion_name")
+NORTHERN_SEASON, SOUTHERN_SEASON = (5, 6, 7, 8, 9), (1, 2, 3, 11, 12)  # growing months
 
+Window = tuple[date, date]  # the first day, and the day after the last, as in Earth Engine
 AssetId = Annotated[str, Field(pattern=r"^[\w./-]+$")]
 
 
@@ -110,8 +60,8 @@ class Assets(Settings):
     """The index of those tables."""
 
 
-def finished_year(year: int) -> int:
-    # Answers are kept for good, so none may be given while data is still to come.
+def _require_finished_year(year: int) -> int:
+    # Tiles are cached for good, so none may be fetched while data is still to come.
     last = (date.today() - CLIMATE_DELAY).year - 1
     if not FIRST_YEAR <= year <= last:
         raise ValueError(
@@ -127,7 +77,7 @@ class CatalogueLayer(Settings):
 
     asset: AssetId
     """The id of the image or collection."""
-    bands: Annotated[Names, Field(min_length=1, max_length=MOST_LAYER_BANDS)]
+    bands: Annotated[Names, Field(min_length=1, max_length=MAX_LAYER_BANDS)]
     """The names of the bands to fetch."""
     reducer: Literal["mosaic", "mean", "median", "mode", "min", "max", "sum"] | None = None
     """How a collection's scenes become one image. A single image takes none."""
@@ -143,7 +93,7 @@ class CatalogueLayer(Settings):
     """Whom to credit for the layer in the report."""
 
     def window(self, year: int) -> Window | None:
-        """The first day, and the day after the last."""
+        """Return the dates of the scenes to reduce, or None if dates do not restrict them."""
         if self.dates == "all" or not self.reducer:
             return None
         return (self.dates[0], self.dates[1] + timedelta(1)) if self.dates else whole_year(year)
@@ -155,7 +105,7 @@ class CatalogueLayer(Settings):
         return FixedModality(bands=bands, classes=names, units=self.units, credit=self.credit)
 
     @model_validator(mode="after")
-    def _can_be_fetched(self) -> Self:
+    def _check_layer(self) -> Self:
         if self.dates and not self.reducer:
             raise FieldError("dates", "they choose a collection's scenes. Give a `reducer` too.")
         if isinstance(self.dates, tuple) and not self.dates[0] <= self.dates[1] < date.today():
@@ -172,7 +122,7 @@ class EarthEngineSettings(SourceSettings):
 
     kind: Literal["earth_engine"]
     """The kind of source."""
-    year: Annotated[int, AfterValidator(finished_year)] = 2020
+    year: Annotated[int, AfterValidator(_require_finished_year)] = 2020
     """The year of the scenes, from 2017 on. It must have been over for 100 days, so that its
     climate is published. Sentinel-2 is not global before 2019, and canopy height is always that of
     2020."""
@@ -191,16 +141,11 @@ class EarthEngineSettings(SourceSettings):
     """Further modalities from the catalogue, by name."""
 
     @model_validator(mode="after")
-    def _layers_have_names_of_their_own(self) -> Self:
+    def _check_names_and_size(self) -> Self:
+        reserved = (*MODALITIES, *RESERVED_NAMES, *NAMES_IN_THE_STORE)
         for name in self.layers:
-            if name in (*MODALITIES, *RESERVED_NAMES, *NAMES_IN_THE_STORE) or name.endswith(
-                "_band"
-            ):
+            if name in reserved or name.endswith("_band"):
                 raise FieldError(f"layers.{name}", "the tile store uses this name. Rename it.")
-        return self
-
-    @model_validator(mode="after")
-    def _has_a_corner_at_its_centre(self) -> Self:
         if self.tile_size % 2:
             raise FieldError("tile_size", "a tile reaches as far each way. Give an even number.")
         return self
@@ -209,8 +154,8 @@ class EarthEngineSettings(SourceSettings):
     def modalities(self) -> dict[str, FixedModality]:
         credit = f"ESA WorldCover {self.worldcover_year}, CC BY 4.0"
         cover = MODALITIES["ESA_WorldCover"].model_copy(update={"credit": credit})
-        further = {name: layer.modality for name, layer in self.layers.items()}
-        return MODALITIES | {"ESA_WorldCover": cover} | further
+        extra = {name: layer.modality for name, layer in self.layers.items()}
+        return MODALITIES | {"ESA_WorldCover": cover} | extra
 
     @property
     def worldcover_year(self) -> int:
@@ -218,5 +163,48 @@ class EarthEngineSettings(SourceSettings):
 
     @property
     def outer_metres(self) -> int:
-        """The side of the box that no other tile's may touch: a pixel more each way."""
+        """The side of a tile plus a pixel each way, which is the square tested for overlaps."""
         return (self.tile_size + 2) * PIXEL_METRES
+
+
+def month_start(day: date, months_later: int = 0) -> date:
+    year, month = divmod(12 * day.year + day.month - 1 + months_later, 12)
+    return date(year, month + 1, 1)
+
+
+def date_of(milliseconds: float) -> date:
+    """Return the UTC date of an Earth Engine timestamp."""
+    return datetime.fromtimestamp(milliseconds / 1000, UTC).date()
+
+
+def whole_year(year: int) -> Window:
+    return date(year, 1, 1), date(year + 1, 1, 1)
+
+
+def months_up_to(day: date, count: int) -> Window:
+    """Return the window of `count` months that ends with the month of `day`."""
+    return month_start(day, 1 - count), month_start(day, 1)
+
+
+def month_windows(year: int, months: Iterable[int]) -> tuple[Window, ...]:
+    return _merge_windows(months_up_to(date(year, month, 1), 1) for month in months)
+
+
+def leaf_windows(year: int, seasons: Iterable[tuple[int, int]]) -> tuple[Window, ...]:
+    """Return windows from each season's first and last day of the year, where 1 is 1 January."""
+    start, end = whole_year(year)
+    return _merge_windows(
+        (start + timedelta(max(int(first), 1) - 1), min(start + timedelta(int(last)), end))
+        for first, last in seasons
+    )
+
+
+def _merge_windows(windows: Iterable[Window]) -> tuple[Window, ...]:
+    """Sort the windows, join those that touch or overlap, and drop empty ones."""
+    merged: list[Window] = []
+    for start, end in sorted(windows):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif start < end:
+            merged.append((start, end))
+    return tuple(merged)

@@ -1,4 +1,7 @@
-"""The recipes between a task's points and its tile store."""
+"""The recipes that lead from a task's points to its tile store, and the checks before they run.
+
+The jobs are, in order: the points, shards that fetch their tiles, the ledger, and the store.
+"""
 
 import json
 from collections.abc import Collection, Sequence
@@ -10,47 +13,46 @@ from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.revisions import revision_of
 from earthadapt.labels.settings import GediPoints, IucnPoints
 from earthadapt.runtime.errors import FieldError
-from earthadapt.sources.earth_engine.settings import (
-    FETCH_TILES,
-    FIRST_GEDI_YEAR,
-    EarthEngineSettings,
-)
+from earthadapt.sources.earth_engine.settings import FETCH_TILES, EarthEngineSettings
 from earthadapt.sources.points import PointSource
 
 if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
+FIRST_GEDI_YEAR = 2019
 _FETCH_ECOREGIONS = "earthadapt.sources.earth_engine.fetching:fetch_names"
 _SAMPLE_GEDI = "earthadapt.sources.earth_engine.biomass:sample_points"
 
 
 class EarthEngineSource(PointSource[EarthEngineSettings]):
+    """Fetches a tile from Earth Engine around each of the task's points."""
+
     settings_class = EarthEngineSettings
 
     def tiles(self) -> Artifact:
-        source, points, count = self.settings, self._points(), self.connection.shards
-        credits = dict.fromkeys(each.credit for each in source.modalities.values() if each.credit)
-        recipe = revision_of(FETCH_TILES)
+        source, points = self.settings, self._points()
+        credits = dict.fromkeys(m.credit for m in source.modalities.values() if m.credit)
+        revision = revision_of(FETCH_TILES)
         # How the work is divided changes no tile, so the shards are in no key below.
         shards = {
             f"shard {shard}": Artifact(
                 stages.SHARD,
                 f"{self.name}/{shard}",
                 FETCH_TILES,
-                {"source": source, "shard": shard, "shards": count},
+                {"source": source, "shard": shard, "shards": self.connection.shards},
                 {"points": points},
-                recipe_number=recipe,
+                recipe_number=revision,
                 options={"connection": self.connection},
                 expected_bytes=0,
                 licence=f"Earth Engine's terms of service, and those of: {'; '.join(credits)}",
             )
-            for shard in range(count)
+            for shard in range(self.connection.shards)
         }
         ledger = Artifact(
             stages.LEDGER,
             self.name,
             "earthadapt.sources.earth_engine.assembly:make_ledger",
-            {"source": source, "recipe": recipe},
+            {"source": source, "recipe": revision},
             {"points": points},
             unkeyed_inputs=shards,
             expected_bytes=0,
@@ -80,7 +82,8 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         )
 
     def _points(self) -> Artifact:
-        source, points, side = self.settings, self.task.points, self.settings.outer_metres
+        source, points = self.settings, self.task.points
+        side = source.outer_metres
         if isinstance(points, GediPoints):
             return Artifact(
                 stages.POINTS,
@@ -123,12 +126,20 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
             raise FieldError(f"sources.{self.task.source}.year", message)
 
     def incomplete_files(self, to_be_made: Collection[Path]) -> list[Path]:
+        """Return the receipts that list a missing tile file, so that their shards run again."""
         tiles = self.tiles()
         ledger = self.ledger(tiles).path
         if tiles.path not in to_be_made and ledger not in to_be_made:
             return []
-        receipts = (shard.path for shard in tiles.unkeyed_inputs.values())
-        return [each for each in receipts if is_incomplete(each, ledger.exists())]
+        incomplete = []
+        for shard in tiles.unkeyed_inputs.values():
+            if shard.path.exists():
+                receipt = json.loads(shard.path.read_bytes())
+                # Failures that the ledger has accepted are not retried.
+                accepted = set(receipt["failures"]) if ledger.exists() else set()
+                if not all(Path(file).exists() for file in set(receipt["files"]) - accepted):
+                    incomplete.append(shard.path)
+        return incomplete
 
     def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> None:
         if any("connection" in artifact.options for artifact in due):
@@ -140,12 +151,3 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         from earthadapt.sources.earth_engine.extraction import EarthEngineExtractor
 
         return EarthEngineExtractor(self.settings, self.connection, request)
-
-
-def is_incomplete(receipt: Path, failures_are_settled: bool) -> bool:
-    """Whether it lists a tile that is absent. Its shard then has to run again, for just those."""
-    if not receipt.exists():
-        return False
-    listed = json.loads(receipt.read_bytes())
-    files = set(listed["files"]) - set(listed["failures"] if failures_are_settled else ())
-    return not all(Path(file).exists() for file in files)

@@ -1,16 +1,17 @@
-"""One file for each tile that was asked for, named by its request.
+"""The cache of fetched tiles under downloads/earth_engine/tiles/: file names and file format.
 
-Tasks and studies therefore share tiles, and an edit to a table fetches only its new points.
+Each file is named by a hash of its `TileRequest`. Tasks and studies therefore share tiles, and an
+edit to a table fetches only its new points. `fetching` writes the files, and `assembly` reads them.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from zipfile import BadZipFile
 
 import numpy as np
@@ -22,23 +23,81 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.sources.earth_engine import settings
-from earthadapt.sources.earth_engine.grids import PixelGrid
-from earthadapt.sources.earth_engine.settings import (
-    FETCH_TILES,
-    FOLDER,
-    CatalogueLayer,
-    EarthEngineSettings,
-)
+from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
+from earthadapt.tiles.geography import from_degrees
 
 FORMAT, FORMAT_VERSION = "Earth Engine tile", 1
-TILES = FOLDER / "tiles"
+TILES = settings.FOLDER / "tiles"
 REQUESTS_PER_TILE = 2
-VALUES = "values"  # of a further layer, whose name is no part of its file
+VALUES = "values"  # the array in an extra layer's file, which does not hold the layer's name
 DECIMALS = 7  # a centimetre, so that rounding in a reprojection asks for no new tile
+
+
+class PixelGrid(NamedTuple):
+    """The square grid of 10 m pixels that all of a tile's layers share."""
+
+    crs: str
+    left: float
+    top: float
+    size: int
+
+    @classmethod
+    def snapped_to_scene(
+        cls, lon: float, lat: float, size: int, crs: str, scene_transform: Sequence[float]
+    ) -> Self:
+        """Centre a grid on the scene's nearest pixel corner, so that 10 m bands stay exact."""
+        x, y = from_degrees(crs).transform(lon, lat)
+        _, _, left, _, _, top = scene_transform
+        left += PIXEL_METRES * (round((x - left) / PIXEL_METRES) - size // 2)
+        top += PIXEL_METRES * (round((y - top) / PIXEL_METRES) + size // 2)
+        return cls(crs, left, top, size)
+
+    @property
+    def transform(self) -> tuple[float, ...]:
+        return PIXEL_METRES, 0, self.left, 0, -PIXEL_METRES, self.top
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        half = self.size * PIXEL_METRES / 2
+        x, y = self.left + half, self.top - half
+        return from_degrees(self.crs).transform(x, y, direction="INVERSE")
+
+    def as_request(self) -> dict[str, Any]:
+        """Return the `grid` argument of `ee.data.computePixels`."""
+        names = ("scaleX", "shearX", "translateX", "shearY", "scaleY", "translateY")
+        return {
+            "crsCode": self.crs,
+            "dimensions": {"width": self.size, "height": self.size},
+            "affineTransform": dict(zip(names, self.transform, strict=True)),
+        }
+
+    def rasterise(self, lon: np.ndarray, lat: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return the mean of the points' values in each pixel, or NaN, with shape (y, x)."""
+        x, y = from_degrees(self.crs).transform(lon.tolist(), lat.tolist())
+        edges = PIXEL_METRES * np.arange(self.size + 1)
+        offsets = self.top - np.array(y), np.array(x) - self.left
+        sums = np.histogram2d(*offsets, edges, weights=values)[0]
+        counts = np.histogram2d(*offsets, edges)[0]
+        return sums / np.where(counts > 0, counts, np.nan)
+
+
+@dataclass(frozen=True)
+class TileHeader:
+    """A tile file's metadata. If the tile was dropped, only `dropped` is set."""
+
+    dropped: tuple[str, str] | None = None  # the cause, and its detail
+    grid: PixelGrid | None = None
+    date: str = ""
+    scene: str = ""
+    biome: str = ""
+    ecoregion: str = ""
+    missing: dict[str, str] = field(default_factory=dict)  # the reason, by missing modality
 
 
 @dataclass(frozen=True)
 class TileRequest:
+    """A tile to fetch: its centre, and the date windows in which its scenes are sought."""
+
     lon: float
     lat: float
     windows: tuple[settings.Window, ...]
@@ -48,26 +107,30 @@ class TileRequest:
     def at(
         cls, lon: float, lat: float, source: EarthEngineSettings, shots: np.ndarray | None = None
     ) -> Self:
-        windows = settings.in_months(source.year, source.months)
+        """Request a tile in the source's months, the `shots`' leaf season or the growing season."""
+        windows = settings.month_windows(source.year, source.months)
         if not windows and shots is not None:
-            windows = settings.in_leaf(source.year, set(shots[["leaf_on", "leaf_off"]].tolist()))
-        windows = windows or settings.growing_season(source.year, lat)
+            seasons = set(shots[["leaf_on", "leaf_off"]].tolist())
+            windows = settings.leaf_windows(source.year, seasons)
+        growing_season = settings.NORTHERN_SEASON if lat >= 0 else settings.SOUTHERN_SEASON
+        windows = windows or settings.month_windows(source.year, growing_season)
         return cls(round(float(lon), DECIMALS), round(float(lat), DECIMALS), windows, source)
 
     @cached_property
     def path(self) -> Path:
+        """The file of the paper's modalities."""
         assets = self.source.assets.model_dump(exclude={"gedi", "gedi_index"})
-        recipe = revision_of(FETCH_TILES)
-        return _file_of([recipe, self.lon, self.lat, self.windows, self.source.tile_size, assets])
+        revision = revision_of(settings.FETCH_TILES)
+        return _path_of([revision, self.lon, self.lat, self.windows, self.source.tile_size, assets])
 
-    def path_of(self, layer: CatalogueLayer) -> Path:
+    def layer_path(self, layer: settings.CatalogueLayer) -> Path:
         window = layer.window(self.source.year)
-        return _file_of([self.path.name, layer.asset, layer.bands, layer.reducer, window])
+        return _path_of([self.path.name, layer.asset, layer.bands, layer.reducer, window])
 
     @cached_property
     def paths(self) -> list[Path]:
-        """The file of the paper's modalities, and one for each further layer."""
-        return [self.path, *map(self.path_of, self.source.layers.values())]
+        """`path`, and one file for each extra layer."""
+        return [self.path, *map(self.layer_path, self.source.layers.values())]
 
     @property
     def is_fetched(self) -> bool:
@@ -75,88 +138,72 @@ class TileRequest:
 
     @property
     def requests_left(self) -> int:
-        tile, *further = (not path.exists() for path in self.paths)
-        return REQUESTS_PER_TILE * tile + sum(further)
+        missing_layers = sum(not path.exists() for path in self.paths[1:])
+        return missing_layers + (0 if self.path.exists() else REQUESTS_PER_TILE)
 
-    def read(self, with_values: bool = True) -> tuple["TileNote", dict[str, np.ndarray]]:
-        """Return the tile with its further layers, as the store holds them."""
-        note, values = read_tile(self.path, with_values)
+    def read(self, with_values: bool = True) -> tuple[TileHeader, dict[str, np.ndarray]]:
+        """Return the tile's header, and its values by modality, extra layers included."""
+        header, values = read_tile(self.path, with_values)
         for name, layer in self.source.layers.items():
-            own, fetched = read_tile(self.path_of(layer), with_values)
-            if own.missing:
-                note.missing[name] = own.missing[VALUES]
-            if VALUES in fetched:
-                values[name] = (
-                    in_classes(fetched[VALUES][0], layer.classes)
-                    if layer.classes
-                    else fetched[VALUES]
-                )
-        return note, values
+            layer_header, arrays = read_tile(self.layer_path(layer), with_values)
+            if layer_header.missing:
+                header.missing[name] = layer_header.missing[VALUES]
+            if (bands := arrays.get(VALUES)) is not None:
+                values[name] = class_indices(bands[0], layer.classes) if layer.classes else bands
+        return header, values
 
 
-def _file_of(request: list[Any]) -> Path:
-    digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
-    return TILES / digest[:2] / f"{digest[2:24]}.zst"
+def class_indices(pixels: np.ndarray, codes: Iterable[int]) -> np.ndarray:
+    """Return the index of each pixel's value among the sorted `codes`, or NaN if it is not one."""
+    sorted_codes = np.array(sorted(codes))
+    indices = np.searchsorted(sorted_codes[:-1], pixels)
+    return np.where(sorted_codes[indices] == pixels, indices, np.nan).astype(np.float32)
 
 
-def in_classes(values: np.ndarray, listed: Iterable[int]) -> np.ndarray:
-    """Return each pixel's place among the sorted codes, and NaN for any other code."""
-    codes = np.array(sorted(listed))
-    places = np.searchsorted(codes[:-1], values)
-    return np.where(codes[places] == values, places, np.nan).astype(np.float32)
-
-
-def requests_for(points: Points, source: EarthEngineSettings) -> list[TileRequest]:
+def tile_requests(points: Points, source: EarthEngineSettings) -> list[TileRequest]:
     return [
         TileRequest.at(points.lon[row], points.lat[row], source, points.shots_of(row))
         for row in range(len(points))
     ]
 
 
-@dataclass(frozen=True)
-class TileNote:
-    """All that a tile's file says, besides its values."""
-
-    dropped: tuple[str, str] | None = None  # the cause and its detail; there is nothing else then
-    grid: PixelGrid | None = None
-    date: str = ""
-    scene: str = ""
-    biome: str = ""
-    ecoregion: str = ""
-    missing: dict[str, str] = field(default_factory=dict)  # modalities, each with the reason
-
-
-def write_tile(path: Path, note: TileNote, values: Mapping[str, np.ndarray]) -> None:
-    """Write a NumPy archive under zstd. With zlib, packing would be most of a tile's work."""
-    header = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(note)})
-    planes: dict[str, Any] = {name: _as_planes(each) for name, each in values.items()}
+def write_tile(path: Path, header: TileHeader, values: Mapping[str, np.ndarray]) -> None:
+    """Write an .npz archive compressed with zstd. zlib would take most of a tile's time."""
+    text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(header)})
+    planes: dict[str, Any] = {name: _shuffle_bytes(array) for name, array in values.items()}
     archive = BytesIO()
-    np.savez(archive, allow_pickle=False, header=np.bytes_(header), **planes)
+    np.savez(archive, allow_pickle=False, header=np.bytes_(text), **planes)
     with atomic_write(path) as partial:
         partial.write_bytes(zstandard.compress(archive.getbuffer(), level=1))
 
 
-def read_tile(path: Path, with_values: bool = True) -> tuple[TileNote, dict[str, np.ndarray]]:
+def read_tile(path: Path, with_values: bool = True) -> tuple[TileHeader, dict[str, np.ndarray]]:
+    """Return one file's header, and its float32 arrays by name."""
     try:
-        unpacked = BytesIO(zstandard.decompress(path.read_bytes()))
-        with np.load(unpacked, allow_pickle=False) as archive:
-            header = json.loads(archive["header"].item())
-            names = [name for name in archive if with_values and name != "header"]
-            values = {name: _from_planes(archive[name]) for name in names}
+        with np.load(BytesIO(zstandard.decompress(path.read_bytes())), allow_pickle=False) as npz:
+            fields = json.loads(npz["header"].item())
+            names = [name for name in npz if with_values and name != "header"]
+            values = {name: _unshuffle_bytes(npz[name]) for name in names}
     except FileNotFoundError as error:
         raise UserError(f"{path} has gone. Run again, which fetches it.") from error
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, zstandard.ZstdError) as error:
         raise UserError(f"{path}: damaged ({error}). Delete it and run again.") from error
-    del header["format"]
-    require_known_format(path, FORMAT, header.pop("format_version"), FORMAT_VERSION)
-    return TileNote(**header | {"grid": header["grid"] and PixelGrid(*header["grid"])}), values
+    del fields["format"]
+    require_known_format(path, FORMAT, fields.pop("format_version"), FORMAT_VERSION)
+    grid = fields.pop("grid")
+    return TileHeader(grid=PixelGrid(*grid) if grid else None, **fields), values
 
 
-def _as_planes(values: np.ndarray) -> np.ndarray:
-    """The first byte of every float, then the second, and so on, which packs better."""
+def _path_of(request: list[Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
+    return TILES / digest[:2] / f"{digest[2:24]}.zst"
+
+
+def _shuffle_bytes(values: np.ndarray) -> np.ndarray:
+    """Return the first byte of every float32, then the second, and so on: it compresses better."""
     words = np.asarray(values, "<f4").view("<u4")
     return np.stack([(words >> shift).astype(np.uint8) for shift in (0, 8, 16, 24)])
 
 
-def _from_planes(planes: np.ndarray) -> np.ndarray:
+def _unshuffle_bytes(planes: np.ndarray) -> np.ndarray:
     return np.moveaxis(planes, 0, -1).copy().view("<f4")[..., 0]

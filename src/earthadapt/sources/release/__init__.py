@@ -1,1 +1,4 @@
-"""The source `release`: MMEarth-Bench's released files."""
+"""The source `release`: the files that MMEarth-Bench's authors released.
+
+`settings` describes them, `source` plans their download, and `importing` writes a tile store.
+"""

@@ -1,4 +1,7 @@
-"""MMEarth-Bench's released files: what they hold, and how a study names them."""
+"""What MMEarth-Bench's released files hold, and the settings of the source `release`.
+
+`MODALITIES` lists the paper's 12 modalities, which the source `earth_engine` fetches too.
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,9 +20,13 @@ TILE_SIZE = 128
 BUDGETS = (5, 50, 100)
 BYTES_PER_TILE = 767_000  # the release's 59 GB over all its tiles; sizes by file are not published
 STORE_TO_RELEASE = 1.2  # the most that a tile store takes, as benchmarks/ checks
+TILES_IN_AFRICA = {"biomass": 3_156}  # published for this task only
+NO_DATA = "no_data"  # the role of the one file that an import can do without
 
 
 class ReleasedLabel(Settings):
+    """A released task's label, its published number of tiles, and its terms of use."""
+
     kind: TaskKindName
     units: str = ""
     no_data: float | None = None
@@ -33,15 +40,11 @@ def _numbered(name: str, count: int) -> tuple[str, ...]:
 
 
 _PERIODS = ("previous_month", "month", "year")
-_SENTINEL, _ERA5 = "Copernicus Sentinel data", "ERA5-Land, Copernicus Climate Change Service"
+_SENTINEL = "Copernicus Sentinel data"
+_ERA5 = "ERA5-Land, Copernicus Climate Change Service"
 _RESOLVE = "RESOLVE Ecoregions 2017, CC BY 4.0"
 MODALITIES = {
-    "Sentinel2": FixedModality(
-        bands=TWELVE_BANDS,
-        no_data=65535,
-        units="1e-4",
-        credit=_SENTINEL,
-    ),
+    "Sentinel2": FixedModality(bands=TWELVE_BANDS, no_data=65535, units="1e-4", credit=_SENTINEL),
     "Sentinel1": FixedModality(
         bands=tuple(
             f"{orbit}_{polarisation}"
@@ -81,7 +84,7 @@ MODALITIES = {
         bands=_PERIODS, per_pixel=False, no_data=-9999, units="m", credit=_ERA5
     ),
     "temperature": FixedModality(
-        bands=tuple(f"{period}_{of}" for period in _PERIODS for of in ("max", "mean", "min")),
+        bands=tuple(f"{period}_{stat}" for period in _PERIODS for stat in ("max", "mean", "min")),
         per_pixel=False,
         no_data=-9999,
         units="K",
@@ -102,12 +105,9 @@ MODALITIES = {
 
 
 def _soil(units: str, tiles: int) -> ReleasedLabel:
+    credit, licence = WOSIS_TERMS
     return ReleasedLabel(
-        kind="tile_regression",
-        units=units,
-        tiles=tiles,
-        credit=WOSIS_TERMS[0],
-        licence=WOSIS_TERMS[1],
+        kind="tile_regression", units=units, tiles=tiles, credit=credit, licence=licence
     )
 
 
@@ -130,9 +130,6 @@ LABELS = {
         licence="IUCN Red List terms 3.1, non-commercial use only",
     ),
 }
-# No other task's is published.
-TILES_IN_AFRICA = {"biomass": 3_156}
-NO_DATA = "no_data"  # the role of the one file that an import can do without
 
 
 def released_files(task: str) -> dict[str, str]:
@@ -147,7 +144,7 @@ def released_files(task: str) -> dict[str, str]:
 
 
 def published_split_sizes(tiles: int, in_africa: int) -> dict[str, int]:
-    """Return the sizes that the authors' rule gives, with their rounding."""
+    """Return the split sizes that the authors' rule gives, with their rounding."""
     elsewhere = tiles - in_africa
     train, train_and_val = int(0.7 * elsewhere), int(0.85 * elsewhere)
     half = round(0.5 * train)
@@ -162,14 +159,17 @@ def published_split_sizes(tiles: int, in_africa: int) -> dict[str, int]:
 
 
 def local_files(folder: Path, task: str) -> dict[str, Path]:
-    paths = {role: folder / name for role, name in released_files(known_task(task)).items()}
+    """Return a task's files in a local copy, by role. Raise ValueError if one is missing."""
+    paths = {
+        role: folder / name for role, name in released_files(_require_known_task(task)).items()
+    }
     for role, path in paths.items():
         if role != NO_DATA and not path.is_file():
             raise ValueError(f"there is no file {path}. Give the folder that holds {task}/.")
     return {role: path for role, path in paths.items() if path.is_file()}
 
 
-def known_task(task: str) -> str:
+def _require_known_task(task: str) -> str:
     if task not in LABELS:
         raise ValueError(unknown_name("released task", task, LABELS))
     return task
@@ -198,7 +198,7 @@ class ReleaseSettings(SourceSettings):
 class ReleasedTask(TaskSettings):
     """A task on a source of kind `release`."""
 
-    id: Annotated[str, AfterValidator(known_task)]
+    id: Annotated[str, AfterValidator(_require_known_task)]
     """Which of the released tasks it is."""
 
     @property

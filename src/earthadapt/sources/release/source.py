@@ -1,4 +1,4 @@
-"""The recipe of a released task's tiles."""
+"""The recipes that download a task of MMEarth-Bench's release, and import it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
+    """Imports a task's tiles, splits and band statistics from the released files."""
+
     settings_class = ReleaseSettings
     own_budgets = BUDGETS
 
