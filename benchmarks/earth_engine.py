@@ -21,10 +21,14 @@ from tests.support.project import REPOSITORY
 from tests.support.stand_in.service import standing_in
 from tests.support.stand_in.world import World
 
-LATENCY, WORKERS, MOST_REQUESTS, LEAST_GAIN = 0.2, 16, 4, 8
-SLOTS, DEFAULT_WORKERS, MOST_LOSS = 5, 20, 1.3
+LATENCY = 0.2  # seconds per request
+WORKERS, DEFAULT_WORKERS = 16, 20
+SLOTS = 5  # the requests that the throttling service allows at once
+MAX_REQUESTS_PER_TILE = 4
+MIN_SPEEDUP = 8
+MAX_SLOWDOWN = 1.3
 # The shard's whole job is timed, with its sign-in, in a process of its own as under Snakemake.
-MEASURED = """
+TIMED_SCRIPT = """
 import time, tests.support.guard.sitecustomize, earthadapt.sources.earth_engine.fetching
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
@@ -45,11 +49,11 @@ def main() -> int:
     options = parser.parse_args()
     count = options.tiles
     world = World()
-    places = [(0.3 + step / 10, 45.0) for step in range(count)]
-    for place in places:
-        world.site(*place, reach=900).whole()
+    locations = [(0.3 + step / 10, 45.0) for step in range(count)]
+    for location in locations:
+        world.site(*location, reach=900).whole()
     with TemporaryDirectory() as name, standing_in(world.assets, Path(name)) as server:
-        layers = [(number, *place, 0, 5, 6.5) for number, place in enumerate(places)]
+        layers = [(number, *location, 0, 5, 6.5) for number, location in enumerate(locations)]
         archive = write_wosis(Path(name, "wosis.zip"), layers)
 
         def seconds(workers: int) -> float:
@@ -58,7 +62,7 @@ def main() -> int:
                 connection = {"requests": workers, "shards": 1, "pause_seconds": 2}
                 write_study(Path(folder), server, points, {"tile_size": 128}, connection)
                 environment = os.environ | KEEP_FREED_MEMORY | {"PYTHONPATH": str(REPOSITORY)}
-                command = [sys.executable, "-c", MEASURED]
+                command = [sys.executable, "-c", TIMED_SCRIPT]
                 return float(subprocess.check_output(command, cwd=folder, env=environment))
 
         server.replies = {}
@@ -71,10 +75,10 @@ def main() -> int:
         print(
             f"{count} tiles where {SLOTS} requests are allowed at once: {DEFAULT_WORKERS} workers "
             f"{throttled:.1f} s with {refused} refusals, {SLOTS} workers {fitted:.1f} s: "
-            f"{throttled / fitted:.2f} times (target {MOST_LOSS})"
+            f"{throttled / fitted:.2f} times (target {MAX_SLOWDOWN})"
         )
         if options.only_throttled:
-            return int(throttled / fitted > MOST_LOSS)
+            return int(throttled / fitted > MAX_SLOWDOWN)
         server.slots = None
         alone, together = seconds(1), seconds(WORKERS)
     print(
@@ -82,8 +86,8 @@ def main() -> int:
         f"at {LATENCY * 1000:.0f} ms, one worker {alone:.1f} s, "
         f"{WORKERS} workers {together:.1f} s: {alone / together:.1f} times"
     )
-    is_slow = alone / together < LEAST_GAIN or throttled / fitted > MOST_LOSS
-    return int(requests > MOST_REQUESTS or is_slow)
+    is_slow = alone / together < MIN_SPEEDUP or throttled / fitted > MAX_SLOWDOWN
+    return int(requests > MAX_REQUESTS_PER_TILE or is_slow)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,12 @@ from time import perf_counter
 
 from benchmarks.stretching import write_long_release
 
-TILES, TILES_PER_CHUNK, BYTES_PER_TILE = 36_410, 1138, 29 * 128 * 128 * 4
-LIMIT = 1e9
+TILES = 36_410
+TILES_PER_CHUNK = 1138
+BYTES_PER_TILE = 29 * 128 * 128 * 4
+MAX_BYTES = 1e9
 # VmHWM starts afresh with the program, where ru_maxrss would inherit this process's peak.
-MEASURED = """
+MEASURED_SCRIPT = """
 import re, sys
 from earthadapt.cli.app import app
 app(sys.argv[1:], standalone_mode=False)
@@ -31,15 +33,17 @@ def main() -> int:
         folder = write_long_release(Path(name), "species", tiles, TILES_PER_CHUNK)
         arguments = ["import", name, "--task", "species", "--out", str(folder / "species.nc")]
         started = perf_counter()
-        output = subprocess.check_output([sys.executable, "-c", MEASURED, *arguments], text=True)
+        output = subprocess.check_output(
+            [sys.executable, "-c", MEASURED_SCRIPT, *arguments], text=True
+        )
     kibibytes, has_torch = output.split()[-2:]
-    peak, whole = 1024 * int(kibibytes), tiles * BYTES_PER_TILE
+    peak, total = 1024 * int(kibibytes), tiles * BYTES_PER_TILE
     print(
-        f"import of {tiles:,} tiles: peak {peak / 1e6:,.0f} MB, 1/{whole / peak:.0f} of the "
-        f"{whole / 1e9:.0f} GB of arrays; torch imported: {has_torch}; "
+        f"import of {tiles:,} tiles: peak {peak / 1e6:,.0f} MB, 1/{total / peak:.0f} of the "
+        f"{total / 1e9:.0f} GB of arrays; torch imported: {has_torch}; "
         f"{perf_counter() - started:.0f} s"
     )
-    return int(peak >= LIMIT or has_torch == "True")
+    return int(peak >= MAX_BYTES or has_torch == "True")
 
 
 if __name__ == "__main__":

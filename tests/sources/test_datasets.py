@@ -19,7 +19,7 @@ from earthadapt.runtime import importing
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.sources import downloads
 from earthadapt.sources.datasets.catalogue import DATA_SETS
-from earthadapt.sources.datasets.chips import drawn
+from earthadapt.sources.datasets.chips import sample_indices
 from earthadapt.sources.datasets.ftw import CUT_SHARE
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
@@ -53,8 +53,8 @@ def _workplace(tmp_path, monkeypatch, loopback_only):
 def grid_of(files, task, source=None, **changes):
     """With `files` None, the data sets lie where they do by default."""
     settings = mini.settings(files or Path())
-    for each in settings["sources"].values():
-        each |= ({} if files else {"folder": None}) | (source or {})
+    for entry in settings["sources"].values():
+        entry |= ({} if files else {"folder": None}) | (source or {})
     settings["tasks"][task] = settings["tasks"].get(task, {}) | changes
     Path("base.yaml").write_text(
         STUDY + "".join(f"{k}: {json.dumps(v)}\n" for k, v in settings.items())
@@ -82,7 +82,7 @@ class Imported:
         return self.store.read_labels(np.array([self.names.index(chip)]))[0]
 
     def classes(self, chip):
-        return [self.store.label.bands[each] for each in np.flatnonzero(self.label(chip))]
+        return [self.store.label.bands[code] for code in np.flatnonzero(self.label(chip))]
 
     def mask(self, chip):
         label = self.label(chip)
@@ -113,9 +113,9 @@ def test_a_trained_task_is_stored_as_it_was_planned(files, task):
     settings, source = plan.grid.study.tasks[task], plan.grid.study.source_of(task)
     assert (store.task_kind, store.label.bands) == (settings.kind, settings.class_names)
     assert store.label.per_pixel == (settings.training == {"epochs": 100})
-    assert {name: (each.bands, each.units) for name, each in store.modalities.items()} == {
-        name: (each.bands, each.units) for name, each in source.modalities.items()
-    }
+    assert {
+        name: (modality.bands, modality.units) for name, modality in store.modalities.items()
+    } == {name: (modality.bands, modality.units) for name, modality in source.modalities.items()}
     assert tuple(splits.rows) == settings.stored_splits == ("train", "val", "random_test")
     assert all(np.array([len(rows) for rows in splits.rows.values()]) >= [12, 4, 4])
     assert sorted(np.concatenate(list(splits.rows.values()))) == list(range(len(store)))
@@ -159,7 +159,7 @@ def test_classes_are_kept_merged_or_all_left(files):
     some = Imported(files, "bigearthnet", classes=["Marine waters", "Urban fabric"])
     codes = [set(mini.bigearthnet_chip(number)[0].flat) for number in range(20)]
     assert [list(some.label(chip)) for chip in some.names] == [
-        [3 in each, 0 in each] for each in codes if each & {0, 3}
+        [3 in present, 0 in present] for present in codes if present & {0, 3}
     ]
     with pytest.raises(UserError, match="no chip of the split train has one of the task's classes"):
         Imported(files, "eurosat", classes=["Forest", "River"])
@@ -176,16 +176,16 @@ def test_eurosat(files):
 
 
 def test_bigearthnet(files):
-    found = Imported(files, "bigearthnet")
-    chip, (_, optical, radar) = found.names[7], mini.bigearthnet_chip(7)
-    assert found.sizes == [12, 4, 4]
-    assert found.classes(chip) == ["Urban fabric", "Marine waters"]
-    assert (found.values(chip) == np.delete(optical, [0, 9], axis=0)).all()
-    assert (found.values(chip, "radar") == radar[::-1]).all()
+    imported = Imported(files, "bigearthnet")
+    chip, (_, optical, radar) = imported.names[7], mini.bigearthnet_chip(7)
+    assert imported.sizes == [12, 4, 4]
+    assert imported.classes(chip) == ["Urban fabric", "Marine waters"]
+    assert (imported.values(chip) == np.delete(optical, [0, 9], axis=0)).all()
+    assert (imported.values(chip, "radar") == radar[::-1]).all()
     # The first chip is centred on its zone's meridian.
-    assert found.position(found.names[0]) == pytest.approx((15, 47.85), abs=0.01)
-    assert found.store.lon[0] == pytest.approx(15, abs=1e-8)
-    assert set(found.store.date) == {day("2017-06-13")}
+    assert imported.position(imported.names[0]) == pytest.approx((15, 47.85), abs=0.01)
+    assert imported.store.lon[0] == pytest.approx(15, abs=1e-8)
+    assert set(imported.store.date) == {day("2017-06-13")}
 
 
 def test_floods(files):
@@ -241,13 +241,13 @@ def test_dfc2022(files):
 
 
 def test_the_catalogue_agrees_with_torchgeo():
-    from torchgeo import datasets as theirs
+    from torchgeo import datasets
 
-    assert DATA_SETS["dfc2022"].classes == theirs.DFC2022.classes
-    assert DATA_SETS["deepglobe"].classes == theirs.DeepGlobeLandCover.classes
-    assert list(DATA_SETS["bigearthnet"].classes) == theirs.BigEarthNetV2.class_set
-    assert DATA_SETS["ftw"].countries == theirs.FieldsOfTheWorld.valid_countries
-    for name, listed in (("resisc45", theirs.RESISC45), ("ucmerced", theirs.UCMerced)):
+    assert DATA_SETS["dfc2022"].classes == datasets.DFC2022.classes
+    assert DATA_SETS["deepglobe"].classes == datasets.DeepGlobeLandCover.classes
+    assert list(DATA_SETS["bigearthnet"].classes) == datasets.BigEarthNetV2.class_set
+    assert DATA_SETS["ftw"].countries == datasets.FieldsOfTheWorld.valid_countries
+    for name, listed in (("resisc45", datasets.RESISC45), ("ucmerced", datasets.UCMerced)):
         lines = listed.__doc__.partition("Dataset classes:")[2].partition("This dataset")[0]
         assert DATA_SETS[name].classes == tuple(lines.split()[1::2])
 
@@ -255,17 +255,17 @@ def test_the_catalogue_agrees_with_torchgeo():
 def test_addresses_and_checksums_agree_with_torchgeo():
     from torchgeo.datasets import RESISC45, FieldsOfTheWorld, UCMerced
 
-    def ours(name):
+    def catalogued(name):
         data_set = DATA_SETS[name]
         return {f"{data_set.url}/{file}": md5 for file, md5 in data_set.checksums.items()}
 
     if not hasattr(RESISC45, "md5"):
         pytest.skip("this torchgeo lists no MD5 checksums")
     lists = {url: RESISC45.split_md5s[split] for split, url in RESISC45.split_urls.items()}
-    assert ours("resisc45") == lists | {RESISC45.url: RESISC45.md5}
+    assert catalogued("resisc45") == lists | {RESISC45.url: RESISC45.md5}
     lists = {UCMerced.url + f: UCMerced.split_md5s[s] for s, f in UCMerced.split_filenames.items()}
-    assert ours("ucmerced") == lists | {UCMerced.url + UCMerced.filename: UCMerced.md5}
-    assert ours("ftw") == {
+    assert catalogued("ucmerced") == lists | {UCMerced.url + UCMerced.filename: UCMerced.md5}
+    assert catalogued("ftw") == {
         f"{FieldsOfTheWorld.base_url}{country}.zip": md5
         for country, md5 in FieldsOfTheWorld.country_to_md5.items()
     }
@@ -285,10 +285,10 @@ def test_fields_in_two_seasons(files):
         expected = {f"denmark/{name}/a" for name in part if name != "g0_00003"}
         assert {chip for chip in split if chip.startswith("denmark")} == expected
     assert second.splits == {"random_test": [c[:-1] + "b" for c in first.splits["random_test"]]}
-    for found, chip in ((first, first.splits["random_test"][0]), (second, second.names[0])):
+    for imported, chip in ((first, first.splits["random_test"][0]), (second, second.names[0])):
         country, name, window = chip.split("/")
         image = read_raster(files / f"ftw/{country}/s2_images/window_{window}/{name}.tif")
-        assert (found.values(chip) == image).all()
+        assert (imported.values(chip) == image).all()
     expected = mini.stripes(1, 3)
     expected[0, 0] = -1
     assert (first.mask("germany/g0_00001/a") == expected).all()
@@ -303,7 +303,7 @@ def test_no_cut_parts_a_chips_windows(files):
     for chips in cut.splits.values():
         assert chips == [chip[:-1] + window for chip in chips[::2] for window in "ab"]
     assert Imported(files, "ftw_germany_test").names == official.splits["random_test"]
-    assert 2 * len(drawn(306, CUT_SHARE)) == 200  # of the real 612 samples
+    assert 2 * len(sample_indices(306, CUT_SHARE)) == 200  # of the real 612 samples
 
 
 @pytest.mark.parametrize(
@@ -355,12 +355,12 @@ def test_a_bad_file_is_named(files, task, file, harm):
 def test_a_chip_without_a_mask_is_left_out_but_a_damaged_mask_is_named(files):
     folder = copy_of(files, "ftw")
     mask = folder / "ftw/denmark/label_masks/semantic_3class/g0_00018.tif"
-    whole = len(TileStore(build(tiles(folder, "ftw_denmark"))))
+    all_tiles = len(TileStore(build(tiles(folder, "ftw_denmark"))))
     mask.write_bytes(mask.read_bytes()[:100])
     with pytest.raises(UserError, match=f"{mask.name}.* Restore it"):
         build(tiles(folder, "ftw_denmark"))
     mask.unlink()
-    assert len(TileStore(build(tiles(folder, "ftw_denmark")))) == whole - 2  # its two windows
+    assert len(TileStore(build(tiles(folder, "ftw_denmark")))) == all_tiles - 2  # its two windows
 
 
 def test_a_key_follows_the_content_and_not_the_place(files):
@@ -385,7 +385,7 @@ def test_jobs_are_told_the_checksums(files, monkeypatch):
 
 def test_missing_data_and_libraries_are_refused_before_any_job(files, monkeypatch):
     def start(plan):
-        require_data(plan, {each.path for each in plan.artifacts})
+        require_data(plan, {artifact.path for artifact in plan.artifacts})
 
     plan = Plan(load_grid({"study": "earthshift", "tasks": ["eurosat", "deepglobe"], "seeds": 1}))
     with pytest.raises(UserError) as refusal:
@@ -398,7 +398,7 @@ def test_missing_data_and_libraries_are_refused_before_any_job(files, monkeypatc
     ):
         assert part in str(refusal.value)
     assert str(refusal.value).endswith('--config "tasks=[eurosat]".')
-    require_data(plan, {each.path for each in plan.downloads})  # as `prefetch` asks
+    require_data(plan, {artifact.path for artifact in plan.downloads})  # as `prefetch` asks
     with pytest.raises(UserError, match=r"no .*austria/chips_austria.parquet.* Correct `folder`"):
         start(Plan(grid_of(files, "ftw_season", countries=["austria", "denmark"])))
 
@@ -534,7 +534,9 @@ def test_the_example_in_the_manual():
     Path("fields.yaml").write_text(first_block("docs/datasets.md", "yaml"))
     plan = Plan(load_grid({"study": "fields.yaml"}))
     assert plan.grid.study.tasks["danish_fields"].class_names == ("other", "field")
-    assert [each.folder for each in plan.downloads] == [Path("downloads/datasets/ftw/denmark")]
+    assert [artifact.folder for artifact in plan.downloads] == [
+        Path("downloads/datasets/ftw/denmark")
+    ]
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ from earthadapt.cli.app import check_live
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import FatalError
-from earthadapt.sources.earth_engine import live_check, workers
+from earthadapt.sources.earth_engine import live_check
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.live_check import check_access
-from earthadapt.sources.earth_engine.service import RequestFailed, Service
+from earthadapt.sources.earth_engine.service import RequestFailed, Service, run_in_parallel
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from tests.support.earth_engine import acquire, plan_for
 from tests.support.guard.sitecustomize import OutsideHost
@@ -35,13 +35,13 @@ from tests.support.stand_in.service import (
 from tests.support.stand_in.world import ASSETS
 from tests.support.tiny import build, tiles_of
 
-PLACES = [(10.25, 47), (20.25, 47), (30.25, 47)]
+LOCATIONS = [(10.25, 47), (20.25, 47), (30.25, 47)]
 SOURCE = EarthEngineSettings(kind="earth_engine")
 
 
 @pytest.fixture
 def sites(world):
-    return [world.site(*place).whole() for place in PLACES]
+    return [world.site(*location).whole() for location in LOCATIONS]
 
 
 def connected(server, **changes):
@@ -66,46 +66,49 @@ def test_the_guard_is_up_here_and_in_child_processes(loopback_only):
 def test_a_tile_that_times_out_is_failed_not_empty_and_alone_is_tried_again(server, sites):
     server.fault = lambda kind, body: TIMED_OUT if kind == PIXELS and "32634" in body else None
     with pytest.raises(UserError, match=r"1 of 3 tiles failed, such as point 3 .*timed out"):
-        acquire(server, PLACES)
+        acquire(server, LOCATIONS)
     assert [fault for _, _, fault in server.requests if fault] == [TIMED_OUT] * 3
     assert not Path("data/tiles").exists()
     (entry,) = read_ledger(Path("logs/ledgers/plots/so_far.csv"))
     assert (entry.id, entry.lon, entry.outcome) == (3, 20.25, "failed")
 
-    build(tiles_of(plan_for(server, PLACES, {"allow_failures": 1})).inputs["ledger"])
+    build(tiles_of(plan_for(server, LOCATIONS, {"allow_failures": 1})).inputs["ledger"])
     before = server.count(PIXELS)
-    store, ledger = acquire(server, PLACES, {"allow_failures": 1})
+    store, ledger = acquire(server, LOCATIONS, {"allow_failures": 1})
     assert server.count(PIXELS) == before
     assert store.label.values.tolist() == [1, 3]
     assert ledger[3][0].outcome == "failed"
 
     server.fault, before = lambda kind, body: None, server.count()
-    store, ledger = acquire(server, PLACES)
+    store, ledger = acquire(server, LOCATIONS)
     assert store.label.values.tolist() == [1, 2, 3]
     assert not ledger
     assert server.count() == before + 1  # its scenes are not surveyed again
 
 
 def test_an_edit_or_a_lost_file_fetches_only_what_is_new(server, sites):
-    acquire(server, PLACES[:2])
+    acquire(server, LOCATIONS[:2])
     before = server.count()
-    store, ledger = acquire(server, [PLACES[2], PLACES[0], PLACES[1], (20.2501, 47)][::-1])
+    store, ledger = acquire(server, [LOCATIONS[2], LOCATIONS[0], LOCATIONS[1], (20.2501, 47)][::-1])
     assert server.count() == before + 2
     assert ledger[2][0].cause == "overlap"
     next(Path("downloads/earth_engine/tiles").glob("*/*.zst")).unlink()
     shutil.rmtree("data/tiles")
-    assert acquire(server, [PLACES[2], PLACES[0], PLACES[1], (20.2501, 47)][::-1])[0].identical(
-        store
-    )
+    assert acquire(server, [LOCATIONS[2], LOCATIONS[0], LOCATIONS[1], (20.2501, 47)][::-1])[
+        0
+    ].identical(store)
     assert server.count() == before + 4
 
 
 def test_neither_the_connection_nor_the_division_of_work_is_in_a_key(server):
     other = {"shards": 7, "requests": 9, "project": "other", "url": "http://localhost:1"}
-    assert plan_for(server, PLACES).data_files == plan_for(server, PLACES, None, other).data_files
     assert (
-        tiles_of(plan_for(server, PLACES)).key
-        != tiles_of(plan_for(server, PLACES, {"year": 2021})).key
+        plan_for(server, LOCATIONS).data_files
+        == plan_for(server, LOCATIONS, None, other).data_files
+    )
+    assert (
+        tiles_of(plan_for(server, LOCATIONS)).key
+        != tiles_of(plan_for(server, LOCATIONS, {"year": 2021})).key
     )
 
 
@@ -125,7 +128,7 @@ def test_retries_are_bounded(server, fault, tries, message):
     service = connected(server, retries=2, deadline_seconds=0.4 if fault == TRICKLE else 30)
     server.fault = lambda kind, body: fault
     with pytest.raises(RequestFailed, match=message):
-        service.value(ee.List(list(range(99))))
+        service.compute(ee.List(list(range(99))))
     assert server.count() == tries
 
 
@@ -135,45 +138,45 @@ def test_pauses_grow(server, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: seconds and pauses.append(seconds))
     server.fault = lambda kind, body: BROKEN
     with pytest.raises(RequestFailed):
-        service.value(ee.Number(1))
+        service.compute(ee.Number(1))
     assert pauses == [2, 4, 8, 16, 32, 64, 120, 120]
 
 
 @pytest.mark.parametrize("refusal", [BUSY, (403, "User rate limit exceeded.")])
 def test_being_throttled_is_no_failure_until_nothing_gets_through(server, refusal):
     server.fault = lambda kind, body: refusal if server.count() < 9 else None
-    assert connected(server, retries=0).value(ee.Number(7)) == 7
+    assert connected(server, retries=0).compute(ee.Number(7)) == 7
     server.fault = lambda kind, body: refusal
     with pytest.raises(FatalError, match=r"refused every request .* Check the project's quota"):
-        connected(server, patience_seconds=0.05).value(ee.Number(7))
+        connected(server, patience_seconds=0.05).compute(ee.Number(7))
 
 
 def test_concurrency_follows_the_service_down_and_up_again(server, capsys):
     service, server.latency, server.slots = connected(server, requests=8, retries=0), 0.02, 2
 
     def answers(count):
-        results = workers.in_parallel(service, lambda n: service.value(ee.Number(n)), range(count))
+        results = run_in_parallel(service, lambda n: service.compute(ee.Number(n)), range(count))
         return [result for _, result in sorted(results)]
 
     assert answers(40) == list(range(40))
     assert sum(bool(fault) for _, _, fault in server.requests) < 30
     assert capsys.readouterr().err.count("is in restricted mode") == 1
-    server.slots, server.most_open_requests = None, 0
+    server.slots, server.max_open_requests = None, 0
     answers(100)
-    assert server.most_open_requests > 4
+    assert server.max_open_requests > 4
 
 
 def test_jobs_share_one_limit_and_give_up_on_a_dead_service(server, monkeypatch):
     service, server.latency = connected(server, requests=3, retries=0), 0.05
 
     def job(numbers):
-        results = workers.in_parallel(service, lambda n: service.value(ee.Number(n)), numbers)
+        results = run_in_parallel(service, lambda n: service.compute(ee.Number(n)), numbers)
         return [result for _, result in sorted(results)]
 
     with ThreadPoolExecutor() as jobs:
         assert list(jobs.map(job, [range(12)] * 3)) == [list(range(12))] * 3
-    assert server.most_open_requests == 3
-    monkeypatch.setattr(workers, "MOST_FAILURES_IN_A_ROW", 5)
+    assert server.max_open_requests == 3
+    monkeypatch.setattr("earthadapt.sources.earth_engine.service.MAX_CONSECUTIVE_FAILURES", 5)
     monkeypatch.setenv("EARTHADAPT_HALT", "note.txt")
     server.fault = lambda kind, body: (400, "Nonsense.")
     assert len(job(range(4))) == 4
@@ -200,8 +203,8 @@ def test_faults_of_the_account_and_of_assets_come_with_their_remedy(server, worl
     assert "assets.canopy_height." in refusal()
     assert server.count() == 1
     with pytest.raises(FatalError, match="is gone"):
-        acquire(server, PLACES)
-    store, _ = acquire(server, PLACES, {"assets": {"canopy_height": "my/copy"}})
+        acquire(server, LOCATIONS)
+    store, _ = acquire(server, LOCATIONS, {"assets": {"canopy_height": "my/copy"}})
     assert moved
     assert store.ETH_GCH.notnull().all()
 
@@ -220,7 +223,7 @@ def test_faults_of_the_account_and_of_assets_come_with_their_remedy(server, worl
 )
 def test_mistakes_in_the_study(server, source, connection, message):
     with pytest.raises(UserError, match=message):
-        plan_for(server, PLACES, source, connection)
+        plan_for(server, LOCATIONS, source, connection)
 
 
 def test_the_live_check_passes_and_notices_each_broken_assumption(server, world, capsys):

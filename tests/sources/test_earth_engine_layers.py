@@ -20,7 +20,7 @@ from tests.support.stand_in.service import PIXELS, TIMED_OUT, VALUE
 from tests.support.stand_in.world import ASSETS
 from tests.support.tiny import build
 
-PLACE, EMBEDDINGS = (10.25, 47), "GOOGLE/SATELLITE_EMBEDDING/V1/ANNUAL"
+LOCATION, EMBEDDINGS = (10.25, 47), "GOOGLE/SATELLITE_EMBEDDING/V1/ANNUAL"
 LAYER = {"asset": EMBEDDINGS, "bands": ["A00", "A01"], "reducer": "mosaic"}
 
 
@@ -33,10 +33,10 @@ def embed(site, year, value=None):
 
 
 def test_a_season_of_scenes_takes_one_reduction(world, server):
-    site = world.site(*PLACE).ground()
+    site = world.site(*LOCATION).ground()
     for day in range(1, 31):
         site.optical(f"2020-06-{day:02}", clouds=100 * (day != 23))
-    store, _ = acquire(server, [PLACE])
+    store, _ = acquire(server, [LOCATION])
     assert store.date == np.datetime64("2020-06-23")
     assert server.count(VALUE) == 2  # one is for the ecoregions' names
 
@@ -55,50 +55,50 @@ def test_a_scene_of_the_next_zone_is_judged_on_its_own_pixels(world, server, edg
 
 
 def test_further_layers_are_fetched_without_fetching_a_tile_again(world, server):
-    site, bare = world.site(*PLACE).whole(), world.site(20.25, 47).whole()
+    site, bare = world.site(*LOCATION).whole(), world.site(20.25, 47).whole()
     before, own = embed(site, 2019), embed(site, 2020)
-    places = [PLACE, (bare.lon, bare.lat)]
-    plain, _ = acquire(server, places)
-    asked = server.count()
+    locations = [LOCATION, (bare.lon, bare.lat)]
+    plain, _ = acquire(server, locations)
+    requests_before = server.count()
     layers = {
         "embeddings": LAYER,
         "mean": LAYER | {"reducer": "mean", "dates": ["2019-01-01", "2020-01-01"]},
         "canopy": {"asset": ASSETS.canopy_height_std, "bands": "b1", "classes": {3: "c", 1: "a"}},
     }
-    store, ledger = acquire(server, places, {"layers": layers})
-    assert server.count() == asked + 6
+    store, ledger = acquire(server, locations, {"layers": layers})
+    assert server.count() == requests_before + 6
     assert store.Sentinel2.identical(plain.Sentinel2)
     tile = store.isel(tile=0)
-    first, second = (warped(each["A01"], tile, "nearest") for each in (before, own))
+    first, second = (warped(scene["A01"], tile, "nearest") for scene in (before, own))
     np.testing.assert_allclose(tile.embeddings[1], second)
     np.testing.assert_allclose(tile["mean"][1], (first + second) / 2, atol=1e-6)
     codes = warped(world.patches[ASSETS.canopy_height_std][0], tile, "nearest")
     np.testing.assert_array_equal(tile.canopy, np.select([codes == 1, codes == 3], [0, 1], np.nan))
     assert store.embeddings[1].isnull().all()
     assert {entry.cause for entry in ledger[3]} == {"embeddings", "mean"}
-    acquire(server, places, {"layers": {"renamed": LAYER}})
-    assert server.count() == asked + 6
+    acquire(server, locations, {"layers": {"renamed": LAYER}})
+    assert server.count() == requests_before + 6
 
 
 def test_a_layer_that_fails_is_all_that_is_tried_again(world, server):
-    embed(world.site(*PLACE).whole(), 2020)
+    embed(world.site(*LOCATION).whole(), 2020)
     server.fault = lambda kind, body: TIMED_OUT if EMBEDDINGS in body else None
     with pytest.raises(UserError, match="1 of 1 tiles failed"):
-        acquire(server, [PLACE], {"layers": {"embeddings": LAYER}})
-    server.fault, asked = lambda kind, body: None, server.count(PIXELS)
-    store, _ = acquire(server, [PLACE], {"layers": {"embeddings": LAYER}})
+        acquire(server, [LOCATION], {"layers": {"embeddings": LAYER}})
+    server.fault, requests_before = lambda kind, body: None, server.count(PIXELS)
+    store, _ = acquire(server, [LOCATION], {"layers": {"embeddings": LAYER}})
     assert store.embeddings.notnull().all()
-    assert server.count(PIXELS) == asked + 1
+    assert server.count(PIXELS) == requests_before + 1
 
 
 @pytest.mark.slow
 def test_forest_predicts_from_the_embeddings(world, server):
-    places = [(2 + 2 * number, 47) for number in range(14)]
-    for value, place in enumerate(places, start=1):
-        embed(world.site(*place).whole(), 2020, value)
+    locations = [(2 + 2 * number, 47) for number in range(14)]
+    for value, location in enumerate(locations, start=1):
+        embed(world.site(*location).whole(), 2020, value)
     embed(world.site(40, 47).whole(), 2020, 13)
     embed(world.site(42, 47).whole(), 2020, 2)
-    write_study(Path(), server, places, {"tile_size": 4, "layers": {"embeddings": LAYER}})
+    write_study(Path(), server, locations, {"tile_size": 4, "layers": {"embeddings": LAYER}})
     study = {"extends": "live.yaml", "methods": ["forest"], "budgets": 100, "seeds": 1}
     Path("map.yaml").write_text(json.dumps(study | {"splits": {"folds": 2}}))
     build(Plan(load_grid({"study": "map.yaml"})).scores)
@@ -111,12 +111,14 @@ def test_forest_predicts_from_the_embeddings(world, server):
 
 
 def test_a_faulty_layer_is_named_before_any_tile(world, server):
-    embed(world.site(*PLACE).whole(), 2020)
+    embed(world.site(*LOCATION).whole(), 2020)
     for changes in ({"bands": "A99"}, {"reducer": None}, {"asset": "no/such"}):
         source = EarthEngineSettings(kind="earth_engine", layers={"mine": LAYER | changes})
         with pytest.raises(FatalError, match=r"layers\.mine: Earth Engine could not open it"):
             check_access(source, Connection(**server.connection()))
     with pytest.raises(UserError, match=r"layers\.mine\.dates: .* must be over"):
         plan_for(
-            server, [PLACE], {"layers": {"mine": LAYER | {"dates": ["2020-01-01", "2999-01-01"]}}}
+            server,
+            [LOCATION],
+            {"layers": {"mine": LAYER | {"dates": ["2020-01-01", "2999-01-01"]}}},
         )

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from earthadapt.sources.earth_engine import layers, settings
 from earthadapt.sources.earth_engine.connection import Connection
-from earthadapt.sources.earth_engine.grids import PixelGrid
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.earth_engine.tile_files import TileRequest
+from earthadapt.sources.earth_engine.tile_files import PixelGrid, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
 from earthadapt.tiles.geography import utm_crs
 from earthadapt.tiles.regions import footprints
@@ -47,15 +46,15 @@ def test_every_modality_lies_on_one_snapped_grid_and_takes_two_requests(world, s
         np.testing.assert_allclose(tile.Sentinel2.sel(Sentinel2_band=name), served, atol=0.01)
     for orbit, scene in (("ascending", site.ascending), ("descending", site.descending)):
         for name in ("VV", "VH"):
-            found = tile.Sentinel1.sel(Sentinel1_band=f"{orbit}_{name}")
-            np.testing.assert_allclose(found, warped(scene[name], tile), atol=1e-3)
+            stored = tile.Sentinel1.sel(Sentinel1_band=f"{orbit}_{name}")
+            np.testing.assert_allclose(stored, warped(scene[name], tile), atol=1e-3)
     patch = {asset: patches[0] for asset, patches in world.patches.items()}
     np.testing.assert_allclose(tile.ASTER_GDEM[0], warped(patch[ASSETS.elevation], tile), atol=1e-3)
     np.testing.assert_allclose(tile.ASTER_GDEM[1], np.degrees(np.arctan(0.1)), rtol=0.01)
-    for found, asset in zip(
+    for stored, asset in zip(
         tile.ETH_GCH, (ASSETS.canopy_height, ASSETS.canopy_height_std), strict=True
     ):
-        np.testing.assert_allclose(found, warped(patch[asset], tile), atol=1e-3)
+        np.testing.assert_allclose(stored, warped(patch[asset], tile), atol=1e-3)
     np.testing.assert_array_equal(tile.DynamicWorld, warped(site.cover["label"], tile, "nearest"))
     cover = warped(patch[ASSETS.worldcover_2020], tile, "nearest")
     np.testing.assert_array_equal(WORLDCOVER_CODES[tile.ESA_WorldCover.astype(int)], cover)
@@ -96,13 +95,13 @@ def test_radar_keeps_its_band_order_and_takes_the_nearest_scene_of_each_orbit(wo
     site = world.site(20, 72).ground()
     site.optical("2020-06-15")
     site.radar("2020-06-05", "descending")
-    wanted = site.radar("2020-06-19", "descending", ("HH", "HV"))
+    nearest = site.radar("2020-06-19", "descending", ("HH", "HV"))
     site.radar("2020-06-15", "descending", mode="EW")
     site.radar("2020-10-01", "ascending")
     world.site(20.002, 72, reach=200).radar("2020-06-15", "ascending")  # it covers only a part
     tile = acquire(server, [(20, 72)])[0].isel(tile=0)
     assert tile.Sentinel1.notnull().any(["y", "x"]).values.tolist() == [False] * 6 + [True] * 2
-    np.testing.assert_allclose(tile.Sentinel1[7], warped(wanted["HV"], tile), atol=1e-3)
+    np.testing.assert_allclose(tile.Sentinel1[7], warped(nearest["HV"], tile), atol=1e-3)
 
 
 def test_an_unknown_sky_is_never_clear_and_the_fullest_clear_scene_wins(world, server):
@@ -135,17 +134,17 @@ def test_a_large_tile_is_surveyed_though_its_scenes_pass_the_default_limit_of_pi
     service = Service(Connection(**server.connection()), ASSETS)
     service.connect()
     source = EarthEngineSettings(kind="earth_engine", year=2020, tile_size=512)
-    scenes = layers.answers(service.value, TileRequest.at(*NORTH, source))["optical"]
+    scenes = layers.survey_scenes(service, TileRequest.at(*NORTH, source))["optical"]
     assert len(scenes) == 17
-    assert settings.day_of(layers.clearest(scenes)["time"]) == date(2020, 7, 1)
+    assert settings.date_of(layers.clearest_scene(scenes)["time"]) == date(2020, 7, 1)
 
 
 def test_a_masked_climate_cell_and_a_point_outside_every_biome_are_no_data(world, server):
     world.climate(land=np.where(np.arange(6) == 0, np.nan, 1)[:, None])
-    places = [(15, 78), (15, 82)]  # on rock and ice, and in no polygon
-    for place in places:
-        world.site(*place).whole()
-    store, ledger = acquire(server, places)
+    locations = [(15, 78), (15, 82)]  # on rock and ice, and in no polygon
+    for location in locations:
+        world.site(*location).whole()
+    store, ledger = acquire(server, locations)
     for name in ("precipitation", "temperature", "biome", "ecoregion"):
         assert store[name].isnull().all()
         assert name in causes(ledger[2]) & causes(ledger[3])
@@ -183,8 +182,8 @@ def test_seasons_hold_their_last_day_and_another_year_takes_its_own_layers(world
         (30, -9): "2021-03-31",
         (20, 0): "2021-05-01",
     }
-    for place, day in scenes.items():
-        world.site(*place).ground().optical(day)
+    for location, day in scenes.items():
+        world.site(*location).ground().optical(day)
     store, _ = acquire(server, list(scenes), {"year": 2021})
     assert store.date.dt.strftime("%F").values.tolist() == list(scenes.values())
     assert (store.ESA_WorldCover == 4).all()
@@ -201,8 +200,8 @@ def test_the_date_line_and_a_scene_from_the_next_zone(world, server):
         world.site(179.9995, -16.8),
         world.site(12.01, 45, crs="EPSG:32632"),
     ]
-    places = [(site.whole().lon, site.lat) for site in sites]
-    store, ledger = acquire(server, places)
+    locations = [(site.whole().lon, site.lat) for site in sites]
+    store, ledger = acquire(server, locations)
     assert not ledger
     assert store.crs.values.tolist() == ["EPSG:32601", "EPSG:32760", "EPSG:32632"]
     for row, site in enumerate(sites):
@@ -210,7 +209,7 @@ def test_the_date_line_and_a_scene_from_the_next_zone(world, server):
         assert EARTH.inv(site.lon, site.lat, tile.lon.item(), tile.lat.item())[2] < 7.1
         np.testing.assert_allclose(tile.Sentinel2[3], warped(site.scene["B4"], tile))
         assert tile.ASTER_GDEM.notnull().all()
-    boxes = footprints(TileStore(tiles_of(plan_for(server, places)).path))
+    boxes = footprints(TileStore(tiles_of(plan_for(server, locations)).path))
     assert all(box.bounds[2] - box.bounds[0] < 0.0002 * SIZE for box in boxes)
 
 
@@ -225,12 +224,12 @@ def test_a_request_past_the_limit_is_split_and_unknown_algorithms_are_refused(se
         return joined(numbers[: len(numbers) // 2]).addBands(joined(numbers[len(numbers) // 2 :]))
 
     image, grid = joined(range(615)), PixelGrid("EPSG:32633", 500_000, 0, 128)
-    np.testing.assert_array_equal(service.pixels(image, names, grid)[:, 5, 5], range(615))
+    np.testing.assert_array_equal(service.compute_pixels(image, names, grid)[:, 5, 5], range(615))
     assert server.count(PIXELS) == 2
     with pytest.raises(Exception, match="Total request size"):
-        service._some_pixels(image, names, grid)
+        service._request_pixels(image, names, grid)
     with pytest.raises(Exception, match="Unknown algorithm: Number"):
-        service.value(ee.Number(4).sqrt())
+        service.compute(ee.Number(4).sqrt())
 
 
 @given(
@@ -239,7 +238,7 @@ def test_a_request_past_the_limit_is_split_and_unknown_algorithms_are_refused(se
 )
 def test_leaf_windows_hold_exactly_the_days_of_their_seasons(seasons, year):
     days = (date(year - 1, 12, 25) + timedelta(number) for number in range(385))
-    windows = settings.in_leaf(year, seasons)
+    windows = settings.leaf_windows(year, seasons)
     for day in days:
         number = day.timetuple().tm_yday
         expected = day.year == year and any(first <= number <= last for first, last in seasons)

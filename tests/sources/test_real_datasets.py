@@ -47,7 +47,7 @@ def test_bigearthnet():
 def test_sen1floods11():
     """The sample is one chip, so it stands in each split under another event's name."""
     sample, names = SAMPLES / "sen1floods11", ["Spain_7370579", "Mekong_1", "Sri-Lanka_1"]
-    layers = sen1floods11.OPTICAL, sen1floods11.RADAR, sen1floods11.MASK
+    layers = sen1floods11.LAYERS
     for name, listing in zip(names, sen1floods11.LISTS.values(), strict=True):
         for file in (listing, *(sen1floods11.file_of(name, layer) for layer in layers)):
             Path("files", file).parent.mkdir(parents=True, exist_ok=True)

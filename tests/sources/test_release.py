@@ -23,6 +23,7 @@ from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
+from tests.support.commands import refusal
 from tests.support.release import MEASURED, NO_DATA, SPECIES, TASKS, write_release
 from tests.support.tiny import build, splits_of
 
@@ -52,18 +53,20 @@ def plan_for(folder, **changes):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_import_is_bit_exact_at_float32(folder, task, monkeypatch):
-    monkeypatch.setattr(importing, "FEWEST_TILES_PER_BLOCK", 1)
+    monkeypatch.setattr(importing, "MIN_TILES_PER_BLOCK", 1)
     assert "warning: 40 tiles, where the published" in imported(folder, task).stderr
     path = folder / task / f"{task}.h5"
     with xarray.open_dataset("out/store.nc") as store, h5py.File(path) as file:
         assert len(store.attrs["modalities"].split()) == 12
         assert store.attrs["source_sha256"] == hash_of(path)
         pairs = [(name, name) for name in store.attrs["modalities"].split()]
-        for ours, theirs in pairs + [("label", task)] * (task != "species"):
-            values = file[theirs][:]
-            missing = values == (NO_DATA | {"biomass": -9999}).get(theirs)
+        for stored_name, released_name in pairs + [("label", task)] * (task != "species"):
+            values = file[released_name][:]
+            missing = values == (NO_DATA | {"biomass": -9999}).get(released_name)
             expected = np.where(missing, np.nan, values).astype(np.float32)
-            assert store[ours].values.astype(np.float32).tobytes() == expected.tobytes(), ours
+            assert store[stored_name].values.astype(np.float32).tobytes() == expected.tobytes(), (
+                stored_name
+            )
         if task == "species":
             assert list(store["label_band"].values) == SPECIES
             named = [[SPECIES[i] for i in np.flatnonzero(row)] for row in store["label"].values]
@@ -83,40 +86,40 @@ def test_each_chunk_is_read_once(tmp_path, monkeypatch):
 
     folder = write_release(tmp_path, ["biomass"], count=40, size=8, chunks=chunks)
     reads, read = [], importing.ReleasedFile.read
-    monkeypatch.setattr(importing, "FEWEST_TILES_PER_BLOCK", 1)
+    monkeypatch.setattr(importing, "MIN_TILES_PER_BLOCK", 1)
     monkeypatch.setattr(importing.ReleasedFile, "read", lambda *a: reads.append(a[1:]) or read(*a))
     imported(folder, "biomass", str(tmp_path / "store.nc"))
     expected = [(slice(start, start + 15), band) for start in (0, 15, 30) for band in range(12)]
-    assert [each[1] for each in reads if each[0] == "Sentinel2"] == expected
+    assert [call[1] for call in reads if call[0] == "Sentinel2"] == expected
 
 
 def test_split_sizes_are_compared_with_the_authors(folder):
     published = published_split_sizes(18_393, in_africa=3_156)
     assert list(published.values()) == [10_665, 5_332, 533, 2_286, 2_286, 3_156]
-    said = imported(folder, "soil_pH").stderr
-    assert "differ from the authors' rule: train has 20 tiles, not 21" in said
-    assert "geographic_test" not in said
+    stderr = imported(folder, "soil_pH").stderr
+    assert "differ from the authors' rule: train has 20 tiles, not 21" in stderr
+    assert "geographic_test" not in stderr
 
 
 def test_the_released_splits_and_statistics_are_used_as_they_are(folder):
-    given = json.loads((folder / SPLIT_FILE).read_text())
-    given["temperature_train_5%_means"][0] = 123.456  # no measurement would give it
-    (folder / SPLIT_FILE).write_text(json.dumps(given))
+    split_data = json.loads((folder / SPLIT_FILE).read_text())
+    split_data["temperature_train_5%_means"][0] = 123.456  # no measurement would give it
+    (folder / SPLIT_FILE).write_text(json.dumps(split_data))
     splits = Splits.read(build(splits_of(plan_for(folder))))
     for name in ("val", "random_test", "geographic_test"):
-        assert splits.rows[name].tolist() == given[f"{name}_indices"]
+        assert splits.rows[name].tolist() == split_data[f"{name}_indices"]
     for budget in (5, 50, 100):
         rows = splits.training_rows(budget)
-        assert rows.tolist() == sorted(given[f"train_{budget}%_indices"])
+        assert rows.tolist() == sorted(split_data[f"train_{budget}%_indices"])
         statistics = splits.statistics(budget)
         assert set(statistics) == {*MEASURED, "label"}
         for name in MEASURED:
             means, stds = (
-                np.ravel(given[f"{name}_train_{budget}%_{x}"]) for x in ("means", "stds")
+                np.ravel(split_data[f"{name}_train_{budget}%_{x}"]) for x in ("means", "stds")
             )
             assert statistics[name].mean.tolist() == [mean or 0 for mean in means]
             assert statistics[name].std.tolist() == [std or 1 for std in stds]
-    assert given["Sentinel1_train_5%_stds"][2] == [[None]]
+    assert split_data["Sentinel1_train_5%_stds"][2] == [[None]]
 
 
 def test_another_hold_out_divides_the_same_store(folder):
@@ -228,22 +231,13 @@ def test_an_unknown_species_is_named(folder):
         imported(folder, "species")
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_torch_and_no_file_of_no_data_values(folder):
     (folder / "no_data_values.json").unlink()
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "earthadapt",
-        "import",
-        folder,
-        "--out=s.nc",
-    ]
+    arguments = ["import", folder, "--out=s.nc"]
+    command = [sys.executable, "-X", "importtime", "-m", "earthadapt", *arguments]
     done = subprocess.run([*command, "--task=soil_pH"], capture_output=True, text=True, check=True)
     assert "h5py" in done.stderr
     assert "torch" not in done.stderr
     assert np.isnan(TileStore(Path("s.nc")).read("ETH_GCH", np.array([2]))).all()
-    refused = subprocess.run([*command, "--task=soil_ph"], capture_output=True, text=True)
-    assert refused.returncode == 2
-    assert "Did you mean 'soil_pH'?" in refused.stderr
+    assert "Did you mean 'soil_pH'?" in refusal(*arguments, "--task=soil_ph")

@@ -20,7 +20,7 @@ SIZE = 16
 
 
 def write_study(folder, server, points, source=None, connection=None):
-    """`points` are settings, or the places of a table whose values count from 1."""
+    """`points` are settings, or the (lon, lat) rows of a table whose values count from 1."""
     if not isinstance(points, dict):
         rows = [f"{lon},{lat},{value}" for value, (lon, lat) in enumerate(points, start=1)]
         (folder / "plots.csv").write_text("\n".join(["lon,lat,value", *rows]))
@@ -41,7 +41,7 @@ def plan_for(server, points, source=None, connection=None):
 
 
 def acquire(server, points, source=None, connection=None):
-    """The tile store, and the ledger's entries by point."""
+    """Build the tile store. Return it, and the ledger's entries by point."""
     tiles = tiles_of(plan_for(server, points, source, connection))
     store, ledger = xr.load_dataset(build(tiles)), {}
     for entry in read_ledger(tiles.inputs["ledger"].path):

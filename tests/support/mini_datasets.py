@@ -50,7 +50,7 @@ PALETTE = np.array([(2, 0, 0), (0, 2, 0), (0, 0, 2), (2, 2, 0), (1, 1, 1)]) / 2
 
 
 def write_all(folder):
-    """Returns what to lay over `earthshift_data`, in a study file or as --config values."""
+    """Write every data set, and return the settings that point `earthshift_data` at them."""
     for write in (
         write_resisc45,
         write_ucmerced,
@@ -163,8 +163,8 @@ def write_eurosat(folder):
         with h5py.File(folder / f"{name}.hdf5", "w") as file:
             file.attrs["pickle"] = "b'not to be unpickled'"
             values = painted(plain(code), 13, 200, 3000, name).astype(np.int16)
-            for band, each in zip(EUROSAT_BANDS, values, strict=True):
-                file[band] = each
+            for band, pixels in zip(EUROSAT_BANDS, values, strict=True):
+                file[band] = pixels
     del partition["unused"]
     (folder / "label_map.json").write_text(json.dumps(labels))
     (folder / "0.20x_train_partition.json").write_text(json.dumps(partition))

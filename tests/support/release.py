@@ -90,7 +90,7 @@ def made_up_arrays(task, count, size):
         shots = generator.random(relief.shape) < 40 / size**2
         arrays[task] = np.where(shots, 700 * relief**2, -9999)
     elif task == "species":
-        lists = (SPECIES[: int(5 + 90 * each) : 1 + tile % 3] for tile, each in enumerate(level))
+        lists = (SPECIES[: int(5 + 90 * share) : 1 + tile % 3] for tile, share in enumerate(level))
         arrays[task] = _text(map(json.dumps, lists))
     else:
         low, high = {"soil_pH": (3, 9), "soil_nitrogen": (0, 40)}.get(task, (0, 700))
@@ -107,8 +107,8 @@ def _grids(lon, lat, size):
 
     codes = np.where(lat >= 0, 32600, 32700) + (lon + 180) // 6 + 1
     crs, transforms = [f"EPSG:{code:.0f}" for code in codes], []
-    for each, *position in zip(crs, lon, lat, strict=True):
-        x, y = Transformer.from_crs(4326, each, always_xy=True).transform(*position)
+    for tile_crs, *position in zip(crs, lon, lat, strict=True):
+        x, y = Transformer.from_crs(4326, tile_crs, always_xy=True).transform(*position)
         transforms.append(
             [10, 0, round(x, -1) - 5 * size, 0, -10, round(y, -1) + 5 * size, 0, 0, 1]
         )

@@ -25,15 +25,19 @@ def test_the_protocol():
         assert (training.epochs, training.warmup_epochs, training.keep) == (epochs, 20, "last")
 
 
+@pytest.mark.slow
 def test_every_shift_is_scored_and_reported(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = {"extends": "earthshift", **mini_datasets.write_all(tmp_path / "files")}
     Path("mini.yaml").write_text(json.dumps(study | {"methods": {"trees": {"iterations": 2}}}))
-    build(plan_of(study="mini.yaml", encoders=[], seeds=1).report)
+    build(plan_of(study="mini.yaml", encoders=[], seeds=1).scores)
     table = pd.read_csv("results/mini/robustness.csv").query("method == 'trees'").set_index("task")
     assert sorted(table.index) == sorted(mini_datasets.TRAINED)
     assert table[["id", "ood"]].stack().between(0, 1).all()
     assert table.loc["ftw_germany_denmark", "id"] == table.loc["ftw_germany_cambodia", "id"] > 0.5
+    # The report is slow, so it gets one task without positions and one with them.
+    tasks = ["eurosat", "ftw_germany_denmark"]
+    build(plan_of(study="mini.yaml", encoders=[], seeds=1, tasks=tasks).report)
     assert "have no positions" in Path("results/mini/report.html").read_text()
 
 

@@ -71,7 +71,9 @@ def _constant(value, name="constant"):
 
 def _link(input, imageCollection, linkedBands, matchPropertyName="system:index"):
     wanted = input.get(matchPropertyName)
-    match = next((each for each in imageCollection if each.get(matchPropertyName) == wanted), None)
+    match = next(
+        (image for image in imageCollection if image.get(matchPropertyName) == wanted), None
+    )
     masked = tuple(_constant(np.nan, name) for name in linkedBands)
     return replace(
         input, bands=input.bands + (_select(match, linkedBands).bands if match else masked)
@@ -130,8 +132,8 @@ def _reduce_region(image, reducer, geometry, crs, scale, maxPixels=10_000_000):
             f"allows only {maxPixels}."
         )
     values = {band.name: band.read(window)[inside] for band in image.bands}
-    valid = {name: each[~np.isnan(each)] for name, each in values.items()}
-    return {name: float(reducer(each)) if len(each) else None for name, each in valid.items()}
+    valid = {name: band[~np.isnan(band)] for name, band in values.items()}
+    return {name: float(reducer(band)) if len(band) else None for name, band in valid.items()}
 
 
 def _to(crs, lon, lat):
@@ -154,7 +156,7 @@ def _composite(reduce, collection):
         )
 
     first = collection[0].bands if collection else ()
-    return Element(bands=tuple(band(index, each.name) for index, each in enumerate(first)))
+    return Element(bands=tuple(band(index, old.name) for index, old in enumerate(first)))
 
 
 def _mosaic(stack, axis):
@@ -164,7 +166,7 @@ def _mosaic(stack, axis):
 
 def _map(collection, baseAlgorithm):
     """Whatever the function does to an image's properties, its index stays."""
-    mapped = ((each, baseAlgorithm(each)) for each in collection)
+    mapped = ((element, baseAlgorithm(element)) for element in collection)
     return Collection(
         replace(new, properties=new.properties | {"system:index": old.get("system:index")})
         if isinstance(new, Element) and new.bands
@@ -189,7 +191,9 @@ def _test(predicate, leftField=None, rightValue=None, rightField=None, leftValue
 
 def _spatial(predicate, leftField, rightValue):
     shape = rightValue.geometry if isinstance(rightValue, Element) else rightValue
-    return lambda each: each.geometry is None or relates(predicate, each.get(leftField), shape)
+    return lambda element: (
+        element.geometry is None or relates(predicate, element.get(leftField), shape)
+    )
 
 
 def _milliseconds(value):
@@ -200,7 +204,7 @@ def _milliseconds(value):
 
 def _limit(collection, limit=None, key=None):
     return Collection(
-        (sorted(collection, key=lambda each: each.get(key)) if key else collection)[:limit]
+        (sorted(collection, key=lambda element: element.get(key)) if key else collection)[:limit]
     )
 
 
@@ -227,20 +231,20 @@ def _area(geometry, maxError):
 
 ALGORITHMS = {
     "AggregateFeatureCollection.array": lambda collection, property: [
-        each.get(property) for each in collection
+        element.get(property) for element in collection
     ],
     "Collection": lambda features: Collection(features),
     "Collection.filter": lambda collection, filter: Collection(e for e in collection if filter(e)),
     "Collection.first": lambda collection: next(iter(collection), None),
     "Collection.flatten": lambda collection: Collection(e for part in collection for e in part),
     "Collection.geometry": lambda collection, maxError: shapely.union_all(
-        [each.geometry for each in collection]
+        [element.geometry for element in collection]
     ),
     "Collection.limit": _limit,
     "Collection.map": _map,
     "Collection.randomColumn": _random_column,
     "Collection.reduceColumns": lambda collection, reducer, selectors: reducer(
-        [[each.get(name) for name in selectors] for each in collection]
+        [[element.get(name) for name in selectors] for element in collection]
     ),
     "Collection.size": lambda collection: len(collection),
     "Collection.toList": lambda collection, count: list(collection[:count]),
@@ -252,10 +256,10 @@ ALGORITHMS = {
     "Feature.select": lambda input, propertySelectors, newProperties=None, retainGeometry=True: (
         Element({name: input.get(name) for name in propertySelectors}, input.geometry)
     ),
-    "Filter.and": lambda filters: lambda each: all(passes(each) for passes in filters),
-    "Filter.or": lambda filters: lambda each: any(passes(each) for passes in filters),
-    "Filter.notNull": lambda properties: lambda each: None not in map(each.get, properties),
-    "Filter.not": lambda filter: lambda each: not filter(each),
+    "Filter.and": lambda filters: lambda element: all(passes(element) for passes in filters),
+    "Filter.or": lambda filters: lambda element: any(passes(element) for passes in filters),
+    "Filter.notNull": lambda properties: lambda element: None not in map(element.get, properties),
+    "Filter.not": lambda filter: lambda element: not filter(element),
     "Filter.contains": partial(_spatial, shapely.contains),
     "Filter.intersects": partial(_spatial, shapely.intersects),
     "Filter.dateRangeContains": partial(_test, lambda span, time: span[0] <= time < span[1]),

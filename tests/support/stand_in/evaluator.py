@@ -22,7 +22,9 @@ SIGNATURES = Path(find_spec("ee").origin).parent / "tests" / "algorithms.json"
 @cache
 def _arguments():
     listed = json.loads(SIGNATURES.read_bytes())["algorithms"]
-    return {each["name"].rpartition("/")[2]: each.get("arguments", []) for each in listed}
+    return {
+        signature["name"].rpartition("/")[2]: signature.get("arguments", []) for signature in listed
+    }
 
 
 def not_found(kind, asset):
@@ -66,7 +68,9 @@ def evaluate(expression, assets):
         name, given = invocation["functionName"], invocation.get("arguments", {})
         if name not in known:
             raise EvaluationError(f"Unknown algorithm: {name}.")
-        declared = {each["argumentName"]: each.get("optional") for each in _arguments()[name]}
+        declared = {
+            argument["argumentName"]: argument.get("optional") for argument in _arguments()[name]
+        }
         required = {argument for argument, optional in declared.items() if not optional}
         if not required <= set(given) <= set(declared):
             raise EvaluationError(f"{name} takes {list(declared)}, not {list(given)}.")
@@ -82,14 +86,14 @@ def evaluate(expression, assets):
             case "argumentReference":
                 return scope[content]
             case "arrayValue":
-                return [value(each, scope) for each in content["values"]]
+                return [value(item, scope) for item in content["values"]]
             case "dictionaryValue":
-                return {key: value(each, scope) for key, each in content["values"].items()}
+                return {key: value(item, scope) for key, item in content["values"].items()}
             case "functionInvocationValue":
                 return call(content, scope)
             case "functionDefinitionValue":
                 (argument,) = content["argumentNames"]
-                outer = {key: each for key, each in scope.items() if key.startswith("_MAPPING")}
+                outer = {key: bound for key, bound in scope.items() if key.startswith("_MAPPING")}
                 return lambda given: reference(content["body"], outer | {argument: given})
         raise EvaluationError(f"Unknown kind of node: {kind}.")
 
@@ -106,8 +110,8 @@ def as_json(value):
         shape = shapely.geometry.mapping(value.geometry)
         return {"type": "Feature", "geometry": shape, "properties": value.properties}
     if isinstance(value, dict):
-        return {key: as_json(each) for key, each in value.items()}
-    return [as_json(each) for each in value] if isinstance(value, list) else value
+        return {key: as_json(item) for key, item in value.items()}
+    return [as_json(item) for item in value] if isinstance(value, list) else value
 
 
 def pixels(request, assets):

@@ -35,9 +35,9 @@ class Grid(NamedTuple):
 
     def window(self, x, y, pad=0):
         """The part of this grid's endless lattice that holds those places."""
-        rows, columns = (np.floor(each).astype(int) for each in self.positions(x, y))
+        rows, columns = (np.floor(axis).astype(int) for axis in self.positions(x, y))
         left, top = self.step * (columns.min() - pad), self.step * (rows.min() - pad)
-        height, width = (int(np.ptp(each)) + 1 + 2 * pad for each in (rows, columns))
+        height, width = (int(np.ptp(axis)) + 1 + 2 * pad for axis in (rows, columns))
         return Grid(self.crs, self.left + left, self.top - top, self.step, height, width)
 
 

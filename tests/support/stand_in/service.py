@@ -49,12 +49,12 @@ class StandIn:
     replies: dict | None = None
     requests: list = field(default_factory=list)  # each one's kind, body and fault
     open_requests: int = 0
-    most_open_requests: int = 0
+    max_open_requests: int = 0
 
     def connection(self, **changes):
         """As `machine.earth_engine` takes it."""
-        given = {"url": self.url, "project": PROJECT, "key_file": str(self.key_file)}
-        return given | {"pause_seconds": 0, "requests": 4, "shards": 2} | changes
+        defaults = {"url": self.url, "project": PROJECT, "key_file": str(self.key_file)}
+        return defaults | {"pause_seconds": 0, "requests": 4, "shards": 2} | changes
 
     def count(self, kind=None):
         return sum(kind in (None, asked) for asked, _, _ in self.requests)
@@ -165,7 +165,7 @@ def standing_in(assets, folder):
                 fault = RESTRICTED if is_full else state.fault(kind, body)
                 state.requests.append((kind, body, fault))
                 state.open_requests += not is_full
-                state.most_open_requests = max(state.most_open_requests, state.open_requests)
+                state.max_open_requests = max(state.max_open_requests, state.open_requests)
             if is_full:
                 self.refuse(*RESTRICTED)
                 return

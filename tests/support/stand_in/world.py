@@ -192,7 +192,7 @@ class World:
             "time_start": f"{day}T10:00:00",
             "time_end": f"{day}T11:00:00",
         }
-        outline = shapely.MultiPoint([each.geometry for each in features])
+        outline = shapely.MultiPoint([feature.geometry for feature in features])
         self.assets[ASSETS.gedi_index].append(Element(listing, outline))
         if exists:
             self.assets[asset] = features
