@@ -162,6 +162,7 @@ def test_a_wrong_or_absent_download_is_named_and_not_kept(tiny, server, file, me
     assert not list(Path("downloads").rglob("*.tif"))
 
 
+@pytest.mark.slow
 def test_a_wheel_is_fetched_with_pip_and_checked(tmp_path, monkeypatch):
     wheel = tmp_path / "layers-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

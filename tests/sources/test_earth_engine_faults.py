@@ -63,6 +63,7 @@ def test_the_guard_is_up_here_and_in_child_processes(loopback_only):
     )
 
 
+@pytest.mark.slow
 def test_a_tile_that_times_out_is_failed_not_empty_and_alone_is_tried_again(server, sites):
     server.fault = lambda kind, body: TIMED_OUT if kind == PIXELS and "32634" in body else None
     with pytest.raises(UserError, match=r"1 of 3 tiles failed, such as point 3 .*timed out"):
@@ -86,6 +87,7 @@ def test_a_tile_that_times_out_is_failed_not_empty_and_alone_is_tried_again(serv
     assert server.count() == before + 1  # its scenes are not surveyed again
 
 
+@pytest.mark.slow
 def test_an_edit_or_a_lost_file_fetches_only_what_is_new(server, sites):
     acquire(server, LOCATIONS[:2])
     before = server.count()
@@ -184,6 +186,7 @@ def test_jobs_share_one_limit_and_give_up_on_a_dead_service(server, monkeypatch)
         job(range(4))
 
 
+@pytest.mark.slow
 def test_faults_of_the_account_and_of_assets_come_with_their_remedy(server, world, sites):
     def refusal(**changes):
         with pytest.raises(FatalError) as caught:

@@ -54,6 +54,7 @@ def test_a_scene_of_the_next_zone_is_judged_on_its_own_pixels(world, server, edg
     assert server.count(VALUE) == 3
 
 
+@pytest.mark.slow
 def test_further_layers_are_fetched_without_fetching_a_tile_again(world, server):
     site, bare = world.site(*LOCATION).whole(), world.site(20.25, 47).whole()
     before, own = embed(site, 2019), embed(site, 2020)

@@ -30,6 +30,7 @@ def causes(entries):
     return {entry.cause for entry in entries}
 
 
+@pytest.mark.slow
 def test_every_modality_lies_on_one_snapped_grid_and_takes_two_requests(world, server):
     """At this point, a grid taken through degrees and back would have 139 pixels a side."""
     site = world.site(17.9, 60, reach=900).whole()
@@ -104,6 +105,7 @@ def test_radar_keeps_its_band_order_and_takes_the_nearest_scene_of_each_orbit(wo
     np.testing.assert_allclose(tile.Sentinel1[7], warped(nearest["HV"], tile), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_unknown_sky_is_never_clear_and_the_fullest_clear_scene_wins(world, server):
     site = world.site(*NORTH).ground()
     site.optical("2020-05-01", clouds=None)

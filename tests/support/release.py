@@ -80,7 +80,7 @@ def made_up_arrays(task, count, size):
         "ecoregion": (845 * level).astype(np.int64),
         "geolocation": np.stack([lon, lat], 1),
         "id": 3 * np.arange(count) + 1,
-        "sentinel2_date": _text(f"2020-{each:02}-15" for each in month),
+        "sentinel2_date": _text(f"2020-{number:02}-15" for number in month),
         "sentinel2_system_index": _text(f"scene{tile}" for tile in range(count)),
         "missing_modalities": _text("[]" for _ in range(count)),
         **_grids(lon, lat, size),
