@@ -200,7 +200,7 @@ def standing_in(assets, folder):
                 while fault == TRICKLE and content:
                     self.wfile.write(content[:1])
                     content = content[1:]
-                    time.sleep(0.05)
+                    time.sleep(0.01)
                 self.wfile.write(content[: len(content) // 2] if fault == CUT else content)
 
     with listening(Handler) as state.url:
