@@ -20,13 +20,15 @@ from earthadapt.methods.networks import ReconstructionQuality
 from earthadapt.models.model import Head, PixelLayers, RegressionHead, TileLayers
 from earthadapt.tiles.modality import StoredModality
 
-MOST_TIMES_JT, LEAST_TIMES_TTT, STEPS = 1.5, 40, 5
+MAX_TIMES_JT = 1.5
+MIN_TIMES_TTT = 40
+STEPS = 5
 # As in a study: the encoder's input, the location, and classes that amount to a location.
 LEFT_OUT = ("Sentinel2", "geolocation_encoding", "ecoregion")
 
 
 def labelled_batch(setting: Setting, head: Head, features: Tensor, number: int) -> Labelled:
-    """Labels that the radar tells of, so that the correction is not switched off."""
+    """Return a batch whose labels follow the radar, so that the correction is not switched off."""
     radar = setting.targets["Sentinel1"] + torch.randn(BATCH, 8, 1, 1, device=setting.device)
     outputs = head.logits(features)
     labels = outputs + (radar[:, :1] if outputs.ndim == 4 else radar[:, :1].mean(dim=(2, 3)))
@@ -36,18 +38,14 @@ def labelled_batch(setting: Setting, head: Head, features: Tensor, number: int) 
 
 @torch.no_grad()
 def misses_a_target(setting: Setting, name: str, head: Head, tiles: int, repeats: int) -> bool:
-    encoder, decoder, inputs, targets = (
-        setting.encoder,
-        setting.decoder,
-        setting.inputs,
-        setting.targets,
-    )
+    encoder, decoder = setting.encoder, setting.decoder
+    inputs, targets = setting.inputs, setting.targets
     batches = map(partial(labelled_batch, setting, head, encoder(inputs)), range(tiles // BATCH))
     started = perf_counter()
     correct = Assimilation(decoder, batches, without=LEFT_OUT)
     fitting = perf_counter() - started
     assert correct.strength
-    quality = ReconstructionQuality([StoredModality(**vars(each)) for each in PAPER_MODALITIES])
+    quality = ReconstructionQuality([StoredModality(**vars(m)) for m in PAPER_MODALITIES])
 
     def bare() -> None:
         head(encoder(inputs))
@@ -65,15 +63,15 @@ def misses_a_target(setting: Setting, name: str, head: Head, tiles: int, repeats
         with adapted(encoder, decoder, inputs, targets, STEPS, STEP_SIZE):
             bare()
 
-    of_bare, of_jt, ours = setting.seconds((bare, jt, assimilate), repeats)
-    (of_ttt,) = setting.seconds((ttt,), 1, warm_up=setting.device == "cuda")
-    print(f"{name}: a batch takes {ours:.3g} s")
-    print(f"  {ours / of_jt:.2f} times jt's {of_jt:.3g} s (target {MOST_TIMES_JT})")
-    print(f"  {ours / of_bare:.2f} times the encoder and head alone, {of_bare:.3g} s")
-    print(f"  {of_ttt / ours:.0f} times as fast as TTT's {of_ttt:.3g} s (target {LEAST_TIMES_TTT})")
-    passes = of_bare * tiles / BATCH
+    bare_s, jt_s, time_s = setting.seconds((bare, jt, assimilate), repeats)
+    (ttt_s,) = setting.seconds((ttt,), 1, warm_up=setting.device == "cuda")
+    print(f"{name}: a batch takes {time_s:.3g} s")
+    print(f"  {time_s / jt_s:.2f} times jt's {jt_s:.3g} s (target {MAX_TIMES_JT})")
+    print(f"  {time_s / bare_s:.2f} times the encoder and head alone, {bare_s:.3g} s")
+    print(f"  {ttt_s / time_s:.0f} times as fast as TTT's {ttt_s:.3g} s (target {MIN_TIMES_TTT})")
+    passes = bare_s * tiles / BATCH
     print(f"  fitting to {tiles:,} tiles: {fitting:.3g} s, and {passes:.3g} s for their features")
-    return ours / of_jt > MOST_TIMES_JT or of_ttt / ours < LEAST_TIMES_TTT
+    return time_s / jt_s > MAX_TIMES_JT or ttt_s / time_s < MIN_TIMES_TTT
 
 
 def main() -> int:
@@ -88,16 +86,10 @@ def main() -> int:
     setting.encoder.eval()
     width = setting.decoder.weight.shape[1]
     layers = {"a number a tile": TileLayers(width, 1), "a map": PixelLayers(width, TILE_SIZE)}
-    missed = [
-        misses_a_target(
-            setting,
-            name,
-            RegressionHead(each, 0, 1).to(options.device),
-            options.tiles,
-            options.repeats,
-        )
-        for name, each in layers.items()
-    ]
+    missed = []
+    for name, head_layers in layers.items():
+        head = RegressionHead(head_layers, 0, 1).to(options.device)
+        missed.append(misses_a_target(setting, name, head, options.tiles, options.repeats))
     return int(options.device == "cpu" and any(missed))
 
 

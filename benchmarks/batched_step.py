@@ -18,14 +18,16 @@ from benchmarks.adaptation_speed import MODELS, setting_with
 from benchmarks.decoder_speed import STEP_SIZE, Setting, Step
 from benchmarks.literal import literal_ttt_step
 from earthadapt import adapted
-from earthadapt.adaptation.fast_backward import quick_layers
-from earthadapt.adaptation.ttt import exact_update
+from earthadapt.adaptation.fast_backward import fast_layers
+from earthadapt.adaptation.ttt import take_step
 from earthadapt.models.device import prepare_device
 
-MOST_OPERATIONS, LEAST_GPU_RATIO, STEPS = 2000, 5, 5
+MAX_OPERATIONS = 2000
+MIN_GPU_RATIO = 5
+STEPS = 5
 
 
-class Counting(TorchDispatchMode):
+class OperationCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: Counter[str] = Counter()
@@ -42,34 +44,34 @@ def adapt(setting: Setting, batched: bool, steps: int = STEPS) -> None:
         pass
 
 
-def calls_of_a_step(setting: Setting, batched: bool) -> Counter[str]:
+def count_step_operations(setting: Setting, batched: bool) -> Counter[str]:
     """Return what a second step adds to a block, which leaves out saving and restoring."""
     adapt(setting, batched, steps=1)
     counted = []
     for steps in (1, 2):
-        with Counting() as counting:
+        with OperationCounter() as counter:
             adapt(setting, batched, steps)
-        counted.append(counting.calls)
+        counted.append(counter.calls)
     return counted[1] - counted[0]
 
 
-def graph_of(setting: Setting) -> Step:
+def capture_graph(setting: Setting) -> Step:
     """Capture a batched step as a CUDA graph, and return what replays it."""
     encoder, decoder = copy.deepcopy(setting.encoder).eval(), setting.decoder
 
     def step() -> None:
         features = encoder(setting.inputs)
-        exact_update(encoder, features, decoder.losses(features, setting.targets), STEP_SIZE)
+        take_step(encoder, features, decoder.losses(features, setting.targets), STEP_SIZE)
 
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with quick_layers(encoder), decoder.checking_classes_once(setting.targets):
+    with fast_layers(encoder), decoder.checking_classes_once(setting.targets):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             step()
         with torch.cuda.graph(graph, stream=side):
             step()
 
-    def replay(_kept: object = encoder) -> None:
+    def replay(_encoder: object = encoder) -> None:  # keeps the graph's weights alive
         for _ in range(STEPS):
             graph.replay()
 
@@ -77,23 +79,23 @@ def graph_of(setting: Setting) -> Step:
 
 
 def time_on_a_gpu(setting: Setting, repeats: int) -> None:
-    twin = copy.deepcopy(setting.encoder).eval()
+    reference = copy.deepcopy(setting.encoder).eval()
 
     def literal() -> None:
         for _ in range(STEPS):
-            literal_ttt_step(twin, setting.decoder, setting.inputs, setting.targets, STEP_SIZE)
+            literal_ttt_step(reference, setting.decoder, setting.inputs, setting.targets, STEP_SIZE)
 
     timed = (
         literal,
         partial(adapt, setting, False),
         partial(adapt, setting, True),
-        graph_of(setting),
+        capture_graph(setting),
     )
-    of_literal, *ours = (total / STEPS for total in setting.seconds(timed, repeats))
-    print(f"on {torch.cuda.get_device_name()}: literal step {of_literal:.3g} s")
-    for name, seconds in zip(("looped", "batched", "replayed"), ours, strict=True):
-        print(f"{name} step: {seconds:.3g} s, {of_literal / seconds:.1f} times as fast")
-    print(f"the target with Atto is {LEAST_GPU_RATIO} times")
+    literal_s, *times = (total / STEPS for total in setting.seconds(timed, repeats))
+    print(f"on {torch.cuda.get_device_name()}: literal step {literal_s:.3g} s")
+    for name, seconds in zip(("looped", "batched", "replayed"), times, strict=True):
+        print(f"{name} step: {seconds:.3g} s, {literal_s / seconds:.1f} times as fast")
+    print(f"the target with Atto is {MIN_GPU_RATIO} times")
 
 
 def main() -> int:
@@ -106,12 +108,12 @@ def main() -> int:
         prepare_device()  # as in a job
     setting = setting_with(options.model, options.device)
     for batched in (False, True):
-        calls = calls_of_a_step(setting, batched)
+        calls = count_step_operations(setting, batched)
         scalars = calls["aten._local_scalar_dense.default"]
         print(f"batched={batched}: {calls.total():,} operations, {scalars} scalars read back")
     if options.device == "cuda":
         time_on_a_gpu(setting, options.repeats)
-    return int(options.model == "atto" and (calls.total() > MOST_OPERATIONS or scalars > 0))
+    return int(options.model == "atto" and (calls.total() > MAX_OPERATIONS or scalars > 0))
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ class Tiles(NamedTuple):
     regions: torch.Tensor
 
     def part(self, rows):
-        targets = {name: each[rows] for name, each in self.targets.items()}
-        return Tiles(self.features[rows], targets, *(each[rows] for each in self[2:]))
+        targets = {name: target[rows] for name, target in self.targets.items()}
+        return Tiles(self.features[rows], targets, *(tensor[rows] for tensor in self[2:]))
 
 
 @pytest.fixture
@@ -81,9 +81,9 @@ def test_it_corrects_every_kind_of_task_for_each_tile_on_its_own(decoder, link, 
 
 def test_the_size_of_the_labelled_batches_changes_nothing(decoder):
     known, new = tiles(per_pixel=True), tiles(per_pixel=True)
-    whole = Assimilation(decoder, [known])
+    at_once = Assimilation(decoder, [known])
     in_parts = Assimilation(decoder, map(known.part, torch.arange(120).split(50)))
-    assert torch.allclose(whole(*new[:3]), in_parts(*new[:3]), atol=1e-4)
+    assert torch.allclose(at_once(*new[:3]), in_parts(*new[:3]), atol=1e-4)
 
 
 def test_a_modality_stands_in_for_a_missing_one_that_it_resembles(decoder):

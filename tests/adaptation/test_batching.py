@@ -4,15 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from earthadapt import geographic_batches
-from earthadapt.adaptation.batching import great_circle_batches, random_batches
+from earthadapt.adaptation.batching import random_batches
 
 
 @given(st.integers(1, 200), st.integers(1, 12), st.integers(0, 99))
-def test_all_schemes_give_whole_batches_and_the_remainder_joins_the_last(count, size, seed):
+def test_both_schemes_give_whole_batches_and_the_remainder_joins_the_last(count, size, seed):
     lon, lat = np.random.default_rng(seed).integers(-20, 20, (2, count))  # with many ties
     whole = max(1, count // size)
-    by_place = geographic_batches(lon, lat, size), great_circle_batches(lon, lat, size)
-    for batches in (*by_place, random_batches(count, size, seed)):
+    for batches in (geographic_batches(lon, lat, size), random_batches(count, size, seed)):
         assert [len(b) for b in batches] == [size] * (whole - 1) + [count - size * (whole - 1)]
         assert sorted(np.concatenate(batches)) == list(range(count))
 
@@ -42,8 +41,7 @@ def test_the_root_cell_is_padded():
 @pytest.mark.parametrize(
     ("lon", "lat"), [([179, -179, 100, 110], [0, 0, 0, 0]), ([0, 180, 10, 20], [89, 89, 60, 60])]
 )
-def test_great_circles_cross_the_date_line_and_the_pole(lon, lat):
-    assert {0, 1} in as_sets(great_circle_batches(lon, lat, 2))
+def test_geographic_batches_cross_neither_the_date_line_nor_the_pole(lon, lat):
     assert {0, 1} not in as_sets(geographic_batches(lon, lat, 2))
 
 

@@ -53,8 +53,8 @@ def fall_in_loss(kind, dtype=torch.float32, wrap=lambda encoder: encoder, **opti
         exact, head = Plain(), ModalityDecoder(16, MODALITIES, tile_size=8)
         exact.load_state_dict(encoder.state_dict())
         head.load_state_dict(decoder.state_dict())
-        wanted = {name: values.float() for name, values in targets.items()}
-        losses = head.losses(exact(wanted["bands"]), wanted)
+        exact_targets = {name: values.float() for name, values in targets.items()}
+        losses = head.losses(exact(exact_targets["bands"]), exact_targets)
         return sum(part.mean().item() for part in losses.values())
 
     before = loss()

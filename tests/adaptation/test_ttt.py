@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.literal import literal_losses, literal_reconstruction_loss, literal_ttt_step
 from earthadapt import Modality, ModalityDecoder, adapted
-from earthadapt.adaptation.fast_backward import quick_layers
+from earthadapt.adaptation.fast_backward import fast_layers
 from earthadapt.adaptation.ttt import choose_step_count, task_loss_by_step
 from earthadapt.training.fit import mean_of_defined
 
@@ -67,13 +67,13 @@ def assert_equal_losses(decoder, features, targets):
 @pytest.mark.parametrize("batched", [False, True])
 def test_losses_and_updates_equal_the_literal_ones(grid, size, gaps, batched):
     encoder, decoder, inputs, targets = setting(grid, size, gaps)
-    twin = copy.deepcopy(encoder).eval()
-    assert_equal_losses(decoder, twin(inputs), targets)
+    reference = copy.deepcopy(encoder).eval()
+    assert_equal_losses(decoder, reference(inputs), targets)
     start = flat(encoder)
     for _ in range(3):
-        literal_ttt_step(twin, decoder, inputs, targets, step_size=0.05)
+        literal_ttt_step(reference, decoder, inputs, targets, step_size=0.05)
     with adapted(encoder, decoder, inputs, targets, steps=3, step_size=0.05, batched=batched):
-        torch.testing.assert_close(flat(encoder), flat(twin), rtol=0, atol=1e-11)
+        torch.testing.assert_close(flat(encoder), flat(reference), rtol=0, atol=1e-11)
         assert (flat(encoder) - start).norm() > 0.01
 
 
@@ -88,26 +88,26 @@ def test_joint_loss_and_its_gradients_equal_the_literal_ones(gaps):
     encoder, decoder, inputs, targets = setting((15, 15), 32, gaps)
     features = encoder.eval()(inputs)
     parameters = [*encoder.parameters(), *decoder.parameters()]
-    ours = mean_of_defined(decoder.losses(features, targets))
+    loss = mean_of_defined(decoder.losses(features, targets))
     literal = literal_reconstruction_loss(decoder, features, targets)
-    torch.testing.assert_close(ours, literal)
-    gradients = torch.autograd.grad(ours, parameters, retain_graph=True)
+    torch.testing.assert_close(loss, literal)
+    gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
     assert all(gradient.isfinite().all() for gradient in gradients)
     torch.testing.assert_close(gradients, torch.autograd.grad(literal, parameters))
 
 
-@pytest.mark.parametrize("room", [1, 2, 100])
-def test_a_batched_step_takes_one_backward_pass_for_each_chunk_that_fits(room, monkeypatch):
+@pytest.mark.parametrize("chunk_size", [1, 2, 100])
+def test_a_batched_step_takes_one_backward_pass_for_each_chunk_that_fits(chunk_size, monkeypatch):
     encoder, decoder, inputs, targets = setting()
     monkeypatch.setattr(
-        "earthadapt.adaptation.fast_backward.BYTES_ON_A_CPU", room * flat(encoder).nbytes
+        "earthadapt.adaptation.fast_backward.CPU_MEMORY_BYTES", chunk_size * flat(encoder).nbytes
     )
     with adapted(encoder, decoder, inputs, targets, steps=1, batched=False):
         looped, passes = flat(encoder), []
     encoder[0].weight.register_hook(lambda _: passes.append(None))
     with adapted(encoder, decoder, inputs, targets, steps=1, batched=True):
         torch.testing.assert_close(flat(encoder), looped, rtol=0, atol=1e-12)
-    assert len(passes) == {1: 4, 2: 2, 100: 1}[room]
+    assert len(passes) == {1: 4, 2: 2, 100: 1}[chunk_size]
 
 
 def test_a_batched_pass_that_runs_out_of_memory_goes_on_in_smaller_chunks():
@@ -134,7 +134,7 @@ def test_an_encoder_that_no_gradient_reaches_is_refused(cut_off):
         pytest.fail("nothing was adapted")
 
 
-def test_an_encoder_that_cannot_be_batched_takes_the_loop_and_says_why_once(caplog):
+def test_an_encoder_that_cannot_be_batched_takes_the_loop_and_says_why_once(capsys):
     encoder, decoder, inputs, targets = setting()
     with adapted(encoder, decoder, inputs, targets, batched=False):
         looped = flat(encoder)
@@ -143,7 +143,7 @@ def test_an_encoder_that_cannot_be_batched_takes_the_loop_and_says_why_once(capl
     for _ in range(2):
         with adapted(encoder, decoder, inputs, targets, batched=True):
             assert torch.equal(flat(encoder), looped)
-    (message,) = caplog.messages
+    (message,) = capsys.readouterr().err.splitlines()
     assert "one modality at a time" in message and ".item()" in message
 
 
@@ -208,9 +208,9 @@ def test_the_encoder_is_restored_exactly(failure):
 def test_adapts_when_the_caller_has_turned_gradients_off(mode):
     encoder, decoder, inputs, targets = setting(size=11)
     with mode(), adapted(encoder, decoder, inputs + 0, {n: t + 0 for n, t in targets.items()}):
-        found = flat(encoder).clone()
+        weights = flat(encoder).clone()
     with adapted(encoder, decoder, inputs, targets):
-        assert torch.equal(flat(encoder), found)
+        assert torch.equal(flat(encoder), weights)
 
 
 def test_adapts_and_restores_under_autocast():
@@ -317,21 +317,21 @@ def test_step_count(losses, steps):
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
-def test_the_quicker_response_norm_has_timms_values_and_gradients(channels_last):
+def test_the_fast_response_norm_has_timms_values_and_gradients(channels_last):
     torch.manual_seed(0)
     layer = GlobalResponseNorm(4, channels_last=channels_last).double()
     for parameter in layer.parameters():
         nn.init.normal_(parameter)
-    values, pull = torch.randn(2, 3, 4, 4, 4, dtype=torch.float64)
+    values, grad = torch.randn(2, 3, 4, 4, 4, dtype=torch.float64)
     values[0] = 0  # the length of zeros has no gradient
     values.requires_grad_()
 
     def outcome():
         result = layer(values)
-        return result, *torch.autograd.grad(result, [values, *layer.parameters()], pull)
+        return result, *torch.autograd.grad(result, [values, *layer.parameters()], grad)
 
-    with quick_layers(layer):
-        quick = outcome()
+    with fast_layers(layer):
+        fast = outcome()
     usual = outcome()
-    assert type(quick[0].grad_fn) is not type(usual[0].grad_fn)
-    torch.testing.assert_close(quick, usual)
+    assert type(fast[0].grad_fn) is not type(usual[0].grad_fn)
+    torch.testing.assert_close(fast, usual)

@@ -23,6 +23,7 @@ from earthadapt.tiles.folds import blocks_of
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles, TrainingData
+from tests.methods.reports import skip_rendering
 from tests.support.tiny import (
     OTHER_TASKS,
     build,
@@ -54,8 +55,8 @@ def prepared(plan, method, task=None):
 
 
 def predicted(predictor, tiles):
-    positions, values = zip(*predictor.predict(tiles), strict=True)
-    return np.concatenate(values)[np.argsort(np.concatenate(positions))]
+    indices, values = zip(*predictor.predict(tiles), strict=True)
+    return np.concatenate(values)[np.argsort(np.concatenate(indices))]
 
 
 def test_they_run_only_where_they_are_named():
@@ -69,14 +70,17 @@ def test_they_run_only_where_they_are_named():
         plan_of(report={"group_by": "covers"})
 
 
+@pytest.mark.slow
 def test_regions_are_kept_out_of_training():
-    made = Splits.read(build(splits_of(plan_of(splits=TUNED))))
-    assert set(made.lat[made.rows["tuning"]]) == {54}
-    assert "tuning" not in made.test_splits
-    assert all(made.lat[made.rows[name]].max() <= 50 for name in ("train", "val", "random_test"))
+    splits = Splits.read(build(splits_of(plan_of(splits=TUNED))))
+    assert set(splits.lat[splits.rows["tuning"]]) == {54}
+    assert "tuning" not in splits.test_splits
+    assert all(
+        splits.lat[splits.rows[name]].max() <= 50 for name in ("train", "val", "random_test")
+    )
     regions = {"hold_out": "north.gpkg", "leave_out": "Africa"}
     without = Splits.read(build(splits_of(plan_of(splits=regions))))
-    assert not set(np.concatenate([*without.rows.values()])) & set(made.rows["geographic_test"])
+    assert not set(np.concatenate([*without.rows.values()])) & set(splits.rows["geographic_test"])
     with pytest.raises(UserError, match="each name another region"):
         plan_of(splits={"tune_on": "Africa"})
     with pytest.raises(UserError, match=r"splits\.tune_on: holding out Oceania"):
@@ -85,15 +89,16 @@ def test_regions_are_kept_out_of_training():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_blocked_random_split_divides_no_block(seed):
-    made = Splits.read(build(splits_of(plan_of(splits={"block_km": 700, "seed": seed}))))
-    blocks = blocks_of(made.lon, made.lat, 700)
-    parts = [set(blocks[made.rows[name]]) for name in ("train", "val", "random_test")]
-    assert sum(map(len, parts)) == len(set.union(*parts)) < len(made.rows["train"])
-    assert len(made.rows["train"]) > 2 * len(made.rows["random_test"])
+    splits = Splits.read(build(splits_of(plan_of(splits={"block_km": 700, "seed": seed}))))
+    blocks = blocks_of(splits.lon, splits.lat, 700)
+    parts = [set(blocks[splits.rows[name]]) for name in ("train", "val", "random_test")]
+    assert sum(map(len, parts)) == len(set.union(*parts)) < len(splits.rows["train"])
+    assert len(splits.rows["train"]) > 2 * len(splits.rows["random_test"])
 
 
 @pytest.mark.slow
 def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatch):
+    skip_rendering(monkeypatch)
     monkeypatch.setattr(scores, "FEWEST_TILES_IN_A_GROUP", 5)
     tasks = {"covers": OTHER_TASKS["covers"]}
     plan = plan_of(methods=ADDED, splits=TUNED, tasks=tasks, report={"group_by": "cover"})
@@ -139,9 +144,11 @@ def test_fused_does_without_a_modality_that_training_always_had(lost):
     with changed_store(source, "gaps.nc") as file:
         file[lost][::2] = np.nan
     rows = splits.rows["geographic_test"]
-    whole, gaps = (predicted(fused, Tiles(TileStore(p), rows)) for p in (source, Path("gaps.nc")))
+    complete, gaps = (
+        predicted(fused, Tiles(TileStore(p), rows)) for p in (source, Path("gaps.nc"))
+    )
     labels, changed = TileStore(source).read_labels(rows), rows % 2 == 0
-    np.testing.assert_allclose(gaps[~changed], whole[~changed], rtol=1e-6)
+    np.testing.assert_allclose(gaps[~changed], complete[~changed], rtol=1e-6)
     assert np.mean((gaps - labels)[changed] ** 2) < 0.5 * labels[changed].var()
 
 

@@ -36,12 +36,13 @@ def test_a_sharp_rule_of_the_pixel_is_not_blurred_by_the_other_members(unit):
     labels = unit * (np.sin(12 * table[:, :1]) + generator.normal(0, 0.1, (900, 1)))
     arrays = fit_ensemble(table[:600], labels[:600], np.arange(21) < 3, np.arange(600), 40, 0)
     script = RandomForestRegressor(80, max_features=1 / 3, min_samples_leaf=2, random_state=0)
-    theirs = unit * script.fit(table[:600, :2], labels[:600, 0] / unit).predict(table[600:, :2])
-    ours = Ensemble(arrays).predict(table[600:])[0][:, 0]
-    errors = [np.mean((each - labels[600:, 0]) ** 2) / labels.var() for each in (ours, theirs)]
+    plain = unit * script.fit(table[:600, :2], labels[:600, 0] / unit).predict(table[600:, :2])
+    actual = Ensemble(arrays).predict(table[600:])[0][:, 0]
+    errors = [np.mean((p - labels[600:, 0]) ** 2) / labels.var() for p in (actual, plain)]
     assert errors[0] < errors[1] + 0.02
 
 
+@pytest.mark.slow
 def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matters(
     tmp_path, monkeypatch
 ):
@@ -53,14 +54,14 @@ def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matt
     tested = Splits.read(fold.input_paths["splits"]).rows["spatial_cv"]
     np.testing.assert_allclose(train.lon, plots.drop(tested).query("not on_no_data")["lon"])
     record = Record.read(record_of(plan, "forest").path)
-    rises = rises_by_fold(record.summaries["spatial_cv"]["importance"])
-    assert np.min(rises["image", "band1"]) > 10 * np.abs(rises["image", "band2"]).max()
+    increases = rises_by_fold(record.summaries["spatial_cv"]["importance"])
+    assert np.min(increases["image", "band1"]) > 10 * np.abs(increases["image", "band2"]).max()
 
 
 @pytest.mark.parametrize("task", ["height", *OTHER_TASKS])
 def test_it_beats_the_mean_on_every_kind_of_grid_task(tiny, task):
     plan = plan_of(tasks=OTHER_TASKS, methods={"forest": {"trees": 10, "pixels_per_tile": 8}})
-    ours, floor = (Record.read(build(record_of(plan, each, task))) for each in ("forest", "mean"))
-    metric = metrics_of(ours.task_kind)[main_metric(ours.task_kind)]
-    scores = [score(metric, each.splits["geographic_test"]) for each in (ours, floor)]
+    forest, mean = (Record.read(build(record_of(plan, name, task))) for name in ("forest", "mean"))
+    metric = metrics_of(forest.task_kind)[main_metric(forest.task_kind)]
+    scores = [score(metric, record.splits["geographic_test"]) for record in (forest, mean)]
     assert scores[0] > scores[1] + 0.2

@@ -51,12 +51,13 @@ def test_training_and_prediction_never_read_test_labels(tiny, monkeypatch, metho
     predictor = load(record.settings["predictor"])(record.settings["method"], context)
     for split in splits.test_splits:
         batches = list(predictor.predict(Tiles(store, splits.rows[split])))
-        assert sum(len(positions) for positions, _ in batches) == len(splits.rows[split])
+        assert sum(len(indices) for indices, _ in batches) == len(splits.rows[split])
     allowed = {*splits.rows["train"], *splits.rows["val"]}
     assert rows_read <= allowed
     assert method == "mean" or rows_read
 
 
+@pytest.mark.slow
 def test_other_test_labels_leave_every_prediction_as_it_was(tiny):
     plan = plan_of(tasks=OTHER_TASKS)
     record, tiles = record_of(plan, "ttt_geo", "mean_height"), tiles_of(plan, "mean_height")
@@ -78,8 +79,8 @@ def test_the_workflows_predictions_equal_the_literal_method(tiny):
     record = Record.read(build(record_of(plan, "ttt_geo", "mean_height")))
     checkpoint = Checkpoint.read(checkpoint_of(plan, "jt", "mean_height").path)
     store, columns = TileStore(tiles_of(plan, "mean_height").path), record.splits["geographic_test"]
-    for positions in geographic_batches(store.lon[columns["row"]], store.lat[columns["row"]], 8):
-        rows = columns["row"][positions]
+    for indices in geographic_batches(store.lon[columns["row"]], store.lat[columns["row"]], 8):
+        rows = columns["row"][indices]
         batch = {name: torch.from_numpy(store.read(name, rows)) for name in store.modalities}
         targets = dict(batch)
         for name, shape in (("image", (-1, 1, 1)), ("rain", -1)):
@@ -93,7 +94,7 @@ def test_the_workflows_predictions_equal_the_literal_method(tiny):
         for _ in range(record.provenance["steps"]):
             literal_ttt_step(model.encoder, decoder, batch, targets, 0.1)
         expected = model.head.predict(model.encoder(batch)).detach()
-        np.testing.assert_allclose(columns["prediction"][positions], expected, rtol=1e-5)
+        np.testing.assert_allclose(columns["prediction"][indices], expected, rtol=1e-5)
 
 
 def test_trees_use_every_modality_but_location(tiny):

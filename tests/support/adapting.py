@@ -4,7 +4,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from earthadapt import Modality, ModalityDecoder, adapted
-from earthadapt.adaptation import fast_backward as batching
+from earthadapt.adaptation import fast_backward
 
 MODALITIES = [
     Modality("bands", 2, per_pixel=True),
@@ -22,11 +22,11 @@ def assert_batching_changes_no_step(encoder, two_tiles):
     }
 
     def weights():
-        return parameters_to_vector(each.detach().contiguous() for each in encoder.parameters())
+        return parameters_to_vector(p.detach().contiguous() for p in encoder.parameters())
 
     before, steps = weights(), []
     for batched in (False, True):
         with adapted(encoder, decoder, two_tiles, targets, 1, step_size=1, batched=batched):
             steps.append(weights() - before)
-    assert encoder not in batching._LOWERED_CHUNKS
+    assert encoder not in fast_backward._REDUCED_CHUNK_SIZES
     assert (steps[1] - steps[0]).norm() < 1e-3 * steps[0].norm()

@@ -1,17 +1,20 @@
-"""What a tile's modalities, and the decoder's errors on them, say as columns of a regression.
+"""Assimilation: correct a head's outputs in closed form, from the decoder's errors on the tile.
 
-From a tile's columns, with gaps, to a complete row of the regression that corrects it.
+A tile that the decoder reconstructs badly is likely to be predicted badly too. From labelled tiles:
 
-A ridge regression of a model's errors, as strong as regions that it has not seen allow.
+1. Describe each tile by its covariates: each modality's observed mean, the decoder's error in that
+   mean, and the head's output (`_tile_covariates`).
+2. Standardise them, impute the missing ones, and add Gaussian kernel features (`_TileDesign`).
+3. Fit a ridge regression of the head's errors on those. Its penalty, and a strength from 0 to 1
+   that scales it, are chosen by leave-one-region-out cross-validation (`_RegionRidge`).
 
-Adaptation in closed form: what the decoder gets wrong about a tile corrects the head.
+A test tile's output then gets the regression's prediction added. For a map of outputs, another
+ridge regression is fitted first, on how each pixel differs from its tile's means.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import product
 from math import ceil
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,194 +23,41 @@ from earthadapt.models.decoder import ModalityDecoder, check_targets
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.tiles.modality import MISSING_CLASS, Modality
 
-SIDE_OF_MEANS = 32  # a tile's means are taken on a grid of at most so many pixels a side
-ROOT = 0.25  # of class shares, since a small share often matters most
-Pair = tuple[Tensor, Tensor]  # a modality as observed, and as reconstructed
-Pick = Callable[[Tensor], Tensor]  # from (B, C, H, W) to (B, C, some pixels)
-
-
-def _values(modality: Modality, pair: Pair, pick: Pick) -> Pair:
-    """Return both as (B, C, pixels), with classes as shares, and NaN for a missing target."""
-    target, output = pair
-    target = target[:, None] if modality.categorical else target.float()
-    target, output = (
-        pick(each) if modality.per_pixel else each[..., None] for each in (target, output)
-    )
-    if not modality.categorical:
-        gaps = 0 * target  # NaN where the target is not finite
-        return target + gaps, output + gaps
-    gaps = torch.where(target == MISSING_CLASS, torch.nan, 0)
-    classes = torch.arange(modality.channels, device=target.device)[:, None]
-    return (target == classes) + gaps, output.softmax(dim=1).add_(gaps)
-
-
-def tile_means(pairs: Mapping[Modality, Pair]) -> dict[Modality, Pair]:
-    def on_a_grid(maps: Tensor) -> Tensor:
-        step = ceil(maps.shape[-1] / SIDE_OF_MEANS)
-        return maps[..., step // 2 :: step, step // 2 :: step].flatten(2)
-
-    values = {modality: _values(modality, pair, on_a_grid) for modality, pair in pairs.items()}
-    return {m: (seen.nanmean(dim=2), guess.nanmean(dim=2)) for m, (seen, guess) in values.items()}
-
-
-def tile_columns(means: Mapping[Modality, Pair], outputs: Tensor) -> Tensor:
-    """Return (B, columns): the observed means and the decoder's errors; then the head's outputs."""
-    columns = []
-    for modality, (seen, guess) in means.items():
-        columns += [seen, seen - guess]
-        if modality.categorical and modality.per_pixel:
-            columns += [seen**ROOT, seen**ROOT - guess**ROOT]
-    return torch.cat([*columns, outputs.reshape(*outputs.shape[:2], -1).mean(dim=2)], dim=1)
-
-
-def pixel_columns(
-    pairs: Mapping[Modality, Pair], means: Mapping[Modality, Pair], outputs: Tensor, pick: Pick
-) -> list[Tensor]:
-    """Return blocks of (B, columns, pixels): how each map there differs from its tile's mean."""
-    blocks = []
-    for modality, pair in pairs.items():
-        if modality.per_pixel:
-            if pair[1].shape[-2:] != outputs.shape[-2:]:
-                raise ValueError("a map of outputs must have the decoder's tile_size")
-            values = zip(_values(modality, pair, pick), means[modality], strict=True)
-            blocks += [each.sub_(mean[..., None]) for each, mean in values]
-    return [*blocks, pick(outputs) - outputs.mean(dim=(2, 3))[..., None]]
-
-
-LEAST_SPREAD = 0.1  # keeps a column that hardly varies, such as a rare class, from being blown up
-LANDMARKS, KERNEL_WEIGHT = 256, 10
-SHRINKAGE = 0.01  # of the covariance that fills gaps
-
-
-class TileDesign:
-    """Standardises the columns, fills their gaps, and adds the tile's likeness to some others."""
-
-    def __init__(self, columns: Tensor) -> None:
-        """Learn from the labelled tiles' columns, (tiles, columns) with NaN."""
-        columns = columns.double()
-        self._mean = columns.nanmean(dim=0).nan_to_num(0)
-        variance = (columns - self._mean).square().nanmean(dim=0).nan_to_num(0)
-        self._spread = (variance + LEAST_SPREAD**2).sqrt()
-        scores = ((columns - self._mean) / self._spread).nan_to_num(0)
-        self._range = scores.amin(dim=0), scores.amax(dim=0)
-        covariance = scores.T @ scores / len(scores) + SHRINKAGE * torch.eye(scores.shape[1])
-        self._precision = torch.linalg.inv(covariance)
-        chosen = torch.linspace(0, len(columns) - 1, min(LANDMARKS, len(columns))).long()
-        self._landmarks = self._scores(columns[chosen])
-        distances = torch.cdist(self._landmarks, self._landmarks).square()
-        self._width = distances.median().clamp(min=LEAST_SPREAD**2)
-        # With this, a ridge on the likenesses is a kernel ridge regression (Nyström's method).
-        values, vectors = torch.linalg.eigh((-distances / self._width).exp())
-        self._whitening = KERNEL_WEIGHT * vectors / values.clamp(min=1e-6).sqrt()
-
-    def __call__(self, columns: Tensor) -> Tensor:
-        scores = self._scores(columns.double())
-        likeness = (-torch.cdist(scores, self._landmarks).square() / self._width).exp()
-        return torch.cat([scores, likeness @ self._whitening, torch.ones(len(scores), 1)], dim=1)
-
-    def _scores(self, columns: Tensor) -> Tensor:
-        """A gap gets its expected value given the rest. No score leaves the labelled range."""
-        absent = columns.isnan()
-        scores = ((columns - self._mean) / self._spread).clamp(*self._range).nan_to_num(0)
-        patterns, pattern_of = absent.unique(dim=0, return_inverse=True)
-        for number, gaps in enumerate(patterns):
-            if gaps.any():
-                rows, precision = (pattern_of == number).nonzero()[:, 0], self._precision[gaps]
-                expected = torch.linalg.solve(precision[:, gaps], -precision @ scores[rows].T)
-                scores[rows[:, None], gaps] = expected.T
-        return scores
-
-
-PENALTIES = (0.01, 0.1, 1, 10)  # for each row, on columns of about unit spread
+MAX_GRID_SIDE = 32  # a tile's means are taken on a grid of at most so many pixels a side
+PIXELS_PER_TILE = 64  # that are sampled from a map of labels
+SHARE_EXPONENT = 0.25  # class shares also enter as this power, since a small one often matters most
+MIN_STD = 0.1  # keeps a covariate that hardly varies, such as a rare class, from being blown up
+MAX_LANDMARKS = 256
+KERNEL_WEIGHT = 10
+COVARIANCE_SHRINKAGE = 0.01
+RIDGE_ALPHAS = (0.01, 0.1, 1, 10)  # per sample
 STRENGTHS = (0.25, 0.5, 0.75, 1)
-LEAST_SLOPE = 0.02  # or a rare class would get a huge step
+MIN_LINK_SLOPE = 0.02  # or a rare class would get a huge correction
 LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda outputs: outputs,
     "sigmoid": torch.sigmoid,
     "softmax": lambda logits: logits.softmax(dim=-1),
 }
 
-
-@dataclass(frozen=True)
-class RegionRidge:
-    moments: Tensor  # (columns, columns), with the penalty on the diagonal
-    products: Tensor  # (columns, outputs): of the columns with the errors, times the strength
-    penalty: float
-    strength: float
-
-    @classmethod
-    def fit(
-        cls, design: Tensor, logits: Tensor, labels: Tensor, regions: Tensor, link: str
-    ) -> Self:
-        """Fit to logits and labels of shape (tiles, pixels, outputs).
-
-        `design` is (tiles, pixels, columns), or (tiles, 1, columns) to correct whole tiles. The
-        strength is 0 unless a correction lowers the squared error in most regions.
-        """
-        members = [regions == region for region in regions.unique()]
-        errors = _errors_in_logits(logits, labels, link)
-        errors = errors if design.shape[1] > 1 else errors.mean(dim=1, keepdim=True)
-        sums = [_sums(design[each], errors[each]) for each in members]
-        squares, products, count = (
-            torch.stack(each).sum(dim=0) for each in zip(*sums, strict=True)
-        )
-        identity, choices = torch.eye(len(squares)), list(product(PENALTIES, STRENGTHS))
-        ratios = torch.ones(len(choices), len(members))
-        for region, own in enumerate(members if len(members) > 1 else ()):
-            own_squares, own_products, own_count = sums[region]
-            before = _squared_error(logits[own], labels[own], link)
-            for place, (penalty, strength) in enumerate(choices):
-                if strength == STRENGTHS[0]:
-                    others = squares - own_squares + penalty * (count - own_count) * identity
-                    step = design[own] @ torch.linalg.solve(others, products - own_products).float()
-                after = _squared_error(logits[own] + strength * step, labels[own], link)
-                ratios[place, region] = after / before
-        helps = (ratios < 1).float().mean(dim=1) > 0.5
-        means = torch.where(helps, ratios.mean(dim=1), 1).nan_to_num(1)
-        penalty, strength = choices[int(means.argmin())] if means.min() < 1 else (PENALTIES[-1], 0)
-        return cls(
-            squares / count + penalty * identity, strength * products / count, penalty, strength
-        )
-
-    def weights(self, present: Tensor | None = None) -> Tensor:
-        """Return (columns, outputs), as if fitted to the `present` columns alone."""
-        kept = torch.ones(len(self.moments), dtype=torch.bool) if present is None else present
-        weights = torch.zeros_like(self.products)
-        weights[kept] = torch.linalg.solve(self.moments[kept][:, kept], self.products[kept])
-        return weights
-
-
-def _errors_in_logits(logits: Tensor, labels: Tensor, link: str) -> Tensor:
-    """Divide a probability's error by its mean slope, which is one step of Newton's method."""
-    predictions = LINKS[link](logits)
-    errors = (labels - predictions).nan_to_num(0)
-    if link == "identity":
-        return errors
-    slope = (predictions * (1 - predictions)).mean(dim=(0, 1)) + LEAST_SLOPE
-    classes = logits.shape[-1]
-    # Under a softmax, the other classes step the other way.
-    return errors / slope * ((classes - 1) / classes if link == "softmax" else 1)
-
-
-def _sums(design: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rows = design.flatten(0, 1).double()
-    return rows.T @ rows, rows.T @ errors.flatten(0, 1).double(), torch.tensor(len(rows))
-
-
-def _squared_error(logits: Tensor, labels: Tensor, link: str) -> Tensor:
-    return (LINKS[link](logits) - labels).double().square().nanmean()
-
-
-PIXELS_OF_A_MAP = 64  # that are learnt from
 # Features, targets, the head's outputs, labels, and each tile's region.
 Labelled = tuple[Tensor, Mapping[str, Tensor], Tensor, Tensor, Tensor]
+Pairs = dict[Modality, tuple[Tensor, Tensor]]  # each modality as observed, and as reconstructed
+SelectPixels = Callable[[Tensor], Tensor]  # from (B, C, H, W) to (B, C, pixels)
 
 
 class Assimilation:
-    """Learns from labelled tiles how the decoder's errors foretell the head's, and corrects it.
+    """A correction of the head's outputs, fitted to labelled tiles. Call it on new ones.
 
-    Outputs and labels are (B, outputs) or (B, outputs, H, W). With a `link` of "sigmoid" or
-    "softmax", outputs are logits and labels are 0 or 1. A missing label is NaN.
+    Each of the `batches` is a tuple of:
+
+    - the encoder's features, (B, width, h, w);
+    - the modalities' targets, as for `ModalityDecoder.losses`;
+    - the head's outputs, (B, outputs) or (B, outputs, H, W);
+    - labels of the same shape, with NaN where they are missing;
+    - each tile's region, (B,).
+
+    With a `link` of "sigmoid" or "softmax", outputs are logits and labels are 0 or 1. `without`
+    names modalities to ignore, such as the encoder's input or a location.
     """
 
     @torch.no_grad()
@@ -224,66 +74,64 @@ class Assimilation:
         if unknown := sorted(set(without) - set(names)):
             raise ValueError(unknown_name("modality", unknown[0], names))
         self._decoder = decoder
-        self._modalities = [each for each in decoder.modalities if each.name not in without]
+        self._modalities = [m for m in decoder.modalities if m.name not in without]
         generator = torch.Generator().manual_seed(0)
-        parts = [self._sample(*batch, generator) for batch in batches]
-        if not any(len(part[0]) for part in parts):
+        samples = [self._sample(batch, generator) for batch in batches]
+        if not any(len(sample[0]) for sample in samples):
             raise ValueError("no tile of the batches has a label")
-        columns, pixels, logits, labels, regions = map(torch.cat, zip(*parts, strict=True))
+        covariates, pixels, logits, labels, regions = map(torch.cat, zip(*samples, strict=True))
         with torch.autocast("cpu", enabled=False):
-            self._of_pixels = None
+            self._pixel_ridge = None
             if pixels.shape[2]:
-                self._spread = (
-                    pixels.square().nanmean((0, 1)).nan_to_num(0) + LEAST_SPREAD**2
-                ).sqrt()
-                pixels = pixels.nan_to_num_(0).div_(self._spread)
-                within = pixels - pixels.mean(dim=1, keepdim=True)
-                self._of_pixels = RegionRidge.fit(within, logits, labels, regions, link)
-                logits = logits + pixels @ self._of_pixels.weights().float()
-            self._design = TileDesign(columns)
-            design = self._design(columns).float()[:, None]
-            self._of_tiles = RegionRidge.fit(design, logits, labels, regions, link)
-        self._weights = self._of_tiles.weights()
+                variance = pixels.square().nanmean((0, 1)).nan_to_num(0)
+                self._pixel_std = (variance + MIN_STD**2).sqrt()
+                pixels = pixels.nan_to_num_(0).div_(self._pixel_std)
+                centred = pixels - pixels.mean(dim=1, keepdim=True)
+                self._pixel_ridge = _RegionRidge(centred, logits, labels, regions, link)
+                logits = logits + pixels @ self._pixel_ridge.weights().float()
+            self._design = _TileDesign(covariates)
+            design = self._design(covariates).float()[:, None]
+            self._tile_ridge = _RegionRidge(design, logits, labels, regions, link)
+        self._tile_weights = self._tile_ridge.weights()
 
     @property
     def strength(self) -> float:
-        """From 0, where regions that were left out spoke against any correction, to 1."""
-        return max(each.strength for each in (self._of_tiles, self._of_pixels) if each)
+        """The factor on the correction, up to 1. It is 0 if none helped across the regions."""
+        return max(ridge.strength for ridge in (self._tile_ridge, self._pixel_ridge) if ridge)
 
     @torch.no_grad()
     def __call__(self, features: Tensor, targets: Mapping[str, Tensor], outputs: Tensor) -> Tensor:
-        """Return the corrected outputs. A tile without any of the modalities keeps its own."""
-        pairs = self._pairs(features, targets)
+        """Return the corrected `outputs`. A tile without any of the modalities keeps its own."""
+        pairs = self._reconstruct(features, targets)
+        outputs = outputs.float()
         with torch.autocast(outputs.device.type, enabled=False):
-            means, own = tile_means(pairs), outputs.float()
-            columns = tile_columns(means, own).cpu()
-            correction = (self._design(columns) @ self._weights).to(own)
-            if own.ndim == 4:
-                correction = correction[..., None, None] + self._by_pixel(pairs, means, own)
-        is_observed = ~columns[:, : -own.shape[1]].isnan().all(dim=1).to(own.device)
-        return own + torch.where(is_observed.view(-1, *[1] * (own.ndim - 1)), correction, 0)
+            means = _tile_means(pairs)
+            covariates = _tile_covariates(means, outputs).cpu()
+            correction = (self._design(covariates) @ self._tile_weights).to(outputs)
+            if outputs.ndim == 4:
+                by_pixel = self._pixel_correction(pairs, means, outputs)
+                correction = correction[..., None, None] + by_pixel
+        is_observed = ~covariates[:, : -outputs.shape[1]].isnan().all(dim=1).to(outputs.device)
+        return outputs + torch.where(is_observed.view(-1, *[1] * (outputs.ndim - 1)), correction, 0)
 
-    def _by_pixel(
-        self, pairs: Mapping[Modality, Pair], means: Mapping[Modality, Pair], outputs: Tensor
-    ) -> Tensor | float:
-        if not (self._of_pixels and self._of_pixels.strength):
+    def _pixel_correction(self, pairs: Pairs, means: Pairs, outputs: Tensor) -> Tensor | float:
+        """Return (B, outputs, H, W). Each tile gets weights for the modalities that it has."""
+        if not (self._pixel_ridge and self._pixel_ridge.strength):
             return 0.0
-        blocks = pixel_columns(pairs, means, outputs, lambda maps: maps.flatten(2))
-        present = [each.isfinite() for m in means if m.per_pixel for each in means[m]]
+        blocks = _pixel_covariates(pairs, means, outputs, lambda maps: maps.flatten(2))
+        present = [mean.isfinite() for m in means if m.per_pixel for mean in means[m]]
         present.append(torch.ones_like(outputs[:, :, 0, 0], dtype=torch.bool))
-        by_tile = [self._of_pixels.weights(each) for each in torch.cat(present, dim=1).cpu()]
-        weights = (torch.stack(by_tile).mT / self._spread).to(outputs)
-        parts = zip(weights.split([each.shape[1] for each in blocks], dim=2), blocks, strict=True)
-        return (
-            torch.stack([own @ block.nan_to_num_(0) for own, block in parts])
-            .sum(0)
-            .view_as(outputs)
-        )
+        by_tile = [self._pixel_ridge.weights(mask) for mask in torch.cat(present, dim=1).cpu()]
+        weights = (torch.stack(by_tile).mT / self._pixel_std).to(outputs)
+        by_block = weights.split([block.shape[1] for block in blocks], dim=2)
+        terms = [w @ block.nan_to_num_(0) for w, block in zip(by_block, blocks, strict=True)]
+        return torch.stack(terms).sum(0).view_as(outputs)
 
-    def _pairs(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[Modality, Pair]:
-        """Return each modality's target and the decoder's output."""
-        outputs, pairs = self._decoder(features), {}
+    def _reconstruct(self, features: Tensor, targets: Mapping[str, Tensor]) -> Pairs:
+        """Pair each target with its reconstruction. One that is left out is missing everywhere."""
+        outputs = self._decoder(features)
         check_targets(self._decoder.modalities, outputs, targets)
+        pairs = {}
         for modality in self._modalities:
             output = outputs[modality.name].float()
             if modality.name in targets:
@@ -294,47 +142,209 @@ class Assimilation:
                 pairs[modality] = torch.full_like(output, torch.nan), output
         return pairs
 
-    def _sample(
-        self,
-        features: Tensor,
-        targets: Mapping[str, Tensor],
-        outputs: Tensor,
-        labels: Tensor,
-        regions: Tensor,
-        generator: torch.Generator,
-    ) -> list[Tensor]:
-        """For the labelled tiles: their columns, some pixels' columns, outputs, labels, regions."""
+    def _sample(self, batch: Labelled, generator: torch.Generator) -> list[Tensor]:
+        """Return what the regressions need of a batch's labelled tiles, on the CPU.
+
+        That is their covariates, (tiles, covariates); those of some labelled pixels, and their
+        outputs and labels, each (tiles, pixels, ...); and their regions. A tile with one label
+        counts as one pixel without covariates.
+        """
+        features, targets, outputs, labels, regions = batch
         regions = torch.as_tensor(regions)
-        if (
-            labels.shape != outputs.shape
-            or outputs.ndim not in (2, 4)
-            or regions.shape != (len(labels),)
-        ):
-            found = ", ".join(str(tuple(each.shape)) for each in (outputs, labels, regions))
+        shapes_agree = labels.shape == outputs.shape and regions.shape == labels.shape[:1]
+        if not shapes_agree or outputs.ndim not in (2, 4):
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (outputs, labels, regions))
             raise ValueError(
                 "outputs and labels must both be (B, outputs) or (B, outputs, H, W), and regions "
-                f"(B,); got {found}"
+                f"(B,); got {shapes}"
             )
-        pairs, outputs, labels = self._pairs(features, targets), outputs.float(), labels.float()
-        means, labelled = (
-            tile_means(pairs),
-            labels.isfinite().any(dim=1).reshape(len(labels), -1).cpu(),
-        )
-        columns = tile_columns(means, outputs)
+        outputs, labels = outputs.float(), labels.float()
+        is_labelled = labels.isfinite().any(dim=1).reshape(len(labels), -1).cpu()
+        pairs = self._reconstruct(features, targets)
+        means = _tile_means(pairs)
+        covariates = _tile_covariates(means, outputs)
         if outputs.ndim == 2:
-            pixels, outputs, labels = outputs[:, :0, None], outputs[..., None], labels[..., None]
+            pixels = outputs[:, :0, None]
+            outputs, labels = outputs[..., None], labels[..., None]
         else:
-            # Each tile draws alike, so that the size of the batches changes nothing.
-            chances = labelled.double() + 1e-300
-            drawn = torch.stack(
-                [each.multinomial(PIXELS_OF_A_MAP, True, generator=generator) for each in chances]
-            )
-            places = drawn[:, None].to(outputs.device)
+            # Every tile draws, labelled or not, so that the size of the batches changes nothing.
+            chances = is_labelled.double() + 1e-300
+            draws = [row.multinomial(PIXELS_PER_TILE, True, generator=generator) for row in chances]
+            indices = torch.stack(draws)[:, None].to(outputs.device)
 
-            def pick(maps: Tensor) -> Tensor:
-                return maps.flatten(2).take_along_dim(places, dim=2)
+            def select(maps: Tensor) -> Tensor:
+                return maps.flatten(2).take_along_dim(indices, dim=2)
 
-            pixels = torch.cat(pixel_columns(pairs, means, outputs, pick), dim=1)
-            outputs, labels = pick(outputs), pick(labels)
-        parts = columns, pixels.mT, outputs.mT, labels.mT, regions
-        return [each.cpu()[labelled.any(dim=1)] for each in parts]
+            pixels = torch.cat(_pixel_covariates(pairs, means, outputs, select), dim=1)
+            outputs, labels = select(outputs), select(labels)
+        tensors = covariates, pixels.mT, outputs.mT, labels.mT, regions
+        return [tensor.cpu()[is_labelled.any(dim=1)] for tensor in tensors]
+
+
+def _tile_covariates(means: Pairs, outputs: Tensor) -> Tensor:
+    """Return (B, covariates): the observed means, the decoder's errors, and last the outputs."""
+    columns = []
+    for modality, (observed, decoded) in means.items():
+        columns += [observed, observed - decoded]
+        if modality.categorical and modality.per_pixel:
+            root = observed**SHARE_EXPONENT
+            columns += [root, root - decoded**SHARE_EXPONENT]
+    return torch.cat([*columns, outputs.reshape(*outputs.shape[:2], -1).mean(dim=2)], dim=1)
+
+
+def _pixel_covariates(
+    pairs: Pairs, means: Pairs, outputs: Tensor, select: SelectPixels
+) -> list[Tensor]:
+    """Return blocks of (B, covariates, pixels): each map, and the outputs, minus the tile mean."""
+    blocks = []
+    for modality, (target, output) in pairs.items():
+        if modality.per_pixel:
+            if output.shape[-2:] != outputs.shape[-2:]:
+                raise ValueError("a map of outputs must have the decoder's tile_size")
+            maps = _comparable_values(modality, target, output, select)
+            for values, mean in zip(maps, means[modality], strict=True):
+                blocks.append(values.sub_(mean[..., None]))
+    return [*blocks, select(outputs) - outputs.mean(dim=(2, 3))[..., None]]
+
+
+def _tile_means(pairs: Pairs) -> Pairs:
+    """Return the means, each (B, C), over the pixels where the modality is observed."""
+
+    def select_grid(maps: Tensor) -> Tensor:
+        step = ceil(maps.shape[-1] / MAX_GRID_SIDE)
+        return maps[..., step // 2 :: step, step // 2 :: step].flatten(2)
+
+    means = {}
+    for modality, (target, output) in pairs.items():
+        observed, decoded = _comparable_values(modality, target, output, select_grid)
+        means[modality] = observed.nanmean(dim=2), decoded.nanmean(dim=2)
+    return means
+
+
+def _comparable_values(
+    modality: Modality, target: Tensor, output: Tensor, select: SelectPixels
+) -> tuple[Tensor, Tensor]:
+    """Return both as (B, C, pixels), with NaN where the target is missing.
+
+    Classes become one-hot vectors, and logits become probabilities.
+    """
+    target = target[:, None] if modality.categorical else target.float()
+    target, output = (select(x) if modality.per_pixel else x[..., None] for x in (target, output))
+    if not modality.categorical:
+        gaps = 0 * target  # NaN where the target is not finite
+        return target + gaps, output + gaps
+    gaps = torch.where(target == MISSING_CLASS, torch.nan, 0)
+    classes = torch.arange(modality.channels, device=target.device)[:, None]
+    return (target == classes) + gaps, output.softmax(dim=1).add_(gaps)
+
+
+class _TileDesign:
+    """Turns (tiles, covariates), with NaN, into the design matrix of the tiles' regression.
+
+    Its columns are the covariates' z-scores, a Gaussian kernel's features on some of the labelled
+    tiles (the landmarks), and an intercept. It is fitted to the labelled tiles' covariates.
+    """
+
+    def __init__(self, covariates: Tensor) -> None:
+        covariates = covariates.double()
+        count, width = covariates.shape
+        self._mean = covariates.nanmean(dim=0).nan_to_num(0)
+        variance = (covariates - self._mean).square().nanmean(dim=0).nan_to_num(0)
+        self._std = (variance + MIN_STD**2).sqrt()
+        z = ((covariates - self._mean) / self._std).nan_to_num(0)
+        self._range = z.amin(dim=0), z.amax(dim=0)
+        covariance = z.T @ z / count + COVARIANCE_SHRINKAGE * torch.eye(width)
+        self._precision = torch.linalg.inv(covariance)
+        indices = torch.linspace(0, count - 1, min(MAX_LANDMARKS, count)).long()
+        self._landmarks = self._standardise(covariates[indices])
+        distances = torch.cdist(self._landmarks, self._landmarks).square()
+        self._bandwidth = distances.median().clamp(min=MIN_STD**2)
+        # With this, a ridge on the kernel's values is a kernel ridge regression (Nyström's method).
+        values, vectors = torch.linalg.eigh((-distances / self._bandwidth).exp())
+        self._whitening = KERNEL_WEIGHT * vectors / values.clamp(min=1e-6).sqrt()
+
+    def __call__(self, covariates: Tensor) -> Tensor:
+        z = self._standardise(covariates.double())
+        kernel = (-torch.cdist(z, self._landmarks).square() / self._bandwidth).exp()
+        return torch.cat([z, kernel @ self._whitening, torch.ones(len(z), 1)], dim=1)
+
+    def _standardise(self, covariates: Tensor) -> Tensor:
+        """Return z-scores, clipped to the labelled range. NaN becomes its mean given the others."""
+        z = ((covariates - self._mean) / self._std).clamp(*self._range).nan_to_num(0)
+        patterns, pattern_of_row = covariates.isnan().unique(dim=0, return_inverse=True)
+        for number, missing in enumerate(patterns):
+            if missing.any():
+                rows = (pattern_of_row == number).nonzero()[:, 0]
+                precision = self._precision[missing]
+                expected = torch.linalg.solve(precision[:, missing], -precision @ z[rows].T)
+                z[rows[:, None], missing] = expected.T
+        return z
+
+
+class _RegionRidge:
+    """A ridge regression of the errors in `logits`, tuned by leaving out one region at a time.
+
+    `logits` and `labels` are (tiles, pixels, outputs), and `regions` is (tiles,). `design` is
+    (tiles, pixels, features), or (tiles, 1, features) to correct whole tiles. `strength` scales the
+    weights, and is 0 unless some choice lowers the squared error in most regions.
+    """
+
+    strength: float
+
+    def __init__(
+        self, design: Tensor, logits: Tensor, labels: Tensor, regions: Tensor, link: str
+    ) -> None:
+        errors = _errors_in_logits(logits, labels, link)
+        if design.shape[1] == 1:
+            errors = errors.mean(dim=1, keepdim=True)
+        masks = [regions == region for region in regions.unique()]
+        by_region = [_normal_equations(design[mask], errors[mask]) for mask in masks]
+        xtx, xty, count = (torch.stack(terms).sum(dim=0) for terms in zip(*by_region, strict=True))
+        identity = torch.eye(len(xtx))
+        choices = list(product(RIDGE_ALPHAS, STRENGTHS))
+        # Each region's squared error when the others correct it, relative to no correction.
+        ratios = torch.ones(len(choices), len(masks))
+        for region, mask in enumerate(masks if len(masks) > 1 else ()):
+            own_xtx, own_xty, own_count = by_region[region]
+            before = _squared_error(logits[mask], labels[mask], link)
+            for alpha in RIDGE_ALPHAS:
+                penalised = xtx - own_xtx + alpha * (count - own_count) * identity
+                correction = design[mask] @ torch.linalg.solve(penalised, xty - own_xty).float()
+                for strength in STRENGTHS:
+                    after = _squared_error(logits[mask] + strength * correction, labels[mask], link)
+                    ratios[choices.index((alpha, strength)), region] = after / before
+        helps_most = (ratios < 1).float().mean(dim=1) > 0.5
+        means = torch.where(helps_most, ratios.mean(dim=1), 1).nan_to_num(1)
+        best = choices[int(means.argmin())]
+        alpha, self.strength = best if means.min() < 1 else (RIDGE_ALPHAS[-1], 0)
+        self._xtx = xtx / count + alpha * identity
+        self._xty = self.strength * xty / count
+
+    def weights(self, present: Tensor | None = None) -> Tensor:
+        """Return the weights, (features, outputs), fitted to the features in the mask `present`."""
+        mask = torch.ones(len(self._xtx), dtype=torch.bool) if present is None else present
+        weights = torch.zeros_like(self._xty)
+        weights[mask] = torch.linalg.solve(self._xtx[mask][:, mask], self._xty[mask])
+        return weights
+
+
+def _errors_in_logits(logits: Tensor, labels: Tensor, link: str) -> Tensor:
+    """Return label minus prediction, divided by the link's mean slope: one Newton step."""
+    predictions = LINKS[link](logits)
+    errors = (labels - predictions).nan_to_num(0)
+    if link == "identity":
+        return errors
+    slope = (predictions * (1 - predictions)).mean(dim=(0, 1)) + MIN_LINK_SLOPE
+    classes = logits.shape[-1]
+    # Under a softmax, the other classes step the other way.
+    return errors / slope * ((classes - 1) / classes if link == "softmax" else 1)
+
+
+def _normal_equations(design: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return X'X, X'y and the number of rows, with a row for each tile and pixel."""
+    x = design.flatten(0, 1).double()
+    return x.T @ x, x.T @ errors.flatten(0, 1).double(), torch.tensor(len(x))
+
+
+def _squared_error(logits: Tensor, labels: Tensor, link: str) -> Tensor:
+    return (LINKS[link](logits) - labels).double().square().nanmean()

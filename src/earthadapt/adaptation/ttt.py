@@ -1,12 +1,20 @@
-"""The TTT-MMR update, and the context that undoes it.
+"""Test-time training with multimodal reconstruction (TTT-MMR).
 
-Choosing the number of adaptation steps on validation batches.
+An encoder has been trained jointly with a task head and a decoder of every modality. A test batch
+has no labels, but it has the modalities, so the encoder can take a few steps on it:
+
+1. Encode the batch, and reconstruct every modality from the features.
+2. For each modality that some tile has, compute the gradient of its mean reconstruction loss with
+   respect to the encoder's parameters, and scale it to unit length.
+3. Move the parameters by `step_size` against the mean of those unit gradients.
+
+The head then predicts from the adapted encoder, which is reset before the next batch. `adapted`
+does all this, and `choose_step_count` sets the number of steps from labelled validation batches.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from math import isfinite
 from typing import Any
 from unittest.mock import patch
@@ -22,17 +30,14 @@ from earthadapt.adaptation.fast_backward import (
     NORM_EPSILON,
     at_least_float32,
     batched_direction,
-    quick_layers,
+    fast_layers,
 )
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.runtime.errors import UserError
 
-# One step of an encoder, given its features, the losses made from them and a step size.
-Update = Callable[[nn.Module, Tensor, Mapping[str, Tensor], float], None]
 
-
-class NoGradient(UserError, ValueError):
-    """One message in a study, and a ValueError in a program."""
+class NoGradientError(UserError, ValueError):
+    """The encoder cannot adapt. A study prints one line, and a program can catch a ValueError."""
 
 
 @contextmanager
@@ -47,9 +52,11 @@ def adapted(
 ) -> Iterator[None]:
     """Adapt all of `encoder`'s parameters to one batch, for the length of the block.
 
-    Each step lowers the reconstruction loss of every modality in `targets` that at least one tile
-    has. Both modules are in eval mode inside the block. On leaving it, also by an exception, they
-    get back their modes, and the encoder its weights, buffers, `requires_grad` and gradients.
+    `encoder(inputs)` must return features of shape (B, width, h, w). `targets` holds the modalities
+    to reconstruct, as for `ModalityDecoder.losses`.
+
+    Both modules are in eval mode inside the block. On leaving it, also by an exception, they get
+    back their modes, and the encoder its weights, buffers, `requires_grad` and gradients.
 
     With `batched`, all modalities' backward passes are taken as one, which gives the same update
     but for rounding. By default that is done on a GPU, where each pass launches many kernels.
@@ -59,44 +66,20 @@ def adapted(
     """
     if steps < 0 or not (isfinite(step_size) and step_size >= 0):
         raise ValueError(f"steps and step_size cannot be negative; got {steps} and {step_size}")
-    update = partial(exact_update, batched=batched, rounding=torch.Generator().manual_seed(0))
-    with adapted_by(update, encoder, decoder, inputs, targets, steps, step_size):
-        yield
-
-
-@contextmanager
-def adapted_by(
-    update: Update,
-    encoder: nn.Module,
-    decoder: ModalityDecoder,
-    inputs: Any,
-    targets: Mapping[str, Tensor],
-    steps: int,
-    step_size: float,
-) -> Iterator[None]:
+    rounding = torch.Generator().manual_seed(0)
     with restored_afterwards(encoder, decoder):
         # Callers often predict with gradients turned off.
-        with torch.inference_mode(False), torch.enable_grad(), quick_layers(encoder):
-            targets = _copied(dict(targets))
+        with torch.inference_mode(False), torch.enable_grad(), fast_layers(encoder):
+            targets = _clone_tensors(dict(targets))
             with decoder.checking_classes_once(targets if steps else {}), _reusable_graphs():
                 for _ in range(steps):
-                    features = features_to_adapt(encoder, _copied(inputs))
-                    update(encoder, features, decoder.losses(features, targets), step_size)
+                    features = _encode_with_grad(encoder, _clone_tensors(inputs))
+                    losses = decoder.losses(features, targets)
+                    take_step(encoder, features, losses, step_size, batched, rounding)
         yield
 
 
-def features_to_adapt(encoder: nn.Module, inputs: Any) -> Tensor:
-    features = encoder(inputs)
-    is_cut_off = isinstance(features, Tensor) and not features.requires_grad
-    if is_cut_off and any(parameter.requires_grad for parameter in encoder.parameters()):
-        raise NoGradient(
-            "no gradient reaches the encoder's parameters, so it cannot adapt. Take "
-            "`torch.no_grad` and `detach` out of its forward pass."
-        )
-    return features
-
-
-def exact_update(
+def take_step(
     encoder: nn.Module,
     features: Tensor,
     losses: Mapping[str, Tensor],
@@ -104,64 +87,130 @@ def exact_update(
     batched: bool | None = None,
     rounding: torch.Generator | None = None,
 ) -> None:
-    batched = features.is_cuda if batched is None else batched
-    if batched and (direction := batched_direction(encoder, features, losses)):
-        parameters = [p for p in encoder.parameters() if p.requires_grad]
-        descend(encoder, parameters, direction, step_size, rounding)
-    else:
-        take_step(encoder, losses, step_size, rounding)
+    """Move the encoder's parameters against the mean of the modalities' unit gradients.
 
-
-def take_step(
-    encoder: nn.Module,
-    losses: Mapping[str, Tensor],
-    step_size: float,
-    rounding: torch.Generator | None = None,
-) -> None:
-    """Move against the mean of the modalities' gradients, each scaled to unit length."""
+    `losses` are computed from `features`: for each modality (B,), with NaN where a tile lacks it.
+    `rounding` draws the stochastic rounding of half-precision parameters.
+    """
     parameters = [p for p in encoder.parameters() if p.requires_grad]
-    present = list(present_losses(losses).values())
-    if not present or not parameters:
+    if not parameters:
         return
-    # A running sum, where the reference keeps every modality's gradient.
-    direction = [at_least_float32(torch.zeros_like(parameter)) for parameter in parameters]
-    for loss in present:
-        gradients = torch.autograd.grad(
-            loss, parameters, retain_graph=loss is not present[-1], materialize_grads=True
-        )
-        gradients = tuple(map(at_least_float32, gradients))
-        length = nn.utils.get_total_norm(gradients) + NORM_EPSILON
-        torch._foreach_addcdiv_(direction, gradients, [length] * len(gradients))
-    descend(encoder, parameters, direction, step_size / len(present), rounding)
-
-
-def present_losses(losses: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each modality's mean over the tiles that have it, if any has."""
-    return {name: loss.nanmean() for name, loss in losses.items() if not loss.isnan().all()}
-
-
-def descend(
-    encoder: nn.Module,
-    parameters: Sequence[Tensor],
-    direction: Sequence[Tensor],
-    rate: float,
-    rounding: torch.Generator | None = None,
-) -> None:
-    """Take a step. Weights in half precision are rounded at random, by `rounding`."""
+    batched = features.is_cuda if batched is None else batched
+    direction = batched_direction(encoder, parameters, features, losses) if batched else None
+    if direction is None:
+        mean_losses = [loss.nanmean() for loss in losses.values() if not loss.isnan().all()]
+        if not mean_losses:
+            return
+        direction = _sum_unit_gradients(mean_losses, parameters)
+        step_size /= len(mean_losses)
     with torch.no_grad():
         if any(parameter.dtype in HALF_PRECISION for parameter in parameters):
-            for parameter, part in zip(parameters, direction, strict=True):
-                exact = at_least_float32(parameter) - rate * part
-                parameter.copy_(_rounded_at_random(exact, parameter.dtype, rounding))
+            for parameter, grad in zip(parameters, direction, strict=True):
+                exact = at_least_float32(parameter) - step_size * grad
+                parameter.copy_(_round_stochastically(exact, parameter.dtype, rounding))
         else:
-            torch._foreach_sub_(list(parameters), list(direction), alpha=rate)
+            torch._foreach_sub_(list(parameters), direction, alpha=step_size)
     _drop_cached_weights(encoder, training=False)
 
 
-def _rounded_at_random(
+def _sum_unit_gradients(losses: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Take one backward pass for each scalar loss. A running sum holds one gradient at a time."""
+    total = [at_least_float32(torch.zeros_like(parameter)) for parameter in parameters]
+    for loss in losses:
+        grads = torch.autograd.grad(
+            loss, parameters, retain_graph=loss is not losses[-1], materialize_grads=True
+        )
+        grads = tuple(at_least_float32(grad) for grad in grads)
+        norm = nn.utils.get_total_norm(grads) + NORM_EPSILON
+        torch._foreach_addcdiv_(total, grads, [norm] * len(grads))
+    return total
+
+
+def task_loss_by_step(
+    encoder: nn.Module,
+    decoder: ModalityDecoder,
+    inputs: Any,
+    targets: Mapping[str, Tensor],
+    task_loss: Callable[[Tensor], Tensor],
+    steps: int,
+    step_size: float,
+) -> list[float]:
+    """Return `task_loss(features)` of one labelled batch after 0, 1, ..., `steps` steps."""
+    with (
+        restored_afterwards(encoder, decoder),
+        torch.enable_grad(),
+        fast_layers(encoder),
+        decoder.checking_classes_once(targets),
+    ):
+        features = _encode_with_grad(encoder, inputs)
+        losses = [task_loss(features.detach()).detach()]
+        for _ in range(steps):
+            take_step(encoder, features, decoder.losses(features, targets), step_size)
+            # One forward pass scores this step and starts the next.
+            features = encoder(inputs)
+            losses.append(task_loss(features.detach()).detach())
+    return torch.stack(losses).tolist()
+
+
+def choose_step_count(losses_by_batch: Sequence[Sequence[float]], min_steps: int) -> int:
+    """Return the mean of the batches' best step counts, rounded half to even.
+
+    Each batch has the losses of `task_loss_by_step`. On a tie, its smaller count is the best.
+    """
+    losses = np.nan_to_num(np.array(losses_by_batch)[:, min_steps:], nan=np.inf)
+    return round(float(np.mean(losses.argmin(axis=1) + min_steps)))
+
+
+@contextmanager
+def restored_afterwards(encoder: nn.Module, *others: nn.Module) -> Iterator[None]:
+    """Put the modules in eval mode and unfreeze the encoder, for the length of the block.
+
+    Afterwards the encoder gets back its whole state, and the `others` their modes.
+    """
+    modes = [(module, module.training) for root in (encoder, *others) for module in root.modules()]
+    parameters = [(p, p.requires_grad, p.grad) for p in encoder.parameters()]
+    buffers = [(m, *named) for m in encoder.modules() for named in m.named_buffers(recurse=False)]
+    values = [(t, t.detach().clone()) for t in (*encoder.parameters(), *encoder.buffers())]
+    was_training = encoder.training
+    try:
+        _drop_cached_weights(encoder, training=False)
+        for module in others:
+            module.eval()
+        for parameter, _, _ in parameters:
+            parameter.requires_grad_(parameter.is_floating_point())
+            parameter.grad = None
+        yield
+    finally:
+        _drop_cached_weights(encoder, was_training)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+        with torch.no_grad():
+            for tensor, value in values:
+                # An expanded buffer cannot be written to, and so cannot have changed.
+                if 0 not in tensor.stride() or not torch.equal(tensor, value):
+                    tensor.copy_(value)
+        for parameter, requires_grad, grad in parameters:
+            parameter.requires_grad_(requires_grad)
+            parameter.grad = grad
+        for module, training in modes:
+            module.training = training
+
+
+def _encode_with_grad(encoder: nn.Module, inputs: Any) -> Tensor:
+    features = encoder(inputs)
+    is_detached = isinstance(features, Tensor) and not features.requires_grad
+    if is_detached and any(parameter.requires_grad for parameter in encoder.parameters()):
+        raise NoGradientError(
+            "no gradient reaches the encoder's parameters, so it cannot adapt. Take "
+            "`torch.no_grad` and `detach` out of its forward pass."
+        )
+    return features
+
+
+def _round_stochastically(
     exact: Tensor, dtype: torch.dtype, generator: torch.Generator | None
 ) -> Tensor:
-    """Round to one of the two neighbours, so that the expected value is exact.
+    """Round to one of the two neighbours in `dtype`, so that the expected value is exact.
 
     A step is mostly smaller than the spacing of half precision, and rounding to nearest loses it.
     """
@@ -182,49 +231,20 @@ def _reusable_graphs() -> Iterator[None]:
     refuses `autograd.grad`. So the first runs uncompiled, and the second as a non-reentrant one.
     """
 
-    def non_reentrant(function: Any, keeps_seed: bool, *arguments: Any) -> Any:
-        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=keeps_seed)
+    def non_reentrant(function: Any, preserve_rng: bool, *args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng)
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(CheckpointFunction, "apply", non_reentrant))
+    with patch.object(CheckpointFunction, "apply", non_reentrant), ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # it takes seconds to import, and compiling imports it
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
-@contextmanager
-def restored_afterwards(encoder: nn.Module, decoder: nn.Module) -> Iterator[None]:
-    """Put both modules in eval mode and unfreeze the encoder; then undo everything."""
-    modes = [(module, module.training) for module in (*encoder.modules(), *decoder.modules())]
-    parameters = [(p, p.requires_grad, p.grad) for p in encoder.parameters()]
-    buffers = [(m, *named) for m in encoder.modules() for named in m.named_buffers(recurse=False)]
-    values = [(t, t.detach().clone()) for t in (*encoder.parameters(), *encoder.buffers())]
-    was_training = encoder.training
-    try:
-        _drop_cached_weights(encoder, training=False)
-        decoder.eval()
-        for parameter, _, _ in parameters:
-            parameter.requires_grad_(parameter.is_floating_point())
-            parameter.grad = None
-        yield
-    finally:
-        _drop_cached_weights(encoder, was_training)
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-        with torch.no_grad():
-            for tensor, value in values:
-                # An expanded buffer cannot be written to, and so cannot have changed.
-                if 0 not in tensor.stride() or not torch.equal(tensor, value):
-                    tensor.copy_(value)
-        for parameter, requires_grad, gradient in parameters:
-            parameter.requires_grad_(requires_grad)
-            parameter.grad = gradient
-        for module, training in modes:
-            module.training = training
-
-
 def _drop_cached_weights(encoder: nn.Module, training: bool) -> None:
-    """Drop the casts of the weights that autocast keeps, and tables kept until `train()`."""
+    """Drop what was computed from the old weights, and leave the encoder in the mode `training`.
+
+    Autocast caches its casts, and some encoders, such as TinyViT, cache tables until `train()`.
+    """
     torch.clear_autocast_cache()
     unfrozen = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
     encoder.train()
@@ -233,43 +253,10 @@ def _drop_cached_weights(encoder: nn.Module, training: bool) -> None:
         parameter.requires_grad_(True)
 
 
-def _copied(value: Any) -> Any:
-    """Copy every tensor in a value.
+def _clone_tensors(value: Any) -> Any:
+    """Clone every tensor in a nested value.
 
     An encoder may change its input in place, and a backward pass cannot save a tensor that was made
     in inference mode.
     """
     return tree_map_only(Tensor, Tensor.clone, value)
-
-
-def task_loss_by_step(
-    encoder: nn.Module,
-    decoder: ModalityDecoder,
-    inputs: Any,
-    targets: Mapping[str, Tensor],
-    task_loss: Callable[[Tensor], Tensor],
-    steps: int,
-    step_size: float,
-    update: Update = exact_update,
-) -> list[float]:
-    """One batch's task loss after 0 to `steps` steps."""
-    with (
-        restored_afterwards(encoder, decoder),
-        torch.enable_grad(),
-        quick_layers(encoder),
-        decoder.checking_classes_once(targets),
-    ):
-        features = features_to_adapt(encoder, inputs)
-        losses = [task_loss(features.detach()).detach()]
-        for _ in range(steps):
-            update(encoder, features, decoder.losses(features, targets), step_size)
-            # One forward pass scores this step and starts the next.
-            features = encoder(inputs)
-            losses.append(task_loss(features.detach()).detach())
-    return torch.stack(losses).tolist()
-
-
-def choose_step_count(losses_by_batch: Sequence[Sequence[float]], min_steps: int) -> int:
-    """The mean of each batch's best step (the first on a tie), rounded half to even."""
-    losses = np.nan_to_num(np.array(losses_by_batch)[:, min_steps:], nan=np.inf)
-    return round(float(np.mean(losses.argmin(axis=1) + min_steps)))

@@ -1,4 +1,7 @@
-"""`assimilate`: a jointly trained checkpoint, corrected in closed form for each tile on its own."""
+"""`assimilate`: a `jt` checkpoint, corrected in closed form for each tile on its own.
+
+The algorithm is in `adaptation.assimilation`. It is fitted to the training and validation tiles.
+"""
 
 from itertools import chain
 
@@ -8,11 +11,10 @@ from torch import Tensor
 from earthadapt.adaptation.assimilation import Assimilation
 from earthadapt.methods.features import usable
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.networks import Batch, JointModel
-from earthadapt.methods.plugin import SeenData, seen_data
+from earthadapt.methods.networks import Batch, TrainedModel
+from earthadapt.methods.plugin import LabelledData, labelled_data
 from earthadapt.methods.settings import AssimilationSettings
 from earthadapt.models.decoder import ModalityDecoder
-from earthadapt.models.device import device_name
 from earthadapt.models.encoders.base import Encoder
 from earthadapt.models.model import Head
 from earthadapt.tiles.subset import Tiles
@@ -20,21 +22,25 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 
 
 class Assimilate:
-    """It is written as a plug-in would be, and a study can name it as one."""
+    """`assimilate` as a class plug-in, which a study can also name by its import path.
+
+    It uses the modalities that `trees` does, except for the date and the encoder's own inputs.
+    """
 
     @torch.no_grad()
     def __init__(
-        self, encoder: Encoder, head: Head, decoder: ModalityDecoder, data: SeenData
+        self, encoder: Encoder, head: Head, decoder: ModalityDecoder, data: LabelledData
     ) -> None:
-        self.encoder, self.head, kind = encoder, head, TASK_KINDS[data.task_kind]
-        of_classes = "softmax" if kind.has_one_class else "sigmoid"
+        self.encoder, self.head = encoder, head
+        kind = TASK_KINDS[data.task_kind]
+        class_link = "softmax" if kind.has_one_class else "sigmoid"
+        link = "identity" if kind.is_regression else class_link
         used = {m.name for m in usable(data.modalities) if not m.encodes} - set(encoder.inputs)
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
             for inputs, targets, labels, regions in chain(data.train, data.val)
         )
-        link = "identity" if kind.is_regression else of_classes
-        self.correct = Assimilation(decoder, batches, link, data.modalities.keys() - used)
+        self.correct = Assimilation(decoder, batches, link, without=data.modalities.keys() - used)
 
     @torch.no_grad()
     def predict(self, inputs: Batch, targets: Batch) -> Tensor:
@@ -43,14 +49,14 @@ class Assimilate:
 
 
 def predictor(settings: AssimilationSettings, context: Context) -> Predictor:
-    joint = JointModel(context)
-    data = seen_data(joint, context, settings.batch_size)
-    method = Assimilate(joint.encoder, joint.head, joint.decoder, data)
+    trained = TrainedModel(context.job)
+    data = labelled_data(trained, context, settings.batch_size)
+    method = Assimilate(trained.encoder, trained.head, trained.decoder, data)
     strength = method.correct.strength
     context.job.log.info(f"leaving out regions chose a strength of {strength:g}")
 
     def predict(tiles: Tiles) -> Predictions:
-        for positions in tiles.batches(settings.batch_size):
-            yield positions, method.predict(*joint.load(tiles, positions)).cpu().numpy()
+        for indices in tiles.batches(settings.batch_size):
+            yield indices, method.predict(*trained.load(tiles, indices)).cpu().numpy()
 
-    return Predictor(predict, device_name(joint.device), joint.notes() | {"strength": strength})
+    return Predictor(predict, trained.device_name, trained.notes() | {"strength": strength})

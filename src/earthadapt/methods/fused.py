@@ -1,166 +1,144 @@
-"""`fused`: trees on every modality and on the encoder's reconstruction errors, and the encoder.
+"""`fused`: boosted trees on every modality, averaged with the prediction of a `jt` checkpoint.
 
-The trees never see a prediction of the label, which on training tiles would be too good.
+1. One set of trees is fitted as in `trees`. A second also sees the decoder's reconstruction losses,
+   and summaries of series such as monthly rain. The two are averaged.
+2. A tile that lacks a modality that nearly all training tiles have is predicted by a third set
+   instead, fitted with modalities blanked at random.
+3. The network's prediction is mixed in, with the share that is best on the validation tiles.
+
+Probabilities are averaged as logits. No tree sees the network's prediction, which on training tiles
+would be too good.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 import torch
 from scipy.special import expit, logit
 
-from earthadapt.methods import trees
-from earthadapt.methods.features import across_bands, usable
+from earthadapt.methods import features
+from earthadapt.methods.features import Samples, shape_like_labels
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.networks import JointModel
+from earthadapt.methods.networks import TrainedModel
 from earthadapt.methods.settings import FusedSettings
-from earthadapt.models.device import device_name
+from earthadapt.methods.trees import Model, fit_boosted_trees
 from earthadapt.tiles.folds import chosen_by_folds
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-COLUMNS_PER_SPLIT = 0.3  # a share, so that the two sets of trees err differently
-BLANKED_COPIES, BLANKED_SHARE = 3, 0.3
-LEAST_PROBABILITY = 1e-6
-Blocks = dict[str, np.ndarray]  # by modality, its columns: a row for each tile or pixel
+MAX_FEATURES = 0.3  # of the second set's splits, so that it errs differently from the first
+RARELY_MISSING = 0.05  # a share of the training rows
+BLANKED_COPIES = 3
+BLANKED_SHARE = 0.3
+MIN_PROBABILITY = 1e-6
 
 
 def predictor(settings: FusedSettings, context: Context) -> Predictor:
-    fusion = Fusion(settings, context)
+    fusion = _Fusion(settings, context)
     share: float | None = chosen_by_folds(context.job, "encoder_share")
     if share is None:
-        share = fusion.validated_share()
+        share = fusion.choose_encoder_share()
 
     def predict(tiles: Tiles) -> Predictions:
-        for positions in tiles.batches(fusion.batch_size):
-            yield positions, fusion.predict(tiles, positions, [share])[0]
+        for indices in tiles.batches(fusion.batch_size):
+            yield indices, fusion.predict(tiles, indices, [share])[0]
 
-    notes = fusion.joint.notes() | {"encoder_share": share}
-    return Predictor(predict, device_name(fusion.joint.device), notes)
+    notes = fusion.trained.notes() | {"encoder_share": share}
+    return Predictor(predict, fusion.trained.device_name, notes)
 
 
-class Fusion:
+class _Fusion:
+    """The network, and the sets of trees, which are fitted on construction."""
+
     def __init__(self, settings: FusedSettings, context: Context) -> None:
-        self._settings, self._context, train = settings, context, context.data.train
-        self.joint, self._modalities = JointModel(context), usable(train.modalities)
-        self.batch_size = min(settings.batch_size, trees.batch_size(train))
-        self._of_classes = not TASK_KINDS[context.data.task_kind].is_regression
-        parts, extras, labels = [], [], []
-        for positions, pixels, values in trees.training_rows(settings, context, self.batch_size):
-            parts.append(self._blocks(train, positions, pixels))
-            extras.append(self._encode(train, positions)[1][self._tile_of(positions, pixels)])
-            labels.append(values)
-        self._labels = np.concatenate(labels)
-        self._training = {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
-        # The trees know what to do without these, having learnt from tiles that lack them.
-        self._often_absent = {
-            name for name, block in self._training.items() if _absent(block).mean() > 0.05
-        }
-        table = _joined(self._training.values())
-        self._plain = self._fit(table, self._labels)
-        self._with_errors = self._fit(
-            _joined([table, np.concatenate(extras)]), self._labels, COLUMNS_PER_SPLIT
+        train = context.data.train
+        self._settings, self._context = settings, context
+        self._modalities = features.usable(train.modalities)
+        self._has_classes = not TASK_KINDS[context.data.task_kind].is_regression
+        self.trained = TrainedModel(context.job)
+        self.batch_size = min(settings.batch_size, features.tiles_per_batch(train))
+        batches, self._labels = features.training_samples(
+            context, self.batch_size, settings.pixels_per_tile
         )
-
-    def predict(
-        self, tiles: Tiles, positions: np.ndarray, shares: Iterable[float]
-    ) -> list[np.ndarray]:
-        """Return the predictions for each share that the encoder might have."""
-        blocks, (encoded, extras) = self._blocks(tiles, positions), self._encode(tiles, positions)
-        tile_of, table = self._tile_of(positions), _joined(blocks.values())
-        lacks = {
-            name: np.asarray(_absent(block).reshape(len(positions), -1).all(axis=1))[tile_of]
-            for name, block in blocks.items()
-        }
-        values = (self._plain(table) + self._with_errors(_joined([table, extras[tile_of]]))) / 2
-        unusual = sum(lacks[name] for name in lacks.keys() - self._often_absent)
-        if len(rows := np.flatnonzero(unusual)):
-            values[rows] = self._for_gaps(table[rows])
-        correction = self._linear(np.moveaxis(encoded, 1, -1).reshape(values.shape)) - values
-        if inputs := [lacks[name] for name in self.joint.encoder.inputs if name in lacks]:
-            correction[np.logical_and.reduce(inputs)] = 0  # the encoder saw nothing
-        mixed = (values + share * correction for share in shares)
-        return [
-            trees.shaped_like_labels(
-                expit(each) if self._of_classes else each, len(positions), self._context
-            )
-            for each in mixed
+        tables = [self._tables(samples) for samples in batches]
+        self._training = {name: np.vstack([t[name] for t in tables]) for name in tables[0]}
+        self._rarely_missing = [
+            name
+            for name, table in self._training.items()
+            if np.isnan(table).all(axis=1).mean() <= RARELY_MISSING
         ]
+        table = np.hstack(list(self._training.values()))
+        extras = np.vstack([self._run_network(samples)[1] for samples in batches])
+        self._plain = self._fit(table, self._labels)
+        self._with_losses = self._fit(np.hstack([table, extras]), self._labels, MAX_FEATURES)
 
-    def validated_share(self) -> float:
-        """Choose the share by the squared error on validation tiles, which no member has fitted."""
-        val, shares = self._context.data.val, np.linspace(0, self._settings.max_encoder_share, 5)
+    def predict(self, tiles: Tiles, indices: np.ndarray, shares: Iterable[float]) -> list:
+        """Return the predictions, shaped like labels, for each of the network's `shares`."""
+        data = self._context.data
+        samples = Samples.every(tiles, indices, data.label.per_pixel)
+        tables = self._tables(samples)
+        network, extras = self._run_network(samples)
+        table = np.hstack(list(tables.values()))
+        trees = (self._plain(table) + self._with_losses(np.hstack([table, extras]))) / 2
+        # For each row, whether its whole tile lacks the modality.
+        lacks = {
+            name: np.isnan(values).reshape(len(indices), -1).all(axis=1)[samples.tile_of_row]
+            for name, values in tables.items()
+        }
+        if len(rows := np.flatnonzero(sum(lacks[name] for name in self._rarely_missing))):
+            trees[rows] = self._with_blanks(table[rows])
+        difference = self._to_logits(np.moveaxis(network, 1, -1).reshape(trees.shape)) - trees
+        if lacks_input := [lacks[name] for name in self.trained.encoder.inputs if name in lacks]:
+            difference[np.logical_and.reduce(lacks_input)] = 0  # the encoder saw nothing
+        mixes = (trees + share * difference for share in shares)
+        return [shape_like_labels(expit(mix) if self._has_classes else mix, data) for mix in mixes]
+
+    def choose_encoder_share(self) -> float:
+        """Return the share with the least squared error on validation tiles."""
+        val = self._context.data.val
+        shares = np.linspace(0, self._settings.max_encoder_share, 5)
         errors = np.zeros(len(shares))
-        for positions in val.batches(self.batch_size):
-            labels = val.labels(positions)
-            errors += [
-                np.nansum((each - labels) ** 2) for each in self.predict(val, positions, shares)
-            ]
+        for indices in val.batches(self.batch_size):
+            labels = val.labels(indices)
+            errors += [np.nansum((mix - labels) ** 2) for mix in self.predict(val, indices, shares)]
         return float(shares[errors.argmin()])
 
     @cached_property
-    def _for_gaps(self) -> Callable[[np.ndarray], np.ndarray]:
-        """Trees that have met each modality's absence, in copies with some blanked at random."""
+    def _with_blanks(self) -> Model:
+        """The third set of trees, fitted to copies of the table in which modalities are blanked."""
         generator = np.random.default_rng(self._context.seed)
-        copies = [
-            _joined(
-                np.where(generator.random((len(block), 1)) < BLANKED_SHARE, np.nan, block)
-                for block in self._training.values()
-            )
-            for _ in range(BLANKED_COPIES)
-        ]
-        return self._fit(np.concatenate(copies), np.tile(self._labels, (BLANKED_COPIES, 1)))
 
-    def _fit(
-        self, table: np.ndarray, labels: np.ndarray, columns_per_split: float = 1
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        model = trees.fit(table, labels, self._settings, self._context, columns_per_split)
-        return lambda rows: self._linear(model(rows))
+        def blank(table: np.ndarray) -> np.ndarray:
+            return np.where(generator.random((len(table), 1)) < BLANKED_SHARE, np.nan, table)
 
-    def _linear(self, values: np.ndarray) -> np.ndarray:
-        """Return logits to average, or the least sure member would rank the rare classes."""
+        copies = [[blank(t) for t in self._training.values()] for _ in range(BLANKED_COPIES)]
+        return self._fit(np.block(copies), np.tile(self._labels, (BLANKED_COPIES, 1)))
+
+    def _fit(self, table: np.ndarray, labels: np.ndarray, max_features: float = 1.0) -> Model:
+        model = fit_boosted_trees(table, labels, self._settings, self._context, max_features)
+        return lambda rows: self._to_logits(model(rows))
+
+    def _to_logits(self, values: np.ndarray) -> np.ndarray:
+        """In a mean of probabilities, the least sure member would decide among the rare classes."""
         values = values.astype(np.float64)
-        return (
-            logit(values.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY))
-            if self._of_classes
-            else values
-        )
+        if not self._has_classes:
+            return values
+        return logit(values.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY))
 
-    def _blocks(
-        self, tiles: Tiles, positions: np.ndarray, pixels: np.ndarray | None = None
-    ) -> Blocks:
-        per_pixel = self._context.data.label.per_pixel
-        return {
-            each.name: trees.table_of([each], tiles, positions, per_pixel, pixels)
-            for each in self._modalities
-        }
-
-    def _tile_of(self, positions: np.ndarray, pixels: np.ndarray | None = None) -> np.ndarray:
-        data = self._context.data
-        rows_a_tile = data.train.tile_size**2 if data.label.per_pixel else 1
-        return (
-            np.arange(len(positions) * rows_a_tile) if pixels is None else pixels
-        ) // rows_a_tile
+    def _tables(self, samples: Samples) -> dict[str, np.ndarray]:
+        """Return each modality's own (rows, features)."""
+        return {m.name: features.summary_table([m], samples) for m in self._modalities}
 
     @torch.no_grad()
-    def _encode(self, tiles: Tiles, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The encoder's predictions, and each tile's further columns."""
-        inputs, targets = self.joint.load(tiles, positions)
-        features = self.joint.encoder(inputs)
-        losses = self.joint.decoder.losses(features, targets)
-        columns = [losses[each.name].cpu().numpy()[:, None] for each in self._modalities]
-        columns += [
-            across_bands(inputs[each.name].cpu().numpy())
-            for each in self._modalities
-            if not (each.per_pixel or each.categorical) and each.channels > 2
-        ]
-        return self.joint.head.predict(features).cpu().numpy(), _joined(columns)
-
-
-def _joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate(list(blocks), axis=1)
-
-
-def _absent(block: np.ndarray) -> np.ndarray:
-    return np.asarray(np.isnan(block).all(axis=1))
+    def _run_network(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """Return its predictions for the tiles, and the second set's extra (rows, features)."""
+        inputs, targets = self.trained.load(samples.tiles, samples.indices)
+        encoded = self.trained.encoder(inputs)
+        losses = self.trained.decoder.losses(encoded, targets)
+        columns = [losses[modality.name].cpu().numpy()[:, None] for modality in self._modalities]
+        for modality in self._modalities:
+            if not (modality.per_pixel or modality.categorical) and modality.channels > 2:
+                columns.append(features.summarise_bands(inputs[modality.name].cpu().numpy()))
+        predictions = self.trained.head.predict(encoded).cpu().numpy()
+        return predictions, np.hstack(columns)[samples.tile_of_row]

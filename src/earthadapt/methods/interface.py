@@ -1,9 +1,8 @@
-"""Fitted trees, kept in scratch/ as plain arrays, so that each map need not fit them again.
+"""The interface between the workflow and a method.
 
-What the workflow asks of a method.
-
-A method is a function `(settings, context) -> Predictor`, registered in
-earthadapt.methods.registry. Test tiles reach it without their labels.
+A method is a function `(settings, context) -> Predictor`, listed in `methods.registry`. It may
+learn from `context.data`. `evaluation.evaluate` and `prediction.model` then give the predictor
+tiles without their labels.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,63 +20,68 @@ from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import FITTED_MODELS
 from earthadapt.tiles.subset import Tiles, TrainingData
 
-FORMAT, LAYOUT = "fitted model", 1
+FORMAT, FORMAT_VERSION = "fitted model", 1
+
 Arrays = dict[str, np.ndarray]
-
-
-def kept(name: str, fit: Callable[[], Arrays]) -> Arrays:
-    """Return what `fit` gave before. A file that is absent or damaged is made again."""
-    # The nodes have scikit-learn's own layout, which may change with its version.
-    file = FITTED_MODELS / f"{name}-{LAYOUT}-{version('scikit-learn')}.npz"
-    with suppress(UserError):
-        return read_archive(file, FORMAT, LAYOUT)[1]
-    arrays = fit()
-    with atomic_write(file) as partial:
-        write_archive(partial, FORMAT, LAYOUT, {}, arrays)
-    return arrays
-
-
-# Positions within the tiles, in any order, and predictions for them, shaped like labels.
+# Batches, in any order: indices into the tiles, and predictions for them, shaped like labels.
 Predictions = Iterable[tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a method is given: the job with its input files, and the labelled tiles."""
+
     job: Job
     data: TrainingData
     seed: int
-    authors_scores: bool = False  # of reconstruction
-    record_key: str = ""  # of a run that predicts at new places, whose fitted model is kept
-    is_scored: bool = True  # false in `predict`, where nothing calls `describe_split`
+    authors_scores: bool = False  # score reconstructions as the paper's code does
+    record_key: str = ""  # set if the run can predict at new locations, to cache its fitted model
+    is_scored: bool = True  # false in `earthadapt predict`, where nothing calls `describe_split`
 
-    def kept(self, name: str, fit: Callable[[], Arrays]) -> Arrays:
-        return kept(f"{name}-{self.record_key}", fit) if self.record_key else fit()
+    def cached_fit(self, name: str, fit: Callable[[], Arrays]) -> Arrays:
+        """Return `fit()`, cached in scratch/models. A missing or damaged file is written again."""
+        if not self.record_key:
+            return fit()
+        # Tree nodes have scikit-learn's own layout, which may change with its version.
+        versions = f"{FORMAT_VERSION}-{version('scikit-learn')}"
+        file = FITTED_MODELS / f"{name}-{self.record_key}-{versions}.npz"
+        with suppress(UserError):
+            return read_archive(file, FORMAT, FORMAT_VERSION)[1]
+        arrays = fit()
+        with atomic_write(file) as temporary:
+            write_archive(temporary, FORMAT, FORMAT_VERSION, {}, arrays)
+        return arrays
 
 
 class Explained(NamedTuple):
-    predictions: np.ndarray
-    spread: np.ndarray  # grows with the error that is to be expected
-    places: np.ndarray  # (tiles, features), whose distances say how alike the method finds tiles
+    """Predictions, with what their intervals and the area of applicability need."""
+
+    predictions: np.ndarray  # (tiles, outputs)
+    spread: np.ndarray  # (tiles,), which grows with the expected error
+    places: np.ndarray  # (tiles, features), in which distance measures dissimilarity
 
 
 class Shuffled(NamedTuple):
+    """Predictions with one layer or band permuted among the tiles, for permutation importance."""
+
     layer: str
     band: str  # empty for the whole layer
-    positions: np.ndarray
+    indices: np.ndarray  # the tile of each prediction
     predictions: np.ndarray
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """A fitted method. Only `predict` is required."""
+
     predict: Callable[[Tiles], Predictions]
     device: str = "cpu"
-    notes: dict[str, Any] = field(default_factory=dict)  # kept in the record
-    # Called after each test split, for what the record should say of it.
+    notes: dict[str, Any] = field(default_factory=dict)  # added to the record's provenance
+    # Called after each test split, and added to the record's summary of it.
     describe_split: Callable[[], dict[str, Any]] = dict
-    # If a prediction depends on its batch mates: how many tiles a batch has.
+    # The batch size, if a prediction depends on the other tiles of its batch.
     adapts_to: int = 0
-    # Predicts the tiles at the second positions, having adapted to those at the first.
+    # Adapts to the tiles at the first indices, and predicts those at the second.
     predict_after: Callable[[Tiles, np.ndarray, np.ndarray], np.ndarray] | None = None
     explain: Callable[[Tiles], Explained] | None = None
-    # Predictions with one layer or band at a time shuffled among the tiles.
     shuffled: Callable[[Tiles], Iterable[Shuffled]] | None = None

@@ -1,4 +1,4 @@
-"""`mean`: the training budget's mean label, or each class's frequency, everywhere."""
+"""`mean`: the baseline that predicts the mean training label, or each class's frequency."""
 
 import numpy as np
 
@@ -15,8 +15,8 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
 
     def predict(tiles: Tiles) -> Predictions:
         size = tiles.tile_size
-        one = np.tile(mean[:, None, None], (size, size)) if context.data.label.per_pixel else mean
-        for positions in tiles.batches(BATCH_SIZE):
-            yield positions, np.broadcast_to(one, (len(positions), *one.shape))
+        tile = np.tile(mean[:, None, None], (size, size)) if context.data.label.per_pixel else mean
+        for indices in tiles.batches(BATCH_SIZE):
+            yield indices, np.broadcast_to(tile, (len(indices), *tile.shape))
 
     return Predictor(predict)

@@ -1,6 +1,7 @@
-"""What a method that is a class may see before it predicts: the labelled tiles, in batches.
+"""The user's own adaptation method, which a study names by its import path (docs/extending.md).
 
-The user's own adaptation method, named by import path: a function, or a class.
+A function is called on each test batch, and the networks are restored after each call. A class is
+built once from the labelled tiles (`LabelledData`), and keeps its state within a test split.
 """
 
 import inspect
@@ -15,13 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from earthadapt.adaptation.batching import great_circle_batches
 from earthadapt.adaptation.ttt import restored_afterwards
 from earthadapt.methods.interface import Context, Predictions, Predictor
-from earthadapt.methods.networks import Batch, TrainedModel, batches_of
+from earthadapt.methods.networks import Batch, TrainedModel, adaptation_batches
 from earthadapt.methods.settings import PluginMethodSettings
-from earthadapt.models.device import device_name
-from earthadapt.models.model import Reconstruction
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import METHOD_ARGUMENTS, with_options
 from earthadapt.runtime.job import Job
@@ -30,19 +28,56 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.subset import LabelledTiles, Tiles
 
-REGIONS = 6
+REGIONS = 6  # into which the labelled tiles are divided
+
+
+def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
+    method = with_options(settings.kind, METHOD_ARGUMENTS, settings.options)
+    label = context.data.label
+    trained = TrainedModel(context.job)
+    decoder = trained.decoder if trained.checkpoint.part("decoder") else None
+    modules = trained.encoder, trained.head, decoder
+    networks = nn.ModuleList(module for module in modules if module is not None)
+    torch.manual_seed(context.seed)
+    is_class = inspect.isclass(method.func)
+    if is_class:
+        data = labelled_data(trained, context, settings.batch_size)
+        instance = method(*modules, data)
+
+    def start_split() -> AbstractContextManager[Callable]:
+        if is_class:
+            return _fresh_copy(instance, networks, data)
+        return nullcontext(partial(method, *modules))
+
+    def predict(tiles: Tiles) -> Predictions:
+        pixels = (tiles.tile_size, tiles.tile_size) if label.per_pixel else ()
+        batches = adaptation_batches(tiles, settings.batching, settings.batch_size, context.seed)
+        with start_split() as predict_batch:
+            for indices in batches:
+                with nullcontext() if is_class else restored_afterwards(networks):
+                    predictions = predict_batch(*trained.load(tiles, indices))
+                    shape = (len(indices), label.channels, *pixels)
+                    if not isinstance(predictions, Tensor) or predictions.shape != shape:
+                        raise UserError(
+                            f"kind: {settings.kind} must return a tensor of shape {shape}, as "
+                            "head(encoder(inputs)) does."
+                        )
+                    values = predictions.detach().float().cpu().numpy().copy()
+                yield indices, values
+
+    return Predictor(predict, trained.device_name, trained.notes(), adapts_to=settings.batch_size)
 
 
 class LabelledBatch(NamedTuple):
     inputs: Batch
     targets: Batch
     labels: Tensor
-    regions: Tensor  # of each tile, numbered from 0
+    regions: Tensor  # (B,), numbered from 0
 
 
 @dataclass(frozen=True)
 class LabelledBatches:
-    """It can be gone through any number of times."""
+    """Some labelled tiles, in batches on the device. It can be iterated any number of times."""
 
     _model: TrainedModel
     _tiles: LabelledTiles
@@ -51,104 +86,78 @@ class LabelledBatches:
     _job: Job
 
     def __iter__(self) -> Iterator[LabelledBatch]:
-        for positions in self._tiles.batches(self._size):
-            known = self._tiles.labels(positions), self._regions[positions]
-            labels, regions = (torch.from_numpy(each).to(self._model.device) for each in known)
-            yield LabelledBatch(*self._model.load(self._tiles, positions), labels, regions)
-            self._job.progress(positions[-1] + 1, len(self._tiles), "labelled tile")
+        for indices in self._tiles.batches(self._size):
+            labels = torch.from_numpy(self._tiles.labels(indices)).to(self._model.device)
+            regions = torch.from_numpy(self._regions[indices]).to(self._model.device)
+            yield LabelledBatch(*self._model.load(self._tiles, indices), labels, regions)
+            self._job.progress(indices[-1] + 1, len(self._tiles), "labelled tile")
 
 
-class SeenData(NamedTuple):
+class LabelledData(NamedTuple):
+    """The argument `data` of a class plug-in."""
+
     train: LabelledBatches
     val: LabelledBatches
     task_kind: str
     modalities: dict[str, StoredModality]
 
 
-def seen_data(model: TrainedModel, context: Context, batch_size: int) -> SeenData:
+def labelled_data(model: TrainedModel, context: Context, batch_size: int) -> LabelledData:
     data = context.data
-    both = data.train, data.val
-    regions = np.split(_regions(context), [len(data.train)])
-    train, val = (
-        LabelledBatches(model, tiles, own, batch_size, context.job)
-        for tiles, own in zip(both, regions, strict=True)
-    )
-    return SeenData(train, val, data.task_kind, data.train.modalities)
+    train_regions, val_regions = np.split(_assign_regions(context), [len(data.train)])
+    train = LabelledBatches(model, data.train, train_regions, batch_size, context.job)
+    val = LabelledBatches(model, data.val, val_regions, batch_size, context.job)
+    return LabelledData(train, val, data.task_kind, data.train.modalities)
 
 
-def _regions(context: Context) -> np.ndarray:
-    """Divide the training and validation tiles by position, or else by their groups."""
-    train, val, inputs = context.data.train, context.data.val, context.job.inputs
+def _assign_regions(context: Context) -> np.ndarray:
+    """Return the region of each training and validation tile: by position, or else by group."""
+    train, val = context.data.train, context.data.val
     lon, lat = np.concatenate([[train.lon, train.lat], [val.lon, val.lat]], axis=1)
-    if np.isfinite(lon).all():
-        regions = np.zeros(len(lon), dtype=np.int64)
-        for number, members in enumerate(
-            great_circle_batches(lon, lat, max(1, len(lon) // REGIONS))
-        ):
-            regions[members] = min(number, REGIONS - 1)
-        return regions
-    whole, groups = (
-        Splits.read(inputs.get("whole splits", inputs["splits"])),
-        np.r_[train.rows, val.rows],
-    )
-    if whole.blocks is not None:
-        groups = whole.blocks[np.searchsorted(whole.rows[SPATIAL_CV], groups)]
+    if np.isfinite([lon, lat]).all():
+        return _compact_regions(lon, lat, REGIONS)
+    splits = Splits.read(context.job.inputs.get("whole splits", context.job.inputs["splits"]))
+    groups = np.concatenate([train.rows, val.rows])  # without blocks, each tile is its own group
+    if splits.blocks is not None:
+        groups = splits.blocks[np.searchsorted(splits.rows[SPATIAL_CV], groups)]
     groups = np.unique(groups, return_inverse=True)[1]
     return deal(groups, min(REGIONS, groups.max() + 1), seed=0).astype(np.int64)
 
 
-def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
-    method = with_options(settings.kind, METHOD_ARGUMENTS, settings.options)
-    model, label = TrainedModel(context.job), context.data.label
-    decoder = None
-    if model.checkpoint.part("decoder"):
-        decoder = Reconstruction.restored(model.checkpoint, model.model).decoder
-        decoder.to(model.device).requires_grad_(False)
-    modules = model.encoder, model.head, decoder
-    networks = nn.ModuleList(each for each in modules if each is not None)
-    restored = partial(restored_afterwards, networks, decoder or nn.Identity())
-    torch.manual_seed(context.seed)
-    keeps_state = inspect.isclass(method.func)
-    if keeps_state:
-        data = seen_data(model, context, settings.batch_size)
-        prepared = method(*modules, data)
+def _compact_regions(lon: np.ndarray, lat: np.ndarray, count: int) -> np.ndarray:
+    """Number `count` equally large regions on the sphere. The remainder joins the last."""
+    lon, lat = np.radians(np.stack([lon, lat], axis=1, dtype=np.float64)).T
+    vectors = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1)
+    regions = np.zeros(len(lon), dtype=np.int64)
+    parts = _bisect(vectors, np.arange(len(lon)), size=max(1, len(lon) // count))
+    for number, indices in enumerate(parts):
+        regions[indices] = min(number, count - 1)
+    return regions
 
-    def for_a_split() -> AbstractContextManager[Callable[..., Any]]:
-        if keeps_state:
-            return _afresh(prepared, networks, [data, *data])
-        return nullcontext(partial(method, *modules))
 
-    def predict(tiles: Tiles) -> Predictions:
-        pixels = (tiles.tile_size, tiles.tile_size) if label.per_pixel else ()
-        batches = batches_of(tiles, settings.batching, settings.batch_size, context.seed)
-        with for_a_split() as predict_a_batch:
-            for positions in batches:
-                with nullcontext() if keeps_state else restored():
-                    predictions = predict_a_batch(*model.load(tiles, positions))
-                    shape = (len(positions), label.channels, *pixels)
-                    if not isinstance(predictions, Tensor) or predictions.shape != shape:
-                        raise UserError(
-                            f"kind: {settings.kind} must return a tensor of shape {shape}, as "
-                            "head(encoder(inputs)) does."
-                        )
-                    values = predictions.detach().float().cpu().numpy().copy()
-                yield positions, values
-
-    return Predictor(
-        predict, device_name(model.device), model.notes(), adapts_to=settings.batch_size
-    )
+def _bisect(vectors: np.ndarray, indices: np.ndarray, size: int) -> list[np.ndarray]:
+    """Halve the points recursively into parts of `size`, across the line between two far ones."""
+    if len(indices) < 2 * size:
+        return [indices]
+    points = vectors[indices]
+    first = points[(points @ points.mean(axis=0)).argmin()]
+    second = points[(points @ first).argmin()]
+    indices = indices[np.argsort(points @ (second - first), kind="stable")]
+    cut = size * (len(indices) // size // 2)
+    return [*_bisect(vectors, indices[:cut], size), *_bisect(vectors, indices[cut:], size)]
 
 
 @contextmanager
-def _afresh(prepared: Any, networks: nn.Module, shared: list[Any]) -> Iterator[Callable[..., Any]]:
-    """Give the `predict` of a copy, so that no test split sees what another left behind."""
+def _fresh_copy(instance: Any, networks: nn.Module, data: LabelledData) -> Iterator[Callable]:
+    """Yield the `predict` of a copy, so that no test split sees what another left behind."""
     modes = [(module, module.training) for module in networks.modules()]
-    learning = [(parameter, parameter.requires_grad) for parameter in networks.parameters()]
-    # The copy keeps the same networks, so that its optimiser still moves them.
-    kept = [*networks.modules(), *networks.parameters(), *networks.buffers(), *shared]
-    with restored_afterwards(networks, nn.Identity()):
+    trainable = [(parameter, parameter.requires_grad) for parameter in networks.parameters()]
+    # The copy shares the networks, so that its optimiser still moves them.
+    shared = [*networks.modules(), *networks.parameters(), *networks.buffers(), data, *data]
+    with restored_afterwards(networks):
+        # That unfroze everything and set eval mode, but the class may have chosen otherwise.
         for module, training in modes:
             module.training = training
-        for parameter, requires_grad in learning:
+        for parameter, requires_grad in trainable:
             parameter.requires_grad_(requires_grad)
-        yield deepcopy(prepared, {id(each): each for each in kept}).predict
+        yield deepcopy(instance, {id(value): value for value in shared}).predict

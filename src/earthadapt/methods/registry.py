@@ -1,4 +1,4 @@
-"""The built-in kinds of method.
+"""The built-in kinds of method, which `study` looks up to plan their jobs.
 
 Code is named by import path, so registering a kind imports nothing and changes no other key.
 """
@@ -20,17 +20,19 @@ from earthadapt.methods.settings import (
 )
 from earthadapt.runtime.importing import is_import_path
 
-FULL_BUDGET = 100
+FULL_BUDGET = 100  # percent of the training tiles
 
 
 @dataclass(frozen=True)
 class MethodKind:
+    """What the planner knows of a kind of method."""
+
     settings: type[MethodSettings]
-    predictor: str
-    train: str | None = None
-    baseline: bool = False
+    predictor: str  # the import path of `(settings, context) -> Predictor`
+    train: str | None = None  # that of the job that trains its checkpoint, if it has its own
+    baseline: bool = False  # it needs no encoder
     budgets: tuple[int, ...] | None = None  # None: every budget of the study
-    stores_encoder: bool = True
+    stores_encoder: bool = True  # its checkpoint holds the encoder's weights
     trains_decoder: bool = False
     on_request: bool = False  # runs only in a study that names it
 
@@ -39,7 +41,7 @@ def _beyond_the_paper(settings: type[MethodSettings], predictor: str) -> MethodK
     return MethodKind(settings, predictor, budgets=(FULL_BUDGET,), on_request=True)
 
 
-_AS_TRAINED = "earthadapt.methods.networks:predictor"
+_UNADAPTED = "earthadapt.methods.networks:predictor"
 METHOD_KINDS = {
     "mean": MethodKind(MethodSettings, "earthadapt.methods.mean:predictor", baseline=True),
     "trees": MethodKind(TreeSettings, "earthadapt.methods.trees:predictor", baseline=True),
@@ -47,9 +49,9 @@ METHOD_KINDS = {
         ForestSettings, "earthadapt.methods.forest:predictor", baseline=True, on_request=True
     ),
     "lp": MethodKind(
-        TrainedSettings, _AS_TRAINED, "earthadapt.training.probe:train", stores_encoder=False
+        TrainedSettings, _UNADAPTED, "earthadapt.training.probe:train", stores_encoder=False
     ),
-    "ft": MethodKind(FineTuningSettings, _AS_TRAINED, "earthadapt.training.fit:fine_tune"),
+    "ft": MethodKind(FineTuningSettings, _UNADAPTED, "earthadapt.training.fit:fine_tune"),
     "jt": MethodKind(
         JointSettings,
         "earthadapt.methods.networks:joint_predictor",
@@ -75,4 +77,5 @@ PLUGIN_METHOD = MethodKind(
 
 
 def method_kind(kind: str) -> MethodKind:
+    """Look up a built-in kind by its name. Any import path is a plug-in."""
     return PLUGIN_METHOD if is_import_path(kind) else METHOD_KINDS[kind]

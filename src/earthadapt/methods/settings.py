@@ -1,4 +1,7 @@
-"""Settings of methods, and the budgets and seeds of their runs."""
+"""The settings of each kind of method: the entries under a study's `methods`.
+
+The docstrings of the classes and their fields become docs/settings.md.
+"""
 
 from operator import not_
 from typing import Annotated, Any, Literal, Self
@@ -18,24 +21,20 @@ from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, PluginSettings, Settings, TrainingChanges, as_list
 
 
-def _sorted_once(values: tuple[int, ...]) -> tuple[int, ...]:
+def _sorted_unique(values: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(values)))
-
-
-def _is_one(value: float) -> bool:
-    return value == 1
 
 
 Budgets = Annotated[
     tuple[Annotated[int, Field(ge=1, le=100)], ...],
     Field(min_length=1),
-    AfterValidator(_sorted_once),
+    AfterValidator(_sorted_unique),
     BeforeValidator(as_list),
 ]
 Seeds = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=2**32)], ...],
     Field(min_length=1),
-    AfterValidator(_sorted_once),
+    AfterValidator(_sorted_unique),
     BeforeValidator(as_list),
 ]
 Batching = Literal["random", "geographic"]
@@ -57,10 +56,11 @@ class MethodSettings(Settings):
     seeds: Annotated[Seeds | None, Field(exclude=True)] = None
     """Limit it to these of the study's seeds."""
     most_seeds: Annotated[PositiveInt | None, Field(exclude=True)] = None
-    """Take only this many of its seeds, from the first on."""
+    """Limit it to the first so many of its seeds."""
 
     @property
     def batches_by_place(self) -> bool:
+        """Whether the method batches neighbours, and so needs the tiles' positions."""
         return self.kind == "ttt_geo" or vars(self).get("batching", "random") != "random"
 
 
@@ -92,7 +92,7 @@ class JointSettings(FineTuningSettings):
     """Joint training: the encoder, the head and a decoder of every modality are trained
     together."""
 
-    reconstruction_weight: Annotated[NonNegativeFloat, Field(exclude_if=_is_one)] = 1
+    reconstruction_weight: Annotated[NonNegativeFloat, Field(exclude_if=lambda w: w == 1)] = 1
     """The weight of the reconstruction loss beside the task's. With an `objective`, it must stay
     1."""
 
@@ -102,7 +102,7 @@ class JointSettings(FineTuningSettings):
         return super().training_options if weight == 1 else {"reconstruction_weight": weight}
 
     @model_validator(mode="after")
-    def _has_one_objective(self) -> Self:
+    def _check_single_objective(self) -> Self:
         if self.objective and self.reconstruction_weight != 1:
             message = "the objective makes the whole loss. Give it the weight under its `options`."
             raise FieldError("reconstruction_weight", message)
@@ -132,7 +132,7 @@ class TttSettings(AdaptationSettings):
     """Modalities to leave out of the loss."""
 
     @model_validator(mode="after")
-    def _some_step_count_is_allowed(self) -> Self:
+    def _check_step_range(self) -> Self:
         if self.min_steps > self.max_steps:
             raise FieldError("min_steps", f"must be at most max_steps ({self.max_steps}).")
         return self
@@ -155,8 +155,8 @@ class PluginMethodSettings(PluginSettings, AdaptationSettings):
 
 
 class AssimilationSettings(AdaptationSettings):
-    """A ridge regression of the head's error on the other modalities and the decoder's errors
-    corrects the prediction of `jt`. It takes no gradient step."""
+    """Corrects the prediction of `jt` by a ridge regression, which predicts the head's error from
+    the other modalities and the decoder's errors on them. It takes no gradient step."""
 
     batch_size: PositiveInt = 64
     """Tiles in one pass through the network. A tile's prediction does not depend on the others."""
