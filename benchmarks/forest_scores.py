@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from benchmarks.map_script import forest_for
-from earthadapt.evaluation.conformal import Errors, covered_by_the_other_folds
+from earthadapt.evaluation.conformal import Errors, cross_validate_coverage
 from earthadapt.evaluation.records import Record
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
@@ -20,7 +20,7 @@ from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
-MOST_BEHIND = 0.01
+MAX_DEFICIT = 0.01
 
 
 def pixels_under_the_plots(tiles: Tiles) -> np.ndarray:
@@ -47,27 +47,27 @@ def main(study: str) -> int:
     for run, record in Plan(load_grid({"study": study})).records.items():
         if run.method != "forest":
             continue
-        store, splits = (
-            TileStore(record.input_paths["tiles"]),
-            Splits.read(record.input_paths["splits"]),
-        )
-        columns, has_classes = Record.read(record.path).splits[SPATIAL_CV], store.label.categorical
-        labels, ours = (
+        store = TileStore(record.input_paths["tiles"])
+        splits = Splits.read(record.input_paths["splits"])
+        columns = Record.read(record.path).splits[SPATIAL_CV]
+        has_classes = store.label.categorical
+        labels, by_forest = (
             columns[name].argmax(axis=1) if has_classes else columns[name][:, 0]
             for name in ("label", "prediction")
         )
         table = pixels_under_the_plots(Tiles(store, columns["row"]))
         folds = PredefinedSplit(splits.folds)
-        theirs = cross_val_predict(forest_for(has_classes), table, labels, cv=folds)
+        by_script = cross_val_predict(forest_for(has_classes), table, labels, cv=folds)
         metric = accuracy_score if has_classes else r2_score
-        scores = metric(labels, ours), metric(labels, theirs)
+        scores = metric(labels, by_forest), metric(labels, by_script)
         print(f"{run.task}, {len(labels):,} points: forest {scores[0]:.3f}, script {scores[1]:.3f}")
-        is_behind |= scores[0] < scores[1] - MOST_BEHIND
+        is_behind |= scores[0] < scores[1] - MAX_DEFICIT
         if not has_classes:
-            covered = covered_by_the_other_folds(
-                Errors.of(columns), splits.folds, (-np.inf, np.inf)
+            covered = cross_validate_coverage(
+                Errors.from_columns(columns), splits.folds, (-np.inf, np.inf)
             )
-            thirds = (f"{covered[each].mean():.1%}" for each in np.array_split(np.argsort(ours), 3))
+            by_third = np.array_split(np.argsort(by_forest), 3)
+            thirds = (f"{covered[indices].mean():.1%}" for indices in by_third)
             print(f"  its interval covers {covered.mean():.1%}; by third, {', '.join(thirds)}")
     return int(is_behind)
 

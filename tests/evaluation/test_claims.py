@@ -81,7 +81,7 @@ def test_seeds_that_disagree_leave_a_claim_undecided():
 def test_the_papers_encoders_and_methods_take_their_parts():
     roles = roles_in_claims(load_grid({"study": "paper"}))
     assert {
-        group: [name for name, its in roles.pretraining.items() if its == group]
+        group: [name for name, kind in roles.pretraining.items() if kind == group]
         for group in roles.pretraining.values()
     } == {
         "none": ["ConvNeXtV2A", "ConvNeXtV2AMM"],

@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from earthadapt.evaluation.metrics import metrics_of, score
 from earthadapt.evaluation.records import Record, tile_columns
 from earthadapt.models.model import Checkpoint, SegmentationLayers, SingleLabelHead
+from tests.methods.reports import skip_rendering
 from tests.support.commands import earthadapt
 from tests.support.tiny import build, checkpoint_of, plan_of, read_raster, record_of, tiles_of
 
@@ -26,7 +27,7 @@ def segmenting(classes, **task):
 
 
 def one_hot(classes, count):
-    hits = np.stack([classes == each for each in range(count)], axis=1)
+    hits = np.stack([classes == code for code in range(count)], axis=1)
     return np.where(classes[:, None] == IGNORED, np.nan, hits).astype(np.float32)
 
 
@@ -39,22 +40,24 @@ def test_miou_is_scikit_learns_over_all_labelled_pixels_and_in_every_resample(se
     columns = tile_columns(one_hot(classes, count), predictions)
     repeats = generator.integers(1, 4, (2, 5))
     for resample, weights in enumerate(repeats):
-        truth, found = (each.repeat(weights, 0) for each in (classes, predictions.argmax(axis=1)))
-        pair = truth[truth != IGNORED], found[truth != IGNORED]
+        truth, predicted = (x.repeat(weights, 0) for x in (classes, predictions.argmax(axis=1)))
+        pair = truth[truth != IGNORED], predicted[truth != IGNORED]
         expected = {
             "miou": jaccard_score(*pair, average="macro"),
             "accuracy": accuracy_score(*pair),
             "f1": f1_score(*pair, average="macro"),
         }
         metrics = metrics_of("segmentation").items()
-        ours = {name: metric(columns, repeats.astype(float))[resample] for name, metric in metrics}
-        assert ours == pytest.approx(expected)
+        scores = {
+            name: metric(columns, repeats.astype(float))[resample] for name, metric in metrics
+        }
+        assert scores == pytest.approx(expected)
 
 
 def test_miou_pools_the_tiles_and_is_no_mean_of_theirs():
     classes = np.array([[[0, 0, 0, 1]], [[1, IGNORED, IGNORED, IGNORED]]])
-    found = np.array([[[0, 0, 1, 1]], [[0, 1, 1, 1]]])
-    columns = tile_columns(one_hot(classes, 2), one_hot(found, 2)) | {"row": np.arange(2)}
+    predicted = np.array([[[0, 0, 1, 1]], [[0, 1, 1, 1]]])
+    columns = tile_columns(one_hot(classes, 2), one_hot(predicted, 2)) | {"row": np.arange(2)}
     assert score(metrics_of("segmentation")["miou"], columns) == pytest.approx((2 / 4 + 1 / 3) / 2)
 
 
@@ -87,7 +90,8 @@ def test_codes_with_one_name_are_one_class(tiny):
 
 
 @pytest.mark.slow
-def test_every_method_segments_and_unlisted_codes_are_ignored(tiny):
+def test_every_method_segments_and_unlisted_codes_are_ignored(tiny, monkeypatch):
+    skip_rendering(monkeypatch)
     plan = plan_of(
         tasks=segmenting({"10": "low", "300": "high"}, training={"epochs": 4, "keep": "last"}),
         methods=["lp", "ft", "jt", "ttt", "fused", "assimilate"],
@@ -107,6 +111,7 @@ def test_every_method_segments_and_unlisted_codes_are_ignored(tiny):
     assert "segmentation" in earthadapt("inspect", tiles_of(plan).path)[0]
 
 
+@pytest.mark.slow
 def test_a_map_of_classes_is_predicted(tiny):
     tasks = segmenting({"10": "low", "20": "middle", "300": "high"})
     study = {"extends": "tiny.yaml", "tasks": tasks, "encoders": []}
@@ -116,5 +121,5 @@ def test_a_map_of_classes_is_predicted(tiny):
     options = "--method", "trees", "--config", "study=classes.yaml"
     earthadapt("predict", "points.csv", "--out", "out.csv", *options)
     names, cover = {10: "low", 20: "middle", 300: "high"}, read_raster("rasters/cover.tif")[0]
-    found = [line.split(",")[3] for line in Path("out.csv").read_text().splitlines()[1:]]
-    assert found == [names[cover[place]] for place in ((11, 16), (51, 36), (31, 56))]
+    predicted = [line.split(",")[3] for line in Path("out.csv").read_text().splitlines()[1:]]
+    assert predicted == [names[cover[pixel]] for pixel in ((11, 16), (51, 36), (31, 56))]

@@ -43,8 +43,8 @@ def test_regression_metrics_equal_scikit_learn_on_repeated_tiles(seed, shape, of
     if len(shape) == 4:
         labels[:, :, generator.integers(4)] = np.nan
     weights = generator.integers(1, 4, len(labels))
-    truth, guess = (np.repeat(x, weights, axis=0).astype(float) for x in (labels, predictions))
-    pair = truth[~np.isnan(truth)], guess[~np.isnan(truth)]
+    truth, predicted = (np.repeat(x, weights, axis=0).astype(float) for x in (labels, predictions))
+    pair = truth[~np.isnan(truth)], predicted[~np.isnan(truth)]
     columns = tile_columns(labels, predictions)
     assert r2(columns, weights[None]) == pytest.approx(r2_score(*pair), rel=1e-6)
     assert rmse(columns, weights[None]) == pytest.approx(root_mean_squared_error(*pair))
@@ -57,10 +57,10 @@ def test_map_equals_torchmetrics_with_ties_and_an_absent_class(seed):
     labels = (generator.random((30, 4)) < [0.5, 0.2, 0.9, 0]).astype(np.float32)
     scores = generator.random((30, 4)).round(1).astype(np.float32)
     weights = generator.integers(0, 3, 30)
-    truth, guess = (torch.tensor(np.repeat(x, weights, axis=0)) for x in (labels, scores))
-    expected = multilabel_average_precision(guess, truth.long(), 4).item()
-    found = mean_average_precision(tile_columns(labels, scores), weights[None])
-    assert found == pytest.approx(expected, abs=1e-6)
+    truth, predicted = (torch.tensor(np.repeat(x, weights, axis=0)) for x in (labels, scores))
+    expected = multilabel_average_precision(predicted, truth.long(), 4).item()
+    actual = mean_average_precision(tile_columns(labels, scores), weights[None])
+    assert actual == pytest.approx(expected, abs=1e-6)
 
 
 def test_r2_of_constant_labels_is_undefined():

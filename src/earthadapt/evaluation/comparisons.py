@@ -1,14 +1,15 @@
-"""Paired comparisons between methods: the rows of tests.csv.
+"""Statistical comparisons of a study's runs, on the main metric of each task.
 
-The paper's claims, each as a difference between the mean scores of two groups of runs.
+`compare` makes tests.csv: each method against its baseline, by a Wilcoxon test over pairs of runs
+with Holm's correction. `judge_claims` makes claims.csv: each of the paper's hypotheses, as a
+difference between the mean scores of two groups of runs. Both take their 95% intervals from a
+spatial block bootstrap of the test tiles (`ResampledScores`).
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,60 +28,77 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
 
 ALPHA = 0.05
-COLUMNS = [
+TEST_COLUMNS = [
     "family", "task", "split", "method", "baseline",
     "n", "mean_gain", "p", "p_holm", "ci_low", "ci_high",
 ]  # fmt: skip
+CLAIM_COLUMNS = ["claim", "split", "estimate", "ci_low", "ci_high", "verdict"]
+CLAIMS = {
+    "scores_fall": "Scores fall in the held-out region",
+    "pretraining_helps": "Pretraining helps with few labels",
+    "scratch_competes": "Training from scratch competes with all labels",
+    "multimodal_helps": "Multimodal pretraining helps",
+    "ttt_helps": "TTT-MMR helps",
+    "geographic_batches_help": "Geographic batches beat random ones",
+}
+MARGIN = 0.05  # how far behind training from scratch may be, and still compete
+TOLERANCE = 1e-6  # two runs that do the same can differ by this much
+FEWEST_BLOCKS = 5  # fewer have so few distinct resamples that an interval would look too certain
+
+Group = list[tuple[Run, str]]  # runs, each with the split that it is scored on
 
 
 class ResampledScores:
-    """Each run's main metric on a split, as observed and then on every resample."""
+    """The block bootstrap of each run's main metric.
+
+    `of(run, split)` has shape (1 + resamples,): the observed score, and then each resample's. All
+    runs of a task get the same resamples, so their differences are paired.
+    """
 
     def __init__(self, results: Results, bootstrap: Bootstrap) -> None:
         self._results, self._bootstrap = results, bootstrap
         self._blocks = cache(partial(results.blocks, degrees=bootstrap.block_degrees))
-        self.of = cache(self._scores)
+        self.of = cache(self._compute_scores)
 
     def count_blocks(self, task: str, split: str) -> int:
         return int(self._blocks(task, split).max()) + 1
 
-    def _scores(self, run: Run, split: str) -> np.ndarray:
-        record, blocks = self._results.records[run], self._blocks(run.task, split)
+    def _compute_scores(self, run: Run, split: str) -> np.ndarray:
+        record = self._results.records[run]
+        columns = record.splits[split]
         metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
-        columns, resamples = record.splits[split], self._bootstrap.resamples
+        blocks = self._blocks(run.task, split)
         if blocks.max() == 0:  # one block resamples to itself, which would look like certainty
-            return np.array([score(metric, columns), *[np.nan] * resamples])
-        weights = block_weights(blocks, resamples, self._bootstrap.seed)
+            return np.array([score(metric, columns), *[np.nan] * self._bootstrap.resamples])
+        weights = block_weights(blocks, self._bootstrap.resamples, self._bootstrap.seed)
         return np.concatenate([[score(metric, columns)], *(metric(columns, w) for w in weights)])
-
-    def test(
-        self, pairs: Sequence[tuple[Run, Run]], split: str
-    ) -> tuple[int, float, float, float, float]:
-        gains = np.array([self.of(run, split) - self.of(other, split) for run, other in pairs])
-        observed, interval = gains[:, 0], percentile_interval(gains[:, 1:].mean(axis=0))
-        return len(pairs), float(observed.mean()), wilcoxon_p(observed), *interval
 
 
 def compare(
     results: Results,
     comparisons: Mapping[str, Comparison],
-    resampled: ResampledScores,
+    scores: ResampledScores,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> pd.DataFrame:
-    wanted = [
+    """Return the rows of tests.csv: one for each family of tests, task, test set and method."""
+    tests = [
         (family, task, split, method, comparison.baseline)
         for (family, comparison), task in product(sorted(comparisons.items()), results.splits)
         for split, method in product(results.test_sets(task), comparison.methods)
     ]
     rows = []
-    for done, (family, task, split, method, baseline) in enumerate(wanted, start=1):
+    for done, test in enumerate(tests, start=1):
+        _, task, split, method, baseline = test
         if pairs := paired_runs(results.records, task, method, baseline):
             _require_same_checkpoints(results, pairs)
-            rows.append((family, task, split, method, baseline, *resampled.test(pairs, split)))
-        progress(done, len(wanted))
-    table = pd.DataFrame(rows, columns=[name for name in COLUMNS if name != "p_holm"])
+            gains = np.array([scores.of(a, split) - scores.of(b, split) for a, b in pairs])
+            observed = gains[:, 0]
+            low, high = percentile_interval(gains[:, 1:].mean(axis=0))
+            rows.append((*test, len(pairs), observed.mean(), wilcoxon_p(observed), low, high))
+        progress(done, len(tests))
+    table = pd.DataFrame(rows, columns=[name for name in TEST_COLUMNS if name != "p_holm"])
     table["p_holm"] = table.groupby("family")["p"].transform(holm) if rows else []
-    return table[COLUMNS]
+    return table[TEST_COLUMNS]
 
 
 def wilcoxon_p(gains: np.ndarray) -> float:
@@ -94,13 +112,14 @@ def wilcoxon_p(gains: np.ndarray) -> float:
 
 
 def holm(p_values: Iterable[float]) -> np.ndarray:
+    """Return the p-values corrected for multiple tests by Holm's method."""
     from statsmodels.stats.multitest import multipletests
 
     return multipletests(list(p_values), method="holm")[1]
 
 
 def power_warnings(tests: pd.DataFrame) -> list[str]:
-    """A sentence for each family whose pairs are too few to be significant, whatever the gains."""
+    """Return a sentence for each family of tests that has too few pairs ever to be significant."""
     sentences = []
     for family, rows in tests.groupby("family"):
         pairs = int(rows["n"].max())
@@ -116,97 +135,22 @@ def power_warnings(tests: pd.DataFrame) -> list[str]:
 
 
 def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]) -> None:
-    """Refuse pairs with different weights, as other hardware gives: that difference is no gain."""
+    """Refuse a pair whose shared checkpoint was trained twice, say on two machines, and differs."""
     for run, baseline in pairs:
-        ours, theirs = (results.records[r].provenance.get("checkpoint") for r in (run, baseline))
-        if ours and theirs and ours["key"] == theirs["key"] and ours["digest"] != theirs["digest"]:
+        first, second = (results.records[r].provenance.get("checkpoint") for r in (run, baseline))
+        if not (first and second):
+            continue
+        if first["key"] == second["key"] and first["digest"] != second["digest"]:
             stale = [
                 str(results.paths[other])
                 for other, record in results.records.items()
-                if record.provenance.get("checkpoint", {}).get("key") == ours["key"]
+                if record.provenance.get("checkpoint", {}).get("key") == first["key"]
             ]
             raise UserError(
                 f"{results.paths[run]}: {run.method} and {baseline.method} were scored with "
                 "different weights, from two trainings of one checkpoint, so their difference is "
                 f"no gain. Delete these records and run again: {' '.join(stale)}"
             )
-
-
-CLAIM_COLUMNS = ["claim", "split", "estimate", "ci_low", "ci_high", "verdict"]
-MARGIN = 0.05  # how far behind training from scratch may be, and still compete
-ROUNDING = 1e-6  # two runs that do the same can differ by this much
-FEWEST_BLOCKS = 5  # fewer have so few resamples that an interval would look too certain
-CLAIMS = {
-    "scores_fall": "Scores fall in the held-out region",
-    "pretraining_helps": "Pretraining helps with few labels",
-    "scratch_competes": "Training from scratch competes with all labels",
-    "multimodal_helps": "Multimodal pretraining helps",
-    "ttt_helps": "TTT-MMR helps",
-    "geographic_batches_help": "Geographic batches beat random ones",
-}
-Scored = tuple[Run, str]  # a run, and the split that it is scored on
-
-
-class Contrast(NamedTuple):
-    """The scores that a claim expects to be higher, and lower, for one task and seed."""
-
-    higher: list[Scored]
-    lower: list[Scored]
-
-
-@dataclass(frozen=True)
-class Cell:
-    """The runs of one task and seed."""
-
-    runs: Sequence[Run]
-    roles: Roles
-    splits: Sequence[str]
-
-    def contrasts(self) -> Iterator[tuple[str, str, Contrast]]:
-        """Yield each claim with a split. Either side is empty if the study lacks its runs."""
-        if GEOGRAPHIC_TEST in self.splits:
-            runs = self._fine_tuned(FULL_BUDGET) or self._of(self.roles.trained, FULL_BUDGET)
-            home, abroad = ([(run, split) for run in runs] for split in self.splits)
-            yield "scores_fall", GEOGRAPHIC_TEST, Contrast(home, abroad)
-        fewest = min((r.budget for r in self.runs if r.method == self.roles.fine_tuning), default=0)
-        few = fewest if fewest < FULL_BUDGET else 0
-        pretrained = ("unimodal", "multimodal")
-        groups = {
-            "pretraining_helps": (
-                self._fine_tuned(few, pretrained),
-                self._fine_tuned(few, ["none"]),
-            ),
-            "scratch_competes": (
-                self._fine_tuned(FULL_BUDGET, ["none"]),
-                self._fine_tuned(FULL_BUDGET, pretrained),
-            ),
-            "multimodal_helps": (
-                self._fine_tuned(fewest, ["multimodal"]),
-                self._fine_tuned(fewest, ["unimodal"]),
-            ),
-            "ttt_helps": self._paired(self.roles.adapting),
-            "geographic_batches_help": self._paired(self.roles.geographic),
-        }
-        for claim, sides in groups.items():
-            for split in self.splits:
-                higher, lower = ([(run, split) for run in side] for side in sides)
-                yield claim, split, Contrast(higher, lower)
-
-    def _of(self, methods: Sequence[str], budget: int) -> list[Run]:
-        return [run for run in self.runs if run.method in methods and run.budget == budget]
-
-    def _fine_tuned(self, budget: int, pretraining: Sequence[str] = ()) -> list[Run]:
-        runs = self._of([self.roles.fine_tuning], budget)
-        groups = self.roles.pretraining
-        return [run for run in runs if not pretraining or groups.get(run.encoder) in pretraining]
-
-    def _paired(self, partners: Mapping[str, str]) -> tuple[list[Run], list[Run]]:
-        pairs = {
-            run: partner
-            for run in self._of(list(partners), FULL_BUDGET)
-            if (partner := run._replace(method=partners[run.method])) in self.runs
-        }
-        return list(pairs), list(pairs.values())
 
 
 def judge_claims(
@@ -216,42 +160,85 @@ def judge_claims(
     scores: ResampledScores,
     bootstrap: Bootstrap,
 ) -> pd.DataFrame:
-    """Return the rows of claims.csv. An estimate above 0 is a difference in the claim's favour."""
-    cells = defaultdict(list)
+    """Return the rows of claims.csv. An estimate above 0 is a difference in the claim's favour.
+
+    A difference is taken for each task and seed, and averaged over the seeds and then the tasks.
+    """
+    by_task_and_seed = defaultdict(list)
     for run in runs:
-        cells[run.task, run.seed].append(run)
+        by_task_and_seed[run.task, run.seed].append(run)
     differences: dict[tuple[str, str], dict[str, list[np.ndarray]]] = defaultdict(dict)
-    for (task, _), own in cells.items():
+    for (task, _), own_runs in by_task_and_seed.items():
         splits = [s for s in (RANDOM_TEST, SPATIAL_CV, GEOGRAPHIC_TEST) if s in test_sets(task)]
-        for claim, split, contrast in Cell(own, roles, splits).contrasts():
-            if all(contrast):
-                higher, lower = (
-                    np.mean([scores.of(*s) for s in side], axis=0) for side in contrast
-                )
-                difference, used = higher - lower, {contrast.higher[0][1], split}
-                if min(scores.count_blocks(task, each) for each in used) < FEWEST_BLOCKS:
+        for claim, split, higher, lower in _contrasts(own_runs, roles, splits):
+            if higher and lower:
+                means = [np.mean([scores.of(*s) for s in side], axis=0) for side in (higher, lower)]
+                difference = means[0] - means[1]
+                if any(scores.count_blocks(task, s) < FEWEST_BLOCKS for _, s in higher + lower):
                     difference[1:] = np.nan
                 differences[claim, split].setdefault(task, []).append(difference)
     rows = []
-    for claim, split in sorted(differences, key=lambda each: list(CLAIMS).index(each[0])):
+    for claim, split in sorted(differences, key=lambda key: list(CLAIMS).index(key[0])):
         generator = np.random.default_rng(bootstrap.seed)
-        by_task = [over_seeds(each, generator) for each in differences[claim, split].values()]
-        estimate, *resampled = np.mean(by_task, axis=0)
-        low, high = percentile_interval(np.array(resampled))
+        by_task = [over_seeds(by_seed, generator) for by_seed in differences[claim, split].values()]
+        mean = np.mean(by_task, axis=0)
+        low, high = percentile_interval(mean[1:])
         threshold = -MARGIN if claim == "scratch_competes" else 0
-        rows.append((claim, split, estimate, low, high, verdict(low, high, threshold)))
+        rows.append((claim, split, mean[0], low, high, verdict(low, high, threshold)))
     return pd.DataFrame(rows, columns=CLAIM_COLUMNS)
 
 
+def _contrasts(
+    runs: Sequence[Run], roles: Roles, splits: Sequence[str]
+) -> Iterator[tuple[str, str, Group, Group]]:
+    """Yield each claim and split, with the groups that should score higher and lower.
+
+    `runs` are those of one task and seed. A group is empty if the study lacks its runs.
+    """
+
+    def select(methods: Sequence[str], budget: int) -> list[Run]:
+        return [run for run in runs if run.method in methods and run.budget == budget]
+
+    def fine_tuned(budget: int, *pretraining: str) -> list[Run]:
+        candidates = select([roles.fine_tuning], budget)
+        return [run for run in candidates if roles.pretraining.get(run.encoder) in pretraining]
+
+    def paired(baselines: Mapping[str, str]) -> tuple[list[Run], list[Run]]:
+        pairs = {
+            run: baseline
+            for run in select(list(baselines), FULL_BUDGET)
+            if (baseline := run._replace(method=baselines[run.method])) in runs
+        }
+        return list(pairs), list(pairs.values())
+
+    if GEOGRAPHIC_TEST in splits:
+        trained = select([roles.fine_tuning], FULL_BUDGET) or select(roles.trained, FULL_BUDGET)
+        inside, held_out = ([(run, split) for run in trained] for split in splits)
+        yield "scores_fall", GEOGRAPHIC_TEST, inside, held_out
+    lowest = min((run.budget for run in runs if run.method == roles.fine_tuning), default=0)
+    few = lowest if lowest < FULL_BUDGET else 0  # no run has a budget of 0
+    pretrained = ("unimodal", "multimodal")
+    groups = {
+        "pretraining_helps": (fine_tuned(few, *pretrained), fine_tuned(few, "none")),
+        "scratch_competes": (fine_tuned(FULL_BUDGET, "none"), fine_tuned(FULL_BUDGET, *pretrained)),
+        "multimodal_helps": (fine_tuned(lowest, "multimodal"), fine_tuned(lowest, "unimodal")),
+        "ttt_helps": paired(roles.adapting),
+        "geographic_batches_help": paired(roles.geographic),
+    }
+    for (claim, (higher, lower)), split in product(groups.items(), splits):
+        yield claim, split, [(run, split) for run in higher], [(run, split) for run in lower]
+
+
 def verdict(low: float, high: float, threshold: float) -> str:
-    if low > threshold + ROUNDING:
+    """Judge a claim by whether its interval lies above or below the threshold."""
+    if low > threshold + TOLERANCE:
         return "supported"
-    return "contradicted" if high < threshold - ROUNDING else "undecided"
+    return "contradicted" if high < threshold - TOLERANCE else "undecided"
 
 
 def over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
-    """Average the observed differences, and each resample's over seeds that are drawn anew."""
+    """Average arrays of shape (1 + resamples,) over seeds. Each resample redraws the seeds too."""
     values = np.array(by_seed)
     drawn = generator.integers(len(values), size=values.shape)
-    drawn[:, 0] = np.arange(len(values))
+    drawn[:, 0] = np.arange(len(values))  # the observed value has every seed once
     return np.take_along_axis(values, drawn, axis=0).mean(axis=0)

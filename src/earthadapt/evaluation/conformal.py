@@ -1,4 +1,9 @@
-"""Prediction intervals from the errors of the folds."""
+"""Conformal prediction intervals for regression, from a record's cross-validated errors.
+
+Each absolute error is divided by the method's own spread, if it has one. The tiles are binned by
+their prediction, and a bin's half-width is the conformal 90% quantile of those scaled errors. A new
+prediction gets a half-width interpolated between the bins, and is clipped to the label's bounds.
+"""
 
 from math import ceil, inf, nan
 from typing import NamedTuple, Self
@@ -10,62 +15,65 @@ from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-PERCENT = 90
-FEWEST_IN_A_BIN, MOST_BINS = 60, 6
-LEAST_SPREAD = 0.25  # of the mean spread, added to each, since plots that agree may do so by chance
+PERCENT = 90  # the nominal coverage
+MIN_TILES_PER_BIN = 60
+MAX_BINS = 6
+SPREAD_OFFSET = 0.25  # of the mean spread, added to each, since a small one may be chance
 CEILINGS = {"%": 100, "percent": 100, "fraction": 1, "proportion": 1, "probability": 1}  # by units
 SIGNED_UNITS = ("°c", "degc", "°f", "db")
 
 
 class Errors(NamedTuple):
-    """Those of some tiles, on the modelled scale. A map has no single prediction."""
+    """Some tiles' errors, predictions and spreads, each (tiles,), on the modelled scale."""
 
     errors: np.ndarray  # label minus prediction
     predictions: np.ndarray
     spreads: np.ndarray
 
     @classmethod
-    def of(cls, columns: Columns) -> Self:
+    def from_columns(cls, columns: Columns) -> Self:
+        """Read a record's split. A map has one sampled error, and a prediction of 0 stands in."""
         spreads = columns.get("spread", np.ones(len(columns["row"]))).astype(np.float64)
         if "sampled_error" in columns:
             return cls(-columns["sampled_error"], np.zeros(len(spreads)), spreads)
         predictions = columns["prediction"][:, 0].astype(np.float64)
         return cls(columns["label"][:, 0] - predictions, predictions, spreads)
 
-    def only(self, kept: np.ndarray) -> Self:
-        return type(self)(*(each[kept] for each in self))
+    def select(self, mask: np.ndarray) -> Self:
+        return type(self)(*(values[mask] for values in self))
 
 
 class Calibration(NamedTuple):
-    """Widths in units of a method's spread, for a few bins of the prediction."""
+    """The half-width of an interval, as a function of the prediction and the spread."""
 
-    centres: np.ndarray
-    widths: np.ndarray
-    least_spread: float
-    bounds: tuple[float, float]
+    centres: np.ndarray  # each bin's median prediction
+    widths: np.ndarray  # each bin's half-width, in units of spread + offset
+    offset: float
+    bounds: tuple[float, float]  # of any label
 
     @classmethod
-    def of(cls, seen: Errors, bounds: tuple[float, float]) -> Self:
-        least = LEAST_SPREAD * float(seen.spreads.mean()) or 1
-        scaled = np.abs(seen.errors) / (seen.spreads + least)
-        count = np.clip(len(scaled) // FEWEST_IN_A_BIN, 1, MOST_BINS)
+    def fit(cls, validated: Errors, bounds: tuple[float, float]) -> Self:
+        offset = SPREAD_OFFSET * float(validated.spreads.mean()) or 1
+        scaled = np.abs(validated.errors) / (validated.spreads + offset)
+        count = np.clip(len(scaled) // MIN_TILES_PER_BIN, 1, MAX_BINS)
         # Equal predictions share a bin.
-        edges = np.quantile(seen.predictions, np.arange(1, count) / count)
-        bins = np.searchsorted(edges, seen.predictions)
-        members = [bins == each for each in np.unique(bins)]
-        if min(map(np.sum, members)) < FEWEST_IN_A_BIN / 2:
-            members = [np.ones(len(bins), dtype=bool)]
-        centres = np.array([np.median(seen.predictions[each]) for each in members])
-        return cls(centres, np.array([half_width(scaled[each]) for each in members]), least, bounds)
+        edges = np.quantile(validated.predictions, np.arange(1, count) / count)
+        bins = np.searchsorted(edges, validated.predictions)
+        masks = [bins == number for number in np.unique(bins)]
+        if min(mask.sum() for mask in masks) < MIN_TILES_PER_BIN / 2:
+            masks = [np.ones(len(bins), dtype=bool)]
+        centres = np.array([np.median(validated.predictions[mask]) for mask in masks])
+        return cls(centres, np.array([half_width(scaled[mask]) for mask in masks]), offset, bounds)
 
     def around(self, predictions: np.ndarray, spreads: np.ndarray | float) -> np.ndarray:
-        """Return (2, ...): the lower and the upper ends."""
-        width = np.interp(predictions, self.centres, self.widths) * (spreads + self.least_spread)
+        """Return the intervals' lower and upper ends, of shape (2, *predictions.shape)."""
+        width = np.interp(predictions, self.centres, self.widths) * (spreads + self.offset)
         # An interval always holds its prediction, even one beyond the bounds.
         low, high = np.fmin(self.bounds[0], predictions), np.fmax(self.bounds[1], predictions)
         return np.clip([predictions - width, predictions + width], low, high)
 
     def covers(self, tested: Errors) -> np.ndarray:
+        """Return whether each tile's label lies in its interval."""
         unbounded = self._replace(bounds=(-inf, inf))
         lower, upper = unbounded.around(tested.predictions, tested.spreads)
         labels = tested.predictions + tested.errors
@@ -75,12 +83,11 @@ class Calibration(NamedTuple):
 
 
 class Interval(NamedTuple):
-    """Coverages are NaN where they cannot be measured."""
+    """A run's intervals, and the share of labels that they cover: NaN if it cannot be measured."""
 
-    half_width: float  # on the modelled scale, as a mean over the plots
-    # Of each fold's labels, by the widths that the other folds give.
-    coverage_inside: float
-    coverage_outside: float
+    half_width: float  # on the modelled scale, as a mean over the tiles
+    coverage_inside: float  # of each fold, when calibrated on the others
+    coverage_outside: float  # of the held-out region
     calibration: Calibration
 
 
@@ -90,45 +97,44 @@ def interval_of(
     label: StoredModality | None = None,
     stated_bounds: tuple[float, float] | None = None,
 ) -> Interval | None:
-    """Return a run's intervals, or None if it has too few validated labels."""
+    """Return a run's intervals. None unless it is a regression with folds and enough labels."""
     if splits.folds is None or not TASK_KINDS[record.task_kind].is_regression:
         return None
     columns = record.splits[SPATIAL_CV]
-    seen = Errors.of(columns)
+    validated = Errors.from_columns(columns)
     bounds = (-inf, inf)
     if "label" in columns:
-        bounds = _bounds(
-            columns["label"], label or StoredModality("label", 1, False), stated_bounds
-        )
-    calibration = Calibration.of(seen, bounds)
+        label = label or StoredModality("label", 1, False)
+        bounds = _label_bounds(columns["label"], label, stated_bounds)
+    calibration = Calibration.fit(validated, bounds)
     if np.isinf(calibration.widths).any():
         return None
     held_out = record.splits.get(GEOGRAPHIC_TEST)
-    outside = calibration.covers(Errors.of(held_out)).mean() if held_out else nan
-    lower, upper = calibration.around(seen.predictions, seen.spreads)
-    inside = covered_by_the_other_folds(seen, splits.folds, bounds).mean()
+    outside = calibration.covers(Errors.from_columns(held_out)).mean() if held_out else nan
+    lower, upper = calibration.around(validated.predictions, validated.spreads)
+    inside = cross_validate_coverage(validated, splits.folds, bounds).mean()
     return Interval(float(np.mean(upper - lower) / 2), float(inside), float(outside), calibration)
 
 
-def covered_by_the_other_folds(
-    seen: Errors, folds: np.ndarray, bounds: tuple[float, float]
+def cross_validate_coverage(
+    validated: Errors, folds: np.ndarray, bounds: tuple[float, float]
 ) -> np.ndarray:
-    """Return 1 or 0 for each tile, and NaN where the other folds are too few."""
+    """Return whether the other folds' interval covers each tile. NaN if they have too few."""
     covered = np.full(len(folds), nan)
     for fold in np.unique(folds):
-        by_others = Calibration.of(seen.only(folds != fold), bounds)
+        by_others = Calibration.fit(validated.select(folds != fold), bounds)
         if np.isfinite(by_others.widths).all():
-            covered[folds == fold] = by_others.covers(seen.only(folds == fold))
+            covered[folds == fold] = by_others.covers(validated.select(folds == fold))
     return covered
 
 
 def half_width(errors: np.ndarray) -> float:
-    """Return the bound on 90% of new errors like these. Fewer than 9 bound nothing."""
+    """Return the conformal quantile of absolute errors. With fewer than 9, it is infinite."""
     rank = ceil((len(errors) + 1) * PERCENT / 100)
     return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else inf
 
 
-def _bounds(
+def _label_bounds(
     labels: np.ndarray, label: StoredModality, stated: tuple[float, float] | None
 ) -> tuple[float, float]:
     """Return the least and greatest possible label on the modelled scale.
@@ -141,5 +147,5 @@ def _bounds(
     bounds = np.array(stated or (-inf if is_signed else 0, CEILINGS.get(units, inf)), dtype=float)
     if label.encodes == LOGARITHM:
         bounds = np.log10(1 + bounds, out=np.full(2, -inf), where=bounds > -1)
-    is_passed = not stated and labels.max() > np.float32(bounds[1])
-    return float(bounds[0]), inf if is_passed else float(bounds[1])
+    is_exceeded = not stated and labels.max() > np.float32(bounds[1])
+    return float(bounds[0]), inf if is_exceeded else float(bounds[1])

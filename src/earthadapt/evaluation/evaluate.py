@@ -1,12 +1,12 @@
-"""What a run is tested on. A test set is a store, rows of it, and perhaps a view of them.
+"""The job that fits one method, predicts every test set, and writes the run's `Record`.
 
-How much a model's error on a test fold grows when a layer is shuffled among the tiles.
-
-The job that runs one method on the test splits, and keeps a record of each tile.
+Under spatial cross-validation, each fold is such a job. A last one refits on all the tiles, and
+takes its cross-validated results from the folds' records.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -25,61 +25,15 @@ from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Statistics, Tiles, TrainingData, ViewedStore
 
+MAX_IMPORTANCE_TILES = 2000
+
 
 class TestSet(NamedTuple):
+    """A test split, or a shifted set: some rows of a store."""
+
     store: TileStore | ViewedStore
     rows: np.ndarray
     by_folds: bool  # a refit has learnt from these tiles, so each fold tests its own
-
-
-def test_sets(
-    inputs: Mapping[str, Path], store: TileStore, splits: Splits, statistics: Statistics
-) -> dict[str, TestSet]:
-    """Return a run's test sets by name. A fold gets only those that are tested by folds."""
-    sets = {
-        name: TestSet(store, splits.rows[name], name == SPATIAL_CV) for name in splits.test_splits
-    }
-    for name, each in read_shifted(inputs.get("shifts")).items():
-        if each.split in splits.rows:
-            viewed = ViewedStore(store, store, each.view, (statistics, statistics))
-            sets[name] = TestSet(viewed, splits.rows[each.split], each.split == SPATIAL_CV)
-        elif other := inputs.get(f"tiles {name}"):
-            viewed = ViewedStore(store, TileStore(other), each.view, (statistics, each.statistics))
-            sets[name] = TestSet(viewed, each.rows, by_folds=False)
-    return sets
-
-
-MOST_TILES = 2000
-
-
-def importance(predictor: Predictor, store: TileStore, rows: np.ndarray) -> dict[str, Any]:
-    """Return the fold's size, its mean error, and rows of a layer, a band and the error then."""
-    assert predictor.shuffled and predictor.explain
-    sample = rows[:: -(-len(rows) // MOST_TILES)]
-    tiles, labels = Tiles(store, sample), store.read_labels(sample)
-
-    def error(predictions: np.ndarray, positions: np.ndarray | slice) -> float:
-        if store.kind.has_one_class:
-            return float(np.mean(predictions.argmax(axis=1) != labels[positions].argmax(axis=1)))
-        return float(np.mean((predictions - labels[positions]) ** 2))
-
-    return {
-        "tiles": len(rows),
-        "error": error(predictor.explain(tiles).predictions, slice(None)),
-        "shuffled": [
-            [each.layer, each.band, error(each.predictions, each.positions)]
-            for each in predictor.shuffled(tiles)
-        ],
-    }
-
-
-def rises_by_fold(folds: Sequence[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
-    """Return, by layer and band, how much each fold's error rose."""
-    rises: dict[tuple[str, str], list[float]] = {}
-    for fold in folds:
-        for layer, band, error in fold["shuffled"]:
-            rises.setdefault((layer, band), []).append(error - fold["error"])
-    return rises
 
 
 def make_record(
@@ -91,98 +45,154 @@ def make_record(
     authors_scores: bool = False,
     count_residuals: bool = False,
 ) -> None:
+    """Write the record of one run. `predictor` is the import path of the method's function."""
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
     data = training_data(job.inputs, budget)
     is_refit = splits.folds is not None
-    context = Context(job, data, seed, authors_scores, job.key if is_refit else "")
-    ready: Predictor = load(predictor)(method, context)
-    results, summaries = {}, {}
-    label_std = context.data.statistics[LABEL].std[0]
-    mapped = store.kind.is_regression and store.kind.per_pixel
-    for name, test in test_sets(job.inputs, store, splits, context.data.statistics).items():
-        if test.by_folds and numbered_inputs(job.inputs, "fold"):
-            folds = [Record.read(path) for path in numbered_inputs(job.inputs, "fold")]
-            results[name], summaries[name] = _pooled(folds, name)
+    context = Context(job, data, seed, authors_scores, record_key=job.key if is_refit else "")
+    fitted: Predictor = load(predictor)(method, context)
+    folds = [Record.read(path) for path in numbered_inputs(job.inputs, "fold")]
+    label_std = data.statistics[LABEL].std[0]
+    has_residuals = store.kind.is_regression and store.kind.per_pixel
+    columns, summaries = {}, {}
+    for name, test in test_sets(job.inputs, store, splits, data.statistics).items():
+        if test.by_folds and folds:
+            columns[name] = _concatenate([fold.splits[name] for fold in folds])
+            summaries[name] = _pool_summaries([fold.summaries[name] for fold in folds])
             continue
-        residuals = ResidualBins(bin_width(label_std), count_residuals) if mapped else None
-        results[name] = _evaluate(
-            job, ready, test.store, name, test.rows, residuals, SPATIAL_CV in splits.rows
-        )
-        summaries[name] = ready.describe_split() | (residuals.summary() if residuals else {})
-        if ready.shuffled and name == SPATIAL_CV:
-            summaries[name]["importance"] = importance(ready, store, test.rows)
-    notes = provenance(job, ready.device) | ready.notes
-    Record(store.task_kind, results, notes, summaries).write(job.output)
+        residuals = ResidualBins(bin_width(label_std), count_residuals) if has_residuals else None
+        columns[name] = _evaluate(job, fitted, name, test, residuals, SPATIAL_CV in splits.rows)
+        summaries[name] = fitted.describe_split() | (residuals.summary() if residuals else {})
+        if fitted.shuffled and name == SPATIAL_CV:
+            summaries[name]["importance"] = _permutation_importance(fitted, store, test.rows)
+    notes = provenance(job, fitted.device) | fitted.notes
+    Record(store.task_kind, columns, notes, summaries).write(job.output)
 
 
 def training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
-    """Return what a method learns from: in cross-validation, all plots outside the test fold."""
+    """Return the labelled tiles that a method learns from.
+
+    Under cross-validation, a baseline needs no validation tiles, so it gets all outside the fold.
+    """
     store, splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
     if "checkpoint" in inputs or SPATIAL_CV not in splits.rows:
         return TrainingData.of(store, splits, budget)
-    whole = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
-    return TrainingData.outside_the_test(store, splits, whole, budget)
+    all_splits = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
+    return TrainingData.outside_the_test(store, splits, all_splits, budget)
 
 
-def _pooled(folds: list[Record], split: str) -> tuple[Columns, dict[str, Any]]:
-    """Pool the folds, so that each tile is predicted by the one that did not learn from it."""
-    described = [fold.summaries[split] for fold in folds]
-    scores = defaultdict(list)
-    for each in described:
-        for modality, score in each.get("reconstruction", {}).items():
-            scores[modality].append(score)
-    summary = {
-        "reconstruction": {modality: fmean(values) for modality, values in scores.items()},
-        "residuals": [row for each in described for row in each.get("residuals", ())],
+def test_sets(
+    inputs: Mapping[str, Path], store: TileStore, splits: Splits, statistics: Statistics
+) -> dict[str, TestSet]:
+    """Return a run's test sets by name. A fold gets only those that are tested by folds."""
+    sets = {
+        name: TestSet(store, splits.rows[name], name == SPATIAL_CV) for name in splits.test_splits
     }
-    if "residual_counts" in described[0]:
-        summary["residual_counts"] = [row for each in described for row in each["residual_counts"]]
-    if "importance" in described[0]:
-        summary["importance"] = [each["importance"] for each in described]
-    return _by_row([fold.splits[split] for fold in folds]), summary
+    for name, shift in read_shifted(inputs.get("shifts")).items():
+        if shift.split in splits.rows:
+            view = ViewedStore(store, store, shift.view, (statistics, statistics))
+            sets[name] = TestSet(view, splits.rows[shift.split], shift.split == SPATIAL_CV)
+        elif other := inputs.get(f"tiles {name}"):
+            view = ViewedStore(store, TileStore(other), shift.view, (statistics, shift.statistics))
+            sets[name] = TestSet(view, shift.rows, by_folds=False)
+    return sets
 
 
-def _by_row(parts: list[Columns]) -> Columns:
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    order = np.argsort(columns["row"])
-    return {name: values[order] for name, values in columns.items()}
+def _evaluate(
+    job: Job,
+    predictor: Predictor,
+    name: str,
+    test: TestSet,
+    residuals: ResidualBins | None,
+    for_intervals: bool,
+) -> Columns:
+    """Predict a test set, and return its columns. A map's errors are added to `residuals`."""
+    batches = []
+    done = 0
+    for indices, predictions in predictor.predict(Tiles(test.store, test.rows)):
+        if not np.isfinite(predictions).all():
+            raise UserError(
+                f"methods: some predictions on {name} are not finite. Lower the method's "
+                "step_size or peak_rate."
+            )
+        rows = test.rows[indices]
+        labels = test.store.read_labels(rows)
+        batches.append({"row": rows, **tile_columns(labels, predictions)})
+        if residuals:
+            residuals.add(labels, predictions)
+        if residuals and for_intervals:
+            batches[-1]["sampled_error"] = _sample_errors(rows, labels, predictions)
+        done += len(rows)
+        job.finished(Work.TESTING, len(rows))
+        job.progress(done, len(test.rows), f"{name} tile")
+    columns = _concatenate(batches)
+    if not np.array_equal(columns["row"], test.rows):
+        raise RuntimeError(f"the method did not predict each tile of {name} exactly once")
+    if predictor.explain and test.store.label.channels == 1:
+        spread = predictor.explain(Tiles(test.store, test.rows)).spread
+        columns["spread"] = spread.astype(np.float32)
+    return columns
 
 
-def _sampled_errors(rows: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+def _sample_errors(rows: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     """Return the error at one labelled pixel of each map. Every method gets the same pixel."""
     errors = (predictions - labels).reshape(len(rows), -1)
     pairs = zip(rows, errors, strict=True)
     return np.array([np.random.default_rng(row).choice(e[~np.isnan(e)]) for row, e in pairs])
 
 
-def _evaluate(
-    job: Job,
-    predictor: Predictor,
-    store: TileStore | ViewedStore,
-    split: str,
-    rows: np.ndarray,
-    residuals: ResidualBins | None,
-    for_intervals: bool,
-) -> Columns:
-    parts, done = [], 0
-    for positions, predictions in predictor.predict(Tiles(store, rows)):
-        if not np.isfinite(predictions).all():
-            raise UserError(
-                f"methods: some predictions on {split} are not finite. Lower the method's "
-                "step_size or peak_rate."
-            )
-        labels = store.read_labels(rows[positions])
-        parts.append({"row": rows[positions], **tile_columns(labels, predictions)})
-        if residuals:
-            residuals.add(labels, predictions)
-        if residuals and for_intervals:
-            parts[-1]["sampled_error"] = _sampled_errors(rows[positions], labels, predictions)
-        done += len(positions)
-        job.finished(Work.TESTING, len(positions))
-        job.progress(done, len(rows), f"{split} tile")
-    columns = _by_row(parts)
-    if not np.array_equal(columns["row"], rows):
-        raise RuntimeError(f"the method did not predict each tile of {split} exactly once")
-    if predictor.explain and store.label.channels == 1:
-        columns["spread"] = predictor.explain(Tiles(store, rows)).spread.astype(np.float32)
-    return columns
+def _concatenate(parts: list[Columns]) -> Columns:
+    """Join the columns of batches or folds, sorted by the tiles' rows in the store."""
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    order = np.argsort(columns["row"])
+    return {name: values[order] for name, values in columns.items()}
+
+
+def _pool_summaries(folds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Average the folds' reconstruction scores, and collect the rest of their summaries."""
+    scores = defaultdict(list)
+    for fold in folds:
+        for modality, score in fold.get("reconstruction", {}).items():
+            scores[modality].append(score)
+    summary = {
+        "reconstruction": {modality: fmean(values) for modality, values in scores.items()},
+        "residuals": [row for fold in folds for row in fold.get("residuals", ())],
+    }
+    if "residual_counts" in folds[0]:
+        summary["residual_counts"] = [row for fold in folds for row in fold["residual_counts"]]
+    if "importance" in folds[0]:
+        summary["importance"] = [fold["importance"] for fold in folds]
+    return summary
+
+
+def _permutation_importance(predictor: Predictor, store: TileStore, rows: np.ndarray) -> dict:
+    """Return a fold's size, its mean error, and `[layer, band, error]` with that band shuffled."""
+    assert predictor.shuffled and predictor.explain
+    sample = rows[:: ceil(len(rows) / MAX_IMPORTANCE_TILES)]
+    tiles, labels = Tiles(store, sample), store.read_labels(sample)
+
+    def mean_error(predictions: np.ndarray, labels: np.ndarray) -> float:
+        if store.kind.has_one_class:
+            return float(np.mean(predictions.argmax(axis=1) != labels.argmax(axis=1)))
+        return float(np.mean((predictions - labels) ** 2))
+
+    return {
+        "tiles": len(rows),
+        "error": mean_error(predictor.explain(tiles).predictions, labels),
+        "shuffled": [
+            [layer, band, mean_error(predictions, labels[indices])]
+            for layer, band, indices, predictions in predictor.shuffled(tiles)
+        ],
+    }
+
+
+def rises_by_fold(folds: Sequence[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
+    """Return how much shuffling raised each fold's error, by (layer, band).
+
+    `folds` is the `importance` in a record's summary. An empty band stands for the whole layer.
+    """
+    increases: dict[tuple[str, str], list[float]] = {}
+    for fold in folds:
+        for layer, band, error in fold["shuffled"]:
+            increases.setdefault((layer, band), []).append(error - fold["error"])
+    return increases

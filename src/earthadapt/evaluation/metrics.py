@@ -1,11 +1,8 @@
-"""Metrics from a record's columns.
+"""Metrics of a record's columns, and the spatial block bootstrap that gives their intervals.
 
-`weights` is (resamples, tiles), and says how often each tile counts. A metric gives one value a
-resample, so a score and its bootstrap are the same code.
-
-The spatial block bootstrap.
-
-Scores across tasks, and within groups of tiles.
+A metric is a function `(columns, weights)`. `weights` has shape (resamples, tiles), and says how
+often each tile counts. The result has shape (resamples,), so a score and its bootstrap are the same
+code. They are written in NumPy, because the report starts without torch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +14,15 @@ from earthadapt.evaluation.records import Columns, class_counts, regression_sums
 from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-Metric = Callable[[Columns, np.ndarray], np.ndarray]
 THRESHOLD = 0.5  # of a multi-label probability
+RESAMPLES_PER_CHUNK = 250
+
+Metric = Callable[[Columns, np.ndarray], np.ndarray]
 
 
 def r2(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    """R² about the split's own mean, over all labelled pixels. NaN if the labels do not vary."""
-    sums = _sums(columns)
+    """R² about the split's group mean, over all labelled pixels. NaN if the labels do not vary."""
+    sums = _regression_sums(columns)
     count = sums["count"]
     # Centred first, or labels far from zero would cancel badly.
     offset = sums["label_mean"] - sums["label_mean"][0]
@@ -34,8 +33,13 @@ def r2(columns: Columns, weights: np.ndarray) -> np.ndarray:
 
 
 def rmse(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    sums = _sums(columns)
+    sums = _regression_sums(columns)
     return np.sqrt(weights @ sums["squared_error"] / (weights @ sums["count"]))
+
+
+def _regression_sums(columns: Columns) -> Columns:
+    is_map = "count" in columns
+    return columns if is_map else regression_sums(columns["label"], columns["prediction"])
 
 
 def mean_average_precision(columns: Columns, weights: np.ndarray) -> np.ndarray:
@@ -46,18 +50,20 @@ def mean_average_precision(columns: Columns, weights: np.ndarray) -> np.ndarray:
 
 
 def _average_precision(labels: np.ndarray, scores: np.ndarray, by_tile: np.ndarray) -> np.ndarray:
+    """Return one class's average precision in each resample. `by_tile` is (tiles, resamples)."""
     from scipy.sparse import csr_array
 
-    # Only the scores of positives are thresholds that count, and equal scores cross together.
+    # Recall changes only at the score of a positive, so those are the thresholds.
     thresholds = np.unique(-scores[labels > 0])
-    crossing = np.searchsorted(thresholds, -scores)
-    crossed, hits = (
-        csr_array(
-            (np.ones(len(tiles)), (crossing[tiles], tiles)), shape=(len(thresholds), len(scores))
-        )
-        @ by_tile
-        for tiles in (np.flatnonzero(crossing < len(thresholds)), np.flatnonzero(labels > 0))
-    )
+    crossing = np.searchsorted(thresholds, -scores)  # the first threshold that each tile passes
+
+    def weight_by_threshold(mask: np.ndarray) -> np.ndarray:
+        tiles = np.flatnonzero(mask)
+        entries = np.ones(len(tiles)), (crossing[tiles], tiles)
+        return csr_array(entries, shape=(len(thresholds), len(scores))) @ by_tile
+
+    crossed = weight_by_threshold(crossing < len(thresholds))
+    hits = weight_by_threshold(labels > 0)
     precision = hits.cumsum(axis=0) / np.maximum(crossed.cumsum(axis=0), 1)
     return (hits * precision).sum(axis=0) / np.maximum(hits.sum(axis=0), 1)
 
@@ -82,8 +88,8 @@ def multilabel_macro_f1(columns: Columns, weights: np.ndarray) -> np.ndarray:
 
 
 def multilabel_micro_f1(columns: Columns, weights: np.ndarray) -> np.ndarray:
-    counts = _thresholded(columns).items()
-    return macro_f1({name: each.sum(axis=1, keepdims=True) for name, each in counts}, weights)
+    pooled = {name: n.sum(axis=1, keepdims=True) for name, n in _thresholded(columns).items()}
+    return macro_f1(pooled, weights)
 
 
 def _thresholded(columns: Columns) -> Columns:
@@ -92,26 +98,20 @@ def _thresholded(columns: Columns) -> Columns:
 
 
 def _confusion(columns: Columns, weights: np.ndarray) -> list[np.ndarray]:
-    """Return the diagonal and the two margins of one confusion matrix over all tiles."""
+    """Return the confusion matrix's diagonal, row sums and column sums: (resamples, classes)."""
     counts = columns if "hits" in columns else class_counts(columns["label"], columns["prediction"])
     return [weights @ counts[name] for name in ("hits", "labelled", "chosen")]
 
 
-def _class_mean(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+def _class_mean(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Average a ratio over the classes that occur or are predicted, as scikit-learn does."""
-    counted = (below > 0).sum(axis=1)
-    ratios = above / np.where(below > 0, below, 1)
+    counted = (denominator > 0).sum(axis=1)
+    ratios = numerator / np.where(denominator > 0, denominator, 1)
     return ratios.sum(axis=1) / np.where(counted > 0, counted, np.nan)
 
 
-def _sums(columns: Columns) -> Columns:
-    if "count" in columns:
-        return columns
-    return regression_sums(columns["label"], columns["prediction"])
-
-
 def metrics_of(task_kind: str) -> dict[str, Metric]:
-    """Return a kind's metrics by name. The main one comes first."""
+    """Return the metrics of a kind of task, by name. The main one comes first."""
     kind = TASK_KINDS[task_kind]
     by_name: dict[str, Metric] = {
         "r2": r2,
@@ -130,14 +130,12 @@ def main_metric(task_kind: str) -> str:
 
 
 def score(metric: Metric, columns: Columns) -> float:
+    """Return the metric with every tile counted once."""
     return metric(columns, np.ones((1, len(columns["row"])))).item()
 
 
-RESAMPLES_AT_ONCE = 250
-
-
 def spatial_blocks(lon: np.ndarray, lat: np.ndarray, degrees: float) -> np.ndarray:
-    """Each tile's block, numbered from 0. Without positions, every tile is a block."""
+    """Return each tile's square block, numbered from 0. Without positions, a tile is a block."""
     if not (np.isfinite(lon).all() and np.isfinite(lat).all()):
         return np.arange(len(lon))
     cells = np.floor(np.stack([lon, lat], axis=1) / degrees)
@@ -145,11 +143,11 @@ def spatial_blocks(lon: np.ndarray, lat: np.ndarray, degrees: float) -> np.ndarr
 
 
 def block_weights(blocks: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """Yield weights of shape (some resamples, tiles): how often each tile's block was drawn."""
+    """Yield the bootstrap's `weights` in chunks: how often each tile's block was drawn."""
     generator = np.random.default_rng(seed)
     count = blocks.max() + 1
-    for start in range(0, resamples, RESAMPLES_AT_ONCE):
-        size = min(RESAMPLES_AT_ONCE, resamples - start)
+    for start in range(0, resamples, RESAMPLES_PER_CHUNK):
+        size = min(RESAMPLES_PER_CHUNK, resamples - start)
         draws = generator.multinomial(count, np.full(count, 1 / count), size)
         yield draws[:, blocks].astype(np.float64)
 
@@ -164,24 +162,31 @@ def percentile_interval(values: np.ndarray) -> tuple[float, float]:
 def interquartile_mean(
     scores_by_task: Sequence[np.ndarray], bootstrap: Bootstrap
 ) -> tuple[float, float, float]:
-    """Return the mean with its 95% interval, from resampling each task's runs, if several."""
+    """Return the interquartile mean of all runs' scores, and the ends of its 95% interval.
+
+    The interval resamples the runs within each task, and is NaN if no task has several.
+    """
     from scipy.stats import trim_mean
 
     observed = float(trim_mean(np.concatenate(scores_by_task), 0.25))
-    if max(map(len, scores_by_task)) == 1:
+    if all(len(runs) == 1 for runs in scores_by_task):
         return observed, nan, nan
     generator = np.random.default_rng(bootstrap.seed)
-    drawn = [generator.choice(each, (bootstrap.resamples, len(each))) for each in scores_by_task]
+    drawn = [generator.choice(runs, (bootstrap.resamples, len(runs))) for runs in scores_by_task]
     return observed, *percentile_interval(trim_mean(np.hstack(drawn), 0.25, axis=1))
 
 
 def score_within(task_kind: str, columns: Columns, members: np.ndarray) -> float:
-    """Score a group: by RMSE, as R² would reward it for varying, or by the classes' metric."""
-    own = {name: values[members] for name, values in columns.items()}
+    """Score only the tiles in the mask `members`.
+
+    A regression gets its RMSE, since R² would favour a group whose labels vary more. A multi-label
+    task gets the mAP of the classes that occur in the group.
+    """
+    group = {name: values[members] for name, values in columns.items()}
     if TASK_KINDS[task_kind].is_regression:
-        return score(rmse, own)
+        return score(rmse, group)
     if not TASK_KINDS[task_kind].has_several_classes:
-        return score(metrics_of(task_kind)[main_metric(task_kind)], own)
-    present = (own["label"] > 0).any(axis=0)
-    own |= {name: own[name][:, present] for name in ("label", "prediction")}
-    return score(mean_average_precision, own) if present.any() else nan
+        return score(metrics_of(task_kind)[main_metric(task_kind)], group)
+    present = (group["label"] > 0).any(axis=0)
+    group |= {name: group[name][:, present] for name in ("label", "prediction")}
+    return score(mean_average_precision, group) if present.any() else nan

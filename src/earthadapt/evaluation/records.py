@@ -1,6 +1,7 @@
-"""Per-tile records: what every metric and its bootstrap need from one run.
+"""The files that evaluation writes: each run's `Record`, and the report's `ExampleTiles`.
 
-A few test tiles with their reconstructions, stored so that figures need no model.
+A record has a row for each test tile, with enough to compute every metric and its bootstrap. So the
+scores and the report need neither the tiles nor a model.
 """
 
 from collections import Counter
@@ -15,12 +16,16 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import tile_moments
 
 FORMAT, FORMAT_VERSION = "record", 1
-RESIDUAL_STEPS = 10  # in the width of a bin of labels
-Columns = dict[str, np.ndarray]  # each has one row a tile
+EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION = "examples file", 1
+RESIDUAL_STEPS = 10  # bins of residuals in the width of one bin of labels
+
+Columns = dict[str, np.ndarray]  # each has one row per tile
 
 
 @dataclass(frozen=True)
 class Record:
+    """One run's results. Each split has the `tile_columns`, and each tile's `row` in the store."""
+
     task_kind: str
     splits: dict[str, Columns]
     provenance: dict[str, Any]
@@ -52,23 +57,27 @@ class Record:
 
 
 def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:
-    """Return a record's columns: tile labels with their predictions, or sums over each map."""
+    """Return a record's columns. Both arrays are (tiles, outputs) or (tiles, outputs, H, W).
+
+    The first are stored as they are. Maps are reduced to the sums that their metrics need.
+    """
     if labels.ndim == 2:
         return {"label": labels, "prediction": predictions.astype(np.float32)}
     return (class_counts if labels.shape[1] > 1 else regression_sums)(labels, predictions)
 
 
 def class_counts(labels: np.ndarray, predictions: np.ndarray) -> Columns:
-    """(tiles, classes): the diagonal and both margins of each tile's confusion matrix."""
+    """Return the diagonal and both margins of each tile's confusion matrix: (tiles, classes)."""
     tiles, classes = labels.shape[:2]
     truth = labels.reshape(tiles, classes, -1) == 1
     chosen = predictions.argmax(axis=1).reshape(tiles, 1, -1) == np.arange(classes)[:, None]
     chosen &= truth.any(axis=1, keepdims=True)  # ignored pixels count for nothing
     counted = {"hits": truth & chosen, "labelled": truth, "chosen": chosen}
-    return {name: each.sum(axis=2) for name, each in counted.items()}
+    return {name: mask.sum(axis=2) for name, mask in counted.items()}
 
 
 def regression_sums(labels: np.ndarray, predictions: np.ndarray) -> Columns:
+    """Return what R² and RMSE need of each tile's labelled pixels, as columns of (tiles,)."""
     count, mean, squared_deviation = tile_moments(labels)[:, 0].T
     errors = np.where(np.isfinite(labels), predictions.astype(np.float64) - labels, 0)
     return {
@@ -80,12 +89,12 @@ def regression_sums(labels: np.ndarray, predictions: np.ndarray) -> Columns:
 
 
 def bin_width(label_std: float) -> float:
-    """Return a power of ten, so that round edges chosen later fall between bins."""
+    """Return a width for `ResidualBins`: a power of ten, so that a figure can merge the bins."""
     return float(10 ** np.floor(np.log10(label_std / 2)))
 
 
 class ResidualBins:
-    """Sums of a map's residuals in bins of the label and, if `counted`, their histogram."""
+    """Accumulates the pixels' residuals in bins of the label and, if `counted`, a histogram."""
 
     def __init__(self, width: float, counted: bool = False) -> None:
         self._width, self._counted = width, counted
@@ -107,27 +116,27 @@ class ResidualBins:
             self._counts.update(zip(centres.tolist(), steps.tolist(), strict=True))
 
     def summary(self) -> dict[str, list[list[float]]]:
-        """`residual_counts` has rows of a label, a residual, and how often the two occur."""
+        """Return `residuals` (see `rows`), and `residual_counts` as [label, residual, count]."""
         counts = [
-            [*(float(f"{each * self._width:.7g}") for each in cell), count]
-            for cell, count in sorted(self._counts.items())
+            [float(f"{label * self._width:.7g}"), float(f"{residual * self._width:.7g}"), count]
+            for (label, residual), count in sorted(self._counts.items())
         ]
         return {"residuals": self.rows()} | ({"residual_counts": counts} if self._counted else {})
 
     def rows(self) -> list[list[float]]:
-        """Each bin's centre, its count, and the sums of its residuals and of their squares."""
+        """Return each bin's centre, count, sum of residuals and sum of squared residuals."""
         return [
             [float(f"{value:.7g}") for value in ((number + 0.5) * self._width, *sums)]
             for number, sums in sorted(self._sums.items())
         ]
 
 
-EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION = "examples file", 1
-
-
 @dataclass(frozen=True)
 class ExampleTiles:
-    """Tiles in source units, or as class positions, with at most three bands."""
+    """A few test tiles with their reconstructions, stored so that the figure needs no model.
+
+    A modality is (tiles, up to 3 bands, H, W) in source units, or (tiles, H, W) of class indices.
+    """
 
     rows: np.ndarray
     modalities: list[StoredModality]

@@ -1,6 +1,7 @@
-"""A study's records and splits, read together.
+"""All the records of a study, read together, for `scoring` and the report.
 
-Gaps under shifts, and effective robustness (Taori et al., arXiv:2007.00644): robustness.csv.
+From them come scores.csv, and robustness.csv: the gap that each shift opens, and effective
+robustness (Taori et al., arXiv:2007.00644).
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,13 +20,19 @@ from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.tiles.shifts import ShiftedSet, read_shifted
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 
+FEWEST_POINTS = 3  # to fit a line through
+REFITS = 1000  # for the line's confidence band, as in EarthShift
+BAND_SEED = 42  # likewise
+
 
 @dataclass(frozen=True)
 class Results:
+    """Every run's record and its path, and by task the splits and the shifted test sets."""
+
     records: dict[Run, Record]
     paths: dict[Run, Path]
     splits: dict[str, Splits]
-    shifted: dict[str, dict[str, ShiftedSet]] = field(default_factory=dict)  # by task
+    shifted: dict[str, dict[str, ShiftedSet]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, runs: Sequence[Run], inputs: Mapping[str, Path]) -> Self:
@@ -36,10 +43,10 @@ class Results:
         for run, path in paths.items():
             records[run] = Record.read(path)
             for split, columns in records[run].splits.items():
-                # Every run of a task repeats them, and they are half of all the memory.
-                known = labels.setdefault((run.task, split), columns.get("label", columns["row"]))
-                if "label" in columns and np.array_equal(known, columns["label"]):
-                    columns["label"] = known
+                # The runs of a task share one array of labels, which halves the memory.
+                shared = labels.setdefault((run.task, split), columns.get("label", columns["row"]))
+                if "label" in columns and np.array_equal(shared, columns["label"]):
+                    columns["label"] = shared
         return cls(
             records=records,
             paths=paths,
@@ -51,17 +58,19 @@ class Results:
         return list(dict.fromkeys([*self.splits[task].test_splits, *self.shifted.get(task, ())]))
 
     def blocks(self, task: str, test_set: str, degrees: float) -> np.ndarray:
-        """Each test tile's block for the bootstrap."""
-        splits, shifted = self.splits[task], self.shifted.get(task, {}).get(test_set)
-        if shifted and not shifted.split:
+        """Return each test tile's block for the bootstrap. Cross-validation has its own blocks."""
+        splits = self.splits[task]
+        shifted = self.shifted.get(task, {}).get(test_set)
+        if shifted and not shifted.split:  # its tiles are another store's
             return spatial_blocks(shifted.lon, shifted.lat, degrees)
-        split = (shifted and shifted.split) or test_set
+        split = shifted.split if shifted and shifted.split else test_set
         if split == SPATIAL_CV and splits.blocks is not None:
             return splits.blocks
         rows = splits.rows[split]
         return spatial_blocks(splits.lon[rows], splits.lat[rows], degrees)
 
     def scores(self) -> pd.DataFrame:
+        """Return the rows of scores.csv: every metric of every run on every test set."""
         rows = [
             (*run, split, name, score(metric, columns))
             for run, record in self.records.items()
@@ -71,24 +80,21 @@ class Results:
         return pd.DataFrame(rows, columns=[*Run._fields, "split", "metric", "value"])
 
 
-COLUMNS = ["shift", "task", "encoder", "method", "id", "ood", "gap", "effective_robustness"]
-FEWEST_POINTS = 3
-REFITS, BAND_SEED = 1000, 42  # as in EarthShift
-
-
 def robustness(scores: pd.DataFrame, gaps: Sequence[Gap]) -> pd.DataFrame:
-    """Compute the rows of robustness.csv from those of scores.csv."""
+    """Compute the rows of robustness.csv from those of scores.csv.
+
+    `id` and `ood` are the scores in and out of distribution, as means over seeds. For each shift
+    and method, a line predicts `ood` from `id`. Effective robustness is a point's height above it.
+    """
     rows = []
     for gap in gaps:
-        own = scores[
-            (scores[["task", "metric", "budget"]] == [gap.task, gap.metric, FULL_BUDGET]).all(
-                axis=1
-            )
-        ]
-        for (encoder, method), runs in own.groupby(["encoder", "method"], sort=False):
+        matches = scores[["task", "metric", "budget"]] == [gap.task, gap.metric, FULL_BUDGET]
+        selected = scores[matches.all(axis=1)]
+        for (encoder, method), runs in selected.groupby(["encoder", "method"], sort=False):
             means = runs.groupby("split")["value"].mean()
             rows.append((gap.shift, gap.title, encoder, method, *means[[gap.inside, gap.outside]]))
-    table = pd.DataFrame(rows, columns=COLUMNS[:6]).astype({"id": float, "ood": float})
+    columns = ["shift", "task", "encoder", "method", "id", "ood"]
+    table = pd.DataFrame(rows, columns=columns).astype({"id": float, "ood": float})
     table = table.assign(gap=table["id"] - table["ood"], effective_robustness=nan)
     for _, points in table.dropna(subset="gap").groupby(["shift", "method"]):
         slope, intercept = fitted_line(points["id"].to_numpy(), points["ood"].to_numpy())
@@ -98,7 +104,7 @@ def robustness(scores: pd.DataFrame, gaps: Sequence[Gap]) -> pd.DataFrame:
 
 
 def fitted_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
-    """Slope and intercept by least squares. NaN with too few points, or one ID score for all."""
+    """Return the least-squares slope and intercept. NaN with too few points, or a constant x."""
     if len(inside) < FEWEST_POINTS or np.ptp(inside) < 1e-12:
         return nan, nan
     centred = inside - inside.mean()
@@ -107,7 +113,7 @@ def fitted_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
 
 
 def line_band(inside: np.ndarray, outside: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """(2, `at`): the 95% band of the line, from refits on resampled points."""
+    """Return the line's 95% band, of shape (2, len(at)), from refits on resampled points."""
     draws = np.random.default_rng(BAND_SEED).integers(len(inside), size=(REFITS, len(inside)))
     slopes, intercepts = np.array([fitted_line(inside[d], outside[d]) for d in draws]).T
     return np.nanpercentile(np.outer(slopes, at) + intercepts[:, None], [2.5, 97.5], axis=0)

@@ -1,6 +1,6 @@
-"""Runs, and the pairs of them that are compared.
+"""The settings of a study's comparisons and example tiles, and the types that name its runs.
 
-Settings of comparisons, their bootstrap, and the example tiles.
+`study` builds these while it plans, so this module imports nothing slow.
 """
 
 from collections.abc import Collection
@@ -16,6 +16,8 @@ NO_ENCODER = "none"
 
 
 class Run(NamedTuple):
+    """One cell of a study's grid. `budget` is a percentage of the training tiles."""
+
     task: str
     encoder: str
     method: str
@@ -24,18 +26,19 @@ class Run(NamedTuple):
 
     @property
     def slot(self) -> str:
+        """The run's path among the records, without its key."""
         return f"{self.task}/{self.encoder}/{self.method}/budget{self.budget}-seed{self.seed}"
 
 
 def paired_runs(
     runs: Collection[Run], task: str, method: str, baseline: str
 ) -> list[tuple[Run, Run]]:
-    """Runs of `method` at the full budget, each with `baseline`'s of the same encoder and seed."""
+    """Pair each full-budget run of `method` with `baseline`'s of the same encoder and seed."""
     pairs = []
     for run in runs:
         if (run.task, run.method, run.budget) == (task, method, FULL_BUDGET):
             partners = (run._replace(method=baseline, encoder=e) for e in (run.encoder, NO_ENCODER))
-            if partner := next((each for each in partners if each in runs), None):
+            if partner := next((other for other in partners if other in runs), None):
                 pairs.append((run, partner))
     return pairs
 
@@ -50,7 +53,7 @@ class Comparison(Settings):
     """The method that they should beat."""
 
     @model_validator(mode="after")
-    def _methods_differ(self) -> Self:
+    def _check_methods_differ(self) -> Self:
         if len({*self.methods, self.baseline}) <= len(self.methods):
             raise FieldError("methods", "name each method once, and not the baseline.")
         return self
@@ -85,8 +88,8 @@ class Roles(NamedTuple):
     pretraining: dict[str, str]  # by encoder: none, unimodal or multimodal
     fine_tuning: str  # empty if the study has no such method
     trained: list[str]
-    adapting: dict[str, str]  # each method of TTT-MMR, with the one that it starts from
-    geographic: dict[str, str]  # each with geographic batches, with its equal with random ones
+    adapting: dict[str, str]  # from each method of TTT-MMR to the one that it starts from
+    geographic: dict[str, str]  # from each with geographic batches to its random counterpart
 
 
 class Gap(NamedTuple):
@@ -95,6 +98,6 @@ class Gap(NamedTuple):
     shift: str  # the kind
     title: str  # the task, with the shift's name if the task has several of this kind
     task: str
-    inside: str
-    outside: str
+    inside: str  # the test set in distribution
+    outside: str  # the shifted one
     metric: str
