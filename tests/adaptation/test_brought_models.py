@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from earthadapt import Modality, ModalityDecoder, adapted
+from earthadapt.adaptation.ttt import task_loss_by_step
 
 MODALITIES = [Modality("bands", 3, per_pixel=True), Modality("climate", 2, per_pixel=False)]
 
@@ -84,3 +85,19 @@ def test_a_compiled_model_takes_the_same_steps():
 def test_half_precision_keeps_its_steps_and_repeats_them(dtype):
     falls = [fall_in_loss(Plain, dtype, step_size=0.002) for _ in range(2)]
     assert falls[0] == falls[1] == pytest.approx(fall_in_loss(Plain, step_size=0.002), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "kind", [FreezesItself, ChangesItsInput, Checkpointed, CheckpointedFromItsInput]
+)
+def test_validation_sees_the_losses_of_the_plain_model(kind):
+    def losses_of(kind):
+        torch.manual_seed(0)
+        encoder, decoder = kind(), ModalityDecoder(16, MODALITIES, tile_size=8)
+        image = torch.randn(4, 3, 8, 8)
+        targets = {"bands": image.clone(), "climate": torch.randn(4, 2)}
+        return task_loss_by_step(encoder, decoder, image, targets, torch.std, 3, 0.1)
+
+    expected = losses_of(Plain)
+    assert len(set(expected)) == 4
+    assert losses_of(kind) == pytest.approx(expected, rel=1e-5)

@@ -136,18 +136,21 @@ def task_loss_by_step(
     step_size: float,
 ) -> list[float]:
     """Return `task_loss(features)` of one labelled batch after 0, 1, ..., `steps` steps."""
+    rounding = torch.Generator().manual_seed(0)
     with (
         restored_afterwards(encoder, decoder),
         torch.enable_grad(),
         fast_layers(encoder),
         decoder.checking_classes_once(targets),
+        _reusable_graphs(),
     ):
-        features = _encode_with_grad(encoder, inputs)
+        features = _encode_with_grad(encoder, _clone_tensors(inputs))
         losses = [task_loss(features.detach()).detach()]
         for _ in range(steps):
-            take_step(encoder, features, decoder.losses(features, targets), step_size)
+            reconstruction = decoder.losses(features, targets)
+            take_step(encoder, features, reconstruction, step_size, rounding=rounding)
             # One forward pass scores this step and starts the next.
-            features = encoder(inputs)
+            features = encoder(_clone_tensors(inputs))
             losses.append(task_loss(features.detach()).detach())
     return torch.stack(losses).tolist()
 
