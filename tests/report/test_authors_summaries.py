@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from earthadapt.evaluation.records import ResidualBins
 from earthadapt.methods.networks import ReconstructionQuality
-from earthadapt.report.figures.residuals import box_of
+from earthadapt.report.figures.residuals import box_statistics
 from earthadapt.report.tables.paper import encoder_order
 from earthadapt.tiles.modality import StoredModality
 
@@ -47,10 +47,10 @@ def test_reconstruction_is_scored_as_by_torchmetrics():
 
 
 @given(st.lists(st.tuples(st.integers(-50, 50), st.integers(1, 9)), min_size=1, max_size=30))
-def test_a_box_of_counted_values_is_matplotlibs(counted):
+def test_a_box_statistics_counted_values_is_matplotlibs(counted):
     values, counts = np.array(counted).T
     (expected,) = boxplot_stats(np.repeat(values**3, counts))
-    box = box_of(values**3, counts)
+    box = box_statistics(values**3, counts)
     assert box == pytest.approx({name: expected[name] for name in box})
 
 

@@ -9,9 +9,11 @@ import pytest
 
 from earthadapt.report.content import Names
 from earthadapt.report.figures import scores
-from earthadapt.report.findings import as_text, findings_of
-from earthadapt.report.tables import shifts
+from earthadapt.report.figures.shifts import draw_robustness
+from earthadapt.report.findings import compute_findings, format_findings
+from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.report.tables.scores import scores as scores_table
+from earthadapt.report.tables.shifts import effective_robustness
 from tests.support.chosen_scores import content_of, write_records
 from tests.support.tiny import OTHER_TASKS, plan_of
 
@@ -35,14 +37,14 @@ def study(score_of=chosen, **changes):
 
 
 def sentences(content):
-    return as_text(findings_of(content)).splitlines()
+    return format_findings(compute_findings(content)).splitlines()
 
 
-def bars(plate):
-    return [round(bar.get_width(), 3) for bar in plate.figure.axes[0].patches]
+def bars(drawn):
+    return [round(bar.get_width(), 3) for bar in drawn.figure.axes[0].patches]
 
 
-def test_the_fall_the_gains_the_best_and_the_baselines_are_told(tiny):
+def test_the_fall_the_gains_the_best_and_the_baselines_are_described(tiny):
     content = study()
     fall, loss, gain, best, baseline, scope = sentences(content)
     assert fall == (
@@ -73,10 +75,10 @@ def test_a_method_with_fewer_seeds_is_compared_on_those_seeds(tiny):
     assert "seed" not in loss
     assert re.match(r"Assimilation gains 0\.200 .*over 1 task, 1 encoder and 1 seed\)", gain)
     assert "assimilation (0.50, over 1 task, 1 encoder and 1 seed)" in best
-    plate = scores.draw_summary(content)
-    assert bars(plate)[4:] == [0.3, 0.25, 0.5, 0.45]
-    assert "1 random seed" in plate.figure.get_supxlabel()
-    assert "seeds that all of them share" in plate.caption
+    drawn = scores.draw_summary(content)
+    assert bars(drawn)[4:] == [0.3, 0.25, 0.5, 0.45]
+    assert "1 random seed" in drawn.figure.get_supxlabel()
+    assert "seeds that all of them share" in drawn.caption
 
 
 def test_a_gain_that_depends_on_the_seed_may_be_chance(tiny):
@@ -122,15 +124,17 @@ def test_a_study_without_any_score_says_so(tiny):
     assert "No run of joint training has a score" in scores.draw_summary(content).caption
 
 
-def test_the_shifts_that_cost_most_are_told(tiny):
+def test_the_shifts_that_cost_most_are_described(tiny):
     content, costs = study(), {"s1": 0.1, "s2": 0.4, "s3": -0.1, "s4": 0.2}
     home = content.all_scores.query("split == 'random_test'")
     shifted = [home.assign(split=name, value=home["value"] - cost) for name, cost in costs.items()]
     scores = pd.concat([content.all_scores, *shifted])
     content = replace(content, settings=replace(content.settings, shifts=dict.fromkeys(costs, "")))
     vars(content)["all_scores"] = scores
-    told = re.findall(r"from 0\.70 to (\S+) under the shift “(\w+)”", " ".join(sentences(content)))
-    assert told == [("0.30", "s2"), ("0.50", "s4"), ("0.60", "s1")]
+    mentioned = re.findall(
+        r"from 0\.70 to (\S+) under the shift “(\w+)”", " ".join(sentences(content))
+    )
+    assert mentioned == [("0.30", "s2"), ("0.50", "s4"), ("0.60", "s1")]
 
 
 def test_two_tasks_of_one_name_stay_apart(tiny):
@@ -163,7 +167,7 @@ def test_two_tasks_of_one_name_stay_apart(tiny):
 def test_the_names_of_methods(tiny, changes, method, expected):
     names = Names(plan_of(**changes).report_settings)
     assert names.method(method) == expected
-    assert names.key([])["Methods"].get(expected, expected) == method
+    assert names.identifiers([])["Methods"].get(expected, expected) == method
 
 
 def test_names_change_no_key_but_the_reports(tiny):
@@ -172,13 +176,27 @@ def test_names_change_no_key_but_the_reports(tiny):
     assert named.report.key != plain.report.key
 
 
-def test_an_encoder_with_few_methods_leaves_no_odd_ranks_or_empty_panels(tiny):
+def test_only_methods_with_enough_encoders_get_a_panel_and_effective_robustness(tiny):
+    only_ft = {"kind": "cnn", "input": "image", "methods": ["ft"]}
     content = study(
         lambda run, split: chosen(run, split) - 0.1 * (run.task == "b") - len(run.encoder) / 100,
         tasks={"height": None, "a": TASK, "b": TASK},
-        encoders={"other": {"kind": "cnn", "input": "image", "methods": ["ft"]}},
+        encoders={"other": only_ft, "another": only_ft},
     )
-    plate = scores.draw_ranks(content)
-    assert [text.get_text() for text in plate.figure.legends[0].texts] == ["cnn"]
-    assert "in the table only" in plate.caption
-    assert list(shifts.mean_robustness(content).index.unique("method")) == ["ft"]
+    assert [panel.get_title() for panel in draw_robustness(content).figure.axes] == ["Fine-tuning"]
+    assert [row[0] for row in effective_robustness(content).rows] == ["Fine-tuning"] * 3
+    ranks = {row[0]: row[1:] for row in mean_ranks(content).rows}
+    assert ranks["other"][:3] == ["3.0 ± 0.0", "1.0 ± 0.0", "2.0 ± 0.0"]  # mean, trees, ft
+
+
+def test_what_would_say_nothing_is_left_out(tiny):
+    def files(**changes):
+        return {f"{path.parent.name}/{path.stem}" for path in plan_of(**changes).report.exports}
+
+    cnn = {"kind": "cnn", "input": "image"}
+    comparisons = {"figures/robustness", "figures/relative_gains", "tables/effective_robustness"}
+    assert not comparisons & files(encoders={"b": cnn})
+    assert comparisons < files(encoders={"b": cnn, "c": cnn})
+    on_shifts = {"figures/shift_gaps", "tables/budgets_height"}
+    assert not on_shifts & files()
+    assert on_shifts < files(shifts={"coarse": {"kind": "scale", "coarsen": {"image": 8}}})

@@ -20,29 +20,37 @@ NAMES = {
     "cnn": r'*[1] "a" $\frac{ & 5% #_^~ <b>',
     "jt": "“Łąka” São Tomé ```''' $x$",
 }
+TEXT = r"<script>50% & $\undefined$ {{ 7 * 7 }}"
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (r"a_b 5% \x{$}&#", r"a\_b 5\% \textbackslash{}x\{\$\}\&\#"),
-        ("≤ 5 µm²", r"$\leq$ 5 {$\mu$}m\textsuperscript{2}"),
-        ("Sa\u0303o λΣ", r"S\~{a}o $\lambda$$\Sigma$"),
+        (r"a_b 5% \x{$}&#", r"a\_b 5\% {\textbackslash}x\{\$\}\&\#"),
+        ("≤ 5 µm²", r"\ensuremath{\leq} 5 {\textmu}m\textsuperscript{2}"),
+        ("Sa\u0303o λΣ", r"S\~ao \ensuremath{\lambda}\ensuremath{\Sigma}"),
         ("--x", "-{}-x"),
-        ("森", r"\texttt{[U+68EE]}\allowbreak{}"),
+        ("Лес 森林", "Les SenLin"),
     ],
 )
-def test_text_stays_readable_or_is_marked(text, expected):
+def test_text_stays_readable_or_is_transliterated(text, expected):
     assert escape(text) == expected
 
 
-def test_every_character_becomes_ascii():
-    assert escape("".join(map(chr, range(0x20000)))).isascii()
+@pytest.fixture(scope="module")
+def escaped():
+    """The LaTeX of each character of Unicode's first two planes."""
+    return {character: escape(character) for character in map(chr, range(0x20000))}
+
+
+def test_every_character_becomes_ascii(escaped):
+    assert "".join(escaped.values()).isascii()
 
 
 @needs_tex
-def test_every_character_that_is_shown_compiles_and_is_in_its_font(tmp_path):
-    shown = [each for each in map(chr, range(0x20000)) if "U+" not in escape(each)]
+@pytest.mark.slow
+def test_every_character_compiles_and_is_in_its_font(tmp_path, escaped):
+    shown = list({tex: c for c, tex in escaped.items() if c.isascii() or "\\" in tex}.values())
     lines = ["".join(shown[start : start + 100]) for start in range(0, len(shown), 100)]
     rows = [[text] for text in ("[1]", "*", *lines)]
     table = Table([("", "a long heading [in] *several lines")], rows, 1, " ".join(NAMES.values()))
@@ -62,9 +70,12 @@ def test_every_character_that_is_shown_compiles_and_is_in_its_font(tmp_path):
 @pytest.mark.parametrize("hold_out", ["Africa", "none"])
 def test_a_study_of_strange_names_is_reported_and_compiles(tiny, hold_out):
     name = "лес_森"
+    task = OTHER_TASKS["mean_height"] | {"description": TEXT}
+    task["label"] = task["label"] | {"credit": TEXT}
     plan = plan_of(
         name=name,
-        tasks={"height": None, "mean_height": OTHER_TASKS["mean_height"]},
+        description=f"Made-up data. {TEXT}",
+        tasks={"height": None, "mean_height": task},
         splits={"hold_out": hold_out},
         report={"names": NAMES},
     )
@@ -73,8 +84,12 @@ def test_a_study_of_strange_names_is_reported_and_compiles(tiny, hold_out):
     page = Path(f"results/{name}/report.html").read_text("utf-8")
     assert f"{NAMES['mean_height']}: <code>mean_height</code>" in page
     assert "~ <b>" not in page
-    places = [page.index(text) for text in ("<h2>Findings", "Made-up data.", "<nav>", "too small")]
-    assert places == sorted(places)
+    assert "<script>" not in page
+    assert page.count(r"&lt;script&gt;50% &amp; $\undefined$ {{ 7") == 3
+    assert "n = 1 is too small to reach 0.05" in page
+    assert "n = 1 is too small to reach 0.05" in Path(f"paper/{name}/tables/tests.tex").read_text()
+    offsets = [page.index(text) for text in ("<h2>Findings", "Made-up data.", "<nav>", "too small")]
+    assert offsets == sorted(offsets)
     assert set(re.findall('href="#([^"]*)', page)) <= set(re.findall(' id="([^"]*)', page))
     if not shutil.which("pdflatex"):
         pytest.skip("needs pdflatex")

@@ -1,27 +1,30 @@
 """Figures, tables and the page, for grids of several shapes."""
 
+import random
 import re
 from pathlib import Path
 
 import pytest
 from matplotlib.colors import to_hex
 
-from earthadapt.report.build import FIGURES, TABLES
-from earthadapt.report.content import Content
-from earthadapt.report.figures import adaptation
-from earthadapt.report.figures import scores as budgets
-from earthadapt.report.figures import scores as random_vs_geographic
-from earthadapt.report.figures import scores as ranks
+from earthadapt.report import build as report
+from earthadapt.report.figures.adaptation import draw_gains
+from earthadapt.report.figures.scores import draw_budgets, draw_random_vs_geographic
 from earthadapt.report.items import planned
+from earthadapt.report.tables.data import modalities
+from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.report.tables.scores import scores as scores_table
+from tests.support.chosen_scores import content_of, write_records
 from tests.support.tiny import OTHER_TASKS, build, plan_of
 
-TWO_ENCODERS = {"second": {"kind": "cnn", "input": "image", "widths": [8], "strides": [2]}}
+SECOND_ENCODER = {"second": {"kind": "cnn", "input": "image", "widths": [8], "strides": [2]}}
 
 
-def content_of(plan):
-    build(plan.report)
-    return Content.read(plan.report.settings["settings"], plan.report.input_paths)
+def trained(**changes):
+    plan = plan_of(training={"epochs": 1}, **changes)
+    for artifact in plan.report_inputs:
+        build(artifact)
+    return plan
 
 
 @pytest.mark.slow
@@ -35,15 +38,17 @@ def content_of(plan):
     ],
     ids=lambda changes: next(iter(changes)),
 )
-def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
-    plan = plan_of(**changes)
-    settings = content_of(plan).settings
+def test_any_slice_gets_a_whole_self_contained_report(tiny, changes, request):
+    if "tasks" not in changes:
+        request.getfixturevalue("without_figures_of_tiles")
+    plan = trained(**changes)
+    build(plan.report)
+    settings = plan.report_settings
     exports = (path for path in plan.report.exports if path.suffix not in (".rst", ".txt"))
     assert all(path.stat().st_size > 300 for path in exports)
     page = Path("results/tiny/report.html").read_text()
-    assert page.count("<figcaption><b>") == len(planned(FIGURES, settings)) + len(
-        planned(TABLES, settings)
-    )
+    figures, tables = planned(report.FIGURES, settings), planned(report.TABLES, settings)
+    assert page.count("<figcaption><b>") == len(figures) + len(tables)
     assert {link[:15] for link in re.findall(r'(?:src|href)="([^#"]+)', page)} == {
         "data:image/png;"
     }
@@ -57,50 +62,38 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes):
 
 @pytest.mark.slow
 def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
-    changes = {"seeds": [1, 2, 3], "encoders": TWO_ENCODERS, "training": {"epochs": 1}}
-    changes |= {"budgets": [50, 100], "methods": {"ttt_geo": {"min_steps": 1}}}
-    content = content_of(plan_of(**changes))
-    values = content.at_top_budget.query(
-        "method == 'ft' and encoder == 'cnn' and split == 'random_test'"
-    )["value"]
-    (row,) = (row for row in scores_table(content).rows if row[:2] == ["Fine-tuning", "cnn"])
-    assert (
-        row[2].replace("\N{MINUS SIGN}", "-")
-        == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
-    )
+    def score_of(run, split):
+        return random.Random(f"{run} {split}").random()
 
-    field = content.ranks.query("encoder == 'second' and split == 'random_test' and seed == 2")
-    scores = content.at_top_budget.query(
-        "encoder != 'cnn' and split == 'random_test' and seed == 2"
-    )
-    assert (
-        list(field.sort_values("value")["method"])
-        == list(scores.sort_values("value")["method"])[::-1]
-    )
+    changes = {"seeds": [1, 2, 3], "encoders": SECOND_ENCODER, "budgets": [50, 100]}
+    changes["tasks"] = {"height": None, "mean_height": OTHER_TASKS["mean_height"]}
+    content = content_of(write_records(plan_of(**changes), score_of))
+    scores = content.at_top_budget.query("split == 'random_test'")
+    values = scores.query("method == 'ft' and encoder == 'cnn'")["value"]
+    (row,) = (row for row in scores_table(content).rows if row[:2] == ["Fine-tuning", "cnn"])
+    assert row[2] == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
+
+    rivals = scores.query("encoder != 'cnn'").pivot(index="seed", columns="method", values="value")
+    expected = rivals.rank(axis=1, ascending=False).mean()[scores["method"].unique()]
+    (row,) = (row for row in mean_ranks(content).rows if row[0] == "second")
+    assert [cell[:3] for cell in row[1:6]] == [f"{rank:.1f}" for rank in expected]
 
     def colours(shown):
-        plates = [module.draw(shown) for module in (adaptation, random_vs_geographic, ranks)]
-        legends = [
-            plate.figure.legends[0] for plate in (*plates, budgets.draw_budgets(shown, "ft"))
-        ]
-        keys = [key for legend in legends for key in legend.legend_handles]
-        return [to_hex(key.get_color()) for key in keys if key.get_label() == "second"]
+        figures = draw_gains(shown), draw_random_vs_geographic(shown), draw_budgets(shown, "ft")
+        entries = [entry for drawn in figures for entry in drawn.figure.legends[0].legend_handles]
+        return [to_hex(entry.get_color()) for entry in entries if entry.get_label() == "second"]
 
-    (tiny / "wider.yaml").write_text(f"extends: tiny.yaml\nencoders: {TWO_ENCODERS}")
+    (tiny / "wider.yaml").write_text(f"extends: tiny.yaml\nencoders: {SECOND_ENCODER}")
     alone = content_of(plan_of(**changes | {"study": "wider.yaml", "encoders": ["second"]}))
-    assert colours(content) == colours(alone) == ["#d55e00"] * 4
+    assert colours(content) == colours(alone) == ["#d55e00"] * 3
 
 
-@pytest.mark.slow
-def test_too_few_pairs_are_called_out_and_users_text_stays_text(tiny):
-    text = r"<script>50% & $\undefined$ {{ 7 * 7 }}"
-    content_of(
-        plan_of(
-            description=text, tasks={"height": {"description": text, "label": {"credit": text}}}
-        )
+def test_the_table_of_modalities_has_rows_for_gaps_only_where_there_are_some(tiny):
+    content = content_of(trained(encoders=[]))
+    summary = content.summaries["height"]
+    rows = {tuple(row[:2]): row[2] for row in modalities(content).rows}
+    assert (
+        rows["image", "missing values (%)"] == f"{100 * summary.missing['image'][1]:.1f}" != "0.0"
     )
-    page = Path("results/tiny/report.html").read_text()
-    assert "<script>" not in page
-    assert page.count(r"&lt;script&gt;50% &amp; $\undefined$ {{ 7") == 3
-    assert "n = 1 is too small to reach 0.05" in page
-    assert "n = 1 is too small to reach 0.05" in Path("paper/tiny/tables/tests.tex").read_text()
+    assert rows["image", "tiles without it (%)"] == "0.0"
+    assert [row for modality, row in rows if modality in ("rain", "cover")] == ["rain"]

@@ -1,4 +1,4 @@
-"""The report's derived numbers, on records whose scores are chosen by hand."""
+"""The report's derived numbers, on records whose scores the tests choose."""
 
 import random
 import re
@@ -12,11 +12,11 @@ from sklearn.metrics import balanced_accuracy_score, r2_score
 from earthadapt.evaluation.records import Record, ResidualBins
 from earthadapt.evaluation.settings import Run
 from earthadapt.models.model import Checkpoint, Reconstruction
-from earthadapt.report.figures import adaptation as gains
-from earthadapt.report.figures import adaptation as leave_one_out
 from earthadapt.report.figures import residuals, scores
+from earthadapt.report.figures.adaptation import draw_gains, draw_leave_one_out
 from earthadapt.report.published_scores import read_published_scores
 from earthadapt.report.tables import adaptation, paper
+from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
@@ -52,7 +52,7 @@ def rows(table):
 
 
 @pytest.mark.slow
-def test_tables_figures_and_the_manuscripts_numbers(tiny):
+def test_tables_figures_and_the_manuscripts_numbers(tiny, without_figures_of_tiles):
     Path("p.csv").write_text(
         "task,encoder,method,split,value\nmean_height,a,ft,random,0.4\nmean_height,z,ft,random,0.4"
     )
@@ -61,13 +61,14 @@ def test_tables_figures_and_the_manuscripts_numbers(tiny):
     assert rows(adaptation.relative_gains(content))["b"] == ["12.5 ± 0.0"] * 2
     assert rows(adaptation.adaptation_ranks(content))["c"] == ["2.0 ± 0.0", "1.0 ± 0.0"] * 2
     assert rows(adaptation.steps(content))["a"] == ["3, 4"]
-    places = rows(paper.encoder_ranking(content))
-    assert [places[name][1] for name in "abc"] == ["1", "3", "2"]
-    assert (places["Kendall's tau"][1], places["Encoders compared"][1]) == ("0.33", "3")
+    ranks = rows(paper.encoder_ranking(content))
+    assert [ranks[name][1] for name in "abc"] == ["1", "3", "2"]
+    assert (ranks["Kendall's tau"][1], ranks["Encoders compared"][1]) == ("0.33", "3")
 
-    (change,) = leave_one_out.draw_leave_one_out(content).figure.axes[0].containers
+    (change,) = draw_leave_one_out(content).figure.axes[0].containers
     assert change[0].get_xdata() == pytest.approx([-0.03])
-    assert "no_rain" not in {*content.scores["method"], *content.ranks["method"]}
+    assert "no_rain" not in set(content.scores["method"])
+    assert "no rain" not in {title for _, title in mean_ranks(content).columns}
     assert re.search(r"ours are \+0\.100 .* no run: 1\.", scores.draw_published(content).caption)
     panel = residuals.draw_residuals(content).figure.axes[0]
     labels = content.results.records[Run("mean_height", "a", "jt", 100, 1)].splits["random_test"]
@@ -87,14 +88,14 @@ def test_tables_figures_and_the_manuscripts_numbers(tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0.05, 0.4, 0.7])
-def test_any_part_of_a_grid_can_be_reported(tiny, share):
+def test_any_part_of_a_grid_can_be_reported(tiny, without_figures_of_tiles, share):
     plan = plan_with_chosen_scores()
-    kept = random.Random(1).sample(plan.grid.runs, round(share * len(plan.records)))
-    for run in plan.records.keys() - kept:
+    finished = random.Random(1).sample(plan.grid.runs, round(share * len(plan.records)))
+    for run in plan.records.keys() - finished:
         plan.records[run].path.unlink()
     content_of(plan, draw=True)
     named = re.findall("<li>(mean_height/.*)</li>", Path("results/chosen/report.html").read_text())
-    assert named == [run.slot for run in plan.grid.runs if run not in kept]
+    assert named == [run.slot for run in plan.grid.runs if run not in finished]
 
 
 def test_binned_residuals_add_up_to_the_pixels():
@@ -168,7 +169,7 @@ def test_a_messy_file_of_published_scores_reads_as_the_clean_one(tmp_path, conte
         (CLEAN.replace(".", ","), "row 2 has 7 cells"),
     ],
 )
-def test_a_faulty_file_of_published_scores_is_named(tmp_path, text, message):
+def test_an_invalid_file_of_published_scores_is_named(tmp_path, text, message):
     (tmp_path / "p.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         read_published_scores(tmp_path / "p.csv", RUNS)
@@ -177,15 +178,23 @@ def test_a_faulty_file_of_published_scores_is_named(tmp_path, text, message):
 def test_many_methods_on_many_tasks_give_each_method_a_row(tiny):
     tasks = {f"task_{number}": OTHER_TASKS["mean_height"] for number in range(3)}
     methods = {name: {} for name in ("ttt", "assimilate", "ttt_input", "fused")}
+    methods["long_steps"] = {"kind": "ttt", "step_size": 1}  # a fourth that chooses its steps
     content = content_of(plan_with_chosen_scores(tasks=tasks, methods=methods, budgets=[100]))
-    panels = gains.draw_gains(content).figure.axes
-    assert [each.get_title() for each in panels[:4]] == [
-        "mean height",
-        "task 0",
-        "task 1",
-        "task 2",
-    ]
-    names = [label.get_text() for label in panels[0].get_yticklabels()]
+    panels = draw_gains(content).figure.axes
+    titles = [panel.get_title() for panel in panels[:4]]
+    assert titles == ["mean height", "task 0", "task 1", "task 2"]
+    names = [label.get_text().replace("\n", " ") for label in panels[0].get_yticklabels()]
     assert len(names) == 5
     assert content.names.method("ttt_input") in names
     assert adaptation.steps(content).rows[0][:3] == ["mean height", "a", "3, 4"]
+
+
+def test_five_encoders_get_a_box_of_their_gains(tiny):
+    gains = {"cnn": 0.1, "b": 0.2, "c": 0.3, "d": 0.4, "e": 0.5}
+    plan = plan_of(
+        tasks={"height": None, "mean_height": OTHER_TASKS["mean_height"]},
+        encoders=dict.fromkeys("bcde", CNN),
+    )
+    write_records(plan, lambda run, _: gains[run.encoder] if run.method == "ttt_geo" else 0)
+    (box,) = draw_gains(content_of(plan)).figure.axes[0].patches
+    assert box.get_path().get_extents().intervalx == pytest.approx([0.2, 0.4])

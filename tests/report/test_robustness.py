@@ -42,14 +42,14 @@ def test_the_worked_example():
 def test_each_kind_and_method_has_its_own_line(seed, count):
     inside, *outsides = np.random.default_rng(seed).random((4, count))
     cases = [("scale", "ft", "coarse"), ("scale", "lp", "coarse"), ("sensor", "ft", "radar")]
-    parts = [scores_of(inside, each, *case[1:]) for each, case in zip(outsides, cases, strict=True)]
+    parts = [scores_of(inside, ood, *case[1:]) for ood, case in zip(outsides, cases, strict=True)]
     parts.append(scores_of(inside, inside, "lp", "radar"))
     gaps = [SCALE, SCALE._replace(shift="sensor", outside="radar")]
     table = robustness(pd.concat(parts), gaps).groupby(["shift", "method"])
     for outside, case in zip(outsides, cases, strict=True):
         expected = outside - np.polyval(np.polyfit(inside, outside, 1), inside)
-        found = table.get_group(case[:2])["effective_robustness"]
-        assert found.tolist() == pytest.approx(expected, abs=1e-6)
+        actual = table.get_group(case[:2])["effective_robustness"]
+        assert actual.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("inside", [[0.6, 0.7], [0.6, 0.7, np.nan], [0.5, 0.5, 0.5]])
@@ -70,7 +70,7 @@ def test_the_band_has_the_width_of_the_lines_standard_error_and_repeats():
 
 
 @pytest.mark.slow
-def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny):
+def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny, without_figures_of_tiles):
     named = {
         "coarse": {"kind": "scale", "coarsen": {"image": 8}},
         "swapped": {"kind": "sensor", "bands": {"image": {"red": "green", "green": "red"}}},
@@ -92,9 +92,9 @@ def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny):
         ("sensor", "covers:swapped", "map", "swapped"),
         ("sensor", "covers:blind", "f1_micro", "blind"),
     ]:
-        own = scores["value"].sort_index()[title.partition(":")[0], "jt", metric]
-        found = table.loc[(shift, title, "jt"), ["id", "ood"]].tolist()
-        assert found == pytest.approx([own["random_test"], own[split]])
+        task_scores = scores["value"].sort_index()[title.partition(":")[0], "jt", metric]
+        actual = table.loc[(shift, title, "jt"), ["id", "ood"]].tolist()
+        assert actual == pytest.approx([task_scores["random_test"], task_scores[split]])
     assert table.loc["sensor", "height", "jt"]["gap"] > 0.5
     assert set(pd.read_csv("results/tiny/tests.csv")["split"]) > set(named)
 
@@ -105,7 +105,7 @@ def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny):
     assert shares["sensor", "height"] == pytest.approx(expected, rel=1e-4)
     assert expected != 0
     page = Path("results/tiny/report.html").read_text()
-    for name in ("robustness", "shift_gaps", "effective_robustness", "recovery"):
+    for name in ("robustness", "shift_gaps", "table-recovery"):
         assert f'<figure id="{name}">' in page
     assert "&lt;b&gt;No red" in page
 

@@ -1,4 +1,4 @@
-"""Made-up records of the tiny study's tile regression, whose scores are chosen by hand."""
+"""Made-up records of the tiny study's tile regression, with scores that a test chooses."""
 
 from earthadapt.evaluation.records import Record
 from earthadapt.report.content import Content

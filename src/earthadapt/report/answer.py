@@ -1,4 +1,7 @@
-"""For a task from the user's file: which method is best, how good, and if it beats the mean."""
+"""The answer for a task from the user's file: the best method, its error, and if it beats the mean.
+
+The findings, and the figures and tables on such a task, all get their numbers from `Answer`.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +15,8 @@ from earthadapt.evaluation.metrics import block_weights, metrics_of, percentile_
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.scoring import observed_and_predicted
 from earthadapt.evaluation.settings import NO_ENCODER, Run
-from earthadapt.report.content import Content
-from earthadapt.report.items import amount, number
+from earthadapt.report.content import Content, select
+from earthadapt.report.items import format_measurement, number
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 
@@ -22,6 +25,8 @@ BASELINE = "mean"
 
 @dataclass(frozen=True)
 class Answer:
+    """The runs of one task, compared on its test split in the training regions."""
+
     content: Content
     task: str
 
@@ -43,8 +48,8 @@ class Answer:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Each method's first seed at the largest budget. The best over all seeds comes first."""
-        scores = self.content.scores.query("task == @self.task and split == @self.split")
+        """Each method's first seed at the largest budget, by falling mean score over all seeds."""
+        scores = select(self.content.scores, task=self.task, split=self.split)
         scores = scores[scores["budget"] == scores["budget"].max()]
         groups = scores.groupby(["encoder", "method", "budget"], sort=False, as_index=False)
         means = groups.agg({"seed": "first", "value": "mean"})
@@ -53,6 +58,7 @@ class Answer:
 
     @property
     def best(self) -> Run:
+        """The best run, not counting the mean label unless there is nothing else."""
         return next((run for run in self.runs if run.method != BASELINE), self.runs[0])
 
     @property
@@ -63,6 +69,7 @@ class Answer:
         return self.content.results.records[run].splits[split or self.split]
 
     def pairs(self, run: Run, split: str = "") -> list[np.ndarray]:
+        """Return the observed and the predicted values in the label's units, or the classes."""
         return observed_and_predicted(self.columns(run, split), self.label)
 
     def errors(self, run: Run, split: str = "") -> tuple[float, float]:
@@ -81,10 +88,17 @@ class Answer:
         return np.nan if sizes is None else float(sizes[:, run.budget - 1].mean())
 
     def confusion(self) -> pd.DataFrame:
-        """Return the best run's counts: a row for each observed class, a column for each mapped."""
+        """Return the best run's counts, with observed classes as rows and predicted as columns."""
         counts = np.zeros((self.label.channels,) * 2, dtype=int)
         np.add.at(counts, tuple(self.pairs(self.best)), 1)
         return pd.DataFrame(counts, list(self.label.bands), list(self.label.bands))
+
+    def accuracy_by_class(self) -> pd.DataFrame:
+        """Return each class's counts, and its user's and producer's accuracy in percent."""
+        counts = self.confusion()
+        table = pd.DataFrame({"observed": counts.sum(axis=1), "predicted": counts.sum(axis=0)})
+        hits = 100 * np.diag(counts)
+        return table.assign(users=hits / table["predicted"], producers=hits / table["observed"])
 
     def sentences(self) -> list[str]:
         count = len(self.splits.rows[self.split])
@@ -92,7 +106,11 @@ class Answer:
         if self.runs[0] != self.best:
             opening = f"No method does better than the mean in {self.tested_on}."
             opening += f" The closest is {self.best_name}."
-        sentences = [opening, f"It {self._how_good(self.split)}.", self._against_the_mean()]
+        sentences = [
+            opening,
+            f"It {self._describe_error(self.split)}.",
+            self._compare_with_constant(),
+        ]
         record = self.content.results.records[self.best]
         interval = interval_of(
             record, self.splits, self.label, self.content.settings.bounds[self.task]
@@ -101,26 +119,25 @@ class Answer:
             covered = f"{interval.coverage_inside:.0%}"
             sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
         if GEOGRAPHIC_TEST in self.splits.rows:
-            region, good = self.content.names.region, self._how_good(GEOGRAPHIC_TEST)
-            sentences.append(f"In {region}, which was held out, it {good}.")
+            error = self._describe_error(GEOGRAPHIC_TEST)
+            sentences.append(f"In {self.content.names.region}, which was held out, it {error}.")
         return sentences
 
-    def _how_good(self, split: str) -> str:
+    def _describe_error(self, split: str) -> str:
         score = self.content.score(self.best, split)
         if self.label.categorical:
             return f"gives {score:.0%} of the points their class"
-        absolute, root = (
-            f"{amount(e)} {self.label.units}".strip() for e in self.errors(self.best, split)
-        )
+        errors = map(format_measurement, self.errors(self.best, split))
+        mae, rmse = (f"{error} {self.label.units}".strip() for error in errors)
         scale = " on the log scale" if self.label.encodes else ""
         explained = f"its R²{scale} is {number(score, 2)}"
-        return f"is off by {absolute} on average (RMSE {root}), and {explained}"
+        return f"is off by {mae} on average (RMSE {rmse}), and {explained}"
 
-    def _against_the_mean(self) -> str:
+    def _compare_with_constant(self) -> str:
         """Compare with one value for all points, which is harder to beat than the folds' means."""
-        content, ours = self.content, self.columns(self.best)
-        labels, kind = ours["label"], content.results.records[self.best].task_kind
-        constant = ours | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
+        content, best = self.content, self.columns(self.best)
+        labels, kind = best["label"], content.results.records[self.best].task_kind
+        constant = best | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
         metric = metrics_of(kind)[content.metrics[self.task]]
         bootstrap = content.settings.bootstrap
         blocks = content.results.blocks(self.task, self.split, bootstrap.block_degrees)
@@ -128,9 +145,10 @@ class Answer:
             blocks = np.arange(len(blocks))
         resampled = block_weights(blocks, bootstrap.resamples, bootstrap.seed)
         weights = chain([np.ones((1, len(blocks)))], resampled)
-        gains = np.concatenate([metric(ours, each) - metric(constant, each) for each in weights])
-        gain, (low, high) = gains[0], percentile_interval(gains[1:])
-        # The table's `mean` is validated, and so has another error. It is not given twice.
+        gains = np.concatenate([metric(best, part) - metric(constant, part) for part in weights])
+        gain = gains[0]  # of the tiles as they are; the rest are of resamples
+        low, high = percentile_interval(gains[1:])
+        # The constant's own error is left out, since the table's `mean` has a different one.
         rival = "the commonest class" if self.label.categorical else "one value for all points"
         margin = (
             f"the gain in {'accuracy' if self.label.categorical else 'R²'} is "

@@ -1,4 +1,7 @@
-"""Reading the user's CSV of published scores."""
+"""Reading the CSV file that `report.published_scores` names.
+
+The workflow checks the file before a study starts, and the figure `published_scores` plots it.
+"""
 
 from collections.abc import Sequence
 from math import isfinite
@@ -12,13 +15,15 @@ from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import SAVE_AS_UTF8
 
-REQUIRED = ("task", "encoder", "method", "split", "value")
+REQUIRED_COLUMNS = ("task", "encoder", "method", "split", "value")
 MAIN_METRICS = ("", "r2", "r²", "map")
 NO_VALUE = ("", "na", "n/a", "nan", "null", "-", "\N{EN DASH}")
-LARGEST_FILE_BYTES = 10_000_000
+MAX_FILE_BYTES = 10_000_000
 
 
 class PublishedScore(NamedTuple):
+    """A row of the file, with the identifiers spelt as in the study."""
+
     task: str
     encoder: str
     method: str
@@ -28,32 +33,34 @@ class PublishedScore(NamedTuple):
 
 
 def read_published_scores(path: Path, runs: Sequence[Run]) -> tuple[list[PublishedScore], int]:
-    """Scores of the main metric that match one of `runs`, and how many others there are."""
+    """Return the scores of a main metric that match one of `runs`, and how many match none."""
 
-    def refuse(cause: str) -> UserError:
+    def file_error(cause: str) -> UserError:
         return UserError(f"{path}: report.published_scores: {cause}")
 
-    if path.stat().st_size > LARGEST_FILE_BYTES:
-        raise refuse(f"the limit is {LARGEST_FILE_BYTES:,} bytes.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise file_error(f"the limit is {MAX_FILE_BYTES:,} bytes.")
     table = read_delimited(path, TablePoints(file=path, value="value"), SAVE_AS_UTF8)
     header = [name.lower() for name in table.columns]
-    if absent := [name for name in REQUIRED if name not in header]:
-        raise refuse(f"no column {absent[0]}. It takes {', '.join(REQUIRED)}, as in scores.csv.")
+    if absent := [name for name in REQUIRED_COLUMNS if name not in header]:
+        required = ", ".join(REQUIRED_COLUMNS)
+        raise file_error(f"no column {absent[0]}. It takes {required}, as in scores.csv.")
     known = {tuple(str(part).lower() for part in run[:4]): run[:4] for run in runs}
     scores, unmatched = [], 0
     for line, *cells in table.cells.itertuples():
         row = {name: cell.strip().lower() for name, cell in zip(header, cells, strict=True)}
-        if row.get("value", "") in NO_VALUE or row.get("metric", "") not in MAIN_METRICS:
+        if row["value"] in NO_VALUE or row.get("metric", "") not in MAIN_METRICS:
             continue
         try:
             value = float(row["value"].replace(",", ".").replace("\N{MINUS SIGN}", "-"))
             budget = round(float(row.get("budget", "").rstrip("%") or FULL_BUDGET))
         except (ValueError, OverflowError) as error:
-            raise refuse(f"line {line}: the value and the budget must be numbers.") from error
+            raise file_error(f"line {line}: the value and the budget must be numbers.") from error
         if not isfinite(value) or value > 1:
-            raise refuse(f"line {line}: {value:g} is no R² or mAP. Give shares, not percentages.")
-        split = row.get("split", "").replace(" ", "_").removesuffix("_test") + "_test"
-        if run := known.get((*(row.get(name, "") for name in REQUIRED[:3]), str(budget))):
+            remedy = "Give shares, not percentages."
+            raise file_error(f"line {line}: {value:g} is no R² or mAP. {remedy}")
+        split = row["split"].replace(" ", "_").removesuffix("_test") + "_test"
+        if run := known.get((row["task"], row["encoder"], row["method"], str(budget))):
             scores.append(PublishedScore(*run, split, value))
         else:
             unmatched += 1

@@ -1,4 +1,8 @@
-"""The `report` section of a study, and all else that its report is told."""
+"""The report's settings.
+
+`ReportOptions` is the `report` section of a study file. `ReportSettings` is all that the report's
+job knows of the study. `study.plan` builds it, and it decides which figures and tables there are.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,15 +20,16 @@ from earthadapt.runtime.settings import OptionalFile, Settings
 RANKED_METHOD = "ft"
 ALL_TASKS = "all"
 TEST_SPLITS = ("random_test", "geographic_test", "spatial_cv")
+MIN_COMPARED_ENCODERS = 3  # with fewer, a figure or table that compares them says nothing
 
 
-def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+def _check_rising(edges: tuple[float, ...]) -> tuple[float, ...]:
     if any(low >= high for low, high in pairwise(edges)):
         raise ValueError("each edge must be above the one before.")
     return edges
 
 
-Edges = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
+Edges = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_check_rising)]
 
 
 class ReportOptions(Settings):
@@ -62,32 +67,36 @@ class ReportOptions(Settings):
 
 
 class Ablation(NamedTuple):
+    """A method that leaves the modalities `without` out of its reconstruction loss."""
+
     whole: str  # the same method with every modality
     without: str
 
 
 @dataclass(frozen=True)
 class ReportSettings:
+    """The study as its report sees it. All fields enter the report's key."""
+
     study: str
     description: str
     hold_out: str  # empty if there is none
     tasks: dict[str, str]  # with their descriptions
     credits: list[tuple[str, str]]
-    # All that the study defines, so that an encoder keeps its colour in a slice of the grid.
-    # One that is another on fewer modalities names that twin.
+    # Each encoder's `twin_of`. It has all that the study defines, so that an encoder keeps its
+    # colour in a slice of the grid.
     encoders: dict[str, str | None]
-    trained: list[str]
-    starting_points: dict[str, str]
+    trained: list[str]  # the methods that train a network
+    starting_points: dict[str, str]  # for each adaptation method, the method whose model it adapts
     ablations: dict[str, Ablation]
-    step_choosers: list[str]
-    runs: list[Run]
-    missing: list[Run]
+    step_choosers: list[str]  # the methods that choose their number of adaptation steps
+    runs: list[Run]  # those that are reported
+    missing: list[Run]  # those of the grid that have not finished
     example_runs: list[Run]
-    summarised: list[str]  # tasks
-    with_ledger: list[str]
-    with_intervals: list[str]
+    summarised: list[str]  # the tasks that have a `Summary`
+    with_ledger: list[str]  # the tasks that have a ledger of dropped points
+    with_intervals: list[str]  # the tasks that have conformal intervals
     bounds: dict[str, tuple[float, float] | None]  # of each task's label, as the study states them
-    with_classes: list[str]
+    with_classes: list[str]  # the tasks with one class for each tile
     bootstrap: Bootstrap
     options: ReportOptions
     has_tests: bool
@@ -106,14 +115,19 @@ class ReportSettings:
 
     @property
     def ranks_methods(self) -> bool:
-        """Whether there is more to rank than one table of the user's plots shows."""
+        """Whether ranks would add anything to the table `methods` of the user's own tasks."""
         return self.is_a_benchmark or len({r.encoder for r in self.runs} - {NO_ENCODER}) > 1
+
+    @property
+    def compares_encoders(self) -> bool:
+        return count_encoders(self.runs) >= MIN_COMPARED_ENCODERS
 
     @property
     def has_budgets(self) -> bool:
         return len({run.budget for run in self.runs}) > 1
 
     def own_tasks_with(self, classes: bool) -> list[tuple[str]]:
+        """Return the user's classification tasks, or else the others, as subjects of an item."""
         return [(task,) for task in self.own_tasks if (task in self.with_classes) == classes]
 
     @property
@@ -124,18 +138,20 @@ class ReportSettings:
 
     @property
     def ablated_pairs(self) -> list[tuple[Run, Run]]:
-        wholes = {name: ablation.whole for name, ablation in self.ablations.items()}
-        return self._pairs(lambda run: run._replace(method=wholes.get(run.method, "")))
+        """Runs that leave a modality out, each with the run that has every modality."""
+        full = {name: ablation.whole for name, ablation in self.ablations.items()}
+        return self._pairs(lambda run: run._replace(method=full.get(run.method, "")))
 
     def twin_pairs(self, method: str) -> list[tuple[Run, Run]]:
+        """Return a method's runs whose encoder has a `twin_of`, each with that encoder's run."""
         pairs = self._pairs(lambda run: run._replace(encoder=self.encoders.get(run.encoder) or ""))
         return [pair for pair in pairs if pair[0].method == method]
 
-    def scores_shifts(self, runs: Iterable[Run] | None = None) -> bool:
-        """Whether any of these runs, or of all, has a gap under a shift."""
-        shifted = {gap.task for gap in self.gaps}
-        runs = self.runs if runs is None else runs
-        return any(run.task in shifted and run.budget == FULL_BUDGET for run in runs)
+    @property
+    def runs_with_gaps(self) -> list[Run]:
+        """The runs that robustness.csv is computed from."""
+        tasks = {gap.task for gap in self.gaps}
+        return [run for run in self.runs if run.task in tasks and run.budget == FULL_BUDGET]
 
     @property
     def swept_methods(self) -> list[str]:
@@ -146,3 +162,9 @@ class ReportSettings:
     def _pairs(self, partner_of: Callable[[Run], Run]) -> list[tuple[Run, Run]]:
         present = set(self.runs)
         return [(run, partner) for run in self.runs if (partner := partner_of(run)) in present]
+
+
+def count_encoders(runs: Iterable[Run]) -> int:
+    """Return the largest number of encoders that any one method has among `runs`."""
+    pairs = {(run.method, run.encoder) for run in runs}
+    return max(Counter(method for method, _ in pairs).values(), default=0)

@@ -1,1 +1,1 @@
-"""One module a figure. Each draws from stored records alone."""
+"""The report's figures, a module for each topic. Each is drawn from stored records alone."""

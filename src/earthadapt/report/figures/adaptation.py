@@ -1,20 +1,14 @@
-"""Paired gains of each method over its baseline.
-
-What each method gains over joint training, and how long it takes.
-
-What each modality adds to adaptation.
-"""
+"""Figures on adaptation: each method's gain, its cost in time, and what each modality adds."""
 
 from collections import Counter
 from itertools import pairwise
 from math import nan
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cbook import boxplot_stats
 
-from earthadapt.report.content import Content, summarise
+from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import report_item
 from earthadapt.report.style import (
     GREY,
@@ -22,85 +16,83 @@ from earthadapt.report.style import (
     CaptionedFigure,
     add_legend,
     dodge,
-    encoder_keys,
+    encoder_entries,
+    encoder_style,
     is_narrow,
     key,
-    look,
-    mark_size,
+    marker_size,
     method_look,
     name_rows,
     panels,
-    task_by_split,
-    wrapped,
+    panels_by_task_and_split,
+    wrap_name,
 )
 from earthadapt.tiles.splits import SPATIAL_CV
 
-FEWEST_ENCODERS_FOR_A_BOX = 5
-MEAN_OFFSET = 0.38
-BOX_STATISTICS = ("whislo", "q1", "med", "q3", "whishi")
+MIN_ENCODERS_FOR_A_BOX = 5
+INTERVAL_OFFSET = 0.38  # below the points, in rows
 
 
 @report_item("gains", when=lambda settings: settings.has_tests, title="Gains of each method")
 def draw_gains(content: Content) -> CaptionedFigure:
-    return _draw(content, relative=False)
+    """Draw MMEarth-Bench's Figure 7: the paired gains of each method over its baseline."""
+    return _draw_gains(content, relative=False)
 
 
-@report_item("relative_gains", when=lambda settings: settings.has_tests)
-def draw_relative(content: Content) -> CaptionedFigure:
-    return _draw(content, relative=True)
+@report_item(
+    "relative_gains", when=lambda settings: settings.has_tests and settings.compares_encoders
+)
+def draw_relative_gains(content: Content) -> CaptionedFigure:
+    """Draw the same gains as shares of 1 minus the baseline's score."""
+    return _draw_gains(content, relative=True)
 
 
-def _draw(content: Content, relative: bool) -> CaptionedFigure:
-    gains = (
-        content.gains.assign(gain=100 * content.gains["relative"]) if relative else content.gains
-    )
+def _draw_gains(content: Content, relative: bool) -> CaptionedFigure:
+    gains = content.gains
+    if relative:
+        gains = gains.assign(gain=100 * gains["relative"])
     compared = list(dict.fromkeys(zip(gains["method"], gains["baseline"], strict=True)))
     baselines = [name for name, _ in Counter(baseline for _, baseline in compared).most_common()]
     rows = [_row_name(content, *comparison, usual=baselines[0]) for comparison in compared]
     lines = [row.count("\n") + 1 for row in rows]
-    neighbours = max(map(sum, pairwise([0, *lines])))
-    row_height = max(0.065 * neighbours + 0.08, 0.22 + 0.04 * gains["encoder"].nunique())
-    figure, facets = task_by_split(
+    adjacent_lines = max(map(sum, pairwise([0, *lines])))  # of two names that must not collide
+    row_height = max(0.065 * adjacent_lines + 0.08, 0.22 + 0.04 * gains["encoder"].nunique())
+    figure, axes = panels_by_task_and_split(
         content, max(1.2, 0.25 + row_height * len(rows)), sharex=not is_narrow(content), sharey=True
     )
-    for (task, split), panel in facets.items():
+    for (task, split), panel in axes.items():
         panel.axvline(0, color=INK, linewidth=0.7)
-        for y, comparison in enumerate(compared):
-            _draw_pairs(panel, y, _of(gains, task, split, *comparison), content)
-            tests = _of(content.tests, task, split, *comparison).head(0 if relative else 1)
-            for test in tests.to_dict("records"):
-                panel.plot([test["ci_low"], test["ci_high"]], [y + MEAN_OFFSET] * 2, color=INK)
-                panel.plot(test["mean_gain"], y + MEAN_OFFSET, marker="|", markersize=6, color=INK)
+        for y, (method, baseline) in enumerate(compared):
+            comparison = {"task": task, "split": split, "method": method, "baseline": baseline}
+            _draw_row(content, panel, y, select(gains, **comparison).dropna(subset="gain"))
+            tests = select(content.tests, **comparison)
+            if len(tests) and not relative:
+                test, below = tests.iloc[0], y + INTERVAL_OFFSET
+                panel.plot([test["ci_low"], test["ci_high"]], [below, below], color=INK)
+                panel.plot(test["mean_gain"], below, marker="|", markersize=6, color=INK)
         name_rows(panel, rows)
         if split == content.splits[-1]:
-            metric = content.metric_title(task)
+            metric = content.metric_name(task)
             panel.set_xlabel("Relative gain (%)" if relative else f"Gain in {metric}")
-    keys = encoder_keys(content, list(gains["encoder"].unique()))
-    mean_key = key("Mean, 95% interval", marker="+", markersize=8)
-    add_legend(figure, keys if relative else [*keys, mean_key])
-    return CaptionedFigure(figure, _caption(content, baselines, relative))
+    legend = encoder_entries(content, gains["encoder"].unique())
+    if not relative:
+        legend.append(key("Mean, 95% interval", marker="+", markersize=8))
+    add_legend(figure, legend)
+    return CaptionedFigure(figure, _gains_caption(content, baselines, relative))
 
 
 def _row_name(content: Content, method: str, baseline: str, usual: str) -> str:
-    name = wrapped(content.names.method(method))
-    over = wrapped(f"(over {content.names.phrase(baseline)})", 25)
+    name = wrap_name(content.names.method(method))
+    over = wrap_name(f"(over {content.names.phrase(baseline)})", 25)
     return name if baseline == usual else f"{name}\n{over}"
 
 
-def _of(table: pd.DataFrame, *wanted: str) -> pd.DataFrame:
-    return table[(table[["task", "split", "method", "baseline"]] == list(wanted)).all(axis=1)]
-
-
-def _draw_pairs(panel: Axes, y: int, gains: pd.DataFrame, content: Content) -> None:
-    groups = gains.dropna(subset="gain").groupby("encoder", sort=False)["gain"]
-    if groups.ngroups >= FEWEST_ENCODERS_FOR_A_BOX:
-        seeds = [
-            values.to_numpy() for _, values in gains.dropna(subset="gain").groupby("seed")["gain"]
-        ]
-        box = {
-            name: np.mean([each[name] for each in boxplot_stats(seeds)]) for name in BOX_STATISTICS
-        }
-        lines = {f"{part}props": {"color": GREY, "linewidth": 0.7} for part in ("whisker", "cap")}
+def _draw_row(content: Content, panel: Axes, y: int, gains: pd.DataFrame) -> None:
+    """Draw a point for each gain. Many encoders get a box too, averaged over the seeds' boxes."""
+    groups = gains.groupby("encoder", sort=False)["gain"]
+    if groups.ngroups >= MIN_ENCODERS_FOR_A_BOX:
+        boxes = boxplot_stats([values.to_numpy() for _, values in gains.groupby("seed")["gain"]])
+        box = pd.DataFrame(boxes)[["whislo", "q1", "med", "q3", "whishi"]].mean().to_dict()
         panel.bxp(
             [box],
             [y],
@@ -111,19 +103,20 @@ def _draw_pairs(panel: Axes, y: int, gains: pd.DataFrame, content: Content) -> N
             manage_ticks=False,
             boxprops={"facecolor": "#EEEEEE", "edgecolor": GREY, "linewidth": 0.7},
             medianprops={"color": INK},
-            **lines,  # type: ignore[arg-type]
+            whiskerprops={"color": GREY, "linewidth": 0.7},
+            capprops={"color": GREY, "linewidth": 0.7},
         )
     for offset, (encoder, values) in zip(dodge(groups.ngroups, 0.5), groups, strict=True):
-        style = look(str(encoder), content.settings.encoders) | mark_size(groups.ngroups, 2.2)
+        style = encoder_style(content, str(encoder)) | marker_size(groups.ngroups, 2.2)
         panel.plot(values, [y + offset] * len(values), linestyle="none", zorder=3, **style)
 
 
-def _caption(content: Content, baselines: list[str], relative: bool) -> str:
+def _gains_caption(content: Content, baselines: list[str], relative: bool) -> str:
     over = content.names.phrase(baselines[0])
     if len(baselines) > 1:
         over += ", or over the baseline that its row names,"
     text = f"Gain of each method over {over} with all labels: one point for each encoder and seed."
-    if content.gains["encoder"].nunique() >= FEWEST_ENCODERS_FOR_A_BOX:
+    if content.gains["encoder"].nunique() >= MIN_ENCODERS_FOR_A_BOX:
         text += " Boxes are made over the encoders for each seed, and then averaged."
     if relative:
         return f"{text} Here it is a share of what the baseline left to a perfect score."
@@ -142,35 +135,29 @@ def _caption(content: Content, baselines: list[str], relative: bool) -> str:
 
 @report_item("cost", when=lambda settings: settings.adapted_pairs, title="Gain against time")
 def draw_cost(content: Content) -> CaptionedFigure:
+    """Draw each adaptation method's mean gain against its running time."""
     records, methods = content.results.records, content.adaptation_methods
     pairs = pd.DataFrame(
-        [
-            (
-                split,
-                run.method,
-                records[run].provenance.get("seconds", nan),
-                content.score(run, split) - content.score(start, split),
-            )
-            for run, start in content.settings.adapted_pairs
-            for split in records[run].splits
-        ],
-        columns=["split", "method", "seconds", "gain"],
+        {
+            "split": split,
+            "method": run.method,
+            "seconds": records[run].provenance.get("seconds", nan),
+            "gain": content.score(run, split) - content.score(start, split),
+        }
+        for run, start in content.settings.adapted_pairs
+        for split in records[run].splits
     )
-    looks = {m: method_look(methods.index(m)) | {"markersize": 5} for m in pairs["method"].unique()}
+    styles = {m: method_look(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
     figure, axes = panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         panel.axhline(0, color=INK, linewidth=0.7)
-        for method, own in pairs[pairs["split"] == split].groupby("method", sort=False):
-            seconds, gain = own["seconds"].median(), own["gain"]
-            panel.errorbar(
-                seconds, gain.mean(), gain.sem() if len(gain) > 1 else 0, **looks[method]
-            )
-        panel.set(title=content.split_title(split), xlabel="Seconds a run")
+        for method, runs in select(pairs, split=split).groupby("method", sort=False):
+            error = runs["gain"].sem() if len(runs) > 1 else 0
+            panel.errorbar(runs["seconds"].median(), runs["gain"].mean(), error, **styles[method])
+        panel.set(title=content.names.split(split), xlabel="Seconds a run")
     longest = pairs.groupby("method")["seconds"].median().max()
     axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
-    add_legend(
-        figure, [key(content.names.method(method), **look) for method, look in looks.items()], 7
-    )
+    add_legend(figure, [key(content.names.method(m), **style) for m, style in styles.items()], 7)
     return CaptionedFigure(
         figure,
         "Gain over the joint training that each method starts from, against the median wall time "
@@ -183,41 +170,37 @@ def draw_cost(content: Content) -> CaptionedFigure:
     "leave_one_out", when=lambda settings: settings.ablated_pairs, title="Leaving a modality out"
 )
 def draw_leave_one_out(content: Content) -> CaptionedFigure:
-    pairs, ablations = content.settings.ablated_pairs, content.settings.ablations
-    names = content.names
-    wholes = list(dict.fromkeys(names.phrase(whole.method) for _, whole in pairs))
-    changes = pd.DataFrame(
-        {
-            **run._asdict(),
-            "split": split,
-            "row": ", ".join(map(names.of, ablations[run.method].without.split(", ")))
-            + (f" ({names.method(whole.method)})" if len(wholes) > 1 else ""),
-            "value": content.score(run, split) - content.score(whole, split),
-        }
-        for run, whole in pairs
-        for split in content.results.records[run].splits
-    )
-    rows, encoders = list(changes["row"].unique()), list(changes["encoder"].unique())
-    means = summarise(changes, ["task", "split", "encoder", "row"])
+    """Draw how the score changes when adaptation does not reconstruct a modality."""
+    names, settings = content.names, content.settings
+    methods = list(dict.fromkeys(names.phrase(full.method) for _, full in settings.ablated_pairs))
+    changes = []
+    for run, full in settings.ablated_pairs:
+        row = ", ".join(map(names.readable, settings.ablations[run.method].without.split(", ")))
+        if len(methods) > 1:
+            row += f" ({names.method(full.method)})"
+        for split in content.results.records[run].splits:
+            change = content.score(run, split) - content.score(full, split)
+            changes.append({**run._asdict(), "split": split, "row": row, "value": change})
+    means = summarise(pd.DataFrame(changes), ["task", "split", "encoder", "row"])
+    rows, encoders = list(means["row"].unique()), list(means["encoder"].unique())
     offsets = dict(zip(encoders, dodge(len(encoders)), strict=True))
-    labels = [wrapped(row, 32) for row in rows]
-    lines = max(label.count("\n") + 1 for label in labels)
-    figure, facets = task_by_split(content, max(1.1, 0.17 * len(rows) * lines), sharey=True)
-    for (task, split), panel in facets.items():
+    labels = [wrap_name(row, 32) for row in rows]
+    row_height = max(1.1, 0.17 * len(rows) * max(label.count("\n") + 1 for label in labels))
+    figure, axes = panels_by_task_and_split(content, row_height, sharey=True)
+    for (task, split), panel in axes.items():
         panel.axvline(0, color=INK, linewidth=0.7)
-        here = means[(means["task"] == task) & (means["split"] == split)]
-        for encoder, marks in here.groupby("encoder", sort=False):
+        for encoder, marks in select(means, task=task, split=split).groupby("encoder", sort=False):
             y = marks["row"].map(rows.index) + offsets[str(encoder)]
-            style = look(str(encoder), content.settings.encoders) | mark_size(len(rows))
+            style = encoder_style(content, str(encoder)) | marker_size(len(rows))
             panel.errorbar(marks["mean"], y, xerr=marks["sem"].fillna(0), linestyle="none", **style)
         name_rows(panel, labels)
         panel.ticklabel_format(axis="x", scilimits=(-3, 3))
         if split == content.splits[-1]:
-            panel.set_xlabel(f"Change in {content.metric_title(task)}", labelpad=11)
-    add_legend(figure, encoder_keys(content, encoders))
+            panel.set_xlabel(f"Change in {content.metric_name(task)}", labelpad=11)
+    add_legend(figure, encoder_entries(content, encoders))
     return CaptionedFigure(
         figure,
-        f"Change in the score of {', '.join(wholes)} when a modality is left out of the "
+        f"Change in the score of {', '.join(methods)} when a modality is left out of the "
         "reconstruction loss; the encoder's input stays as it is. Below zero, the modality helped. "
-        "Each panel has its own scale. " + content.seeds_note("with its standard error"),
+        "Each panel has its own scale. " + content.describe_seeds("with its standard error"),
     )

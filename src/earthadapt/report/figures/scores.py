@@ -1,19 +1,9 @@
-"""The main result in one picture: a few methods, at home and in the held-out region.
-
-Score against label budget.
-
-How much is lost in the held-out region.
-
-Mean rank of each method.
-
-The study's scores against published ones.
-"""
+"""Figures of scores: the main result, by label budget, by test split, and published ones."""
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import Any
+from math import ceil
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -21,15 +11,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
 from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.report.content import Content, summarise
-from earthadapt.report.findings import (
-    extent,
-    labels_in_words,
-    mean_score,
-    metrics_in_words,
-    shared_runs,
-    side_by_side,
-)
+from earthadapt.report import findings
+from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import Subjects, number, report_item
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.settings import ReportSettings
@@ -38,19 +21,20 @@ from earthadapt.report.style import (
     INK,
     SPLIT_COLOURS,
     CaptionedFigure,
+    Style,
     add_legend,
-    by_task,
     dodge,
-    encoder_keys,
+    encoder_entries,
+    encoder_style,
     is_narrow,
     key,
-    label_scale,
-    look,
-    mark_size,
+    label_axes,
+    marker_size,
     name_rows,
     panels,
-    task_by_split,
-    wrapped,
+    panels_by_task,
+    panels_by_task_and_split,
+    wrap_name,
 )
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST
 
@@ -59,7 +43,8 @@ TEST_TIME_TRAINING = (
     "Test-time training",
     "the published method: the network\nadapts to the unlabelled test tiles",
 )
-ROWS = {
+# The title and the explanation of each method in the figure `summary`.
+SUMMARY_ROWS = {
     UNADAPTED: ("No adaptation", "the neural network as it was trained"),
     "ttt": TEST_TIME_TRAINING,
     "ttt_geo": TEST_TIME_TRAINING,
@@ -69,57 +54,58 @@ ROWS = {
     ),
     "trees": ("Boosted trees", "no network; they read all\ndata layers as inputs"),
 }
-COLOURS = "#B9C0C9", SPLIT_COLOURS[GEOGRAPHIC_TEST]
+BAR_COLOURS = {"home": "#B9C0C9", "target": SPLIT_COLOURS[GEOGRAPHIC_TEST]}
+BAR_HEIGHT = 0.34  # in rows
 SOFT_INK = "#555555"
-BAR = 0.34  # of a row's height
-FOOTNOTE_WIDTH = 115  # letters
+DOTTED = (0, (1, 1.2))
+DASHED = (0, (3, 1.5))
 
 
-def _tasks_with_a_gap(settings: ReportSettings) -> list[str]:
+def _held_out_tasks(settings: ReportSettings) -> list[str]:
     """Return the tasks with a held-out region, if any of them has a run to adapt."""
     tasks = [gap.task for gap in settings.gaps if gap.outside == GEOGRAPHIC_TEST]
     is_trained = any(run.method == UNADAPTED and run.task in tasks for run in settings.runs)
     return tasks if is_trained else []
 
 
-@report_item("summary", when=_tasks_with_a_gap, title="The main result")
+@report_item("summary", when=_held_out_tasks, title="The main result")
 def draw_summary(content: Content) -> CaptionedFigure:
-    names = content.names
-    held_out = _tasks_with_a_gap(content.settings)
-    home = content.home_split(held_out[0])
-    runs = side_by_side(content, held_out, (home, GEOGRAPHIC_TEST))
+    """Draw up to four methods' mean scores in the training regions and in the held-out region."""
+    names, tasks = content.names, _held_out_tasks(content.settings)
+    home = content.home_split(tasks[0])
+    runs = findings.scores_side_by_side(content, tasks, home, GEOGRAPHIC_TEST)
     # Of the paper's two ways of batching, show the one with more runs.
-    counts = runs["method"].value_counts()
-    papers = max(("ttt_geo", "ttt"), key=lambda method: counts.get(method, 0))
-    shown = shared_runs(runs, (UNADAPTED, papers, "assimilate", "trees"))
+    ttt = max(("ttt_geo", "ttt"), key=lambda method: (runs["method"] == method).sum())
+    shown = findings.shared_runs(runs, (UNADAPTED, ttt, "assimilate", "trees"))
     methods = list(shown["method"].unique())
     figure, ((panel,),) = panels(1, 1, 1.2 + 0.6 * len(methods))
     if not methods:
         panel.set_axis_off()
         panel.text(0.5, 0.5, "No run has a score on both test sets.", ha="center", va="center")
-        return CaptionedFigure(
-            figure, f"No run of {names.phrase(UNADAPTED)} has a score on both test sets."
-        )
+        caption = f"No run of {names.phrase(UNADAPTED)} has a score on both test sets."
+        return CaptionedFigure(figure, caption)
 
     _draw_bars(panel, shown, methods)
     for row, method in enumerate(methods):
-        title, gloss = ROWS[method] if names.is_built_in(method) else (names.method(method), "")
-        _label_row(panel, row, title, gloss)
+        texts = SUMMARY_ROWS[method] if names.is_built_in(method) else (names.method(method), "")
+        _label_row(panel, row, *texts)
     at_home = "Random test tiles" if home == RANDOM_TEST else "Cross-validation"
-    labels = f"{at_home} in the training regions", f"{names.region}, held out from training"
-    keys = [Patch(color=c, label=wrapped(t, 42)) for c, t in zip(COLOURS, labels, strict=True)]
-    figure.legend(handles=keys, loc="outside upper center", ncols=2, frameon=False, fontsize=9.5)
-    score = f"The score is {metrics_in_words(content, shown['task'].unique())}, and 1 is perfect."
-    scope = f"Mean over {extent(shown)}, with {labels_in_words(content)}."
-    plainly = scope.replace(" encoder", " network").replace(" seed", " random seed")
-    footnote = f"{wrapped(score, FOOTNOTE_WIDTH)}\n{plainly}"
-    figure.supxlabel(footnote, fontsize=7.5, color=SOFT_INK)
+    labels = {
+        "home": f"{at_home} in the training regions",
+        "target": f"{names.region}, held out from training",
+    }
+    legend = [Patch(color=BAR_COLOURS[bar], label=wrap_name(labels[bar], 42)) for bar in labels]
+    figure.legend(handles=legend, loc="outside upper center", ncols=2, frameon=False, fontsize=9.5)
+    metrics = findings.describe_metrics(content, shown)
+    scope = f"Mean over {findings.describe_scope(shown)}, with {findings.describe_budget(content)}."
+    plain_scope = scope.replace(" encoder", " network").replace(" seed", " random seed")
+    figure.supxlabel(f"{wrap_name(metrics, 115)}\n{plain_scope}", fontsize=7.5, color=SOFT_INK)
     panel.set_title(" Score (higher is better)", loc="left", fontsize=9, fontweight="normal")
 
     sentences = [
-        f"Scores {names.place(home)} and {names.place(GEOGRAPHIC_TEST)}. {score} {scope}",
+        f"Scores {names.on_split(home)} and {names.on_split(GEOGRAPHIC_TEST)}. {metrics} {scope}",
         f"No adaptation is {names.phrase(UNADAPTED)}." if names.is_built_in(UNADAPTED) else "",
-        f"The paper's method is shown as {names.phrase(papers)}." if papers in methods else "",
+        f"The paper's method is shown as {names.phrase(ttt)}." if ttt in methods else "",
     ]
     if len(shown) < runs["method"].isin(methods).sum():
         sentences.append(
@@ -131,10 +117,11 @@ def draw_summary(content: Content) -> CaptionedFigure:
 
 def _draw_bars(panel: Axes, runs: pd.DataFrame, methods: list[str]) -> None:
     ends = [0.0]
-    for place, colour in enumerate(COLOURS):
-        scores = [mean_score(runs[runs["method"] == method], place) for method in methods]
-        rows = [row + (place - 0.5) * BAR for row in range(len(methods))]
-        panel.barh(rows, scores, 0.94 * BAR, color=colour, linewidth=0)
+    for column, colour in BAR_COLOURS.items():
+        is_target = column == "target"
+        scores = [findings.mean_score(select(runs, method=method), column) for method in methods]
+        rows = [row + (0.5 if is_target else -0.5) * BAR_HEIGHT for row in range(len(methods))]
+        panel.barh(rows, scores, 0.94 * BAR_HEIGHT, color=colour, linewidth=0)
         for row, score in zip(rows, scores, strict=True):
             panel.annotate(
                 number(score, 2),
@@ -143,8 +130,8 @@ def _draw_bars(panel: Axes, runs: pd.DataFrame, methods: list[str]) -> None:
                 textcoords="offset points",
                 va="center_baseline",
                 fontsize=10,
-                fontweight="bold" if place else "normal",
-                color=colour if place else SOFT_INK,
+                fontweight="bold" if is_target else "normal",
+                color=colour if is_target else SOFT_INK,
             )
         ends += scores
     span = max(ends) - min(ends) or 1
@@ -153,31 +140,44 @@ def _draw_bars(panel: Axes, runs: pd.DataFrame, methods: list[str]) -> None:
     panel.axvline(0, color=INK, linewidth=0.7, clip_on=False)
 
 
-def _label_row(panel: Axes, row: int, title: str, gloss: str) -> None:
-    """Write a row's title left of the panel, with what it means below it."""
-    rise = 1 + 4.5 * gloss.count("\n")  # points, so that the two are centred on the row
-    for text, style in (
-        (wrapped(title, 24), {"va": "bottom" if gloss else "center", "size": 10, "weight": "bold"}),
-        (gloss, {"va": "top", "size": 8, "color": SOFT_INK}),
-    ):
-        panel.annotate(
-            text,
-            (0, row),
-            (-8, rise - 1.5),
-            xycoords=("axes fraction", "data"),
-            textcoords="offset points",
-            ha="right",
-            **style,
-        )
+def _label_row(panel: Axes, row: int, title: str, note: str) -> None:
+    """Write a row's title left of the panel, with a note below it."""
+    rise = 4.5 * note.count("\n") - 0.5  # points, so that the two are centred on the row
+    anchor: Style = {
+        "xy": (0, row),
+        "xycoords": ("axes fraction", "data"),
+        "xytext": (-8, rise),
+        "textcoords": "offset points",
+        "ha": "right",
+    }
+    alignment = "bottom" if note else "center"
+    panel.annotate(wrap_name(title, 24), va=alignment, size=10, weight="bold", **anchor)
+    panel.annotate(note, va="top", size=8, color=SOFT_INK, **anchor)
 
 
-DOTTED, DASHED = (0, (1, 1.2)), (0, (3, 1.5))
-
-
-def _swept_methods_or_baselines(settings: ReportSettings) -> list[Subjects]:
-    if settings.swept_methods:
-        return [(method,) for method in settings.swept_methods]
-    return [()] if len({run.budget for run in settings.runs}) > 1 else []
+@report_item(
+    "budgets",
+    when=lambda settings: settings.has_budgets,
+    for_each=lambda settings: [(method,) for method in settings.swept_methods] or [()],
+    title="Score by label budget",
+)
+def draw_budgets(content: Content, method: str | None = None) -> CaptionedFigure:
+    """Draw MMEarth-Bench's Figure 4: a line for each encoder of `method`, and for each baseline."""
+    is_baseline = content.scores["encoder"] == NO_ENCODER
+    scores = content.scores.assign(
+        line=content.scores["encoder"].mask(is_baseline, content.scores["method"])
+    )
+    encoders = scores.loc[~is_baseline & (scores["method"] == method), "encoder"].unique()
+    styles = {encoder: _line_style(content, encoder) for encoder in encoders}
+    baselines = zip(scores.loc[is_baseline, "method"].unique(), cycle("x*+1"), cycle((GREY, INK)))
+    styles |= {name: {"linestyle": DOTTED, "marker": m, "color": c} for name, m, c in baselines}
+    subject = content.names.phrase(method) if method else "the baselines"
+    return CaptionedFigure(
+        _draw_lines(content, scores[is_baseline | (scores["method"] == method)], styles),
+        f"Score of {subject} against label budget. Baselines are dotted. Smaller "
+        "budgets nest in larger ones and train for as many epochs. Each panel has its own scale. "
+        + content.describe_seeds("with its standard error"),
+    )
 
 
 def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
@@ -185,79 +185,50 @@ def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
     return [(method,) for method in methods if settings.twin_pairs(method)]
 
 
-@report_item(
-    "budgets",
-    when=lambda settings: settings.is_a_benchmark or settings.has_budgets,
-    for_each=_swept_methods_or_baselines,
-    title="Score by label budget",
-)
-def draw_budgets(content: Content, method: str | None = None) -> CaptionedFigure:
-    scores = content.scores
-    is_baseline = scores["encoder"] == NO_ENCODER
-    shown = scores[is_baseline | (scores["method"] == method)]
-    baselines = zip(scores.loc[is_baseline, "method"].unique(), cycle("x*+1"), cycle((GREY, INK)))
-    styles = {
-        name: _style(content, name) for name in shown["encoder"].unique() if name != NO_ENCODER
-    }
-    styles |= {name: {"linestyle": DOTTED, "marker": m, "color": c} for name, m, c in baselines}
-    lines = shown.assign(
-        line=shown["encoder"].where(shown["encoder"] != NO_ENCODER, shown["method"])
-    )
-    subject = content.names.phrase(method) if method else "the baselines"
-    return CaptionedFigure(
-        _lines(content, lines, styles),
-        f"Score of {subject} against label budget. Baselines are dotted. Smaller "
-        "budgets nest in larger ones and train for as many epochs. Each panel has its own scale. "
-        + content.seeds_note("with its standard error"),
-    )
-
-
 @report_item("multimodal", for_each=_methods_with_twins, title="Multimodal input")
-def draw_twins(content: Content, method: str) -> CaptionedFigure:
-    pairs = content.settings.twin_pairs(method)
-    styles = {run.encoder: _style(content, run.encoder) for pair in pairs for run in pair[::-1]}
-    shown = content.rows_of(run for pair in pairs for run in pair)
+def draw_multimodal(content: Content, method: str) -> CaptionedFigure:
+    """Draw MMEarth-Bench's Figure 6: each encoder against itself on fewer modalities."""
+    runs = [run for fewer, every in content.settings.twin_pairs(method) for run in (every, fewer)]
+    styles = {run.encoder: _line_style(content, run.encoder) for run in runs}
+    scores = content.scores_of(runs)
     return CaptionedFigure(
-        _lines(content, shown.assign(line=shown["encoder"]), styles, legend_rows=2),
+        _draw_lines(content, scores.assign(line=scores["encoder"]), styles, legend_rows=2),
         f"Multimodal input (solid) against the same encoder on fewer modalities (dashed), with "
         f"{content.names.phrase(method)}. Each panel has its own scale. "
-        + content.seeds_note("with its standard error"),
+        + content.describe_seeds("with its standard error"),
     )
 
 
-def _style(content: Content, encoder: str) -> dict[str, Any]:
-    twins = content.settings.encoders
-    fewer_modalities = {"linestyle": DASHED, "markerfacecolor": "white"}
-    return look(encoder, twins) | (fewer_modalities if twins[encoder] else {"linestyle": "-"})
+def _line_style(content: Content, encoder: str) -> Style:
+    if content.settings.encoders[encoder]:  # it is another encoder on fewer modalities
+        return encoder_style(content, encoder) | {"linestyle": DASHED, "markerfacecolor": "white"}
+    return encoder_style(content, encoder) | {"linestyle": "-"}
 
 
-def _lines(
-    content: Content,
-    scores: pd.DataFrame,
-    styles: Mapping[str, Mapping[str, Any]],
-    legend_rows: int = 1,
+def _draw_lines(
+    content: Content, scores: pd.DataFrame, styles: Mapping[str, Style], legend_rows: int = 1
 ) -> Figure:
-    means = summarise(scores, ["task", "split", "line", "budget"])
-    figure, facets = task_by_split(content, row_height=1.8, sharex=True)
-    sizes: dict[str, Any] = {"linewidth": 0.9, "markersize": 3.2} if is_narrow(content) else {}
-    for (task, split), panel in facets.items():
-        here = means[(means["task"] == task) & (means["split"] == split)]
-        for name, line in here.sort_values("budget").groupby("line", sort=False):
-            style = {**styles[str(name)], **sizes}
+    """Draw score against budget, with a line for each value of the column `line`."""
+    means = summarise(scores, ["task", "split", "line", "budget"]).sort_values(
+        "budget", kind="stable"
+    )
+    figure, axes = panels_by_task_and_split(content, row_height=1.8, sharex=True)
+    sizes: Style = {"linewidth": 0.9, "markersize": 3.2} if is_narrow(content) else {}
+    for (task, split), panel in axes.items():
+        for name, line in select(means, task=task, split=split).groupby("line", sort=False):
+            style = styles[str(name)] | sizes
             panel.errorbar(line["budget"], line["mean"], line["sem"].fillna(0), **style)
         panel.set(xscale="log", xlim=(content.budgets[0] / 1.2, content.budgets[-1] * 1.2))
         panel.set_xticks(content.budgets, map(str, content.budgets))
         panel.xaxis.set_minor_locator(NullLocator())
-        panel.tick_params(axis="x", labelrotation=90 * is_narrow(content))
-        label_scale(content, panel, task, content.metric_title(task))
-        if split == content.splits[-1]:
-            panel.set_xlabel("Labels (%)")
+        panel.tick_params(axis="x", labelrotation=90 if is_narrow(content) else 0)
+        label_axes(content, panel, task, split, "Labels (%)", content.metric_name(task))
     names, encoders = content.names, set(scores["encoder"])
-    keys = [
+    legend = [
         key(names.encoder(line) if line in encoders else names.method(line), **style)
         for line, style in styles.items()
     ]
-    add_legend(figure, keys, min(5, -(-len(keys) // legend_rows)))
+    add_legend(figure, legend, min(5, ceil(len(legend) / legend_rows)))
     return figure
 
 
@@ -267,134 +238,94 @@ def _lines(
     title="Scores of every method",
 )
 def draw_random_vs_geographic(content: Content) -> CaptionedFigure:
-    """Draw a row for each method."""
+    """Draw the scores on both test splits, with a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders
+    rows = scores.assign(row=scores["method"].map(content.names.method))
     offsets = dict(zip(encoders, dodge(len(encoders), 0.8), strict=True))
-    row_height = max(0.3, 0.2 + 0.05 * len(encoders))
-    figure = _gaps(
-        content, scores.assign(row=scores["method"].map(content.names.method)), offsets, row_height
-    )
-    return CaptionedFigure(figure, _caption(content, "Every method"))
+    return _draw_gaps(content, rows, "Every method", offsets, max(0.3, 0.2 + 0.05 * len(encoders)))
 
 
 @report_item(
     "gap",
-    for_each=lambda settings: [(each,) for each in settings.swept_methods],
+    for_each=lambda settings: [(method,) for method in settings.swept_methods],
     title="Scores of every encoder",
 )
 def draw_encoders(content: Content, method: str) -> CaptionedFigure:
-    """Draw a row for each encoder."""
+    """Draw MMEarth-Bench's Figure 5: the same, with a row for each encoder and each baseline."""
     scores = content.at_top_budget
     is_baseline = scores["encoder"] == NO_ENCODER
-    named = content.names.within(scores)
-    rows = scores.assign(row=named["encoder"].where(~is_baseline, named["method"]))
-    figure = _gaps(content, rows[is_baseline | (rows["method"] == method)], {}, row_height=0.18)
-    return CaptionedFigure(figure, _caption(content, content.names.opening(method)))
+    named = content.names.apply_to(scores)
+    rows = scores.assign(row=named["encoder"].mask(is_baseline, named["method"]))
+    rows = rows[is_baseline | (rows["method"] == method)]
+    return _draw_gaps(content, rows, content.names.capitalised_phrase(method), {}, row_height=0.18)
 
 
-def _gaps(
-    content: Content, scores: pd.DataFrame, offsets: Mapping[str, float], row_height: float
-) -> Figure:
+def _draw_gaps(
+    content: Content,
+    scores: pd.DataFrame,
+    subject: str,
+    offsets: Mapping[str, float],
+    row_height: float,
+) -> CaptionedFigure:
+    """Join each encoder's scores on the test splits. `offsets` part the encoders within a `row`."""
     means = summarise(scores, ["task", "row", "encoder", "split"])
     rows = list(means["row"].unique())
-    figure, axes = by_task(content, 1, 0.8 + row_height * len(rows), sharey=True)
+    fills = {
+        s: {} if s == GEOGRAPHIC_TEST else {"markerfacecolor": "white"} for s in content.splits
+    }
+    figure, axes = panels_by_task(content, 1, 0.8 + row_height * len(rows), sharey=True)
     for panel, task in zip(axes[0], content.tasks, strict=True):
-        here = means[means["task"] == task]
-        for (row, encoder), pair in here.groupby(["row", "encoder"], sort=False):
+        for (row, name), pair in select(means, task=task).groupby(["row", "encoder"], sort=False):
             score = pair.set_index("split")["mean"]
-            y = rows.index(row) + offsets.get(str(encoder), 0)
-            style = look(str(encoder), content.settings.encoders) | mark_size(len(offsets))
+            y = rows.index(row) + offsets.get(str(name), 0)
+            style = encoder_style(content, str(name)) | marker_size(len(offsets))
             panel.plot(score, [y] * len(score), color=style["color"], alpha=0.5)
-            for split in (each for each in content.splits if each in score):
-                panel.plot(score[split], y, **style | _fill(split))
-        panel.set(xlabel=content.metric_title(task))
-        name_rows(panel, [wrapped(row) for row in rows])
-    split_keys = [key(content.split_title(s), marker="o", **_fill(s)) for s in content.splits]
-    add_legend(figure, split_keys + encoder_keys(content, list(offsets)), 4)
-    return figure
-
-
-def _fill(split: str) -> dict[str, str]:
-    return {} if split == GEOGRAPHIC_TEST else {"markerfacecolor": "white"}
-
-
-def _caption(content: Content, subject: str) -> str:
-    has_gap = GEOGRAPHIC_TEST in content.splits
-    gap = " The line between them is the generalisation gap." if has_gap else ""
-    return (
-        f"{subject} on {content.splits_in_words()}, with {content.budgets[-1]}% of the labels."
-        f"{gap} Baselines are black. " + content.seeds_note("without error bars")
+            for split, fill in fills.items():
+                if split in score:
+                    panel.plot(score[split], y, **style | fill)
+        panel.set(xlabel=content.metric_name(task))
+        name_rows(panel, [wrap_name(row) for row in rows])
+    legend = [key(content.names.split(split), marker="o", **fill) for split, fill in fills.items()]
+    add_legend(figure, legend + encoder_entries(content, offsets), 4)
+    gap = " The line between them is the generalisation gap." if GEOGRAPHIC_TEST in fills else ""
+    return CaptionedFigure(
+        figure,
+        f"{subject} on {content.describe_splits()}, with {content.budgets[-1]}% of the labels."
+        f"{gap} Baselines are black. " + content.describe_seeds("without error bars"),
     )
-
-
-@report_item("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
-def draw_ranks(content: Content) -> CaptionedFigure:
-    ranks = summarise(content.ranks, ["split", "encoder", "method"])
-    # Third of three and third of ten must not share an axis.
-    ranked = ranks.groupby("encoder")["method"].transform("nunique")
-    ranks, is_partial = ranks[ranked == ranked.max()], ranked.nunique() > 1
-    encoders = [each for each in content.encoders if each in set(ranks["encoder"])]
-    methods = list(
-        ranks.groupby("method", sort=False)["mean"].mean().sort_values(kind="stable").index
-    )
-    height = 0.8 + max(0.3, 0.18 + 0.04 * len(encoders)) * len(methods)
-    figure, axes = panels(1, len(content.splits), height, sharex=True, sharey=True)
-    for panel, split in zip(axes[0], content.splits, strict=True):
-        groups = ranks[ranks["split"] == split].groupby("encoder", sort=False)
-        for offset, (encoder, group) in zip(dodge(groups.ngroups, 0.8), groups, strict=True):
-            y = np.array([methods.index(method) for method in group["method"]]) + offset
-            style = look(str(encoder), content.settings.encoders) | mark_size(groups.ngroups)
-            panel.errorbar(group["mean"], y, xerr=group["sem"].fillna(0), linestyle="none", **style)
-        panel.set(title=content.split_title(split), xlabel="Mean rank (1 is best)")
-        panel.set(xticks=range(1, len(methods) + 1), xlim=(0.6, len(methods) + 0.4))
-        name_rows(panel, [wrapped(content.names.method(method)) for method in methods])
-    add_legend(figure, encoder_keys(content, encoders))
-    left_out = " Encoders with fewer methods are in the table only." if is_partial else ""
-    return CaptionedFigure(figure, describe(content) + left_out)
-
-
-def describe(content: Content) -> str:
-    return (
-        f"Mean rank of each method with {content.budgets[-1]}% of the labels. An encoder's methods "
-        "and the baselines are ranked for each task and seed; ties share the better rank. The "
-        "spread is the standard error over those ranks."
-    )
-
-
-MATCHED_BY = ["task", "encoder", "method", "budget", "split"]
 
 
 @report_item("published_scores", when=lambda settings: settings.has_published_scores)
 def draw_published(content: Content) -> CaptionedFigure:
-    scores, unmatched = read_published_scores(
-        content.inputs["published scores"], content.settings.runs
-    )
+    """Draw the study's scores against those in `report.published_scores`."""
+    path = content.inputs["published scores"]
+    scores, unmatched = read_published_scores(path, content.settings.runs)
     published = pd.DataFrame(scores, columns=PublishedScore._fields)
     unmatched += (~published["split"].isin(content.splits)).sum()
-    theirs, ours = (t.groupby(MATCHED_BY)["value"].mean() for t in (published, content.all_scores))
-    both = pd.DataFrame({"ours": ours, "theirs": theirs.reindex(ours.index)}).dropna().reset_index()
-    figure, facets = task_by_split(content, row_height=1.4)
-    for (task, split), panel in facets.items():
-        here = both[(both["task"] == task) & (both["split"] == split)]
-        for encoder, marks in here.groupby("encoder"):
-            style = look(str(encoder), content.settings.encoders)
-            panel.plot(marks["theirs"], marks["ours"], linestyle="none", markersize=3, **style)
-        middle = here["ours"].mean() if len(here) else 0
+    fields = ["task", "encoder", "method", "budget", "split"]
+    means = content.all_scores.groupby(fields)[["value"]].mean()
+    means["published"] = published.groupby(fields)["value"].mean().reindex(means.index)
+    pairs = means.dropna().reset_index()
+    figure, axes = panels_by_task_and_split(content, row_height=1.4)
+    for (task, split), panel in axes.items():
+        points = select(pairs, task=task, split=split)
+        for encoder, marks in points.groupby("encoder"):
+            style = encoder_style(content, str(encoder))
+            panel.plot(marks["published"], marks["value"], linestyle="none", markersize=3, **style)
+        middle = points["value"].mean() if len(points) else 0
         panel.axline((middle, middle), slope=1, color=GREY, linewidth=0.7, zorder=1)
-        label_scale(content, panel, task, f"{content.metric_title(task)} here")
-        if split == content.splits[-1]:
-            panel.set_xlabel("Published")
-    shown = [name for name in content.encoders if name in set(both["encoder"])]
-    add_legend(figure, encoder_keys(content, shown))
-    differences = (both["ours"] - both["theirs"]).astype(float)
+        label_axes(content, panel, task, split, "Published", f"{content.metric_name(task)} here")
+    shown = [name for name in content.encoders if name in set(pairs["encoder"])]
+    add_legend(figure, encoder_entries(content, shown))
+    differences = (pairs["value"] - pairs["published"]).astype(float)
     summary = (
-        f"Over {len(both):,} scores, ours are {differences.mean():+.3f} from them on average, "
+        f"Over {len(pairs):,} scores, ours are {differences.mean():+.3f} from them on average, "
         f"{differences.abs().mean():.3f} in absolute terms, "
         f"and {differences.abs().max():.3f} at most."
     )
     return CaptionedFigure(
         figure,
         "Scores against the published ones that the study was given, as means over seeds: a point "
-        f"for each encoder, method and budget. {summary if len(both) else 'None matches a run.'} "
+        f"for each encoder, method and budget. {summary if len(pairs) else 'None matches a run.'} "
         f"Rows that match no run: {unmatched:,}.",
     )

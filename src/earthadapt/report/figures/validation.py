@@ -1,20 +1,17 @@
-"""For a task from the user's file: observed against predicted, and where the errors lie.
-
-Which layers a model relies on.
-"""
+"""Figures on a task from the user's file: the best method's errors, and which layers matter."""
 
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import CenteredNorm
-from matplotlib.ticker import FuncFormatter, SymmetricalLogLocator
+from matplotlib.ticker import SymmetricalLogLocator
 
 from earthadapt.evaluation.evaluate import rises_by_fold
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.figures.data import draw_places
+from earthadapt.report.figures.data import draw_locations
 from earthadapt.report.items import report_item
 from earthadapt.report.style import (
     COLOURS,
@@ -28,7 +25,10 @@ from earthadapt.report.style import (
 )
 from earthadapt.tiles.splits import SPATIAL_CV
 
-MOST_SHOWN_CLASSES, LONGEST_NAME = 20, 22
+MAX_SHOWN_CLASSES = 20
+MAX_SHOWN_BANDS = 15
+MAX_CLASS_NAME_LENGTH = 22
+MAX_LAYER_NAME_LENGTH = 32
 
 
 @report_item(
@@ -37,9 +37,10 @@ MOST_SHOWN_CLASSES, LONGEST_NAME = 20, 22
     title="Observed against predicted",
 )
 def draw_observed(content: Content, task: str) -> CaptionedFigure:
+    """Draw observed against predicted values, in a panel for each test split."""
     answer, name = Answer(content, task), content.names.task(task)
-    tested = [each for each in answer.splits.test_splits if each not in content.settings.shifts]
-    tested.sort(key=lambda each: each != answer.split)
+    tested = [split for split in answer.splits.test_splits if split not in content.settings.shifts]
+    tested.sort(key=lambda split: split != answer.split)
     figure, axes = panels(1, len(tested), 3.3, sharex=True, sharey=True)
     pairs = [answer.pairs(answer.best, split) for split in tested]
     low, high = np.min(np.hstack(pairs)), np.max(np.hstack(pairs))
@@ -50,16 +51,9 @@ def draw_observed(content: Content, task: str) -> CaptionedFigure:
         panel.scatter(predicted, observed, 5 if is_crowded else 12, COLOURS[0], **marks)
         panel.plot([low, high], [low, high], color=INK, linewidth=0.7)
         if answer.label.encodes:
-            scale = {"functions": (lambda x: np.log1p(np.maximum(x, -0.999)), np.expm1)}
-            panel.set_xscale("function", **scale)
-            panel.set_yscale("function", **scale)
-        for axis in (panel.xaxis, panel.yaxis) if answer.label.encodes else ():
-            if high + 1 > 8 * (low + 1):
-                steps = (1, 2, 5) if high + 1 < 100 * (low + 1) else (1,)
-                axis.set_major_locator(SymmetricalLogLocator(subs=steps, linthresh=1, base=10))
-                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+            _use_log_axes(panel, low, high)
         panel.set_box_aspect(1)
-        panel.set(title=content.split_title(split), xlabel=f"Predicted {name}{units}")
+        panel.set(title=content.names.split(split), xlabel=f"Predicted {name}{units}")
     axes[0, 0].set_ylabel(f"Observed {name}{units}")
     return CaptionedFigure(
         figure,
@@ -68,40 +62,54 @@ def draw_observed(content: Content, task: str) -> CaptionedFigure:
     )
 
 
+def _use_log_axes(panel: Axes, low: float, high: float) -> None:
+    """Scale both axes by log(1 + x), as the label was. A wide range gets ticks by decade."""
+    functions = (lambda x: np.log1p(np.maximum(x, -0.999)), np.expm1)
+    panel.set_xscale("function", functions=functions)
+    panel.set_yscale("function", functions=functions)
+    if high + 1 > 8 * (low + 1):
+        steps = (1, 2, 5) if high + 1 < 100 * (low + 1) else (1,)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(SymmetricalLogLocator(subs=steps, linthresh=1, base=10))
+            axis.set_major_formatter("{x:,g}")
+
+
 @report_item(
     "confusion",
     for_each=lambda settings: settings.own_tasks_with(classes=True),
     title="Confusion matrix",
 )
 def draw_confusion(content: Content, task: str) -> CaptionedFigure:
+    """Draw the confusion matrix of the commonest classes, with their accuracies at its edges."""
     answer = Answer(content, task)
-    every = answer.confusion()
-    hits, observed, predicted = np.diag(every), every.sum(axis=1), every.sum(axis=0)
-    shown = np.sort(np.argsort(-observed.to_numpy(), kind="stable")[:MOST_SHOWN_CLASSES])
-    counts, names = every.iloc[shown, shown], [name[:LONGEST_NAME] for name in every.index[shown]]
+    classes = answer.accuracy_by_class()
+    observed = classes["observed"].to_numpy()
+    shown = np.sort(np.argsort(-observed, kind="stable")[:MAX_SHOWN_CLASSES])
+    counts = answer.confusion().to_numpy()[np.ix_(shown, shown)]
+    names = [name[:MAX_CLASS_NAME_LENGTH] for name in classes.index[shown]]
     figure, ((panel,),) = panels(1, 1, 1.7 + 0.3 * len(shown))
-    shares = counts.to_numpy() / observed.to_numpy()[shown, None].clip(min=1)
+    shares = counts / observed[shown, None].clip(min=1)
     panel.imshow(shares, "Blues", vmin=0, vmax=1, aspect=0.65)
-    for (row, column), count in np.ndenumerate(counts.to_numpy()):
+    for (row, column), count in np.ndenumerate(counts):
         colour = "white" if shares[row, column] > 0.55 else INK if count else GREY
         panel.text(column, row, f"{count:,}", color=colour, ha="center", va="center", fontsize=7)
-    places = range(len(shown))
-    panel.set_xticks(places, names, rotation=40, rotation_mode="xtick")
-    panel.set_yticks(places, names)
+    ticks = range(len(shown))
+    panel.set_xticks(ticks, names, rotation=40, rotation_mode="xtick")
+    panel.set_yticks(ticks, names)
     panel.set(xlabel="Predicted", ylabel="Observed")
     panel.grid(False)
-    for axis, totals, title in (
-        (panel.secondary_xaxis("top").xaxis, predicted, "User's accuracy"),
-        (panel.secondary_yaxis("right").yaxis, observed, "Producer's accuracy"),
+    for axis, accuracies, title in (
+        (panel.secondary_xaxis("top").xaxis, classes["users"], "User's accuracy"),
+        (panel.secondary_yaxis("right").yaxis, classes["producers"], "Producer's accuracy"),
     ):
-        accuracies = (hits / totals).iloc[shown]
-        axis.set_ticks(places, ["" if np.isnan(each) else f"{each:.0%}" for each in accuracies])
+        axis.set_ticks(ticks, ["" if np.isnan(a) else f"{a:.0f}%" for a in accuracies.iloc[shown]])
         axis.set_label_text(title)
-    some = f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(every) else ""
+    note = f" Only the {len(shown)} commonest classes are shown."
     return CaptionedFigure(
         figure,
         f"The confusion matrix of {content.names.task(task)}, by {answer.best_name} in "
-        f"{answer.tested_on}. A cell's shade is its share of the observed class.{some}",
+        f"{answer.tested_on}. A cell's shade is its share of the observed class."
+        + (note if len(shown) < len(classes) else ""),
     )
 
 
@@ -111,9 +119,11 @@ def draw_confusion(content: Content, task: str) -> CaptionedFigure:
     title="Map of the errors",
 )
 def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
+    """Draw each point on a map, coloured by its residual or by whether its class is right."""
     answer = Answer(content, task)
     columns, label = answer.columns(answer.best), answer.label
-    rows, (figure, ((panel,),)) = columns["row"], panels(1, 1, 3.4)
+    rows = columns["row"]
+    figure, ((panel,),) = panels(1, 1, 3.4)
     groups: dict[str, tuple[np.ndarray, Any]]
     if label.categorical:
         is_right = np.equal(*answer.pairs(answer.best))
@@ -125,18 +135,15 @@ def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     else:
         residuals = (columns["label"] - columns["prediction"])[:, 0]
         norm = CenteredNorm(halfrange=np.percentile(np.abs(residuals), 98) or 1)
-        scale = ScalarMappable(norm, colormaps["coolwarm"])
+        scale = ScalarMappable(norm, "coolwarm")
         order = np.argsort(np.abs(residuals), kind="stable")  # the large ones lie on top
         groups = {"": (rows[order], scale.to_rgba(residuals[order]))}
         units = label.encodes or label.units
         title = "Observed minus predicted" + (f"\n{units}" if units else "")
         figure.colorbar(scale, panel.inset_axes((1.03, 0.1, 0.03, 0.8)), label=title, extend="both")
-    places = (
-        np.where(np.isin(range(len(each)), rows), each, np.nan)
-        for each in (answer.splits.lon, answer.splits.lat)
-    )
-    lon, lat = places
-    draw_places(panel, lon, lat, groups, content.inputs["continents"])
+    is_tested = np.isin(range(len(answer.splits.lon)), rows)  # the map spans only these
+    lon, lat = np.where(is_tested, [answer.splits.lon, answer.splits.lat], np.nan)
+    draw_locations(panel, lon, lat, groups, content.inputs["continents"])
     return CaptionedFigure(
         figure,
         f"The errors of {answer.best_name} on {content.names.task(task)} in "
@@ -145,27 +152,24 @@ def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     )
 
 
-MOST_BANDS, MAX_LAYER_NAME_LENGTH = 15, 32
-
-
 @report_item(
     "importance",
     for_each=lambda settings: [(run.task,) for run in settings.shuffling_runs],
     title="Importance of the layers",
 )
 def draw_importance(content: Content, task: str) -> CaptionedFigure:
+    """Draw the permutation importance of each layer, and of the most important single bands."""
     run = next(run for run in content.settings.shuffling_runs if run.task == task)
     folds = content.results.records[run].summaries[SPATIAL_CV]["importance"]
     sizes, label = [fold["tiles"] for fold in folds], content.summaries[task].label
-    whole = 1 if label.categorical else np.average([fold["error"] for fold in folds], weights=sizes)
-    rises = {
-        name: 100 * np.array(each) / (whole or 1) for name, each in rises_by_fold(folds).items()
-    }
-    means = {name: np.average(each, weights=sizes) for name, each in rises.items()}
+    error = 1 if label.categorical else np.average([fold["error"] for fold in folds], weights=sizes)
+    # By (layer, band), where a whole layer has no band.
+    rises = {name: 100 * np.array(r) / (error or 1) for name, r in rises_by_fold(folds).items()}
+    means = {name: np.average(by_fold, weights=sizes) for name, by_fold in rises.items()}
     ordered = sorted(means, key=lambda name: -means[name])
-    groups = {
-        "Layers": [name for name in ordered if not name[1]],
-        "Single bands": [name for name in ordered if name[1]][:MOST_BANDS],
+    groups: dict[str, list[tuple[str, str]]] = {
+        "Layers": [(layer, band) for layer, band in ordered if not band],
+        "Single bands": [(layer, band) for layer, band in ordered if band][:MAX_SHOWN_BANDS],
     }
     groups = {title: names for title, names in groups.items() if names}
     lines = max(map(len, groups.values()))
@@ -175,7 +179,9 @@ def draw_importance(content: Content, task: str) -> CaptionedFigure:
         for row, name in enumerate(names):
             panel.plot(rises[name], np.full(len(folds), row), "o", color=INK, markersize=2)
         panel.axvline(0, color=INK, linewidth=0.7)
-        rows = (": ".join(filter(None, [content.names.of(layer), band])) for layer, band in names)
+        rows = (
+            ": ".join(filter(None, [content.names.readable(layer), band])) for layer, band in names
+        )
         name_rows(panel, [row[-MAX_LAYER_NAME_LENGTH:] for row in rows])
         panel.set_ylim(lines - 0.4, -0.6)
         loss = "Fall in accuracy (points)" if label.categorical else "Rise in squared error (%)"

@@ -1,1 +1,1 @@
-"""The report's tables, as rows of text."""
+"""The report's tables, a module for each topic. Each is returned as rows of text."""

@@ -1,22 +1,22 @@
-"""Tables about test-time training."""
+"""Tables on adaptation: ranks, relative gains, chosen steps, and the quality of reconstruction."""
 
 import pandas as pd
 
-from earthadapt.evaluation.settings import Run
-from earthadapt.report.content import Content, summarise
-from earthadapt.report.items import Table, arrange, number, pivot, report_item
+from earthadapt.report.content import Content, rank_methods, select, summarise
+from earthadapt.report.items import Subjects, Table, arrange, arrange_means, number, report_item
 from earthadapt.report.settings import ReportSettings
 
-MOST_METHODS_UNDER_A_TASK = 3
+MAX_METHODS_PER_GROUP = 3  # with more, tasks become rows and not groups of columns
 
 
 @report_item(
     "adaptation_ranks", when=lambda settings: settings.adapted_pairs, title="Ranks of adaptation"
 )
 def adaptation_ranks(content: Content) -> Table:
-    runs = content.rows_of(content.adaptation_runs)
-    ranks = content.names.within(content.ranked(runs[runs["budget"] == runs["budget"].max()]))
-    return pivot(
+    """Tabulate MMEarth-Bench's Table 5."""
+    scores = content.scores_of(content.adaptation_runs)
+    ranks = content.names.apply_to(rank_methods(select(scores, budget=scores["budget"].max())))
+    return arrange_means(
         ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         "Mean rank of joint training and of the methods that adapt it (1 is best), with the "
@@ -28,10 +28,10 @@ def adaptation_ranks(content: Content) -> Table:
 @report_item("relative_gains", when=lambda settings: settings.has_tests)
 def relative_gains(content: Content) -> Table:
     gains = content.gains
-    return pivot(
-        content.names.within(gains).assign(
+    return arrange_means(
+        content.names.apply_to(gains).assign(
             value=100 * gains["relative"],
-            group=gains["split"].map(content.split_title),
+            group=gains["split"].map(content.names.split),
             column=list(map(content.names.comparison, gains["method"], gains["baseline"])),
         ),
         ["encoder"],
@@ -47,43 +47,29 @@ def _chooses_steps(settings: ReportSettings) -> bool:
 
 @report_item("steps", when=_chooses_steps, title="Chosen steps")
 def steps(content: Content) -> Table:
-    chosen = pd.DataFrame(
-        {**run._asdict(), "text": _steps_of(content, run)}
-        for run in content.adaptation_runs
-        if run.method in content.settings.step_choosers
-    )
-    cells = chosen.groupby(["encoder", "task", "method"], sort=False)["text"].agg(", ".join)
-    table = content.names.within(cells.reset_index()).rename(columns={"method": "column"})
-    wide = chosen["method"].nunique() > MOST_METHODS_UNDER_A_TASK
+    choices = []
+    for run in content.adaptation_runs:
+        if run.method in content.settings.step_choosers:
+            provenance = content.results.records[run].provenance
+            count, size = provenance["steps"], provenance.get("chosen_step_size")
+            text = f"{count} of {size:g}" if count and size else str(count)
+            choices.append({**run._asdict(), "text": text})
+    texts = pd.DataFrame(choices).groupby(["encoder", "task", "method"], sort=False)["text"]
+    cells = content.names.apply_to(texts.agg(", ".join).reset_index())
+    tasks_are_rows = cells["method"].nunique() > MAX_METHODS_PER_GROUP
     return arrange(
-        table.assign(group="" if wide else table["task"]),
-        ["task", "encoder"] if wide else ["encoder"],
+        cells.assign(group="" if tasks_are_rows else cells["task"], column=cells["method"]),
+        ["task", "encoder"] if tasks_are_rows else ["encoder"],
         "The number of adaptation steps that each run chose, for each seed in turn, "
         "and their size if that was chosen too.",
     )
 
 
-def _steps_of(content: Content, run: Run) -> str:
-    notes = content.results.records[run].provenance
-    size = notes.get("chosen_step_size")
-    return f"{notes['steps']}" + (f" of {size:g}" if size and notes["steps"] else "")
-
-
 @report_item("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
-    names = content.names
-    scores = pd.DataFrame(
-        [
-            (names.of(modality), names.split(split), names.method(run.method), value)
-            for run in content.adaptation_runs
-            for split, summary in content.results.records[run].summaries.items()
-            if split not in content.settings.shifts
-            for modality, value in summary.get("reconstruction", {}).items()
-        ],
-        columns=["modality", "group", "column", "value"],
-    )
-    return pivot(
-        scores,
+    scores = content.names.apply_to(_reconstruction_scores(content))
+    return arrange_means(
+        scores.assign(group=scores["split"], column=scores["method"]),
         ["modality"],
         "Reconstruction of the test tiles, after joint training and after adaptation to those same "
         "tiles: R² of a continuous modality's z-scores, or the mean accuracy of the classes that "
@@ -92,7 +78,7 @@ def reconstruction(content: Content) -> Table:
     )
 
 
-def _tasks_and_methods(settings: ReportSettings) -> list[tuple[str, str]]:
+def _tasks_and_methods(settings: ReportSettings) -> list[Subjects]:
     runs = (run for adapted, start in settings.adapted_pairs for run in (start, adapted))
     return list(dict.fromkeys((run.task, run.method) for run in runs))
 
@@ -102,23 +88,24 @@ def _tasks_and_methods(settings: ReportSettings) -> list[tuple[str, str]]:
     when=lambda settings: settings.options.authors_reconstruction,
     for_each=_tasks_and_methods,
 )
-def reconstruction_of_a_task(content: Content, task: str, method: str) -> Table:
+def reconstruction_by_encoder(content: Content, task: str, method: str) -> Table:
     names = content.names
-    scores = pd.DataFrame(
-        [
-            (names.split(split), names.of(modality), "", names.encoder(run.encoder), value)
-            for run in content.adaptation_runs
-            if (run.task, run.method) == (task, method)
-            for split, summary in content.results.records[run].summaries.items()
-            if split not in content.settings.shifts
-            for modality, value in summary.get("reconstruction", {}).items()
-        ],
-        columns=["split", "modality", "group", "column", "value"],
-    )
-    cells = summarise(scores, ["split", "modality", "group", "column"])
+    scores = names.apply_to(select(_reconstruction_scores(content), task=task, method=method))
+    cells = summarise(scores, ["split", "modality", "encoder"])
     return arrange(
-        cells.assign(text=[number(mean, 4) for mean in cells["mean"]]),
+        cells.assign(group="", column=cells["encoder"], text=[number(m, 4) for m in cells["mean"]]),
         ["split", "modality"],
         f"Reconstruction of the test tiles of {names.task(task)} with {names.phrase(method)}, "
         "scored as by the paper's authors. Mean over seeds.",
     )
+
+
+def _reconstruction_scores(content: Content) -> pd.DataFrame:
+    rows = [
+        (run.task, run.encoder, run.method, split, content.names.readable(modality), value)
+        for run in content.adaptation_runs
+        for split, summary in content.results.records[run].summaries.items()
+        if split not in content.settings.shifts
+        for modality, value in summary.get("reconstruction", {}).items()
+    ]
+    return pd.DataFrame(rows, columns=["task", "encoder", "method", "split", "modality", "value"])

@@ -1,9 +1,7 @@
-"""Tables about the tiles.
-
-Tables for a task from the user's file.
-"""
+"""Tables on the tiles (splits, modalities, dropped points), and on a task from the user's file."""
 
 from collections import Counter
+from math import nan
 
 import numpy as np
 
@@ -11,85 +9,78 @@ from earthadapt.evaluation.metrics import macro_f1, score
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.items import ABSENT, Table, amount, number, report_item
+from earthadapt.report.items import (
+    ABSENT,
+    Table,
+    format_measurement,
+    number,
+    report_item,
+    ungrouped,
+)
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
+
+MISSING_TITLES = ("tiles without it (%)", "missing values (%)")  # of `Summary.missing`
 
 
 @report_item("splits", when=lambda settings: settings.summarised, title="Sizes of the splits")
 def splits(content: Content) -> Table:
+    names = content.names
     rows = []
     for task, summary in content.summaries.items():
-        members = content.results.splits[task]
-        for split in members.shown:
-            statistics = summary.labels_by_split[split]
+        task_splits = content.results.splits[task]
+        for split, indices in task_splits.shown.items():
+            tiles = f"{len(indices):,}"
+            if split == TRAIN:
+                tiles = " / ".join(
+                    f"{len(task_splits.training_rows(b)):,}" for b in content.budgets
+                )
+            overlap = number(100 * summary.overlap.get(split, nan), 1)
+            statistics = list(map(format_measurement, summary.labels_by_split[split]))
             if summary.label.categorical:
-                statistics = np.full(len(STATISTICS), np.nan)
-            budgets = content.budgets if split == TRAIN else []
-            sizes = [len(members.training_rows(budget)) for budget in budgets]
-            tiles = " / ".join(f"{size:,}" for size in sizes or [len(members.rows[split])])
-            rows.append(
-                [
-                    content.names.task(task),
-                    content.split_title(split),
-                    tiles,
-                    *map(amount, statistics),
-                ]
-            )
-    columns = [("", title) for title in ("Task", "Split", "Tiles")]
-    budgets_text = " / ".join(f"{budget}%" for budget in content.budgets)
+                statistics = [ABSENT] * len(STATISTICS)
+            rows.append([names.task(task), names.split(split), tiles, overlap, *statistics])
+    columns = ungrouped("Task", "Split", "Tiles", "Overlapping (%)")
+    budgets = " / ".join(f"{budget}%" for budget in content.budgets)
     return Table(
         columns + [("Label", name) for name in STATISTICS],
         rows,
         2,
-        f"Tiles and labels of each split; training tiles at {budgets_text}. Maps pool their "
-        "labelled pixels, and a multi-label task counts the classes of a tile.",
+        f"Tiles and labels of each split; training tiles at {budgets}. Maps pool their labelled "
+        "pixels, and a multi-label task counts the classes of a tile. A test tile is overlapping "
+        "if it overlaps a tile that its model was trained on, and not if it only abuts one. "
+        f"{names.capitalised_phrase('forest')} is not counted: it learns from all plots outside "
+        "the test.",
     )
 
 
 @report_item("modalities", when=lambda settings: settings.summarised)
 def modalities(content: Content) -> Table:
-    cells: dict[tuple[str, str], dict[str, list[str]]] = {}
+    cells: dict[str, dict[str, dict[str, list[str]]]] = {}  # by modality, row and task
     for task, summary in content.summaries.items():
-        for modality in (each for each in summary.modalities if not each.categorical):
-            for band, statistics in zip(modality.bands, summary.bands[modality.name], strict=True):
-                cells.setdefault((modality.name, band), {})[task] = [*map(amount, statistics[:2])]
+        for modality in summary.modalities:
+            by_row = cells.setdefault(modality.name, {})
+            if not modality.categorical:
+                for band, values in zip(modality.bands, summary.bands[modality.name], strict=True):
+                    by_row.setdefault(band, {})[task] = list(map(format_measurement, values[:2]))
+            if any(np.any(s.missing.get(modality.name, 0)) for s in content.summaries.values()):
+                for title, share in zip(
+                    MISSING_TITLES, summary.missing[modality.name], strict=True
+                ):
+                    by_row.setdefault(title, {})[task] = [number(100 * share, 1), ""]
+    names, tasks = content.names, list(content.summaries)
     rows = [
-        [
-            content.names.of(name),
-            band,
-            *(text for task in content.summaries for text in row.get(task, [ABSENT] * 2)),
-        ]
-        for (name, band), row in cells.items()
+        [names.readable(name), row, *(text for t in tasks for text in texts.get(t, [ABSENT] * 2))]
+        for name, by_row in cells.items()
+        for row, texts in by_row.items()
     ]
-    columns = [
-        (content.names.task(task), name) for task in content.summaries for name in STATISTICS[:2]
-    ]
-    caption = "Each band over all of a task's tiles, in the units of its source."
-    return Table([("", "Modality"), ("", "Band"), *columns], rows, 2, caption)
-
-
-@report_item(
-    "overlap", when=lambda settings: settings.summarised, title="Overlap with training tiles"
-)
-def overlap(content: Content) -> Table:
-    rows = [
-        [
-            content.names.task(task),
-            content.split_title(split),
-            f"{len(content.results.splits[task].rows[split]):,}",
-            number(100 * share, 1),
-        ]
-        for task, summary in content.summaries.items()
-        for split, share in summary.overlap.items()
-    ]
+    columns = [(names.task(task), name) for task in tasks for name in STATISTICS[:2]]
     return Table(
-        [("", title) for title in ("Task", "Split", "Tiles", "Overlapping (%)")],
+        ungrouped("Modality", "Band") + columns,
         rows,
         2,
-        "The share of test tiles that overlap a tile which their model was trained on. Tiles that "
-        f"only abut do not count. {content.names.opening('forest')} is not counted: it "
-        "learns from all plots outside the test.",
+        "Each band over all of a task's tiles, in the units of its source. A modality with gaps "
+        "has two more rows: the tiles that lack it wholly, and its missing values over all bands.",
     )
 
 
@@ -104,7 +95,7 @@ def ledger(content: Content) -> Table:
         if not counts:
             rows.append([name, "all whole", ABSENT, ABSENT])
     return Table(
-        [("", title) for title in ("Task", "Outcome", "Cause", "Points")],
+        ungrouped("Task", "Outcome", "Cause", "Points"),
         rows,
         3,
         "Points that were dropped or failed, and are in no split; tiles that lack a modality; and "
@@ -118,21 +109,22 @@ def ledger(content: Content) -> Table:
     title="Errors of each method",
 )
 def methods(content: Content, task: str) -> Table:
-    answer, rows = Answer(content, task), []
+    """Tabulate each method's errors on the user's task. The page shows this under its answer."""
+    answer = Answer(content, task)
+    rows = []
     for run in answer.runs:
-        rows.append(
-            [content.names.run(run, in_a_sentence=False), number(content.score(run, answer.split))]
-        )
         if answer.label.categorical:
-            rows[-1].append(number(score(macro_f1, answer.columns(run))))
+            errors = [number(score(macro_f1, answer.columns(run)))]
         else:
-            rows[-1] += map(amount, answer.errors(run))
-        rows[-1].append(number(answer.training_points(run), 0))
-    others = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
+            errors = list(map(format_measurement, answer.errors(run)))
+        name = content.names.run(run, in_a_sentence=False)
+        main = number(content.score(run, answer.split))
+        rows.append([name, main, *errors, number(answer.training_points(run), 0)])
+    titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
     return Table(
-        [("", title) for title in ("Method", content.metric_title(task), *others, "Learnt from")],
+        ungrouped("Method", content.metric_name(task), *titles, "Learnt from"),
         rows,
         1,
         f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
@@ -150,20 +142,17 @@ def methods(content: Content, task: str) -> Table:
 )
 def accuracy(content: Content, task: str) -> Table:
     answer = Answer(content, task)
-    counts = answer.confusion()
-    hits, observed, predicted = np.diag(counts), counts.sum(axis=1), counts.sum(axis=0)
-    columns = counts.index, observed, predicted, 100 * hits / predicted, 100 * hits / observed
     rows = [
-        [name, f"{seen:,}", f"{given:,}", number(users, 0), number(producers, 0)]
-        for name, seen, given, users, producers in zip(*columns, strict=True)
+        [name, f"{observed:,}", f"{predicted:,}", number(users, 0), number(producers, 0)]
+        for name, observed, predicted, users, producers in answer.accuracy_by_class().itertuples()
     ]
-    titles = "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
     return Table(
-        [("", title) for title in titles],
+        ungrouped(
+            "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
+        ),
         rows,
         1,
-        f"The classes of {content.names.task(task)}, by {answer.best_name} in "
-        f"{answer.tested_on}. User's accuracy "
-        "is the share of the points given a class that have it. Producer's accuracy is the share "
-        "of a class's points that were given it.",
+        f"The classes of {content.names.task(task)}, by {answer.best_name} in {answer.tested_on}. "
+        "User's accuracy is the share of the points given a class that have it. Producer's "
+        "accuracy is the share of a class's points that were given it.",
     )

@@ -1,56 +1,51 @@
-"""The paper's claims, as this study finds them.
-
-The order of the fine-tuned encoders, beside the published one.
+"""What a study says about MMEarth-Bench: the verdicts on its claims, the ranking of encoders
+beside the published one, and the numbers that paper/manuscript.tex quotes.
 """
 
+from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 import pandas as pd
 
-from earthadapt.evaluation.comparisons import CLAIMS, MARGIN
+from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, MARGIN, power_warnings
 from earthadapt.methods.registry import FULL_BUDGET
-from earthadapt.report.content import Content
-from earthadapt.report.items import ABSENT, Table, arrange, number, report_item
+from earthadapt.report.content import Content, select
+from earthadapt.report.items import ABSENT, Table, arrange, number, report_item, ungrouped
 from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.runtime.locations import claims_file
-
-TITLES = ("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
+from earthadapt.tiles.splits import SPATIAL_CV
 
 
 def claims_table(content: Content) -> Table | None:
-    """Return the table that opens the page, if the study has the runs for any claim."""
-    rows = [
-        [
-            CLAIMS[claim],
-            content.split_title(split),
-            verdict,
-            number(estimate),
-            ABSENT if pd.isna(low) else f"{number(low)} to {number(high)}",
-        ]
-        for claim, split, estimate, low, high, verdict in pd.read_csv(
-            claims_file(content.settings.study)
-        ).itertuples(index=False)
-    ]
-    if not rows:
+    """Return claims.csv as a table for the page, or None if no claim could be tested."""
+    claims = pd.read_csv(claims_file(content.settings.study))
+    if claims.empty:
         return None
-    drawn = "blocks of test tiles and of seeds"
+    rows = []
+    for claim, split, estimate, low, high, verdict in claims.itertuples(index=False):
+        interval = ABSENT if pd.isna(low) else f"{number(low)} to {number(high)}"
+        rows.append(
+            [CLAIMS[claim], content.names.split(split), verdict, number(estimate), interval]
+        )
+    scope = (
+        "This study has other data than the paper. It tests the claims there, and not the paper."
+    )
+    published, splits = content.settings.published_tiles, content.results.splits
+    if all(published.get(task) == len(splits[task].lon) for task in content.tasks):
+        scope = (
+            "These claims are tested on the paper's tiles, with this study's tasks and encoders."
+        )
+    resampled = "blocks of test tiles and of seeds"
     if content.scores["seed"].nunique() == 1:
-        drawn = "blocks of test tiles; with one seed, it leaves out the chance in training"
+        resampled = "blocks of test tiles; with one seed, it leaves out the chance in training"
     caption = (
-        f"{_scope(content)} An estimate is the difference in score in the claim's favour, as a "
-        f"mean over tasks. Its interval comes from resampling {drawn}. A claim is supported if "
+        f"{scope} An estimate is the difference in score in the claim's favour, as a "
+        f"mean over tasks. Its interval comes from resampling {resampled}. A claim is supported if "
         "its whole interval lies above 0, and contradicted if it lies below. Training from "
         f"scratch counts as competing if it is less than {MARGIN} behind."
     )
-    return Table([("", title) for title in TITLES], rows, text_columns=3, caption=caption)
-
-
-def _scope(content: Content) -> str:
-    published, splits = content.settings.published_tiles, content.results.splits
-    if all(published.get(task) == len(splits[task].lon) for task in content.tasks):
-        return "These claims are tested on the paper's tiles, with this study's tasks and encoders."
-    return "This study has other data than the paper. It tests the claims there, and not the paper."
+    columns = ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
+    return Table(columns, rows, text_columns=3, caption=caption)
 
 
 def _has_several_encoders(settings: ReportSettings) -> bool:
@@ -60,69 +55,90 @@ def _has_several_encoders(settings: ReportSettings) -> bool:
 
 @report_item("encoder_ranking", when=_has_several_encoders)
 def encoder_ranking(content: Content) -> Table:
-    names, places, comparisons = content.names, [], []
+    names, ties_by_name = content.names, content.settings.options.ties_by_name
+    scores = select(content.scores, method=RANKED_METHOD, budget=FULL_BUDGET)
+    ranks, comparisons = [], []
     for split, task in product(content.splits, (ALL_TASKS, *content.tasks)):
         column = names.split(split), task if task == ALL_TASKS else names.task(task)
-        order = encoder_order(
-            fine_tuning_scores(content), split, task, content.settings.options.ties_by_name
-        )
-        places += [
-            (names.encoder(name), *column, str(place)) for place, name in enumerate(order, start=1)
-        ]
-        if found := agreement(content, split, task):
-            comparisons.append(("Kendall's tau", *column, number(found.tau, 2)))
-            comparisons.append(("Encoders compared", *column, str(found.encoders)))
+        for rank, encoder in enumerate(encoder_order(scores, split, task, ties_by_name), start=1):
+            ranks.append((names.encoder(encoder), *column, str(rank)))
+        if agreement := _agreement(content, scores, split, task):
+            tau, count = agreement
+            comparisons.append(("Kendall's tau", *column, number(tau, 2)))
+            comparisons.append(("Encoders compared", *column, str(count)))
     caption = (
         "Each encoder's place after fine-tuning with all labels, by its mean rank over seeds, and "
         f"under {ALL_TASKS} over tasks too. Only encoders with every run are placed."
     )
     if comparisons:
         caption += " Tau compares this order with the published one, on the encoders in both."
-    cells = pd.DataFrame(places + comparisons, columns=["encoder", "group", "column", "text"])
+    cells = pd.DataFrame(ranks + comparisons, columns=["encoder", "group", "column", "text"])
     return arrange(cells, ["encoder"], caption)
-
-
-class Agreement(NamedTuple):
-    encoders: int
-    tau: float
-
-
-def fine_tuning_scores(content: Content) -> pd.DataFrame:
-    scores = content.scores
-    return scores[(scores["method"] == RANKED_METHOD) & (scores["budget"] == FULL_BUDGET)]
 
 
 def encoder_order(
     scores: pd.DataFrame, split: str, task: str, ties_by_name: bool = False
 ) -> list[str]:
-    """Order by mean rank, then by mean score or name. An encoder that lacks a run is left out."""
-    here = scores[(scores["split"] == split) & ((scores["task"] == task) | (task == ALL_TASKS))]
-    table = here.pivot(index="encoder", columns=["task", "seed"], values="value")
+    """Order encoders by mean rank, then by mean score or name. One that lacks a run is left out."""
+    scores = scores[(scores["split"] == split) & ((scores["task"] == task) | (task == ALL_TASKS))]
+    table = scores.pivot(index="encoder", columns=["task", "seed"], values="value")
     table = table.dropna(axis=1, how="all").dropna()
-    means = pd.DataFrame(
-        {
-            "rank": table.rank(ascending=False, method="min").mean(axis=1),
-            "loss": -table.mean(axis=1),
-        }
-    )
+    ranks = table.rank(ascending=False, method="min")
+    means = pd.DataFrame({"rank": ranks.mean(axis=1), "loss": -table.mean(axis=1)})
     order = ["rank", "encoder" if ties_by_name else "loss"]
     return list(means.sort_values(order, kind="stable").index) if table.size else []
 
 
-def agreement(content: Content, split: str, task: str) -> Agreement | None:
+def _agreement(
+    content: Content, scores: pd.DataFrame, split: str, task: str
+) -> tuple[float, int] | None:
+    """Return Kendall's tau against the published order, and how many encoders both orders have."""
     from scipy.stats import kendalltau
 
-    by_task = content.settings.options.published_ranking.get(split, {})
-    scores, published = fine_tuning_scores(content), by_task.get(task, ())
+    options = content.settings.options
+    by_task = options.published_ranking.get(split, {})
     if task == ALL_TASKS and set(scores["task"]) != set(by_task) - {ALL_TASKS}:
         return None
-    ours = encoder_order(
-        scores[scores["encoder"].isin(published)],
-        split,
-        task,
-        content.settings.options.ties_by_name,
-    )
-    if len(ours) < 2:
+    published = by_task.get(task, ())
+    shared = scores[scores["encoder"].isin(published)]
+    order = encoder_order(shared, split, task, options.ties_by_name)
+    if len(order) < 2:
         return None
-    tau = kendalltau(range(len(ours)), [published.index(name) for name in ours]).statistic
-    return Agreement(len(ours), float(tau))
+    tau = kendalltau(range(len(order)), [published.index(name) for name in order]).statistic
+    return float(tau), len(order)
+
+
+def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
+    r"""Yield the key and the value of each `\result{key}` that the manuscript can use."""
+    settings, tests, names = content.settings, content.tests, content.names
+    yield "study", settings.study
+    yield "description", settings.description
+    yield "hold-out", names.region if settings.hold_out else f"the folds of {names.validation}"
+    yield "splits", content.describe_splits()
+    yield "runs", f"{len(settings.runs):,}"
+    yield "tasks", names.tasks(content.tasks)
+    yield "encoders", ", ".join(map(names.encoder, content.encoders)) or "none"
+    yield "seeds", ", ".join(map(str, sorted(content.scores["seed"].unique())))
+    yield "budgets", ", ".join(f"{budget}%" for budget in content.budgets)
+    yield "top-budget", f"{content.budgets[-1]}%"
+    if settings.missing:
+        yield "missing", f"{len(settings.missing):,}"
+    for (method, split), scores in content.at_top_budget.groupby(["method", "split"])["value"]:
+        yield f"score/{method}/{_split_key(split)}", number(scores.mean(), 2)
+    fine_tuned = select(content.scores, method=RANKED_METHOD, budget=FULL_BUDGET)
+    for split in content.splits:
+        if order := encoder_order(fine_tuned, split, ALL_TASKS, settings.options.ties_by_name):
+            yield f"best/{_split_key(split)}", names.encoder(order[0])
+        if agreement := _agreement(content, fine_tuned, split, ALL_TASKS):
+            yield f"tau/{_split_key(split)}", number(agreement[0], 2)
+    for (method, baseline, split), rows in tests.groupby(["method", "baseline", "split"]):
+        yield f"gain/{method}/{baseline}/{_split_key(split)}", number(rows["mean_gain"].mean())
+    if len(tests):
+        yield "tests", len(tests)
+        yield "significant", (tests["p_holm"] < ALPHA).sum()
+        yield "alpha", ALPHA
+        yield "power", " ".join(power_warnings(tests))
+
+
+def _split_key(split: object) -> str:
+    return "spatial CV" if split == SPATIAL_CV else str(split).removesuffix("_test")

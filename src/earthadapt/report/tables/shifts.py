@@ -1,57 +1,69 @@
-"""What the figures and tables about shifts share.
-
-Tables about shifts.
-"""
-
-from collections import Counter
+"""Tables on shifts: each encoder's effective robustness, and how much adaptation recovers."""
 
 import pandas as pd
 
-from earthadapt.evaluation.results import FEWEST_POINTS
-from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content
-from earthadapt.report.items import Table, arrange, number, pivot, report_item
-from earthadapt.report.settings import ReportSettings
+from earthadapt.report.items import Table, arrange, number, report_item, ungrouped
+from earthadapt.report.settings import MIN_COMPARED_ENCODERS, ReportSettings, count_encoders
 
-SMALLEST_GAP = 0.01  # a share of less would be mostly noise
+MIN_GAP = 0.01  # a share of less would be mostly noise
 
 
-def has_a_fitted_line(settings: ReportSettings) -> bool:
-    points = Counter(
-        (gap.shift, run.method)
-        for run in {run._replace(seed=0) for run in settings.runs}
-        for gap in settings.gaps
-        if (run.task, run.budget) == (gap.task, FULL_BUDGET) and run.encoder != NO_ENCODER
+@report_item(
+    "effective_robustness",
+    when=lambda settings: count_encoders(settings.runs_with_gaps) >= MIN_COMPARED_ENCODERS,
+)
+def effective_robustness(content: Content) -> Table:
+    """Tabulate EarthShift's Figure 5: each method's encoders by kind of shift, best first."""
+    table, names = content.robustness, content.names
+    kinds = list(table["shift"].unique())
+    rows = []
+    for method, points in table.groupby("method", sort=False):
+        if points["encoder"].nunique() >= MIN_COMPARED_ENCODERS:
+            by_kind = points.groupby(["encoder", "shift"], sort=False)["effective_robustness"]
+            means = 100 * by_kind.mean().unstack("shift").reindex(columns=kinds)
+            means["mean"] = means.mean(axis=1)
+            means = means.sort_values("mean", ascending=False, kind="stable")
+            rows += [
+                [names.method(str(method)), names.encoder(encoder), *(number(v, 1) for v in values)]
+                for encoder, *values in means.itertuples()
+            ]
+    return Table(
+        ungrouped("Method", "Encoder", *map(str.capitalize, kinds), "Mean"),
+        rows,
+        2,
+        "Effective robustness in points: the score under a shift, minus what the line of that kind "
+        "of shift and that method expects from the score in distribution. Mean over tasks, and "
+        "then over kinds. Each fit's values sum to zero and change with the encoders in the study, "
+        "so compare within a method only. " + content.describe_seeds("without errors"),
     )
-    return max(points.values(), default=0) >= FEWEST_POINTS
 
 
-def adapts_under_a_shift(settings: ReportSettings) -> bool:
-    return settings.scores_shifts(run for run, _ in settings.adapted_pairs)
+def _adapts_under_a_shift(settings: ReportSettings) -> bool:
+    return not {run for run, _ in settings.adapted_pairs}.isdisjoint(settings.runs_with_gaps)
 
 
-def of_encoders(content: Content) -> pd.DataFrame:
-    """Return the rows of robustness without baselines, unless there is nothing else."""
-    table = content.robustness
-    own = table[table["encoder"] != NO_ENCODER]
-    return own if len(own) else table
-
-
-def mean_robustness(content: Content) -> pd.DataFrame:
-    """Return points by method and encoder, best first: for each kind of shift, and their `mean`."""
-    table = of_encoders(content)
-    has_a_line = table.groupby("method")["effective_robustness"].transform("count") > 0
-    table = table[has_a_line] if has_a_line.any() else table
-    by_kind = table.groupby(["method", "encoder", "shift"], sort=False)["effective_robustness"]
-    means = 100 * by_kind.mean().unstack("shift")[table["shift"].unique()]
-    means["mean"] = means.mean(axis=1)
-    ordered = means.sort_values("mean", ascending=False, kind="stable")
-    return pd.concat(ordered.loc[[method]] for method in table["method"].unique())
+@report_item("recovery", when=_adapts_under_a_shift, title="Share of the gap recovered")
+def recovery(content: Content) -> Table:
+    table = content.names.apply_to(gap_recovery(content))
+    cells = []
+    for shift, task, method, gap, gain, share in table.itertuples(index=False):
+        texts = {"Gap": number(gap), "Gain": number(gain), "%": number(share, 0)}
+        cells += [(shift, task, method, column, text) for column, text in texts.items()]
+    return arrange(
+        pd.DataFrame(cells, columns=["shift", "task", "group", "column", "text"]),
+        ["shift", "task"],
+        "The share of each gap that adaptation recovers: its gain under the shift, over the gap of "
+        "the joint training that it starts from. Both are means over encoders. A gap below "
+        f"{MIN_GAP} has no share. " + content.describe_seeds("without errors"),
+    )
 
 
 def gap_recovery(content: Content) -> pd.DataFrame:
-    """Return the recovered shares by shift, task and method, over the encoders with both runs."""
+    """Return the columns `shift`, `task`, `method`, `gap`, `gain` and `share`, in percent.
+
+    `gap` is that of the run that adaptation starts from. Means are over the encoders with both.
+    """
     table = content.robustness
     adapted = table.assign(start=table["method"].map(content.settings.starting_points))
     starts = table.rename(columns={"method": "start"})
@@ -61,64 +73,5 @@ def gap_recovery(content: Content) -> pd.DataFrame:
     pairs["gain"] = pairs["ood_adapted"] - pairs["ood"]
     groups = pairs.dropna(subset=["gap", "gain"]).groupby(["shift", "task", "method"], sort=False)
     means = groups[["gap", "gain"]].mean()
-    share = 100 * means["gain"] / means["gap"].where(means["gap"] >= SMALLEST_GAP)
+    share = 100 * means["gain"] / means["gap"].where(means["gap"] >= MIN_GAP)
     return means.assign(share=share).reset_index()
-
-
-def describe_robustness(content: Content) -> str:
-    return (
-        "Effective robustness in points: the score under a shift, minus what the line of that kind "
-        "of shift and that method expects from the score in distribution. Mean over tasks, and "
-        "then over kinds. Each fit's values sum to zero and change with the encoders in the study, "
-        "so compare within a method only. " + content.seeds_note("without errors")
-    )
-
-
-def describe_recovery(content: Content) -> str:
-    return (
-        "The share of each gap that adaptation recovers: its gain under the shift, over the gap of "
-        "the joint training that it starts from. Both are means over encoders. A gap below "
-        f"{SMALLEST_GAP} has no share. " + content.seeds_note("without errors")
-    )
-
-
-@report_item("shift_gaps", when=ReportSettings.scores_shifts, title="Gaps under shifts")
-def gaps(content: Content) -> Table:
-    means = content.robustness.groupby(["shift", "task", "method"], sort=False)[
-        ["id", "ood"]
-    ].mean()
-    cells = means.rename(columns=str.upper).reset_index()
-    cells = cells.melt(["shift", "task", "method"], var_name="column", ignore_index=False)
-    return pivot(
-        content.names.within(cells).sort_index(kind="stable").rename(columns={"method": "group"}),
-        ["shift", "task"],
-        "Scores in distribution (ID) and under each shift (OOD) with all labels, as means over "
-        f"encoders and seeds. {content.gap_metrics()}",
-        digits=2,
-    )
-
-
-@report_item("effective_robustness", when=has_a_fitted_line)
-def effective_robustness(content: Content) -> Table:
-    means, names = mean_robustness(content), content.names
-    rows = [
-        [names.method(method), names.encoder(encoder), *(number(each, 1) for each in values)]
-        for (method, encoder), *values in means.itertuples()
-    ]
-    columns = [("", title.capitalize()) for title in ("method", "encoder", *means.columns)]
-    return Table(columns, rows, 2, describe_robustness(content))
-
-
-@report_item("recovery", when=adapts_under_a_shift, title="Share of the gap recovered")
-def recovery(content: Content) -> Table:
-    table = content.names.within(gap_recovery(content))
-    titles = {"gap": ("Gap", 3), "gain": ("Gain", 3), "share": ("%", 0)}
-    cells = table.melt(["shift", "task", "method"], list(titles), ignore_index=False)
-    cells = cells.sort_index(kind="stable").reset_index(drop=True)
-    texts = [number(value, titles[name][1]) for name, value in cells[["variable", "value"]].values]
-    columns = [titles[name][0] for name in cells["variable"]]
-    return arrange(
-        cells.assign(group=cells["method"], column=columns, text=texts),
-        ["shift", "task"],
-        describe_recovery(content),
-    )
