@@ -1,6 +1,6 @@
-"""The `earthadapt` command.
+"""The `earthadapt` program: its entry point `main`, its Typer app, and the shorter commands.
 
-`earthadapt check-earth-engine`.
+The commands' docstrings and help texts become docs/commands.md.
 """
 
 import atexit
@@ -15,8 +15,7 @@ from pydantic import ValidationError
 
 from earthadapt.cli import own_data
 from earthadapt.cli.init.command import init
-from earthadapt.cli.inspect import inspect
-from earthadapt.cli.options import Config, StrictCommand, any_plan_for, confirmed, plan_for
+from earthadapt.cli.options import Config, StrictCommand, confirm, load_any_plan, load_plan
 from earthadapt.cli.predict import map_part, predict
 from earthadapt.keys import revisions
 from earthadapt.runtime.errors import UserError
@@ -33,8 +32,7 @@ from earthadapt.storage import pruning, sharing, tracking
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.listing import POINTER, PUBLISHED, uses_dvc
 from earthadapt.storage.references import claims_of, set_claims
-from earthadapt.storage.sharing import keep_plots_out_of_git
-from earthadapt.study.plan import BasePlan, Plan
+from earthadapt.study.plan import Plan
 from earthadapt.workflow import jobs, launcher
 from earthadapt.workflow.planning import AGENT_PLAN
 
@@ -46,13 +44,7 @@ app = typer.Typer(
 )
 
 command = partial(app.command, cls=StrictCommand)
-for function in (
-    init,
-    own_data.labels,
-    own_data.tiles,
-    inspect,
-    predict,
-):
+for function in (init, own_data.labels, own_data.tiles, own_data.inspect, predict):
     command()(function)
 
 
@@ -77,7 +69,7 @@ def status(
     """Show a study's done, running, waiting and failed runs, and the time and disk still needed."""
     from earthadapt.cli.status import show
 
-    show(any_plan_for(config), every_run)
+    show(load_any_plan(config), every_run)
 
 
 @command()
@@ -86,9 +78,9 @@ def rehearse(config: Config = None) -> None:
 
     It exits with 1 if anything failed.
     """
-    from earthadapt.cli.rehearse import run_rehearsal
+    from earthadapt.cli.rehearse import rehearse_study
 
-    if not run_rehearsal(plan_for(config), launcher.parse_config(config or [])):
+    if not rehearse_study(load_plan(config), launcher.parse_config(config or [])):
         raise typer.Exit(1)
 
 
@@ -104,32 +96,28 @@ def report(
     ] = False,
 ) -> None:
     """Report the runs that have finished, and name the others. It works during a run too."""
-    whole = any_plan_for(config)
-    if not isinstance(whole, Plan):
-        _report_agents(whole, config or [])
-        return
-    plan, note = (whole, "") if current else plan_with_results(whole)
+    plan = full_plan = load_any_plan(config)
+    note = ""
+    if isinstance(plan, Plan):
+        if not current:
+            plan, note = plan_with_results(plan)
+        plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
+        missing = len(plan.report_settings.missing)
+        finished = len(plan.records) - missing
+    else:
+        plan = load(AGENT_PLAN)(launcher.parse_config(config or []), finished_only=True)
+        finished = len(plan.evaluations)
+        missing = len(full_plan.evaluations) - finished
+    name = plan.grid.study.name
     if note:
         logger.note(f"{note} --current reports only what is up to date.")
-    plan = Plan(plan.grid, finished_only=True, keys=plan.earlier_keys, note=note)
-    name, missing = plan.grid.study.name, len(plan.report_settings.missing)
-    if not note:
+    else:
         set_claims(plan.grid, claims_of(name) | plan.data_files)
-    _write_report(plan, len(plan.records) - missing, missing)
-
-
-def _report_agents(whole: BasePlan, config: list[str]) -> None:
-    plan = load(AGENT_PLAN)(launcher.parse_config(config), finished_only=True)
-    set_claims(plan.grid, claims_of(plan.grid.study.name) | plan.data_files)
-    _write_report(plan, len(plan.evaluations), len(whole.evaluations) - len(plan.evaluations))
-
-
-def _write_report(plan: BasePlan, runs: int, missing: int) -> None:
-    keep_plots_out_of_git(plan)
+    sharing.keep_plots_out_of_git(plan)
     for artifact in (plan.scores, plan.report):
         jobs.discard_if_untrue(artifact)
         jobs.make(artifact)
-    typer.echo(f"{page_file(plan.grid.study.name)}: {runs:,} runs, {missing:,} missing.")
+    typer.echo(f"{page_file(name)}: {finished:,} runs, {missing:,} missing.")
 
 
 @command("import")
@@ -149,10 +137,10 @@ def import_release(
         inputs = local_files(folder, task)
     except ValueError as error:
         raise UserError(str(error)) from error
-    own_data.require_no_input(out, inputs.values())
+    own_data.refuse_input_as_output(out, inputs.values())
     with own_data.writing_out(out) as unfinished:
         job = Job.of_command(task, inputs, unfinished)
-        import_task(job, task, LABELS[task], [*MODALITIES.items()])
+        import_task(job, task, LABELS[task], list(MODALITIES.items()))
     typer.echo(out)
 
 
@@ -179,6 +167,28 @@ def check_earth_engine(
         raise typer.Exit(1)
 
 
+def check_live(**options: Any) -> bool:
+    """Print each assumption about Earth Engine and what was observed. Return whether all hold."""
+    from earthadapt.sources.earth_engine.live_check import LAND, LiveCheck
+    from earthadapt.sources.earth_engine.service import Service
+    from earthadapt.sources.earth_engine.tile_files import TileRequest
+
+    try:
+        connection = Connection(**{name: value for name, value in options.items() if value})
+    except ValidationError as error:
+        (name, *_), message = first_error(error)
+        raise UserError(f"--{name.replace('_', '-')}: {message}") from error
+    source = EarthEngineSettings(kind="earth_engine")
+    service = Service(connection, source.assets)
+    service.connect()
+    results = []
+    for holds, assumption, observed in LiveCheck(service, TileRequest.at(*LAND, source)).findings():
+        print(f"{'ok' if holds else 'FAILED':7}{assumption}\n       {observed}", flush=True)
+        results.append(holds)
+    print(f"{sum(results)} of {len(results)} assumptions hold.")
+    return all(results)
+
+
 @command()
 def snapshot(
     init: Annotated[
@@ -199,7 +209,7 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
 ) -> None:
     """List a study's superseded artifacts, then delete them."""
-    plan = any_plan_for(config)
+    plan = load_any_plan(config)
     with folder_claimed():
         files = pruning.superseded(plan)
         for holder, count in pruning.spared_for_other_projects(plan).items():
@@ -211,7 +221,7 @@ def prune(
             typer.echo(file)
         megabytes = sum(file.stat().st_size for file in files) / 1e6
         summary = f"{len(files)} superseded files ({megabytes:,.1f} MB)"
-        if files and not yes and not confirmed(f"Delete {summary}?"):
+        if files and not yes and not confirm(f"Delete {summary}?"):
             typer.echo("Nothing was deleted. Pass --yes to delete without being asked.")
             return
         pruning.prune(plan, files)
@@ -235,7 +245,7 @@ def publish(
     ] = None,
 ) -> None:
     """Replace the record in published/, and data.dvc, with a finished study's."""
-    plans = [any_plan_for(config), *(any_plan_for([f"study={each}"]) for each in also or ())]
+    plans = [load_any_plan(config), *(load_any_plan([f"study={name}"]) for name in also or ())]
     if check:
         for warning in sharing.check(*plans):
             logger.warning(warning)
@@ -286,30 +296,10 @@ app.command(hidden=True)(map_part)
 
 
 def main() -> None:
+    """Run the command in `sys.argv`."""
     # These commands would spend much of their time on collecting garbage while they import.
     if sys.argv[1:2] in (["init"], ["predict"]):
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     with entry_point():
-        app(launcher.with_each_entry_flagged(sys.argv[1:]), prog_name="earthadapt")
-
-
-def check_live(**options: Any) -> bool:
-    from earthadapt.sources.earth_engine.live_check import LAND, LiveCheck
-    from earthadapt.sources.earth_engine.service import Service
-    from earthadapt.sources.earth_engine.tile_files import TileRequest
-
-    try:
-        connection = Connection(**{name: value for name, value in options.items() if value})
-    except ValidationError as error:
-        (name, *_), message = first_error(error)
-        raise UserError(f"--{name.replace('_', '-')}: {message}") from error
-    source = EarthEngineSettings(kind="earth_engine")
-    service = Service(connection, source.assets)
-    service.connect()
-    verdicts = []
-    for holds, assumption, observed in LiveCheck(service, TileRequest.at(*LAND, source)).findings():
-        print(f"{'ok' if holds else 'FAILED':7}{assumption}\n       {observed}", flush=True)
-        verdicts.append(holds)
-    print(f"{sum(verdicts)} of {len(verdicts)} assumptions hold.")
-    return all(verdicts)
+        app(prog_name="earthadapt")

@@ -1,31 +1,16 @@
-"""Commands that refuse an option which is given twice, where the parser would keep the last.
+"""What the commands share: how their options are parsed, and the plan that `--config` names."""
 
-What the commands that take a study have in common.
-"""
-
+import re
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from earthadapt.labels.settings import LABEL_SUFFIXES
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow import launcher
 from earthadapt.workflow.planning import recovered_plan
-
-
-class StrictCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, order = self.make_parser(ctx).parse_args(list(args))
-        for option in dict.fromkeys(order):
-            if order.count(option) > 1 and not (
-                option.multiple or getattr(option, "is_flag", False)
-            ):
-                raise UserError(
-                    f"{option.opts[0]} is given twice, and takes one value. Give it once."
-                )
-        return super().parse_args(ctx, args)
-
 
 Config = Annotated[
     list[str] | None,
@@ -38,12 +23,45 @@ Config = Annotated[
 ]
 
 
-def any_plan_for(config: list[str] | None) -> BasePlan:
+class StrictCommand(TyperCommand):
+    """A command that refuses a repeated single-value option, where Typer would keep the last.
+
+    It also reads `--config a=1 b=2` as `--config a=1 --config b=2`, and `--layer` and
+    `--categorical` likewise, since a Typer option cannot take any number of values.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        expanded: list[str] = []
+        for argument in args:
+            if len(expanded) > 1 and _is_further_value(expanded[-2], argument):
+                expanded.append(expanded[-2])
+            expanded.append(argument)
+        _, _, options = self.make_parser(ctx).parse_args(list(expanded))
+        for option in dict.fromkeys(options):
+            may_repeat = option.multiple or getattr(option, "is_flag", False)
+            if options.count(option) > 1 and not may_repeat:
+                flag = option.opts[0]
+                raise UserError(f"{flag} is given twice, and takes one value. Give it once.")
+        return super().parse_args(ctx, expanded)
+
+
+def _is_further_value(flag: str, argument: str) -> bool:
+    """Whether an argument after `flag VALUE` is one more value, and not the command's own file."""
+    if flag == "--config":
+        return launcher.is_config_entry(argument)
+    if flag == "--layer" and not argument.startswith("-"):
+        is_raster = "." in argument and not argument.lower().endswith(tuple(LABEL_SUFFIXES))
+        return "=" in argument or is_raster
+    return flag == "--categorical" and bool(re.fullmatch(r"\w[\w,-]*", argument))
+
+
+def load_any_plan(config: list[str] | None) -> BasePlan:
+    """Return the plan of the study that `--config` names, which may be a study of agents."""
     return recovered_plan(launcher.parse_config(config or []))
 
 
-def plan_for(config: list[str] | None) -> Plan:
-    plan = any_plan_for(config)
+def load_plan(config: list[str] | None) -> Plan:
+    plan = load_any_plan(config)
     if not isinstance(plan, Plan):
         raise UserError(
             f"{plan.grid.file}: this command does not take a study of agents. `earthadapt "
@@ -52,7 +70,8 @@ def plan_for(config: list[str] | None) -> Plan:
     return plan
 
 
-def confirmed(question: str) -> bool:
+def confirm(question: str) -> bool:
+    """Ask for a yes or no. A closed or interrupted input counts as no."""
     try:
         return typer.confirm(question)
     except typer.Abort:

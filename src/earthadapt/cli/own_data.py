@@ -1,4 +1,8 @@
-"""The commands that read the user's labels and rasters."""
+"""The commands that show how the user's own files are read: `labels`, `tiles` and `inspect`.
+
+Below them are the helpers that `init` and `predict` share: inferring the settings of labels and
+layers, and writing an output safely.
+"""
 
 import csv
 import sys
@@ -10,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from earthadapt.cli.options import Config, load_plan
 from earthadapt.cli.point_options import (
     OF_POSITIONS,
     OF_VALUES,
@@ -22,9 +27,8 @@ from earthadapt.cli.point_options import (
     ValidData,
     Value,
     checked,
-    layer_files,
     list_skipped,
-    note,
+    parse_layers,
     table_settings,
     taking,
 )
@@ -32,17 +36,25 @@ from earthadapt.keys.input_files import InputWatch, input_files
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.files import atomic_write, remove_partials
+from earthadapt.runtime.formats import require_replaceable
 from earthadapt.runtime.job import Job
+from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.logs import logger
 from earthadapt.runtime.settings import is_data
+from earthadapt.runtime.text import as_cell
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.source import raster_inputs
+from earthadapt.storage.last_run import plan_with_results
+from earthadapt.storage.manifests import verify_checksums
+from earthadapt.storage.sharing import has_private_plots, keep_out_of_git
 from earthadapt.tiles.settings import UTM
 
 if TYPE_CHECKING:
     from earthadapt.labels.table import LabelTable
     from earthadapt.sources.rasters.files import Stack
 
-MOST_LISTED = 20
+MOST_LISTED = 20  # skipped rows; only `earthadapt labels` lists all
+# The flags of those settings of a raster source that have other names.
 FLAGS = {
     "missing": "--no-data",
     "valid": "--valid-data",
@@ -60,17 +72,16 @@ def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     why it was skipped.
     """
     from earthadapt.labels.reader import read_points
-    from earthadapt.runtime.text import as_cell
 
     points = read_points(*with_its_kind(file, value, reading))
     names = [as_cell(name) for name in points.classes]
-    values = (names[int(each)] if names else f"{each:.15g}" for each in points.labels)
-    lon, lat = ((f"{each:.15g}" for each in axis) for axis in (points.lon, points.lat))
     if isinstance(sys.stdout, TextIOWrapper):  # the names of classes need not fit the locale
         sys.stdout.reconfigure(encoding="utf-8")
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["lon", "lat", "value"])
-    table.writerows(zip(lon, lat, values, strict=True))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["lon", "lat", "value"])
+    for lon, lat, label in zip(points.lon, points.lat, points.labels, strict=True):
+        cell = names[int(label)] if names else f"{label:.15g}"
+        writer.writerow([f"{lon:.15g}", f"{lat:.15g}", cell])
     list_skipped(file, len(points), points.ledger)
 
 
@@ -102,7 +113,7 @@ def tiles(
     grid |= origin_in_utm(modalities, grid)
     source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
-    require_no_input(out, [file, *inputs.values()])
+    refuse_input_as_output(out, [file, *inputs.values()])
     watch = InputWatch([file, *inputs.values()])
     settings, table = with_its_kind(file, value, reading | of_plain_numbers(value, options))
     points = read_points(settings, table)
@@ -114,14 +125,66 @@ def tiles(
     typer.echo(out)
 
 
+def inspect(
+    store: Annotated[
+        Path | None, typer.Argument(help="A tile store (.nc). Without one, those of the study.")
+    ] = None,
+    config: Config = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Where to draw `<name>_map.png` and `<name>_tiles.png`. By default, the "
+            "store's folder, or the current one for a store under data/.",
+        ),
+    ] = None,
+) -> None:
+    """Print a tile store's contents, missing shares and splits, and draw a map and some tiles."""
+    from earthadapt.report import inspection
+
+    if store and not store.is_file():
+        raise UserError(f"there is no file {store}. Check the path.")
+    stores: dict[str, tuple[Path, Path | None]] = {}  # each task's tiles and splits
+    is_private = True  # a store alone does not say whose plots it holds
+    if config or not store:
+        plan = load_plan(config)
+        if not any(plan.tiles(task).path.exists() for task in plan.grid.tasks):
+            plan, note = plan_with_results(plan)
+            if note:
+                logger.note(note)
+        is_private = has_private_plots(plan)
+        for run, record in plan.records.items():
+            path, split_path = record.input_paths["tiles"], record.input_paths["splits"]
+            if path.exists() and (not store or store.samefile(path)):
+                stores[run.task] = path, split_path if split_path.exists() else None
+    if store and not stores:
+        stores[store.stem] = store, None
+    if not stores:
+        raise UserError("the study has no tile store yet. Run it, or name a store's file.")
+    for name, (path, splits) in stores.items():
+        folder = out or (Path() if path.resolve().is_relative_to(DATA.resolve()) else path.parent)
+        verify_checksums(filter(None, [path, splits]))
+        pictures = [folder / f"{name}_map.png", folder / f"{name}_tiles.png"]
+        require_replaceable(pictures)
+        contents = inspection.Inspection(path, splits)
+        contents.print()
+        for picture, draw in zip(pictures, (contents.draw_map, contents.draw_tiles), strict=True):
+            with writing_out(picture) as partial:
+                draw(partial)
+                if is_private:
+                    keep_out_of_git(picture)
+            typer.echo(picture)
+
+
 def of_plain_numbers(value: str, options: LayerOptions) -> dict[str, bool]:
+    """Return the settings that --numbers gives to the label in the column `value`."""
     return {"classes": False, "angles": False} if value in options.numbers else {}
 
 
 def with_its_kind(
     file: Path, value: str, reading: dict[str, Any], table: "LabelTable | None" = None
 ) -> tuple[TablePoints, "LabelTable"]:
-    """Return the settings and the table, after seeing whether the values are classes."""
+    """Return a label file's settings and table, inferring whether its values are classes."""
     from earthadapt.labels.description import holds_classes
     from earthadapt.labels.files import read_table
 
@@ -137,11 +200,14 @@ def with_its_kind(
 def described_layers(
     entries: Iterable[str], options: LayerOptions, values: list[str], grid: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """Return the layers as a study has them, with all that is decided about how they are read."""
+    """Return each --layer's settings for a study, with all that is inferred from its files.
+
+    `values` are the columns of the labels, which --numbers may name too.
+    """
     from earthadapt.sources.rasters.description import Description
     from earthadapt.sources.rasters.files import Stack, open_files
 
-    layers: dict[str, dict[str, Any]] = {n: {"raster": f} for n, f in layer_files(entries).items()}
+    layers: dict[str, Any] = {n: {"raster": files} for n, files in parse_layers(entries).items()}
     for flag, names, settings in (
         ("--categorical", options.categorical, {"categorical": True}),
         ("--numbers", set(options.numbers) - set(values), {"categorical": False, "angles": []}),
@@ -153,30 +219,32 @@ def described_layers(
     options.add_values_to(layers, "layer")
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
-    unread = {name: {"raster": __file__} for name in layers}
-    checked(RasterSettings, {"grid": grid, "modalities": unread}, **FLAGS)
+    # A mistake in the grid or in a layer's name is reported before any in the layers' files.
+    placeholders = {name: {"raster": __file__} for name in layers}
+    checked(RasterSettings, {"grid": grid, "modalities": placeholders}, **FLAGS)
     source = checked(RasterSettings, {"grid": grid, "modalities": layers}, **FLAGS)
     with ExitStack() as opened:
         for name, layer in source.modalities.items():
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
             entry = layers[name]
-            entry["raster"] = list(map(str, layer.local_files))
-            entry |= {"valid": list(layer.valid)} if layer.valid else {}
+            entry["raster"] = [str(file) for file in layer.local_files]
+            if layer.valid:
+                entry["valid"] = list(layer.valid)
             count = 1 if layer.categorical else None
             stack = Stack.of(open_files(layer.local_files, name, name, opened, count), count)
-            _say_how_it_is_read(name, stack)
+            _log_layout(name, stack)
             if len(stack.band_names) > 1 and not layer.categorical:
                 entry["bands"] = stack.band_names
-            described = Description(name, ModalityLayer(**entry), layer.local_files, opened)
-            entry |= described.as_settings()
-            for decision in described.in_words():
-                note(decision)
+            description = Description(name, ModalityLayer(**entry), layer.local_files, opened)
+            entry |= description.as_settings()
+            for decision in description.in_words():
+                logger.note(decision)
     return layers
 
 
 def origin_in_utm(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> dict[str, Any]:
-    """Lay the tiles' pixels on those of the first layer in UTM. Landsat's begin 15 m off."""
+    """Return the grid's origin that fits the first layer in UTM. Landsat's pixels are 15 m off."""
     from earthadapt.sources.rasters.files import open_files
     from earthadapt.sources.rasters.lattice import corner_in_its_zone
 
@@ -189,20 +257,18 @@ def origin_in_utm(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> di
     return {}
 
 
-def _say_how_it_is_read(name: str, stack: "Stack") -> None:
-    files, bands, places = (
-        [f for part in stack.parts for f in part],
-        stack.band_names,
-        stack.parts[0],
-    )
-    if len(files) > 1:
-        what = f"{len(bands)} bands" if len(bands) > 1 else "one band"
-        where = f"in a mosaic of {len(places):,} parts" if len(places) > 1 else "of the same ground"
-        hint = " To be bands, files must cover the same ground." if len(bands) == 1 else ""
-        note(f"{name}: its {len(files):,} files are read as {what} {where}.{hint}")
+def _log_layout(name: str, stack: "Stack") -> None:
+    """Say whether a layer's files are read as bands, as a mosaic, or both."""
+    files = sum(len(part) for part in stack.parts)
+    bands, parts = len(stack.band_names), len(stack.parts[0])
+    if files > 1:
+        what = f"{bands} bands" if bands > 1 else "one band"
+        where = f"in a mosaic of {parts:,} parts" if parts > 1 else "of the same ground"
+        hint = " To be bands, files must cover the same ground." if bands == 1 else ""
+        logger.note(f"{name}: its {files:,} files are read as {what} {where}.{hint}")
 
 
-def require_no_input(out: Path, inputs: Iterable[Path]) -> None:
+def refuse_input_as_output(out: Path, inputs: Iterable[Path]) -> None:
     """Refuse an output that is one of these inputs, or a sidecar or member of one."""
     inputs = list(filter(is_data, inputs))
     is_taken = out.is_dir() or any(out.resolve().is_relative_to(path.resolve()) for path in inputs)
@@ -213,6 +279,7 @@ def require_no_input(out: Path, inputs: Iterable[Path]) -> None:
 
 @contextmanager
 def writing_out(out: Path) -> Iterator[Path]:
+    """Write a command's output atomically, and turn a bad path into a `UserError`."""
     try:
         remove_partials(out.parent, out.name)
         with atomic_write(out) as partial:

@@ -1,10 +1,11 @@
-"""The options that every command which reads points has in common."""
+"""The options that `init`, `labels`, `tiles` and `predict` share, for reading points and layers.
 
-import inspect
-import sys
-from collections import defaultdict
+The functions here turn them into validated settings, and blame a mistake on its flag.
+"""
+
 from collections.abc import Callable, Iterable
 from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -17,9 +18,11 @@ from earthadapt.runtime.errors import UserError, unknown_name
 from earthadapt.runtime.logs import logger
 from earthadapt.runtime.settings import Settings, first_error, is_data
 
-Checked = TypeVar("Checked", bound=Settings)
-CHOSEN = ("filtered out", "outside the depths")
+AnySettings = TypeVar("AnySettings", bound=Settings)
 Command = Callable[..., None]
+
+REQUESTED_DROPS = ("filtered out", "outside the depths")  # causes that are only counted
+# Each option is named after a field of `TablePoints`, and has a type, a metavar and a help text.
 OF_POSITIONS = {
     "lon": (str, "COLUMN", "The column of longitude or x, if its name is unusual."),
     "lat": (str, "COLUMN", "The column of latitude or y, if its name is unusual."),
@@ -105,7 +108,7 @@ Quantities = Annotated[
 
 
 class LayerOptions(NamedTuple):
-    """What the user has said of some layers or columns, which overrules how they look."""
+    """The options that override what is inferred about some layers or columns."""
 
     categorical: list[str]
     numbers: list[str]
@@ -115,91 +118,78 @@ class LayerOptions(NamedTuple):
     @classmethod
     def of(cls, categorical: list[str] | None, *others: list[str] | None) -> "LayerOptions":
         names = [name for entry in categorical or () for name in entry.split(",")]
-        return cls(names, *(given or [] for given in others))
+        return cls(names, *(entries or [] for entries in others))
 
-    def add_values_to(self, entries: dict[str, dict[str, Any]], what: str) -> None:
-        """Put the NAME=VALUE options into the settings of these layers or modalities."""
+    def add_values_to(self, layers: dict[str, dict[str, Any]], noun: str) -> None:
+        """Put --no-data and --valid-data into the layers' settings. Errors call a layer `noun`."""
         flags = {"missing": ("--no-data", self.no_data), "valid": ("--valid-data", self.valid_data)}
-        for setting, (flag, given) in flags.items():
-            for name, _, value in (entry.partition("=") for entry in given):
-                if name not in entries:
-                    raise UserError(f"{flag}: {unknown_name(what, name, entries)} Give NAME=VALUE.")
-                entries[name].setdefault(setting, []).append(value)
+        for setting, (flag, entries) in flags.items():
+            for name, _, value in (entry.partition("=") for entry in entries):
+                if name not in layers:
+                    raise UserError(f"{flag}: {unknown_name(noun, name, layers)} Give NAME=VALUE.")
+                layers[name].setdefault(setting, []).append(value)
 
 
 def taking(options: dict[str, Any]) -> Callable[[Command], Command]:
-    """Adds these options to a command, which gets those that were given as `reading`."""
+    """Return a decorator that adds these options to the signature which Typer reads.
+
+    The command receives those that were given as one dictionary, in its parameter `reading`.
+    """
 
     def decorate(command: Command) -> Command:
         @wraps(command)
-        def with_options(**given: Any) -> None:
-            chosen = {name: given.pop(name) for name in options}
-            command(**given, reading={name: value for name, value in chosen.items() if value})
+        def wrapper(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in options}
+            command(**arguments, reading={name: value for name, value in values.items() if value})
 
-        own = [
-            each
-            for each in inspect.signature(command).parameters.values()
-            if each.name != "reading"
-        ]
-        added = [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[
-                    kind | None,
-                    typer.Option(
-                        f"--{name}",
-                        metavar=shape or None,
-                        help=text,
-                        rich_help_panel="Reading the file",
-                    ),
-                ],
+        parameters = dict(signature(command).parameters)
+        template = parameters.pop("reading").replace(default=None)
+        for name, (kind, metavar, text) in options.items():
+            option = typer.Option(
+                f"--{name}", metavar=metavar or None, help=text, rich_help_panel="Reading the file"
             )
-            for name, (kind, shape, text) in options.items()
-        ]
-        signature = inspect.Signature([*own, *added])
-        with_options.__dict__["__signature__"] = signature
-        with_options.__annotations__ = {n: p.annotation for n, p in signature.parameters.items()}
-        return with_options
+            annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+            parameters[name] = template.replace(name=name, annotation=annotation)
+        wrapper.__dict__["__signature__"] = Signature(list(parameters.values()))
+        wrapper.__annotations__ = {name: value.annotation for name, value in parameters.items()}
+        return wrapper
 
     return decorate
 
 
-def checked(settings: type[Checked], given: dict[str, Any], **flags: str) -> Checked:
-    """Validate settings, and blame a fault on its flag. `flags` has those unlike their fields."""
+def checked(settings: type[AnySettings], values: dict[str, Any], **flags: str) -> AnySettings:
+    """Validate settings, and name the flag in an error. `flags` has those unlike their fields."""
     try:
-        return settings.model_validate(given)
+        return settings.model_validate(values)
     except ValidationError as error:
         location, message = first_error(error)
         field = next((part for part in reversed(location) if part in flags), location[0])
-        subject = f" {location[1]}" if field == "modalities" and len(location) > 1 else ""
+        flag = flags.get(field, "--" + field.replace("_", "-"))
+        layer = f" {location[1]}" if field == "modalities" and len(location) > 1 else ""
         message = message.removesuffix(" Paths are relative to the study file.")
-        raise UserError(
-            f"{flags.get(field, '--' + field.replace('_', '-'))}{subject}: {message}"
-        ) from error
+        raise UserError(f"{flag}{layer}: {message}") from error
 
 
 def table_settings(file: Path, value: str, reading: dict[str, Any]) -> TablePoints:
+    """Return the settings for reading a file of points whose labels are in the column `value`."""
     if not is_data(file):
         raise UserError(f"there is no file {file}. Check the path.")
     return checked(TablePoints, {"file": file, "value": value} | reading)
 
 
-def layer_files(entries: Iterable[str]) -> dict[str, list[str]]:
+def parse_layers(entries: Iterable[str]) -> dict[str, list[str]]:
     """Parse NAME=RASTER entries. A bare file, as a shell's * gives, joins the layer before it."""
-    layers: dict[str, list[str]] = defaultdict(list)
+    layers: dict[str, list[str]] = {}
     name = None
     for entry in entries:
         if "=" in entry and not (name and Path(entry).is_file()):
             name, _, entry = entry.partition("=")
         if name is None or not entry:
             raise UserError(f"--layer: expected NAME=RASTER, not {entry or name!r}.")
-        parts = [entry] if Path(entry).exists() else entry.split(",")
-        layers[name] += [
-            str(Path(part).expanduser()) if part[:2] == "~/" else part for part in parts
-        ]
-    return dict(layers)
+        for file in [entry] if Path(entry).exists() else entry.split(","):
+            expanded = str(Path(file).expanduser()) if file.startswith("~/") else file
+            layers.setdefault(name, []).append(expanded)
+    return layers
 
 
 def note(text: str) -> None:
@@ -207,16 +197,14 @@ def note(text: str) -> None:
 
 
 def list_skipped(
-    file: Path, kept: int, ledger: Iterable[LedgerEntry], most: int | None = None
+    file: Path, count: int, ledger: Iterable[LedgerEntry], limit: int | None = None
 ) -> None:
-    """List skipped rows on standard error. Those outside a filter or depth are only counted."""
+    """Log up to `limit` skipped rows with their causes, and then the `count` of points read."""
     entries = sorted(ledger, key=lambda entry: entry.id)
-    skipped = [each for each in entries if each.outcome == DROPPED and each.cause not in CHOSEN]
-    lines = [
-        f"row {e.id}: skipped: {', '.join(filter(None, (e.cause, e.detail)))}"
-        for e in skipped[:most]
-    ]
-    if len(lines) < len(skipped):
-        lines.append(f"and {len(skipped) - len(lines):,} more; `earthadapt labels` lists all")
-    account = "; ".join(filter(None, [f"{kept:,} points", tally(entries)]))
-    print(*lines, f"{file}: {account}", sep="\n", file=sys.stderr)
+    skipped = [e for e in entries if e.outcome == DROPPED and e.cause not in REQUESTED_DROPS]
+    for entry in skipped[:limit]:
+        reason = ", ".join(filter(None, (entry.cause, entry.detail)))
+        logger.info(f"row {entry.id}: skipped: {reason}")
+    if limit and len(skipped) > limit:
+        logger.info(f"and {len(skipped) - limit:,} more; `earthadapt labels` lists all")
+    logger.info("; ".join(filter(None, [f"{file}: {count:,} points", tally(entries)])))

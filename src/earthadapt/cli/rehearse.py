@@ -1,12 +1,12 @@
-"""What `earthadapt rehearse` prints."""
+"""What `earthadapt rehearse` prints. `workflow.rehearsal` runs the trials behind it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.runtime.job import duration
@@ -15,92 +15,74 @@ from earthadapt.storage.estimates import ASSUMED_TILES, TaskSizes, gigabytes
 from earthadapt.storage.listing import uses_dvc
 from earthadapt.study.plan import Plan
 from earthadapt.workflow.checks import check_unfinished_runs
-from earthadapt.workflow.rehearsal import Cost, Outcomes, Rehearsal, costs_by_encoder, stand_ins
+from earthadapt.workflow.rehearsal import Cost, Outcomes, Rehearsal, costs_by_encoder
 
 STEP_NAMES = {"checkpoints": "training {}", "records": "scoring {}", "": "{}"}
 
 
-def run_rehearsal(plan: Plan, config: Mapping[str, Any]) -> bool:
-    """Try the study, print what was found, and return whether everything worked."""
+def rehearse_study(plan: Plan, config: Mapping[str, Any]) -> bool:
+    """Try the study, print its costs, warnings and failures, and return whether nothing failed."""
     check_unfinished_runs(plan)
-    casting, sizes = stand_ins(plan.grid), TaskSizes(plan)
+    sizes = TaskSizes(plan)
     SCRATCH.mkdir(exist_ok=True)
     with TemporaryDirectory(prefix="rehearsal-", dir=SCRATCH) as folder:
         rehearsal = Rehearsal(plan, config, Path(folder))
-        outcomes = rehearsal.run(dict.fromkeys(casting.values()))
-    costs = costs_by_encoder(plan, casting, outcomes, sizes)
-    every = [each for of_trial in outcomes.values() for each in of_trial.values()]
-    devices = " and ".join(sorted({each.device for each in every} - {""})) or "this machine"
-    print(f"{plan.grid.study.name}: {len(plan.grid.runs):,} runs, rehearsed on {devices}\n")
-    Console(highlight=False).print(_by_encoder(costs, outcomes))
-    failures = list(_failures(outcomes, rehearsal))
-    totals = _totals(plan, costs, rehearsal, sizes)
-    for line in ("", *totals, *_warnings(outcomes), *(failures or ["Nothing failed."])):
-        print(line)
+        outcomes = rehearsal.run()
+    costs = costs_by_encoder(plan, outcomes, sizes)
+    devices = {job.device for jobs in outcomes.values() for job in jobs.values() if job.device}
+    where = " and ".join(sorted(devices)) or "this machine"
+    print(f"{plan.grid.study.name}: {len(plan.grid.runs):,} runs, rehearsed on {where}\n")
+    _print_table(costs, outcomes)
+    _print_totals(plan, list(costs.values()), rehearsal, sizes)
+    for (task, encoder), jobs in outcomes.items():
+        # An encoder's adapting methods all give the same warning.
+        for message in dict.fromkeys(text for job in jobs.values() for text in job.warnings):
+            print(f"warning: {encoder} on {task}\n  {message}")
+    failures = [(trial, job) for trial in outcomes for job in outcomes[trial].values() if job.fault]
+    for (task, encoder), job in failures:
+        step = STEP_NAMES[job.stage].format(job.method)
+        print(f"\nfailed: {encoder} on {task}, {step}\n  {job.fault}")
+        if job.stage:
+            print(f"  log: {rehearsal.log_path(task, encoder)}")
+    if not failures:
+        print("Nothing failed.")
     return not failures
 
 
-def _by_encoder(costs: Mapping[str, Cost], outcomes: Outcomes) -> Table:
-    table = Table("encoder", box=None, pad_edge=False)
-    for title in ("peak memory", "on the GPU", "time", "disk"):
-        table.add_column(title, justify="right")
+def _print_table(costs: Mapping[str, Cost], outcomes: Outcomes) -> None:
+    titles = ("peak memory", "on the GPU", "time", "disk")
+    columns = (Column(title, justify="right") for title in titles)
+    table = Table("encoder", *columns, box=None, pad_edge=False)
     for encoder, cost in costs.items():
-        own = [
-            each for (_, e), trial in outcomes.items() if e == encoder for each in trial.values()
-        ]
-        peaks = (
-            max((getattr(o, name) for o in own), default=0) for name in ("memory", "gpu_memory")
-        )
+        jobs = [job for task, e in outcomes if e == encoder for job in outcomes[task, e].values()]
+        memory = max((job.memory for job in jobs), default=0)
+        gpu_memory = max((job.gpu_memory for job in jobs), default=0)
         table.add_row(
             "(baselines)" if encoder == NO_ENCODER else encoder,
-            *(gigabytes(peak) if peak else "-" for peak in peaks),
-            *(
-                ("unknown",) * 2
-                if cost.untried_jobs
-                else (duration(cost.seconds), gigabytes(cost.disk))
-            ),
+            *(gigabytes(peak) if peak else "-" for peak in (memory, gpu_memory)),
+            "unknown" if cost.untried_jobs else duration(cost.seconds),
+            "unknown" if cost.untried_jobs else gigabytes(cost.disk),
         )
-    seconds, disk = (sum(getattr(c, name) for c in costs.values()) for name in ("seconds", "disk"))
+    seconds = sum(cost.seconds for cost in costs.values())
+    disk = sum(cost.disk for cost in costs.values())
     table.add_row("in all", "", "", duration(seconds), gigabytes(disk))
-    return table
+    Console(highlight=False).print(table)
 
 
-def _totals(
-    plan: Plan, costs: Mapping[str, Cost], rehearsal: Rehearsal, sizes: TaskSizes
-) -> Iterator[str]:
+def _print_totals(plan: Plan, costs: list[Cost], rehearsal: Rehearsal, sizes: TaskSizes) -> None:
     at_once = rehearsal.runs_at_once
-    whole = duration(sum(cost.seconds for cost in costs.values()) / at_once)
-    left = duration(sum(cost.seconds_left for cost in costs.values()) / at_once)
-    rest = "" if left == whole else f", of which {left} is left"
-    yield f"Estimated time with {at_once} at once: {whole}{rest}, apart from making the tiles."
-    if untried := sum(cost.untried_jobs for cost in costs.values()):
-        yield f"That leaves out {untried:,} jobs whose trial did not finish."
-    data = (each for each in plan.artifacts if each not in plan.jobs_of_runs)
-    if to_come := sum(each.expected_bytes or 0 for each in data if not each.path.exists()):
-        yield f"Downloads and tiles need at least {gigabytes(to_come)} more."
+    total = duration(sum(cost.seconds for cost in costs) / at_once)
+    left = duration(sum(cost.seconds_left for cost in costs) / at_once)
+    rest = "" if left == total else f", of which {left} is left"
+    print(f"\nEstimated time with {at_once} at once: {total}{rest}, apart from making the tiles.")
+    if untried := sum(cost.untried_jobs for cost in costs):
+        print(f"That leaves out {untried:,} jobs whose trial did not finish.")
+    inputs = (artifact for artifact in plan.artifacts if artifact not in plan.jobs_of_runs)
+    if needed := sum(data.expected_bytes or 0 for data in inputs if not data.path.exists()):
+        print(f"Downloads and tiles need at least {gigabytes(needed)} more.")
     if uses_dvc():
-        yield f"DVC keeps a second copy of {DATA}/."
-    if rehearsal.made_up:
-        tasks = ", ".join(rehearsal.made_up)
-        yield f"The tiles of {tasks} do not exist yet, so made-up ones were used."
-    if sizes.assumed:
-        tasks = ", ".join(sizes.assumed)
-        yield f"The size of {tasks} is not known yet: {ASSUMED_TILES:,} tiles each were assumed."
-
-
-def _warnings(outcomes: Outcomes) -> Iterator[str]:
-    for (task, encoder), of_trial in outcomes.items():
-        # An encoder's adapting methods all give the same warning.
-        for message in dict.fromkeys(m for step in of_trial.values() for m in step.warnings):
-            yield from (f"warning: {encoder} on {task}", f"  {message}")
-
-
-def _failures(outcomes: Outcomes, rehearsal: Rehearsal) -> Iterator[str]:
-    for (task, encoder), of_trial in outcomes.items():
-        log = rehearsal.log_of(task, encoder)
-        for outcome in of_trial.values():
-            if outcome.fault:
-                step = STEP_NAMES[outcome.stage].format(outcome.method)
-                yield from ("", f"failed: {encoder} on {task}, {step}", f"  {outcome.fault}")
-                if outcome.stage:
-                    yield f"  log: {log}"
+        print(f"DVC keeps a second copy of {DATA}/.")
+    if tasks := ", ".join(rehearsal.synthetic_tasks):
+        print(f"The tiles of {tasks} do not exist yet, so made-up ones were used.")
+    if tasks := ", ".join(sizes.assumed):
+        print(f"The size of {tasks} is not known yet: {ASSUMED_TILES:,} tiles each were assumed.")

@@ -1,14 +1,16 @@
-"""How far a study has come."""
+"""What `earthadapt status` prints: each run's state, and the time and disk still needed.
+
+A run is named by its folder. An agent's run is all its episodes on one view or benchmark.
+"""
 
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from filelock import Timeout
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from earthadapt.keys.artifact import Artifact, to_make
 from earthadapt.runtime.job import duration
@@ -19,52 +21,53 @@ from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow.jobs import last_words, lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
-MOST_NAMED = 3
+MAX_NAMED_RUNS = 3
 
 
 def show(plan: BasePlan, every_run: bool) -> None:
-    """A run is named by its folder. An agent's is all its episodes on one view or benchmark."""
+    """Print the study's status, with a line for each run if `every_run` is set."""
     state_of = cache(_state)
-    records = {each.name: each for each in plan.evaluations}
+    records = {record.name: record for record in plan.evaluations}
     states: dict[str, str] = {}
     logs: dict[str, Path] = {}
-    stopped: dict[Path, list[str]] = defaultdict(list)
+    failures: dict[Path, list[str]] = defaultdict(list)  # the runs that each failed job blocks
     for run, record in records.items():
         missing = to_make([record])
-        failed = [each for each in missing if state_of(each) == FAILED]
+        failed = [job for job in missing if state_of(job) == FAILED]
         # A run that waits for a download, or for another run's checkpoint, is not running.
-        own = [each for each in missing if each.name == run and state_of(each) == RUNNING]
-        found = {FAILED: failed, RUNNING: own, WAITING: missing}
-        states[run] = next((state for state in found if found[state]), DONE)
-        logs[run] = (*failed, *own, record)[0].log
+        running = [job for job in missing if job.name == run and state_of(job) == RUNNING]
         if failed:
-            stopped[logs[run]].append(run)
-    running = []
-    for artifact in to_make([*plan.report_inputs, plan.report]):
-        if state_of(artifact) == FAILED:
-            stopped.setdefault(artifact.log, [])
-        elif state_of(artifact) == RUNNING:
-            running.append(artifact.log)
-    totals = Counter(states.values())
-    counts = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
-    print(f"{plan.grid.study.name}: {len(states):,} runs: {counts}\n")
-    Console(highlight=False).print(_by_task(states))
-    why, time = {}, []
+            states[run], logs[run] = FAILED, failed[0].log
+            failures[logs[run]].append(run)
+        elif running:
+            states[run], logs[run] = RUNNING, running[0].log
+        else:
+            states[run], logs[run] = WAITING if missing else DONE, record.log
+    _print_counts(plan.grid.study.name, states)
+    why = {}
     if isinstance(plan, Plan):
-        reasons, time = Reasons(plan), [_time(plan)]
+        reasons = Reasons(plan)
         why = {run: reasons.of(records[run]) for run in states if states[run] == WAITING}
     for run in states if every_run else ():
-        its_log = f"  {logs[run]}" if logs[run].exists() else ""
+        log = f"  {logs[run]}" if logs[run].exists() else ""
         because = f"  ({'; '.join(why[run])})" if why.get(run, [NEW]) != [NEW] else ""
-        print(f"{states[run]:8} {run}{its_log}{because}")
-    for log in running:
-        print(f"in progress: {log}")
-    for line in (*_reasons_to_wait(why), *_failures(stopped), "", *time, _disk(plan)):
-        print(line)
+        print(f"{states[run]:8} {run}{log}{because}")
+    for job in to_make([*plan.report_inputs, plan.report]):
+        if state_of(job) == FAILED:
+            failures.setdefault(job.log, [])
+        elif state_of(job) == RUNNING:
+            print(f"in progress: {job.log}")
+    _print_reasons(why)
+    _print_failures(failures)
+    print()
+    if isinstance(plan, Plan):
+        print(f"Time still needed: {_describe_time(plan)}.")
+    free = shutil.disk_usage(DATA if DATA.exists() else Path()).free
+    print(f"Disk still needed: {_describe_disk(plan)}. Free for {DATA}/: {gigabytes(free)}.")
 
 
 def _state(artifact: Artifact) -> str:
-    """Return the state of an artifact that is missing."""
+    """Return the state of a missing artifact. Its job has failed if it left unlocked scratch."""
     if not scratch_of(artifact).exists():
         return WAITING
     try:
@@ -87,48 +90,49 @@ def _is_locked(lock: Path) -> bool:
     return False
 
 
-def _reasons_to_wait(why: dict[str, list[str]]) -> Iterator[str]:
+def _print_counts(study: str, states: dict[str, str]) -> None:
+    totals = Counter(states.values())
+    summary = ", ".join(f"{totals[state]:,} {state}" for state in STATES)
+    print(f"{study}: {len(states):,} runs: {summary}\n")
+    by_task: dict[str, Counter[str]] = defaultdict(Counter)
+    for run, state in states.items():
+        by_task[run.partition("/")[0]][state] += 1
+    columns = (Column(state, justify="right") for state in STATES)
+    table = Table("task", *columns, box=None, pad_edge=False)
+    for task, counts in by_task.items():
+        table.add_row(task, *(f"{counts[state]:,}" for state in STATES))
+    Console(highlight=False).print(table)
+
+
+def _print_reasons(why: dict[str, list[str]]) -> None:
     counts = Counter(reason for reasons in why.values() for reason in reasons)
     if counts.keys() - {NEW}:
-        yield from ("", "Why runs are waiting:")
-        yield from (f"{count:>7,}  {reason}" for reason, count in counts.items())
+        print("\nWhy runs are waiting:")
+        for reason, count in counts.items():
+            print(f"{count:>7,}  {reason}")
     if counts.keys() - {NEW, GONE}:
-        yield "A run whose code, settings and input values turn out the same is not trained again."
+        print("A run whose code, settings and input values turn out the same is not trained again.")
 
 
-def _by_task(states: dict[str, str]) -> Table:
-    tasks = [run.partition("/")[0] for run in states]
-    counts = Counter(zip(tasks, states.values(), strict=True))
-    table = Table("task", box=None, pad_edge=False)
-    for state in STATES:
-        table.add_column(state, justify="right")
-    for task in dict.fromkeys(tasks):
-        table.add_row(task, *(f"{counts[task, state]:,}" for state in STATES))
-    return table
+def _print_failures(failures: dict[Path, list[str]]) -> None:
+    for log, runs in failures.items():
+        named = ", ".join(runs[:MAX_NAMED_RUNS]) or "a part of the report"
+        more = f" and {len(runs) - MAX_NAMED_RUNS:,} more" if len(runs) > MAX_NAMED_RUNS else ""
+        print(f"\nfailed: {named}{more}\n  log: {log}\n  {last_words(log)}")
 
 
-def _failures(stopped: dict[Path, list[str]]) -> Iterator[str]:
-    for log, runs in stopped.items():
-        named = ", ".join(runs[:MOST_NAMED]) or "a part of the report"
-        more = f" and {len(runs) - MOST_NAMED:,} more" if len(runs) > MOST_NAMED else ""
-        yield from ("", f"failed: {named}{more}", f"  log: {log}", f"  {last_words(log)}")
-
-
-def _time(plan: Plan) -> str:
+def _describe_time(plan: Plan) -> str:
     seconds, unknown = time_to_finish(plan)
-    if not seconds and not unknown:
-        return "Time still needed: none."
     if not seconds:
-        return "Time still needed: not known yet. `earthadapt rehearse` estimates it."
+        return "not known yet. `earthadapt rehearse` estimates it" if unknown else "none"
     rest = f", and {unknown:,} jobs that no finished one is like" if unknown else ""
-    return f"Time still needed: about {duration(seconds)} with one job at a time{rest}."
+    return f"about {duration(seconds)} with one job at a time{rest}"
 
 
-def _disk(plan: BasePlan) -> str:
+def _describe_disk(plan: BasePlan) -> str:
     needs, unknown = space_to_finish(plan)
-    parts = [f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size]
-    total = f"about {gigabytes(sum(needs.values()))} ({', '.join(parts)})" if parts else "none"
+    sizes = ", ".join(f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size)
+    parts = [f"about {gigabytes(sum(needs.values()))} ({sizes})"] if sizes else []
     if unknown:
-        total = (f"{total}, and " if parts else "") + f"{unknown:,} files of unknown size"
-    free = shutil.disk_usage(DATA if DATA.exists() else Path()).free
-    return f"Disk still needed: {total}. Free for {DATA}/: {gigabytes(free)}."
+        parts.append(f"{unknown:,} files of unknown size")
+    return ", and ".join(parts) or "none"

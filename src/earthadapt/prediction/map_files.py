@@ -1,7 +1,4 @@
-"""The names of the files that go with a map.
-
-Writing a Cloud Optimized GeoTIFF window by window, and whole or not at all.
-"""
+"""The names of a map's side files, and the atomic writing of a Cloud Optimized GeoTIFF (COG)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,81 +8,64 @@ from typing import Any
 import rasterio
 import rasterio.shutil
 from rasterio.errors import RasterioError
-from rasterio.transform import Affine
 
 from earthadapt.runtime.files import atomic_write
 
+GDAL_OPTIONS = {"bigtiff": "if_safer", "num_threads": "all_cpus"}
+DRAFT_OPTIONS = {"tiled": True, "interleave": "band", "compress": "zstd", "zstd_level": 1}
+COG_OPTIONS = {"overview_resampling": "nearest", "compress": "deflate", "level": 1}
 
-def preview_of(geotiff: Path) -> Path:
+
+def preview_path(geotiff: Path) -> Path:
     return geotiff.with_suffix(".png")
 
 
-def sidecar_of(geotiff: Path) -> Path:
+def sidecar_path(geotiff: Path) -> Path:
     return geotiff.with_name(f"{geotiff.name}.aux.xml")
 
 
-def whole_numbers_of(geotiff: Path) -> Path:
+def classes_path(geotiff: Path) -> Path:
     return geotiff.with_stem(f"{geotiff.stem}_classes")
 
 
-def areas_of(geotiff: Path) -> Path:
+def areas_path(geotiff: Path) -> Path:
     return geotiff.with_name(f"{geotiff.stem}_areas.csv")
 
 
-def side_files_of(geotiff: Path, has_classes: bool) -> list[Path]:
+def side_files(geotiff: Path, has_classes: bool) -> list[Path]:
     """Return the files that are replaced or deleted when this map is written."""
-    copy = whole_numbers_of(geotiff)
-    of_classes = [copy, sidecar_of(copy), areas_of(geotiff)] if has_classes else []
-    return [preview_of(geotiff), sidecar_of(geotiff), *of_classes]
-
-
-SHARED = {"bigtiff": "if_safer", "num_threads": "all_cpus"}
+    classes = classes_path(geotiff)
+    class_files = [classes, sidecar_path(classes), areas_path(geotiff)] if has_classes else []
+    return [preview_path(geotiff), sidecar_path(geotiff), *class_files]
 
 
 @contextmanager
-def writing_geotiff(
-    out: Path,
-    scratch: Path,
-    crs: Any,
-    transform: Affine,
-    shape: tuple[int, int],
-    bands: int,
-    dtype: str,
-    gap: float,
-) -> Iterator[Any]:
-    plain = scratch / "plain.tif"
-    layout = {"tiled": True, "interleave": "band", "compress": "zstd", "zstd_level": 1, **SHARED}
+def open_cog(out: Path, scratch: Path, **profile: Any) -> Iterator[Any]:
+    """Yield a rasterio dataset with this profile, which becomes the COG `out` if all goes well.
+
+    GDAL cannot write a COG window by window, so the dataset is a draft in `scratch`.
+    """
+    draft = scratch / "plain.tif"
     with rasterio.Env(GDAL_PAM_ENABLED="NO"):
-        with rasterio.open(
-            plain, "w", "GTiff", *shape[::-1], bands, crs, transform, dtype, gap, **layout
-        ) as raster:
+        with rasterio.open(draft, "w", **profile, **DRAFT_OPTIONS, **GDAL_OPTIONS) as raster:
             yield raster
         with atomic_write(out) as partial:
-            rasterio.shutil.copy(
-                plain,
-                partial,
-                "COG",
-                overview_resampling="nearest",
-                compress="deflate",
-                level=1,
-                **SHARED,
-            )
-            for file in (plain, partial):
-                _require_whole(file, out)
+            rasterio.shutil.copy(draft, partial, "COG", **COG_OPTIONS, **GDAL_OPTIONS)
+            if not (_is_complete(draft) and _is_complete(partial)):
+                raise OSError(f"{out} was not written whole")
 
 
-def _require_whole(file: Path, out: Path) -> None:
-    """GDAL only logs a failure to flush to a full disk."""
+def _is_complete(file: Path) -> bool:
+    """Whether every block is within the file. GDAL only logs a failure to flush to a full disk."""
     try:
         with rasterio.open(file) as raster:
             size = file.stat().st_size
             for band in raster.indexes:
                 for (row, column), _ in raster.block_windows(band):
-                    start, length = (
-                        int(raster.get_tag_item(f"BLOCK_{item}_{column}_{row}", "TIFF", band) or 0)
-                        for item in ("OFFSET", "SIZE")
-                    )
-                    if not (length and start + length <= size):
-                        raise OSError(f"{out} was not written whole")
-    except RasterioError as error:
-        raise OSError(f"{out} was not written whole") from error
+                    start = raster.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", band)
+                    length = raster.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", band)
+                    if not 0 < int(length or 0) <= size - int(start or 0):
+                        return False
+    except RasterioError:
+        return False
+    return True

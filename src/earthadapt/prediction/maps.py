@@ -1,187 +1,250 @@
-"""Predicting a whole area, chunk by chunk, into a Cloud Optimized GeoTIFF."""
+"""Predicting a whole area, chunk by chunk, into a Cloud Optimized GeoTIFF.
+
+`MapJob.run` has the `SlidingWindow` predict each chunk, and saves it in a `ChunkCache`, so that an
+interrupted map resumes. It then joins the chunks, and writes the files that go with the map.
+"""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 
 import numpy as np
 import rasterio
+from filelock import FileLock, Timeout
 from joblib import cpu_count
 from rasterio.windows import Window
 from threadpoolctl import threadpool_limits
 
 from earthadapt.keys.code_hash import logic_hash, sha256_of_text
-from earthadapt.keys.input_files import InputWatch, checksum
+from earthadapt.keys.input_files import checksum
 from earthadapt.keys.revisions import code_digest
-from earthadapt.prediction.map_files import preview_of, side_files_of, sidecar_of, writing_geotiff
-from earthadapt.prediction.model import CLASS, UNFAMILIAR
-from earthadapt.prediction.preview import draw_preview, write_colours
-from earthadapt.prediction.runs import describe
-from earthadapt.prediction.sliding import (
-    Chunk,
-    ChunkFolder,
-    Cost,
-    SlidingWindow,
-    seconds_a_tile_of_a_map,
-)
+from earthadapt.labels.point_set import Points
+from earthadapt.prediction.class_areas import ReferenceSample, write_areas
+from earthadapt.prediction.map_files import open_cog, side_files, sidecar_path
+from earthadapt.prediction.model import UNFAMILIAR, Cost, log
+from earthadapt.prediction.preview import draw_preview, write_class_colours
+from earthadapt.prediction.runs import describe_run
+from earthadapt.prediction.sliding import Chunk, SlidingWindow
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.formats import SIGNATURE, require_replaceable
+from earthadapt.runtime.files import atomic_write, translate_disk_errors, write_text
+from earthadapt.runtime.formats import SIGNATURE, read_archive, require_replaceable, write_archive
 from earthadapt.runtime.job import duration
-from earthadapt.sources.extraction import TilesFailed
+from earthadapt.runtime.locations import SCRATCH
+from earthadapt.sources.extraction import TilesFailed, unlabelled
 
 # These find a run and report on it. Editing them changes no value of a map.
 UNRELATED_PACKAGES = ("cli", "report", "storage", "study", "workflow")
 SAMPLED_CHUNKS, SAMPLED_TILES = 50, 200
-GDAL_CACHE_BYTES = (
-    256_000_000  # a row of chunks of a Sentinel-2 scene, so no block is decoded twice
-)
+# A row of chunks of a Sentinel-2 scene, so that no block is decoded twice.
+GDAL_CACHE_BYTES = 256_000_000
+CHUNK_CACHES = SCRATCH / "predictions"
+FORMAT, FORMAT_VERSION = "map chunk", 1
+DESTINATION = "out.txt"  # names the map that a cache's chunks are for
+ABANDONED_AFTER_DAYS = 30
 
 
 class MapJob:
-    """One map. Its finished chunks wait in scratch/, under a key of all that they depend on."""
+    """One map. `chunks` gives the number of tiles in each chunk that overlaps the area."""
 
-    def __init__(
-        self, slider: SlidingWindow, replaced_layers: Mapping[str, object], watch: InputWatch
-    ) -> None:
-        self._slider, self._model, self._watch = slider, slider.model, watch
-        area, classes = slider.area, (type(slider), type(slider.cutter))
-        recipe = (
-            self._model.artifact.key,
-            checksum(self._model.artifact.path),  # a model can be trained again under its key
-            # An earlier run's key does not cover today's rasters and code.
-            list(watch.checksums.values()),
-            code_digest(*self._model.artifact.code),
-            [logic_hash(f"{c.__module__}:{c.__name__}", UNRELATED_PACKAGES) for c in classes],
-            (area.crs, area.transform[:6], area.span, slider.size, area.outline.wkb_hex),
-            slider.water,
-            slider.day,
-            replaced_layers,
-        )
-        self.folder = ChunkFolder(sha256_of_text(json.dumps(recipe, sort_keys=True))[:16])
-        self.chunks = {chunk: int(wanted.sum()) for chunk, wanted in slider.chunks()}
+    def __init__(self, window: SlidingWindow) -> None:
+        self._window, self.model, self._area = window, window.model, window.area
+        self.cache = ChunkCache(CHUNK_CACHES / self._cache_key())
+        self.chunks = window.count_tiles()
         if not self.chunks:
             raise UserError("no pixel's centre lies in the area. Give a finer --resolution.")
-        self._threads = cpu_count() if slider.is_quick else 1  # a network uses all cores itself
+        self._threads = cpu_count() if window.is_threaded else 1  # a network uses all cores itself
 
-    def some_places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Return the longitudes, latitudes and days of tiles from all over the map."""
-        slider, cells = self._slider, []
+    def _cache_key(self) -> str:
+        """Return a hash of all that the chunks' values depend on."""
+        window, model, area = self._window, self.model, self._area
+        classes = [f"{c.__module__}:{c.__name__}" for c in (type(window), type(window.extractor))]
+        checksums = model.watch.checksums
+        recipe = (
+            model.artifact.key,
+            checksum(model.artifact.path),  # a model can be trained again under its key
+            # An earlier run's key does not cover today's rasters and code.
+            list(checksums.values()),
+            code_digest(*model.artifact.code),
+            [logic_hash(name, UNRELATED_PACKAGES) for name in classes],
+            (area.crs, area.transform[:6], area.span, window.chunk_size, area.outline.wkb_hex),
+            window.water,
+            window.day,
+            {name: [checksums[f] for f in files] for name, files in model.replacements.items()},
+        )
+        return sha256_of_text(json.dumps(recipe, sort_keys=True))[:16]
+
+    def sample_points(self) -> Points:
+        """Return the centres of some tiles from all over the map, at which to check new layers."""
         chunks = list(self.chunks)[:: ceil(len(self.chunks) / SAMPLED_CHUNKS)]
+        tiles = []
         for chunk in chunks:
-            wanted = np.argwhere(slider.wanted(slider.area.inside(*chunk, slider.size))) + chunk
-            cells.append(
-                np.random.default_rng(0).permutation(wanted)[: SAMPLED_TILES // len(chunks)]
-            )
-        lon, lat = slider.area.centres(*np.concatenate(cells).T)
-        return lon, lat, None if slider.day is None else np.full(len(lon), slider.day)
+            shuffled = np.random.default_rng(0).permutation(self._window.tiles_in(chunk))
+            tiles.append(shuffled[: SAMPLED_TILES // len(chunks)])
+        points, day = unlabelled(*self._area.centres(np.concatenate(tiles))), self._window.day
+        return points if day is None else replace(points, days=np.full(len(points), day))
 
-    def estimate(self) -> Cost:
-        slider, waiting, requests = self._slider, self._waiting(list(self.chunks)), 0
-        for chunk, wanted in slider.chunks() if slider.cutter.is_remote else ():
-            if chunk in waiting:
-                centres = slider.area.centres(*(np.argwhere(wanted) + chunk).T)
-                requests += slider.cutter.requests(*centres)
-        left, seconds = sum(waiting.values()), 0.0
-        if left:
-            fullest = [chunk for chunk, count in waiting.items() if count == max(waiting.values())]
-            each = seconds_a_tile_of_a_map(slider, fullest[len(fullest) // 2])
-            seconds = left * each / min(self._threads, len(waiting))
-        return Cost(left, sum(self.chunks.values()) - left, seconds, requests)
+    def estimate_cost(self) -> Cost:
+        """Return the cost of the chunks that are not cached, from a timed trial."""
+        window, pending = self._window, self._pending(self.chunks)
+        tiles = sum(pending.values())
+        seconds, requests = 0.0, 0
+        if window.extractor.is_remote:
+            for chunk in pending:
+                requests += window.extractor.requests(*self._area.centres(window.tiles_in(chunk)))
+        if pending:
+            max_count = max(pending.values())
+            fullest = [chunk for chunk, count in pending.items() if count == max_count]
+            seconds = tiles * window.seconds_per_tile(fullest[len(fullest) // 2])
+            seconds /= min(self._threads, len(pending))
+        return Cost(tiles, sum(self.chunks.values()) - tiles, seconds, requests)
 
-    def run(self, out: Path, elsewhere: Callable[[], None] | None = None) -> None:
-        """Write the map. `elsewhere` has other machines predict the chunks first."""
-        with self.folder.writing(out):
-            if elsewhere and self._waiting(list(self.chunks)):
-                elsewhere()
-            self.predict(list(self.chunks))
-            self._watch.require_unchanged()
+    def run(
+        self, out: Path, sample: ReferenceSample | None, run_jobs: Callable[[], None] | None
+    ) -> None:
+        """Write the map and its side files. `run_jobs` has other processes fill the cache first."""
+        label = self.model.label
+        with self.cache.locked_for(out):
+            if run_jobs and self._pending(self.chunks):
+                run_jobs()
+            self.predict_chunks(self.chunks)
+            self.model.watch.require_unchanged()
             # The user may have saved a file under one of these names since the map was begun.
-            require_replaceable(side_files_of(out, CLASS in self._model.names))
+            require_replaceable(side_files(out, label.categorical))
             with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-                self._write(out)
-                if CLASS in self._model.names:
-                    write_colours(out, self._model.label.bands, self.folder.path)
-            draw_preview(out, preview_of(out))
+                self._write_geotiff(out)
+                if label.categorical:
+                    write_class_colours(out, label.bands, self.cache.folder)
+            draw_preview(out)
+        if label.categorical:
+            write_areas(out, label.bands, sample)
 
-    def predict(self, chunks: Sequence[Chunk]) -> None:
-        """Predict those of the chunks that are not finished."""
-        waiting = self._waiting(chunks)
-        started, done, total, failure = perf_counter(), 0, sum(waiting.values()), None
+    def predict_chunks(self, chunks: Iterable[Chunk]) -> None:
+        """Predict and cache those that are missing. A failed download stops no other chunk."""
+        pending = self._pending(chunks)
+        done, total = 0, sum(pending.values())
+        failure = None
+        started = perf_counter()
         with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-            for count, error in zip(waiting.values(), self._attempts(list(waiting)), strict=True):
-                done, failure = done + count, error or failure
-                seconds = (perf_counter() - started) * (total - done) / done
-                self._model.job.progress(done, total, "tile", f"{duration(seconds)} left")
+            for count, error in zip(pending.values(), self._dispatch(list(pending)), strict=True):
+                done += count
+                failure = error or failure
+                seconds_left = (perf_counter() - started) * (total - done) / done
+                self.model.job.progress(done, total, "tile", f"{duration(seconds_left)} left")
         if failure:
             raise UserError(f"the map is not complete: in one chunk, {failure}")
 
-    def _attempts(self, chunks: Sequence[Chunk]) -> Iterator[TilesFailed | None]:
+    def _pending(self, chunks: Iterable[Chunk]) -> dict[Chunk, int]:
+        return {chunk: self.chunks[chunk] for chunk in chunks if chunk not in self.cache}
+
+    def _dispatch(self, chunks: Sequence[Chunk]) -> Iterator[TilesFailed | None]:
+        """Yield the result of `_predict_chunk` for each, from threads if there are several."""
         if self._threads == 1 or not chunks:
-            yield from map(self._attempt, chunks)
+            yield from map(self._predict_chunk, chunks)
             return
-        self._model.prepare()
+        self.model.preload()
         with threadpool_limits(1), ThreadPoolExecutor(self._threads) as pool:
             try:
-                yield from pool.map(self._attempt, chunks)
+                yield from pool.map(self._predict_chunk, chunks)
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _waiting(self, chunks: Sequence[Chunk]) -> dict[Chunk, int]:
-        return {chunk: self.chunks[chunk] for chunk in chunks if not self.folder.is_whole(chunk)}
-
-    def _attempt(self, chunk: Chunk) -> TilesFailed | None:
-        tiles, area = self.folder.file(chunk).with_suffix(".nc"), self._slider.area
-        tiles.unlink(missing_ok=True)
+    def _predict_chunk(self, chunk: Chunk) -> TilesFailed | None:
+        """Predict one chunk into the cache. Return the error if its tiles could not be fetched."""
+        store_file = self.cache.file(chunk).with_suffix(".nc")
+        store_file.unlink(missing_ok=True)
         try:
-            values = self._slider.predict(chunk, tiles)
+            values = self._window.predict(chunk, store_file)
         except TilesFailed as error:
             return error
         finally:
-            self._watch.require_unchanged(with_new_parts=False)
-        top, left = (area.span * each for each in chunk)
-        rows = 0 if np.isnan(values[0]).all() else area.height - top
-        self.folder.write(chunk, values[:, :rows, : area.width - left])
-        tiles.unlink(missing_ok=True)
+            self.model.watch.require_unchanged(with_new_parts=False)
+        # The chunk is cropped to the map, and one without any value is saved with no rows.
+        top, left = np.multiply(chunk, self._area.span)
+        rows = 0 if np.isnan(values[0]).all() else self._area.height - top
+        self.cache.write(chunk, values[:, :rows, : self._area.width - left])
+        store_file.unlink(missing_ok=True)
         return None
 
-    def _write(self, out: Path) -> None:
-        model, area, mapped, flagged = self._model, self._slider.area, 0, 0
-        grid = area.crs, area.transform, (area.height, area.width)
-        with writing_geotiff(
-            out, self.folder.path, *grid, len(model.names), "float32", np.nan
-        ) as raster:
-            raster.descriptions, raster.units = model.names, model.units
+    def _write_geotiff(self, out: Path) -> None:
+        area, names = self._area, self.model.output_names
+        profile = {"crs": area.crs, "transform": area.transform, "count": len(names)}
+        profile |= {"height": area.height, "width": area.width, "dtype": "float32"}
+        mapped = unfamiliar = 0
+        with open_cog(out, self.cache.folder, nodata=np.nan, **profile) as raster:
+            raster.descriptions, raster.units = names, self.model.output_units
             raster.update_tags(**self._tags())
             for chunk in self.chunks:
-                values = self.folder.read(chunk)
+                values = self.cache.read(chunk)
                 if values.size:
-                    top, left = (area.span * each for each in chunk)
-                    raster.write(values, window=Window(left, top, *values.shape[:0:-1]))
+                    top, left = np.multiply(chunk, area.span).tolist()
+                    raster.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
                     mapped += int(np.isfinite(values[0]).sum())
-                    flagged += int((values[model.names.index(UNFAMILIAR)] == 1).sum())
+                    unfamiliar += int((values[names.index(UNFAMILIAR)] == 1).sum())
             if not mapped:
                 raise UserError(
                     "the whole area is water, or outside every layer or most of them. Check the "
                     "boundary, and give rasters that cover it with --layer."
                 )
-        sidecar_of(out).unlink(missing_ok=True)  # it would describe an earlier map
-        model.job.log.info(
-            f"{mapped:,} pixels, of which {flagged / mapped:.1%} are unfamiliar ground"
-        )
+        sidecar_path(out).unlink(missing_ok=True)  # it would describe an earlier map
+        log.info(f"{mapped:,} pixels, of which {unfamiliar / mapped:.1%} are unfamiliar ground")
 
     def _tags(self) -> dict[str, str]:
-        model, day = self._model, self._slider.day
+        model, day = self.model, self._window.day
         tags = {
             "TIFFTAG_SOFTWARE": SIGNATURE,
             "task": model.run.task,
-            "run": describe(model.run),
-            "trust": model.on_trust(),
+            "run": describe_run(model.run),
+            "trust": model.describe_calibration(),
             "study": model.plan.grid.study.name,
             "record": model.artifact.key,
             "scale": model.label.encodes,
         }
-        tags |= {"classes": json.dumps(model.label.bands)} if CLASS in model.names else {}
-        return tags | ({} if day is None else {"date": str(np.datetime64(int(day), "D"))})
+        if model.label.categorical:
+            tags["classes"] = json.dumps(model.label.bands)
+        if day is not None:
+            tags["date"] = str(np.datetime64(int(day), "D"))
+        return tags
+
+
+class ChunkCache:
+    """The finished chunks of one map. Each is a zip archive, so reading it tests its checksum."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def file(self, chunk: Chunk) -> Path:
+        return self.folder / f"{chunk[0]}_{chunk[1]}.npz"
+
+    def write(self, chunk: Chunk, values: np.ndarray) -> None:
+        with atomic_write(self.file(chunk)) as partial:
+            write_archive(partial, FORMAT, FORMAT_VERSION, {}, {"values": values})
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        return read_archive(self.file(chunk), FORMAT, FORMAT_VERSION)[1]["values"]
+
+    def __contains__(self, chunk: Chunk) -> bool:
+        with suppress(UserError):  # it is missing or damaged
+            self.read(chunk)
+            return True
+        return False
+
+    @contextmanager
+    def locked_for(self, out: Path) -> Iterator[None]:
+        """Lock the cache while `out` is made. Then delete every cache for `out`, and old ones."""
+        destination = ascii(out.resolve())
+        with translate_disk_errors(CHUNK_CACHES), FileLock(self.folder.with_suffix(".lock")):
+            write_text(self.folder / DESTINATION, destination)
+            yield
+        for folder in CHUNK_CACHES.glob("*/"):
+            lock, note = folder.with_suffix(".lock"), folder / DESTINATION
+            with suppress(Timeout, FileNotFoundError), FileLock(lock).acquire(blocking=False):
+                is_old = time() - folder.stat().st_mtime > ABANDONED_AFTER_DAYS * 24 * 3600
+                if is_old or (note.exists() and note.read_text() == destination):
+                    shutil.rmtree(folder)
+                    lock.unlink()

@@ -1,18 +1,18 @@
-"""How unlike a tile is to all that the model has learnt from.
+"""A finished run as a `Model` that predicts new tiles, with intervals and a dissimilarity index.
 
-After Meyer and Pebesma's area of applicability: a tile is unfamiliar if it is further from every
-training tile than nearly all validated tiles were from theirs.
-
-A finished run, ready to predict in the label's own units.
+`runs.load_model` makes one. `points` and `sliding` pass it tiles through `assess`, and turn the
+result into named outputs, in the label's own units, with `to_outputs`.
 """
 
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
-from math import isnan
+from itertools import chain
+from math import ceil, isnan
 from pathlib import Path
-from typing import cast
+from timeit import repeat
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -22,118 +22,64 @@ from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.scoring import in_its_units
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.input_files import InputWatch
 from earthadapt.keys.revisions import plugin_digests
+from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.methods.features import summaries_of, usable
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.prediction.schema import InputSchema
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.importing import load
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, duration, numbered_inputs
+from earthadapt.runtime.logs import Logger
+from earthadapt.runtime.settings import is_data
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
 from earthadapt.storage.manifests import verify_checksums
 from earthadapt.study.plan import Plan
-from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import TRAIN, VAL, Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles, TrainingData
 from earthadapt.tiles.summary import Coverage
 
-FAMILIAR_SHARE = 0.95
-ABSENCE = 3  # as far as three standard deviations
-MOST_REFERENCES = 10_000
-DISTANCES_AT_ONCE = 200_000
-Places = Callable[[Tiles], np.ndarray]  # gives (tiles, features)
+UNFAMILIAR, CLASS = "unfamiliar", "class"  # two of the outputs' names
+FAMILIAR_QUANTILE = 0.95
+MISSING_DISTANCE = 3  # a missing modality counts as three standard deviations
+MAX_REFERENCE_TILES = 10_000
+DISTANCES_PER_BLOCK = 200_000
+TRIAL_TILES = 48
+ASSUMED_SECONDS_PER_REQUEST = 3
 
-
-class AreaOfApplicability:
-    """Distances are between a method's own `places`, or else between summaries of the tiles."""
-
-    def __init__(self, store: TileStore, splits: Splits, places: Places | None) -> None:
-        step = -(-len(splits.rows[TRAIN]) // MOST_REFERENCES)
-        references = Tiles(store, splits.rows[TRAIN][::step])
-        self.places_of = places or SummaryPlaces(references)
-        self._known = known = self.places_of(references)
-        if splits.folds is None:
-            validated = _nearest(self.places_of(Tiles(store, splits.rows[VAL])), known)
-        else:
-            folds = splits.folds[::step]
-            validated = np.concatenate(
-                [_nearest(known[folds == f], known[folds != f]) for f in np.unique(folds)]
-            )
-        self._limit = np.quantile(validated, FAMILIAR_SHARE) + 1e-6
-
-    def dissimilarity(self, places: np.ndarray) -> np.ndarray:
-        """Return the distance to the nearest training tile. Above 1, a tile is unfamiliar."""
-        return _nearest(places, self._known) / self._limit
-
-
-class SummaryPlaces:
-    def __init__(self, references: Tiles) -> None:
-        self._modalities = usable(references.modalities)
-        known = self._summaries(references)
-        self._centres = [np.ma.masked_invalid(each).mean(axis=0).filled(0) for each in known]
-        self._scales = [self._scale(*pair) for pair in zip(self._modalities, known, strict=True)]
-
-    def __call__(self, tiles: Tiles) -> np.ndarray:
-        """Return features: a missing value stands at the mean, and absence is one more."""
-        summaries = self._summaries(tiles)
-        parts = zip(summaries, self._centres, self._scales, strict=True)
-        scaled = [np.nan_to_num((each - centre) / scale) for each, centre, scale in parts]
-        absent = [ABSENCE * np.isnan(each).mean(axis=1, keepdims=True) for each in summaries]
-        return np.concatenate([*scaled, *absent], axis=1)
-
-    def _summaries(self, tiles: Tiles) -> list[np.ndarray]:
-        return [summaries_of(tiles, each) for each in self._modalities]
-
-    @staticmethod
-    def _scale(modality: StoredModality, known: np.ndarray) -> np.ndarray:
-        """Return scales that make each modality weigh alike. Class shares stay unscaled."""
-        if modality.categorical:
-            return np.ones(known.shape[1])
-        spread = np.ma.masked_invalid(known).std(axis=0).filled(0)
-        size = np.abs(np.nan_to_num(known)).max(axis=0)
-        return np.where(spread > 1e-9 * size, spread, 1) * np.sqrt(known.shape[1])
-
-
-def _nearest(places: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """One product finds the nearest. Its distance is then taken exactly."""
-    halves, columns = (others**2).sum(axis=1) / 2, np.ascontiguousarray(others.T)
-    step, nearest = max(64, DISTANCES_AT_ONCE // len(others)), np.empty(len(places), dtype=int)
-    for start in range(0, len(places), step):
-        closeness = places[start : start + step] @ columns
-        closeness -= halves
-        nearest[start : start + step] = closeness.argmax(axis=1)
-    differences = others[nearest] - places
-    return np.sqrt(np.einsum("ij,ij->i", differences, differences), dtype=np.float64)
-
-
-UNFAMILIAR, CLASS = "unfamiliar", "class"
-
-
-def require_made(plan: Plan, paths: Sequence[Path]) -> None:
-    """Refuse files that are missing or damaged."""
-    if absent := [str(path) for path in paths if not path.exists()]:
-        targets = [] if plan.earlier_keys else absent  # only today's keys can be made
-        command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
-        raise UserError(f"{absent[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
-    verify_checksums(paths)
+log = Logger("predict")
 
 
 class Model:
-    def __init__(self, plan: Plan, run: Run, without: Collection[str] = ()) -> None:
-        self.plan, self.run, self.artifact = plan, run, plan.records[run]
+    """A finished run's predictor, with its training data and the layers that it will read.
+
+    `layers` gives other files for some layers, or no files to leave one out. The layers in
+    `as_given` are not checked against training. `watch` notices an edit to any layer's files.
+    """
+
+    def __init__(
+        self, plan: Plan, run: Run, layers: Replacements | None = None, as_given: Sequence[str] = ()
+    ) -> None:
+        self.plan, self.run = plan, run
+        self.replacements, self.as_given = layers or {}, as_given
+        self.artifact = plan.records[run]
         self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
         inputs = self.artifact.input_paths
-        require_made(plan, [*inputs.values(), self.artifact.path])
+        require_files(plan, [*inputs.values(), self.artifact.path])
         self.job = Job.of_command("predict", inputs)
         self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
         self.label = self.store.label
+        self.source = plan.grid.study.source_of(run.task)
         record = Record.read(self.artifact.path)
-        self.source, self._without = plan.grid.study.source_of(run.task), without
         self.interval = interval_of(record, self._splits, self.label, self.source.label_bounds)
         self.is_baseline = run.encoder == NO_ENCODER
+        paths = self.tiles.input_paths
+        trained = {name: numbered_inputs(paths, name) for name in self.source.modalities}
+        files = chain.from_iterable({**trained, **self.replacements}.values())
+        self.watch = InputWatch(filter(is_data, files))
 
     @cached_property
     def data(self) -> TrainingData:
@@ -141,7 +87,7 @@ class Model:
 
     @cached_property
     def predictor(self) -> Predictor:
-        """The predictor that evaluation used. Trees that were not kept are fitted again."""
+        """The predictor that evaluation used. Trees that were not cached are fitted again."""
         for plugin in self.artifact.plugins:
             importing.allow(plugin)
         plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
@@ -149,92 +95,210 @@ class Model:
         context = Context(
             self.job, self.data, self.run.seed, record_key=self.artifact.key, is_scored=False
         )
-        return load(settings["predictor"])(settings["method"], context)
+        return importing.load(settings["predictor"])(settings["method"], context)
 
     @cached_property
-    def familiarity(self) -> AreaOfApplicability:
+    def applicability(self) -> "AreaOfApplicability":
         explain = self.predictor.explain
-        places = (lambda tiles: explain(tiles).places) if explain else None
-        return AreaOfApplicability(self.store, self._splits, places)
+        features = (lambda tiles: explain(tiles).places) if explain else None
+        return AreaOfApplicability(self.store, self._splits, features)
 
     @cached_property
     def coverage(self) -> Coverage:
-        return Coverage(self.data.train, self._without)
+        """The test of whether a location has enough layers to be predicted."""
+        left_out = [name for name, files in self.replacements.items() if not files]
+        return Coverage(self.data.train, left_out)
 
     @cached_property
     def schema(self) -> InputSchema:
         return InputSchema(self.store, self.data.train)
 
-    def prepare(self) -> None:
-        """Load all that threads will share."""
-        _ = self.familiarity, self.coverage
+    def preload(self) -> None:
+        """Compute the cached properties that threads will share."""
+        _ = self.applicability, self.coverage
 
-    def cutter(
-        self,
-        replacements: Replacements,
-        opened: ExitStack,
-        places: TablePoints | None = None,
-        as_given: Collection[str] = (),
-    ) -> TileExtractor:
-        require, inputs = partial(require_made, self.plan), self.tiles.input_paths
+    def open_extractor(self, stack: ExitStack, points: TablePoints | None) -> TileExtractor:
+        """Return the source's extractor for a file of `points`, or for a map if that is None."""
+        require, inputs = partial(require_files, self.plan), self.tiles.input_paths
         request = ExtractionRequest(
-            self.job, self.store, inputs, replacements, require, opened, places, as_given
+            self.job, self.store, inputs, self.replacements, require, stack, points, self.as_given
         )
         return self.source.cutter(request)
 
+    def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
+        """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
+        names = [n for n, files in self.replacements.items() if files and n not in self.as_given]
+        self.schema.check_layers(extractor, names, points)
+
     def predict(self, tiles: Tiles) -> np.ndarray:
         """Return predictions that are shaped like labels, in the tiles' order."""
-        positions, values = zip(*self.predictor.predict(tiles), strict=True)
-        return np.concatenate(values)[np.argsort(np.concatenate(positions))]
+        indices, values = zip(*self.predictor.predict(tiles), strict=True)
+        return np.concatenate(values)[np.argsort(np.concatenate(indices))]
 
     def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
-        """Return a column for each tile: its outputs, their spread, and its dissimilarity."""
+        """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity.
+
+        Give the (tiles, channels) `predictions` if they have been made already.
+        """
         if self.predictor.explain:
-            predictions, spread, places = self.predictor.explain(tiles)
+            predictions, spread, features = self.predictor.explain(tiles)
         else:
             predictions = self.predict(tiles) if predictions is None else predictions
-            spread, places = np.ones(len(tiles)), self.familiarity.places_of(tiles)
-        return np.vstack([predictions.T, spread, self.familiarity.dissimilarity(places)])
+            spread, features = np.ones(len(tiles)), self.applicability.features(tiles)
+        return np.vstack([predictions.T, spread, self.applicability.dissimilarity(features)])
 
     @property
-    def names(self) -> list[str]:
-        trust, shares = [UNFAMILIAR, "dissimilarity"], [f"p({n})" for n in self.label.bands]
+    def output_names(self) -> list[str]:
+        """The names of a map's bands, or of a table's columns."""
+        novelty = [UNFAMILIAR, "dissimilarity"]
+        probabilities = [f"p({name})" for name in self.label.bands]
         if self.label.categorical:
-            return [CLASS, "probability", *trust, *shares]
+            return [CLASS, "probability", *novelty, *probabilities]
         if self.store.kind.has_several_classes:
-            return [*shares, *trust]
-        return ["prediction", *(["lower", "upper"] if self.interval else []), *trust]
+            return [*probabilities, *novelty]
+        return ["prediction", *(["lower", "upper"] if self.interval else []), *novelty]
 
     @property
-    def units(self) -> list[str]:
-        return [
-            self.label.units if n in ("prediction", "lower", "upper") else "" for n in self.names
-        ]
+    def output_units(self) -> list[str]:
+        with_units = ("prediction", "lower", "upper")
+        return [self.label.units if name in with_units else "" for name in self.output_names]
 
-    def outputs(self, assessed: np.ndarray) -> np.ndarray:
-        """Turn what `assess` gives into (`names`, ...), in the label's units. NaN stays NaN."""
+    def to_outputs(self, assessed: np.ndarray) -> np.ndarray:
+        """Turn (channels + 2, ...) from `assess` into (`output_names`, ...). NaN stays NaN."""
         predictions, (spread, dissimilarity) = assessed[:-2], assessed[-2:]
-        trust = [dissimilarity > 1, dissimilarity]
+        novelty = [dissimilarity > 1, dissimilarity]
         if self.label.categorical:
-            bands = [predictions.argmax(axis=0), predictions.max(axis=0), *trust, *predictions]
+            bands = [predictions.argmax(axis=0), predictions.max(axis=0), *novelty, *predictions]
         else:
             if self.interval:
-                ends = self.interval.calibration.around(predictions[0], spread)
-                predictions = np.concatenate([predictions, ends])
-            bands = [*in_its_units(predictions, self.label), *trust]
+                bounds = self.interval.calibration.around(predictions[0], spread)
+                predictions = np.concatenate([predictions, bounds])
+            bands = [*in_its_units(predictions, self.label), *novelty]
         return np.where(np.isnan(assessed[0]), np.nan, bands)
 
-    def on_trust(self) -> str:
+    def describe_calibration(self) -> str:
+        """Return a sentence on how far the intervals or probabilities can be trusted."""
         if not self.store.kind.is_regression:
             return "probabilities are not calibrated."
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."
         inside, outside = self.interval.coverage_inside, self.interval.coverage_outside
         region = self.plan.grid.study.splits_of(self.run.task).hold_out
-        at_home = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
-        abroad = (
+        covered = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
+        held_out = (
             "outside it, coverage is unknown, as no region was held out"
             if isnan(outside)
             else f"in {Path(str(region)).stem}, which was held out, {outside:.1%}"
         )
-        return f"the {PERCENT}% interval covered {at_home} in the training region; {abroad}."
+        return f"the {PERCENT}% interval covered {covered} in the training region; {held_out}."
+
+    @cached_property
+    def trial_tiles(self) -> Tiles:
+        """A few training tiles, on which a prediction is timed."""
+        return self.data.train.part(np.arange(min(TRIAL_TILES, len(self.data.train))))
+
+    def seconds_per_tile(self) -> float:
+        return time_warm(lambda: self.predict(self.trial_tiles)) / len(self.trial_tiles)
+
+
+def time_warm(function: Callable[[], object]) -> float:
+    """Return the seconds of a second call, since the first is far slower."""
+    return repeat(function, number=1, repeat=2)[-1]
+
+
+class Cost(NamedTuple):
+    """What a prediction will take, as estimated before it begins."""
+
+    tiles: int
+    cached_tiles: int
+    seconds: float  # without Earth Engine's
+    requests: int  # to Earth Engine
+
+    def describe(self, parallel_requests: int) -> str:
+        cached = f", besides {self.cached_tiles:,} that are finished" if self.cached_tiles else ""
+        text = f"{self.tiles:,} tiles to predict{cached}: about {duration(self.seconds)}"
+        if not self.requests:
+            return text
+        seconds = self.requests * ASSUMED_SECONDS_PER_REQUEST / parallel_requests
+        return (
+            f"{text}, and up to {self.requests:,} Earth Engine requests, which take "
+            f"{duration(seconds)} more at an assumed {ASSUMED_SECONDS_PER_REQUEST} s each"
+        )
+
+
+class AreaOfApplicability:
+    """Meyer and Pebesma's dissimilarity index: how far a tile is from the training tiles.
+
+    A tile is unfamiliar if it is further from every training tile than nearly all validation tiles
+    were from theirs. `features` maps tiles to (tiles, features), and defaults to their summaries.
+    """
+
+    def __init__(
+        self, store: TileStore, splits: Splits, features: Callable[[Tiles], np.ndarray] | None
+    ) -> None:
+        step = ceil(len(splits.rows[TRAIN]) / MAX_REFERENCE_TILES)
+        references = Tiles(store, splits.rows[TRAIN][::step])
+        self.features = features or _SummaryFeatures(references)
+        self._train = train = self.features(references)
+        if splits.folds is None:
+            distances = _nearest_distances(self.features(Tiles(store, splits.rows[VAL])), train)
+        else:
+            folds = splits.folds[::step]
+            distances = np.concatenate(
+                [_nearest_distances(train[folds == f], train[folds != f]) for f in np.unique(folds)]
+            )
+        self._threshold = np.quantile(distances, FAMILIAR_QUANTILE) + 1e-6
+
+    def dissimilarity(self, features: np.ndarray) -> np.ndarray:
+        """Return the scaled distance to the nearest training tile. Above 1, it is unfamiliar."""
+        return _nearest_distances(features, self._train) / self._threshold
+
+
+class _SummaryFeatures:
+    """Standardised summaries of each modality, for methods that have no features of their own."""
+
+    def __init__(self, references: Tiles) -> None:
+        self._modalities = usable(references.modalities)
+        self._means, self._scales = [], []
+        for modality in self._modalities:
+            summary = summaries_of(references, modality)
+            self._means.append(np.ma.masked_invalid(summary).mean(axis=0).filled(0))
+            if modality.categorical:  # class shares stay unscaled
+                self._scales.append(np.ones(summary.shape[1]))
+            else:
+                std = np.ma.masked_invalid(summary).std(axis=0).filled(0)
+                varies = std > 1e-9 * np.abs(np.nan_to_num(summary)).max(axis=0)
+                # The root of the number of features gives each modality the same weight.
+                self._scales.append(np.where(varies, std, 1) * np.sqrt(summary.shape[1]))
+
+    def __call__(self, tiles: Tiles) -> np.ndarray:
+        """Return (tiles, features). A missing value takes the mean, and adds to a last feature."""
+        scaled, missing = [], []
+        for modality, mean, scale in zip(self._modalities, self._means, self._scales, strict=True):
+            summary = summaries_of(tiles, modality)
+            scaled.append(np.nan_to_num((summary - mean) / scale))
+            missing.append(MISSING_DISTANCE * np.isnan(summary).mean(axis=1, keepdims=True))
+        return np.concatenate([*scaled, *missing], axis=1)
+
+
+def _nearest_distances(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Return each query's distance to its nearest reference, which a matrix product finds."""
+    half_norms = (references**2).sum(axis=1) / 2
+    transposed = np.ascontiguousarray(references.T)
+    step = max(64, DISTANCES_PER_BLOCK // len(references))
+    nearest = np.empty(len(queries), dtype=int)
+    for start in range(0, len(queries), step):
+        closeness = queries[start : start + step] @ transposed
+        closeness -= half_norms
+        nearest[start : start + step] = closeness.argmax(axis=1)
+    differences = references[nearest] - queries
+    return np.sqrt(np.einsum("ij,ij->i", differences, differences), dtype=np.float64)
+
+
+def require_files(plan: Plan, paths: Sequence[Path]) -> None:
+    """Refuse artifacts that are missing or damaged, and say how to get them."""
+    if missing := [str(path) for path in paths if not path.exists()]:
+        targets = [] if plan.earlier_keys else missing  # only today's keys can be made
+        command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
+        raise UserError(f"{missing[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
+    verify_checksums(paths)

@@ -1,12 +1,13 @@
-"""What goes with a map of classes: their colours, and a copy in whole numbers.
+"""Showing a finished map: a PNG preview, and colours and names for its classes in a GIS.
 
-A picture of a predicted map: the prediction, how sure it is, and how unlike the plots.
+`MapJob.run` calls both public functions once the GeoTIFF is written. They read all else from it.
 """
 
 import json
 import re
 from collections.abc import Sequence
 from itertools import cycle
+from math import ceil
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -15,17 +16,25 @@ from xml.etree import ElementTree
 import numpy as np
 import rasterio
 from matplotlib import colormaps
-from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, Normalize, to_hex
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
 from earthadapt.evaluation.conformal import PERCENT
-from earthadapt.prediction.map_files import sidecar_of, whole_numbers_of, writing_geotiff
+from earthadapt.prediction.map_files import classes_path, open_cog, preview_path, sidecar_path
 from earthadapt.report.style import PAGE_WIDTH, add_legend, key, panels, paper_style
 from earthadapt.runtime.files import atomic_write, write_text
 from earthadapt.runtime.formats import SIGNATURE
 
-# The first word that a class's name holds gives its colour, unless another class has taken that.
+MAX_PIXELS_PER_SIDE = 1200
+DPI = 200
+MAX_LEGEND_CLASSES = 20
+MAX_NAME_LENGTH = 30
+WIDE_RATIO = 0.55  # height over width; the panels of a flatter map stand below each other
+# Grey up to 1, and purple for unfamiliar ground, which no usual class has.
+DISSIMILARITY_COLOURS = LinearSegmentedColormap.from_list(
+    "dissimilarity", [(0, "#EDEDED"), (0.5, "#909090"), (0.5001, "#C77CE8"), (1, "#4B0A75")]
+)
+# A class gets the first unused colour whose pattern is in its name.
 USUAL_COLOURS = {
     "water|ocean|sea|lake|river": ("#2B6CC4", "#7FB2E5"),
     "wetland|marsh|swamp|flooded|mangrove": ("#3FB5AE",),
@@ -38,141 +47,132 @@ USUAL_COLOURS = {
     "snow|ice|glacier": ("#DDEBF2",),
 }
 
-
-def class_colours(names: Sequence[str]) -> list[str]:
-    usual = {words: list(colours) for words, colours in USUAL_COLOURS.items()}
-    others = cycle(np.roll([*map(to_hex, colormaps["tab20"](np.r_[0:20:2, 1:20:2]))], -4).tolist())
-    colours = []
-    for name in (name.casefold().replace("_", " ") for name in names):
-        is_denied = re.match(r"(no|non|not)\b|non(?=crop|forest)", name)
-        left = [each for words, each in usual.items() if each and re.search(rf"\b({words})", name)]
-        colours.append(left[0].pop(0) if left and not is_denied else next(others))
-    return colours
+# A title, (y, x) values, the label of the colour bar if there is one, and options for `imshow`.
+Panel = tuple[str, np.ndarray, str | None, dict[str, Any]]
 
 
-def write_colours(geotiff: Path, names: Sequence[str], scratch: Path) -> None:
-    """A GeoTIFF holds a colour table only for one band of whole numbers, so that gets a file.
-
-    Both files get the names and colours in a sidecar, which GDAL and QGIS read.
-    """
-    table = [(*bytes.fromhex(colour[1:]), 255) for colour in class_colours(names)]
-    dtype = np.min_scalar_type(len(names))
-    gap, copy = np.iinfo(dtype).max, whole_numbers_of(geotiff)
-    with rasterio.open(geotiff) as source:
-        grid = source.crs, source.transform, source.shape
-        with writing_geotiff(copy, scratch, *grid, 1, dtype.name, gap) as raster:
-            raster.write_colormap(1, dict(enumerate(table)))
-            raster.update_tags(**source.tags())
-            for _, window in source.block_windows():
-                classes = np.nan_to_num(source.read(1, window=window), nan=gap)
-                raster.write(classes.astype(dtype), 1, window=window)
-    for file in (geotiff, copy):
-        write_text(sidecar_of(file), _sidecar(names, table))
-
-
-def _sidecar(names: Sequence[str], table: Sequence[tuple[int, ...]]) -> str:
-    root = ElementTree.Element("PAMDataset")
-    root.append(ElementTree.Comment(SIGNATURE))
-    band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
-    ElementTree.SubElement(band, "ColorInterp").text = "Palette"
-    categories, colours = (ElementTree.SubElement(band, n) for n in ("CategoryNames", "ColorTable"))
-    for name, colour in zip(names, table, strict=True):
-        ElementTree.SubElement(categories, "Category").text = name
-        ElementTree.SubElement(colours, "Entry", {f"c{n}": str(c) for n, c in enumerate(colour, 1)})
-    return ElementTree.tostring(root, encoding="unicode") + "\n"
-
-
-LONGEST_SIDE, DPI = 1200, 200
-# Grey up to 1, and purple for unfamiliar ground, which no usual class has.
-DISSIMILARITY = LinearSegmentedColormap.from_list(
-    "dissimilarity", [(0, "#EDEDED"), (0.5, "#909090"), (0.5001, "#C77CE8"), (1, "#4B0A75")]
-)
-MOST_NAMED_CLASSES = 20
-LONGEST_NAME = 30
-WIDE = 0.55  # height over width; the panels of a flatter map stand below each other
-
-
-def draw_preview(geotiff: Path, picture: Path) -> None:
+def draw_preview(geotiff: Path) -> None:
+    """Draw a PNG beside the map, of the prediction, its uncertainty and the dissimilarity."""
     with rasterio.open(geotiff) as raster:
-        step = -(-max(raster.shape) // LONGEST_SIDE)
+        step = ceil(max(raster.shape) / MAX_PIXELS_PER_SIDE)
         shape = [max(1, side // step) for side in raster.shape]
         first, *others = raster.descriptions
-        shown = [first, *{"lower", "upper", "probability", "dissimilarity"}.intersection(others)]
-        indexes = [raster.descriptions.index(name) + 1 for name in shown]
-        bands = dict(zip(shown, raster.read(indexes, out_shape=(len(shown), *shape)), strict=True))
+        names = [first, *{"lower", "upper", "probability", "dissimilarity"}.intersection(others)]
+        indexes = [raster.descriptions.index(name) + 1 for name in names]
+        bands = dict(zip(names, raster.read(indexes, out_shape=(len(names), *shape)), strict=True))
         west, south, east, north = raster.bounds
-        tags, units = raster.tags(), raster.units[0]
-        in_degrees, crs = raster.crs.is_geographic, raster.crs.to_string()
+        tags, units, crs = raster.tags(), raster.units[0], raster.crs
     classes = json.loads(tags.get("classes", "[]"))
-    layers = _layers(bands, first, classes, units or "", bool(tags.get("scale")))
-    task = tags["task"]
-    titles = {first: task if first in ("prediction", "class") else f"{task}: {first}"}
-    extent = np.array([west, east, south, north]) / (1 if in_degrees else 1000)
+    contents = _panel_contents(bands, tags, classes, units or "")
+    extent = np.array([west, east, south, north]) / (1 if crs.is_geographic else 1000)
+    system = f" in {crs}" if len(str(crs)) <= MAX_NAME_LENGTH else ""
+    xlabel = "Longitude (°)" if crs.is_geographic else "x / 1000"
+    ylabel = "Latitude (°)" if crs.is_geographic else f"y / 1000{system}"
     with paper_style():
-        ratio, count = shape[0] / shape[1], len(layers)
-        if is_wide := ratio < WIDE:
+        ratio, count = shape[0] / shape[1], len(contents)
+        if is_wide := ratio < WIDE_RATIO:
             figure, axes = panels(count, 1, count * (5.5 * ratio + 0.5) + 0.8, sharex=True)
         else:
             height = min((PAGE_WIDTH - 0.9) / count * ratio, 5) + 1.7
             figure, axes = panels(1, count, height, sharey=True)
-        for panel, (title, (values, label, colours)) in zip(axes.flat, layers.items(), strict=True):
-            image = panel.imshow(values, extent=extent, interpolation="nearest", **colours)
+        for panel, (title, values, label, options) in zip(axes.flat, contents, strict=True):
+            image = panel.imshow(values, extent=extent, interpolation="nearest", **options)
             if label is not None:
-                where = "right" if is_wide else "bottom"
-                _scale(figure.colorbar(image, ax=panel, location=where, shrink=0.85, label=label))
-            _label(panel, titles.get(title, title), in_degrees, crs)
+                side = "right" if is_wide else "bottom"
+                bar: Any = figure.colorbar(image, ax=panel, location=side, shrink=0.85, label=label)
+                if isinstance(bar.norm, LogNorm):
+                    decades = np.log10(bar.vmax / bar.vmin)
+                    bar.locator = LogLocator(subs=(1, 2, 5) if decades < 2 else (1,))
+                    bar.formatter = StrMethodFormatter("{x:g}")
+                    bar.minorticks_off()
+            panel.set(title=title, xlabel=xlabel, ylabel=ylabel, anchor="N")
+            panel.locator_params(nbins=4)
+            panel.ticklabel_format(useOffset=False)
+            panel.grid(False)
             panel.label_outer()
-            panel.set_anchor("N")
-        named = [
-            key(name[:LONGEST_NAME], marker="s", color=colour)
-            for code, (name, colour) in enumerate(zip(classes, class_colours(classes), strict=True))
+        handles = [
+            key(classes[code][:MAX_NAME_LENGTH], marker="s", color=colour)
+            for code, colour in enumerate(_class_colours(classes))
             if code in bands[first]
         ]
-        add_legend(figure, named[:MOST_NAMED_CLASSES], 4)
+        add_legend(figure, handles[:MAX_LEGEND_CLASSES], 4)
         figure.suptitle(f"{tags['run']}\n{fill(tags['trust'], 100)}", fontsize=7.5)
-        with atomic_write(picture) as partial:
+        with atomic_write(preview_path(geotiff)) as partial:
             figure.savefig(partial, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
 
-def _layers(
-    bands: dict[str, np.ndarray], first: str, classes: list[str], units: str, logarithmic: bool
-) -> dict[str, tuple[np.ndarray, str | None, dict[str, Any]]]:
-    """Return each panel's values, the label of its scale, and its colours, by its title."""
-    layers: dict[str, tuple[np.ndarray, str | None, dict[str, Any]]] = {}
+def _panel_contents(
+    bands: dict[str, np.ndarray], tags: dict[str, str], classes: list[str], units: str
+) -> list[Panel]:
+    name, values = next(iter(bands.items()))
+    title = tags["task"] if name in ("prediction", "class") else f"{tags['task']}: {name}"
+    is_log = bool(tags.get("scale"))
+    contents: list[Panel] = []
     if classes:
-        colours = ListedColormap(class_colours(classes))
-        layers[first] = bands[first], None, {"cmap": colours, "vmin": -0.5, "vmax": colours.N - 0.5}
-        sure = {"cmap": "cividis", "vmin": 1 / len(classes), "vmax": 1}
-        layers["Probability"] = bands["probability"], "of the mapped class", sure
+        cmap = ListedColormap(_class_colours(classes))
+        contents.append((title, values, None, {"cmap": cmap, "vmin": -0.5, "vmax": cmap.N - 0.5}))
+        options = {"cmap": "cividis", "vmin": 1 / len(classes), "vmax": 1}
+        contents.append(("Probability", bands["probability"], "of the mapped class", options))
     else:
-        layers[first] = bands[first], units, _stretch(bands[first], "viridis", logarithmic)
+        contents.append((title, values, units, {"cmap": "viridis", "norm": _norm(values, is_log)}))
     if "lower" in bands:
         width = bands["upper"] - bands["lower"]
-        title = f"Width of the {PERCENT}% interval"
-        layers[title] = width, units, _stretch(width, "magma_r", logarithmic)
-    unlike = {"cmap": DISSIMILARITY, "vmin": 0, "vmax": 2}
-    return layers | {"Dissimilarity": (bands["dissimilarity"], "unfamiliar above 1", unlike)}
+        options = {"cmap": "magma_r", "norm": _norm(width, is_log)}
+        contents.append((f"Width of the {PERCENT}% interval", width, units, options))
+    options = {"cmap": DISSIMILARITY_COLOURS, "vmin": 0, "vmax": 2}
+    return [*contents, ("Dissimilarity", bands["dissimilarity"], "unfamiliar above 1", options)]
 
 
-def _stretch(values: np.ndarray, colours: str, logarithmic: bool) -> dict[str, Any]:
-    known = values[np.isfinite(values)]
-    low, high = np.percentile(known, [1, 99]) if len(known) else (0, 1)
-    wide = logarithmic and high > 10 * low > 0
-    return {"cmap": colours, "norm": (LogNorm if wide else Normalize)(low, high)}
+def _norm(values: np.ndarray, is_log: bool) -> Normalize:
+    """Stretch from the 1st to the 99th percentile, on a log scale if a log label spans a decade."""
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [1, 99]) if len(finite) else (0, 1)
+    return LogNorm(low, high) if is_log and high > 10 * low > 0 else Normalize(low, high)
 
 
-def _scale(scale: Any) -> None:
-    if isinstance(scale.norm, LogNorm):
-        decades = np.log10(scale.vmax / scale.vmin)
-        scale.locator = LogLocator(subs=(1, 2, 5) if decades < 2 else (1,))
-        scale.formatter = StrMethodFormatter("{x:g}")
-        scale.minorticks_off()
+def write_class_colours(geotiff: Path, names: Sequence[str], scratch: Path) -> None:
+    """Write an integer copy of the class band, since only such a GeoTIFF can hold a colour table.
+
+    Both files also get the classes' names and colours in a sidecar, which GDAL and QGIS read.
+    """
+    colours = [(*bytes.fromhex(colour[1:]), 255) for colour in _class_colours(names)]
+    dtype = np.min_scalar_type(len(names))
+    nodata = np.iinfo(dtype).max
+    with rasterio.open(geotiff) as source:
+        profile = {name: source.profile[name] for name in ("crs", "transform", "height", "width")}
+        profile |= {"count": 1, "dtype": dtype.name, "nodata": nodata}
+        with open_cog(classes_path(geotiff), scratch, **profile) as raster:
+            raster.write_colormap(1, dict(enumerate(colours)))
+            raster.update_tags(**source.tags())
+            for _, window in source.block_windows():
+                classes = np.nan_to_num(source.read(1, window=window), nan=nodata)
+                raster.write(classes.astype(dtype), 1, window=window)
+    for file in (geotiff, classes_path(geotiff)):
+        write_text(sidecar_path(file), _sidecar_xml(names, colours))
 
 
-def _label(panel: Axes, title: str, in_degrees: bool, crs: str) -> None:
-    system = f" in {crs}" if len(crs) <= LONGEST_NAME else ""
-    axes = ("Longitude (°)", "Latitude (°)") if in_degrees else ("x / 1000", f"y / 1000{system}")
-    panel.set(title=title, xlabel=axes[0], ylabel=axes[1])
-    panel.locator_params(nbins=4)
-    panel.ticklabel_format(useOffset=False)
-    panel.grid(False)
+def _class_colours(names: Sequence[str]) -> list[str]:
+    """Return a hex colour for each class: a usual one for its name, or else one of tab20."""
+    unused = {words: list(colours) for words, colours in USUAL_COLOURS.items()}
+    tab20 = [to_hex(colour) for colour in colormaps["tab20"](range(20))]
+    strong, pale = tab20[::2], tab20[1::2]
+    others = cycle(strong[4:] + pale + strong[:4])  # the first four resemble usual colours
+    colours = []
+    for name in (name.casefold().replace("_", " ") for name in names):
+        is_negated = re.match(r"(no|non|not)\b|non(?=crop|forest)", name)
+        matching = [words for words in unused if unused[words] and re.search(rf"\b({words})", name)]
+        colours.append(unused[matching[0]].pop(0) if matching and not is_negated else next(others))
+    return colours
+
+
+def _sidecar_xml(names: Sequence[str], colours: Sequence[tuple[int, ...]]) -> str:
+    root = ElementTree.Element("PAMDataset")
+    root.append(ElementTree.Comment(SIGNATURE))
+    band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
+    ElementTree.SubElement(band, "ColorInterp").text = "Palette"
+    categories = ElementTree.SubElement(band, "CategoryNames")
+    table = ElementTree.SubElement(band, "ColorTable")
+    for name, rgba in zip(names, colours, strict=True):
+        ElementTree.SubElement(categories, "Category").text = name
+        ElementTree.SubElement(table, "Entry", {f"c{n}": str(c) for n, c in enumerate(rgba, 1)})
+    return ElementTree.tostring(root, encoding="unicode") + "\n"

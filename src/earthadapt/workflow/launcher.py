@@ -1,6 +1,6 @@
-"""Starting Snakemake on the installed workflow.
+"""Starting Snakemake on the installed workflow, for `earthadapt run` and for the parts of a map.
 
-Having a map's chunks predicted by Snakemake jobs, under a profile such as Slurm's.
+This is the only module that imports Snakemake, whose parser of `--config` all commands share.
 """
 
 import errno
@@ -10,54 +10,42 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from earthadapt.labels.settings import LABEL_SUFFIXES
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import WORKFLOW
 
-# What counts as one more entry, and not as the command's own file.
-MORE_ENTRIES = {
-    "--config": re.compile(r"\w[^=]*="),
-    "--layer": re.compile(
-        rf"(?i)(?!-)(.*=|(?!.*({'|'.join(map(re.escape, LABEL_SUFFIXES))})$).*\.)"
-    ),
-    "--categorical": re.compile(r"\w[\w,-]*$"),
-}
+SNAKEMAKE = (sys.executable, "-P", "-m", "snakemake")
+CONFIG_FLAGS = ("--config", "-C")
 
 
 def launch(arguments: Sequence[str]) -> NoReturn:
-    if sum(each.partition("=")[0] in ("--config", "-C") for each in arguments) > 1:
+    """Replace this process by Snakemake, after refusing what it would ignore or crash on."""
+    if sum(argument.partition("=")[0] in CONFIG_FLAGS for argument in arguments) > 1:
         raise UserError(
             "--config is given twice, and only the last counts. Put all its entries after one."
         )
-    after_config = dropwhile(lambda each: each not in ("--config", "-C"), arguments)
-    _require_distinct_keys([*takewhile(MORE_ENTRIES["--config"].match, list(after_config)[1:])])
-    # Snakemake would end in a traceback, before it reads the Snakefile.
-    if not any(each.startswith(("-d", "--dir")) for each in arguments):
+    for index, argument in enumerate(arguments):
+        if argument in CONFIG_FLAGS:
+            _require_distinct_keys(list(takewhile(is_config_entry, arguments[index + 1 :])))
+    # In a read-only folder, Snakemake would end in a traceback before it reads the Snakefile.
+    if not any(argument.startswith(("-d", "--dir")) for argument in arguments):
         state = Path(".snakemake")
         state.mkdir(exist_ok=True)
         if not os.access(state, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(state))
-    snakefile = str(WORKFLOW / "Snakefile")
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", "-s", snakefile, *arguments])
+    os.execv(sys.executable, [*SNAKEMAKE, "-s", str(WORKFLOW / "Snakefile"), *arguments])
 
 
-def with_each_entry_flagged(arguments: Sequence[str]) -> list[str]:
-    """Repeat the flag before each further entry. Snakemake takes several after one `--config`."""
-    flagged: list[str] = []
-    for argument in arguments:
-        flag = flagged[-2] if len(flagged) > 1 else ""
-        if flag in MORE_ENTRIES and MORE_ENTRIES[flag].match(argument):
-            flagged.append(flag)
-        flagged.append(argument)
-    return flagged
+def is_config_entry(argument: str) -> bool:
+    """Whether it has the form KEY=VALUE, and so is neither an option nor a target."""
+    return bool(re.match(r"\w[^=]*=", argument))
 
 
 def parse_config(entries: Sequence[str]) -> dict[str, Any]:
-    """KEY=VALUE entries, read exactly as Snakemake's `--config` reads them."""
+    """Parse KEY=VALUE entries exactly as Snakemake's `--config` does."""
     if not entries:
         return {}
     _require_distinct_keys(entries)
@@ -71,31 +59,26 @@ def parse_config(entries: Sequence[str]) -> dict[str, Any]:
 
 def _require_distinct_keys(entries: Sequence[str]) -> None:
     keys = [entry.partition("=")[0] for entry in dict.fromkeys(entries)]
-    if twice := [key for key in keys if keys.count(key) > 1]:
+    if repeated := [key for key in keys if keys.count(key) > 1]:
         raise UserError(
-            f"--config: {twice[0]} is given twice. Give it once, with all its settings."
+            f"--config: {repeated[0]} is given twice. Give it once, with all its settings."
         )
 
 
-def profile_folder(name: str) -> Path:
+def find_profile(name: str) -> Path:
     for folder in (Path(name), Path("profiles", name), WORKFLOW / "profiles" / name):
         if folder.is_dir():
             return folder.absolute()
     raise UserError(f"--workflow-profile: there is no folder {name}. Give one, or slurm.")
 
 
-def run_parts(request: Path, parts: int, profile: Path, uses_gpu: bool) -> None:
-    """Run `earthadapt map-part` for each part, and wait for them all."""
-    config = {
-        "request": request,
-        "parts": parts,
-        "python": shlex.quote(sys.executable),
-        "gpus": int(uses_gpu),
-    }
-    snakemake = [sys.executable, "-P", "-m", "snakemake", "-s", WORKFLOW / "workflow" / "map.smk"]
-    entries = [f"{name}={value}" for name, value in config.items()]
-    command = [*snakemake, "--workflow-profile", profile, "--config", *entries]
-    if subprocess.run(list(map(str, command)), stdout=sys.stderr.buffer, check=False).returncode:
+def run_map_parts(request: Path, parts: int, profile: Path, uses_gpu: bool) -> None:
+    """Run `earthadapt map-part` for each part as a Snakemake job, and wait for them all."""
+    command = [*SNAKEMAKE, "-s", str(WORKFLOW / "workflow" / "map.smk")]
+    command += ["--workflow-profile", str(profile)]
+    command += ["--config", f"request={request}", f"parts={parts}"]
+    command += [f"python={shlex.quote(sys.executable)}", f"gpus={int(uses_gpu)}"]
+    if subprocess.run(command, stdout=sys.stderr.buffer, check=False).returncode:
         raise UserError(
             "some jobs of the map failed, and logs/maps/ says why. The same command goes on with "
             "the chunks that are missing."

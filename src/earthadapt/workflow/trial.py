@@ -1,6 +1,7 @@
-"""The few tiles that a trial works on: the study's training tiles, or made-up ones like them.
+"""A trial: one encoder's methods on one task, run through the real jobs on a few batches each.
 
-A trial: one encoder's methods on one task, through the real jobs, on a few batches each.
+`rehearsal` starts each trial in a process of its own, on the study's training tiles or on synthetic
+ones like them, and reads its outcomes from a file.
 """
 
 import json
@@ -11,6 +12,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import median
 from time import monotonic, time
@@ -25,7 +27,6 @@ from earthadapt.keys.artifact import Artifact
 from earthadapt.methods.settings import TttSettings
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.importing import load, require_library
 from earthadapt.runtime.job import Job, Work
 from earthadapt.sources.interface import USUAL_CLASSES, Source
 from earthadapt.study.recipes import Recipes
@@ -36,53 +37,11 @@ from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, TUNING, VAL, Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.writer import Placement, write_store
 
-MADE_UP_TILES = 32
-DAY = 18_400  # in 2020, since 1970
-
-
-def write_made_up_tiles(source: Source[Any, Any], store: Path, splits: Path) -> None:
-    generator, kind, count = np.random.default_rng(0), source.task_kind, MADE_UP_TILES
-    classes = 1 if kind.is_regression else len(source.class_names()) or USUAL_CLASSES
-    label = StoredModality(
-        LABEL,
-        classes,
-        kind.per_pixel,
-        categorical=kind.has_one_class,
-        bands=tuple(f"class {code}" for code in range(classes)),
-        codes=tuple(range(classes)) if kind.has_one_class else (),
-    )
-
-    def values_of(layer: StoredModality) -> np.ndarray:
-        pixels = (source.tile_size, source.tile_size) if layer.per_pixel else ()
-        if layer.categorical:
-            return generator.integers(layer.channels, size=(count, *pixels)).astype(np.float32)
-        shares = generator.random((count, layer.channels, *pixels), np.float32)
-        if layer is label:
-            return shares.round() if kind.has_several_classes else shares
-        return shares if layer.encodes else (200 * shares).round()
-
-    lon, lat = generator.uniform(-50, 50, (2, count))
-    transforms = np.tile([1e-4, 0, 0, 0, -1e-4, 0], (count, 1))
-    dates = np.full(count, float(DAY))
-    placement = Placement(source.tile_size, lon, lat, [WGS84] * count, transforms, dates)
-    modalities = source.expected_modalities()
-    block = {layer.name: values_of(layer) for layer in (*modalities, label)}
-    write_store(store, source.task.kind, placement, modalities, label, [block])
-    rows = {TRAIN: np.arange(count)}
-    measured_splits(TileStore(store), rows, np.ones(count, np.uint8)).write(splits)
-
-
-def write_small_splits(whole: Path, train: int, other: int, path: Path) -> None:
-    """Fill every split with training tiles, repeated if they are too few."""
-    splits = Splits.read(whole)
-    counts = {TRAIN: train, VAL: other, TUNING: other, RANDOM_TEST: other}
-    rows = {name: np.sort(np.resize(splits.rows[TRAIN], count)) for name, count in counts.items()}
-    every_budget = np.ones(train, np.uint8)
-    replace(splits, rows=rows, joins_at_budget=every_budget, blocks=None, folds=None).write(path)
-
-
-BATCHES, EPOCHS = 3, 2
-BATCH_WITHOUT_ADAPTING = 64
+BATCHES = 3
+EPOCHS = 2
+DEFAULT_BATCH_SIZE = 64  # for methods that have none
+SYNTHETIC_TILES = 32
+SYNTHETIC_DAY = 18_400  # in 2020, since 1970
 OUTCOMES = "outcomes.jsonl"
 
 
@@ -92,7 +51,7 @@ class Outcome:
 
     stage: str  # the name of its folder
     method: str
-    fault: str = ""
+    fault: str = ""  # the error, if it failed
     device: str = ""
     fixed_seconds: float = 0
     seconds_a_tile: dict[str, float] = field(default_factory=dict)  # by the name of the work
@@ -103,19 +62,10 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
 
 
-class WarningCollector(logging.Handler):
-    """A logging handler that appends each warning's text to a list."""
-
-    def __init__(self, messages: list[str]) -> None:
-        super().__init__(logging.WARNING)
-        self._messages = messages
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._messages.append(record.getMessage())
-
-
 @dataclass
-class TimedJob(Job):
+class _TimedJob(Job):
+    """A job that notes the seconds and the number of tiles of each batch."""
+
     batches: dict[Work, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
     _last_mark: float = field(default_factory=monotonic)
 
@@ -128,31 +78,35 @@ class TimedJob(Job):
 
 
 class Trial:
+    """Runs shortened jobs on the store `tiles`. Their outputs and outcomes go in `folder`."""
+
     def __init__(self, recipes: Recipes, tiles: Path, splits: Path, folder: Path) -> None:
         self._recipes, self._tiles, self._splits, self._folder = recipes, tiles, splits, folder
         self._start_up = time() - psutil.Process().create_time()  # every real job pays this too
-        self._checkpoints: dict[Artifact, Path | None] = {}
 
     def run(self, runs: Sequence[Run]) -> None:
-        """Append each job's outcome to a file as it ends, so that a kill loses only that job's."""
+        """Try each run's evaluation, after training its checkpoint if it has one."""
+        checkpoints: dict[Artifact, Path | None] = {}
         records = {self._recipes.record(run, None): run for run in runs}
         for record, run in records.items():
             checkpoint = record.inputs.get("checkpoint")
             if isinstance(checkpoint, Artifact):
-                if checkpoint not in self._checkpoints:
+                if checkpoint not in checkpoints:
                     trained = Path(checkpoint.name).parent.name
-                    self._checkpoints[checkpoint] = self._try(checkpoint, trained, {})
-                if output := self._checkpoints[checkpoint]:
+                    checkpoints[checkpoint] = self._try(checkpoint, trained, {})
+                if output := checkpoints[checkpoint]:
                     self._try(record, run.method, {"checkpoint": output})
             else:
                 self._try(record, run.method, {})
 
     def _try(self, artifact: Artifact, method: str, inputs: Mapping[str, Path]) -> Path | None:
+        """Run one job and save its outcome. Return its output, or None if it failed."""
         outcome = Outcome(artifact.stage.folder.name, method)
         scratch = self._folder / f"{outcome.stage}-{method}"
         scratch.mkdir()
+        # This stays the job's last outcome if the process dies.
         self._write(Outcome(outcome.stage, method, "it was killed, perhaps for lack of memory."))
-        logger, collector = logging.getLogger("earthadapt"), WarningCollector(outcome.warnings)
+        logger, collector = logging.getLogger("earthadapt"), BufferingHandler(capacity=sys.maxsize)
         collector.setLevel(logging.WARNING)
         logger.addHandler(collector)
         try:
@@ -163,7 +117,9 @@ class Trial:
             traceback.print_exc()
             outcome.fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         logger.removeHandler(collector)
-        outcome.memory = _peak_memory()
+        outcome.warnings = [record.getMessage() for record in collector.buffer]
+        unit = 1 if sys.platform == "darwin" else 1024
+        outcome.memory = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if cuda := _cuda():
             outcome.gpu_memory = cuda.max_memory_reserved()
             cuda.empty_cache()
@@ -173,18 +129,18 @@ class Trial:
     def _measure(
         self, artifact: Artifact, scratch: Path, inputs: Mapping[str, Path], outcome: Outcome
     ) -> None:
-        settings, batch_size = _shortened(artifact)
+        settings, batch_size = _shortened_settings(artifact)
         is_training = artifact.stage is stages.CHECKPOINT
-        train = BATCHES * (batch_size if is_training else BATCH_WITHOUT_ADAPTING)
+        train = BATCHES * (batch_size if is_training else DEFAULT_BATCH_SIZE)
         outcome.tested_tiles = batch_size if is_training else BATCHES * batch_size
-        write_small_splits(self._splits, train, outcome.tested_tiles, scratch / "splits.npz")
+        _write_small_splits(self._splits, train, outcome.tested_tiles, scratch / "splits.npz")
         weights = {r: p for r, p in artifact.input_paths.items() if r in ("weights", "embeddings")}
         for library in settings["encoder"].libraries if is_training else ():
-            require_library(library, "encoders")
+            importing.require_library(library, "encoders")
         for plugin in artifact.plugins:
             importing.allow(plugin)
-        job = TimedJob(
-            label=f"{artifact.name}",
+        job = _TimedJob(
+            label=artifact.name,
             key="",
             inputs={"tiles": self._tiles, "splits": scratch / "splits.npz", **weights, **inputs},
             output=scratch / f"output{artifact.suffix}",
@@ -192,7 +148,7 @@ class Trial:
             curves=scratch / "curve.csv",
             workers=artifact.workers,
         )
-        load(artifact.function)(job, **settings)
+        importing.load(artifact.function)(job, **settings)
         seconds = monotonic() - job.started
         for work, batches in job.batches.items():
             # The first batch also holds all that was set up before it.
@@ -209,14 +165,14 @@ class Trial:
 
 
 def read_outcomes(folder: Path) -> dict[tuple[str, str], Outcome]:
-    """Return the last word on each job, by its stage and method."""
+    """Return the last outcome that a trial wrote for each job, by its stage and method."""
     file = folder / OUTCOMES
     lines = file.read_text().splitlines() if file.exists() else []
     outcomes = (Outcome(**json.loads(line)) for line in lines)
-    return {(each.stage, each.method): each for each in outcomes}
+    return {(outcome.stage, outcome.method): outcome for outcome in outcomes}
 
 
-def _shortened(artifact: Artifact) -> tuple[dict[str, Any], int]:
+def _shortened_settings(artifact: Artifact) -> tuple[dict[str, Any], int]:
     """Return the job's settings with few epochs or one step, and its batch size."""
     settings = dict(artifact.settings)
     if training := settings.get("training"):
@@ -224,7 +180,7 @@ def _shortened(artifact: Artifact) -> tuple[dict[str, Any], int]:
         return settings, training.batch_size
     if isinstance(method := settings["method"], TttSettings):
         settings["method"] = method.model_copy(update={"min_steps": 1, "max_steps": 1})
-    return settings, getattr(method, "batch_size", BATCH_WITHOUT_ADAPTING)
+    return settings, getattr(method, "batch_size", DEFAULT_BATCH_SIZE)
 
 
 def _cuda() -> Any:
@@ -233,6 +189,44 @@ def _cuda() -> Any:
     return torch.cuda if torch and torch.cuda.is_initialized() else None
 
 
-def _peak_memory() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def write_synthetic_tiles(source: Source[Any, Any], store: Path, splits: Path) -> None:
+    """Write a store of random tiles in the source's shapes, and splits that train on them all."""
+    generator = np.random.default_rng(0)
+    kind, count = source.task_kind, SYNTHETIC_TILES
+    classes = 1 if kind.is_regression else len(source.class_names()) or USUAL_CLASSES
+    label = StoredModality(
+        LABEL,
+        classes,
+        kind.per_pixel,
+        categorical=kind.has_one_class,
+        bands=tuple(f"class {code}" for code in range(classes)),
+        codes=tuple(range(classes)) if kind.has_one_class else (),
+    )
+
+    def random_values(layer: StoredModality) -> np.ndarray:
+        pixels = (source.tile_size, source.tile_size) if layer.per_pixel else ()
+        if layer.categorical:
+            return generator.integers(layer.channels, size=(count, *pixels)).astype(np.float32)
+        uniform = generator.random((count, layer.channels, *pixels), np.float32)
+        if layer is label:
+            return uniform.round() if kind.has_several_classes else uniform
+        return uniform if layer.encodes else (200 * uniform).round()
+
+    lon, lat = generator.uniform(-50, 50, (2, count))
+    transforms = np.tile([1e-4, 0, 0, 0, -1e-4, 0], (count, 1))
+    dates = np.full(count, float(SYNTHETIC_DAY))
+    placement = Placement(source.tile_size, lon, lat, [WGS84] * count, transforms, dates)
+    modalities = source.expected_modalities()
+    block = {layer.name: random_values(layer) for layer in (*modalities, label)}
+    write_store(store, source.task.kind, placement, modalities, label, [block])
+    rows = {TRAIN: np.arange(count)}
+    measured_splits(TileStore(store), rows, np.ones(count, np.uint8)).write(splits)
+
+
+def _write_small_splits(original: Path, train: int, other: int, path: Path) -> None:
+    """Fill every split with training tiles, repeated if they are too few."""
+    splits = Splits.read(original)
+    counts = {TRAIN: train, VAL: other, TUNING: other, RANDOM_TEST: other}
+    rows = {name: np.sort(np.resize(splits.rows[TRAIN], count)) for name, count in counts.items()}
+    every_budget = np.ones(train, np.uint8)
+    replace(splits, rows=rows, joins_at_budget=every_budget, blocks=None, folds=None).write(path)
