@@ -10,7 +10,7 @@ import pandas as pd
 import rasterio
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
-ROWS_AT_ONCE = 256
+ROWS_PER_WINDOW = 256
 
 
 def forest_for(has_classes: bool) -> RandomForestClassifier | RandomForestRegressor:
@@ -25,12 +25,12 @@ def main(plots_file: str, column: str, image_file: str, out: str) -> None:
     has_classes = not pd.api.types.is_numeric_dtype(plots[column])
     labels = pd.factorize(plots[column])[0] if has_classes else plots[column]
     with rasterio.open(image_file) as image:
-        table = np.array([*image.sample(plots[["x", "y"]].to_numpy())])
+        table = np.array(list(image.sample(plots[["x", "y"]].to_numpy())))
         model = forest_for(has_classes).fit(table, labels)
         profile = image.profile | {"count": 1, "dtype": "float32"}
         with rasterio.open(out, "w", **profile) as result:
-            for top in range(0, image.height, ROWS_AT_ONCE):
-                window = (top, min(top + ROWS_AT_ONCE, image.height)), (0, image.width)
+            for top in range(0, image.height, ROWS_PER_WINDOW):
+                window = (top, min(top + ROWS_PER_WINDOW, image.height)), (0, image.width)
                 bands = image.read(window=window)
                 values = model.predict(bands.reshape(len(bands), -1).T)
                 result.write(values.reshape(bands.shape[1:]).astype("f4"), 1, window=window)

@@ -20,14 +20,20 @@ from scipy.ndimage import zoom
 
 from benchmarks import map_script
 
-SIDE, BANDS, PLOTS, CRS = 2000, 6, 1000, "EPSG:32633"
+SIDE = 2000
+BANDS = 6
+PLOTS = 1000
+CRS = "EPSG:32633"
 TRANSFORM = from_origin(400_000, 5_000_000, 10, 10)
-MOST_OF_THE_SCRIPT, MOST_FOR_TEN_TIMES, MOST_BYTES = 2, 11, 2e9
+MAX_RATIO_TO_SCRIPT = 2
+MAX_RATIO_AT_TEN_TIMES = 11
+MAX_BYTES = 2e9
 EARTHADAPT = sys.executable, "-m", "earthadapt"
 STUDY = "--config", "study=plots.yaml"
 
 
 def write_scene(path: str, copies: int) -> np.ndarray:
+    """Write `copies` of a random image below each other, and return one as (bands, y, x)."""
     generator = np.random.default_rng(0)
     image = zoom(generator.normal(2000, 400, (BANDS, 50, 50)), (1, 40, 40), order=1)
     image = (image + generator.normal(0, 100, image.shape)).clip(1).astype(np.uint16)
@@ -43,6 +49,7 @@ def write_scene(path: str, copies: int) -> np.ndarray:
 def write_plots(
     image: np.ndarray, has_classes: bool = False, count: int = PLOTS, seed: int = 1
 ) -> None:
+    """Write plots.csv, whose labels are a noisy function of the image's first three bands."""
     generator = np.random.default_rng(seed)
     rows, columns = generator.integers(0, SIDE, (2, count))
     red, green, infrared = image[:3, rows, columns].astype(float)
@@ -52,7 +59,7 @@ def write_plots(
     pd.DataFrame({"x": x, "y": y, "value": labels}).to_csv("plots.csv", index=False)
 
 
-def measured(*command: str) -> tuple[float, int]:
+def measure(*command: str) -> tuple[float, int]:
     """Return a command's seconds and its peak memory in bytes."""
     started = perf_counter()
     with Path("log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
@@ -71,29 +78,33 @@ def main() -> int:
         os.chdir(folder)
         write_plots(write_scene("image.tif", 1), options.classes)
         reading = "--value", "value", "--crs", CRS, "--layer", "image=image.tif"
-        measured(*EARTHADAPT, "init", "plots.csv", *reading)
-        measured(*EARTHADAPT, "run", "records", *STUDY)
+        measure(*EARTHADAPT, "init", "plots.csv", *reading)
+        measure(*EARTHADAPT, "run", "records", *STUDY)
         script = (
             sys.executable,
             map_script.__file__,
             "plots.csv",
             "value",
             "image.tif",
-            "theirs.tif",
+            "script.tif",
         )
-        predict = *EARTHADAPT, "predict", *STUDY, "--method", "forest", "--out", "ours.tif"
-        (theirs, _), (ours, memory) = measured(*script), measured(*predict)
-        print(f"script: {theirs:.1f} s; forest: {ours:.1f} s, {memory / 1e9:.2f} GB")
-        print(f"{ours / theirs:.2f} times the script's time (at most {MOST_OF_THE_SCRIPT})")
-        is_met = ours <= MOST_OF_THE_SCRIPT * theirs
+        predict = *EARTHADAPT, "predict", *STUDY, "--method", "forest", "--out", "forest.tif"
+        script_seconds, _ = measure(*script)
+        forest_seconds, memory = measure(*predict)
+        ratio = forest_seconds / script_seconds
+        print(
+            f"script: {script_seconds:.1f} s; forest: {forest_seconds:.1f} s, {memory / 1e9:.2f} GB"
+        )
+        print(f"{ratio:.2f} times the script's time (at most {MAX_RATIO_TO_SCRIPT})")
+        is_met = ratio <= MAX_RATIO_TO_SCRIPT
         if options.large:
             write_scene("large.tif", 10)
-            seconds, memory = measured(*predict, "--layer", "image=large.tif")
+            seconds, memory = measure(*predict, "--layer", "image=large.tif")
             print(
-                f"ten times the pixels: {seconds / ours:.1f} times as long (at most "
-                f"{MOST_FOR_TEN_TIMES}), {memory / 1e9:.2f} GB (under {MOST_BYTES / 1e9:g})"
+                f"ten times the pixels: {seconds / forest_seconds:.1f} times as long (at most "
+                f"{MAX_RATIO_AT_TEN_TIMES}), {memory / 1e9:.2f} GB (under {MAX_BYTES / 1e9:g})"
             )
-            is_met &= seconds <= MOST_FOR_TEN_TIMES * ours and memory < MOST_BYTES
+            is_met &= seconds <= MAX_RATIO_AT_TEN_TIMES * forest_seconds and memory < MAX_BYTES
     return int(not is_met)
 
 

@@ -10,8 +10,11 @@ from tests.support.release import split_lists, write_release
 
 
 def write_long_release(folder: Path, task: str, count: int, sparse_chunks: int = 0) -> Path:
-    """A few tiles over and over. With `sparse_chunks`, the tiles in one chunk of a map, only the
-    first band's first row of chunks is stored, and the rest reads as zeros."""
+    """Write a release of `count` tiles, which repeat 20 made-up ones.
+
+    With `sparse_chunks`, images are stored in HDF5 chunks of that many tiles. Only the first band
+    of the first such tiles is written, and the rest reads as zeros.
+    """
     path = write_release(folder, [task], count=20) / task / f"{task}.h5"
     with h5py.File(path) as file:
         arrays = {name: (dataset[:], dataset.dtype) for name, dataset in file.items()}

@@ -10,11 +10,21 @@ import pytest
 from earthadapt.prediction import points
 from earthadapt.tiles.store import TileStore
 from tests.support.commands import earthadapt
-from tests.support.scenes import HEIGHT, STUDY, WIDTH, finished, in_degrees, write_bands
-from tests.support.tiny import tiles_of
+from tests.support.scenes import HEIGHT, STUDY, WIDTH, in_degrees, write_bands
+from tests.support.tiny import build, plan_of, record_of, tiles_of
 
 SEEDS = range(2)
 COVARIATES = ["rain", "débit", "ph", "slope", "sand"]
+QUICK_STUDY = "{extends: first.yaml, methods: {forest: {trees: 10}}, splits: {folds: 2}}"
+
+
+def train_forest(file, *options):
+    """Write a study with `init`, and make only the record of its `forest`."""
+    earthadapt("init", file, "--value=v", *options, "--out=first.yaml")
+    Path("plots.yaml").write_text(QUICK_STUDY)
+    plan = plan_of(study="plots.yaml")
+    build(record_of(plan, "forest"))
+    return plan
 
 
 @pytest.fixture
@@ -25,7 +35,7 @@ def predicted(tmp_path, monkeypatch):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
         monkeypatch.chdir(folder)
         file = write()
-        finished("--value=v", *options, file=file, methods={"forest": {"trees": 10}})
+        train_forest(file, *options)
         earthadapt("predict", file, *STUDY, "--method=forest", "--out=out.csv")
         return pd.read_csv("out.csv")[["prediction", "lower", "upper", "dissimilarity"]]
 
@@ -63,6 +73,7 @@ def as_parquet(rows):
     return "plots.parquet"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_table_in_any_order_units_and_spelling(predicted, seed):
     rows, generator = rows_of(seed), np.random.default_rng(seed)
@@ -81,6 +92,7 @@ def test_a_table_in_any_order_units_and_spelling(predicted, seed):
     assert_equal_but_for_ties(predicted(lambda: as_csv(rescaled), "--columns=*"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_bands_in_any_order_and_units(predicted, seed):
     generator = np.random.default_rng(seed)
@@ -91,39 +103,40 @@ def test_bands_in_any_order_and_units(predicted, seed):
         {"lon": lon, "lat": lat, "v": (bands["nir"] - bands["red"])[rows, columns]}
     )
 
-    def of(bands):
+    def predict_from(bands):
         def write():
             write_bands("image.tif", bands)
             return as_csv(plots)
 
         return predicted(write, "--layer=image=image.tif", "--size=8")
 
-    expected = of(bands)
+    expected = predict_from(bands)
     assert expected["prediction"].corr(plots["v"]) > 0.9
-    np.testing.assert_array_equal(of(dict(reversed(bands.items()))), expected)
+    np.testing.assert_array_equal(predict_from(dict(reversed(bands.items()))), expected)
     assert_equal_but_for_ties(
-        of(bands | {"red": bands["red"] * 1e-9, "nir": bands["nir"] * 1e9}), expected
+        predict_from(bands | {"red": bands["red"] * 1e-9, "nir": bands["nir"] * 1e9}), expected
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [as_csv, as_german, as_workbook])
 def test_predicting_the_training_file_reads_what_training_read(tmp_path, monkeypatch, write):
     monkeypatch.chdir(tmp_path)
     file = write(rows_of(0).assign(slope=lambda rows: rows["slope"].mask(rows.index < 3, -9999)))
-    plan, _ = finished("--value=v", "--columns=*", file=file)
+    plan = train_forest(file, "--columns=*")
     trained, read = TileStore(tiles_of(plan).path), {}
 
-    def noted(path):
+    def recording_store(path):
         store = TileStore(path)
         read.update({name: store.read(name, np.arange(70)) for name in trained.modalities})
         return store
 
-    monkeypatch.setattr(points, "TileStore", noted)
-    earthadapt("predict", file, *STUDY, "--out=out.csv")
+    monkeypatch.setattr(points, "TileStore", recording_store)
+    earthadapt("predict", file, *STUDY, "--method=forest", "--out=out.csv")
     for name in trained.modalities:
         np.testing.assert_array_equal(read[name], trained.read(name, np.arange(70)))
 
 
-def assert_equal_but_for_ties(found, expected):
+def assert_equal_but_for_ties(actual, expected):
     """Rounding may put a value that lies midway between two others on the other side of a split."""
-    np.testing.assert_allclose(found, expected, atol=0.01 * expected["prediction"].std())
+    np.testing.assert_allclose(actual, expected, atol=0.01 * expected["prediction"].std())

@@ -67,8 +67,8 @@ def at_centres(bands, transform, *options):
 
 
 def test_plots_on_no_data_are_named_and_left_out(study):
-    plots, plan, said = study
-    assert f"{plots['on_no_data'].sum()} of the 150 points lie outside the layers" in said
+    plots, plan, stderr = study
+    assert f"{plots['on_no_data'].sum()} of the 150 points lie outside the layers" in stderr
     assert {run.method for run in plan.records} == {"mean", "trees", "forest"}
     used = Splits.read(splits_of(plan, "count").path).rows["spatial_cv"]
     assert used.tolist() == np.flatnonzero(~plots["on_no_data"]).tolist()
@@ -82,7 +82,7 @@ def test_plots_on_no_data_are_named_and_left_out(study):
 def test_a_pixel_equals_the_point_at_its_centre_whatever_the_chunks(
     study, monkeypatch, method, metres
 ):
-    monkeypatch.setattr(sliding, "LARGEST_QUICK_CHUNK", 32)
+    monkeypatch.setattr(sliding, "MAX_THREADED_CHUNK_PIXELS", 32)
     options = *COUNT, "--method", method
     pixels, points = at_centres(*mapped(*options, "--resolution", metres), *options)
     np.testing.assert_allclose(pixels, points, rtol=1e-5, atol=1e-6)
@@ -115,7 +115,8 @@ def test_a_damaged_model_is_fitted_again(study):
     np.testing.assert_array_equal(mapped(*COUNT, "--resolution", 100)[0]["prediction"], before)
 
 
-def test_a_class_map_has_colours_probabilities_and_areas(study):
+@pytest.mark.slow
+def test_a_class_map_has_colours_probabilities_and_areas(study, with_preview):
     rows, columns = np.random.default_rng(1).integers([15, 20], [HEIGHT, WIDTH], (300, 2)).T
     with rasterio.open("image.tif") as raster:
         truth = np.digitize(raster.read(1), [0.2, 0.6])
@@ -126,9 +127,9 @@ def test_a_class_map_has_colours_probabilities_and_areas(study):
     shares = ["p(=forest)", "p(grass)", "p(water)"]
     assert list(bands) == ["class", "probability", "unfamiliar", "dissimilarity", *shares]
     np.testing.assert_allclose(sum(bands[name] for name in shares)[15:], 1, 1e-6)
-    with rasterio.open("map_classes.tif") as whole, rasterio.open("map.tif") as main:
-        np.testing.assert_array_equal(whole.read(1), np.nan_to_num(bands["class"], nan=255))
-        green, blue = (whole.colormap(1)[code][:3] for code in (0, 2))
+    with rasterio.open("map_classes.tif") as classes, rasterio.open("map.tif") as main:
+        np.testing.assert_array_equal(classes.read(1), np.nan_to_num(bands["class"], nan=255))
+        green, blue = (classes.colormap(1)[code][:3] for code in (0, 2))
         assert (np.argmax(green), np.argmax(blue), main.colormap(1)[2][:3]) == (1, 2, blue)
     areas = pd.read_csv("map_areas.csv", index_col="class")
     assert areas["pixels"].sum() == HEIGHT * WIDTH - 15 * 20
@@ -206,6 +207,7 @@ def test_snakemake_jobs_make_the_same_map(study, tmp_path, monkeypatch):
         np.testing.assert_array_equal(raster.read(3), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crs", [CRS, "EPSG:4326"])
 def test_per_tile_layers_and_a_timeline_are_mapped_for_a_date(tmp_path, monkeypatch, crs):
     monkeypatch.chdir(tmp_path)
@@ -234,6 +236,7 @@ def test_per_tile_layers_and_a_timeline_are_mapped_for_a_date(tmp_path, monkeypa
     assert pd.read_csv("own.csv")["prediction"].notna().mean() > 0.9
 
 
+@pytest.mark.slow
 def test_polygons_are_sampled_as_pixels_and_stay_in_one_fold(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_scene()
@@ -241,8 +244,8 @@ def test_polygons_are_sampled_as_pixels_and_stay_in_one_fold(tmp_path, monkeypat
     boxes = shapely.box(*corners.T, *(corners + np.array([50, 40])).T)
     classes = {"cover": ["grass", "water"] * 12 + ["grass"]}
     geopandas.GeoDataFrame(classes, geometry=boxes, crs=CRS).to_crs(4326).to_file("fields.gpkg")
-    plan, said = finished("--value", "cover", *LAYERS, file="fields.gpkg")
-    assert "25 polygons give 500 pixels" in said
+    plan, stderr = finished("--value", "cover", *LAYERS, file="fields.gpkg")
+    assert "25 polygons give 500 pixels" in stderr
     store, splits = TileStore(tiles_of(plan).path), Splits.read(splits_of(plan).path)
     x, y = Transformer.from_crs(4326, CRS, always_xy=True).transform(store.lon, store.lat)
     assert shapely.contains_xy(boxes[store.ids() - 1], x, y).all()
@@ -253,6 +256,7 @@ def test_polygons_are_sampled_as_pixels_and_stay_in_one_fold(tmp_path, monkeypat
     assert "polygons give" not in earthadapt(*options, 0, "--out", "b.yaml")[1]
 
 
+@pytest.mark.slow
 def test_folds_are_matched_to_the_map_and_rehearsed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_scene()
@@ -265,6 +269,7 @@ def test_folds_are_matched_to_the_map_and_rehearsed(tmp_path, monkeypatch):
     earthadapt("rehearse", *STUDY)
 
 
+@pytest.mark.slow
 def test_folds_come_from_a_column_and_a_network_on_request(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plots = write_scene()

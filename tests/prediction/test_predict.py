@@ -13,7 +13,7 @@ import shapely
 from earthadapt.evaluation.records import Record
 from earthadapt.labels.settings import TablePoints
 from earthadapt.prediction import sliding
-from earthadapt.prediction.area import projected, read_boundary
+from earthadapt.prediction.area import project_boundary, read_boundary
 from earthadapt.tiles.settings import TileGrid
 from earthadapt.tiles.store import TileStore
 from tests.support import earth_engine
@@ -78,16 +78,16 @@ def plan(trained, monkeypatch):
 
 def at_points(lon, lat, *options, study=STUDY):
     pd.DataFrame({"x": lon, "y": lat}).to_csv("new.csv", index=False)
-    _, said = earthadapt("predict", *study, "new.csv", "--out", "out.csv", *options)
-    return pd.read_csv("out.csv"), said
+    _, stderr = earthadapt("predict", *study, "new.csv", "--out", "out.csv", *options)
+    return pd.read_csv("out.csv"), stderr
 
 
 def mapped(*options, resolution=1, study=STUDY):
-    _, said = earthadapt(
+    _, stderr = earthadapt(
         "predict", "region.gpkg", *study, "--resolution", resolution, "--out", "map.tif", *options
     )
     with rasterio.open("map.tif") as raster:
-        return raster.read(), raster.transform, said
+        return raster.read(), raster.transform, stderr
 
 
 def centres_of(values, transform):
@@ -100,11 +100,13 @@ def centres_of(values, transform):
 def test_prediction_equals_evaluation(plan, method):
     tested = Record.read(record_of(plan, method).path).splits["geographic_test"]
     store = TileStore(tiles_of(plan).path)
-    table, said = at_points(store.lon[tested["row"]], store.lat[tested["row"]], "--method", method)
+    table, stderr = at_points(
+        store.lon[tested["row"]], store.lat[tested["row"]], "--method", method
+    )
     np.testing.assert_allclose(table["prediction"], 10 ** tested["prediction"][:, 0] - 1, 1e-5)
     labels = 10 ** tested["label"][:, 0] - 1
     covered = ((table["lower"] <= labels) & (labels <= table["upper"])).mean()
-    assert f"in Africa, which was held out, {covered:.1%}" in said
+    assert f"in Africa, which was held out, {covered:.1%}" in stderr
 
 
 def test_the_default_is_the_winner_and_a_loser_gets_a_warning(plan):
@@ -112,15 +114,15 @@ def test_the_default_is_the_winner_and_a_loser_gets_a_warning(plan):
         pooled = Record.read(record_of(plan, method).path).splits["spatial_cv"]
         return -np.mean((pooled["prediction"] - pooled["label"]) ** 2)
 
-    _, said = at_points([5], [45])
-    assert f"using {max({run.method for run in plan.records}, key=r2)}" in said
-    assert "warning" not in said
+    _, stderr = at_points([5], [45])
+    assert f"using {max({run.method for run in plan.records}, key=r2)}" in stderr
+    assert "warning" not in stderr
     assert "does not beat `mean`" in at_points([5], [45], "--method", "mean")[1]
 
 
 @pytest.mark.slow
-def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(plan):
-    values, transform, said = mapped("--method", "jt", resolution="1.7deg")
+def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(plan, with_preview):
+    values, transform, stderr = mapped("--method", "jt", resolution="1.7deg")
     assert (transform.a, (transform.c + 8) % 1.5, (56 - transform.f) % 1.5) == (1.5, 0, 0)
     pixels, (lon, lat) = centres_of(values, transform)
     region = geopandas.read_file("region.gpkg").to_crs(4326).geometry[0]
@@ -139,10 +141,10 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
             "dissimilarity",
         )
     assert Path("map.png").exists()
-    assert f"{len(lon)} tiles to predict: about" in said
+    assert f"{len(lon)} tiles to predict: about" in stderr
     dry, *_ = mapped("--method", "jt", "--water", "cover=10", resolution=0.5)
-    whole, transform, _ = mapped("--method", "jt", resolution=0.5)
-    pixels, (lon, lat) = centres_of(whole, transform)
+    unmasked, transform, _ = mapped("--method", "jt", resolution=0.5)
+    pixels, (lon, lat) = centres_of(unmasked, transform)
     cover = read_raster("rasters/cover.tif")[
         0, (2 * (56 - lat)).astype(int), (2 * (lon + 8)).astype(int)
     ]
@@ -153,15 +155,15 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["ttt_geo", "own", "fused", "assimilate"])
 def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch, method):
-    whole, *_ = mapped("--method", method)
-    monkeypatch.setattr(sliding, "LARGEST_CHUNK", 8)
+    expected, *_ = mapped("--method", method)
+    monkeypatch.setattr(sliding, "MAX_CHUNK_SIZE", 8)
     done, predict = [], sliding.SlidingWindow.predict
 
-    def interrupted(slider, chunk, file):
+    def interrupted(window, chunk, file):
         done.append(chunk)
         if len(done) == 2:
             raise KeyboardInterrupt
-        return predict(slider, chunk, file)
+        return predict(window, chunk, file)
 
     monkeypatch.setattr(sliding.SlidingWindow, "predict", interrupted)
     earthadapt(
@@ -174,7 +176,7 @@ def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch
         method,
         status=130,
     )
-    np.testing.assert_allclose(mapped("--method", method)[0], whole, 1e-5)
+    np.testing.assert_allclose(mapped("--method", method)[0], expected, 1e-5)
     assert done.count(done[0]) == 1
     assert not list(Path("scratch/predictions").glob("*/"))
 
@@ -183,13 +185,13 @@ def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch
 def test_adaptation_leaves_no_seams(plan):
     """What adaptation adds to each pixel changes more gently than with one model a batch."""
     plain, transform, _ = mapped("--method", "jt", resolution=0.5)
-    pixels, places = centres_of(plain, transform)
+    pixels, coordinates = centres_of(plain, transform)
     batched = np.full_like(plain[0], np.nan)
-    batched[pixels] = at_points(*places, "--method", "ttt_geo")[0]["prediction"]
+    batched[pixels] = at_points(*coordinates, "--method", "ttt_geo")[0]["prediction"]
     blended = mapped("--method", "ttt_geo", resolution=0.5)[0][0]
     jumps = [
-        np.nanmax(np.abs(np.diff(np.log1p(each) - np.log1p(plain[0]))))
-        for each in (blended, batched)
+        np.nanmax(np.abs(np.diff(np.log1p(values) - np.log1p(plain[0]))))
+        for values in (blended, batched)
     ]
     assert 0 < jumps[0] < 0.6 * jumps[1]
 
@@ -209,17 +211,17 @@ def test_nothing_is_predicted_beyond_the_layers_though_a_tile_reaches_them(plan)
         "cover",
     )
     _, (lon, _) = centres_of(*mapped(*options, resolution=0.5)[:2])
-    table, said = at_points([3.75, 4.25], [45, 45], *options)
+    table, stderr = at_points([3.75, 4.25], [45, 45], *options)
     assert lon.max() == 3.75
     assert table["prediction"].notna().tolist() == [True, False]
-    assert "1 of 2 points" in said
+    assert "1 of 2 points" in stderr
 
 
 def test_a_boundary_drawn_across_the_date_line_stays_there(tmp_path):
     ring = shapely.Polygon([(178, -19), (-179, -19), (-179, -16), (178, -16)])
     geopandas.GeoSeries([ring], crs=4326).to_file(file := tmp_path / "fiji.gpkg")
     boundary = read_boundary("fiji", TablePoints(file=file, value=""))
-    assert projected(boundary, TileGrid(resolution=1, tile_size=4))[1].bounds == (
+    assert project_boundary(boundary, TileGrid(resolution=1, tile_size=4))[1].bounds == (
         178,
         -19,
         181,
@@ -230,19 +232,19 @@ def test_a_boundary_drawn_across_the_date_line_stays_there(tmp_path):
 def test_other_layers_fewer_layers_and_unfamiliar_ground(plan):
     store = TileStore(tiles_of(plan).path)
     lon, lat = np.append(store.lon[store.lat > 42], 100), np.append(store.lat[store.lat > 42], 0)
-    known, said = at_points(lon, lat, "--method", "trees")
+    known, stderr = at_points(lon, lat, "--method", "trees")
     assert known["prediction"].isna().tolist() == [False] * (len(lon) - 1) + [True]
     assert known["unfamiliar"].sum() == 0
-    assert f"{len(lon) - 1} of {len(lon)} points" in said
+    assert f"{len(lon) - 1} of {len(lon)} points" in stderr
     write_raster(Path("bright.tif"), 3 * read_raster("rasters/image.tif"))
     write_raster(Path("codes.tif"), read_raster("rasters/cover.tif") + 1)
     changes = "--layer", "image=bright.tif", "cover=codes.tif", "--without", "rain"
     changes += "--as-given", "image"
-    other, said = at_points(lon[:-1], lat[:-1], "--method", "ttt_geo", *changes)
+    other, stderr = at_points(lon[:-1], lat[:-1], "--method", "ttt_geo", *changes)
     assert other["unfamiliar"].all()
     assert other["prediction"].notna().all()
-    assert "rain is missing on 100.0%" in said
-    assert "[11, 21, 301]" in said
+    assert "rain is missing on 100.0%" in stderr
+    assert "[11, 21, 301]" in stderr
     earthadapt("predict", "new.csv", *STUDY, "--out", "out.parquet")
     np.testing.assert_array_equal(geopandas.read_parquet("out.parquet").geometry.x, lon[:-1])
 
@@ -271,14 +273,14 @@ def test_mistakes(plan, arguments, message):
 
 
 @pytest.mark.slow
-def test_a_pixel_task_slides_over_the_inputs_own_pixels(tiny):
+def test_a_pixel_task_slides_over_the_inputs_own_pixels(tiny, with_preview):
     write_plots(tiny)
     study = "--config", "study=tiny.yaml", "methods=[trees]"
     assert "no cross-validation" in refusal("predict", "plots.csv", *study, "--out", "a.csv")
     finish(methods=["trees"], splits={"folds": 2})
     study += ("splits={folds: 2}",)
     values, transform, _ = mapped(resolution=0.5, study=study)
-    (rows, columns), places = centres_of(values, transform)
+    (rows, columns), coordinates = centres_of(values, transform)
     top, left = round(2 * (56 - transform.f)), round(2 * (transform.c + 8))
     height = read_raster("rasters/height.tif")[0]
     errors = {
@@ -291,10 +293,11 @@ def test_a_pixel_task_slides_over_the_inputs_own_pixels(tiny):
     }
     assert min(errors, key=errors.get) == (0, 0)
     assert (values[1] < values[2])[rows, columns].all()
-    table, _ = at_points(*places, study=study)
+    table, _ = at_points(*coordinates, study=study)
     assert np.abs(table["prediction"] - values[0, rows, columns]).mean() < errors[0, 0]
 
 
+@pytest.mark.slow
 def test_classes_come_back_by_name(tiny):
     write_plots(tiny)
     write_study(tiny, {"value": "land use", "classes": True}, methods=["trees"])
@@ -309,14 +312,14 @@ def test_classes_come_back_by_name(tiny):
 
 @pytest.mark.slow
 def test_a_map_from_earth_engine_counts_its_requests_masks_water_and_retries(world, server):
-    places = [(10 + step / 2, 47) for step in range(12)]
-    for place in places:
-        world.site(*place).whole()
+    coordinates = [(10 + step / 2, 47) for step in range(12)]
+    for lon_lat in coordinates:
+        world.site(*lon_lat).whole()
     site = world.site(20.3, 47, reach=700).whole()
     site.cover["label"][1][:] = 1
     world.patches[ASSETS.worldcover_2020][-1][1][:] = 10
     site.cover["label"][1][:, : site.cover["label"][0].width // 2] = 0
-    earth_engine.write_study(Path(), server, [(60, 10), *places], connection={"retries": 0})
+    earth_engine.write_study(Path(), server, [(60, 10), *coordinates], connection={"retries": 0})
     build(finish(study="live.yaml", budgets=[100], seeds=[1], splits={"folds": 2}).scores)
     listed = pd.read_csv("results/live/predictions.csv")  # the first plot has no scene
     np.testing.assert_allclose(listed["lon"], 10 + (listed["row"] - 3) / 2, atol=1e-3)
@@ -325,9 +328,9 @@ def test_a_map_from_earth_engine_counts_its_requests_masks_water_and_retries(wor
     )
     study = "--config", "study=live.yaml", "budgets=[100]", "seeds=[1]", "splits={folds: 2}"
     command = "predict", "region.gpkg", *study, "--resolution", "160m", "--out", "map.tif"
-    before, (_, said) = server.count(), earthadapt(*command, "--dry-run")
-    tiles = int(said.partition(" tiles to predict")[0].rpartition(" ")[2])
-    assert f"up to {2 * tiles} Earth Engine requests" in said
+    before, (_, stderr) = server.count(), earthadapt(*command, "--dry-run")
+    tiles = int(stderr.partition(" tiles to predict")[0].rpartition(" ")[2])
+    assert f"up to {2 * tiles} Earth Engine requests" in stderr
     assert server.count() == before
     server.fault = lambda kind, body: (
         BROKEN if kind == PIXELS and server.count(PIXELS) == 13 else None

@@ -166,7 +166,10 @@ def test_a_model_of_an_earlier_release_has_a_schema_too(tmp_path, monkeypatch):
     earthadapt(*command, "--layer=rain=rasters/rain.tif")
 
 
-def test_a_map_across_the_date_line_is_no_wider_than_its_layers(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_map_across_the_date_line_is_no_wider_than_its_layers(
+    tmp_path, monkeypatch, with_preview
+):
     monkeypatch.chdir(tmp_path)
     values = np.random.default_rng(0).random((20, 40)).astype("f4")
     write_raster(Path("west.tif"), values[:, :20], (179, -18, 180, -17))

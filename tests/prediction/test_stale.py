@@ -60,25 +60,25 @@ def test_a_raster_that_is_saved_while_it_is_cut_fails_the_job(monkeypatch, is_un
 
 @pytest.fixture
 def chunks(monkeypatch):
-    """The chunks that are predicted. `chunks.then` is called after the third."""
+    """The chunks that are predicted. `chunks.after_third` is a hook for the test."""
 
     class Predicted(list):
-        def then(self):
+        def after_third(self):
             pass
 
     predicted, predict = Predicted(), sliding.SlidingWindow.predict
 
-    def noting(slider, chunk, file, size=None):
-        values = predict(slider, chunk, file, size)
+    def recording(window, chunk, file, size=None):
+        values = predict(window, chunk, file, size)
         if size is None:  # and not a trial for the estimate
             predicted.append(chunk)
             if len(predicted) == 3:
-                predicted.then()
+                predicted.after_third()
         return values
 
-    monkeypatch.setattr(sliding.SlidingWindow, "is_quick", False)  # one chunk after the other
-    monkeypatch.setattr(sliding, "LARGEST_CHUNK", 8)
-    monkeypatch.setattr(sliding.SlidingWindow, "predict", noting)
+    monkeypatch.setattr(sliding.SlidingWindow, "is_threaded", False)  # one chunk after the other
+    monkeypatch.setattr(sliding, "MAX_CHUNK_SIZE", 8)
+    monkeypatch.setattr(sliding.SlidingWindow, "predict", recording)
     return predicted
 
 
@@ -87,14 +87,14 @@ def interrupt(chunks, *options):
         raise UserError("stopped")
 
     chunks.clear()
-    chunks.then = stop
+    chunks.after_third = stop
     refusal(*MAP, *options)
-    chunks.then = lambda: None
+    chunks.after_third = lambda: None
     chunks.clear()
 
 
 def test_an_edit_during_a_map_fails_it_and_spoils_no_chunk(chunks):
-    original, chunks.then = RAIN.read_bytes(), save_rain_in_feet
+    original, chunks.after_third = RAIN.read_bytes(), save_rain_in_feet
     assert "rain.tif changed while it was being read" in refusal(*MAP)
     assert not Path("soc.tif").exists()
     RAIN.write_bytes(original)
@@ -136,11 +136,11 @@ def test_abandoned_chunks_and_partial_files_are_cleared(chunks):
 @pytest.mark.slow
 def test_chunks_survive_an_edit_to_the_report_and_not_one_to_the_map():
     code = OwnCode.beside(Path.cwd())
-    code.edit("prediction/maps.py", "self._write(out)", "raise UserError('stopped')")
+    code.edit("prediction/maps.py", "self._write_geotiff(out)", "raise UserError('stopped')")
 
     def folders_after_an_attempt():
         code.tool("earthadapt", *MAP, status=2)
-        return len([*CHUNKS.glob("*/")])
+        return len(list(CHUNKS.glob("*/")))
 
     assert folders_after_an_attempt() == 1
     code.edit("report/figures/adaptation.py", "Gain against time", "Gains against time")
@@ -194,10 +194,11 @@ def test_it_reads_a_changed_layer_only_if_that_is_named(release, tmp_path_factor
     others = [f"--layer={layer}" for layer in others]
     assert "--layer rain=FILE" in refusal(*POINTS, *others)
     earthadapt(*POINTS, *others, "--layer=rain=metres.tif")
-    now, then = pd.read_csv("now.csv"), pd.read_csv("predicted_trees.csv")
-    np.testing.assert_allclose(now["prediction"], then["prediction"], rtol=1e-4)
+    actual, expected = pd.read_csv("now.csv"), pd.read_csv("predicted_trees.csv")
+    np.testing.assert_allclose(actual["prediction"], expected["prediction"], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fits_other_trees", [False, True])
 def test_another_scikit_learn_predicts_only_if_it_fits_the_same_trees(
     monkeypatch, fits_other_trees

@@ -54,8 +54,9 @@ def test_a_layer_that_was_added_since_the_last_run_is_never_overwritten():
     assert "none of the inputs" in refused_and_intact("link.tif", *MAP, "--out=link.tif")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["soc.png", "soc.tif.aux.xml"])
-def test_a_map_replaces_its_own_side_files_and_nobody_elses(file):
+def test_a_map_replaces_its_own_side_files_and_nobody_elses(file, with_preview):
     for _ in range(2):
         earthadapt(*MAP, "--out=soc.tif")
     Path(file).write_text("mine")
@@ -63,7 +64,7 @@ def test_a_map_replaces_its_own_side_files_and_nobody_elses(file):
 
 
 @pytest.mark.slow
-def test_so_does_a_map_of_classes_whose_names_the_font_lacks():
+def test_so_does_a_map_of_classes_whose_names_the_font_lacks(with_preview):
     table = pd.read_csv("plots.csv")
     table.assign(use=(table["SOC"] > 20).map({True: "森林", False: "草地"})).to_csv("plots.csv")
     study = json.loads(Path("plots.yaml").read_text())
@@ -81,6 +82,7 @@ def test_so_does_a_map_of_classes_whose_names_the_font_lacks():
         Path(file).unlink()
 
 
+@pytest.mark.slow
 def test_inspect_replaces_only_its_own_pictures():
     for _ in range(2):
         earthadapt("inspect", PLOTS)
@@ -104,7 +106,8 @@ def test_init_writes_the_files_that_a_pattern_matched():
     assert layer_of("a.yaml") == ["B1.tif", "B2.tif", "B3.tif"]
 
 
-def test_a_pattern_passes_over_maps_and_stores_of_this_release_and_the_last():
+@pytest.mark.slow
+def test_a_pattern_passes_over_maps_and_stores_of_this_release_and_the_last(with_preview):
     shutil.move("rasters/image.tif", "image.tif")
     edit("tiny.yaml", "rasters/image.tif", '["*.tif"]')
     finish("plots.yaml")

@@ -16,7 +16,7 @@ from earthadapt.study.loading import load_grid
 from tests.support.commands import earthadapt, refusal
 from tests.support.plots import write_plots
 from tests.support.project import REPOSITORY, Project
-from tests.support.tiny import write_raster
+from tests.support.tiny import build, plan_of, write_raster
 
 
 @pytest.fixture
@@ -27,16 +27,21 @@ def plots(tiny):
     return pd.read_csv("plots.csv")
 
 
+@pytest.mark.slow
 def test_from_a_csv_to_a_map(tiny):
     runpy.run_path(REPOSITORY / "docs/make_plots.py")
     commands = re.findall(r"^earthadapt (.*)", (REPOSITORY / "docs/tutorial.md").read_text(), re.M)
     for arguments in map(shlex.split, commands):
-        if arguments[0] == "run":
-            Project(tiny).call(sys.executable, "-m", "earthadapt", *arguments, "--cores=2")
+        if (
+            arguments[0] == "run"
+        ):  # Snakemake only plans the jobs, which are quicker in this process
+            Project(tiny).call(sys.executable, "-m", "earthadapt", *arguments, "--dry-run")
+            build(plan_of(study="plots.yaml").report)
         else:
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote
             Project(tiny).edit("plots.yaml", "folds: 5", "folds: 2")
+            Project(tiny).edit("plots.yaml", "[forest]", "{forest: {trees: 20}}")
     scores = pd.read_csv("results/plots/scores.csv").query("metric == 'r2'").set_index("method")
     assert set(scores["split"]) == {"spatial_cv"}
     assert scores["value"].max() > 0.3 > scores["value"]["mean"]
@@ -55,12 +60,12 @@ def test_init_settles_what_the_file_suggests_and_says_so(plots):
     pd.concat([rows, rows.assign(top=20, bottom=50)]).to_excel(
         "2024 'field' plots.xlsx", index=False
     )
-    printed, said = earthadapt("init", "2024 'field' plots.xlsx", "--value", "soc", "--network")
+    printed, stderr = earthadapt("init", "2024 'field' plots.xlsx", "--value", "soc", "--network")
     study = load_grid({"study": printed.strip()}).study
     assert study.tasks["soc"].points.depth == (0, 30)
     assert study.sources["atlas"].tile_size == 8
-    assert "times finer than the layers'" in said
-    assert "120 points" in said
+    assert "times finer than the layers'" in stderr
+    assert "120 points" in stderr
     assert "exists" in refusal("init", "2024 'field' plots.xlsx", "--value", "soc")
 
     pd.concat([plots, plots]).to_csv("atlas.csv")

@@ -11,8 +11,8 @@ from earthadapt.storage import estimates
 from earthadapt.storage.estimates import Sizes, TaskSizes
 from earthadapt.study.loading import load_grid
 from earthadapt.tiles.store import TileStore
-from earthadapt.workflow.rehearsal import costs_by_encoder, stand_ins
-from earthadapt.workflow.trial import Outcome, Trial, read_outcomes, write_made_up_tiles
+from earthadapt.workflow.rehearsal import costs_by_encoder, representative_runs
+from earthadapt.workflow.trial import Outcome, Trial, read_outcomes, write_synthetic_tiles
 from tests.support.commands import earthadapt
 from tests.support.tiny import (
     OTHER_TASKS,
@@ -61,7 +61,7 @@ def test_a_rehearsal_says_why_adaptation_is_not_batched(tiny, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_rehearsal_names_each_fault_tries_the_rest_and_writes_no_artifact(tiny, monkeypatch):
+def test_a_rehearsal_names_each_failure_tries_the_rest_and_writes_no_artifact(tiny, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     Path("faulty.yaml").write_text(FAULTY)
     Path("rehearsed.py").write_text(PLUG_IN)
@@ -78,15 +78,15 @@ def test_a_rehearsal_names_each_fault_tries_the_rest_and_writes_no_artifact(tiny
 
 
 @pytest.mark.parametrize("task", ["height", "mean_height", "covers", "classes"])
-def test_made_up_tiles_have_the_shape_of_the_real_ones(tiny, task):
+def test_synthetic_tiles_have_the_shape_of_the_real_ones(tiny, task):
     classes = OTHER_TASKS["covers"] | {"kind": "segmentation"}
     plan = plan_of(tasks=OTHER_TASKS | {"classes": classes})
-    write_made_up_tiles(plan.grid.study.source_of(task), Path("t.nc"), Path("t.npz"))
-    real, made_up = TileStore(build(tiles_of(plan, task))), TileStore(Path("t.nc"))
-    assert made_up.modalities.keys() == real.modalities.keys()
+    write_synthetic_tiles(plan.grid.study.source_of(task), Path("t.nc"), Path("t.npz"))
+    real, synthetic = TileStore(build(tiles_of(plan, task))), TileStore(Path("t.nc"))
+    assert synthetic.modalities.keys() == real.modalities.keys()
     for name in real.modalities:
-        assert made_up.read(name, [0]).shape == real.read(name, [0]).shape
-    assert made_up.read_labels([0]).shape == real.read_labels([0]).shape
+        assert synthetic.read(name, [0]).shape == real.read(name, [0]).shape
+    assert synthetic.read_labels([0]).shape == real.read_labels([0]).shape
     assert plan.grid.study.source_of(task).expected_tiles() == len(real)
 
 
@@ -97,13 +97,13 @@ def test_a_trial_times_each_part_of_the_real_jobs(tiny):
     Trial(plan.recipes, tiles_of(plan).path, splits, folder).run(plan.grid.runs)
     training = {"TRAINING", "VALIDATION", "END_OF_EPOCH"}
     outcomes = read_outcomes(folder)
-    assert {job: set(each.seconds_a_tile) for job, each in outcomes.items()} == {
+    assert {job: set(outcome.seconds_a_tile) for job, outcome in outcomes.items()} == {
         **{("records", name): {"TESTING"} for name in ("mean", "trees", "lp", "jt")},
         ("checkpoints", "lp"): {"FEATURES", *training},
         ("checkpoints", "jt"): training,
         ("records", "ttt_geo"): {"CHOOSING_STEPS", "TESTING"},
     }
-    assert not any(each.fault for each in outcomes.values())
+    assert not any(outcome.fault for outcome in outcomes.values())
 
 
 def test_the_estimate_grows_with_epochs_tiles_steps_and_seeds(tiny, monkeypatch):
@@ -117,9 +117,7 @@ def test_the_estimate_grows_with_epochs_tiles_steps_and_seeds(tiny, monkeypatch)
             ("records", "ttt_geo", {"CHOOSING_STEPS": 2, "TESTING": 2}),
         )
     }
-    costs = costs_by_encoder(
-        plan, stand_ins(plan.grid), {("height", "cnn"): outcomes}, TaskSizes(plan)
-    )
+    costs = costs_by_encoder(plan, {("height", "cnn"): outcomes}, TaskSizes(plan))
     assert costs["cnn"].seconds == 2 * (3 + 10 * (100 + 10) + 50 + 5 * 2 * 20 + 2.5 * 2 * 50)
     assert costs["cnn"].disk == 2 * (10 + 20 + 20)
     assert costs["none"].untried_jobs == 4
@@ -127,27 +125,27 @@ def test_the_estimate_grows_with_epochs_tiles_steps_and_seeds(tiny, monkeypatch)
 
 def test_the_paper_tries_every_encoder_and_every_task_but_not_every_pair():
     grid = load_grid({"study": "paper"})
-    casting = stand_ins(grid)
-    tried = {(run.task, run.encoder) for run in casting.values()}
+    representatives = representative_runs(grid)
+    tried = {(run.task, run.encoder) for run in representatives.values()}
     assert {encoder for task, encoder in tried if task == "biomass"} == {"none", *grid.encoders}
     assert {encoder for task, encoder in tried if task != "biomass"} == {"none", "ConvNeXtV2A"}
     ablated = Run("species", "DINOv3Sat", "no_biome", 100, 42)
-    assert casting[ablated] == Run("biomass", "DINOv3Sat", "ttt", 100, 41)
+    assert representatives[ablated] == Run("biomass", "DINOv3Sat", "ttt", 100, 41)
 
 
 def test_status_expects_missing_runs_to_take_as_long_as_their_like(tiny, monkeypatch):
-    def said(*changes):
+    def time_needed(*changes):
         printed, _ = earthadapt("status", "--config", "study=tiny.yaml", "methods=[ft]", *changes)
         return re.search("Time still needed: (.*)", printed)[1]
 
-    assert "earthadapt rehearse" in said()
+    assert "earthadapt rehearse" in time_needed()
     build(record_of(plan_of(), "ft"))
     provenance_in = estimates.provenance_in
     checkpoint_of(plan_of(), "ft").path.unlink()  # its record knows how long it took
     times = {"seconds": 600, "checkpoint": {"seconds": 7200}}
     monkeypatch.setattr(estimates, "provenance_in", lambda path: provenance_in(path) | times)
-    assert said("seeds=[1, 2, 3]") == (
+    assert time_needed("seeds=[1, 2, 3]") == (
         "about 4.3 h with one job at a time, and 6 jobs that no finished one is like."
     )
-    hours = float(said("budgets=[50, 100]").split()[1]) / 60
+    hours = float(time_needed("budgets=[50, 100]").split()[1]) / 60
     assert 1 < hours - 1 / 6 < 1.2  # half of the training, and all of the validation
