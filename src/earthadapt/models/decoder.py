@@ -1,6 +1,7 @@
-"""Bilinear upsampling as two small matrix products.
+"""The modality decoder, which reconstructs a tile's modalities from its feature map.
 
-The modality decoder.
+Joint training learns it beside the task head, and test-time adaptation minimises its losses. The
+bilinear upsampling that it shares with the per-pixel heads is here too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,35 +14,6 @@ from torch.nn import functional
 
 from earthadapt.runtime.errors import unknown_name
 from earthadapt.tiles.modality import MISSING_CLASS, Modality
-
-
-def upsample(maps: Tensor, size: int) -> Tensor:
-    """Upsample as torch's bilinear `interpolate` does, but with a repeatable gradient on CUDA."""
-    rows, columns = _axis_weights(maps, size)
-    return rows @ (maps @ columns.T)
-
-
-def mean_of_upsampled(maps: Tensor, size: int) -> Tensor:
-    """`upsample(maps, size).mean((2, 3))`. A plain mean is off unless the grid divides `size`."""
-    rows, columns = _axis_weights(maps, size)
-    return maps @ columns.mean(dim=0) @ rows.mean(dim=0)
-
-
-def _axis_weights(maps: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    height, width = maps.shape[-2:]
-    return (
-        _interpolation(height, size, maps.dtype, maps.device),
-        _interpolation(width, size, maps.dtype, maps.device),
-    )
-
-
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)  # a tensor cached during inference could never join a backward pass
-def _interpolation(length: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return the matrix (size, length) that interpolates along one axis."""
-    identity = torch.eye(length, dtype=torch.float64)[None]
-    weights = functional.interpolate(identity, size, mode="linear", align_corners=False)
-    return weights[0].T.to(device, dtype).contiguous()
 
 
 class ModalityDecoder(nn.Module):
@@ -65,20 +37,23 @@ class ModalityDecoder(nn.Module):
             raise ValueError(f"give at least one modality, each under its own name; got {names}")
         if width < 1 or tile_size < 1:
             raise ValueError(f"width and tile_size must be positive; got {width} and {tile_size}")
-        # Started as the paper's 1x1 convolution is.
+        # The same initialisation as that of the paper's 1x1 convolution.
         layer = nn.Linear(width, sum(modality.channels for modality in self.modalities))
         self.weight, self.bias = layer.weight, layer.bias
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        """(B, C, H, W) or (B, C) for each modality; logits for a categorical one."""
+        """Map features (B, width, h, w) to each modality, as (B, C, H, W) or (B, C).
+
+        A categorical modality comes as logits.
+        """
         width = self.weight.shape[1]
         if not isinstance(features, Tensor) or features.ndim != 4 or features.shape[1] != width:
-            found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
-            raise ValueError(f"the encoder must return (B, {width}, h, w); got {found}")
+            shape = tuple(features.shape) if isinstance(features, Tensor) else type(features)
+            raise ValueError(f"the encoder must return (B, {width}, h, w); got {shape}")
         channels = [modality.channels for modality in self.modalities]
-        pooled = mean_of_upsampled(features, self.tile_size)
+        pooled = _upsampled_mean(features, self.tile_size)
         outputs = {}
-        # A separate product each, so that one modality's backward pass skips all the others.
+        # One product per modality, so that its backward pass skips all the others.
         for modality, weight, bias in zip(
             self.modalities, self.weight.split(channels), self.bias.split(channels), strict=True
         ):
@@ -90,14 +65,13 @@ class ModalityDecoder(nn.Module):
         return outputs
 
     def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each tile's loss for each modality, (B,), and NaN where the tile lacks the modality.
+        """Return each modality's loss per tile, of shape (B,), with NaN where a tile lacks it.
 
         Continuous targets are float, (B, C, H, W) or (B, C), with NaN where missing. Categorical
         ones are int64, (B, H, W) or (B,), with -1. A modality left out is missing from all tiles.
         """
         outputs = self(features)
-        if unknown := sorted(targets.keys() - outputs.keys()):
-            raise ValueError(unknown_name("modality", unknown[0], outputs))
+        check_targets(self.modalities, outputs, targets, classes=not self._classes_are_checked)
         results = {}
         for modality in self.modalities:
             output, target = outputs[modality.name], targets.get(modality.name)
@@ -106,9 +80,6 @@ class ModalityDecoder(nn.Module):
             if target is None:
                 count = total = output.new_zeros(len(output))
             else:
-                _check_shape(modality, output, target)
-                if not self._classes_are_checked:
-                    _check_classes(modality, target)
                 error = _cross_entropy if modality.categorical else _squared_error
                 total, count = (x.reshape(len(output), -1).sum(1) for x in error(output, target))
             results[modality.name] = torch.where(count > 0, total / count.clamp(min=1), torch.nan)
@@ -116,7 +87,7 @@ class ModalityDecoder(nn.Module):
 
     @contextmanager
     def checking_classes_once(self, targets: Mapping[str, Tensor]) -> Iterator[None]:
-        """Check these targets' classes now, and none in the block. The check makes a GPU wait."""
+        """Check the targets' classes on entry, and skip that check inside: it stalls a GPU."""
         for modality in self.modalities:
             if modality.name in targets:
                 _check_classes(modality, targets[modality.name])
@@ -128,20 +99,24 @@ class ModalityDecoder(nn.Module):
 
 
 def check_targets(
-    modalities: Sequence[Modality], outputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    modalities: Sequence[Modality],
+    outputs: Mapping[str, Tensor],
+    targets: Mapping[str, Tensor],
+    classes: bool = True,
 ) -> None:
-    """Raise a ValueError for a target with a wrong name, shape or class."""
+    """Raise a ValueError for a target with a wrong name or shape or, with `classes`, class."""
     if unknown := sorted(targets.keys() - outputs.keys()):
         raise ValueError(unknown_name("modality", unknown[0], outputs))
     for modality in modalities:
         if modality.name in targets:
             _check_shape(modality, outputs[modality.name], targets[modality.name])
-            _check_classes(modality, targets[modality.name])
+            if classes:
+                _check_classes(modality, targets[modality.name])
 
 
 def _squared_error(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     valid = target.isfinite()
-    # Masked before squaring: afterwards the loss would be finite and its gradient NaN.
+    # Mask before squaring. Masking afterwards would give a finite loss with a NaN gradient.
     return torch.where(valid, output - target, 0).square(), valid
 
 
@@ -168,3 +143,27 @@ def _check_classes(modality: Modality, target: Tensor) -> None:
             f"target {modality.name!r} must hold classes 0 to {modality.channels - 1}, or -1 "
             f"where missing; got {int(target.min())} to {int(target.max())}"
         )
+
+
+def upsample(maps: Tensor, size: int) -> Tensor:
+    """Upsample (B, C, h, w) bilinearly to (B, C, size, size), by two matrix products.
+
+    The result is that of torch's `interpolate`, but its gradient is deterministic on CUDA.
+    """
+    rows, columns = (_interpolation(n, size, maps.dtype, maps.device) for n in maps.shape[-2:])
+    return rows @ (maps @ columns.T)
+
+
+def _upsampled_mean(maps: Tensor, size: int) -> Tensor:
+    """Return `upsample(maps, size).mean((2, 3))`. A plain mean differs for uneven factors."""
+    rows, columns = (_interpolation(n, size, maps.dtype, maps.device) for n in maps.shape[-2:])
+    return maps @ columns.mean(dim=0) @ rows.mean(dim=0)
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a tensor cached during inference could never join a backward pass
+def _interpolation(length: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the matrix, of shape (size, length), that interpolates along one axis."""
+    identity = torch.eye(length, dtype=torch.float64)[None]
+    weights = functional.interpolate(identity, size, mode="linear", align_corners=False)
+    return weights[0].T.to(device, dtype).contiguous()

@@ -1,12 +1,7 @@
-"""Task heads: from a feature map to a prediction, with the task's loss.
+"""A model, which is an encoder with a task head, and the checkpoints that store it.
 
-An encoder with its task head.
-
-Checkpoints: safetensors files that describe their own model.
-
-The modality decoder of a workflow model, with the scaling of its targets.
-
-The job that loads an encoder's weights once, before a study's large downloads.
+Training builds a `TaskModel` from a `ModelSpec`, and writes a `Checkpoint`. Methods and
+`earthadapt predict` rebuild the model from that. The heads come last in this file.
 """
 
 import hashlib
@@ -32,10 +27,9 @@ from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import ReconstructionTargets
 from earthadapt.models.registry import encoder_kind
 from earthadapt.models.spec import ModelSpec
-from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import require_known_format, unreadable
-from earthadapt.runtime.importing import require_library
+from earthadapt.runtime.importing import allow, require_library
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.tiles.modality import StoredModality
@@ -43,125 +37,13 @@ from earthadapt.tiles.splits import Moments
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-SEGMENTATION_WIDTH = 256
-
-
-class TileLayers(nn.Module):
-    def __init__(self, width: int, outputs: int, norm: bool = True) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width, eps=1e-6) if norm else nn.Identity()
-        self.linear = nn.Linear(width, outputs)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.linear(self.norm(features.mean(dim=(2, 3))))
-
-
-class PixelLayers(nn.Module):
-    """A map's layers. The paper upsamples first; both steps are linear, and this is far cheaper."""
-
-    def __init__(self, width: int, tile_size: int) -> None:
-        super().__init__()
-        self.convolution = nn.Conv2d(width, 1, kernel_size=1)
-        self.tile_size = tile_size
-
-    def forward(self, features: Tensor) -> Tensor:
-        return upsample(self.convolution(features), self.tile_size)
-
-
-class SegmentationLayers(nn.Module):
-    """A class map's layers, as in EarthShift."""
-
-    def __init__(self, width: int, classes: int, tile_size: int) -> None:
-        super().__init__()
-        self.hidden = nn.Conv2d(width, SEGMENTATION_WIDTH, kernel_size=3, padding=1)
-        self.convolution = nn.Conv2d(SEGMENTATION_WIDTH, classes, kernel_size=1)
-        self.tile_size = tile_size
-
-    def forward(self, features: Tensor) -> Tensor:
-        return upsample(self.convolution(self.hidden(features).relu()), self.tile_size)
-
-
-class Head(nn.Module):
-    """A task head. Labels and predictions are (B, outputs) or (B, outputs, H, W), with NaN."""
-
-    def __init__(self, layers: nn.Module) -> None:
-        super().__init__()
-        self.layers = layers
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.predict(features)
-
-    def predict(self, features: Tensor) -> Tensor:
-        return self.from_logits(self.logits(features))
-
-    def logits(self, features: Tensor) -> Tensor:
-        """Return the scores of classes, or a regression's prediction in the label's units."""
-        return self.layers(features)
-
-    def from_logits(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The mean over all labelled values of the batch, and 0 if there is none."""
-        labelled = labels.isfinite()
-        errors = self.errors(self.layers(features), torch.where(labelled, labels, 0))
-        return (errors * labelled).sum() / labelled.sum().clamp(min=1)
-
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class RegressionHead(Head):
-    def __init__(self, layers: nn.Module, mean: float, std: float) -> None:
-        super().__init__(layers)
-        self.mean, self.std = mean, std
-
-    def logits(self, features: Tensor) -> Tensor:
-        return self.layers(features) * self.std + self.mean
-
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (outputs - (labels - self.mean) / self.std).square()
-
-
-class MultilabelHead(Head):
-    def from_logits(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
-
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
-
-
-class SingleLabelHead(Head):
-    """One class for each tile, or for each pixel."""
-
-    def from_logits(self, logits: Tensor) -> Tensor:
-        return logits.softmax(dim=1)
-
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        # Their mean over the classes is the cross-entropy.
-        return -labels * outputs.log_softmax(dim=1) * labels.shape[1]
-
-
-def build_head(spec: ModelSpec, width: int) -> Head:
-    outputs, kind = spec.label.channels, TASK_KINDS[spec.task_kind]
-    if kind.is_class_map:
-        return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
-    layers = (
-        PixelLayers(width, spec.tile_size)
-        if spec.label.per_pixel
-        else TileLayers(width, outputs, spec.head_norm)
-    )
-    if kind.has_one_class:
-        return SingleLabelHead(layers)
-    if kind.has_several_classes:
-        return MultilabelHead(layers)
-    if not spec.standardise_labels:
-        return RegressionHead(layers, mean=0, std=1)
-    moments = spec.statistics[LABEL]
-    return RegressionHead(layers, moments.mean.item(), moments.std.item())
+FORMAT_VERSION = 1  # of checkpoints
+SEGMENTATION_WIDTH = 256  # channels of the hidden layer in a segmentation head
 
 
 class TaskModel(nn.Module):
+    """An `encoder` and a task `head`. `weights` are the encoder's pretrained files, if any."""
+
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         super().__init__()
         self.spec = spec
@@ -169,15 +51,33 @@ class TaskModel(nn.Module):
         # Every method with this seed starts from the same encoder and head.
         torch.manual_seed(spec.seed)
         self.encoder: Encoder = build(spec.encoder, spec, weights)
-        self.head = build_head(spec, self.encoder.width)
+        self.head = _build_head(spec, self.encoder.width)
 
 
-FORMAT_VERSION = 1
+class Reconstruction(nn.Module):
+    """A model's modality `decoder`, and the module that makes its `targets` from a batch."""
+
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        modalities = list(model.spec.modalities.values())
+        self.decoder = ModalityDecoder(model.encoder.width, modalities, model.spec.tile_size)
+        self.targets = ReconstructionTargets(model.spec)
+
+    @classmethod
+    def restored(cls, checkpoint: "Checkpoint", model: TaskModel) -> Self:
+        """Return the trained decoder that a checkpoint of joint training holds, in eval mode."""
+        reconstruction = cls(model)
+        reconstruction.decoder.load_state_dict(checkpoint.part("decoder"))
+        return reconstruction.eval()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trained model. `tensors` has the prefixes `encoder`, `head` and `decoder`."""
+    """A trained model, stored as a safetensors file.
+
+    The names in `tensors` begin with `encoder`, `head` or `decoder`. `notes` holds the best epoch,
+    the learning curve and the provenance.
+    """
 
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
@@ -193,6 +93,7 @@ class Checkpoint:
         return digest.hexdigest()
 
     def part(self, prefix: str) -> dict[str, Tensor]:
+        """Return the state dict of `encoder`, `head` or `decoder`. It is empty if not stored."""
         return {
             name.removeprefix(f"{prefix}."): tensor
             for name, tensor in self.tensors.items()
@@ -200,7 +101,7 @@ class Checkpoint:
         }
 
     def model(self, weights: Weights) -> TaskModel:
-        """Rebuild the model. A probe's encoder comes from `weights` or from the seed."""
+        """Rebuild the model, in eval mode. A probe's encoder comes from `weights` or the seed."""
         model = TaskModel(self.spec, weights)
         model.head.load_state_dict(self.part("head"))
         if self.part("encoder"):
@@ -242,37 +143,27 @@ class Checkpoint:
 
 
 def fingerprint(module: nn.Module) -> float:
-    """Sum the weights. A hash will not do: a seeded start differs in its last bits by processor."""
+    """Return the sum of the absolute weights, by which a probe recognises its frozen encoder.
+
+    A hash would not do, because seeded weights differ in their last bits between processors.
+    """
     return sum(p.detach().abs().sum(dtype=torch.float64).item() for p in module.parameters())
-
-
-class Reconstruction(nn.Module):
-    def __init__(self, model: TaskModel) -> None:
-        super().__init__()
-        modalities = list(model.spec.modalities.values())
-        self.decoder = ModalityDecoder(model.encoder.width, modalities, model.spec.tile_size)
-        self.targets = ReconstructionTargets(model.spec)
-
-    @classmethod
-    def restored(cls, checkpoint: Checkpoint, model: TaskModel) -> Self:
-        reconstruction = cls(model)
-        reconstruction.decoder.load_state_dict(checkpoint.part("decoder"))
-        return reconstruction.eval()
 
 
 def load_weights(
     job: Job, encoder: EncoderSettings, tile_size: int, modalities: Sequence[StoredModality]
 ) -> None:
+    """The job that tries an encoder's weights, so a bad file fails before the large downloads."""
     for library in encoder.libraries:
         require_library(library, f"encoders.{job.label}")
     if isinstance(encoder, PluginSettings):
-        importing.allow(encoder.plugin)
-    measured = (each for each in modalities if not each.categorical and not each.encodes)
+        allow(encoder.plugin)
+    measured = (m for m in modalities if not m.categorical and not m.encodes)
     spec = ModelSpec(
         encoder=encoder,
         task_kind="tile_regression",
         tile_size=tile_size,
-        modalities={each.name: each for each in modalities},
+        modalities={modality.name: modality for modality in modalities},
         label=StoredModality(LABEL, channels=1, per_pixel=False),
         statistics={m.name: Moments(np.zeros(m.channels), np.ones(m.channels)) for m in measured},
         standardise_labels=False,
@@ -281,3 +172,131 @@ def load_weights(
     TaskModel(spec, weights_of(job))
     job.log.info("the weights load")
     job.output.touch()
+
+
+class Head(nn.Module):
+    """A task head: `layers` on a feature map, with the task's activation and loss.
+
+    Labels and predictions have the shape (B, outputs) or (B, outputs, H, W). Classes are one-hot,
+    and a missing label is NaN.
+    """
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.predict(features)
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.from_logits(self.logits(features))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return the scores of classes, or a regression's prediction in the label's units."""
+        return self.layers(features)
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean loss over the batch's labelled values, or 0 if there are none."""
+        labelled = labels.isfinite()
+        losses = self.elementwise_loss(self.layers(features), torch.where(labelled, labels, 0))
+        return (losses * labelled).sum() / labelled.sum().clamp(min=1)
+
+    def elementwise_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class RegressionHead(Head):
+    """Squared error. The layers predict z-scores of the label, by `mean` and `std`."""
+
+    def __init__(self, layers: nn.Module, mean: float, std: float) -> None:
+        super().__init__(layers)
+        self.mean, self.std = mean, std
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.layers(features) * self.std + self.mean
+
+    def elementwise_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs - (labels - self.mean) / self.std).square()
+
+
+class MultilabelHead(Head):
+    """Binary cross-entropy, for any number of classes in a tile."""
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def elementwise_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+
+class SingleLabelHead(Head):
+    """Cross-entropy, for one class in each tile or in each pixel."""
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1)
+
+    def elementwise_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        # Scaled so that the mean over the classes is the cross-entropy.
+        return -labels * outputs.log_softmax(dim=1) * labels.shape[1]
+
+
+def _build_head(spec: ModelSpec, width: int) -> Head:
+    outputs, kind = spec.label.channels, TASK_KINDS[spec.task_kind]
+    if kind.is_class_map:
+        return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
+    layers = (
+        PixelLayers(width, spec.tile_size)
+        if spec.label.per_pixel
+        else TileLayers(width, outputs, spec.head_norm)
+    )
+    if kind.has_one_class:
+        return SingleLabelHead(layers)
+    if kind.has_several_classes:
+        return MultilabelHead(layers)
+    if not spec.standardise_labels:
+        return RegressionHead(layers, mean=0, std=1)
+    moments = spec.statistics[LABEL]
+    return RegressionHead(layers, moments.mean.item(), moments.std.item())
+
+
+class TileLayers(nn.Module):
+    """The layers of a tile task: mean pooling, LayerNorm and a linear layer."""
+
+    def __init__(self, width: int, outputs: int, norm: bool = True) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, eps=1e-6) if norm else nn.Identity()
+        self.linear = nn.Linear(width, outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear(self.norm(features.mean(dim=(2, 3))))
+
+
+class PixelLayers(nn.Module):
+    """The layers of per-pixel regression: a 1x1 convolution, and then upsampling.
+
+    The paper upsamples first. Both steps are linear, so the result is the same, and far cheaper.
+    """
+
+    def __init__(self, width: int, tile_size: int) -> None:
+        super().__init__()
+        self.convolution = nn.Conv2d(width, 1, kernel_size=1)
+        self.tile_size = tile_size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(self.convolution(features), self.tile_size)
+
+
+class SegmentationLayers(nn.Module):
+    """The layers of segmentation, as in EarthShift: two convolutions, and then upsampling."""
+
+    def __init__(self, width: int, classes: int, tile_size: int) -> None:
+        super().__init__()
+        self.hidden = nn.Conv2d(width, SEGMENTATION_WIDTH, kernel_size=3, padding=1)
+        self.convolution = nn.Conv2d(SEGMENTATION_WIDTH, classes, kernel_size=1)
+        self.tile_size = tile_size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(self.convolution(self.hidden(features).relu()), self.tile_size)

@@ -1,4 +1,4 @@
-"""Everything but the weights that it takes to rebuild a model. Checkpoints carry it."""
+"""The description of a model. A checkpoint stores it as JSON, beside the weights."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +13,12 @@ from earthadapt.tiles.splits import Moments
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Everything but the weights that it takes to build a model.
+
+    `statistics` holds the moments of each measured modality, and of a regression's label, over the
+    training tiles. `seed` decides the initial weights.
+    """
+
     encoder: EncoderSettings
     task_kind: str
     tile_size: int

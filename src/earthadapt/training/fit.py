@@ -1,10 +1,9 @@
-"""One training run, from a job's inputs to its checkpoint.
+"""The training jobs of `ft` and `jt`: from a tile store and its splits to a checkpoint.
 
-The user's own training objective, named by import path.
-
-`ft`: the encoder and the task head train together.
-
-`jt`: fine-tuning while a second decoder learns to reconstruct every modality.
+The workflow's rule `train` calls `fine_tune` or `train_jointly`. Each makes a `TrainingRun`, which
+holds the data and a new model, and an `Objective`, which computes the loss. `TrainingRun.fit` then
+has Lightning call `TrainingModule.training_step` (module.py) on every batch, and writes the
+checkpoint.
 """
 
 import csv
@@ -12,12 +11,12 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from math import ceil
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
@@ -26,7 +25,7 @@ from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.device import device_name, prepare_device
 from earthadapt.models.encoders.base import weights_of
 from earthadapt.models.encoders.settings import EncoderSettings
-from earthadapt.models.inputs import ReconstructionTargets
+from earthadapt.models.inputs import Batch, ReconstructionTargets
 from earthadapt.models.model import Checkpoint, Reconstruction, TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
@@ -42,15 +41,55 @@ from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import TrainingData
 from earthadapt.training.data import EpochBatches, TileBatches, workers_that_fit
-from earthadapt.training.module import Batch, Objective, Resumption, TrainingModule, encode, share
+from earthadapt.training.module import Objective, StateSaver, TrainingModule, batch_fraction, encode
 from earthadapt.training.settings import Training
 
 
+def fine_tune(
+    job: Job,
+    encoder: EncoderSettings,
+    training: Training,
+    budget: int,
+    seed: int,
+    objective: PluginSettings | None = None,
+) -> None:
+    """Train the encoder and the task head on `budget` percent of the training tiles (`ft`).
+
+    `objective` names a loss function of the user's, which replaces the task loss.
+    """
+    run = TrainingRun(job, encoder, training, budget, seed)
+    if objective:
+        _fit_plugin(run, objective, decoder=None)
+    else:
+        run.fit(_FineTuning(run.model, training.precision), *run.datasets())
+
+
+def train_jointly(
+    job: Job,
+    encoder: EncoderSettings,
+    training: Training,
+    budget: int,
+    seed: int,
+    objective: PluginSettings | None = None,
+    reconstruction_weight: float = 1,
+) -> None:
+    """Train as `fine_tune` does, while a decoder learns to reconstruct every modality (`jt`)."""
+    run = TrainingRun(job, encoder, training, budget, seed)
+    if objective:
+        _fit_plugin(run, objective, Reconstruction(run.model).decoder)
+    else:
+        joint = _JointTraining(run.model, training.precision, reconstruction_weight)
+        run.fit(joint, *run.datasets(run.model.spec.modalities))
+
+
 class TrainingRun:
+    """One run's `data`, `device` and untrained `model`, and the loop that trains the model."""
+
     def __init__(
         self, job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int
     ) -> None:
-        self.job, self.training = job, training
+        self.job = job
+        self.training = training
         self.device = prepare_device()
         store = TileStore(job.inputs["tiles"])
         self.data = TrainingData.of(store, Splits.read(job.inputs["splits"]), budget)
@@ -67,23 +106,36 @@ class TrainingRun:
         )
         self.model = TaskModel(spec, weights_of(job))
 
+    def datasets(self, loss_inputs: Iterable[str] = ()) -> tuple[TileBatches, TileBatches]:
+        """Return the training and validation sets, which read the label and the encoder's inputs.
+
+        The training set also reads the modalities in `loss_inputs`.
+        """
+        inputs = self.model.encoder.inputs
+        train_inputs = list(dict.fromkeys([*loss_inputs, *inputs]))
+        return TileBatches(self.data.train, train_inputs), TileBatches(self.data.val, inputs)
+
     def fit(self, objective: Objective, train: TileBatches, val: TileBatches, **notes: Any) -> None:
-        """Train, or go on from the last saved state, and store the best epoch's weights."""
+        """Minimise `objective`, and write the best epoch's weights and `notes` as the checkpoint.
+
+        If an earlier attempt at this job saved its state, training resumes from there.
+        """
         job, training, spec = self.job, self.training, self.model.spec
-        steps_per_epoch = ceil(len(train) / training.batch_size)
-        kept_epoch = chosen_by_folds(job, "checkpoint", "best_epoch")
+        # The refit after cross-validation stops at the median of the folds' best epochs.
+        fixed_epoch = chosen_by_folds(job, "checkpoint", "best_epoch")
         if training.keep == "last":
-            kept_epoch = training.epochs
-        module = TrainingModule(objective, spec, training, steps_per_epoch, kept_epoch)
-        resumption = Resumption(job, module)
-        resumption.resume()
-        if (remaining := (kept_epoch or training.epochs) - len(module.curve)) > 0:
-            batches = self._batches(train, val, module, remaining)
+            fixed_epoch = training.epochs
+        steps_per_epoch = ceil(len(train) / training.batch_size)
+        module = TrainingModule(objective, spec, training, steps_per_epoch, fixed_epoch)
+        saver = StateSaver(job, module)
+        saver.resume()
+        if module.epochs_left > 0:
+            datamodule = self._datamodule(train, val, module)
             try:
-                self._run_epochs(module, batches, remaining, resumption)
-            except SIGTERMException:  # it would end the process as a success
-                resumption.save()
-                job.log.info(f"told to stop; the next attempt resumes after {module.position}")
+                self._run_trainer(module, datamodule, saver)
+            except SIGTERMException:  # uncaught, it would end the process with status 0
+                saver.save()
+                job.log.info(f"told to stop; the next attempt resumes after {module.progress}")
                 sys.exit(128 + signal.SIGTERM)
         if not module.best_epoch:
             raise UserError("training.peak_rate: training diverged at once. Lower the rate.")
@@ -94,98 +146,102 @@ class TrainingRun:
         }
         Checkpoint(spec, module.best_weights, notes).write(job.output)
 
-    def _batches(
-        self, train: TileBatches, val: TileBatches, module: TrainingModule, epochs: int
+    def _datamodule(
+        self, train: TileBatches, val: TileBatches, module: TrainingModule
     ) -> EpochBatches:
         job, size = self.job, self.training.batch_size
-        if epochs > 1:
-            train.keep_uncompressed(job.log.info)
-            val.keep_uncompressed(job.log.info)
-        workers = min(workers_that_fit(job.workers, each, size) for each in (train, val))
+        if module.epochs_left > 1:
+            train.cache_on_disk(job.log)
+            val.cache_on_disk(job.log)
+        workers = min(workers_that_fit(job.workers, dataset, size) for dataset in (train, val))
         if workers < job.workers:
             job.log.info(
                 f"/dev/shm has room for the batches of {workers} of {job.workers} workers."
             )
-        pinned = self.device.type == "cuda"
+        on_gpu = self.device.type == "cuda"
         return EpochBatches(
-            train, val, size, module.seed, lambda: len(module.curve), workers, pinned=pinned
+            train, val, size, module.seed, lambda: module.epochs_done, workers, pin_memory=on_gpu
         )
 
-    def _run_epochs(
-        self, module: TrainingModule, batches: EpochBatches, epochs: int, resumption: Resumption
-    ) -> None:
+    def _run_trainer(self, module: TrainingModule, data: EpochBatches, saver: StateSaver) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         with warnings.catch_warnings():
-            # Its advice on loader workers, and its own use of deprecated torch calls.
+            # Lightning advises on loader workers, and itself makes deprecated torch calls.
             warnings.filterwarnings("ignore", module="lightning")
             warnings.filterwarnings("ignore", "No positive samples")  # such a class scores 0
-            warnings.filterwarnings("ignore", ".*MeanMetric was called before")  # it was resumed
+            warnings.filterwarnings("ignore", ".*MeanMetric was called before")  # after resuming
             Trainer(
                 accelerator=self.device.type,
                 devices=1,
-                max_epochs=epochs,
+                max_epochs=module.epochs_left,
                 num_sanity_val_steps=0,
-                callbacks=[resumption, Progress(self.job)],
-                # One process, whatever Slurm or MPI variables it inherits.
+                # The saver comes first, because logging may fail after a SIGTERM.
+                callbacks=[saver, _ProgressLogger(self.job)],
+                # Train in one process, whatever Slurm or MPI variables are set.
                 plugins=[LightningEnvironment()],
                 logger=False,
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
-            ).fit(module.train(), datamodule=batches)
+            ).fit(module.train(), datamodule=data)
 
 
-class Progress(Callback):
-    """Tells the job of each batch, and rewrites the curve after each epoch."""
+class _FineTuning(Objective):
+    """The task loss, through the encoder and the head."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, _: Any, batch: Any, *__: Any
-    ) -> None:
-        self.job.finished(Work.TRAINING, len(batch[LABEL]))
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, module: Any, _: Any, batch: Any, *__: Any
-    ) -> None:
-        self.job.finished(Work.VALIDATION, len(batch[LABEL]))
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        assert isinstance(module, TrainingModule)
-        last = module.curve[-1]
-        with atomic_write(self.job.curves) as partial, partial.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(last), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(module.curve)
-        self.job.finished(Work.END_OF_EPOCH, 1)
-        detail = f"loss {last['loss']:.4f}, {module.score_name} {last[module.score_name]:.3f}"
-        self.job.progress(
-            len(module.curve), module.kept_epoch or module.settings.epochs, "epoch", detail
-        )
-
-
-class PluginObjective(Objective):
-    def __init__(
-        self,
-        model: TaskModel,
-        decoder: ModalityDecoder | None,
-        precision: str,
-        settings: PluginSettings,
-    ) -> None:
+    def __init__(self, model: TaskModel, precision: str) -> None:
         super().__init__()
-        self.encoder, self.head, self.decoder = model.encoder, model.head, decoder
-        self.targets = ReconstructionTargets(model.spec)
-        self.precision, self.kind = precision, settings.kind
-        self.function: Callable[..., Any] = with_options(
-            settings.kind, OBJECTIVE_ARGUMENTS, settings.options
-        )
+        self.encoder, self.head = model.encoder, model.head
+        self.precision = precision
 
     def features(self, batch: Batch) -> Tensor:
         return encode(self.encoder, batch, self.precision)
 
-    def loss(self, part: Batch, whole: Batch) -> Tensor:
-        inputs, labels = {name: part[name] for name in part if name != LABEL}, part[LABEL]
+
+class _JointTraining(_FineTuning):
+    """The task loss, plus `weight` times the mean reconstruction loss."""
+
+    def __init__(self, model: TaskModel, precision: str, weight: float) -> None:
+        super().__init__(model, precision)
+        self.reconstruction_weight = weight
+        reconstruction = Reconstruction(model)
+        self.decoder, self.targets = reconstruction.decoder, reconstruction.targets
+
+    def loss(self, micro_batch: Batch, batch: Batch) -> Tensor:
+        features = self.features(micro_batch)
+        losses = self.decoder.losses(features, self.targets(micro_batch))
+        weight = self.reconstruction_weight * batch_fraction(self._count_losses, micro_batch, batch)
+        return self.task_loss(features, micro_batch, batch) + weight * mean_of_defined(losses)
+
+    def _count_losses(self, batch: Batch) -> Tensor:
+        """Count the (tile, modality) pairs that have data, and so have a reconstruction loss."""
+        masks = [
+            batch[m.name] != MISSING_CLASS if m.categorical else batch[m.name].isfinite()
+            for m in self.decoder.modalities
+        ]
+        return torch.stack([mask.reshape(len(mask), -1).any(dim=1) for mask in masks]).sum()
+
+
+def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
+    """Return the mean of `ModalityDecoder.losses`, skipping NaN. It is 0 if all are NaN."""
+    stacked = torch.stack(list(losses.values()))
+    return stacked.nansum() / (~stacked.isnan()).sum().clamp(min=1)
+
+
+class _PluginObjective(_FineTuning):
+    """The user's loss function, which the study names by its import path."""
+
+    def __init__(
+        self, run: TrainingRun, settings: PluginSettings, decoder: ModalityDecoder | None
+    ) -> None:
+        super().__init__(run.model, run.training.precision)
+        self.decoder, self.targets = decoder, ReconstructionTargets(run.model.spec)
+        self.kind = settings.kind
+        self.function = with_options(settings.kind, OBJECTIVE_ARGUMENTS, settings.options)
+
+    def loss(self, micro_batch: Batch, batch: Batch) -> Tensor:
+        inputs = dict(micro_batch)
+        labels = inputs.pop(LABEL)
         with torch.autocast(labels.device.type, torch.bfloat16, self.precision == "bfloat16"):
             loss = self.function(
                 self.encoder, self.head, self.decoder, inputs, self.targets(inputs), labels
@@ -195,94 +251,34 @@ class PluginObjective(Objective):
                 f"objective: {self.kind} must return one number with a gradient, as "
                 "head.loss(encoder(inputs), labels) does."
             )
-        return loss * len(labels) / len(whole[LABEL])
+        return loss * len(labels) / len(batch[LABEL])
 
 
-def fit_with_plugin(
-    run: TrainingRun, settings: PluginSettings, decoder: ModalityDecoder | None
-) -> None:
-    model = run.model
-    everything = dict.fromkeys([*model.spec.modalities, *model.encoder.inputs, *COORDINATES])
-    run.fit(
-        PluginObjective(model, decoder, run.training.precision, settings),
-        TileBatches(run.data.train, list(everything)),
-        TileBatches(run.data.val, model.encoder.inputs),
-    )
+def _fit_plugin(run: TrainingRun, plugin: PluginSettings, decoder: ModalityDecoder | None) -> None:
+    all_inputs = [*run.model.spec.modalities, *run.model.encoder.inputs, *COORDINATES]
+    run.fit(_PluginObjective(run, plugin, decoder), *run.datasets(all_inputs))
 
 
-class FineTuning(Objective):
-    def __init__(self, model: TaskModel, precision: str) -> None:
-        super().__init__()
-        self.encoder, self.head = model.encoder, model.head
-        self.precision = precision
+class _ProgressLogger(Callback):
+    """Reports each batch and epoch to the job, and rewrites the CSV file of the learning curve."""
 
-    def features(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return encode(self.encoder, batch, self.precision)
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
+    def on_train_batch_end(self, trainer: Any, module: Any, _: Any, batch: Any, *__: Any) -> None:
+        self.job.finished(Work.TRAINING, len(batch[LABEL]))
 
-def fine_tune(
-    job: Job,
-    encoder: EncoderSettings,
-    training: Training,
-    budget: int,
-    seed: int,
-    objective: PluginSettings | None = None,
-) -> None:
-    run = TrainingRun(job, encoder, training, budget, seed)
-    if objective:
-        fit_with_plugin(run, objective, decoder=None)
-        return
-    inputs = run.model.encoder.inputs
-    run.fit(
-        FineTuning(run.model, training.precision),
-        TileBatches(run.data.train, inputs),
-        TileBatches(run.data.val, inputs),
-    )
+    def on_validation_batch_end(
+        self, trainer: Any, module: Any, _: Any, batch: Any, *__: Any
+    ) -> None:
+        self.job.finished(Work.VALIDATION, len(batch[LABEL]))
 
-
-class JointTraining(FineTuning):
-    def __init__(self, model: TaskModel, precision: str, weight: float = 1) -> None:
-        super().__init__(model, precision)
-        self.reconstruction_weight = weight
-        reconstruction = Reconstruction(model)
-        self.decoder, self.targets = reconstruction.decoder, reconstruction.targets
-
-    def loss(self, part: Batch, whole: Batch) -> Tensor:
-        features = self.features(part)
-        losses = self.decoder.losses(features, self.targets(part))
-        weight = self.reconstruction_weight * share(self._defined_losses, part, whole)
-        return self.task_loss(features, part, whole) + weight * mean_of_defined(losses)
-
-    def _defined_losses(self, batch: Batch) -> Tensor:
-        present = [
-            batch[m.name] != MISSING_CLASS if m.categorical else batch[m.name].isfinite()
-            for m in self.decoder.modalities
-        ]
-        return torch.stack([each.reshape(len(each), -1).any(dim=1) for each in present]).sum()
-
-
-def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
-    """Average over all pairs of a tile and a modality that it has; 0 if there is none."""
-    stacked = torch.stack(list(losses.values()))
-    return stacked.nansum() / (~stacked.isnan()).sum().clamp(min=1)
-
-
-def train_jointly(
-    job: Job,
-    encoder: EncoderSettings,
-    training: Training,
-    budget: int,
-    seed: int,
-    objective: PluginSettings | None = None,
-    reconstruction_weight: float = 1,
-) -> None:
-    run = TrainingRun(job, encoder, training, budget, seed)
-    if objective:
-        fit_with_plugin(run, objective, Reconstruction(run.model).decoder)
-        return
-    inputs = run.model.encoder.inputs
-    run.fit(
-        JointTraining(run.model, training.precision, reconstruction_weight),
-        TileBatches(run.data.train, list(dict.fromkeys([*run.model.spec.modalities, *inputs]))),
-        TileBatches(run.data.val, inputs),
-    )
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        last = module.curve[-1]
+        with atomic_write(self.job.curves) as partial, partial.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(last), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(module.curve)
+        self.job.finished(Work.END_OF_EPOCH, 1)
+        detail = f"loss {last['loss']:.4f}, {module.score_name} {last[module.score_name]:.3f}"
+        self.job.progress(module.epochs_done, module.last_epoch, "epoch", detail)

@@ -1,14 +1,8 @@
-"""Settings of training."""
+"""The `training` section of a study. Planning imports it, so it must not import torch."""
 
 from typing import Literal, Self
 
-from pydantic import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Settings
@@ -47,7 +41,7 @@ class Training(Settings):
     """`false` leaves LayerNorm out of a tile task's head."""
 
     @model_validator(mode="after")
-    def _schedule_is_possible(self) -> Self:
+    def _check_schedule(self) -> Self:
         if self.warmup_epochs > self.epochs:
             raise FieldError(
                 "epochs",

@@ -1,4 +1,7 @@
-"""Settings of the encoders that take tiles of any size and with any bands."""
+"""The settings of EarthShift's encoders, which resize tiles and take any bands.
+
+Each names its published weights. Planning imports this module, so it must not import torch.
+"""
 
 from typing import ClassVar, Literal, Self
 
@@ -22,8 +25,7 @@ class ResizedSettings(PretrainedSettings):
     bands are z-scored with the training budget's statistics, gaps become 0, and the tile is resized
     bilinearly."""
 
-    stride: ClassVar[int] = 16  # resized pixels to a cell of the feature map
-    millions: ClassVar[float | None] = None
+    stride: ClassVar[int] = 16  # pixels of the resized tile per cell of the feature map
 
     input: str = "image"
     size: PositiveInt = 224
@@ -34,15 +36,12 @@ class ResizedSettings(PretrainedSettings):
     `nir`, `VV` and `VH` are known, and so are Sentinel-2's, as `B2` or `B02`."""
 
     def needs(self) -> list[Need]:
-        named = tuple(self.wavelengths)
-        told = Need("input", self.input, "continuous per-pixel", named, "wavelengths")
-        return [*super().needs(), told]
-
-    def millions_of_parameters(self) -> float | None:
-        return self.millions or super().millions_of_parameters()
+        bands = tuple(self.wavelengths)
+        with_wavelengths = Need("input", self.input, "continuous per-pixel", bands, "wavelengths")
+        return [*super().needs(), with_wavelengths]
 
     @model_validator(mode="after")
-    def _size_and_wavelengths_are_usable(self) -> Self:
+    def _check_size_and_wavelengths(self) -> Self:
         if self.size % self.stride:
             raise FieldError("size", f"give a multiple of {self.stride} px.")
         for band, wavelength in self.wavelengths.items():
@@ -185,7 +184,7 @@ class VitSettings(ResizedSettings):
         )
 
 
-# These have the network and weights of the kind without `_image`, whose `size` is `variant` here.
+# In the three `_image` kinds, `size` is the resized tile's, so the network's size is `variant`.
 class Dinov3ImageSettings(ResizedSettings):
     """The network and weights of `dinov3`, on resized tiles."""
 

@@ -1,4 +1,7 @@
-"""Which of the data's bands stands for which of a network's. Planning may import this: no torch."""
+"""Matching the data's bands to those that a pretrained network expects, by wavelength.
+
+Planning checks a study's wavelengths with this module, so it must not import torch.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,28 +11,37 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import wavelength_of
 
 
-def wavelengths_of(bands: Sequence[str], given: Mapping[str, float], required: bool) -> np.ndarray:
-    """Return the bands' wavelengths in micrometres. Unless `required`, all or none may be NaN."""
-    found = np.array([given.get(band, wavelength_of(band)) for band in bands])
-    unknown = [band for band, each in zip(bands, found, strict=True) if np.isnan(each)]
+def wavelengths_of(bands: Sequence[str], known: Mapping[str, float], required: bool) -> np.ndarray:
+    """Return the bands' wavelengths in micrometres, from `known` or else from their names.
+
+    An unknown one is an error, unless all are unknown and not `required`: then all are NaN.
+    """
+    wavelengths = np.array([known.get(band, wavelength_of(band)) for band in bands])
+    unknown = [band for band, value in zip(bands, wavelengths, strict=True) if np.isnan(value)]
     if unknown and (required or len(unknown) < len(bands)):
         raise UserError(
             f"wavelengths: the encoder knows none for {', '.join(unknown)}. Give them in "
             f"micrometres, as in wavelengths: {{{unknown[0]}: 0.665}}, or choose other `bands`."
         )
-    return found
+    return wavelengths
 
 
-def distances(wavelengths: np.ndarray, expected: Sequence[str]) -> np.ndarray:
-    """Return the differences in wavelength, as (the network's bands, the data's)."""
-    return np.abs(np.array([wavelength_of(band) for band in expected])[:, None] - wavelengths)
+def wavelength_distances(wavelengths: np.ndarray, network_bands: Sequence[str]) -> np.ndarray:
+    """Return the absolute differences in wavelength, of shape (network bands, data bands)."""
+    return np.abs(np.array([wavelength_of(band) for band in network_bands])[:, None] - wavelengths)
 
 
-def matching(wavelengths: np.ndarray, expected: Sequence[str]) -> np.ndarray:
-    """Return weights (the network's bands, the data's): the nearest, or else dealt in turn."""
+def matching_weights(wavelengths: np.ndarray, network_bands: Sequence[str]) -> np.ndarray:
+    """Return the weights, of shape (network bands, data bands), that map the data to the network.
+
+    Each network band takes the nearest data band. Without wavelengths, bands are paired
+    round-robin, and several that meet in one network band are averaged.
+    """
     if np.isfinite(wavelengths).all():
-        return np.eye(len(wavelengths))[distances(wavelengths, expected).argmin(axis=1)]
-    shares = np.zeros((len(expected), len(wavelengths)))
-    turns = np.arange(max(shares.shape))
-    shares[turns % len(expected), turns % len(wavelengths)] = 1
-    return shares / shares.sum(axis=1, keepdims=True)
+        return np.eye(len(wavelengths))[
+            wavelength_distances(wavelengths, network_bands).argmin(axis=1)
+        ]
+    weights = np.zeros((len(network_bands), len(wavelengths)))
+    steps = np.arange(max(weights.shape))
+    weights[steps % len(network_bands), steps % len(wavelengths)] = 1
+    return weights / weights.sum(axis=1, keepdims=True)

@@ -1,51 +1,143 @@
-"""What the workflow asks of an encoder.
+"""The `Encoder` interface, and the base classes that the encoders of images share.
 
-A kind is a function `build(settings, spec, weights) -> Encoder`. Without `weights` the network
-starts at random: the study said so, or a checkpoint is about to be loaded into it.
+Each kind of encoder has a function `build(settings, spec, weights) -> Encoder`. If `weights` is
+empty, the network starts at random: either the study says so, or a checkpoint is loaded next.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import isqrt
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from earthadapt.models.inputs import Bands, ZScores
+from earthadapt.models.encoders.any_image_settings import ResizedSettings
+from earthadapt.models.encoders.band_matching import matching_weights, wavelengths_of
+from earthadapt.models.inputs import Bands, Batch, register_constants, training_z_scores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.job import Job
+from earthadapt.tiles.modality import stand_ins_of
 
-Weights = Mapping[str, Path]  # by role
+Weights = Mapping[str, Path]  # the pretrained files, under `weights` and `embeddings`
 
 
 def weights_of(job: Job) -> Weights:
+    """Return the pretrained files among a job's inputs."""
     return {role: job.inputs[role] for role in ("weights", "embeddings") if role in job.inputs}
 
 
 class Encoder(nn.Module):
-    """Maps the modalities in `inputs`, in source units, to features (B, `width`, h, w)."""
+    """Maps a batch of the modalities in `inputs`, in source units, to (B, `width`, h, w)."""
 
     inputs: tuple[str, ...]
     width: int
 
 
 class ImageEncoder(Encoder):
-    """Feeds bands of one modality to a network, through `normalise`, which leaves no NaN."""
+    """Feeds bands of one modality to a network, through `normalise`, which must leave no NaN."""
 
-    def __init__(self, bands: Bands, normalise: nn.Module, network: nn.Module, width: int) -> None:
+    def __init__(self, bands: Bands, normalise: nn.Module, network: Any, width: int) -> None:
         super().__init__()
         self.inputs, self.width = (bands.modality,), width
         self.bands, self.normalise, self.network = bands, normalise, network
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         image = self.normalise(self.bands(batch))
-        # A ResNet trains markedly faster in this layout on a CPU.
+        # Convolutional networks train markedly faster in this layout on a CPU.
         return self.feature_map(image.contiguous(memory_format=torch.channels_last))
 
     def feature_map(self, image: Tensor) -> Tensor:
         return self.network(image)
 
 
-def measured_z_scores(spec: ModelSpec, bands: Bands) -> ZScores:
-    """Return z-scores with the training budget's statistics."""
-    measured = spec.statistics[bands.modality]
-    return ZScores(measured.mean[bands.positions], measured.std[bands.positions])
+class _ResizedEncoder(Encoder):
+    """An encoder for tiles of any size, bands and units, which it z-scores and resizes."""
+
+    def __init__(
+        self, settings: ResizedSettings, spec: ModelSpec, network: Any, width: int
+    ) -> None:
+        super().__init__()
+        self.inputs, self.width = (settings.input,), width
+        self.size = settings.size
+        self.bands = Bands(spec, settings.input, settings.bands)
+        self.normalise = training_z_scores(spec, self.bands)
+        self.network = network
+
+    def z_scores(self, batch: Batch) -> Tensor:
+        # Gaps are filled first, or resizing would spread them. No learnt layer comes before the
+        # resizing, because its gradient is not deterministic on CUDA.
+        image = self.normalise(self.bands(batch))
+        if image.shape[-2:] == (self.size, self.size):
+            return image
+        return functional.interpolate(image, self.size, mode="bilinear", antialias=True)
+
+
+class FixedBandEncoder(_ResizedEncoder):
+    """Maps the data's bands to `network_bands` with a learnt 1x1 convolution, the `adapter`.
+
+    The adapter starts from the bands that match, and not at random, since a linear probe never
+    trains it. `feature_map` suits timm's vision transformers; other networks override it.
+    """
+
+    def __init__(
+        self,
+        settings: ResizedSettings,
+        spec: ModelSpec,
+        network: Any,
+        width: int,
+        network_bands: Sequence[str],
+    ) -> None:
+        super().__init__(settings, spec, network, width)
+        initial = matching_weights(band_wavelengths(settings, spec, required=False), network_bands)
+        self.adapter = nn.Parameter(torch.tensor(initial, dtype=torch.float32))
+
+    def forward(self, batch: Batch) -> Tensor:
+        image = functional.conv2d(self.z_scores(batch), self.adapter[..., None, None])
+        return self.feature_map(image)
+
+    def feature_map(self, z_scores: Tensor) -> Tensor:
+        tokens = self.network.forward_features(z_scores)
+        return tokens_to_map(tokens[:, self.network.num_prefix_tokens :])
+
+
+class WavelengthEncoder(_ResizedEncoder):
+    """Gives its network any bands, with their wavelengths in micrometres.
+
+    Where a sensor shift has replaced a band, the network gets the replacement's wavelength.
+    """
+
+    wavelengths: Tensor
+
+    def __init__(
+        self, settings: ResizedSettings, spec: ModelSpec, network: Any, width: int
+    ) -> None:
+        super().__init__(settings, spec, network, width)
+        self.inputs = (settings.input, stand_ins_of(settings.input))
+        register_constants(self, wavelengths=band_wavelengths(settings, spec, required=True))
+
+    def forward(self, batch: Batch) -> Tensor:
+        stand_ins = batch[self.inputs[1]][0, self.bands.positions]  # a batch has one sensor
+        wavelengths = torch.where(stand_ins.isnan(), self.wavelengths, stand_ins)
+        return self.feature_map(self.z_scores(batch), wavelengths)
+
+    def feature_map(self, z_scores: Tensor, wavelengths: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def band_wavelengths(settings: ResizedSettings, spec: ModelSpec, required: bool) -> np.ndarray:
+    bands = settings.bands or spec.modalities[settings.input].bands
+    return wavelengths_of(bands, settings.wavelengths, required)
+
+
+def two_sigma_range(z_scores: Tensor) -> Tensor:
+    """Rescale z-scores so that -2 becomes 0 and 2 becomes 1, as some networks were pretrained."""
+    return z_scores / 4 + 0.5
+
+
+def tokens_to_map(tokens: Tensor) -> Tensor:
+    """Reshape a square grid's patch tokens from (B, patches, width) to (B, width, h, w)."""
+    side = isqrt(tokens.shape[1])
+    return tokens.transpose(1, 2).unflatten(2, (side, side))

@@ -1,76 +1,69 @@
-"""The user's own encoder, named by import path."""
-
-from collections.abc import Mapping
+"""The user's own encoder: a torch module from a function that the study names by import path."""
 
 import torch
 from torch import Tensor, nn
 
-from earthadapt.models.encoders.base import Encoder, Weights, measured_z_scores
-from earthadapt.models.encoders.loading import load_strictly, read_weights
+from earthadapt.models.encoders.base import Encoder, Weights
+from earthadapt.models.encoders.loading import load_pretrained
 from earthadapt.models.encoders.settings import PluginEncoderSettings
-from earthadapt.models.inputs import Bands
+from earthadapt.models.inputs import Bands, Batch, training_z_scores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import ENCODER_ARGUMENTS, with_options
 
 
-class PluginEncoder(Encoder):
+def build(settings: PluginEncoderSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    """Build the user's module, run it once on zeros to check it and find its width, and load it."""
+    encoder = _PluginEncoder(settings, spec)
+    modes = [(module, module.training) for module in encoder.modules()]
+    with torch.no_grad():
+        features = encoder.eval()({name: _zeros(name, spec) for name in encoder.inputs})
+    for module, training in modes:
+        module.training = training
+    if not isinstance(features, Tensor) or features.ndim != 4:
+        shape = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise UserError(
+            f"kind: {settings.kind} must give a map (B, width, h, w), and gave {shape}."
+        )
+    encoder.width = features.shape[1]
+    load_pretrained(encoder.network, weights, settings.kind, unused=None)
+    return encoder
+
+
+class _PluginEncoder(Encoder):
+    """Gives the user's module one tensor if the study sets `input`, and a dict for `inputs`."""
+
     def __init__(self, settings: PluginEncoderSettings, spec: ModelSpec) -> None:
         super().__init__()
-        self.takes_one = bool(settings.input)
+        self.input = settings.input
         self.inputs = (settings.input,) if settings.input else settings.inputs
-        self.readers = nn.ModuleList(_reader(name, settings, spec) for name in self.inputs)
+        self.measured = [name for name in self.inputs if name in spec.statistics]
+        self.readers = nn.ModuleList(_reader(name, settings, spec) for name in self.measured)
         channels = {
             name: spec.modalities[name].channels if name in spec.modalities else 1
             for name in self.inputs
         }
-        make = with_options(settings.kind, ENCODER_ARGUMENTS, settings.options)
-        self.network = make(
-            len(settings.bands) or channels[settings.input] if settings.input else channels
+        create = with_options(settings.kind, ENCODER_ARGUMENTS, settings.options)
+        self.network = create(
+            (len(settings.bands) or channels[self.input]) if self.input else channels
         )
         if not isinstance(self.network, nn.Module):
             raise UserError(f"kind: {settings.kind} must return a torch.nn.Module.")
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        values = {name: read(batch) for name, read in zip(self.inputs, self.readers, strict=True)}
-        return self.network(values[self.inputs[0]] if self.takes_one else values)
-
-
-class Whole(nn.Module):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return batch[self.name]
-
-
-def build(settings: PluginEncoderSettings, spec: ModelSpec, weights: Weights) -> Encoder:
-    encoder = PluginEncoder(settings, spec)
-    modes = [(module, module.training) for module in encoder.modules()]
-    with torch.no_grad():
-        features = encoder.eval()({name: _blank(name, spec) for name in encoder.inputs})
-    for module, training in modes:
-        module.training = training
-    if not isinstance(features, Tensor) or features.ndim != 4:
-        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise UserError(
-            f"kind: {settings.kind} must give a map (B, width, h, w), and gave {found}."
-        )
-    encoder.width = features.shape[1]
-    if path := weights.get("weights"):
-        load_strictly(encoder.network, read_weights(path), path, settings.kind, spare=None)
-    return encoder
+    def forward(self, batch: Batch) -> Tensor:
+        values = {name: batch[name] for name in self.inputs}
+        for name, read in zip(self.measured, self.readers, strict=True):
+            values[name] = read(batch)
+        return self.network(values[self.input] if self.input else values)
 
 
 def _reader(name: str, settings: PluginEncoderSettings, spec: ModelSpec) -> nn.Module:
-    if name not in spec.statistics:
-        return Whole(name)
     bands = Bands(spec, name, settings.bands)
-    return nn.Sequential(bands, measured_z_scores(spec, bands)) if settings.normalise else bands
+    return nn.Sequential(bands, training_z_scores(spec, bands)) if settings.normalise else bands
 
 
-def _blank(name: str, spec: ModelSpec) -> Tensor:
+def _zeros(name: str, spec: ModelSpec) -> Tensor:
+    """Return two tiles of zeros, in the shape and dtype of a modality or a coordinate."""
     if name not in spec.modalities:
         return torch.zeros(2)
     modality = spec.modalities[name]

@@ -1,4 +1,7 @@
-"""Settings of the encoders that expect Sentinel's bands, with where their weights lie."""
+"""The settings of the paper's encoders, which expect Sentinel's bands, and their weights' sources.
+
+Planning imports this module, so it must not import torch.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +27,7 @@ from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, OptionalFile, Switch
 from earthadapt.tiles.modality import RGB, TWELVE_BANDS
 
-ATTO_MILLIONS = 3.4
+ATTO_MILLIONS = 3.4  # of parameters
 TERRAMIND_MILLIONS = {"base": 88.5, "tiny": 5.9}
 DINOV3_TAGS = {"web": "lvd1689m", "satellite": "sat493m"}
 
@@ -33,20 +36,16 @@ class ConvNextSettings(ImageSettings):
     """ConvNeXt V2 Atto from scratch, on z-scored bands."""
 
     patch_size = 32
+    millions = ATTO_MILLIONS
     input: str = "Sentinel2"
     bands: Names = RGB
-
-    def millions_of_parameters(self) -> float:
-        return ATTO_MILLIONS
 
 
 class MultimodalConvNextSettings(EncoderSettings):
     """ConvNeXt V2 Atto from scratch, on every modality."""
 
     patch_size = 32
-
-    def millions_of_parameters(self) -> float:
-        return ATTO_MILLIONS + 0.6
+    millions = ATTO_MILLIONS + 0.6
 
 
 class OpticalSettings(PretrainedSettings):
@@ -56,20 +55,22 @@ class OpticalSettings(PretrainedSettings):
     input: str = "Sentinel2"
 
     @model_validator(mode="after")
-    def _has_the_pretrained_bands(self) -> Self:
+    def _check_band_count(self) -> Self:
         expected = type(self).model_fields["bands"].default
         if len(self.bands) != len(expected):
             raise FieldError("bands", f"give your names for {', '.join(expected)}, in that order.")
         return self
 
 
-class PhotoSettings(OpticalSettings):
+class RgbSettings(OpticalSettings):
+    """Settings of the encoders that were pretrained on RGB images."""
+
     bands: Names = RGB
     """Your names for red, green and blue, in that order."""
     # Keys and checkpoints hold `tile` as None.
     full_scale: Annotated[
         PositiveFloat | Literal["training", "tile"],
-        BeforeValidator(lambda given: "tile" if given is None else given),
+        BeforeValidator(lambda scale: "tile" if scale is None else scale),
         PlainSerializer(lambda scale: None if scale == "tile" else scale),
     ] = "training"
     """The input value of white. `training` takes three deviations above the mean of the brightest
@@ -77,7 +78,7 @@ class PhotoSettings(OpticalSettings):
     does, which discards brightness."""
 
 
-class ScaleMaeSettings(PhotoSettings):
+class ScaleMaeSettings(RgbSettings):
     """Scale-MAE: a ViT-L/16 for RGB, whose positions know the ground resolution."""
 
     libraries = ("torchgeo",)
@@ -96,6 +97,7 @@ class ScaleMaeSettings(PhotoSettings):
 
 
 def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWeights:
+    """Return timm's copy of the weights. `size_field` is the setting that an error names."""
     if (size, pretraining) == ("small", "satellite"):
         raise FieldError(size_field, f"the satellite weights come in no small {size_field}.")
     revisions = {
@@ -112,7 +114,7 @@ def dinov3_weights(size: str, pretraining: str, size_field: str) -> PublishedWei
     )
 
 
-class Dinov3Settings(PhotoSettings):
+class Dinov3Settings(RgbSettings):
     """DINOv3: a ViT for RGB, with patches of 16 pixels."""
 
     pretraining: Literal["web", "satellite"] = "web"
@@ -155,6 +157,7 @@ class MpmaeSettings(OpticalSettings):
     """MP-MAE: MMEarth's ConvNeXt V2 Atto, for 12 bands of Sentinel-2."""
 
     multimodal_pretraining = True
+    millions = ATTO_MILLIONS
     bands: Names = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8A", "B8", "B9", "B11", "B12")
     """Your names for the default's bands, in that order. B8A comes before B8."""
 
@@ -165,9 +168,6 @@ class MpmaeSettings(OpticalSettings):
             licence="taken to be CC BY-NC 4.0, non-commercial use only",
             sha256="fc0bfccd249f9e6d3b846af4dfef01829f08da52c76ccf214f6528f4049c1f34",
         )
-
-    def millions_of_parameters(self) -> float:
-        return ATTO_MILLIONS
 
 
 class MultisensorSettings(OpticalSettings):
@@ -194,7 +194,7 @@ class MultisensorSettings(OpticalSettings):
         return super().needs() + ([] if self.sentinel2_only else self._needs_beside_sentinel2())
 
     def _needs_beside_sentinel2(self) -> list[Need]:
-        polarisations = tuple(band for each in self.radar_passes for band in each)
+        polarisations = tuple(band for pair in self.radar_passes for band in pair)
         return [
             Need("radar", self.radar, "continuous per-pixel", polarisations, "radar_passes"),
             Need("terrain", self.terrain, "continuous per-pixel", ("elevation",)),
@@ -250,14 +250,14 @@ class CopernicusSettings(MultisensorSettings):
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         if self.sentinel2_only or not self.pretrained:
             return super().weight_files()
-        names_of_variables = PublishedWeights(
+        embeddings = PublishedWeights(
             "wangyi111/Copernicus-FM",
             "varname_embed/varname_embed_llama3.2_1B.pt",
             "e1db406d517a122c8373802e1c130c5fc4789f84",
             "Llama 3.2 Community Licence",
             megabytes=1,
         )
-        return {**super().weight_files(), "embeddings": self.embeddings or names_of_variables}
+        return {**super().weight_files(), "embeddings": self.embeddings or embeddings}
 
 
 def galileo_weights(size: str) -> PublishedWeights:

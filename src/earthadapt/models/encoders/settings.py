@@ -1,4 +1,8 @@
-"""Settings of the encoders that suit any data."""
+"""The settings that all encoders share, and those of `cnn`, `mlp`, `presto`, `timm` and plug-ins.
+
+Planning asks them which modalities and weight files an encoder needs, so they import no torch.
+sentinel_settings.py and any_image_settings.py hold the other kinds.
+"""
 
 from collections.abc import Mapping
 from operator import not_
@@ -21,11 +25,14 @@ Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
 class Need(NamedTuple):
-    """A modality that an encoder reads, with the settings that name it and its bands."""
+    """A modality that an encoder reads, which planning checks against the source.
+
+    `field` and `bands_field` are the settings that name the modality and its bands, for messages.
+    """
 
     field: str
     modality: str
-    # Empty takes `lon`, `lat` and `date` too.
+    # The empty form also accepts `lon`, `lat` and `date`.
     form: Literal[
         "continuous per-pixel",
         "continuous per-tile",
@@ -53,22 +60,15 @@ class PublishedWeights(NamedTuple):
         return bool(self.file)
 
 
-PRESTO_WEIGHTS = PublishedWeights(
-    "https://raw.githubusercontent.com/nasaharvest/presto/"
-    "13173d028f035abcbcc3b13829314323a5c15d02/data/default_model.pt",
-    licence="MIT",
-    megabytes=4,
-    sha256="559c9d76f525bdf2dd3774da8b1e7f1510769b73baacac12e9e4d8d5c67fbe65",
-)
-
-
 class EncoderSettings(Settings):
     """Every encoder takes these keys."""
 
     libraries: ClassVar[tuple[str, ...]] = ()  # from the `encoders` extra
     patch_size: ClassVar[int] = 1
+    millions: ClassVar[float | None] = None  # of parameters
     # Whether its pretraining drew on several sensors.
     multimodal_pretraining: ClassVar[bool] = False
+    # Fixes to its code that change results, and so keys, only in bfloat16.
     corrections_in_bfloat16: ClassVar[tuple[str, ...]] = ()
 
     kind: str
@@ -82,17 +82,20 @@ class EncoderSettings(Settings):
     gives them one colour."""
 
     def needs(self) -> list[Need]:
+        """Return the modalities and bands that the encoder reads."""
         return []
 
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
+        """Return the pretrained files by role, each as a download or a local path."""
         return {}
 
     def millions_of_parameters(self) -> float | None:
-        return None
+        """Return the network's size, if known, for estimates of disk space."""
+        return self.millions
 
     @property
     def pretraining_group(self) -> PretrainingGroup | None:
-        """Where the paper's claims about pretraining count it, if anywhere."""
+        """The encoder's group in the paper's comparisons of pretraining, if it is in one."""
         if not self.weight_files():
             return "none"
         if self.twin_of:  # its weights count once, with all their inputs
@@ -126,7 +129,7 @@ class CnnSettings(ImageSettings):
         return [*super().needs(), *(Need("further_inputs", n, "any") for n in self.further_inputs)]
 
     @model_validator(mode="after")
-    def _one_stride_a_layer(self) -> Self:
+    def _check_strides(self) -> Self:
         if len(self.strides) != len(self.widths):
             raise FieldError("strides", f"give one stride for each of {len(self.widths)} widths.")
         return self
@@ -147,12 +150,22 @@ class MlpSettings(EncoderSettings):
         return [Need("inputs", name, "per-tile") for name in self.inputs]
 
 
+PRESTO_WEIGHTS = PublishedWeights(
+    "https://raw.githubusercontent.com/nasaharvest/presto/"
+    "13173d028f035abcbcc3b13829314323a5c15d02/data/default_model.pt",
+    licence="MIT",
+    megabytes=4,
+    sha256="559c9d76f525bdf2dd3774da8b1e7f1510769b73baacac12e9e4d8d5c67fbe65",
+)
+
+
 class PrestoSettings(EncoderSettings):
     """Presto (Tseng et al., 2023; MIT), for a pixel's time series in a table. It finds its bands by
     name, for up to 24 steps."""
 
     libraries = ("rslearn",)
     multimodal_pretraining = True
+    millions = 0.4
 
     inputs: Annotated[Names, Field(min_length=1)]
     """The per-tile modalities that it reads."""
@@ -174,11 +187,8 @@ class PrestoSettings(EncoderSettings):
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         return {"weights": self.weights or PRESTO_WEIGHTS} if self.pretrained else {}
 
-    def millions_of_parameters(self) -> float:
-        return 0.4
-
     @model_validator(mode="after")
-    def _weights_have_one_origin(self) -> Self:
+    def _check_weights(self) -> Self:
         if self.weights and not self.pretrained:
             raise FieldError("weights", "would be ignored, because pretrained is false.")
         return self
@@ -201,11 +211,12 @@ class PretrainedSettings(ImageSettings):
     `.safetensors`."""
 
     def published(self) -> PublishedWeights:
+        """Return where the official weights are published."""
         raise NotImplementedError
 
     def millions_of_parameters(self) -> float | None:
         megabytes = self.published().megabytes
-        return megabytes and megabytes / 4
+        return self.millions or (megabytes and megabytes / 4)  # at 4 bytes a parameter
 
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         if not self.pretrained:
@@ -215,7 +226,7 @@ class PretrainedSettings(ImageSettings):
         return {"weights": self.weights or published._replace(revision=revision)}
 
     @model_validator(mode="after")
-    def _weights_have_one_origin(self) -> Self:
+    def _check_weights(self) -> Self:
         if self.weights and not self.pretrained:
             raise FieldError("weights", "would be ignored, because pretrained is false.")
         published = self.published()
@@ -242,7 +253,7 @@ class TimmSettings(PretrainedSettings):
         return PublishedWeights(f"timm/{self.model}", "model.safetensors", "main")
 
     @model_validator(mode="after")
-    def _weights_are_safetensors(self) -> Self:
+    def _check_weights_format(self) -> Self:
         if self.weights and self.weights.suffix != ".safetensors":
             raise FieldError("weights", "give a .safetensors file.")
         return self
@@ -278,7 +289,7 @@ class PluginEncoderSettings(PluginSettings, EncoderSettings):
         return None  # its code may load weights of its own
 
     @model_validator(mode="after")
-    def _says_what_it_reads(self) -> Self:
+    def _check_inputs(self) -> Self:
         if bool(self.input) == bool(self.inputs):
             raise FieldError(
                 "input", "give either one modality as `input`, or several as `inputs`."
