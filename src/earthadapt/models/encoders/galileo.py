@@ -158,11 +158,11 @@ class _Galileo(Encoder):
         """Return a one-hot map of each class, and under NAME_static its fraction of the tile."""
         names, space = _library().DW_BANDS, self.assemble.space
         one_hot = functional.one_hot(classes.clamp(min=0), len(names))
-        gaps = classes[..., None] < 0
-        fill: Tensor | float = torch.nan
+        one_hot = torch.where(classes[..., None] < 0, torch.nan, one_hot)
+        maps = dict(zip(names, one_hot.unbind(-1), strict=True))
         if self.settings.fills_in_cover_mean:
-            fill = space.mean[[space.bands.index(name) for name in names]]
-        maps = dict(zip(names, torch.where(gaps, fill, one_hot).unbind(-1), strict=True))
+            means = dict(zip(space.bands, space.mean, strict=True))
+            maps = {n: torch.where(cover.isnan(), means[n], cover) for n, cover in maps.items()}
         return maps | {f"{name}_static": cover.nanmean(dim=(1, 2)) for name, cover in maps.items()}
 
 
