@@ -19,7 +19,10 @@ from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.models.model import RegressionHead, TileLayers
 from earthadapt.training.fit import mean_of_defined
 
-TILE_SIZE, WIDTH, BATCH, STEP_SIZE = 128, 320, 8, 0.01
+TILE_SIZE = 128
+WIDTH = 320
+BATCH = 8
+STEP_SIZE = 0.01
 TARGETS = {"TTT step": 14, "joint-training step": 18}
 PAPER_MODALITIES = [
     Modality("Sentinel2", 12, per_pixel=True),
@@ -44,9 +47,8 @@ class Setting:
     def __init__(self, device: str) -> None:
         torch.manual_seed(0)
         self.device = device
-        self.encoder = timm.create_model("convnextv2_atto", num_classes=0, global_pool="").to(
-            device
-        )
+        self.encoder = timm.create_model("convnextv2_atto", num_classes=0, global_pool="")
+        self.encoder.to(device)
         self.decoder = ModalityDecoder(WIDTH, PAPER_MODALITIES, TILE_SIZE).to(device)
         self.head = RegressionHead(TileLayers(WIDTH, 1), mean=0, std=1).to(device)
         self.inputs = torch.randn(BATCH, 3, TILE_SIZE, TILE_SIZE, device=device)
@@ -54,10 +56,10 @@ class Setting:
         self.targets = {m.name: _random_target(m).to(device) for m in PAPER_MODALITIES}
 
     def ttt_steps(self) -> tuple[Step, Step]:
-        twin = copy.deepcopy(self.encoder).eval()
+        encoder_copy = copy.deepcopy(self.encoder).eval()
 
         def literal() -> None:
-            literal_ttt_step(twin, self.decoder, self.inputs, self.targets, STEP_SIZE)
+            literal_ttt_step(encoder_copy, self.decoder, self.inputs, self.targets, STEP_SIZE)
 
         def reordered() -> None:  # with the saving and restoring of the weights
             with adapted(self.encoder, self.decoder, self.inputs, self.targets, 1, STEP_SIZE):

@@ -5,7 +5,6 @@ Run `python -m benchmarks.probe_speed`. It exits with 1 below the target, or if 
 
 import json
 import sys
-from collections.abc import Mapping
 from contextlib import chdir, redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -14,18 +13,17 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.model import Checkpoint
 from earthadapt.runtime.job import Job
 from earthadapt.training import probe
-from earthadapt.training.data import TileBatches
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.settings import Training
 from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, write_tiny_study
 
-TARGET, RGB = 10, ["red", "green", "blue"]
+TARGET = 10
+RGB = ["red", "green", "blue"]
 STUDY = {
     "extends": "tiny.yaml",
     "sources": {"local": {"grid": {"resolution": 1 / 32, "tile_size": 128}}},
@@ -36,19 +34,13 @@ STUDY = {
 }
 
 
-def recomputing(
+def train_without_cache(
     job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int
 ) -> None:
     run = TrainingRun(job, encoder, training, budget, seed)
     frozen = run.model.encoder.eval()
-
-    class Recomputing(probe.Probing):
-        @torch.no_grad()
-        def features(self, batch: Mapping[str, Tensor]) -> Tensor:
-            return frozen(batch)
-
-    batches = (TileBatches(tiles, frozen.inputs) for tiles in (run.data.train, run.data.val))
-    run.fit(Recomputing(run.model.head), *batches)
+    objective = probe.Probing(run.model.head, torch.no_grad()(frozen.forward))
+    run.fit(objective, *run.datasets())
 
 
 def main() -> int:
@@ -59,7 +51,7 @@ def main() -> int:
         Path("probe.yaml").write_text(json.dumps(STUDY))
         artifact = checkpoint_of(plan_of(study="probe.yaml"), "lp")
         build(artifact)  # the warm-up too
-        for train in (probe.train, recomputing):
+        for train in (probe.train, train_without_cache):
             scratch = Path(train.__name__)
             scratch.mkdir()
             job = Job("lp", "", artifact.input_paths, scratch / "out", scratch, scratch / "curve")

@@ -21,7 +21,9 @@ from earthadapt.study.plan import Plan
 from earthadapt.workflow.run import KEEP_FREED_MEMORY
 from tests.support.tiny import build, checkpoint_of
 
-TILES, LIMIT, GROWTH_LIMIT = 300, 4e9, 1.2
+TILES = 300
+MAX_BYTES = 4e9
+MAX_GROWTH = 1.2
 CONFIG = {
     "study": "paper",
     "sources": {"release": {"folder": "release"}},
@@ -45,7 +47,7 @@ def peak_bytes(tiles: int) -> int:
         while job.poll() is None:
             with suppress(psutil.Error):  # workers come and go
                 # Pages that processes share count once. Batches in transit may count twice.
-                own = sum(each.memory_full_info().pss for each in (job, *job.children(True)))
+                own = sum(process.memory_full_info().pss for process in (job, *job.children(True)))
                 peak = max(peak, own + shutil.disk_usage("/dev/shm").used - shared_before)
             time.sleep(0.1)
         if not checkpoint.path.exists():
@@ -59,7 +61,7 @@ def main() -> int:
         f"training: peak {few / 1e9:.2f} GB on {TILES:,} tiles, {many / 1e9:.2f} GB on "
         f"{10 * TILES:,}: {many / few:.2f} times"
     )
-    return int(max(few, many) >= LIMIT or many / few >= GROWTH_LIMIT)
+    return int(max(few, many) >= MAX_BYTES or many / few >= MAX_GROWTH)
 
 
 if __name__ == "__main__":

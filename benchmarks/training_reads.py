@@ -16,12 +16,15 @@ from torch.utils.data import DataLoader
 
 from benchmarks.store_reads import SIZE, TASK, TILES, realistic_maps
 from earthadapt.cli.app import import_release
+from earthadapt.runtime.logs import logger
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training.data import EpochBatches, TileBatches
 from tests.support.release import made_up_arrays, split_data, write_arrays
 
-TARGET, BATCH_SIZE, EPOCHS = 5, 64, 3
+TARGET = 5
+BATCH_SIZE = 64
+EPOCHS = 3
 
 
 def realistic_store(folder: Path) -> TileStore:
@@ -36,11 +39,13 @@ def realistic_store(folder: Path) -> TileStore:
 def loader_of(store: TileStore, workers: int, cached: bool) -> DataLoader:
     batches = TileBatches(LabelledTiles(store, np.arange(TILES)), list(store.modalities))
     if cached:
-        batches.keep_uncompressed(sys.exit)
+        batches.cache_on_disk(logger)
+        if not batches.cache:
+            sys.exit("The tiles could not be cached. Set TMPDIR to a large local disk.")
     return EpochBatches(batches, batches, BATCH_SIZE, 0, lambda: 0, workers).train_dataloader()
 
 
-def seconds_of_an_epoch(loader: DataLoader) -> float:
+def time_epoch(loader: DataLoader) -> float:
     started = perf_counter()
     for _ in loader:
         pass
@@ -53,12 +58,13 @@ def main() -> int:
         store = realistic_store(Path(folder))
         for workers in (0, 4):
             loaders = [loader_of(store, workers, cached) for cached in (False, True)]
-            _, *later = ([*map(seconds_of_an_epoch, loaders)] for _ in range(1 + EPOCHS))
-            slow, fast = (1e3 * median(each) / TILES for each in zip(*later, strict=True))
+            epochs = [[time_epoch(loader) for loader in loaders] for _ in range(1 + EPOCHS)]
+            # The first epoch fills the cache.
+            slow, fast = (1e3 * median(times) / TILES for times in zip(*epochs[1:], strict=True))
             equal = all(
-                np.array_equal(theirs[name], ours[name], equal_nan=True)
-                for theirs, ours in zip(*loaders, strict=True)
-                for name in theirs
+                np.array_equal(from_store[name], from_cache[name], equal_nan=True)
+                for from_store, from_cache in zip(*loaders, strict=True)
+                for name in from_store
             )
             print(
                 f"{workers} workers: {slow:.1f} ms a tile from the store, {fast:.2f} ms from the "

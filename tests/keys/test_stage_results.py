@@ -32,8 +32,8 @@ from tests.support.stand_in.world import ASSETS
 from tests.support.tables import field_plan, write_field_files, write_rows, write_table_study
 from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles_of
 
-# One only words a message, and the other only imports a public name. The hash leaves them out.
-WORDING = {"tally", "__getattr__"}
+# These only word or show a message, or import a public name. The hash leaves them out.
+NOT_HASHED = {"tally", "_StderrHandler", "__getattr__"}
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +44,12 @@ def every_function_that_runs_is_hashed(monkeypatch):
     def traced_work(artifact, job):
         called = set()
 
-        def note(frame, *_):
+        def note_call(frame, *_):
             called.add(frame.f_code)
 
         def traced(*arguments, **settings):
             function = load(artifact.function)
-            sys.settrace(note), threading.settrace(note)
+            sys.settrace(note_call), threading.settrace(note_call)
             try:
                 function(*arguments, **settings)
             finally:
@@ -57,13 +57,16 @@ def every_function_that_runs_is_hashed(monkeypatch):
 
         monkeypatch.setattr(jobs, "load", lambda p: traced if p == artifact.function else load(p))
         manifest = work(artifact, job)
-        used = (each for stage in stages_of(*artifact.code) for each in definitions_used_by(stage))
-        hashed = {(str(file_of(each.module)), each.name) for each in used}
+        hashed = {
+            (str(file_of(definition.module)), definition.name)
+            for stage in stages_of(*artifact.code)
+            for definition in definitions_used_by(stage)
+        }
         for code in called:
             name, file = code.co_qualname.partition(".")[0], Path(code.co_filename)
-            is_ours = file.is_relative_to(PACKAGE) and file.parent.name != "keys"
-            is_function = code.co_flags & 1 and name.isidentifier() and name not in WORDING
-            if is_ours and is_function and (str(file), name) not in hashed:
+            in_package = file.is_relative_to(PACKAGE) and file.parent.name != "keys"
+            is_function = code.co_flags & 1 and name.isidentifier() and name not in NOT_HASHED
+            if in_package and is_function and (str(file), name) not in hashed:
                 missed.add((artifact.function, file.name, name))
         return manifest
 
@@ -76,8 +79,8 @@ def test_every_stage_has_recorded_results():
     recorded = {
         stage for f in FOLDER.glob("*.json") for stage in json.loads(f.read_text())["stages"]
     }
-    stages = {revisions.path_in_keys(each) for each in revisions.stages()}
-    assert all(each.endswith(revisions.ALWAYS_RAISED) for each in stages - recorded)
+    stages = {revisions.path_in_keys(stage) for stage in revisions.stages()}
+    assert all(stage.endswith(revisions.ALWAYS_RAISED) for stage in stages - recorded)
 
 
 @pytest.mark.slow
@@ -94,6 +97,7 @@ def test_rasters_and_every_method(tiny, recording):
     recording.check_artifacts("rasters", plan.scores, *plan.report_inputs)
 
 
+@pytest.mark.slow
 def test_other_kinds_of_task(tiny, recording):
     classes = {"raster": "rasters/cover.tif", "classes": {"10": "low", "20": "mid", "300": "high"}}
     tasks = OTHER_TASKS | {"height": {"kind": "segmentation", "label": classes}}
@@ -101,6 +105,7 @@ def test_other_kinds_of_task(tiny, recording):
     recording.check_artifacts("task_kinds", plan.scores, *plan.report_inputs)
 
 
+@pytest.mark.slow
 def test_plots_with_folds(tiny, recording):
     write_plots(tiny, count=60)
     write_study(tiny, {"value": "SOC", "log": True, "where": "SOC > 3"}, methods=["ttt"])
@@ -120,6 +125,7 @@ def predict(encoder, head, decoder, inputs, targets, steps: int = 1):
 """
 
 
+@pytest.mark.slow
 def test_timm_and_plug_ins(tiny, recording, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("recorded_plug_ins.py").write_text(PLUG_INS)
@@ -134,7 +140,7 @@ def test_timm_and_plug_ins(tiny, recording, monkeypatch):
         },
     }
     plan = plan_of(encoders=encoders, methods={"own": {"kind": "recorded_plug_ins:predict"}})
-    own = (each for run, each in plan.records.items() if run.method == "own")
+    own = (record for run, record in plan.records.items() if run.method == "own")
     recording.check_artifacts("plug_ins", *own)
 
 
@@ -251,6 +257,7 @@ class Own:
 """
 
 
+@pytest.mark.slow
 def test_tables_and_assimilate(tiny, recording, monkeypatch):
     write_rows()
     presto = {"kind": "presto", "inputs": "optical", "pretrained": False, "methods": "lp"}
@@ -262,7 +269,7 @@ def test_tables_and_assimilate(tiny, recording, monkeypatch):
     plan = write_table_study(
         modalities=bands, encoders=encoders, methods=methods, splits={"folds": 0}
     )
-    records = [each for run, each in plan.records.items() if run.method in ("lp", *methods)]
+    records = [record for run, record in plan.records.items() if run.method in ("lp", *methods)]
     write_field_files()
     field = field_plan("fuel", "crops")
     published = (tiles_of(field, task) for task in field.grid.tasks)

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
 from earthadapt.models.encoders import loading
-from earthadapt.models.encoders.band_matching import matching, wavelengths_of
+from earthadapt.models.encoders.band_matching import matching_weights, wavelengths_of
 from earthadapt.models.model import Checkpoint, TaskModel
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.models.spec import ModelSpec
@@ -66,6 +66,12 @@ SHRUNK = {
     "timm.models.vision_transformer.VisionTransformer": {"depth": 2, "embed_dim": 48},
     "torchvision.models.VisionTransformer": {"num_layers": 2, "hidden_dim": 48, "mlp_dim": 192},
 }
+# For a test that compares with neither recorded features nor a maker's network.
+NARROWED = {
+    "torchgeo.models.croma.ViT": {"dim": 64},
+    "timm.models.eva.Eva": {"embed_dim": 64, "num_heads": 1},
+    "timm.models.resnet.ResNet": {"channels": (8, 16, 32, 64)},
+}
 
 
 @pytest.fixture
@@ -77,10 +83,9 @@ def full_size(request):
 def shrunk(tmp_path, monkeypatch, full_size):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    loading.backbone_module("clay_v1")
+    loading.import_terratorch_backbone("clay_v1")
     if not full_size:
-        for family, changes in SHRUNK.items():
-            shrink(monkeypatch, family, changes)
+        checkpoints.shrink(monkeypatch, SHRUNK)
         resnet = resolve_name("torchvision.models.ResNet")
         bottleneck = resolve_name("torchvision.models.resnet.Bottleneck")
         monkeypatch.setattr("torchvision.models.resnet50", lambda: resnet(bottleneck, [1] * 4))
@@ -88,11 +93,6 @@ def shrunk(tmp_path, monkeypatch, full_size):
     gc.unfreeze()  # jobs freeze the collector
     for path in tmp_path.glob("weights.*"):
         path.unlink()
-
-
-def shrink(monkeypatch, family, changes):
-    start = resolve_name(family).__init__
-    monkeypatch.setattr(f"{family}.__init__", lambda self, **k: start(self, **k | changes))
 
 
 def spec_of(kind, stored=PHOTO, brightness=100, seed=0, small=True, **settings):
@@ -112,7 +112,7 @@ def encoder_of(spec, weights=None):
 
 def batch_of(spec, z_scores):
     moments = spec.statistics["image"]
-    mean, std = (torch.tensor(each).float()[:, None, None] for each in (moments.mean, moments.std))
+    mean, std = (torch.tensor(x).float()[:, None, None] for x in (moments.mean, moments.std))
     stand_ins = torch.full(z_scores.shape[:2], torch.nan)
     return {"image": mean + std * z_scores, "image stand-ins": stand_ins}
 
@@ -145,7 +145,7 @@ def test_published_weights_give_the_features_of_their_makers(kind, settings, lay
         features.flatten(2).mT, expected, rtol=0, atol=1e-4 * expected.abs().max().item()
     )
     if full_size:
-        count = sum(each.numel() for each in encoder.parameters())
+        count = sum(parameter.numel() for parameter in encoder.parameters())
         assert count / 1e6 == pytest.approx(spec.encoder.millions_of_parameters(), rel=0.01)
 
 
@@ -170,23 +170,23 @@ def test_the_papers_networks_give_the_same_features_on_an_image(kind, full_size)
     settings = ENCODER_KINDS[plain].settings.model_construct(
         kind=plain, input=spec.encoder.input, bands=(), size=size, sentinel2_only=True
     )
-    theirs = resolve_name(ENCODER_KINDS[plain].build)(settings, spec, {"weights": path}).eval()
-    ours, z_scores = encoder_of(spec, path), torch.randn(1, len(bands), 224, 224)
+    original = resolve_name(ENCODER_KINDS[plain].build)(settings, spec, {"weights": path}).eval()
+    resized, z_scores = encoder_of(spec, path), torch.randn(1, len(bands), 224, 224)
     with torch.no_grad():
-        features = ours(batch_of(spec, z_scores))
+        features = resized(batch_of(spec, z_scores))
         if kind == "dinov3_image":
-            expected = theirs.feature_map(z_scores)
+            expected = original.feature_map(z_scores)
         elif kind == "terramind_image":
-            scale = theirs.readers["S2L2A"][1]
-            expected = theirs(
+            scale = original.readers["S2L2A"][1]
+            expected = original(
                 {"image": scale.mean[:, None, None] + scale.std[:, None, None] * z_scores}
             )
         else:
-            scale = theirs.space_time
+            scale = original.assemble.space_time
             scale.register_forward_pre_hook(lambda _, call: call[0].__delitem__("NDVI"))
             mean, std = scale.mean[2:12, None, None], scale.divisor[2:12, None, None] / 4
-            expected = theirs({"image": mean + std * z_scores})
-    assert features.shape == (1, width if full_size else ours.width, side, side)
+            expected = original({"image": mean + std * z_scores})
+    assert features.shape == (1, width if full_size else resized.width, side, side)
     torch.testing.assert_close(features, expected, rtol=0, atol=1e-3)
 
 
@@ -205,7 +205,9 @@ def test_weights_that_do_not_fit_are_refused(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size):
+def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size, monkeypatch):
+    if not full_size:
+        checkpoints.shrink(monkeypatch, NARROWED)
     for bands, side, brightness in IMAGES:
         spec = spec_of(kind, bands, brightness, small=not full_size, size=64)
         encoder, batch = encoder_of(spec), batch_of(spec, torch.randn(2, len(bands), side, side))
@@ -217,7 +219,7 @@ def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size):
     (features * torch.randn_like(features)).sum().backward()
     gradients = {n: p.grad for n, p in encoder.named_parameters() if p.grad is not None}
     assert len(gradients) > 10
-    assert all(each.isfinite().all() for each in gradients.values())
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert kind in ("dofa", "clay") or gradients["adapter"].all()
     assert_batching_changes_no_step(encoder, batch)
 
@@ -231,24 +233,24 @@ def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size):
     assert (mixed - features).norm() < 0.05 * features.norm()
 
 
-def start_of(bands, expected, **given):
-    return matching(wavelengths_of(bands, given, required=False), expected)
+def adapter_of(bands, expected, **known):
+    return matching_weights(wavelengths_of(bands, known, required=False), expected)
 
 
 def test_each_of_a_networks_bands_starts_as_the_nearest():
-    assert np.array_equal(start_of(PHOTO, RGB), np.eye(3))
-    assert np.array_equal(start_of(TWELVE_BANDS, TWELVE_BANDS), np.eye(12))
-    assert np.array_equal(start_of(THIRTEEN, RGB), np.eye(13)[[3, 2, 1]])
-    assert np.array_equal(start_of(THIRTEEN, TWELVE_BANDS), np.delete(np.eye(13), 10, axis=0))
+    assert np.array_equal(adapter_of(PHOTO, RGB), np.eye(3))
+    assert np.array_equal(adapter_of(TWELVE_BANDS, TWELVE_BANDS), np.eye(12))
+    assert np.array_equal(adapter_of(THIRTEEN, RGB), np.eye(13)[[3, 2, 1]])
+    assert np.array_equal(adapter_of(THIRTEEN, TWELVE_BANDS), np.delete(np.eye(13), 10, axis=0))
     chosen = [2, 2, 1, 0, 0, 0, 3, 3, 3, 3, 3, 3]
-    assert np.array_equal(start_of((*PHOTO, "nir"), TWELVE_BANDS), np.eye(4)[chosen])
-    assert np.array_equal(start_of(("x", "red"), RGB, x=0.5), np.eye(2)[[1, 0, 0]])
+    assert np.array_equal(adapter_of((*PHOTO, "nir"), TWELVE_BANDS), np.eye(4)[chosen])
+    assert np.array_equal(adapter_of(("x", "red"), RGB, x=0.5), np.eye(2)[[1, 0, 0]])
 
 
 def test_bands_without_wavelengths_are_dealt_in_turn():
-    assert np.array_equal(start_of("xyz", RGB), np.eye(3))
-    assert np.array_equal(start_of("x", RGB), np.ones((3, 1)))
-    assert start_of("wxyz", RGB).tolist() == [[0.5, 0, 0, 0.5], [0, 1, 0, 0], [0, 0, 1, 0]]
+    assert np.array_equal(adapter_of("xyz", RGB), np.eye(3))
+    assert np.array_equal(adapter_of("x", RGB), np.ones((3, 1)))
+    assert adapter_of("wxyz", RGB).tolist() == [[0.5, 0, 0, 0.5], [0, 1, 0, 0], [0, 0, 1, 0]]
 
 
 def test_the_adapter_ignores_the_seed_and_features_ignore_units_and_band_order():
@@ -274,18 +276,18 @@ def test_the_adapter_ignores_the_seed_and_features_ignore_units_and_band_order()
 )
 def test_galileo_masks_the_groups_that_an_image_lacks(bands, mask):
     encoder = encoder_of(spec_of("galileo_image", bands))
-    (_, ours), *others = encoder.prepare(torch.zeros(1, len(encoder.adapter), 16, 16))
-    assert ours[0, 0, 0, 0].tolist() == mask
-    assert all(each.all() for _, each in others)
+    _, (space_time, *others) = encoder.prepare(torch.zeros(1, len(encoder.adapter), 16, 16))
+    assert space_time[0, 0, 0, 0].tolist() == mask
+    assert all(other.all() for other in others)
 
 
 @pytest.mark.parametrize(("kind", "radar"), [("dofa", (3.75, 3.75)), ("clay", (3.5, 4.0))])
 def test_a_stand_in_is_seen_at_its_own_wavelength(kind, radar):
-    spec, told = (
-        spec_of(kind, (*PHOTO, "nir"), size=32, bands=("nir", "red", "blue"), wavelengths=given)
-        for given in ({}, {"nir": radar[0], "red": radar[1]})
+    spec, explicit = (
+        spec_of(kind, (*PHOTO, "nir"), size=32, bands=("nir", "red", "blue"), wavelengths=known)
+        for known in ({}, {"nir": radar[0], "red": radar[1]})
     )
-    encoder, expected = encoder_of(spec), encoder_of(told)
+    encoder, expected = encoder_of(spec), encoder_of(explicit)
     batch = batch_of(spec, torch.randn(2, 4, 32, 32))
     shifted = batch | {"image stand-ins": torch.tensor([[4.0, 0.705, torch.nan, 3.5]] * 2)}
     assert encoder.inputs == ("image", "image stand-ins")
@@ -354,5 +356,5 @@ def test_importing_terratorch_leaves_the_precision_alone(monkeypatch):
     lower = torch.set_float32_matmul_precision
     monkeypatch.setattr(loading, "import_module", lambda _: lower("medium"))
     before = torch.get_float32_matmul_precision()
-    loading.backbone_module("clay_v1")
+    loading.import_terratorch_backbone("clay_v1")
     assert torch.get_float32_matmul_precision() == before != "medium"

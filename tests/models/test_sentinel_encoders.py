@@ -8,8 +8,8 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
-from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,10 +18,9 @@ import torch
 
 from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.evaluation.records import Record
-from earthadapt.models.encoders import convnextv2
-from earthadapt.models.encoders.loading import read_weights
+from earthadapt.models.encoders.loading import import_terratorch_backbone, read_weights
 from earthadapt.models.encoders.terramind import TrueColour
-from earthadapt.models.inputs import RadarPass, UnitRange, as_tensors, unit_range
+from earthadapt.models.inputs import RadarPass, UnitRange, as_channels, as_tensors, unit_range
 from earthadapt.models.model import Checkpoint, TaskModel
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.models.spec import ModelSpec
@@ -56,7 +55,23 @@ ENCODERS = {
     "GalileoS2": ((768, 8), {"size": "nano"}, 128),
 }
 
-# What `paper` turns on after its authors. Results are recorded without them.
+# These have no small variant, so they lose all but one block. Features are recorded at this size.
+SHORTENED = {
+    "torchgeo.models.scale_mae.ScaleMAE": {"depth": 1},
+    "torchgeo.models.copernicusfm.CopernicusFM": {"depth": 1},
+    "timm.models.eva.Eva": {"depth": 1},
+}
+# The still smaller networks of the fixture `narrow`.
+NARROWED = {
+    "torchgeo.models.scale_mae.ScaleMAE": {"embed_dim": 64, "num_heads": 2},
+    "torchgeo.models.copernicusfm.CopernicusFM": {"embed_dim": 48, "num_heads": 2},
+    "timm.models.eva.Eva": {"embed_dim": 64, "num_heads": 1},
+    "torchvision.models.SwinTransformer": {"embed_dim": 24, "depths": [2, 1, 1, 1]},
+    "terratorch.models.backbones.terramind.model.terramind_vit.TerraMindViT": {"encoder_depth": 1},
+    "rslearn.models.galileo.single_file_galileo.Encoder": {"depth": 1},
+}
+
+# What `paper` turns on, to follow its authors. Results are recorded without them.
 WITHOUT_QUIRKS = {
     "dinov3": dict.fromkeys(["fixed_attention_biases", "bfloat16_periods"], False),
     "galileo": dict.fromkeys(["fallback_scaling", "without_ndvi", "fills_in_cover_mean"], False),
@@ -67,6 +82,7 @@ WITHOUT_QUIRKS = {
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoders")
     write_release(folder / "release", ["soil_pH"], count=10)
+    write_release(folder / "small_tiles", ["soil_pH"], count=10, size=32)
     return folder
 
 
@@ -79,29 +95,31 @@ def full_size(request):
 def at_home(home, monkeypatch, full_size):
     monkeypatch.chdir(home)
     if not full_size:
-        # These have no small variant, so they keep their layout and lose all but one block.
-        for family in (
-            "torchgeo.models.scale_mae.ScaleMAE",
-            "torchgeo.models.copernicusfm.CopernicusFM",
-        ):
-            shorten(monkeypatch, family)
-        shorten(monkeypatch, "timm.models.eva.Eva")
+        checkpoints.shrink(monkeypatch, SHORTENED)
     yield
     gc.unfreeze()  # jobs freeze the collector, which would keep each test's models
-    gc.collect()
+    if full_size:
+        gc.collect()
     for path in (*home.glob("weights.*"), *home.glob("data/checkpoints/**/*.safetensors")):
         path.unlink()
 
 
-def shorten(monkeypatch, family):
-    start = resolve_name(family).__init__
-    monkeypatch.setattr(f"{family}.__init__", lambda self, **k: start(self, **k | {"depth": 1}))
+@pytest.fixture
+def narrow(monkeypatch, full_size):
+    import_terratorch_backbone("terramind")  # which undoes the import's side effects
+    if not full_size:
+        checkpoints.shrink(monkeypatch, NARROWED)
 
 
-def plan_with(name, full_size=False, quirks=False, **settings):
+@cache
+def papers_encoders():
+    return load_grid({"study": "paper"}).study.encoders
+
+
+def plan_with(name, full_size=False, quirks=False, release="release", **settings):
     """A jt and a ttt run of one of the paper's encoders, with made-up official weights."""
     entry = {**({} if full_size else ENCODERS[name][1]), "methods": None, **settings}
-    kind = load_grid({"study": "paper"}).study.encoders[name].kind
+    kind = papers_encoders()[name].kind
     entry |= {} if quirks else WITHOUT_QUIRKS.get(kind, {})
     if kind == "copernicus_fm":
         entry.setdefault("embeddings", "weights.embeddings.pt")
@@ -110,7 +128,7 @@ def plan_with(name, full_size=False, quirks=False, **settings):
         getattr(checkpoints, kind)(Path(entry["weights"]), entry)
     study = {
         "extends": "paper",
-        "sources": {"release": {"folder": "release"}},
+        "sources": {"release": {"folder": release}},
         "encoders": {name: entry},
         "methods": {"ttt": {"max_steps": 1, "without": [*MODALITIES][1:-1]}},
         "training": {"epochs": 1, "warmup_epochs": 0},
@@ -121,14 +139,14 @@ def plan_with(name, full_size=False, quirks=False, **settings):
     return Plan(load_grid({"study": "study.yaml", **selection}))
 
 
-def started(plan):
-    """The encoder as training finds it, and a batch of all the tiles."""
+def build_encoder(plan):
+    """Return the encoder as training starts with it, a batch of four tiles, and the spec."""
     splits, store = Splits.read(build(splits_of(plan))), TileStore(tiles_of(plan).path)
     settings = plan.grid.study.encoders[plan.grid.encoders[0]]
     spec = ModelSpec(
         settings,
         store.task_kind,
-        128,
+        store.tile_size,
         store.modalities,
         store.label,
         splits.statistics(100),
@@ -140,25 +158,36 @@ def started(plan):
     return encoder, as_tensors({n: store.read(n, np.arange(4)) for n in names}, "cpu"), spec
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_an_encoder_loads_trains_and_adapts(name, full_size, recording):
+@pytest.mark.parametrize("name", [name for name in ENCODERS if not name.endswith("S2")])
+def test_features_have_the_papers_shape_and_stay_the_same(name, full_size, recording):
     torch.manual_seed(0)
-    plan = plan_with(name, full_size)
-    encoder, batch, spec = started(plan)
-    (width, side), _, small_width = ENCODERS[name]
-    with torch.no_grad():
-        features = encoder({key: batch[key] for key in encoder.inputs})
-    assert features.shape == (4, width if full_size else small_width, side, side)
-    assert features.isfinite().all()
-    assert encoder.width == features.shape[1]
-    if not full_size:
-        recording.check("encoders", name, [ENCODER_KINDS[spec.encoder.kind].build], [features])
+    plans = {name: plan_with(name, full_size)}
+    if (twin := f"{name}S2") in ENCODERS:
+        plans[twin] = plan_with(twin, full_size, weights="weights.pth")
+    for variant, plan in plans.items():
+        encoder, batch, spec = build_encoder(plan)
+        (width, side), _, small_width = ENCODERS[variant]
+        with torch.no_grad():
+            features = encoder({key: batch[key] for key in encoder.inputs})
+        assert features.shape == (4, width if full_size else small_width, side, side)
+        assert features.isfinite().all()
+        assert encoder.width == features.shape[1]
+        if not full_size:
+            stages = [ENCODER_KINDS[spec.encoder.kind].build]
+            recording.check("encoders", variant, stages, [features])
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoder_loads_trains_and_adapts(name, full_size, narrow):
+    torch.manual_seed(0)
+    plan = plan_with(name, full_size, release="release" if full_size else "small_tiles")
+    encoder, batch, spec = build_encoder(plan)
     assert (encoder.inputs == ("Sentinel2",)) == (
         name not in ("ConvNeXtV2AMM", "TerraMind", "CopernicusFM", "Galileo")
     )
     if path := spec.encoder.weight_files().get("weights"):
         stored = read_weights(path)
-        sizes = np.array([0, *(each.double().abs().sum() for each in stored.values())])
+        sizes = np.array([0, *(tensor.double().abs().sum() for tensor in stored.values())])
         for key, parameter in encoder.named_parameters():
             assert np.isclose(sizes, parameter.double().abs().sum().item(), rtol=1e-9).any(), key
     if not name.endswith("S2"):  # its twin has the same network
@@ -167,31 +196,29 @@ def test_an_encoder_loads_trains_and_adapts(name, full_size, recording):
     after_steps, joint = (Record.read(build(record_of(plan, method))) for method in ("ttt", "jt"))
     trained = Checkpoint.read(record_of(plan, "jt").inputs["checkpoint"].path).part("encoder")
     moved = [not torch.equal(trained[key], value) for key, value in encoder.named_parameters()]
-    assert np.mean(moved) > 0.4  # the rest serves inputs that this variant is not given
-    before, after = (each.splits["geographic_test"]["prediction"] for each in (joint, after_steps))
+    assert np.mean(moved) > 0.4  # the rest serves inputs that this variant is not inputs
+    before, after = (r.splits["geographic_test"]["prediction"] for r in (joint, after_steps))
     assert np.isfinite(after).all()
     assert not np.array_equal(before, after)
 
 
-def seen_by_the_network(encoder, batch):
+def network_input(encoder, batch):
     return encoder.normalise(encoder.bands(batch))
 
 
-def test_satlas_saturates_as_in_the_paper_unless_told_otherwise():
-    encoder, batch, _ = started(plan_with("SatlasNet"))
-    seen, reflectance = seen_by_the_network(encoder, batch)[0], batch["Sentinel2"][0]
-    assert (seen[:3] == 1).all()
-    torch.testing.assert_close(seen[3:], reflectance[[4, 5, 6, 7, 10, 11]] / 8160)
-    encoder, *_ = started(plan_with("SatlasNet", rgb_full_scale=None, weights="weights.pth"))
-    torch.testing.assert_close(
-        seen_by_the_network(encoder, batch)[0, :3], reflectance[[3, 2, 1]] / 3558
-    )
+def test_satlas_saturates_as_in_the_paper_unless_told_otherwise(narrow):
+    encoder, batch, _ = build_encoder(plan_with("SatlasNet"))
+    actual, reflectance = network_input(encoder, batch)[0], batch["Sentinel2"][0]
+    assert (actual[:3] == 1).all()
+    torch.testing.assert_close(actual[3:], reflectance[[4, 5, 6, 7, 10, 11]] / 8160)
+    encoder, *_ = build_encoder(plan_with("SatlasNet", rgb_full_scale=None, weights="weights.pth"))
+    torch.testing.assert_close(network_input(encoder, batch)[0, :3], reflectance[[3, 2, 1]] / 3558)
 
 
 def test_mpmae_takes_b8a_first_and_its_kernels_the_right_way_round():
-    encoder, batch, _ = started(plan_with("MPMAE"))
+    encoder, batch, _ = build_encoder(plan_with("MPMAE"))
     expected = (batch["Sentinel2"][0, 8] - 3149.5) / 1816.6
-    torch.testing.assert_close(seen_by_the_network(encoder, batch)[0, 7], expected)
+    torch.testing.assert_close(network_input(encoder, batch)[0, 7], expected)
     sparse = read_weights(Path("weights.pth"))
     for layer, name, side in (
         (encoder.network.stem[0], "initial_conv.0", 3),
@@ -205,10 +232,10 @@ def test_mpmae_takes_b8a_first_and_its_kernels_the_right_way_round():
 
 
 def test_the_multimodal_stem_equals_repeating_per_tile_channels():
-    encoder, batch, _ = started(plan_with("ConvNeXtV2AMM"))
+    encoder, batch, _ = build_encoder(plan_with("ConvNeXtV2AMM"))
     batch = {name: values[:2] for name, values in batch.items()}
     scaled = encoder.scale(batch)
-    layers = [convnextv2.channels(m, scaled[m.name]) for m in (*encoder.maps, *encoder.vectors)]
+    layers = [as_channels(m, scaled) for m in (*encoder.maps, *encoder.vectors)]
     image = torch.cat(
         [x if x.ndim == 4 else x[..., None, None].expand(-1, -1, 128, 128) for x in layers], 1
     )
@@ -219,7 +246,7 @@ def test_the_multimodal_stem_equals_repeating_per_tile_channels():
 
 
 def test_galileo_gets_its_own_normalisation_masks_and_month():
-    encoder, batch, _ = started(plan_with("Galileo"))
+    encoder, batch, _ = build_encoder(plan_with("Galileo"))
     (space_time, space, time, static), masks, months = encoder.prepare(batch)
     red, infrared = batch["Sentinel2"][0, 3], batch["Sentinel2"][0, 7]
     close = {"atol": 1e-3, "rtol": 0}
@@ -243,16 +270,16 @@ def test_galileo_gets_its_own_normalisation_masks_and_month():
     torch.testing.assert_close(
         torch.cos(torch.pi * (months[:, 0] + 1) / 6), batch["month_encoding"][:, 0]
     )
-    _, masks, months = started(plan_with("GalileoS2"))[0].prepare(batch)
+    _, masks, months = build_encoder(plan_with("GalileoS2"))[0].prepare(batch)
     assert masks[0][0, 0, 0, 0].tolist() == [1, *[0] * 6]
     assert all(mask.all() for mask in masks[1:])
     assert (months == 5).all()
 
 
 def test_galileo_is_fed_as_by_the_papers_authors():
-    encoder, batch, _ = started(plan_with("Galileo", quirks=True))
+    encoder, batch, _ = build_encoder(plan_with("Galileo", quirks=True))
     (space_time, space, time, static), _, _ = encoder.prepare(batch)
-    for seen, expected in (
+    for actual, expected in (
         (space_time[0, ..., 0, 0], (batch["Sentinel1"][0, 4] - 25) / 25),
         (space_time[0, ..., 0, 4], batch["Sentinel2"][0, 3] / 1e4),
         (space_time[1, 0, 0, 0, 4], torch.tensor(0.13430988)),  # filled before it is scaled
@@ -261,13 +288,13 @@ def test_galileo_is_fed_as_by_the_papers_authors():
         (time[1, 0, 1], batch["precipitation"][1, 1] / 0.03),
         (static[1, 4:13], space[1, ..., 2:11].mean((0, 1))),  # this tile has a gap
     ):
-        torch.testing.assert_close(seen, expected)
-    _, masks, _ = started(plan_with("GalileoS2", quirks=True))[0].prepare(batch)
+        torch.testing.assert_close(actual, expected)
+    _, masks, _ = build_encoder(plan_with("GalileoS2", quirks=True))[0].prepare(batch)
     assert masks[0][0, 0, 0, 0].tolist() == [1, 0, 0, 0, 0, 0, 1]
 
 
 def test_dinov3_keeps_metas_periods_and_never_moves_its_masked_biases():
-    encoder, batch, _ = started(plan_with("DINOv3Web", quirks=True))
+    encoder, batch, _ = build_encoder(plan_with("DINOv3Web", quirks=True))
     stored = torch.load("weights.pth")["rope_embed.periods"]
     assert torch.equal(encoder.network.rope.periods, stored.float())
     attention = encoder.network.blocks[0].attn
@@ -280,21 +307,21 @@ def test_dinov3_keeps_metas_periods_and_never_moves_its_masked_biases():
 
 def test_scale_maes_positions_keep_their_precision_in_bfloat16():
     plan = plan_with("ScaleMAE")
-    encoder, batch, _ = started(plan)
+    encoder, batch, _ = build_encoder(plan)
     tokens = []
-    encoder.network.blocks.register_forward_pre_hook(lambda _, given: tokens.append(given[0]))
+    encoder.network.blocks.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0]))
     with torch.no_grad():
         for precision in ("float32", "bfloat16"):
             encode(encoder, batch, precision)
     assert (tokens[1] - tokens[0]).abs().max() < 0.05
-    halved = Plan(load_grid({"study": "paper", "training": {"precision": "bfloat16"}}))
-    corrected = {run.encoder for each, run in halved.jobs_of_runs.items() if each.corrections}
+    in_bfloat16 = Plan(load_grid({"study": "paper", "training": {"precision": "bfloat16"}}))
+    corrected = {run.encoder for job, run in in_bfloat16.jobs_of_runs.items() if job.corrections}
     assert corrected == {"ScaleMAE"}
     assert "corrections" not in record_of(plan, "jt").inputs["checkpoint"].recipe
 
 
-def test_copernicus_fm_is_told_of_each_sensor_place_and_date():
-    encoder, batch, _ = started(plan_with("CopernicusFM"))
+def test_copernicus_fm_is_told_of_each_sensor_place_and_date(narrow):
+    encoder, batch, _ = build_encoder(plan_with("CopernicusFM"))
     calls = []
     encoder.network.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     encoder(batch)
@@ -309,7 +336,7 @@ def test_copernicus_fm_is_told_of_each_sensor_place_and_date():
 
 
 def test_the_radar_pass_with_more_values_is_taken():
-    _, batch, spec = started(plan := plan_with("ConvNeXtV2A"))
+    _, batch, spec = build_encoder(plan := plan_with("ConvNeXtV2A"))
     chosen = RadarPass(spec, plan.grid.study.encoders["Galileo"])(batch)
     assert torch.equal(chosen[0], batch["Sentinel1"][0, 4:6]), "only descending"
     torch.testing.assert_close(chosen[1], batch["Sentinel1"][1, :2], equal_nan=True, msg="a tie")
@@ -373,7 +400,7 @@ def test_weights_that_do_not_fit_are_refused(change, message):
     change(state)
     torch.save(state, "weights.pth")
     with pytest.raises(UserError, match=f"{message}.*official file"):
-        started(plan)
+        build_encoder(plan)
     assert not Path("sprung").exists()
 
 
@@ -381,7 +408,7 @@ def test_absent_and_truncated_weights_are_refused():
     plan = plan_with("MPMAE")
     os.truncate("weights.pth", 5000)
     with pytest.raises(UserError, match=r"weights\.pth: weights: not readable"):
-        started(plan)
+        build_encoder(plan)
     with pytest.raises(UserError, match=r"weights: there is no file absent\.pth"):
         plan_with("MPMAE", weights="absent.pth")
 

@@ -38,7 +38,7 @@ def encoder_of(settings, modalities, weights=None):
 
 def presto(names=NAMES, covers=(), weights=None, **settings):
     series = StoredModality("series", len(names), per_pixel=False, bands=tuple(names))
-    inputs = [each.name for each in (series, *covers)]
+    inputs = [modality.name for modality in (series, *covers)]
     return encoder_of(
         PrestoSettings(kind="presto", inputs=inputs, **settings), [series, *covers], weights
     )
@@ -60,15 +60,15 @@ def test_presto_gives_the_features_of_rslearn_on_real_rows():
     from rslearn.train.model_context import ModelContext, RasterImage
 
     folder, weights = REAL_DATA / "series/fuel_moisture", REAL_DATA / "weights/presto"
-    series, months, covers, places = (
+    series, months, covers, locations = (
         torch.tensor(np.load(folder / f"{name}.npy")[::100]).float()
         for name in ("s1_s2_era5_srtm", "month", "dynamic_world", "latlon")
     )
     # The library's wrapper takes no NDVI, land cover or position. Its network gets those below.
     series[..., -1] = torch.nan
     batch = {"series": torch.cat([series, months[..., None] + 1], dim=2).flatten(1)}
-    batch |= {"lat": places[:, 0], "lon": places[:, 1]}
-    ours = presto(weights=weights / "default_model.pt", location=False)(batch)
+    batch |= {"lat": locations[:, 0], "lon": locations[:, 1]}
+    features = presto(weights=weights / "default_model.pt", location=False)(batch)
     groups = {"s1": [0, 1], "s2": [*range(2, 10), 11, 12], "era5": [13, 14], "srtm": [15, 16]}
     inputs = []
     for row, own_months in zip(series, months, strict=True):
@@ -78,28 +78,30 @@ def test_presto_gives_the_features_of_rslearn_on_real_rows():
         }
         inputs.append(images)
     library = Presto(weights).eval()
-    assert torch.allclose(ours, library(ModelContext(inputs, [])).feature_maps[0], atol=1e-5)
+    assert torch.allclose(features, library(ModelContext(inputs, [])).feature_maps[0], atol=1e-5)
 
     series[..., -1] = 0.5
     batch["series"] = torch.cat([series, months[..., None] + 1], dim=2).flatten(1)
-    batch |= {each.name: covers[:, step].long() for step, each in enumerate(COVERS)}
+    batch |= {cover.name: covers[:, step].long() for step, cover in enumerate(COVERS)}
     from rslearn.models.presto.single_file_presto import PRESTO_ADD_BY, PRESTO_DIV_BY
 
     scaled = (series[..., [*range(10), *range(11, 18)]] + PRESTO_ADD_BY) / PRESTO_DIV_BY
-    theirs = library.model(scaled, covers.long(), places, month=months.long())
-    ours = presto(covers=COVERS, weights=weights / "default_model.pt")(batch)
-    assert torch.allclose(ours[..., 0, 0], theirs, atol=1e-5)
+    expected = library.model(scaled, covers.long(), locations, month=months.long())
+    features = presto(covers=COVERS, weights=weights / "default_model.pt")(batch)
+    assert torch.allclose(features[..., 0, 0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_presto_takes_rows_with_different_gaps_together():
     encoder, batch = presto(), made_up_rows()
     batch["series"][0, :5], batch["series"][1], batch["lat"][2] = torch.nan, torch.nan, torch.nan
-    alone = [encoder({name: each[[row]] for name, each in batch.items()}) for row in range(5)]
+    alone = [encoder({name: values[[row]] for name, values in batch.items()}) for row in range(5)]
     assert torch.allclose(encoder(batch), torch.cat(alone), atol=1e-5)
     assert not alone[1].any()
-    assert_batching_changes_no_step(encoder, {name: each[:2] for name, each in batch.items()})
+    assert_batching_changes_no_step(encoder, {name: values[:2] for name, values in batch.items()})
 
 
+@pytest.mark.slow
 def test_presto_finds_its_bands_by_name_and_scales_reflectance():
     batch = made_up_rows()
     names = [name.replace("B2", "b02") for name in reversed(NAMES)]

@@ -1,7 +1,7 @@
 """Random weights in the published layouts of EarthShift's encoders. Nothing here uses our loaders.
 
-Each function returns the file's content, and the makers' or their library's way from z-scores of
-224 px (CROMA 120, Clay 256) in the network's own bands to patch tokens (B, patches, width).
+Each function returns the file's content, and a reference function that uses the makers' library.
+That maps z-scores of 224 px (CROMA 120, Clay 256) in the network's bands to (B, patches, width).
 """
 
 import timm
@@ -20,10 +20,10 @@ def prefixed(prefix, state):
 
 
 def output_of(module, run):
-    seen = []
-    with module.register_forward_hook(lambda *call: seen.append(call[-1])):
+    outputs = []
+    with module.register_forward_hook(lambda *call: outputs.append(call[-1])):
         run()
-    return seen[0]
+    return outputs[0]
 
 
 def dofa():
@@ -31,9 +31,11 @@ def dofa():
 
     network = dofa_base_patch16_224().eval()
     state = {n: t for n, t in jittered(network).items() if not n.startswith(("fc_norm", "head"))}
-    return state, lambda z: output_of(network.blocks[-1], lambda: network(z, RGB_WAVELENGTHS))[
-        :, 1:
-    ]
+
+    def tokens(z):
+        return output_of(network.blocks[-1], lambda: network(z, RGB_WAVELENGTHS))[:, 1:]
+
+    return state, tokens
 
 
 def croma():
@@ -90,8 +92,11 @@ def terrafm(sensor="s2_l1c"):
     shapes = {"projection.proj1.weight": (inner, inner)}
     layers = {"norm_input": (inner,), "proj2": (inner, inner), "proj3": (inner // 3, inner)}
     layers = prefixed("projection.", layers)
-    for each, bands in (("s1", 2), ("s2_l1c", 12), ("s2_l2a", 12)):
-        layers[f"conv2d_{each}"], shapes[f"{each}_embed"] = (inner, bands, 16, 16), (1, inner)
+    for stem_name, bands in (("s1", 2), ("s2_l1c", 12), ("s2_l2a", 12)):
+        layers[f"conv2d_{stem_name}"], shapes[f"{stem_name}_embed"] = (
+            (inner, bands, 16, 16),
+            (1, inner),
+        )
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     stem = {name: 0.05 * torch.randn(shape) for name, shape in shapes.items()}
@@ -175,6 +180,6 @@ def as_transformers(torchvision_state):
             state[name] = tensor
             continue
         for part, third in zip(("query", "key", "value"), tensor.chunk(3), strict=True):
-            theirs = name.replace("self_attention.in_proj_", f"attention.attention.{part}.")
-            state[theirs] = third.clone()
+            part_name = name.replace("self_attention.in_proj_", f"attention.attention.{part}.")
+            state[part_name] = third.clone()
     return state

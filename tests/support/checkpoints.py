@@ -1,8 +1,9 @@
-"""Random weights, saved as each encoder's makers save theirs. Nothing here uses our loaders."""
+"""Random weights, saved as each encoder's makers save theirs, without the package's loaders."""
 
 from argparse import Namespace
 from itertools import product
 from pathlib import Path
+from pkgutil import resolve_name
 
 import timm
 import torch
@@ -11,8 +12,18 @@ from safetensors.torch import save_file
 ELEVATION = "Copernicus Digital Elevation Model"
 
 
+def shrink(monkeypatch, classes):
+    """Override the arguments of tensor network class, given as {import path: arguments}."""
+    for path, arguments in classes.items():
+        monkeypatch.setattr(f"{path}.__init__", _overriding(resolve_name(path).__init__, arguments))
+
+
+def _overriding(init, arguments):
+    return lambda self, **keywords: init(self, **keywords | arguments)
+
+
 def jittered(module):
-    """Biases and norms start at constants, which would hide a tensor that is not loaded."""
+    """Return the state dict with noise. Constant biases would hide a tensor that is not loaded."""
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.01 * torch.randn_like(parameter))
@@ -43,12 +54,12 @@ def dinov3(path, settings):
     meta = {"mask_token": torch.zeros(1, width), "rope_embed.periods": periods}
     meta |= {f"local_cls_norm.{part}": torch.ones(width) for part in ("weight", "bias")}
     for name, tensor in state.items():
-        for ours, theirs in (
+        for timm_name, meta_name in (
             ("reg_token", "storage_tokens"),
             ("gamma_1", "ls1.gamma"),
             ("gamma_2", "ls2.gamma"),
         ):
-            name = name.replace(ours, theirs)
+            name = name.replace(timm_name, meta_name)
         meta[name] = tensor
         if name.endswith("qkv.weight"):
             meta[name.replace("weight", "bias")] = torch.zeros(3 * width)
@@ -119,7 +130,7 @@ def copernicus_fm(path, settings):
     from torchgeo.models import copernicusfm_base
 
     state = jittered(copernicusfm_base())
-    torch.save({name: each for name, each in state.items() if "fc_norm" not in name}, path)
+    torch.save({name: tensor for name, tensor in state.items() if "fc_norm" not in name}, path)
     torch.save({ELEVATION: torch.randn(2048), "Other": torch.randn(2048)}, settings["embeddings"])
 
 

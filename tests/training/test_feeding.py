@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from earthadapt.models.device import RepeatableKernels, prepare_device
+from earthadapt.models.device import DeterministicKernels, prepare_device
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.logs import logger
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training import data
@@ -30,7 +31,8 @@ def test_from_the_second_epoch_on_equal_tiles_come_from_the_cache(batches, monke
     epochs = [0]
     orders = []
     expected = batches[np.arange(len(batches))]
-    batches.keep_uncompressed(pytest.fail)
+    batches.cache_on_disk(logger)
+    assert batches.cache
     loader = EpochBatches(batches, batches, 8, 1, lambda: epochs[0], workers).train_dataloader()
     for epochs[0] in range(2):
         orders.append(np.concatenate([*loader.sampler]))
@@ -43,20 +45,21 @@ def test_from_the_second_epoch_on_equal_tiles_come_from_the_cache(batches, monke
     assert not np.array_equal(*orders)
 
 
-def test_nothing_is_cached_in_memory_or_on_a_full_disk(batches, monkeypatch):
-    said = []
-    monkeypatch.setattr(data, "SHARE_OF_FREE_DISK", 0)
-    batches.keep_uncompressed(said.append)
+def test_nothing_is_cached_in_memory_or_on_a_full_disk(batches, monkeypatch, capsys):
+    capsys.readouterr()
+    monkeypatch.setattr(data, "MAX_DISK_FRACTION", 0)
+    batches.cache_on_disk(logger)
     in_memory = [SimpleNamespace(mountpoint="/", fstype="tmpfs")]
     monkeypatch.setattr(data.psutil, "disk_partitions", lambda all: in_memory)
-    batches.keep_uncompressed(said.append)
-    assert "has no room" in said[0] and "lies in memory" in said[1]
+    batches.cache_on_disk(logger)
+    messages = capsys.readouterr().err.splitlines()
+    assert "has no room" in messages[0] and "lies in memory" in messages[1]
     assert batches.cache is None
 
 
 @pytest.mark.parametrize(("batches_of_room", "workers"), [(1, 0), (6, 2), (100, 4)])
 def test_workers_are_as_many_as_shared_memory_holds(batches, monkeypatch, batches_of_room, workers):
-    free = batches_of_room * data.bytes_of(batches[np.arange(8)])
+    free = batches_of_room * data.total_bytes(batches[np.arange(8)])
     monkeypatch.setattr(data.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     assert workers_that_fit(4, batches, batch_size=8) == workers
 
@@ -78,7 +81,7 @@ def test_training_insists_on_repeatable_kernels_until_an_operation_has_none(caps
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        kernels = RepeatableKernels()
+        kernels = DeterministicKernels()
         assert not kernels.run(torch.is_deterministic_algorithms_warn_only_enabled)
         with pytest.warns(UserWarning, match="deterministic"):
             assert kernels.run(without_such_a_kernel)[0] == 1

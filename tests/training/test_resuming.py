@@ -13,7 +13,9 @@ from earthadapt.training import module
 from tests.support.tiny import checkpoint_of, plan_of
 from tests.training.test_training import timm_entry, trained
 
-BATCHES_AN_EPOCH = 3
+pytestmark = pytest.mark.slow
+
+BATCHES_PER_EPOCH = 3
 
 
 @pytest.fixture
@@ -32,11 +34,11 @@ def stopped_and_resumed(changes, monkeypatch, stop, after_batches):
     checkpoint_of(plan_of(**changes), "jt").path.unlink()
     steps, step = [], torch.optim.AdamW.step
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda *a, **k: steps.append(step(*a, **k)))
-    seen = []
+    finished = []
 
     def stopping_once(self, work, tiles):
-        seen.append(work)
-        if work is Work.TRAINING and seen.count(work) == after_batches:
+        finished.append(work)
+        if work is Work.TRAINING and finished.count(work) == after_batches:
             stop()
 
     monkeypatch.setattr(Job, "finished", stopping_once)
@@ -58,7 +60,7 @@ def test_after_a_sigterm_no_batch_is_learnt_twice(changes, monkeypatch, after_ba
     monkeypatch.setattr("earthadapt.training.data.KEEP_IN_MEMORY_BYTES", 0)  # so tiles are cached
     changes |= {"machine": {"workers": workers}}
     steps = stopped_and_resumed(changes, monkeypatch, as_slurm_does, after_batches)
-    assert steps == 3 * BATCHES_AN_EPOCH
+    assert steps == 3 * BATCHES_PER_EPOCH
     assert not active_children()
 
 
@@ -67,7 +69,7 @@ def test_after_a_crash_it_goes_on_from_the_last_save(changes, monkeypatch, secon
     def crash():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, "SECONDS_BETWEEN_SAVES", seconds)
-    monkeypatch.setattr(module, "SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(module, "MIN_SECONDS_BETWEEN_SAVES", seconds)
+    monkeypatch.setattr(module, "MAX_SAVING_FRACTION", float("inf"))
     steps = stopped_and_resumed(changes, monkeypatch, crash, after_batches=6)
-    assert steps == 3 * BATCHES_AN_EPOCH + repeated
+    assert steps == 3 * BATCHES_PER_EPOCH + repeated

@@ -141,28 +141,28 @@ def test_an_encoder_sees_its_bands_by_name_standardised_and_without_gaps(tiny):
     passing_on = TaskModel(spec, {}).encoder
     passing_on.network = torch.nn.Identity()
     image = store.read("image", rows)
-    seen = passing_on({"image": torch.from_numpy(image)}).numpy()
+    actual = passing_on({"image": torch.from_numpy(image)}).numpy()
     np.testing.assert_allclose(
-        [seen.mean((0, 2, 3)), seen.std((0, 2, 3))], [[0, 0], [1, 1]], atol=0.01
+        [actual.mean((0, 2, 3)), actual.std((0, 2, 3))], [[0, 0], [1, 1]], atol=0.01
     )
-    assert np.corrcoef(seen[-1, 1].ravel(), image[-1, 0].ravel())[0, 1] > 0.999
+    assert np.corrcoef(actual[-1, 1].ravel(), image[-1, 0].ravel())[0, 1] > 0.999
     assert not passing_on({"image": torch.full((1, 3, 8, 8), torch.nan)}).any()
     two_tiles = {"image": torch.from_numpy(image[:2])}
     assert_batching_changes_no_step(TaskModel(spec, {}).encoder, two_tiles)
 
 
 def test_a_probe_computes_features_once_and_stores_only_its_head(tiny, monkeypatch):
-    tiles_seen, forward = [], ImageEncoder.forward
+    batch_sizes, forward = [], ImageEncoder.forward
 
     def counting(self, batch):
-        tiles_seen.append(len(batch["image"]))
+        batch_sizes.append(len(batch["image"]))
         assert not self.training
         return forward(self, batch)
 
     monkeypatch.setattr(ImageEncoder, "forward", counting)
     checkpoint = trained("lp")
     rows = Splits.read(splits_of(plan_of()).path).rows
-    assert sum(tiles_seen) == 1 + len(rows["train"]) + len(rows["val"])  # one gives their size
+    assert sum(batch_sizes) == 1 + len(rows["train"]) + len(rows["val"])  # one gives their size
     assert {name.split(".")[0] for name in checkpoint.tensors} == {"head"}
     checkpoint.notes["frozen_encoder"] *= 1.001
     with pytest.raises(UserError, match="not the one that this linear probe was trained on"):
@@ -172,7 +172,7 @@ def test_a_probe_computes_features_once_and_stores_only_its_head(tiny, monkeypat
 def test_a_probe_without_room_for_its_features_computes_them_anew(tiny, monkeypatch, capsys):
     stored = trained("lp")
     checkpoint_of(plan_of(methods=["lp"]), "lp").path.unlink()
-    monkeypatch.setattr("earthadapt.training.probe.SHARE_OF_FREE_DISK", 0)
+    monkeypatch.setattr("earthadapt.training.probe.MAX_DISK_FRACTION", 0)
     anew = trained("lp")
     assert "features are computed in every epoch" in capsys.readouterr().err
     torch.testing.assert_close(anew.tensors, stored.tensors)
@@ -180,20 +180,23 @@ def test_a_probe_without_room_for_its_features_computes_them_anew(tiny, monkeypa
 
 def test_miou_is_counted_as_by_torchmetrics():
     generator = torch.Generator().manual_seed(0)
-    ours, theirs = (each(5, ignore_index=-1) for each in (MeanIou, MulticlassJaccardIndex))
+    mean_iou, reference = (
+        metric(5, ignore_index=-1) for metric in (MeanIou, MulticlassJaccardIndex)
+    )
     for _ in range(3):
         predicted, labels = (
             torch.randint(low, 4, (2, 9, 9), generator=generator) for low in (0, -1)
         )
-        ours.update(predicted, labels)
-        theirs.update(predicted, labels)
-    assert ours.compute() == theirs.compute() > 0
+        mean_iou.update(predicted, labels)
+        reference.update(predicted, labels)
+    assert mean_iou.compute() == reference.compute() > 0
 
 
 def timm_entry(**settings):
     return {"cnn": None, "t": {"kind": "timm", "input": "image", **settings}}
 
 
+@pytest.mark.slow
 def test_a_last_batch_of_one_tile_trains_with_batch_norm(tiny):
     checkpoint = trained(encoders=timm_entry(model="resnet10t", pretrained=False))
     counts = {int(t) for name, t in checkpoint.tensors.items() if name.endswith("batches_tracked")}

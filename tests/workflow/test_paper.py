@@ -15,6 +15,7 @@ from tests.support import checkpoints
 from tests.support.project import REPOSITORY, Project
 from tests.support.release import TASKS, write_release
 from tests.support.server import serving
+from tests.support.tiny import build
 
 MINIATURE = """\
 extends: paper
@@ -40,7 +41,11 @@ report:
   published_ranking: {random_test: {biomass: [ConvNeXtV2AMM, small]}}
 machine: {parallel_runs: null, workers: 0, checkpoints: keep_joint}
 """
-SELECTION = ("encoders=[small, ConvNeXtV2AMM, MPMAE]", "methods=[lp, probe, ft, no_biome]")
+SELECTED = {
+    "encoders": ["small", "ConvNeXtV2AMM", "MPMAE"],
+    "methods": ["lp", "probe", "ft", "no_biome"],
+}
+SELECTION = [f"{key}=[{', '.join(names)}]" for key, names in SELECTED.items()]
 
 
 def test_the_full_grid_is_the_papers():
@@ -52,10 +57,12 @@ def test_the_full_grid_is_the_papers():
     assert {run.method for run in runs if run.encoder.endswith("S2")} == {"lp", "ft"}
     assert len({ablation.without for ablation in settings.ablations.values()}) == 12
     assert [run.seed for run in runs if run.method in settings.ablations] == [42] * 120
-    (mpmae,) = (each for each in plan.downloads if each.name == "checkpoint-199")
+    (mpmae,) = (download for download in plan.downloads if download.name == "checkpoint-199")
     assert mpmae.options["sha256"].startswith("fc0bfccd")
     quick = Plan(load_grid({"study": "paper_quick"}))
-    assert quick.data_files < plan.data_files | {each.path for each in quick.report_inputs[-3:]}
+    assert quick.data_files < plan.data_files | {
+        artifact.path for artifact in quick.report_inputs[-3:]
+    }
     assert all(
         re.fullmatch("[0-9a-f]{40}", download.settings.get("revision", "0" * 40))
         for download in plan.downloads
@@ -79,6 +86,7 @@ def test_the_quirks_are_the_paper_studys_alone():
     assert load_grid({}).study.training.standardise_labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", ["paper", "earthshift"])
 def test_the_dry_run_needs_no_network_and_no_torch(tmp_path, study):
     project = Project.create(tmp_path / "project")
@@ -96,13 +104,14 @@ def test_the_dry_run_needs_no_network_and_no_torch(tmp_path, study):
     assert int(re.search(r"^total +(\d+)", output, re.M)[1]) > 3000
 
 
-def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
+@pytest.mark.slow
+def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path, monkeypatch):
     project = Project.create(tmp_path / "project")
     (project.root / "published.csv").write_text(
         "task,encoder,method,split,value\nbiomass,small,ft,random_test,0.25\n"
     )
     checkpoints.mpmae(project.root / "mpmae.pth", {})
-    with serving(write_release(tmp_path / "release", count=12)) as server:
+    with serving(write_release(tmp_path / "release", count=12, size=32)) as server:
         (project.root / "tiny.yaml").write_text(MINIATURE % server.url)
         output = project.run(*SELECTION, options=["prefetch"])
     assert output.index("non-commercial use only") < output.index("downloading")
@@ -114,7 +123,15 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     for note in (project.root / "downloads").rglob("*.sha256"):
         subprocess.run(["sha256sum", "--check", "--quiet", note.name], cwd=note.parent, check=True)
 
-    output = project.run(*SELECTION)  # the server has gone
+    # The server has gone. Snakemake runs one task and the report; the others are quicker here.
+    monkeypatch.chdir(project.root)
+    plan = Plan(load_grid({"study": "tiny.yaml", **SELECTED}))
+    for run, record in plan.records.items():
+        if run.task != "species":
+            build(record)
+    for checkpoint in plan.temporary_checkpoints:
+        checkpoint.path.unlink(missing_ok=True)
+    output = project.run(*SELECTION)
     assert "warning: 12 tiles, where the published species has 36,410" in output
     scores = list(csv.DictReader(project.read("results/tiny/scores.csv").decode().splitlines()))
     assert {row["task"] for row in scores} == set(TASKS)
@@ -125,8 +142,8 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path):
     tabled = {path.rpartition("/")[2] for path in project.files("paper/tiny/tables")}
     full = Plan(load_grid({"study": "paper"})).report_settings
     assert "published_scores.png" in drawn
-    for exhibits, files in ((FIGURES, drawn), (TABLES, tabled)):
-        kinds = {each.name for each, _ in planned(exhibits, full).values()} - {"seeds"}
+    for items, files in ((FIGURES, drawn), (TABLES, tabled)):
+        kinds = {item.name for item, _ in planned(items, full).values()} - {"seeds"}
         assert not [kind for kind in kinds if not any(name.startswith(kind) for name in files)]
     assert b"Kendall" in project.read("paper/tiny/tables/encoder_ranking.tex")
 
