@@ -1,4 +1,4 @@
-"""Places and days: transforms between systems, the date line, the Earth's size, and dates."""
+"""Geodesy for the whole package: CRS transforms, longitudes at the date line, and dates."""
 
 from functools import cache
 from math import floor, radians
@@ -19,7 +19,7 @@ METRES_PER_EQUATORIAL_DEGREE = round(radians(EARTH.a), -1)
 
 @cache
 def transformer(source: Any, target: Any = WGS84) -> Transformer:
-    """Return one that takes x before y, and longitude before latitude."""
+    """Return a cached transformer that takes x before y, and longitude before latitude."""
     return Transformer.from_crs(source, target, always_xy=True)
 
 
@@ -59,7 +59,7 @@ def days_since_1970(dates: Any) -> np.ndarray:
 
 @cache
 def lies_on_the_earth(crs: str) -> bool:
-    """Whether a CRS can be related to WGS 84. Programs write a local one for an unknown one."""
+    """Whether a CRS can be transformed to WGS 84, unlike the local one that stands for none."""
     try:
         transformer(crs)
     except ProjError:
@@ -68,5 +68,6 @@ def lies_on_the_earth(crs: str) -> bool:
 
 
 def encode_location(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    """Return the `location` modality, of shape (points, 4): cosines and sines of both angles."""
     lon, lat = np.radians(lon), np.radians(lat)
     return np.stack([np.cos(lon), np.sin(lon), np.cos(lat), np.sin(lat)], axis=1)

@@ -1,6 +1,7 @@
-"""The pixels under and around points, and sums over them.
+"""Tiles that exist only in memory, for maps, and sums over the pixels around points.
 
-Tiles on a lattice, which exist only as a window of each layer in memory.
+A map predicts a lattice of `Cells` whose tiles overlap, so a `MemoryStore` holds one window of each
+layer in place of the tiles. `Patches` give `forest` the same features from a window as from tiles.
 """
 
 from collections.abc import Mapping
@@ -18,38 +19,40 @@ from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.writer import Placement
 
-ON_AN_EDGE = 1e-3  # in pixels; a point this near to an edge counts as on it
+EDGE_TOLERANCE = 1e-3  # in pixels; a point this near to an edge counts as on it
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Pixels of one modality, as (patches, bands, y, x), with a point at every `stride`-th.
+    """Pixels of one modality, of shape (patches, bands, y, x), with points among them.
 
-    The points begin `margin` pixels from each edge. A patch holds one point, or a map's many.
+    The points begin `margin` pixels from each edge, and lie `stride` pixels apart. A patch holds
+    one point, or a map's many.
     """
 
     values: np.ndarray
     margin: int
     stride: int = 1
-    chosen: np.ndarray | None = None  # among the points, in reading order
+    indices: np.ndarray | None = None  # of the points to use, in row-major order; None for all
 
     @classmethod
     def around(cls, tiles: np.ndarray, pixels: np.ndarray, margin: int) -> Self:
         """Cut a patch out of each tile, around its row and column in `pixels`."""
         steps = np.arange(-margin, margin + 1)
         rows, columns = (pixels.T[..., None] + steps).clip(0, tiles.shape[-1] - 1)
-        cut = tiles[np.arange(len(tiles))[:, None, None], :, rows[:, :, None], columns[:, None]]
-        return cls(np.moveaxis(cut, 3, 1), margin)
+        crops = tiles[np.arange(len(tiles))[:, None, None], :, rows[:, :, None], columns[:, None]]
+        return cls(np.moveaxis(crops, 3, 1), margin)
 
     @classmethod
-    def of_every_pixel(cls, tiles: np.ndarray, margin: int, chosen: np.ndarray | None) -> Self:
-        """Take each pixel of the tiles as a point. Beyond its tile, values are missing."""
-        gap = np.nan if tiles.dtype.kind == "f" else MISSING_CLASS
-        edges = [(0, 0), (0, 0), (margin, margin), (margin, margin)]
-        return cls(np.pad(tiles, edges, constant_values=gap), margin, 1, chosen)
+    def of_every_pixel(cls, tiles: np.ndarray, margin: int, indices: np.ndarray | None) -> Self:
+        """Take every pixel of the tiles as a point. Beyond its tile, values are missing."""
+        fill = np.nan if tiles.dtype.kind == "f" else MISSING_CLASS
+        padding = [(0, 0), (0, 0), (margin, margin), (margin, margin)]
+        return cls(np.pad(tiles, padding, constant_values=fill), margin, 1, indices)
 
     @property
     def known(self) -> np.ndarray:
+        """A mask of the values that are not missing."""
         is_continuous = self.values.dtype.kind == "f"
         return ~np.isnan(self.values) if is_continuous else self.values != MISSING_CLASS
 
@@ -71,7 +74,7 @@ class Patches:
                 summed += lines[start : start + length : self.stride]
             total = np.moveaxis(summed, 0, axis)
         flat = np.moveaxis(total, 1, 0).reshape(total.shape[1], -1)
-        return flat if self.chosen is None else flat[:, self.chosen]
+        return flat if self.indices is None else flat[:, self.indices]
 
 
 def widest_radius(tile_size: int) -> int:
@@ -85,24 +88,24 @@ def pixels_under(
     """Return (tiles, 2): the row and column of each tile's point, or else of its middle."""
     pixels = np.full((len(lon), 2), size // 2)
     for crs in set(crs_of_tile) - {""}:
-        here = crs_of_tile == crs
-        x, y = np.array(from_degrees(crs).transform(lon[here].tolist(), lat[here].tolist()))
-        across, _, left, _, down, top = transforms[here].T
+        in_crs = crs_of_tile == crs
+        x, y = np.array(from_degrees(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist()))
+        width, _, left, _, height, top = transforms[in_crs].T
         x = near(x, left) if is_geographic(crs) else x
-        places = np.stack([(y - top) / down, (x - left) / across], axis=1)
-        pixels[here] = np.floor(np.nan_to_num(places, nan=size // 2) + ON_AN_EDGE).clip(0, size - 1)
+        offsets = np.nan_to_num([(y - top) / height, (x - left) / width], nan=size // 2).T
+        pixels[in_crs] = np.floor(offsets + EDGE_TOLERANCE).clip(0, size - 1)
     return pixels
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Squares of `stride` pixels a side. Each has the tile that a point at its centre would get."""
+    """A map's output cells, each `stride` pixels wide, with a tile around its centre."""
 
     crs: str
     transform: Affine  # of the pixels, from the corner of the cell 0, 0
     stride: int
     tile_size: int
-    places: np.ndarray  # (cells, 2), of rows and columns
+    places: np.ndarray  # (cells, 2): each cell's row and column
     day: float | None = None  # since 1970
 
     @property
@@ -122,7 +125,7 @@ class Cells:
 
     @property
     def window_shape(self) -> tuple[int, int]:
-        """The pixels that hold all tiles. They begin at `offset`."""
+        """The size in pixels of the window that holds all tiles. It begins at `offset`."""
         rows, columns = ((count - 1) * self.stride + self.tile_size for count in self.shape)
         return rows, columns
 
@@ -140,12 +143,12 @@ class Cells:
 
 @dataclass(frozen=True)
 class MemoryStore:
-    """Reads as a tile store does. A modality is a window, or else has a row for each cell."""
+    """A stand-in for a `TileStore` of `cells`. A modality is in `windows` or in `by_cell`."""
 
     cells: Cells
     modalities: dict[str, StoredModality]
     windows: Mapping[str, np.ndarray] = field(default_factory=dict)  # (bands, y, x)
-    by_cell: Mapping[str, np.ndarray] = field(default_factory=dict)
+    by_cell: Mapping[str, np.ndarray] = field(default_factory=dict)  # with a row for each cell
 
     def __len__(self) -> int:
         return len(self.cells.places)
@@ -169,9 +172,9 @@ class MemoryStore:
         if name in self.by_cell:
             return self.by_cell[name][rows]
         if name in self.windows:
-            every = sliding_window_view(self.windows[name], (self.tile_size,) * 2, axis=(1, 2))
+            views = sliding_window_view(self.windows[name], (self.tile_size,) * 2, axis=(1, 2))
             top, left = self.cells.places[rows].T * self.cells.stride
-            tiles = np.moveaxis(every, 0, 2)[top, left]
+            tiles = np.moveaxis(views, 0, 2)[top, left]
             return tiles[:, 0] if self.modalities[name].categorical else tiles
         if name == LOCATION:
             return encode_location(self.lon[rows], self.lat[rows]).astype("f4")
@@ -181,11 +184,12 @@ class MemoryStore:
 
     def patches(self, name: str, rows: np.ndarray, margin: int) -> Patches:
         """Return one patch that holds the points of all these cells."""
-        cells, places = self.cells, self.cells.places[rows]
-        low, high = places.min(axis=0), places.max(axis=0)
+        cells = self.cells
+        row_column = cells.places[rows]
+        low, high = row_column.min(axis=0), row_column.max(axis=0)
         top, left = low * cells.stride + cells.own_pixel - margin
         bottom, right = high * cells.stride + cells.own_pixel + margin + 1
-        chosen = np.ravel_multi_index((places - low).T, high - low + 1)
-        is_every_cell = np.array_equal(chosen, np.arange(np.prod(high - low + 1)))
+        indices = np.ravel_multi_index((row_column - low).T, high - low + 1)
+        is_complete = np.array_equal(indices, np.arange(np.prod(high - low + 1)))
         values = self.windows[name][None, :, top:bottom, left:right]
-        return Patches(values, margin, cells.stride, None if is_every_cell else chosen)
+        return Patches(values, margin, cells.stride, None if is_complete else indices)

@@ -1,6 +1,6 @@
-"""What a variable's name and values say about it: which values mean no data, and if it is an angle.
+"""Guessing from a variable's name and values which values mean no data, and if it is an angle.
 
-Tables and rasters are judged here alike, from the whole column or a sample of the whole file.
+Columns of tables and bands of rasters are judged by the same rules, here.
 """
 
 import re
@@ -12,7 +12,7 @@ import numpy as np
 FILL_VALUES = (-999_999, -99_999, -32_768, -32_767, -9999, -999.9, -999)
 # These are common as real values too, so in a raster they mean no data only if they stand apart.
 POSSIBLE_FILL_VALUES = (-99, -128, 127, 255, 9999, 32_767, 65_535, -(2**31), 2**31 - 1, 2**32 - 1)
-CLOSE_SHARE = 0.1  # of a fill value's size
+CLOSE_SHARE = 0.1  # a value within this share of a fill value is close to it
 MIN_GAP = 20  # between a possible fill value and the nearest other value
 MIN_DISTINCT_VALUES = 20  # a raster with fewer may be a mask, whose values all stand apart
 ANGLE_WORDS = {
@@ -23,16 +23,16 @@ FULL_TURN_DEGREES = 360
 
 def words_in(name: str) -> list[str]:
     """Split a name such as `plotID`, `Sample No.` or `B1_1` into words in lower case."""
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalize("NFKC", name))
-    return re.findall(r"[^\W_]+", parted.casefold())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalize("NFKC", name))
+    return re.findall(r"[^\W_]+", spaced.casefold())
 
 
 def among(values: np.ndarray, codes: object) -> np.ndarray:
     """Whether each value is one of the codes, also where float32 has rounded it."""
-    found = np.zeros(values.shape, dtype=bool)
+    matches = np.zeros(values.shape, dtype=bool)
     for code in np.ravel(np.asarray(codes, dtype=float)):
-        found |= (values == code) | (values == (np.float32(code) if code % 1 else code))
-    return found
+        matches |= (values == code) | (values == (np.float32(code) if code % 1 else code))
+    return matches
 
 
 def fill_values_of(values: np.ndarray) -> list[float]:
@@ -78,16 +78,17 @@ def zero_stands_apart(sample: np.ndarray) -> bool:
 
 def full_turn_of(name: str, values: np.ndarray) -> float | None:
     """Return 360 or 2π if a variable's name and range are those of a direction, and else None."""
-    known = values[np.isfinite(values)]
-    if not ANGLE_WORDS.intersection(words_in(name)) or not len(known):
+    finite = values[np.isfinite(values)]
+    if not ANGLE_WORDS.intersection(words_in(name)) or not len(finite):
         return None
-    largest = np.abs(known).max()
+    largest = np.abs(finite).max()
     # Smaller values are sines already, or the numbers of 8 or 16 compass points.
-    is_radians = 1.5 < largest <= 2 * np.pi + 0.01 and (known % 1).any()
-    return 2 * np.pi if is_radians else FULL_TURN_DEGREES if 16 < largest <= 360 else None
+    if 1.5 < largest <= 2 * np.pi + 0.01 and (finite % 1).any():
+        return 2 * np.pi
+    return FULL_TURN_DEGREES if 16 < largest <= 360 else None
 
 
 def turn_of_angles(values: np.ndarray) -> float:
-    """Return a full turn in the units of these angles."""
+    """Return 2π if these angles are in radians, and otherwise 360."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=0)
     return 2 * np.pi if largest <= 2 * np.pi + 0.01 else FULL_TURN_DEGREES

@@ -1,4 +1,4 @@
-"""Settings of tiles: their grid, and how they are divided into splits."""
+"""The settings `grid` and `splits` of a study, and the names that tile stores reserve."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,24 +16,26 @@ LOCATION = "location"
 COORDINATES = ("lon", "lat", "date")
 RESERVED_NAMES = (*COORDINATES, "tile", "x", "y", "label", "crs", "transform", "affine", LOCATION)
 LARGEST_TILE = 1024
-LARGEST_UTM_TILE_METRES = 2_000_000
-DEFAULT_FOLDS, MOST_FOLDS = 5, 20
-MOST_GRID_TILES = 1_000_000
+MAX_UTM_TILE_METRES = 2_000_000
+DEFAULT_FOLDS = 5
+MOST_FOLDS = 20
+MAX_GRID_TILES = 1_000_000
+REGIONS = ("hold_out", "tune_on", "leave_out")  # the settings that keep tiles out of training
 Bounds = tuple[float, float, float, float]
 
 
-def _region(given: Any) -> str | Path | None:
-    if str(given).lower() == "none":
+def _parse_region(value: Any) -> str | Path | None:
+    if str(value).lower() == "none":
         return None
-    if isinstance(given, Path):
-        return existing_file(given)
+    if isinstance(value, Path):
+        return existing_file(value)
     for continent in CONTINENTS:
-        if continent.lower() == str(given).lower().replace("_", " "):
+        if continent.lower() == str(value).lower().replace("_", " "):
             return continent
-    raise ValueError(f"{unknown_name('continent', given, CONTINENTS)} A polygon file works too.")
+    raise ValueError(f"{unknown_name('continent', value, CONTINENTS)} A polygon file works too.")
 
 
-def _known_crs(text: str) -> str:
+def _check_crs(text: str) -> str:
     if text != WGS84:
         import pyproj  # every job plans again, and most need no more than the default
 
@@ -46,17 +48,18 @@ def _known_crs(text: str) -> str:
     return text
 
 
-def _crs_or_utm(text: str) -> str:
-    return UTM if text.lower() == UTM else _known_crs(text)
+def _check_crs_or_utm(text: str) -> str:
+    return UTM if text.lower() == UTM else _check_crs(text)
 
 
-Crs = Annotated[str, AfterValidator(_known_crs)]
+Crs = Annotated[str, AfterValidator(_check_crs)]
+Region = Annotated[str | Path | None, PlainValidator(_parse_region), Field(exclude=True)]
 
 
 class TileGrid(Settings):
     """The pixels that every layer is resampled to, and the size of a tile."""
 
-    crs: Annotated[str, AfterValidator(_crs_or_utm)] = WGS84
+    crs: Annotated[str, AfterValidator(_check_crs_or_utm)] = WGS84
     """The tiles' coordinate reference system. For tiles around points, `utm` puts each tile in its
     point's own zone, where it may be at most 2,000 km wide."""
     bounds: Bounds | None = None
@@ -80,17 +83,17 @@ class TileGrid(Settings):
         return (self.bounds[0], self.bounds[3]) if self.bounds else self.origin
 
     @model_validator(mode="after")
-    def _is_on_the_earth(self) -> Self:
+    def _check_extent(self) -> Self:
         if self.crs == UTM and self.bounds:
             raise FieldError("bounds", f"with {UTM}, every zone has its own. Remove them.")
         if self.bounds and any(self.origin):
             raise FieldError("origin", "the pixels begin at the bounds. Remove one of the two.")
         side = self.resolution * self.tile_size
-        if self.crs == UTM and side > LARGEST_UTM_TILE_METRES:
+        if self.crs == UTM and side > MAX_UTM_TILE_METRES:
             raise FieldError(
                 "resolution",
                 f"a tile would be {side / 1000:,g} km wide, and the limit in a UTM zone is "
-                f"{LARGEST_UTM_TILE_METRES // 1000:,} km. Use smaller or fewer pixels.",
+                f"{MAX_UTM_TILE_METRES // 1000:,} km. Use smaller or fewer pixels.",
             )
         if self.crs == WGS84 and side > 180 and not self.bounds:
             raise FieldError("resolution", f"it is in degrees. For metres, set crs: {UTM}.")
@@ -108,16 +111,12 @@ class TileGrid(Settings):
         side = self.resolution * self.tile_size * (1 - 1e-9)
         if min(east - west, north - south) < side:
             raise FieldError("bounds", "no whole tile fits. Give west, south, east, north.")
-        if (east - west) * (north - south) > MOST_GRID_TILES * side * side:
+        if (east - west) * (north - south) > MAX_GRID_TILES * side * side:
             raise FieldError(
                 "resolution",
-                f"the grid has over {MOST_GRID_TILES:,} tiles. Resolution and bounds are in the "
+                f"the grid has over {MAX_GRID_TILES:,} tiles. Resolution and bounds are in the "
                 "units of the CRS; use a coarser one or a smaller area.",
             )
-
-
-Region = Annotated[str | Path | None, PlainValidator(_region), Field(exclude=True)]
-REGIONS = ("hold_out", "tune_on", "leave_out")
 
 
 class SplitSettings(Settings):
@@ -139,8 +138,8 @@ class SplitSettings(Settings):
     leave_out: Region = None
     """A region that is in no split at all."""
     map_area: Region = None
-    """The region that you mean to map. The blocks take the size at which the folds are as far from
-    their training plots as this region is from all plots. It needs folds, and excludes
+    """The region that you mean to map. The block size is then chosen so that test plots are as far
+    from their training plots as this region is from all plots. It needs folds, and excludes
     `block_km`."""
     train_percent: Annotated[int, Field(ge=1, le=98)] = 70
     """The training tiles, in percent of the tiles outside those regions."""
@@ -168,7 +167,7 @@ class SplitSettings(Settings):
         return self.model_copy(update={"folds": folds, "hold_out": region})
 
     @model_validator(mode="after")
-    def _leaves_a_test_split(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.train_percent + self.val_percent >= 100:
             raise ValueError("train_percent and val_percent must add up to less than 100.")
         if len(set(self.regions.values())) < len(self.regions):

@@ -1,6 +1,6 @@
-"""The `shifts` section of a study: further sets of test tiles.
+"""The `shifts` section of a study, which adds sets of test tiles, and what jobs are told of it.
 
-Which class of another task is which of the trained one.
+`map_classes` is here too, so that a study's checks can run it before any job.
 """
 
 import re
@@ -18,13 +18,14 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 
 ShiftKind = Literal["geographic", "temporal", "sensor", "scale", "source"]
 SHIFT_KINDS = get_args(ShiftKind)
-NOTHING = "none"  # in place of a band or a class
-# By modality and trained band: the modality and band in its place, or None for no data.
+NONE = "none"  # in index of a band or a class
+# By modality and trained band: the modality and band in its index, or None for no data.
 StandIns = dict[str, dict[str, tuple[str, str] | None]]
 
 
-def _period(given: Any) -> Any:
-    ends = given if isinstance(given, list | tuple) else [given] * 2
+def _parse_period(value: Any) -> Any:
+    """Return the first and last day of a year, a day, or a pair of either."""
+    ends = value if isinstance(value, list | tuple) else [value] * 2
     if len(ends) != 2:
         raise ValueError("give the first day and the last, as in [2021-01-01, 2021-06-30].")
     days = zip(map(str, ends), ("-01-01", "-12-31"), strict=True)
@@ -37,7 +38,7 @@ def _period(given: Any) -> Any:
     return first, last
 
 
-Period = Annotated[tuple[date, date], BeforeValidator(_period)]
+Period = Annotated[tuple[date, date], BeforeValidator(_parse_period)]
 Factor = Annotated[int, Field(ge=2)]
 
 
@@ -85,23 +86,24 @@ class Shift(Settings):
 
     @property
     def selects(self) -> bool:
+        """Whether it chooses its tiles by region or by date."""
         return bool(self.region or self.dates)
 
     @property
     def alters(self) -> bool:
-        """Whether its tiles are more than some rows of the task's own store."""
+        """Whether its tiles are changed as they are read, or come from another store."""
         return bool(self.bands or self.coarsen or self.test_on)
 
     @model_validator(mode="before")
     @classmethod
-    def _coarsens_by_modality(cls, given: Any) -> Any:
-        factor = given.get("coarsen", {}) if isinstance(given, Mapping) else {}
+    def _check_coarsen(cls, value: Any) -> Any:
+        factor = value.get("coarsen", {}) if isinstance(value, Mapping) else {}
         if not isinstance(factor, Mapping):
             raise FieldError("coarsen", f"name the modality too, as in {{rgb: {factor}}}.")
-        return given
+        return value
 
     @model_validator(mode="after")
-    def _makes_a_test_set(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not (self.selects or self.alters):
             raise ValueError("say what shifts: give region, dates, bands, coarsen or test_on.")
         for name in ("split", "classes"):
@@ -133,37 +135,40 @@ class ShiftRecipe(NamedTuple):
 
 
 def map_classes(
-    ours: Sequence[str],
-    theirs: Sequence[str],
+    trained: Sequence[str],
+    tested: Sequence[str],
     mapping: Mapping[str, str] | None,
     task_kind: str,
     shift: str,
 ) -> list[int]:
-    """For each of their classes, its position among ours, or -1 to leave it out."""
+    """Return, for each tested class, its index among the trained ones, or -1 to leave it out.
+
+    Classes match by name, unless `mapping`, which is the shift's `classes`, says otherwise.
+    """
     field = f"shifts.{shift}.classes"
-    targets = [_position(name, ours) for name in theirs]
+    targets = [_class_index(name, trained) for name in tested]
     for source, target in (mapping or {}).items():
-        if (place := _position(source, theirs)) == MISSING_CLASS:
-            raise UserError(f"{field}: {unknown_name('class of the test set', source, theirs)}")
-        targets[place] = _position(target, ours)
-        if targets[place] == MISSING_CLASS and target != NOTHING:
-            raise UserError(f"{field}: {unknown_name('trained class', target, ours)}")
+        if (index := _class_index(source, tested)) == MISSING_CLASS:
+            raise UserError(f"{field}: {unknown_name('class of the test set', source, tested)}")
+        targets[index] = _class_index(target, trained)
+        if targets[index] == MISSING_CLASS and target != NONE:
+            raise UserError(f"{field}: {unknown_name('trained class', target, trained)}")
     if mapping is None and MISSING_CLASS in targets:
-        stranger = theirs[targets.index(MISSING_CLASS)]
+        unknown = tested[targets.index(MISSING_CLASS)]
         raise UserError(
-            f"{field}: the test set's class {stranger!r} was not trained. Map it to a class that "
-            f"was, or leave it out, as in classes: {{{stranger}: {NOTHING}}}."
+            f"{field}: the test set's class {unknown!r} was not trained. Map it to a class that "
+            f"was, or leave it out, as in classes: {{{unknown}: {NONE}}}."
         )
-    unmatched = [name for place, name in enumerate(ours) if place not in targets]
-    # A tile's silence on a class that its source never labels is no absence.
-    if len(unmatched) == len(ours) or (unmatched and TASK_KINDS[task_kind].has_several_classes):
+    unmatched = [name for index, name in enumerate(trained) if index not in targets]
+    # With several labels a tile, a class that the source never labels would count as absent.
+    if len(unmatched) == len(trained) or (unmatched and TASK_KINDS[task_kind].has_several_classes):
         raise UserError(f"{field}: no class of the test set maps to {', '.join(unmatched)}.")
     return targets
 
 
-def _position(name: str, classes: Sequence[str]) -> int:
+def _class_index(name: str, classes: Sequence[str]) -> int:
     """Find a class by its exact name, or else whatever the case, spaces and underscores."""
     if name in classes:
         return classes.index(name)
-    wanted, *plain = (re.sub(r"[\s_]", "", each).casefold() for each in (name, *classes))
-    return plain.index(wanted) if plain.count(wanted) == 1 else MISSING_CLASS
+    key, *keys = (re.sub(r"[\s_]", "", text).casefold() for text in (name, *classes))
+    return keys.index(key) if keys.count(key) == 1 else MISSING_CLASS

@@ -1,6 +1,8 @@
-"""Band statistics of nested training budgets, from one pass over the tiles.
+"""The splits file, and the band statistics that it holds.
 
-The splits artifact: row sets, budget membership, band statistics and positions.
+`split_jobs` writes the file; training, evaluation and the report read it. A *budget* is a share of
+the training tiles, in percent, and a smaller budget's tiles are among a larger one's. The
+statistics of all budgets are pooled from per-tile moments, so the tiles are read only once.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +14,15 @@ import numpy as np
 
 from earthadapt.runtime.formats import read_archive, write_archive
 
-MOST_TILES_A_READ, MOST_VALUES_A_READ = 64, 8_000_000
+FORMAT, FORMAT_VERSION = "splits file", 1
+TRAIN, VAL = "train", "val"
+RANDOM_TEST, GEOGRAPHIC_TEST = "random_test", "geographic_test"
+TUNING = "tuning"  # the region `splits.tune_on`, which is neither trained on nor scored
+SPATIAL_CV = "spatial_cv"  # every training tile, each tested in one fold
+ALL_BUDGETS = range(1, 101)  # all are stored, so that asking for another changes no existing key
+MAX_TILES_PER_READ = 64
+MAX_VALUES_PER_READ = 8_000_000
+Reader = Callable[[np.ndarray], np.ndarray]  # from rows of a store to their values
 
 
 @dataclass(frozen=True)
@@ -23,65 +33,23 @@ class Moments:
     std: np.ndarray
 
 
-def tile_moments(values: np.ndarray) -> np.ndarray:
-    """Reduce (tiles, bands, ...) to (tiles, bands, 3): count, mean and squared deviations."""
-    flat = values.reshape(*values.shape[:2], -1).astype(np.float64)
-    valid = np.isfinite(flat)
-    count = valid.sum(axis=2)
-    mean = np.where(valid, flat, 0).sum(axis=2) / np.maximum(count, 1)
-    deviations = np.where(valid, flat - mean[..., None], 0)
-    return np.stack([count, mean, (deviations**2).sum(axis=2)], axis=2)
-
-
-def in_parts(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> Iterator[np.ndarray]:
-    count = np.clip(MOST_VALUES_A_READ // read(rows[:1]).size, 1, MOST_TILES_A_READ)
-    return (read(rows[start : start + count]) for start in range(0, len(rows), count))
-
-
-def moments_of(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
-    return np.concatenate([*map(tile_moments, in_parts(read, rows))])
-
-
-def mean_and_std(per_tile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pool `tile_moments` over the tiles. A band without values gets NaN."""
-    count, mean, squares = np.moveaxis(per_tile, 2, 0)
-    total = np.where(count.any(axis=0), count.sum(axis=0), np.nan)
-    grand_mean = (count * mean).sum(axis=0) / total
-    return grand_mean, np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
-
-
-def pooled(per_tile: np.ndarray) -> Moments:
-    """Pool `tile_moments`. An empty band gets mean 0, and one without spread gets deviation 1."""
-    mean, std = mean_and_std(per_tile)
-    return Moments(np.nan_to_num(mean), np.where(std > 1e-9 * np.abs(mean), std, 1.0))
-
-
-FORMAT, FORMAT_VERSION = "splits file", 1
-TRAIN, VAL = "train", "val"
-TUNING = "tuning"  # a region that no model trains on, where methods make their choices
-RANDOM_TEST, GEOGRAPHIC_TEST = "random_test", "geographic_test"
-SPATIAL_CV = "spatial_cv"  # every training tile, each tested in one fold
-# All are stored, so that asking for another budget changes no existing key.
-EVERY_BUDGET = range(1, 101)
-
-
 @dataclass(frozen=True)
 class Splits:
-    rows: dict[str, np.ndarray]
-    # For each training row, the smallest budget that includes it.
-    joins_at_budget: np.ndarray
-    # For each continuous modality and the label: (budget - 1, mean or deviation, band).
-    moments: dict[str, np.ndarray]
+    """The division of a tile store's rows, with the band statistics of each training budget."""
+
+    rows: dict[str, np.ndarray]  # by split
+    joins_at_budget: np.ndarray  # for each training row, the smallest budget that includes it
+    moments: dict[str, np.ndarray]  # by modality or "label": (budget - 1, mean or std, band)
     lon: np.ndarray
     lat: np.ndarray
-    # With cross-validation, for each row of SPATIAL_CV.
+    # With cross-validation, for each row of SPATIAL_CV. A single fold's splits have none.
     blocks: np.ndarray | None = None
     folds: np.ndarray | None = None
     block_km: float | None = None
 
     @property
     def shown(self) -> dict[str, np.ndarray]:
-        """The splits to show. A refit's training and validation rows only repeat the folds'."""
+        """The splits for the report. With folds, TRAIN and VAL only repeat SPATIAL_CV."""
         hidden = () if self.folds is None else (TRAIN, VAL)
         return {name: rows for name, rows in self.rows.items() if name not in hidden}
 
@@ -91,7 +59,7 @@ class Splits:
 
     @property
     def validation_in_words(self) -> str:
-        """What kind of cross-validation the folds are. Only folds of square blocks are spatial."""
+        """The kind of cross-validation. Only folds of square blocks are called spatial."""
         if self.block_km or self.blocks is None:
             return "spatial cross-validation"
         has_groups = len(np.unique(self.blocks)) < len(self.blocks)
@@ -105,6 +73,7 @@ class Splits:
         return self.rows[TRAIN][self.joins_at_budget <= budget]
 
     def statistics(self, budget: int) -> dict[str, Moments]:
+        """Return the moments of each continuous modality and the label, over the budget's tiles."""
         return {name: Moments(*table[budget - 1]) for name, table in self.moments.items()}
 
     def write(self, path: Path) -> None:
@@ -113,11 +82,9 @@ class Splits:
             "variables": list(self.moments),
             "block_km": self.block_km,
         }
-        arrays = (
-            {"joins_at_budget": self.joins_at_budget, "lon": self.lon, "lat": self.lat}
-            | {f"rows.{name}": rows for name, rows in self.rows.items()}
-            | {f"moments.{name}": table for name, table in self.moments.items()}
-        )
+        arrays = {"joins_at_budget": self.joins_at_budget, "lon": self.lon, "lat": self.lat}
+        arrays |= {f"rows.{name}": rows for name, rows in self.rows.items()}
+        arrays |= {f"moments.{name}": table for name, table in self.moments.items()}
         folds = {} if self.folds is None else {"blocks": self.blocks, "folds": self.folds}
         write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | folds)
 
@@ -136,7 +103,42 @@ class Splits:
         )
 
 
-def budgets_joined(turns: np.ndarray) -> np.ndarray:
-    """Return each training row's smallest budget, from the order in which rows are taken."""
-    sizes = [max(1, round(budget * len(turns) / 100)) for budget in EVERY_BUDGET]
-    return (1 + np.searchsorted(sizes, turns, side="right")).astype(np.uint8)
+def smallest_budgets(ranks: np.ndarray) -> np.ndarray:
+    """Return each training row's smallest budget, given its rank in a random order of the rows."""
+    sizes = [max(1, round(budget * len(ranks) / 100)) for budget in ALL_BUDGETS]
+    return (1 + np.searchsorted(sizes, ranks, side="right")).astype(np.uint8)
+
+
+def read_in_chunks(read: Reader, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the values of the rows, a few tiles at a time to bound the memory."""
+    count = np.clip(MAX_VALUES_PER_READ // read(rows[:1]).size, 1, MAX_TILES_PER_READ)
+    return (read(rows[start : start + count]) for start in range(0, len(rows), count))
+
+
+def read_moments(read: Reader, rows: np.ndarray) -> np.ndarray:
+    """Return the `tile_moments` of the rows."""
+    return np.concatenate([tile_moments(values) for values in read_in_chunks(read, rows)])
+
+
+def tile_moments(values: np.ndarray) -> np.ndarray:
+    """Reduce (tiles, bands, ...) to (tiles, bands, 3): count, mean and squared deviations."""
+    flat = values.reshape(*values.shape[:2], -1).astype(np.float64)
+    valid = np.isfinite(flat)
+    count = valid.sum(axis=2)
+    mean = np.where(valid, flat, 0).sum(axis=2) / np.maximum(count, 1)
+    deviations = np.where(valid, flat - mean[..., None], 0)
+    return np.stack([count, mean, (deviations**2).sum(axis=2)], axis=2)
+
+
+def mean_and_std(per_tile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pool `tile_moments` over the tiles. A band without values gets NaN."""
+    count, mean, squares = np.moveaxis(per_tile, 2, 0)
+    total = np.where(count.any(axis=0), count.sum(axis=0), np.nan)
+    grand_mean = (count * mean).sum(axis=0) / total
+    return grand_mean, np.sqrt((squares + count * (mean - grand_mean) ** 2).sum(axis=0) / total)
+
+
+def pool_moments(per_tile: np.ndarray) -> Moments:
+    """Pool `tile_moments` for standardising: an empty band gets mean 0, a constant one std 1."""
+    mean, std = mean_and_std(per_tile)
+    return Moments(np.nan_to_num(mean), np.where(std > 1e-9 * np.abs(mean), std, 1.0))

@@ -1,15 +1,8 @@
-"""One open NetCDF handle for each file and process.
+"""Reading a tile store: one NetCDF-4 file that holds all the tiles of a task.
 
-With two, closing the first makes HDF5 crash on the next opening. One that is inherited across a
-fork gives wrong values.
-
-A store's checksums, one for each tile of each variable, and the digest that is made from them.
-
-A job checks the tiles that it reads, and never has to read the others.
-
-The splits and band statistics that a source prescribes, as a tile store holds them.
-
-Reading a tile store: one NetCDF-4 file a task.
+`writer` writes the file. Each tile of each variable has a checksum, so a job verifies the tiles
+that it reads and never has to read the others. The store's digest is made from those checksums. A
+store may also hold the splits that its source has defined.
 """
 
 import hashlib
@@ -28,19 +21,214 @@ import numpy as np
 
 from earthadapt.runtime.formats import require_known_format, unreadable
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.splits import TRAIN, budgets_joined
+from earthadapt.tiles.splits import TRAIN, smallest_budgets
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
+FORMAT_VERSION = 1
+LABEL = "label"
 CHUNK_CACHE_BYTES = 1 << 20
+READ_ERRORS = (OSError, RuntimeError, AttributeError, KeyError, IndexError, ValueError)
+IN_NO_SPLIT = -1
+NO_ROWS = np.empty(0, dtype=int)  # a store that is only tested on has no training rows
+CHECKSUM_GROUP = "checksums"
+IGNORED_ATTRIBUTES = ("units", "_FillValue")  # no model depends on these, so the digest omits them
+BYTES_PER_READ = 1 << 22
+# HDF5 can loop for ever on a damaged table of strings. Those lie near the ends of the file, so the
+# ends get a checksum that is read first. It follows HDF5's last byte, and other programs ignore it.
+END_BYTES = 1 << 24
+TRAILER_MARK = b"earthadapt-crc32"
+TRAILER_BYTES = len(TRAILER_MARK) + 4
+Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
+_handles: WeakValueDictionary[tuple[int, int], "_Handle"] = WeakValueDictionary()  # by inode
 
 
-class Handle:
+class TileStore:
+    """An open tile store, whose tiles are addressed by row.
+
+    `modalities` and `label` describe the variables. `lon` and `lat` hold each tile's centre or
+    point in WGS 84, and `date` its days since 1970. A damaged file raises a `UserError`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._translate_errors():
+            _verify_trailer(path)
+            self._handle = _shared_handle(path)
+            file = self._file
+            require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)
+            self._checksums = _read_checksums(file)
+            self.task_kind: str = file.task_kind
+            self.kind = TASK_KINDS[self.task_kind]
+            self.tile_size = len(file.dimensions["x"])
+            self.lon: np.ndarray = file["lon"][:]
+            self.lat: np.ndarray = file["lat"][:]
+            self.date = file["date"][:] if "date" in file.variables else np.full(len(self), np.nan)
+            self.modalities = {name: self._describe(name) for name in file.modalities.split()}
+            self.label = self._describe(LABEL)
+
+    def __len__(self) -> int:
+        return len(self.lon)
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Return a modality, of shape (rows, bands, y, x), or (rows, bands) if it is per tile.
+
+        Numbers are float32 with NaN for no data, and classes are int64 indices with -1. Classes,
+        `lon`, `lat` and `date` have no band axis.
+        """
+        if name not in self.modalities:
+            return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
+        return as_read(self.modalities[name], self._read_rows(name, rows))
+
+    def read_labels(self, rows: np.ndarray) -> np.ndarray:
+        """Return the labels, (rows, outputs, y, x) or (rows, outputs). Classes are one-hot."""
+        values = self._read_rows(LABEL, rows)
+        if self.label.categorical:
+            hits = np.stack([values == code for code in self.label.codes], axis=1)
+            return np.where(hits.any(axis=1, keepdims=True), hits, np.nan).astype(np.float32)
+        return values if self.kind.has_several_classes else values[:, None]
+
+    def grids(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each tile's CRS, and its affine transform, of shape (tiles, 6)."""
+        with self._translate_errors():
+            return self._file["crs"][:], self._file["transform"][:]
+
+    def ids(self) -> np.ndarray:
+        """Return each tile's id in the file of points. Only tiles around points have ids."""
+        with self._translate_errors():
+            return self._file["id"][:]
+
+    @property
+    def source_bands(self) -> dict[str, list[str]] | None:
+        """Each layer's bands as its files name them, if it was cut from rasters since 0.3.0."""
+        return json.loads(getattr(self._file, "source_bands", "null"))
+
+    def digest(self) -> str:
+        """Return a hash of the store's values. A store without checksums is read in full for it."""
+        file = self._file
+        with self._translate_errors():
+            if CHECKSUM_GROUP in file.groups:
+                return file[CHECKSUM_GROUP].digest
+            names = [*self.modalities, LABEL]
+            return _compute_digest(file, {name: _compute_checksums(file[name]) for name in names})
+
+    @property
+    def prescribes_splits(self) -> bool:
+        return "joins_at_budget" in self._file.variables
+
+    def prescription(self) -> "PredefinedSplits":
+        return PredefinedSplits.read(self._file)
+
+    def _read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        variable = self._file[name]
+        unique, order = np.unique(rows, return_inverse=True)
+        # One read for each run of consecutive rows.
+        runs = np.split(unique, np.flatnonzero(np.diff(unique) > 1) + 1)
+        with self._translate_errors(RuntimeError):
+            values = np.concatenate([variable[run[0] : run[-1] + 1] for run in runs])
+        if self._checksums and (tile_checksums(values) != self._checksums[name][unique]).any():
+            raise unreadable(self.path, "tile store", f"values of {name} fail their checksum")
+        return values[order]
+
+    @contextmanager
+    def _translate_errors(self, errors: Any = READ_ERRORS) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:
+            raise unreadable(self.path, "tile store", error) from error
+
+    @property
+    def _file(self) -> netCDF4.Dataset:
+        return self._handle.file
+
+    def _describe(self, name: str) -> StoredModality:
+        variable = self._file[name]
+        codes = tuple(np.atleast_1d(getattr(variable, "flag_values", [])).tolist())
+        if codes:
+            class_names = json.loads(getattr(variable, "class_names", "[]"))
+            bands = tuple(class_names or variable.flag_meanings.split())
+        elif f"{name}_band" in variable.dimensions:
+            bands = tuple(self._file[f"{name}_band"][:])
+        else:
+            bands = (name,)
+        return StoredModality(
+            name,
+            channels=len(bands),
+            per_pixel="x" in variable.dimensions,
+            categorical=bool(codes),
+            bands=bands,
+            codes=codes,
+            units=getattr(variable, "units", ""),
+            encodes=getattr(variable, "encodes", ""),
+        )
+
+
+def as_read(modality: StoredModality, values: np.ndarray) -> np.ndarray:
+    """Convert stored values to float32, and class codes to class indices."""
+    codes = np.array(modality.codes)
+    if not len(codes):
+        return values.astype(np.float32, copy=False)
+    indices = np.searchsorted(codes, values).clip(max=len(codes) - 1)
+    return np.where(codes[indices] == values, indices, MISSING_CLASS)
+
+
+@dataclass(frozen=True)
+class PredefinedSplits:
+    """The splits and band statistics that come with a source, as its tile store holds them."""
+
+    rows: dict[str, np.ndarray]
+    joins_at_budget: np.ndarray  # for each training row
+    budgets: np.ndarray
+    # For each measured modality: (budget, mean or deviation, band). NaN where the source has none.
+    moments: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, rows: dict[str, np.ndarray], generator: np.random.Generator) -> Self:
+        """Return splits of these rows, with every budget drawn at random, and no statistics."""
+        ranks = generator.permutation(len(rows.get(TRAIN, NO_ROWS)))
+        return cls(rows, smallest_budgets(ranks), np.empty(0, dtype=int), {})
+
+    def write(self, file: netCDF4.Dataset) -> None:
+        split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)
+        for code, rows in enumerate(self.rows.values()):
+            split[rows] = code
+        joins[self.rows.get(TRAIN, NO_ROWS)] = self.joins_at_budget
+        for name, values in (("split", split), ("joins_at_budget", joins)):
+            file.createVariable(name, "i1", ("tile",), fill_value=IN_NO_SPLIT)[:] = values
+        file["split"].flag_values = np.arange(len(self.rows), dtype=np.int8)
+        file["split"].flag_meanings = " ".join(self.rows)
+        file.createDimension("budget", len(self.budgets))
+        file.createVariable("budget", "i4", ("budget",))[:] = self.budgets
+        for name, table in self.moments.items():
+            shape = ("budget", f"{name}_band")
+            file.createVariable(f"{name}_mean", "f8", shape, fill_value=np.nan)[:] = table[:, 0]
+            file.createVariable(f"{name}_std", "f8", shape, fill_value=np.nan)[:] = table[:, 1]
+
+    @classmethod
+    def read(cls, file: netCDF4.Dataset) -> Self:
+        split, names = file["split"][:], file["split"].flag_meanings.split()
+        rows = {name: np.flatnonzero(split == code) for code, name in enumerate(names)}
+        moments = {
+            name: np.stack([file[f"{name}_mean"][:], file[f"{name}_std"][:]], axis=1)
+            for name in file.modalities.split()
+            if f"{name}_mean" in file.variables
+        }
+        joins = file["joins_at_budget"][:][rows.get(TRAIN, NO_ROWS)].astype(np.uint8)
+        return cls(rows, joins, file["budget"][:], moments)
+
+
+class _Handle:
+    """The one open NetCDF handle of a file in this process. It is reopened after a fork.
+
+    With two handles, closing the first makes HDF5 crash on the next opening. A handle that is
+    inherited across a fork gives wrong values.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self._open()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return shared_handle, (self._path,)
+        return _shared_handle, (self._path,)
 
     @property
     def file(self) -> netCDF4.Dataset:
@@ -58,33 +246,18 @@ class Handle:
             variable.set_var_chunk_cache(size=CHUNK_CACHE_BYTES)
 
 
-_by_inode: WeakValueDictionary[tuple[int, int], Handle] = WeakValueDictionary()
-
-
-def shared_handle(path: Path) -> Handle:
+def _shared_handle(path: Path) -> _Handle:
     status = path.stat()
     inode = status.st_dev, status.st_ino
-    handle = _by_inode[inode] = _by_inode.get(inode) or Handle(path)
+    handle = _handles[inode] = _handles.get(inode) or _Handle(path)
     return handle
 
 
-GROUP = "checksums"
-Checksums = Mapping[str, np.ndarray]  # by variable: (tile,)
-# No model depends on these, so a change to them trains nothing.
-IGNORED_ATTRIBUTES = ("units", "_FillValue")
-BYTES_PER_READ = 1 << 22
-# HDF5 can loop for ever on a damaged table of strings. Those lie near the ends of the file, so the
-# ends get a checksum that is read first. It follows HDF5's last byte, and other programs ignore it.
-END_BYTES = 1 << 24
-TRAILER_MARK = b"earthadapt-crc32"
-TRAILER_BYTES = len(TRAILER_MARK) + 4
-
-
-def checksums_of(values: np.ndarray, so_far: np.ndarray | None = None) -> np.ndarray:
-    """Return each tile's CRC-32. With `so_far`, the values are the tiles' next band."""
+def tile_checksums(values: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
+    """Return each tile's CRC-32. With `previous`, continue those of the tiles' earlier bands."""
     tiles = np.ascontiguousarray(values).reshape(len(values), -1)
-    starts = [0] * len(tiles) if so_far is None else so_far.tolist()
-    return np.array([crc32(tile.data, s) for tile, s in zip(tiles, starts, strict=True)], np.uint32)
+    starts = [0] * len(tiles) if previous is None else previous.tolist()
+    return np.array([crc32(tile.data, crc) for tile, crc in zip(tiles, starts, strict=True)], "u4")
 
 
 def with_plain_nan(values: np.ndarray) -> np.ndarray:
@@ -97,60 +270,29 @@ def with_plain_nan(values: np.ndarray) -> np.ndarray:
 def write_checksums(file: netCDF4.Dataset, checksums: Checksums) -> None:
     file.set_auto_mask(False)
     # In a group, so that xarray does not carry them over into a changed copy.
-    group = file.createGroup(GROUP)
-    group.digest = _digest(file, checksums)
+    group = file.createGroup(CHECKSUM_GROUP)
+    group.digest = _compute_digest(file, checksums)
     for name, values in checksums.items():
         group.createVariable(name, "u4", ("tile",), fill_value=False)[:] = values
 
 
-def read_checksums(file: netCDF4.Dataset) -> Checksums:
-    """Read the tiles' checksums, and check all else. A store of the first release has none."""
-    if GROUP not in file.groups:
+def _read_checksums(file: netCDF4.Dataset) -> Checksums:
+    """Return the tiles' checksums, if the store has any, and verify all else by its digest."""
+    if CHECKSUM_GROUP not in file.groups:
         return {}
-    checksums = {name: variable[:] for name, variable in file[GROUP].variables.items()}
-    if _digest(file, checksums) != file[GROUP].digest:
+    checksums = {name: variable[:] for name, variable in file[CHECKSUM_GROUP].variables.items()}
+    if _compute_digest(file, checksums) != file[CHECKSUM_GROUP].digest:
         raise ValueError("its positions, names or checksums are not those that were written")
     return checksums
 
 
-def write_trailer(path: Path) -> None:
-    with path.open("rb+") as file:
-        trailer = _trailer_of(file, file.seek(0, os.SEEK_END))
-        file.seek(0, os.SEEK_END)
-        file.write(trailer)
-
-
-def check_trailer(path: Path) -> None:
-    with path.open("rb") as file:
-        size = file.seek(max(0, path.stat().st_size - TRAILER_BYTES))
-        trailer = file.read()
-        if trailer.startswith(TRAILER_MARK) and trailer != _trailer_of(file, size):
-            raise ValueError("its bytes are not those that were written")
-
-
-def _trailer_of(file: BinaryIO, size: int) -> bytes:
-    checksum = 0
-    for start in range(0, size, BYTES_PER_READ):
-        if start < END_BYTES or start + BYTES_PER_READ > size - END_BYTES:
-            file.seek(start)
-            checksum = crc32(file.read(min(BYTES_PER_READ, size - start)), checksum)
-    return TRAILER_MARK + checksum.to_bytes(4)
-
-
-def digest_of_store(file: netCDF4.Dataset, variables: list[str]) -> str:
-    """Return the digest. A store without one is read whole, and gets the one it would have had."""
-    if GROUP in file.groups:
-        return file[GROUP].digest
-    return _digest(file, {name: _read_through(file[name]) for name in variables})
-
-
-def _read_through(variable: netCDF4.Variable) -> np.ndarray:
+def _compute_checksums(variable: netCDF4.Variable) -> np.ndarray:
     step = max(1, BYTES_PER_READ // variable[:1].nbytes)
     blocks = (variable[start : start + step] for start in range(0, len(variable), step))
-    return np.concatenate([checksums_of(with_plain_nan(block)) for block in blocks])
+    return np.concatenate([tile_checksums(with_plain_nan(block)) for block in blocks])
 
 
-def _digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
+def _compute_digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
     digest = hashlib.sha256(json.dumps([file.task_kind, file.modalities]).encode())
     for name, variable in sorted(file.variables.items()):
         attributes = {
@@ -160,177 +302,33 @@ def _digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
         }
         digest.update(json.dumps([name, variable.shape, attributes], sort_keys=True).encode())
         values = np.asarray(checksums[name] if name in checksums else variable[:])
-        is_text = values.dtype.kind == "O"
-        digest.update(
-            json.dumps(values.tolist()).encode() if is_text else with_plain_nan(values).tobytes()
-        )
+        if values.dtype.kind == "O":  # text
+            digest.update(json.dumps(values.tolist()).encode())
+        else:
+            digest.update(with_plain_nan(values).tobytes())
     return digest.hexdigest()
 
 
-IN_NO_SPLIT = -1
-NO_ROWS = np.empty(0, dtype=int)  # a store that is only tested on has no training rows
+def write_trailer(path: Path) -> None:
+    """Append the checksum of the file's two ends, after netCDF4 has closed it."""
+    with path.open("rb+") as file:
+        trailer = _compute_trailer(file, file.seek(0, os.SEEK_END))
+        file.seek(0, os.SEEK_END)
+        file.write(trailer)
 
 
-@dataclass(frozen=True)
-class PredefinedSplits:
-    rows: dict[str, np.ndarray]
-    joins_at_budget: np.ndarray  # for each training row
-    budgets: np.ndarray
-    # For each measured modality: (budget, mean or deviation, band). NaN where the source has none.
-    moments: dict[str, np.ndarray]
-
-    @classmethod
-    def of(cls, rows: dict[str, np.ndarray], generator: np.random.Generator) -> Self:
-        """Prescribe these rows, with every budget drawn at random, and no statistics."""
-        turns = generator.permutation(len(rows.get(TRAIN, NO_ROWS)))
-        return cls(rows, budgets_joined(turns), np.empty(0, dtype=int), {})
-
-    def write(self, file: netCDF4.Dataset) -> None:
-        split, joins = np.full((2, len(file.dimensions["tile"])), IN_NO_SPLIT, dtype=np.int8)
-        for code, rows in enumerate(self.rows.values()):
-            split[rows] = code
-        joins[self.rows.get(TRAIN, NO_ROWS)] = self.joins_at_budget
-        for name, values in (("split", split), ("joins_at_budget", joins)):
-            file.createVariable(name, "i1", ("tile",), fill_value=IN_NO_SPLIT)[:] = values
-        file["split"].flag_values = np.arange(len(self.rows), dtype=np.int8)
-        file["split"].flag_meanings = " ".join(self.rows)
-        file.createDimension("budget", len(self.budgets))
-        file.createVariable("budget", "i4", ("budget",))[:] = self.budgets
-        for name, table in self.moments.items():
-            for ending, values in (("mean", table[:, 0]), ("std", table[:, 1])):
-                shape = ("budget", f"{name}_band")
-                file.createVariable(f"{name}_{ending}", "f8", shape, fill_value=np.nan)[:] = values
-
-    @classmethod
-    def read(cls, file: netCDF4.Dataset) -> Self:
-        split, names = file["split"][:], file["split"].flag_meanings.split()
-        rows = {name: np.flatnonzero(split == code) for code, name in enumerate(names)}
-        moments = {
-            name: np.stack([file[f"{name}_mean"][:], file[f"{name}_std"][:]], axis=1)
-            for name in file.modalities.split()
-            if f"{name}_mean" in file.variables
-        }
-        joins = file["joins_at_budget"][:][rows.get(TRAIN, NO_ROWS)].astype(np.uint8)
-        return cls(rows, joins, file["budget"][:], moments)
+def _verify_trailer(path: Path) -> None:
+    with path.open("rb") as file:
+        size = file.seek(max(0, path.stat().st_size - TRAILER_BYTES))
+        trailer = file.read()
+        if trailer.startswith(TRAILER_MARK) and trailer != _compute_trailer(file, size):
+            raise ValueError("its bytes are not those that were written")
 
 
-FORMAT_VERSION = 1
-LABEL = "label"
-FAULTS = (OSError, RuntimeError, AttributeError, KeyError, IndexError, ValueError)
-
-
-def as_read(modality: StoredModality, values: np.ndarray) -> np.ndarray:
-    """Turn values in source units into float32, and class codes into positions."""
-    codes = np.array(modality.codes)
-    if not len(codes):
-        return values.astype(np.float32, copy=False)
-    positions = np.searchsorted(codes, values).clip(max=len(codes) - 1)
-    return np.where(codes[positions] == values, positions, MISSING_CLASS)
-
-
-class TileStore:
-    """An open store. Values come as float32 with NaN, and classes as int64 positions with -1."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._naming_damage():
-            check_trailer(path)
-            self._handle = shared_handle(path)
-            file = self._file
-            require_known_format(path, "tile store", file.format_version, FORMAT_VERSION)
-            self._checksums = read_checksums(file)
-            self.task_kind: str = file.task_kind
-            self.kind = TASK_KINDS[self.task_kind]
-            self.tile_size = len(file.dimensions["x"])
-            self.lon: np.ndarray = file["lon"][:]
-            self.lat: np.ndarray = file["lat"][:]
-            # Days since 1970.
-            self.date = file["date"][:] if "date" in file.variables else np.full(len(self), np.nan)
-            self.modalities = {name: self._describe(name) for name in file.modalities.split()}
-            self.label = self._describe(LABEL)
-
-    def __len__(self) -> int:
-        return len(self.lon)
-
-    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """(rows, bands, y, x) or (rows, bands); class maps, lon, lat and date have no band axis."""
-        if name not in self.modalities:
-            return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
-        values = self._read_rows(name, rows)
-        return as_read(self.modalities[name], values)
-
-    def read_labels(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, outputs, y, x) or (rows, outputs), whatever the kind. Classes are 0 or 1."""
-        values = self._read_rows(LABEL, rows)
-        if self.label.categorical:
-            hits = np.stack([values == code for code in self.label.codes], axis=1)
-            return np.where(hits.any(axis=1, keepdims=True), hits, np.nan).astype(np.float32)
-        return values if self.kind.has_several_classes else values[:, None]
-
-    def grids(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each tile's CRS, and the six coefficients of its affine transform."""
-        with self._naming_damage():
-            return self._file["crs"][:], self._file["transform"][:]
-
-    def ids(self) -> np.ndarray:
-        """For tiles around points: each one's row in the file of points."""
-        with self._naming_damage():
-            return self._file["id"][:]
-
-    @property
-    def source_bands(self) -> dict[str, list[str]] | None:
-        """Each layer's bands as its files name them, if it was cut from rasters since 0.3.0."""
-        return json.loads(getattr(self._file, "source_bands", "null"))
-
-    def digest(self) -> str:
-        with self._naming_damage():
-            return digest_of_store(self._file, [*self.modalities, LABEL])
-
-    @property
-    def prescribes_splits(self) -> bool:
-        return "joins_at_budget" in self._file.variables
-
-    def prescription(self) -> PredefinedSplits:
-        return PredefinedSplits.read(self._file)
-
-    def _read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
-        variable = self._file[name]
-        wanted, order = np.unique(rows, return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        with self._naming_damage(RuntimeError):
-            values = np.concatenate([variable[run[0] : run[-1] + 1] for run in runs])
-        if self._checksums and (checksums_of(values) != self._checksums[name][wanted]).any():
-            raise unreadable(self.path, "tile store", f"values of {name} fail their checksum")
-        return values[order]
-
-    @contextmanager
-    def _naming_damage(self, faults: Any = FAULTS) -> Iterator[None]:
-        try:
-            yield
-        except faults as error:
-            raise unreadable(self.path, "tile store", error) from error
-
-    @property
-    def _file(self) -> netCDF4.Dataset:
-        return self._handle.file
-
-    def _describe(self, name: str) -> StoredModality:
-        variable = self._file[name]
-        codes = tuple(np.atleast_1d(getattr(variable, "flag_values", [])).tolist())
-        if codes:
-            exact = json.loads(getattr(variable, "class_names", "[]"))
-            bands = tuple(exact or variable.flag_meanings.split())
-        elif f"{name}_band" in variable.dimensions:
-            bands = tuple(self._file[f"{name}_band"][:])
-        else:
-            bands = (name,)
-        return StoredModality(
-            name,
-            channels=len(bands),
-            per_pixel="x" in variable.dimensions,
-            categorical=bool(codes),
-            bands=bands,
-            codes=codes,
-            units=getattr(variable, "units", ""),
-            encodes=getattr(variable, "encodes", ""),
-        )
+def _compute_trailer(file: BinaryIO, size: int) -> bytes:
+    checksum = 0
+    for start in range(0, size, BYTES_PER_READ):
+        if start < END_BYTES or start + BYTES_PER_READ > size - END_BYTES:
+            file.seek(start)
+            checksum = crc32(file.read(min(BYTES_PER_READ, size - start)), checksum)
+    return TRAILER_MARK + checksum.to_bytes(4)

@@ -1,149 +1,38 @@
-"""A tile store as a shift shows it: with the modalities, bands and classes of the trained task.
+"""What methods read: some rows of a tile store, in batches.
 
-Some rows of a tile store, read in batches, and those that a method may learn from.
+`Tiles` gives access to modalities alone, so that a method cannot see test labels, and
+`TrainingData` holds the labelled tiles to learn from. *Rows* count within the store, and *indices*
+within a `Tiles`. A `ViewedStore` stands in for the store where a shift alters the tiles.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import ceil
 from typing import Self
 
 import numpy as np
 
 from earthadapt.tiles.memory import MemoryStore, Patches, pixels_under
-from earthadapt.tiles.modality import MISSING_CLASS, SUFFIX, StoredModality, wavelength_of
+from earthadapt.tiles.modality import MISSING_CLASS, STAND_IN_SUFFIX, StoredModality, wavelength_of
 from earthadapt.tiles.shift_settings import StandIns
-from earthadapt.tiles.splits import SPATIAL_CV, VAL, Moments, Splits, moments_of, pooled
+from earthadapt.tiles.splits import SPATIAL_CV, VAL, Moments, Splits, pool_moments, read_moments
 from earthadapt.tiles.store import LABEL, TileStore
 
-Statistics = Mapping[str, Moments]
-
-
-@dataclass(frozen=True)
-class BandView:
-    stand_ins: StandIns
-    coarsen: Mapping[str, int]
-    rescale: bool = False
-    classes: list[int] | None = None  # for each class of the other store, the trained one or -1
-
-
-class ViewedStore:
-    """A store that reads as `trained` does, from the tiles of `store`. What it lacks is missing."""
-
-    def __init__(
-        self,
-        trained: TileStore,
-        store: TileStore,
-        view: BandView,
-        statistics: tuple[Statistics, Statistics] = ({}, {}),  # of each, for rescaling
-    ) -> None:
-        self.modalities, self.label = trained.modalities, trained.label
-        self.tile_size, self.lon, self.lat = store.tile_size, store.lon, store.lat
-        self._store, self._view, self._statistics = store, view, statistics
-
-    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if name not in self.modalities:
-            return self._store.read(name, rows)
-        modality = self.modalities[name]
-        if modality.categorical:
-            return self._classes(modality, rows)
-        values = self._bands(modality, rows)
-        return coarsened(values, factor) if (factor := self._view.coarsen.get(name)) else values
-
-    def grids(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._store.grids()
-
-    def read_labels(self, rows: np.ndarray) -> np.ndarray:
-        labels = self._store.read_labels(rows)
-        if self._view.classes is None:
-            return labels
-        targets = np.array(self._view.classes)
-        members = (labels[:, targets == place] == 1 for place in range(self.label.channels))
-        mapped = np.stack([each.any(axis=1) for each in members], axis=1)
-        known = (mapped if self.label.categorical else ~np.isnan(labels)).any(axis=1, keepdims=True)
-        return np.where(known, mapped, np.nan).astype(np.float32)
-
-    def _origins(self, modality: StoredModality) -> list[tuple[str, str] | None]:
-        theirs = self._alike(modality)
-        shared = {band: (modality.name, band) for band in (theirs.bands if theirs else ())}
-        pairs = {**shared, **self._view.stand_ins.get(modality.name, {})}
-        return [pairs.get(band) for band in modality.bands]
-
-    def _alike(self, modality: StoredModality) -> StoredModality | None:
-        theirs = self._store.modalities.get(modality.name)
-        form = modality.per_pixel, modality.categorical
-        return theirs if theirs and (theirs.per_pixel, theirs.categorical) == form else None
-
-    def _bands(self, modality: StoredModality, rows: np.ndarray) -> np.ndarray:
-        origins = self._origins(modality)
-        layers = {name: self._store.read(name, rows) for name in dict(filter(None, origins))}
-        shape = len(rows), modality.channels, *self._pixels(modality)
-        values, (ours, theirs) = np.full(shape, np.nan, np.float32), self._statistics
-        for place, origin in enumerate(origins):
-            if origin is None:
-                continue
-            name, band = origin[0], self._store.modalities[origin[0]].bands.index(origin[1])
-            values[:, place] = layers[name][:, band]
-            if self._view.rescale and modality.name in ours and name in theirs:
-                scores = (values[:, place] - theirs[name].mean[band]) / theirs[name].std[band]
-                wanted = ours[modality.name]
-                values[:, place] = scores * wanted.std[place] + wanted.mean[place]
-        return values
-
-    def _classes(self, modality: StoredModality, rows: np.ndarray) -> np.ndarray:
-        theirs = self._alike(modality)
-        if not theirs:
-            return np.full((len(rows), *self._pixels(modality)), MISSING_CLASS)
-        values = self._store.read(modality.name, rows)
-        if theirs.bands == modality.bands:
-            return values
-        places = {name: place for place, name in enumerate(modality.bands)}
-        # The last entry is where a missing class, -1, leads.
-        return np.array([*(places.get(n, MISSING_CLASS) for n in theirs.bands), MISSING_CLASS])[
-            values
-        ]
-
-    def stand_in_wavelengths(self, modality: StoredModality) -> np.ndarray:
-        """Return, for each band, the wavelength of the one in its place. NaN if it is itself."""
-        pairs = zip(modality.bands, self._origins(modality), strict=True)
-        found = [wavelength_of(o[1]) if o and o[1] != band else np.nan for band, o in pairs]
-        return np.array(found, np.float32)
-
-    def _pixels(self, modality: StoredModality) -> tuple[int, ...]:
-        return (self.tile_size, self.tile_size) if modality.per_pixel else ()
-
-
-def coarsened(values: np.ndarray, factor: int) -> np.ndarray:
-    """Means of blocks of pixels, brought back bilinearly, as a coarser raster would be read."""
-    from scipy.ndimage import zoom
-
-    known = np.isfinite(values)
-    side = values.shape[-1] // factor
-    totals, counts = (
-        part.reshape(-1, side, factor, side, factor).sum(axis=(2, 4), dtype=np.float64)
-        for part in (np.where(known, values, 0), known)
-    )
-    spread = zoom(np.eye(side), (factor, 1), order=1, mode="nearest", grid_mode=True)
-    blend, weight = (
-        (spread @ part @ spread.T).reshape(values.shape)
-        for part in (totals / np.maximum(counts, 1), counts > 0)
-    )
-    return np.where(known, blend / np.where(known, weight, 1), np.nan).astype(np.float32)
-
-
-KEEP_IN_MEMORY_BYTES = 64_000_000  # a variable; larger ones are read batch by batch
+KEEP_IN_MEMORY_BYTES = 64_000_000  # for each variable; larger ones are read batch by batch
 PIXELS_PER_BATCH = 250_000
+Statistics = Mapping[str, Moments]  # by modality
 
 
 class Tiles:
-    """A store's rows without their labels. Positions count from 0 within the subset."""
+    """Some rows of a store, without their labels. Small variables are cached on the first read."""
 
-    def __init__(self, store: TileStore | ViewedStore | MemoryStore, rows: np.ndarray) -> None:
-        self._store = store
+    def __init__(self, store: "TileStore | ViewedStore | MemoryStore", rows: np.ndarray) -> None:
         self.rows = rows
-        self._in_memory: dict[str, np.ndarray] = {}
         self.modalities = store.modalities
         self.tile_size = store.tile_size
+        self._store = store
+        self._cache: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -157,67 +46,71 @@ class Tiles:
         return self._store.lat[self.rows]
 
     def at_most(self, count: int) -> "Tiles":
-        """Return evenly spaced tiles of these."""
-        return self.part(np.arange(0, len(self), max(1, -(-len(self) // count))))
+        """Return at most `count` of these tiles, evenly spaced."""
+        return self.part(np.arange(0, len(self), max(1, ceil(len(self) / count))))
 
-    def part(self, positions: np.ndarray) -> "Tiles":
-        return Tiles(self._store, self.rows[positions])
+    def part(self, indices: np.ndarray) -> "Tiles":
+        return Tiles(self._store, self.rows[indices])
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
+        """Yield the indices of consecutive batches."""
         for start in range(0, len(self), size):
             yield np.arange(start, min(start + size, len(self)))
 
-    def read(self, names: Iterable[str], positions: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: self._fetch(name, partial(self._read, name), positions) for name in names}
+    def read(self, names: Iterable[str], indices: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the named modalities or coordinates, each shaped as by `TileStore.read`."""
+        return {name: self._cached(name, partial(self._read, name), indices) for name in names}
 
-    def patches(self, name: str, positions: np.ndarray, margin: int) -> Patches:
-        """Return a per-pixel modality around the point of each tile."""
+    def patches(self, name: str, indices: np.ndarray, margin: int) -> Patches:
+        """Return the pixels of a modality within `margin` of each tile's point."""
         if isinstance(self._store, MemoryStore) and self._store.windows:
-            return self._store.patches(name, self.rows[positions], margin)
-        values = self.read([name], positions)[name]
+            return self._store.patches(name, self.rows[indices], margin)
+        values = self.read([name], indices)[name]
         maps = values.reshape(len(values), -1, self.tile_size, self.tile_size)
-        return Patches.around(maps, self._own_pixels[positions], margin)
+        return Patches.around(maps, self._point_pixels[indices], margin)
 
     @property
     def patches_at_once(self) -> int:
-        """How many positions to ask patches for. A window serves all without a copy."""
+        """The batch size for `patches`. A window in memory serves all tiles without a copy."""
         if isinstance(self._store, MemoryStore) and self._store.windows:
             return max(1, len(self))
         return max(1, PIXELS_PER_BATCH // self.tile_size**2)
 
     @cached_property
-    def _own_pixels(self) -> np.ndarray:
-        crs, transforms = (each[self.rows] for each in self._store.grids())
+    def _point_pixels(self) -> np.ndarray:
+        crs, transforms = (array[self.rows] for array in self._store.grids())
         return pixels_under(self.lon, self.lat, crs, transforms, self.tile_size)
 
     def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if not name.endswith(SUFFIX):
+        if not name.endswith(STAND_IN_SUFFIX):
             return self._store.read(name, rows)
-        modality = self.modalities[name.removesuffix(SUFFIX)]
+        modality = self.modalities[name.removesuffix(STAND_IN_SUFFIX)]
         if isinstance(self._store, ViewedStore):
             return np.tile(self._store.stand_in_wavelengths(modality), (len(rows), 1))
         return np.full((len(rows), modality.channels), np.nan, np.float32)
 
-    def _fetch(
-        self, name: str, read: Callable[[np.ndarray], np.ndarray], positions: np.ndarray
-    ) -> np.ndarray:
-        if name in self._in_memory:
-            return self._in_memory[name][positions]
-        values = read(self.rows[positions])
-        if len(positions) < len(self) and values[0].nbytes * len(self) <= KEEP_IN_MEMORY_BYTES:
-            self._in_memory[name] = read(self.rows)
+    def _cached(self, name: str, read: Callable, indices: np.ndarray) -> np.ndarray:
+        if name in self._cache:
+            return self._cache[name][indices]
+        values = read(self.rows[indices])
+        if len(indices) < len(self) and values[0].nbytes * len(self) <= KEEP_IN_MEMORY_BYTES:
+            self._cache[name] = read(self.rows)
         return values
 
 
 class LabelledTiles(Tiles):
-    _store: TileStore | ViewedStore
+    """Some rows of a store, with their labels."""
 
-    def labels(self, positions: np.ndarray) -> np.ndarray:
-        return self._fetch(LABEL, self._store.read_labels, positions)
+    _store: "TileStore | ViewedStore"
+
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        return self._cached(LABEL, self._store.read_labels, indices)
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    """What a method may learn from: a budget's tiles, their statistics, and validation tiles."""
+
     task_kind: str
     label: StoredModality
     train: LabelledTiles
@@ -227,26 +120,148 @@ class TrainingData:
 
     @classmethod
     def of(cls, store: TileStore, splits: Splits, budget: int) -> Self:
-        return cls(
-            task_kind=store.task_kind,
-            label=store.label,
-            train=LabelledTiles(store, splits.training_rows(budget)),
-            val=LabelledTiles(store, splits.rows[VAL]),
-            statistics=splits.statistics(budget),
-        )
+        train = LabelledTiles(store, splits.training_rows(budget))
+        val = LabelledTiles(store, splits.rows[VAL])
+        return cls(store.task_kind, store.label, train, val, splits.statistics(budget))
 
     @classmethod
-    def outside_the_test(cls, store: TileStore, splits: Splits, whole: Splits, budget: int) -> Self:
-        """Train on the validation tiles too, and on those that overlap a fold's test tiles.
+    def outside_the_test(
+        cls, store: TileStore, splits: Splits, task_splits: Splits, budget: int
+    ) -> Self:
+        """Return data for a baseline under cross-validation: all tiles that are not tested.
 
-        `splits` are a fold's, or else the same as `whole`.
+        They include a fold's validation tiles, and those that overlap its test tiles. `splits` are
+        a fold's, or for the refit the same as `task_splits`.
         """
-        rows, data = whole.training_rows(budget), cls.of(store, splits, budget)
-        if splits.folds is None:
+        data = cls.of(store, splits, budget)
+        rows = task_splits.training_rows(budget)
+        if splits.folds is None:  # a single fold
             rows = np.setdiff1d(rows, splits.rows[SPATIAL_CV])
             rows = rows if len(rows) else splits.training_rows(budget)
-            labels = pooled(moments_of(store.read_labels, rows))
-            data = replace(data, statistics=data.statistics | {LABEL: labels})
-        if whole.blocks is not None:
-            data = replace(data, blocks=whole.blocks[np.searchsorted(whole.rows[SPATIAL_CV], rows)])
+            label_moments = pool_moments(read_moments(store.read_labels, rows))
+            data = replace(data, statistics=data.statistics | {LABEL: label_moments})
+        if task_splits.blocks is not None:
+            indices = np.searchsorted(task_splits.rows[SPATIAL_CV], rows)
+            data = replace(data, blocks=task_splits.blocks[indices])
         return replace(data, train=LabelledTiles(store, rows))
+
+
+@dataclass(frozen=True)
+class BandView:
+    """How a shift alters tiles as they are read. The first fields mirror those of `Shift`."""
+
+    stand_ins: StandIns
+    coarsen: Mapping[str, int]
+    rescale: bool = False
+    classes: list[int] | None = None  # for each class of the tested store, the trained one or -1
+
+
+class ViewedStore:
+    """The tiles of `tested`, with the modalities, bands and classes of `trained`.
+
+    Whatever `tested` lacks reads as missing. `statistics` are those of `trained` and of `tested`,
+    for rescaling. The two stores may be the same.
+    """
+
+    def __init__(
+        self,
+        trained: TileStore,
+        tested: TileStore,
+        view: BandView,
+        statistics: tuple[Statistics, Statistics] = ({}, {}),
+    ) -> None:
+        self.modalities, self.label = trained.modalities, trained.label
+        self.lon, self.lat = tested.lon, tested.lat
+        self.tile_size, self.grids = tested.tile_size, tested.grids
+        self._store, self._view, self._statistics = tested, view, statistics
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        if name not in self.modalities:
+            return self._store.read(name, rows)
+        modality = self.modalities[name]
+        if modality.categorical:
+            return self._read_classes(modality, rows)
+        values = self._read_bands(modality, rows)
+        return coarsen(values, factor) if (factor := self._view.coarsen.get(name)) else values
+
+    def read_labels(self, rows: np.ndarray) -> np.ndarray:
+        labels = self._store.read_labels(rows)
+        if self._view.classes is None:
+            return labels
+        targets = np.array(self._view.classes)
+        merged = (labels[:, targets == index] == 1 for index in range(self.label.channels))
+        mapped = np.stack([hits.any(axis=1) for hits in merged], axis=1)
+        valid = (mapped if self.label.categorical else ~np.isnan(labels)).any(axis=1, keepdims=True)
+        return np.where(valid, mapped, np.nan).astype(np.float32)
+
+    def stand_in_wavelengths(self, modality: StoredModality) -> np.ndarray:
+        """Return, for each band, the wavelength of the band that replaces it, or else NaN."""
+        wavelengths = [
+            wavelength_of(origin[1]) if origin and origin[1] != band else np.nan
+            for band, origin in zip(modality.bands, self._origins(modality), strict=True)
+        ]
+        return np.array(wavelengths, np.float32)
+
+    def _origins(self, modality: StoredModality) -> list[tuple[str, str] | None]:
+        """Return, for each trained band, the tested modality and band to read, if there is one."""
+        counterpart = self._counterpart(modality)
+        shared = {band: (modality.name, band) for band in counterpart.bands} if counterpart else {}
+        origins = {**shared, **self._view.stand_ins.get(modality.name, {})}
+        return [origins.get(band) for band in modality.bands]
+
+    def _counterpart(self, modality: StoredModality) -> StoredModality | None:
+        """Return the tested store's modality of the same name and form, if there is one."""
+        other = self._store.modalities.get(modality.name)
+        form = modality.per_pixel, modality.categorical
+        return other if other and (other.per_pixel, other.categorical) == form else None
+
+    def _read_bands(self, modality: StoredModality, rows: np.ndarray) -> np.ndarray:
+        origins = self._origins(modality)
+        layers = {name: self._store.read(name, rows) for name in dict(filter(None, origins))}
+        values = np.full((len(rows), modality.channels, *self._pixels(modality)), np.nan, "f4")
+        trained, tested = self._statistics
+        for index, origin in enumerate(origins):
+            if origin is None:
+                continue
+            name, band = origin[0], self._store.modalities[origin[0]].bands.index(origin[1])
+            values[:, index] = layers[name][:, band]
+            if self._view.rescale and modality.name in trained and name in tested:
+                z_scores = (values[:, index] - tested[name].mean[band]) / tested[name].std[band]
+                target = trained[modality.name]
+                values[:, index] = z_scores * target.std[index] + target.mean[index]
+        return values
+
+    def _read_classes(self, modality: StoredModality, rows: np.ndarray) -> np.ndarray:
+        counterpart = self._counterpart(modality)
+        if not counterpart:
+            return np.full((len(rows), *self._pixels(modality)), MISSING_CLASS)
+        values = self._store.read(modality.name, rows)
+        if counterpart.bands == modality.bands:
+            return values
+        index_of = {name: index for index, name in enumerate(modality.bands)}
+        lookup = [index_of.get(name, MISSING_CLASS) for name in counterpart.bands]
+        return np.array([*lookup, MISSING_CLASS])[values]  # a missing class, -1, takes the last
+
+    def _pixels(self, modality: StoredModality) -> tuple[int, ...]:
+        return (self.tile_size, self.tile_size) if modality.per_pixel else ()
+
+
+def coarsen(values: np.ndarray, factor: int) -> np.ndarray:
+    """Average (..., y, x) over blocks of `factor` pixels a side, and upsample it bilinearly.
+
+    This is what GDAL would read from a coarser raster. Missing pixels stay missing.
+    """
+    from scipy.ndimage import zoom
+
+    valid = np.isfinite(values)
+    side = values.shape[-1] // factor
+    totals, counts = (
+        part.reshape(-1, side, factor, side, factor).sum(axis=(2, 4), dtype=np.float64)
+        for part in (np.where(valid, values, 0), valid)
+    )
+    upsample = zoom(np.eye(side), (factor, 1), order=1, mode="nearest", grid_mode=True)
+    blend, weight = (
+        (upsample @ part @ upsample.T).reshape(values.shape)
+        for part in (totals / np.maximum(counts, 1), counts > 0)
+    )
+    return np.where(valid, blend / np.where(valid, weight, 1), np.nan).astype(np.float32)

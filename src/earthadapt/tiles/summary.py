@@ -1,116 +1,121 @@
-"""Where tiles hold values, besides the position and date that every tile has.
+"""What a task's tiles hold: where they have data, and summary statistics for the report.
 
-What a task's tiles hold: the job that measures it, and the file that the report reads.
+The splits and predictions use `has_values` and `Coverage` to skip tiles that lie on no data. The
+job `make_summary` writes a `Summary`, so that the report need not open the tile store.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.regions import meeting, outlines
+from earthadapt.tiles.regions import overlaps_any, tile_outlines
 from earthadapt.tiles.splits import (
-    EVERY_BUDGET,
+    ALL_BUDGETS,
     SPATIAL_CV,
     TRAIN,
+    Reader,
     Splits,
-    in_parts,
     mean_and_std,
+    read_in_chunks,
     tile_moments,
 )
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
 
+FORMAT, FORMAT_VERSION = "summary file", 1
+STATISTICS = ("mean", "std", "min", "max")
+ARRAYS_BY_NAME = ("missing", "bands", "labels_by_split")  # fields of a `Summary`
 TILES_PER_BATCH = 64
-MOST_TYPICAL_TILES = 2000
-WELL_COVERED = 0.75  # the quantile of the plots that sets what is typical
+MAX_SAMPLED_PLOTS = 2000
+TYPICAL_QUANTILE = 0.75  # of the plots' counts of layers and bands
 
 
 def has_values(tiles: Tiles) -> np.ndarray:
-    found = np.zeros(len(tiles), dtype=bool)
-    for modality in sorted(_measured(tiles), key=lambda each: (each.per_pixel, each.channels)):
-        for positions in tiles.batches(TILES_PER_BATCH):
-            if not found[positions].all():
-                found[positions] |= _known(tiles, modality, positions).any(axis=(1, 2, 3))
-    return found
+    """Return whether each tile holds any value, apart from its location and date."""
+    has_any = np.zeros(len(tiles), dtype=bool)
+    cheapest_first = sorted(_measured_modalities(tiles), key=lambda m: (m.per_pixel, m.channels))
+    for modality in cheapest_first:
+        for indices in tiles.batches(TILES_PER_BATCH):
+            if not has_any[indices].all():
+                has_any[indices] |= _valid_mask(tiles, modality, indices).any(axis=(1, 2, 3))
+    return has_any
 
 
 class Coverage:
-    """A place is covered if it has half of the layers, and of the bands, that most plots have.
+    """Tells which locations have at least half of the layers, and of the bands, of a typical plot.
 
-    A modality with one value a tile counts as one band.
+    A per-tile modality counts as one band, and those named in `without` do not count.
     """
 
     def __init__(self, plots: Tiles, without: Collection[str] = ()) -> None:
-        self._modalities = [each for each in _measured(plots) if each.name not in without]
-        self._least = least_counts(self._under_points(plots.at_most(MOST_TYPICAL_TILES)))
+        self._modalities = [m for m in _measured_modalities(plots) if m.name not in without]
+        self._required = least_counts(self._count_at_points(plots.at_most(MAX_SAMPLED_PLOTS)))
 
     def at_points(self, tiles: Tiles) -> np.ndarray:
-        return np.all(self._under_points(tiles) >= self._least, axis=0)
+        """Return whether the pixel under each tile's point is covered."""
+        return np.all(self._count_at_points(tiles) >= self._required, axis=0)
 
-    def of_pixels(self, tiles: Tiles, position: int) -> np.ndarray:
-        """Return (y, x) for one tile."""
+    def of_pixels(self, tiles: Tiles, index: int) -> np.ndarray:
+        """Return whether each pixel of one tile is covered, of shape (y, x)."""
         counts = np.zeros((2, tiles.tile_size**2), dtype=int)
         for modality in self._modalities:
-            bands = _known(tiles, modality, np.array([position])).sum(axis=1).ravel()
+            bands = _valid_mask(tiles, modality, np.array([index])).sum(axis=1).ravel()
             counts += [bands > 0, bands]
-        return np.all(counts >= self._least, axis=0).reshape(tiles.tile_size, -1)
+        return np.all(counts >= self._required, axis=0).reshape(tiles.tile_size, -1)
 
-    def _under_points(self, tiles: Tiles) -> np.ndarray:
-        """Return (2, tiles): how many layers, and how many bands, have a value."""
+    def _count_at_points(self, tiles: Tiles) -> np.ndarray:
+        """Return how many layers, and how many bands, have a value, of shape (2, tiles)."""
         counts = np.zeros((2, len(tiles)), dtype=int)
-        for positions in tiles.batches(tiles.patches_at_once):
+        for indices in tiles.batches(tiles.patches_at_once):
             for modality in self._modalities:
                 if modality.per_pixel:
-                    patches = tiles.patches(modality.name, positions, 0)
+                    patches = tiles.patches(modality.name, indices, 0)
                     bands = patches.holding(patches.known).sums(0).sum(axis=0, dtype=int)
                 else:
-                    bands = _known(tiles, modality, positions).ravel().astype(int)
-                counts[:, positions] += [bands > 0, bands]
+                    bands = _valid_mask(tiles, modality, indices).ravel().astype(int)
+                counts[:, indices] += [bands > 0, bands]
         return counts
 
 
 def least_counts(counts: np.ndarray) -> np.ndarray:
-    """From the layers and the bands that each plot has, return how many a place needs."""
+    """Return the layers and bands that a location needs, (2, 1), from the plots' (2, plots)."""
     counts = counts[:, counts[0] > 0]
-    typical = np.quantile(counts, WELL_COVERED, axis=1) if counts.size else np.zeros(2)
+    typical = np.quantile(counts, TYPICAL_QUANTILE, axis=1) if counts.size else np.zeros(2)
     return np.maximum(typical / 2, 1)[:, None]
 
 
-def _measured(tiles: Tiles) -> list[StoredModality]:
-    return [each for each in tiles.modalities.values() if not each.encodes]
+def _measured_modalities(tiles: Tiles) -> list[StoredModality]:
+    return [modality for modality in tiles.modalities.values() if not modality.encodes]
 
 
-def _known(tiles: Tiles, modality: StoredModality, positions: np.ndarray) -> np.ndarray:
-    """Return (tiles, bands, y, x). A per-tile modality has one band and one pixel."""
-    values = tiles.read([modality.name], positions)[modality.name]
-    known = values != MISSING_CLASS if modality.categorical else ~np.isnan(values)
+def _valid_mask(tiles: Tiles, modality: StoredModality, indices: np.ndarray) -> np.ndarray:
+    """Return a mask of shape (tiles, bands, y, x). A per-tile modality has one band and pixel."""
+    values = tiles.read([modality.name], indices)[modality.name]
+    valid = values != MISSING_CLASS if modality.categorical else ~np.isnan(values)
     if modality.per_pixel:
-        return known.reshape(len(positions), -1, tiles.tile_size, tiles.tile_size)
-    return known.reshape(len(positions), -1, 1, 1).any(axis=1, keepdims=True)
-
-
-FORMAT, FORMAT_VERSION = "summary file", 1
-STATISTICS = ("mean", "std", "min", "max")
+        return valid.reshape(len(indices), -1, tiles.tile_size, tiles.tile_size)
+    return valid.reshape(len(indices), -1, 1, 1).any(axis=1, keepdims=True)
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The statistics of a task's tiles and splits that the report shows."""
+
     modalities: list[StoredModality]
     label: StoredModality
-    # For each modality, the share of tiles that lack it wholly, and the share of missing values.
-    missing: dict[str, np.ndarray]
-    bands: dict[str, np.ndarray]  # for each continuous modality: (band, STATISTICS)
-    labels_by_split: dict[str, np.ndarray]  # (STATISTICS,); of classes a tile if multi-label
-    tile_labels: np.ndarray  # (tile, outputs); a map's mean
-    # By test split, the share of its tiles that overlap one that their model learnt from.
+    missing: dict[str, np.ndarray]  # by modality: the shares of empty tiles and of missing values
+    bands: dict[str, np.ndarray]  # by continuous modality: (band, STATISTICS)
+    labels_by_split: dict[str, np.ndarray]  # (STATISTICS,); of the classes per tile if multi-label
+    tile_labels: np.ndarray  # (tile, outputs); the tile's mean for a per-pixel label
+    # By test split, the share of its tiles that overlap a training tile of their model.
     overlap: dict[str, float] = field(default_factory=dict)
     groups: np.ndarray | None = None  # each tile's commonest class of `report.group_by`, or -1
     fold_sizes: np.ndarray | None = None  # (fold, budget - 1): the tiles that a network trains on
@@ -123,103 +128,107 @@ class Summary:
         }
         arrays = {
             f"{part}.{name}": values
-            for part in ("missing", "bands", "labels_by_split")
+            for part in ARRAYS_BY_NAME
             for name, values in getattr(self, part).items()
         }
-        optional = {"groups": self.groups, "fold_sizes": self.fold_sizes}
-        arrays |= {name: values for name, values in optional.items() if values is not None}
-        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | {"labels": self.tile_labels})
+        others = {"groups": self.groups, "fold_sizes": self.fold_sizes, "labels": self.tile_labels}
+        arrays |= {name: values for name, values in others.items() if values is not None}
+        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         header, arrays = read_archive(path, FORMAT, FORMAT_VERSION)
-
-        def part(prefix: str) -> dict[str, np.ndarray]:
-            return {n.removeprefix(prefix): v for n, v in arrays.items() if n.startswith(prefix)}
-
+        parts: dict[str, Any] = {part: {} for part in ARRAYS_BY_NAME}
+        for key, values in arrays.items():
+            part, _, name = key.partition(".")
+            if part in parts:
+                parts[part][name] = values
         return cls(
             [StoredModality.from_json(fields) for fields in header["modalities"]],
             StoredModality.from_json(header["label"]),
-            part("missing."),
-            part("bands."),
-            part("labels_by_split."),
-            arrays["labels"],
-            header.get("overlap", {}),
-            arrays.get("groups"),
-            arrays.get("fold_sizes"),
+            tile_labels=arrays["labels"],
+            overlap=header.get("overlap", {}),
+            groups=arrays.get("groups"),
+            fold_sizes=arrays.get("fold_sizes"),
+            **parts,
         )
 
 
 def make_summary(job: Job, group_by: str | None) -> None:
+    """Write a task's `Summary`. `group_by` names the categorical modality that groups its tiles."""
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
+    folds = [Splits.read(path) for path in numbered_inputs(job.inputs, "fold")]
     missing, bands = {}, {}
     for done, (name, modality) in enumerate(store.modalities.items(), start=1):
         missing[name], statistics = measure(store, name)
         if not modality.categorical:
             bands[name] = statistics
         job.progress(done, len(store.modalities), "modality")
-    table = _per_tile(store.read_labels, len(store))
+    table = _tile_table(store.read_labels, len(store))
     tile_labels = np.where(table[..., 0] > 0, table[..., 1], np.nan).astype(np.float32)
     if not store.kind.is_regression:
-        table = _per_tile(lambda rows: tile_labels[rows].sum(axis=1, keepdims=True), len(store))
-    by_split = {name: _statistics(table[rows])[0] for name, rows in splits.rows.items()}
-    modalities = list(store.modalities.values())
-    folds = [*map(Splits.read, numbered_inputs(job.inputs, "fold"))]
-    overlap = _overlap(store, [splits, *folds])
-    groups = _commonest(store, group_by) if group_by else None
-    sizes = [[len(fold.training_rows(budget)) for budget in EVERY_BUDGET] for fold in folds]
-    fold_sizes = np.array(sizes) if folds else None
+        table = _tile_table(lambda rows: tile_labels[rows].sum(axis=1, keepdims=True), len(store))
+    sizes = [[len(fold.training_rows(budget)) for budget in ALL_BUDGETS] for fold in folds]
     Summary(
-        modalities, store.label, missing, bands, by_split, tile_labels, overlap, groups, fold_sizes
+        list(store.modalities.values()),
+        store.label,
+        missing,
+        bands,
+        labels_by_split={name: _pool_table(table[rows])[0] for name, rows in splits.rows.items()},
+        tile_labels=tile_labels,
+        overlap=_overlap_shares(store, splits, folds),
+        groups=_commonest_classes(store, group_by) if group_by else None,
+        fold_sizes=np.array(sizes) if folds else None,
     ).write(job.output)
 
 
 def measure(store: TileStore, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The shares of tiles and of values that are missing, and each band's statistics."""
-    is_label = name == LABEL
-    table = _per_tile(
-        store.read_labels if is_label else partial(_with_nan, store, name), len(store)
-    )
-    per_pixel = (store.label if is_label else store.modalities[name]).per_pixel
-    counts, values_a_band = table[..., 0], store.tile_size**2 if per_pixel else 1
-    shares = np.array([np.mean(~counts.any(axis=1)), 1 - counts.mean() / values_a_band])
-    return shares, _statistics(table)
+    """Return the shares of empty tiles and of missing values, and (band, STATISTICS)."""
+    read = store.read_labels if name == LABEL else partial(_read_as_float, store, name)
+    table = _tile_table(read, len(store))
+    modality = store.label if name == LABEL else store.modalities[name]
+    counts, pixels = table[..., 0], store.tile_size**2 if modality.per_pixel else 1
+    shares = np.array([np.mean(~counts.any(axis=1)), 1 - counts.mean() / pixels])
+    return shares, _pool_table(table)
 
 
-def _commonest(store: TileStore, name: str) -> np.ndarray:
+def _commonest_classes(store: TileStore, name: str) -> np.ndarray:
     tiles = (store.read(name, np.array([row])).ravel() for row in range(len(store)))
     counts = (np.bincount(tile[tile != MISSING_CLASS]) for tile in tiles)
-    return np.array([each.argmax() if len(each) else MISSING_CLASS for each in counts], np.int16)
+    return np.array([bins.argmax() if len(bins) else MISSING_CLASS for bins in counts], np.int16)
 
 
-def _overlap(store: TileStore, divisions: list[Splits]) -> dict[str, float]:
-    shapes, found = outlines(store), defaultdict(list)
-    for splits in divisions:
-        for name in splits.test_splits:
-            if not (name == SPATIAL_CV and splits.folds is not None):
-                found[name].append(meeting(shapes[splits.rows[name]], shapes[splits.rows[TRAIN]]))
+def _overlap_shares(store: TileStore, task_splits: Splits, folds: list[Splits]) -> dict[str, float]:
+    shapes = tile_outlines(store)
     if None in shapes:
-        return dict.fromkeys(divisions[0].test_splits, np.nan)
-    return {name: float(np.concatenate(found[name]).mean()) for name in divisions[0].test_splits}
+        return dict.fromkeys(task_splits.test_splits, np.nan)
+    masks = defaultdict(list)
+    for splits in (task_splits, *folds):
+        training_shapes = shapes[splits.rows[TRAIN]]
+        for name in splits.test_splits:
+            if name != SPATIAL_CV or splits.folds is None:  # the refit is not tested on it
+                masks[name].append(overlaps_any(shapes[splits.rows[name]], training_shapes))
+    return {name: float(np.concatenate(masks[name]).mean()) for name in task_splits.test_splits}
 
 
-def _with_nan(store: TileStore, name: str, rows: np.ndarray) -> np.ndarray:
+def _read_as_float(store: TileStore, name: str, rows: np.ndarray) -> np.ndarray:
     values = store.read(name, rows)
     if store.modalities[name].categorical:
         return np.where(values == MISSING_CLASS, np.nan, values)[:, None]
     return values
 
 
-def _per_tile(read: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
-    """(tiles, bands, 5): count, mean, squared deviations, least and greatest."""
+def _tile_table(read: Reader, count: int) -> np.ndarray:
+    """Return (tiles, bands, 5): the three `tile_moments`, the minimum and the maximum."""
     parts = []
-    for values in in_parts(read, np.arange(count)):
+    for values in read_in_chunks(read, np.arange(count)):
         flat = values.reshape(*values.shape[:2], -1)
-        ends = [extreme.reduce(flat, axis=2)[..., None] for extreme in (np.fmin, np.fmax)]
-        parts.append(np.concatenate([tile_moments(values), *ends], axis=2))
+        extremes = np.fmin.reduce(flat, axis=2), np.fmax.reduce(flat, axis=2)
+        parts.append(np.dstack([tile_moments(values), *extremes]))
     return np.concatenate(parts)
 
 
-def _statistics(per_tile: np.ndarray) -> np.ndarray:
-    least, greatest = np.fmin.reduce(per_tile[..., 3]), np.fmax.reduce(per_tile[..., 4])
-    return np.stack([*mean_and_std(per_tile[..., :3]), least, greatest], axis=1)
+def _pool_table(table: np.ndarray) -> np.ndarray:
+    """Pool a `_tile_table` over its tiles, to the shape (band, STATISTICS)."""
+    minimum, maximum = np.fmin.reduce(table[..., 3]), np.fmax.reduce(table[..., 4])
+    return np.stack([*mean_and_std(table[..., :3]), minimum, maximum], axis=1)

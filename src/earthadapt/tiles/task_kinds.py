@@ -1,4 +1,4 @@
-"""The kinds of task. Code asks this table what a kind is like, and never compares its name."""
+"""The kinds of task. Code looks up a kind's properties here, and never compares its name."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -8,10 +8,12 @@ from earthadapt.runtime.errors import unknown_name
 
 
 class TaskKind(NamedTuple):
+    """What a task's label is, whether each pixel has one, and how predictions are scored."""
+
     label: Literal["a number", "one class", "several classes"]
     per_pixel: bool
-    metrics: tuple[str, ...]  # those that rise with skill; the main one comes first
-    errors: tuple[str, ...] = ()  # those that fall
+    metrics: tuple[str, ...]  # higher is better; the main one comes first
+    errors: tuple[str, ...] = ()  # lower is better
 
     @property
     def is_regression(self) -> bool:
@@ -43,10 +45,10 @@ TASK_KINDS = {
 }
 
 
-def _known(name: str) -> str:
+def _check_name(name: str) -> str:
     if name not in TASK_KINDS:
         raise ValueError(unknown_name("kind of task", name, TASK_KINDS))
     return name
 
 
-TaskKindName = Annotated[str, AfterValidator(_known)]
+TaskKindName = Annotated[str, AfterValidator(_check_name)]

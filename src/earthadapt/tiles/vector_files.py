@@ -1,4 +1,7 @@
-"""Opening whatever OGR reads, also within an archive, for labels and regions alike."""
+"""Opening any vector file that OGR reads, also within an archive, for labels and for regions.
+
+Importing pyogrio is slow, so code that runs during planning imports this module inside functions.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -15,35 +18,37 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PARQUET = (".parquet", ".geoparquet")
-# In an archive, the first of these groups that it has counts. The last are often mere notes.
-MAIN_FILES = (
+# An archive's main files are those of the first group that it has. The last are often mere notes.
+MAIN_SUFFIXES = (
     (".shp", ".gpkg", ".gdb", ".fgb", ".kml", ".kmz", ".gpx", ".gml", ".geojson", ".mif", ".h5"),
     (*PARQUET, ".geojsonl", ".geojsons", ".hdf5", ".sqlite", ".tab"),
     (".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".dbf"),
     (".json", ".txt", ".dat"),
 )
-UNDECLARED_CODE_PAGES = (0x00, 0x57)  # in a .dbf: none, and whichever the writer's Windows had
+CODE_PAGE_OFFSET = 29  # in a .dbf. pyogrio does not report this byte
+UNDECLARED_CODE_PAGES = (0x00, 0x57)  # none, and whichever the writer's Windows had
 
 
 @contextmanager
 def main_files(path: Path) -> Iterator[list[Path]]:
-    """Yield the file, or those that an archive holds. Messages then name them within it."""
+    """Yield the file itself, or an archive's unpacked main files. Errors then name the archive."""
     if path.suffix.lower() not in ARCHIVES:
         yield [path]
         return
     with unpacked(path) as folder:
         files = sorted(folder.rglob("*"))
-        groups = ([file for file in files if file.suffix.lower() in g] for g in MAIN_FILES)
-        if not (found := next(filter(None, groups), files if len(files) == 1 else [])):
+        groups = [[file for file in files if file.suffix.lower() in ends] for ends in MAIN_SUFFIXES]
+        if not any(groups) and len(files) != 1:
             raise UserError(f"{path}: it holds no table or vector file. Check the archive.")
         try:
-            yield found
+            yield next((group for group in groups if group), files)
         except UserError as error:
             raise UserError(str(error).replace(str(folder), str(path))) from error
 
 
 @contextmanager
 def reading_vectors(path: Path) -> Iterator[None]:
+    """Turn OGR's errors into a `UserError` that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on ids and measures
             yield
@@ -54,31 +59,31 @@ def reading_vectors(path: Path) -> Iterator[None]:
 
 
 def read_layer(path: Path, layer: str, encoding: str | None) -> "pd.DataFrame":
-    table = next((each for each in _beside(path, ".dbf")), None)
-    if table and path.suffix.lower() in (".shp", ".dbf"):
-        return _read_shapefile(path, table, encoding)
-    return pyogrio.read_dataframe(path, layer=layer, on_invalid="fix")
-
-
-def _read_shapefile(path: Path, table: Path, encoding: str | None) -> "pd.DataFrame":
-    """GDAL takes text of an undeclared encoding for Latin-1, although most of it is UTF-8."""
-    with table.open("rb") as file:
-        header = file.read(32).ljust(32, b"\0")
-        declared = [each.read_bytes().strip().decode("latin-1") for each in _beside(path, ".cpg")]
-        if not (encoding or any(declared)) and header[29] in UNDECLARED_CODE_PAGES:
-            fields = file.read(max(0, int.from_bytes(header[8:10], "little") - 33))
-            names = [fields[at : at + 11].partition(b"\0")[0] for at in range(0, len(fields), 32)]
-            text = b" ".join([b"field names and then records:  ", *names, file.read()[1:]])
-            encoding = decoded(text.replace(b"\0", b" "), path, None, NAME_THE_ENCODING)[1]
-    frame = pyogrio.read_dataframe(
-        path, encoding=encoding and encoding.replace("_", "-"), on_invalid="fix"
-    )
+    """Return one layer as a data frame. `encoding` applies to shapefiles, and else is detected."""
+    tables = _sidecars(path, ".dbf")
+    if not tables or path.suffix.lower() not in (".shp", ".dbf"):
+        return pyogrio.read_dataframe(path, layer=layer, on_invalid="fix")
+    with tables[0].open("rb") as file:
+        file.seek(CODE_PAGE_OFFSET)
+        code_page = int.from_bytes(file.read(1))
+    declared = [cpg.read_text("latin-1").strip() for cpg in _sidecars(path, ".cpg")]
+    if not (encoding or any(declared)) and code_page in UNDECLARED_CODE_PAGES:
+        # GDAL would assume Latin-1, although most such files are UTF-8. Latin-1 keeps every byte.
+        raw = pyogrio.read_dataframe(path, encoding="ISO-8859-1", read_geometry=False)
+        text = f"field names and then records:   {_all_text(raw)}"  # the detector judges the start
+        encoding = decoded(text.encode("latin-1"), path, None, NAME_THE_ENCODING)[1]
+    encoding = encoding and encoding.replace("_", "-")
+    frame = pyogrio.read_dataframe(path, encoding=encoding, on_invalid="fix")
     if not encoding:
-        texts = frame.select_dtypes(["object", "string"]).to_numpy().ravel()
-        page = next(filter(None, declared), f"the code page {header[29]:#x} of its .dbf")
-        note_encoding(path, " ".join(map(str, [*frame, *texts])), page, NAME_THE_ENCODING)
+        name = next(filter(None, declared), f"the code page {code_page:#x} of its .dbf")
+        note_encoding(path, _all_text(frame), name, NAME_THE_ENCODING)
     return frame
 
 
-def _beside(path: Path, suffix: str) -> list[Path]:
+def _all_text(frame: "pd.DataFrame") -> str:
+    cells = frame.select_dtypes(["object", "string"]).to_numpy().ravel()
+    return " ".join(str(text) for text in (*frame.columns, *cells))
+
+
+def _sidecars(path: Path, suffix: str) -> list[Path]:
     return [file for end in (suffix, suffix.upper()) if (file := path.with_suffix(end)).is_file()]

@@ -1,4 +1,8 @@
-"""Writing a tile store."""
+"""Writing a tile store, which `store` reads.
+
+A source calls `write_store` with blocks of int_type tiles, or uses `open_store_writer` to write one
+variable or band at a time.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,14 +19,14 @@ from earthadapt.tiles.store import (
     CHUNK_CACHE_BYTES,
     FORMAT_VERSION,
     LABEL,
-    checksums_of,
+    tile_checksums,
     with_plain_nan,
     write_checksums,
     write_trailer,
 )
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-TILES_PER_CHUNK_OF_SCALARS = 1024
+SCALARS_PER_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -45,19 +49,24 @@ class Placement:
 
 
 class StoreWriter:
+    """Fills an open store's variables, and keeps their checksums and the count of values left."""
+
     def __init__(self, file: netCDF4.Dataset, variables: Mapping[str, netCDF4.Variable]) -> None:
         self.file, self._variables = file, variables
         self.unwritten = {name: prod(variable.shape) for name, variable in variables.items()}
-        self.checksums = {name: np.zeros(len(each), np.uint32) for name, each in variables.items()}
+        self.checksums = {name: np.zeros(len(file["lon"]), np.uint32) for name in variables}
 
     def put(self, name: str, start: int, values: np.ndarray, band: int | None = None) -> None:
-        """Write consecutive tiles in source units with NaN: all their bands, or the next one."""
+        """Write consecutive tiles from row `start`, in source units with NaN for no data.
+
+        With `band`, write that band alone. Bands must come in order, for the checksums.
+        """
         variable = self._variables[name]
         rows = slice(start, start + len(values))
         if variable.dtype.kind == "i":
             values = np.where(np.isnan(values), np.iinfo(variable.dtype).min, values)
         values = with_plain_nan(values.astype(variable.dtype, copy=False))
-        self.checksums[name][rows] = checksums_of(values, self.checksums[name][rows])
+        self.checksums[name][rows] = tile_checksums(values, self.checksums[name][rows])
         if band is None:
             variable[rows] = values.reshape(len(values), *variable.shape[1:])
         else:
@@ -73,13 +82,14 @@ def writing(
     modalities: Sequence[StoredModality],
     label: StoredModality,
 ) -> Iterator[StoreWriter]:
+    """Create a store and yield its writer. Every tile must be written exactly once."""
     with netCDF4.Dataset(path, "w") as file:
         file.format_version = FORMAT_VERSION
         file.task_kind = task_kind
         file.modalities = " ".join(modality.name for modality in modalities)
         _write_placement(file, placement)
-        variables = {m.name: _define(file, m, banded=not m.categorical) for m in modalities}
-        variables[LABEL] = _define(file, label, banded=TASK_KINDS[task_kind].has_several_classes)
+        variables = {m.name: _add_variable(file, m, banded=not m.categorical) for m in modalities}
+        variables[LABEL] = _add_variable(file, label, TASK_KINDS[task_kind].has_several_classes)
         writer = StoreWriter(file, variables)
         yield writer
         write_checksums(file, writer.checksums)
@@ -119,42 +129,43 @@ def _write_placement(file: netCDF4.Dataset, placement: Placement) -> None:
         ("lat", placement.lat, "degrees_north"),
         ("date", placement.date, "days since 1970-01-01"),
     ):
-        if values is None:
-            continue
-        variable = file.createVariable(name, "f8", ("tile",), fill_value=np.nan)
-        variable.units = units
-        variable[:] = values
+        if values is not None:
+            variable = file.createVariable(name, "f8", ("tile",), fill_value=np.nan)
+            variable.units = units
+            variable[:] = values
     file.createVariable("crs", str, ("tile",))[:] = np.array(placement.crs, dtype=object)
     file.createVariable("transform", "f8", ("tile", "affine"))[:] = placement.transforms
 
 
-def _define(file: netCDF4.Dataset, modality: StoredModality, banded: bool) -> netCDF4.Variable:
+def _add_variable(
+    file: netCDF4.Dataset, modality: StoredModality, banded: bool
+) -> netCDF4.Variable:
     dimensions = ["tile"]
     if banded:
         band = f"{modality.name}_band"
         file.createDimension(band, modality.channels)
         file.createVariable(band, str, (band,))[:] = np.array(modality.bands, dtype=object)
         dimensions.append(band)
-    if modality.per_pixel:
+    if modality.per_pixel:  # one chunk for each tile and band, for fast random reads
         chunks = [1] * len(dimensions) + [len(file.dimensions["x"])] * 2
         dimensions += ["y", "x"]
     else:
-        chunks = [min(len(file.dimensions[n]), TILES_PER_CHUNK_OF_SCALARS) for n in dimensions]
-    whole = "i4" if all(abs(code) < 2**31 for code in modality.codes) else "i8"
+        chunks = [min(len(file.dimensions[n]), SCALARS_PER_CHUNK) for n in dimensions]
+    int_type = "i4" if all(abs(code) < 2**31 for code in modality.codes) else "i8"
     variable = file.createVariable(
         modality.name,
-        whole if modality.categorical else "f4",
+        int_type if modality.categorical else "f4",
         dimensions,
         compression="zlib",
         complevel=1,
         shuffle=True,
         chunksizes=chunks,
-        fill_value=np.iinfo(whole).min if modality.categorical else np.nan,
+        fill_value=np.iinfo(int_type).min if modality.categorical else np.nan,
     )
     variable.set_var_chunk_cache(size=CHUNK_CACHE_BYTES)
-    variable.setncatts({"coordinates": "lon lat"})
+    variable.coordinates = "lon lat"
     if modality.categorical:
-        variable.flag_values = np.array(modality.codes, dtype=whole)
+        variable.flag_values = np.array(modality.codes, dtype=int_type)
         variable.flag_meanings = " ".join("_".join(n.split()) or "_" for n in modality.bands)
         if modality.name == LABEL:  # these come back to the user, so their spaces are kept
             variable.class_names = json.dumps(modality.bands)
