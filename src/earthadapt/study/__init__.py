@@ -1,1 +1,5 @@
-"""From a study's file to its grid of runs, and to the plan of its artifacts."""
+"""From a study's YAML file to the artifacts that the workflow makes.
+
+`loading` reads and merges the files, `schema` validates them as a `Study`, and `grid` lists its
+runs, after `checks`. `recipes` says how each artifact is made, and `plan` gathers them all.
+"""

@@ -1,26 +1,31 @@
-"""The runs that a study asks for."""
+"""The grid of a study: one run for each task, encoder, method, budget and seed that it selects.
+
+`loading.load_grid` builds the grid, which validates the study, and `plan.Plan` takes it.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from earthadapt.evaluation.settings import NO_ENCODER, Run
-from earthadapt.methods.registry import FULL_BUDGET, method_kind
-from earthadapt.methods.settings import AdaptationSettings, TttSettings
+from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.methods.settings import AdaptationSettings
 from earthadapt.runtime.errors import FieldError, unknown_name
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.checks import check_shifts, check_task
 from earthadapt.study.schema import Study
 
-MOST_RUNS = 20_000
-MOST_EXAMPLE_ENCODERS = 3
+MAX_RUNS = 20_000
+MAX_EXAMPLE_ENCODERS = 3
 
 
 class Grid:
-    """A study, narrowed to the selected tasks, encoders and methods.
+    """A validated study, and the `runs` of its selected `tasks`, `encoders` and `methods`.
 
-    The baselines always run, and so does any method that a selected one starts from.
+    `settings` are the merged files, and `selected` holds the lists of names that they give. The
+    baselines always run, and so does any method that a selected one starts from.
     """
 
     def __init__(
@@ -34,8 +39,8 @@ class Grid:
         self.encoders = _select("encoders", study.encoders, selected)
         chosen = _select("methods", study.methods, selected)
         entries = [study.methods[name] for name in chosen]
-        chosen += [each.starts_from for each in entries if isinstance(each, AdaptationSettings)]
-        chosen += [whole for name in chosen if (whole := study.with_every_modality(name))]
+        chosen += [entry.starts_from for entry in entries if isinstance(entry, AdaptationSettings)]
+        chosen += [unablated for name in chosen if (unablated := study.unablated_method(name))]
         self.methods = [name for name in study.methods if name in chosen or self.is_baseline(name)]
         if not self.tasks:
             raise FieldError("tasks", "the list is empty. Name at least one task.")
@@ -50,52 +55,22 @@ class Grid:
             for encoder in self.encoders_of(method)
             for budget, seed in product(self.budgets_of(method), self.seeds_of(method))
         ]
-        self.idle_methods = [name for name in self.methods if not self.budgets_of(name)]
-        busy = {run.method for run in self.runs}
-        if self.idle_methods and all(map(self.is_baseline, busy)):
-            raise FieldError("budgets", self.idle_note() + " Add a budget.")
-        self._narrowed_away = [
-            name
-            for name in self.methods
-            if not self.seeds_of(name) or all(name not in self.methods_of(t) for t in self.tasks)
-        ]
+        if (note := self._note_on_budgets()) and all(self.is_baseline(r.method) for r in self.runs):
+            raise FieldError("budgets", f"{note} Add a budget.")
         if not self.runs:
-            raise FieldError("methods", self._narrowed_note())
+            raise FieldError("methods", self._note_on_tasks_and_seeds())
 
     def notes(self) -> list[str]:
-        alone = [
-            name
-            for name in self.methods
-            if isinstance(method := self.study.methods[name], TttSettings)
-            and method.without
-            and not self.study.with_every_modality(name)
-        ]
-        on_ablations = (
-            f"no method equals {', '.join(alone)} but for `without`, so they are reported as "
-            "methods of their own, and not in the leave-one-out figure."
+        """Return messages about methods that do not run, or are not reported, as one may expect."""
+        notes = (
+            self._note_on_budgets(),
+            self._note_on_tasks_and_seeds(),
+            self._note_on_ablations(),
         )
-        notes = {
-            self.idle_note(): self.idle_methods,
-            self._narrowed_note(): self._narrowed_away,
-            on_ablations: alone,
-        }
-        return [note for note, methods in notes.items() if methods]
-
-    def _narrowed_note(self) -> str:
-        return (
-            f"there is no run of {', '.join(self._narrowed_away)}, whose own `tasks` or `seeds` "
-            "name none of the study's."
-        )
-
-    def idle_note(self) -> str:
-        return (
-            f"the budgets {list(self.study.budgets)} give no run of "
-            f"{', '.join(self.idle_methods)}. Joint training and adaptation take {FULL_BUDGET} "
-            "alone, unless their own `budgets` say otherwise."
-        )
+        return [note for note in notes if note]
 
     def is_baseline(self, method: str) -> bool:
-        return method_kind(self.study.methods[method].kind).baseline
+        return self.study.kind_of(method).baseline
 
     def methods_of(self, task: str) -> list[str]:
         return [
@@ -117,39 +92,45 @@ class Grid:
             name
             for name in self.encoders
             if (allowed is None or name in allowed)
-            and ((taken := self.study.encoders[name].methods) is None or method in taken)
+            and ((accepted := self.study.encoders[name].methods) is None or method in accepted)
         ]
 
     def budgets_of(self, method: str) -> list[int]:
         settings = self.study.methods[method]
-        allowed = settings.budgets or method_kind(settings.kind).budgets or self.study.budgets
+        allowed = settings.budgets or self.study.kind_of(method).budgets or self.study.budgets
         return [budget for budget in self.study.budgets if budget in allowed]
 
     def starting_point(self, run: Run) -> Run | None:
-        """The run whose checkpoint `run` predicts with; baselines have none."""
+        """Return the run whose checkpoint `run` predicts with: itself, another, or none."""
         settings = self.study.methods[run.method]
         if isinstance(settings, AdaptationSettings):
             return run._replace(method=settings.starts_from)
-        return run if method_kind(settings.kind).train else None
+        return run if self.study.kind_of(run.method).train else None
 
     def drops_checkpoints_of(self, method: str) -> bool:
-        kind, policy = method_kind(self.study.methods[method].kind), self.study.machine.checkpoints
-        dropped = policy == "drop" or (policy == "keep_joint" and not kind.trains_decoder)
-        return dropped and bool(kind.train) and kind.stores_encoder
+        """Whether `machine.checkpoints` has this method's checkpoints deleted once scored."""
+        kind, policy = self.study.kind_of(method), self.study.machine.checkpoints
+        drops = policy == "drop" or (policy == "keep_joint" and not kind.trains_decoder)
+        return drops and bool(kind.train) and kind.stores_encoder
 
     @property
     def example_runs(self) -> list[Run]:
-        """A run with a modality decoder for each task: of the first few encoders, and plug-ins."""
+        """The runs whose reconstructions the report shows.
+
+        Each task gets one run with a modality decoder for each of the first few encoders, and for
+        each plug-in encoder.
+        """
         chosen: dict[tuple[str, str], Run] = {}
         by_falling_budget = sorted(self.runs, key=lambda run: -run.budget)
         for run in filter(None, map(self.starting_point, by_falling_budget)):
             has_maps = any(m.per_pixel for m in self.study.source_of(run.task).modalities.values())
-            if has_maps and method_kind(self.study.methods[run.method].kind).trains_decoder:
+            if has_maps and self.study.kind_of(run.method).trains_decoder:
                 chosen.setdefault((run.task, run.encoder), run)
         candidates = list(dict.fromkeys(encoder for _, encoder in chosen))
         if any(self.drops_checkpoints_of(run.method) for run in chosen.values()):
-            candidates = list(self.study.encoders)  # or a slice would train again for a picture
-        first = candidates[:MOST_EXAMPLE_ENCODERS]
+            # Otherwise a selection of encoders would train again, only for a picture.
+            candidates = list(self.study.encoders)
+        first = candidates[:MAX_EXAMPLE_ENCODERS]
         return [
             run
             for run in chosen.values()
@@ -157,26 +138,44 @@ class Grid:
         ]
 
     def _check_size(self) -> None:
-        runs_a_task = {
-            name: len(self.budgets_of(name))
-            * len(self.encoders_of(name))
-            * len(self.seeds_of(name))
-            for name in self.methods
-        }
-        size = sum(
-            (1 + (self.study.splits_of(task).folds or 0)) * runs_a_task[method]
-            for task in self.tasks
-            for method in self.methods_of(task)
+        """Refuse a huge grid before its runs are listed. Each fold counts as a run."""
+        size = 0
+        for task in self.tasks:
+            fits = 1 + (self.study.splits_of(task).folds or 0)
+            for method in self.methods_of(task):
+                axes = self.encoders_of(method), self.budgets_of(method), self.seeds_of(method)
+                size += fits * prod(len(axis) for axis in axes)
+        if size > MAX_RUNS:
+            message = f"the grid has {size:,} runs; the limit is {MAX_RUNS:,}. Split the study."
+            raise FieldError("seeds", message)
+
+    def _note_on_budgets(self) -> str:
+        names = ", ".join(name for name in self.methods if not self.budgets_of(name))
+        return names and (
+            f"the budgets {list(self.study.budgets)} give no run of {names}. Joint training and "
+            f"adaptation take {FULL_BUDGET} alone, unless their own `budgets` say otherwise."
         )
-        if size > MOST_RUNS:
-            raise FieldError(
-                "seeds", f"the grid has {size:,} runs; the limit is {MOST_RUNS:,}. Split the study."
-            )
+
+    def _note_on_tasks_and_seeds(self) -> str:
+        with_task = {name for task in self.tasks for name in self.methods_of(task)}
+        names = ", ".join(m for m in self.methods if m not in with_task or not self.seeds_of(m))
+        return names and (
+            f"there is no run of {names}, whose own `tasks` or `seeds` name none of the study's."
+        )
+
+    def _note_on_ablations(self) -> str:
+        ablations = [m for m in self.methods if getattr(self.study.methods[m], "without", None)]
+        names = ", ".join(name for name in ablations if not self.study.unablated_method(name))
+        return names and (
+            f"no method equals {names} but for `without`, so they are reported as methods of "
+            "their own, and not in the leave-one-out figure."
+        )
 
 
 def _select(
     section: str, defined: Mapping[str, object], selected: Mapping[str, Sequence[str]]
 ) -> list[str]:
+    """Return the selected names of a section, by default all, in the order of their definition."""
     names = selected.get(section, list(defined))
     for name in names:
         if name not in defined:

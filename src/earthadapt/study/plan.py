@@ -1,14 +1,15 @@
-"""What the report is told of a study.
+"""The plan of a study: every artifact that it needs, from its downloads to its report.
 
-Every artifact of a study, from its downloads to its report.
+`Plan` asks `Recipes` for the record of each run in the grid, and adds the scores and the report.
+All other artifacts are reached through the inputs of these. The Snakefile asks the plan for each
+rule's inputs, and a job plans again to `find` the artifact that it is to make.
 """
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,121 +39,12 @@ from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
 from earthadapt.tiles.shift_settings import SHIFT_KINDS
 
-
-def report_settings(
-    grid: Grid,
-    runs: list[Run],
-    examples: list[Run],
-    summarised: list[str],
-    with_ledger: list[str],
-) -> ReportSettings:
-    study, present = grid.study, dict.fromkeys(runs)
-    tasks = list(dict.fromkeys(run.task for run in runs))
-    methods = {run.method: study.methods[run.method] for run in grid.runs}
-    regions = (study.splits_of(task).hold_out for task in tasks)
-    hold_out = next(filter(None, regions), "")
-    shifts = {name: each for task in tasks for name, each in study.shifts_of(task).items()}
-    used = study.with_their_test_sets(tasks)
-    layers = [pair for task in used for pair in study.source_of(task).modalities.items()]
-    credited = {name: layer.credit for name, layer in layers}
-    credited |= {task: study.tasks[task].credit for task in used}
-    kinds = {task: study.source_of(task).task_kind for task in tasks}
-    gaps = [gap for task in tasks for gap in study.gaps_of(task)]
-
-    own_tasks = [task for task in summarised if not study.source_of(task).is_a_benchmark]
-    shuffling: dict[str, Run] = {}
-    for run in sorted(runs, key=lambda run: -run.budget):
-        is_validated = run.task in own_tasks and study.splits_of(run.task).folds
-        if is_validated and isinstance(methods[run.method], ForestSettings):
-            shuffling.setdefault(run.task, run)
-
-    # A built-in method's readable name would be untrue of another kind under its identifier.
-    redefined = {n: n for n, method in methods.items() if n in METHOD_KINDS and method.kind != n}
-
-    def of_type(wanted: type) -> list[str]:
-        return [name for name, method in methods.items() if isinstance(method, wanted)]
-
-    return ReportSettings(
-        study=study.name,
-        description=study.description,
-        hold_out=hold_out.stem if isinstance(hold_out, Path) else hold_out,
-        tasks={task: study.tasks[task].description for task in tasks},
-        credits=[(name, credit) for name, credit in credited.items() if credit],
-        encoders={name: each.twin_of for name, each in study.encoders.items()},
-        trained=of_type(TrainedSettings),
-        starting_points={
-            name: method.starts_from
-            for name, method in methods.items()
-            if isinstance(method, AdaptationSettings)
-        },
-        ablations={
-            name: Ablation(whole, ", ".join(method.without))
-            for name, method in methods.items()
-            if isinstance(method, TttSettings) and (whole := study.with_every_modality(name))
-        },
-        step_choosers=of_type(TttSettings),
-        runs=runs,
-        missing=[run for run in grid.runs if run not in present],
-        example_runs=examples,
-        summarised=summarised,
-        with_ledger=with_ledger,
-        with_intervals=[
-            task for task in tasks if study.splits_of(task).folds and kinds[task].is_regression
-        ],
-        bounds={task: study.source_of(task).label_bounds for task in tasks},
-        with_classes=[
-            task for task in summarised if kinds[task].has_one_class and not kinds[task].per_pixel
-        ],
-        order=[*study.encoders, *tasks],
-        bootstrap=study.bootstrap,
-        options=study.report.model_copy(update={"names": redefined | study.report.names}),
-        has_tests=any(
-            paired_runs(present, task, method, comparison.baseline)
-            for task, comparison in product(tasks, study.comparisons.values())
-            for method in comparison.methods
-        ),
-        has_published_scores=bool(study.report.published_scores),
-        published_tiles={task: study.source_of(task).tiles_in_the_paper() for task in tasks},
-        gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
-        shifts={
-            name: f"{each.kind.capitalize()} shift. {each.description}".strip()
-            for name, each in shifts.items()
-        },
-        own_tasks=own_tasks,
-        unplaced=[task for task in tasks if not study.source_of(task).has_positions()],
-        shuffling_runs=list(shuffling.values()),
-    )
-
-
-def roles_in_claims(grid: Grid) -> Roles:
-    study, methods = grid.study, {name: grid.study.methods[name] for name in grid.methods}
-    groups = {name: study.encoders[name].pretraining_group for name in grid.encoders}
-    papers = {
-        name: method
-        for name, method in methods.items()
-        if isinstance(method, TttSettings)
-        and method.kind in ("ttt", "ttt_geo")
-        and not method.without
-    }
-    return Roles(
-        pretraining={name: group for name, group in groups.items() if group},
-        fine_tuning=next((name for name, method in methods.items() if method.kind == "ft"), ""),
-        trained=[name for name, method in methods.items() if isinstance(method, TrainedSettings)],
-        adapting={name: method.starts_from for name, method in papers.items()},
-        geographic={
-            name: other_name
-            for (name, method), (other_name, other) in product(papers.items(), repeat=2)
-            if method.kind == "ttt_geo"
-            and method.starts_from == other.starts_from
-            and method.model_dump() | {"kind": "ttt"} == other.model_dump()
-        },
-    )
-
-
-LARGE_DOWNLOAD = 10**9  # bytes
+LARGE_DOWNLOAD_BYTES = 10**9
 
 
 class Named(Protocol):
+    """A study with the file that it came from: a `Grid`, or its counterpart for agents."""
+
     @property
     def file(self) -> Path: ...
 
@@ -162,34 +54,37 @@ class Named(Protocol):
 
 
 class BasePlan(ABC):
-    """What the workflow and the storage ask of any study's plan."""
+    """What the workflow and the storage ask of a plan, of encoders (`Plan`) or of agents."""
 
     grid: Named
     report_inputs: list[Artifact]  # all that the scores and figures are made from
 
     @property
     @abstractmethod
-    def scores(self) -> Artifact: ...
+    def scores(self) -> Artifact:
+        """The sentinel of the tables of scores under results/."""
 
     @property
     @abstractmethod
-    def report(self) -> Artifact: ...
+    def report(self) -> Artifact:
+        """The sentinel of the report's page, figures and tables."""
 
     @cached_property
     def _by_folder(self) -> dict[Path, list[Artifact]]:
-        found = defaultdict(list)
+        by_folder = defaultdict(list)
         for artifact in with_upstream(self.report_inputs):
-            found[artifact.folder].append(artifact)
-        return found
+            by_folder[artifact.folder].append(artifact)
+        return by_folder
 
     @property
     def artifacts(self) -> list[Artifact]:
-        """All artifacts but the stamps of the scores and the report."""
-        return unique_by_path(each for group in self._by_folder.values() for each in group)
+        """All artifacts but the sentinels of the scores and the report."""
+        return unique_by_path(chain.from_iterable(self._by_folder.values()))
 
     @property
     def data_files(self) -> set[Path]:
-        return {each.path for each in self.artifacts if each.stage.is_tracked}
+        """The paths of the artifacts under data/, which DVC tracks."""
+        return {artifact.path for artifact in self.artifacts if artifact.stage.is_tracked}
 
     @cached_property
     def named_paths(self) -> set[Path]:
@@ -198,15 +93,18 @@ class BasePlan(ABC):
 
     @property
     def downloads(self) -> list[Artifact]:
-        """The downloads that it takes to finish the study."""
-        return [each for each in to_make(self.report_inputs) if not each.stage.is_tracked]
+        """The downloads that are still needed to finish the study."""
+        missing = to_make(self.report_inputs)
+        return [artifact for artifact in missing if not artifact.stage.is_tracked]
 
     @property
     def evaluations(self) -> list[Artifact]:
+        """The final artifact of each run."""
         return self.report_inputs
 
     @property
     def temporary_checkpoints(self) -> list[Artifact]:
+        """The checkpoints that `machine.checkpoints` drops once they are scored."""
         return []
 
     @property
@@ -216,31 +114,28 @@ class BasePlan(ABC):
 
     @property
     def weight_checks(self) -> list[Artifact]:
-        """The jobs that load, once each, the files of weights that missing runs need."""
+        """The jobs that test-load each file of weights that an unfinished run needs."""
         return []
 
     def checks_before(self, download: Artifact) -> list[Artifact]:
-        """Return the checks of weights, if this download is large enough to wait for them."""
-        is_large = download.stage in (stages.DATA_SET, stages.SHARD) or (
-            download.stage is stages.DOWNLOAD and (download.expected_bytes or 0) >= LARGE_DOWNLOAD
-        )
-        if not is_large or download.path in self._weight_files:
-            return []
-        return self.weight_checks
+        """Return the weight checks that a download waits for, so that bad weights fail early."""
+        size = (download.expected_bytes or 0) if download.stage is stages.DOWNLOAD else 0
+        is_large = download.stage in (stages.DATA_SET, stages.SHARD) or size >= LARGE_DOWNLOAD_BYTES
+        return self.weight_checks if is_large and download.path not in self._weight_files else []
 
     @cached_property
     def _weight_files(self) -> set[Path]:
         return {path for check in self.weight_checks for path in check.input_paths.values()}
 
-    def last_readers_of(self, artifact: Artifact) -> list[Artifact]:
-        """For a checkpoint that the study drops, return what is still to be made from it."""
-        if artifact not in self.temporary_checkpoints:
+    def last_readers_of(self, checkpoint: Artifact) -> list[Artifact]:
+        """Return what must still be made from a temporary checkpoint before it is dropped."""
+        if checkpoint not in self.temporary_checkpoints:
             return []
-        return [
-            each for each in self.artifacts if artifact in each.upstream and not each.path.exists()
-        ]
+        readers = (artifact for artifact in self.artifacts if checkpoint in artifact.upstream)
+        return [reader for reader in readers if not reader.path.exists()]
 
     def find(self, path: Path) -> Artifact:
+        """Return the artifact with this path. Only the keys of its own folder are hashed."""
         if path.suffix == stages.SENTINEL.suffix:
             candidates = [self.scores if path.parent == self.scores.folder else self.report]
         elif path.suffix == stages.LOADED.suffix:
@@ -257,11 +152,11 @@ class BasePlan(ABC):
 
 
 class Plan(BasePlan):
-    """A study's artifacts. Keys are hashed on first use, so a job pays for little but its own.
+    """The artifacts of a study of encoders and methods. `records` holds each run's record.
 
-    With `finished_only`, the scores and the report are planned from the files that exist. With
-    `keys`, it is the plan of an earlier run, whose artifacts had those keys. A `note` opens the
-    report.
+    With `finished_only`, the scores and the report use only the artifacts whose files exist. With
+    `keys`, by slot, the artifacts take the keys that they had in an earlier run. `note` is put at
+    the top of the report. Keys are hashed on first use, so planning is cheap.
     """
 
     grid: Grid
@@ -269,49 +164,44 @@ class Plan(BasePlan):
     def __init__(
         self, grid: Grid, finished_only: bool = False, keys: Mapping[str, str] = {}, note: str = ""
     ) -> None:
-        self.grid, recipes = grid, Recipes(grid)
-        self.earlier_keys, keyed = keys, with_keys(keys)
+        self.grid, self.earlier_keys, self._note = grid, keys, note
+        self.recipes = recipes = Recipes(grid)
+        self.tiles = recipes.tiles
+        rekey = with_keys(keys)
+        self.records = {run: rekey(recipes.record(run, None)) for run in grid.runs}
 
-        def usable(artifact: Artifact) -> bool:
-            return not finished_only or keyed(artifact).path.exists()
+        def is_usable(artifact: Artifact | None) -> bool:
+            return artifact is None or not finished_only or rekey(artifact).path.exists()
 
-        self.records = {run: keyed(recipes.record(run, None)) for run in grid.runs}
-        tasks = [
-            task
-            for task in grid.tasks
-            if all(map(usable, filter(None, [recipes.splits(task), recipes.shifts(task)])))
-        ]
-        runs = [run for run in grid.runs if run.task in tasks and usable(recipes.record(run, None))]
+        def usable(by_role: Mapping[str, Artifact | None]) -> dict[str, Artifact]:
+            return {role: rekey(item) for role, item in by_role.items() if item and is_usable(item)}
+
+        # The runs and tasks to report on.
+        tasks = [task for task in grid.tasks if is_usable(recipes.splits(task))]
+        tasks = [task for task in tasks if is_usable(recipes.shifts(task))]
+        runs = [run for run in grid.runs if run.task in tasks and is_usable(self.records[run])]
         if not runs:
             raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
         tasks = list(dict.fromkeys(run.task for run in runs))
-        ledgers = {task: each for task in tasks if (each := recipes.ledger(task)) and usable(each)}
-        examples = [r for r in grid.example_runs if r.task in tasks and usable(recipes.examples(r))]
-        summarised = [task for task in tasks if usable(recipes.summary(task))]
-        self._note, self._reported = note, (runs, examples, summarised, list(ledgers))
-        results = {f"record {run.slot}": recipes.record(run, None) for run in runs}
-        results |= {f"splits {task}": recipes.splits(task) for task in tasks}
-        results |= {f"shifts {task}": each for task in tasks if (each := recipes.shifts(task))}
-        extras = {f"examples {run.slot}": recipes.examples(run) for run in examples}
-        extras |= {f"summary {task}": recipes.summary(task) for task in summarised}
-        extras |= {f"ledger {task}": ledger for task, ledger in ledgers.items()}
-        self._results = {role: keyed(artifact) for role, artifact in results.items()}
-        self._extras = {role: keyed(artifact) for role, artifact in extras.items()}
-        self._own_plots = {
-            f"{role} {task}": keyed(artifact)
-            for task, ledger in ledgers.items()
-            if not grid.study.source_of(task).is_a_benchmark and usable(recipes.points(task))
-            for role, artifact in (("points", recipes.points(task)), ("ledger", ledger))
-        }
-        self.report_inputs = [*(self._results | self._extras | self._own_plots).values()]
-        self.recipes, self.tiles = recipes, recipes.tiles
+        examples = [run for run in grid.example_runs if run.task in tasks]
+        self._runs, self._tasks, self._examples = runs, tasks, examples
 
-    @cached_property
-    def report_settings(self) -> ReportSettings:
-        settings = report_settings(self.grid, *self._reported)
-        if self._note:
-            return replace(settings, description=f"{self._note} {settings.description}".strip())
-        return settings
+        # The inputs of both the scores and the report.
+        self._results = {f"record {run.slot}": self.records[run] for run in runs}
+        self._results |= usable({f"splits {task}": recipes.splits(task) for task in tasks})
+        self._results |= usable({f"shifts {task}": recipes.shifts(task) for task in tasks})
+        # Further inputs of the report.
+        self._extras = usable({f"examples {run.slot}": recipes.examples(run) for run in examples})
+        self._extras |= usable({f"summary {task}": recipes.summary(task) for task in tasks})
+        self._extras |= usable({f"ledger {task}": recipes.ledger(task) for task in tasks})
+        # Further inputs of the scores, which list a prediction for each of the user's own plots.
+        self._own_plots: dict[str, Artifact] = {}
+        for task in tasks:
+            ledger = self._extras.get(f"ledger {task}")
+            is_own = not grid.study.source_of(task).is_a_benchmark
+            if ledger and is_own and is_usable(points := recipes.points(task)):
+                self._own_plots |= {f"points {task}": rekey(points), f"ledger {task}": ledger}
+        self.report_inputs = [*(self._results | self._extras | self._own_plots).values()]
 
     @cached_property
     def scores(self) -> Artifact:
@@ -323,15 +213,15 @@ class Plan(BasePlan):
             stages.SENTINEL,
             f"{study.name}/scores",
             "earthadapt.evaluation.scoring:write_scores",
-            {
+            settings={
                 "study": study.name,
-                "runs": self.report_settings.runs,
+                "runs": self._runs,
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
                 "gaps": gaps,
                 "roles": roles_in_claims(self.grid),
             },
-            self._results | self._own_plots,
+            inputs=self._results | self._own_plots,
             exports=tuple(files),
         )
 
@@ -339,20 +229,15 @@ class Plan(BasePlan):
     def report(self) -> Artifact:
         from earthadapt.report.build import files_of_report  # slow, and other jobs do without
 
-        published = self.grid.study.report.published_scores
+        files = {"continents": CONTINENT_OUTLINES, "template": PAGE_TEMPLATE}
+        if published_scores := self.grid.study.report.published_scores:
+            files["published scores"] = published_scores
         return Artifact(
             stages.SENTINEL,
             f"{self.grid.study.name}/report",
             "earthadapt.report.build:write_report",
-            {"settings": self.report_settings},
-            {
-                **self._results,
-                **self._extras,
-                **({"published scores": published} if published else {}),
-                "scores": self.scores,
-                "continents": CONTINENT_OUTLINES,
-                "template": PAGE_TEMPLATE,
-            },
+            settings={"settings": self.report_settings},
+            inputs={**self._results, **self._extras, "scores": self.scores, **files},
             exports=files_of_report(self.report_settings),
         )
 
@@ -364,11 +249,9 @@ class Plan(BasePlan):
     def jobs_of_runs(self) -> dict[Artifact, Run]:
         """Every checkpoint and record, those of folds too, with the run that it belongs to."""
         jobs = {}
-        for run, whole in self.records.items():
-            for record in (
-                whole,
-                *(each for each in whole.upstream if each.stage is stages.RECORD),
-            ):
+        for run, final in self.records.items():
+            of_folds = [artifact for artifact in final.upstream if artifact.stage is stages.RECORD]
+            for record in (final, *of_folds):
                 jobs[record] = run
                 if isinstance(checkpoint := record.inputs.get("checkpoint"), Artifact):
                     jobs[checkpoint] = self.grid.starting_point(run) or run
@@ -376,8 +259,9 @@ class Plan(BasePlan):
 
     @cached_property
     def weight_checks(self) -> list[Artifact]:
-        loading = (each for each in to_make(self.evaluations) if "weights" in each.inputs)
-        task_of = {run.encoder: run.task for run in map(self.jobs_of_runs.__getitem__, loading)}
+        missing = to_make(self.evaluations)
+        runs = (self.jobs_of_runs[artifact] for artifact in missing if "weights" in artifact.inputs)
+        task_of = {run.encoder: run.task for run in runs}
         by_file: dict[Path, Artifact] = {}
         for encoder in self.grid.encoders:
             if encoder in task_of:
@@ -387,9 +271,111 @@ class Plan(BasePlan):
 
     @property
     def temporary_checkpoints(self) -> list[Artifact]:
-        """The checkpoints that `machine.checkpoints` drops once they are scored."""
         return [
             artifact
             for artifact, run in self.jobs_of_runs.items()
             if artifact.stage is stages.CHECKPOINT and self.grid.drops_checkpoints_of(run.method)
         ]
+
+    @cached_property
+    def report_settings(self) -> ReportSettings:
+        """All that the report is told of the study. It is part of the report's key."""
+        study, tasks, runs = self.grid.study, self._tasks, self._runs
+        reported = dict.fromkeys(runs)
+        methods = {run.method: study.methods[run.method] for run in self.grid.runs}
+        sources = {task: study.source_of(task) for task in study.with_their_test_sets(tasks)}
+        kinds = {task: sources[task].task_kind for task in tasks}
+        summarised = [task for task in tasks if f"summary {task}" in self._extras]
+        own_tasks = [task for task in summarised if not sources[task].is_a_benchmark]
+        one_class = [task for task in summarised if kinds[task].has_one_class]
+        with_folds = [task for task in tasks if study.splits_of(task).folds]
+        hold_out = next(filter(None, (study.splits_of(task).hold_out for task in tasks)), "")
+        shifts = {name: shift for task in tasks for name, shift in study.shifts_of(task).items()}
+        gaps = [gap for task in tasks for gap in study.gaps_of(task)]
+        layers = [pair for source in sources.values() for pair in source.modalities.items()]
+        credits = {name: layer.credit for name, layer in layers}
+        credits |= {task: study.tasks[task].credit for task in sources}
+        # A built-in method's readable name would be untrue of another kind under its identifier.
+        redefined = {n: n for n in methods if n in METHOD_KINDS and methods[n].kind != n}
+        noted = f"{self._note} {study.description}".strip()
+
+        # Permutation importance comes from each task's forest with the largest budget.
+        importance_runs: dict[str, Run] = {}
+        for run in sorted(runs, key=lambda run: -run.budget):
+            is_forest = isinstance(methods[run.method], ForestSettings)
+            if is_forest and run.task in own_tasks and run.task in with_folds:
+                importance_runs.setdefault(run.task, run)
+
+        def of_type(settings_class: type) -> dict[str, Any]:
+            return {name: m for name, m in methods.items() if isinstance(m, settings_class)}
+
+        adapting, ttt_methods = of_type(AdaptationSettings), of_type(TttSettings)
+        return ReportSettings(
+            study=study.name,
+            description=noted if self._note else study.description,
+            hold_out=hold_out.stem if isinstance(hold_out, Path) else hold_out,
+            tasks={task: study.tasks[task].description for task in tasks},
+            credits=[(name, credit) for name, credit in credits.items() if credit],
+            encoders={name: encoder.twin_of for name, encoder in study.encoders.items()},
+            trained=list(of_type(TrainedSettings)),
+            starting_points={name: method.starts_from for name, method in adapting.items()},
+            ablations={
+                name: Ablation(unablated, ", ".join(method.without))
+                for name, method in ttt_methods.items()
+                if (unablated := study.unablated_method(name))
+            },
+            step_choosers=list(ttt_methods),
+            runs=runs,
+            missing=[run for run in self.grid.runs if run not in reported],
+            example_runs=[run for run in self._examples if f"examples {run.slot}" in self._extras],
+            summarised=summarised,
+            with_ledger=[task for task in tasks if f"ledger {task}" in self._extras],
+            with_intervals=[task for task in with_folds if kinds[task].is_regression],
+            bounds={task: sources[task].label_bounds for task in tasks},
+            with_classes=[task for task in one_class if not kinds[task].per_pixel],
+            order=[*study.encoders, *tasks],
+            bootstrap=study.bootstrap,
+            options=study.report.model_copy(update={"names": redefined | study.report.names}),
+            has_tests=any(
+                paired_runs(reported, task, method, comparison.baseline)
+                for task, comparison in product(tasks, study.comparisons.values())
+                for method in comparison.methods
+            ),
+            has_published_scores=bool(study.report.published_scores),
+            published_tiles={task: sources[task].tiles_in_the_paper() for task in tasks},
+            gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
+            shifts={
+                name: f"{shift.kind.capitalize()} shift. {shift.description}".strip()
+                for name, shift in shifts.items()
+            },
+            own_tasks=own_tasks,
+            unplaced=[task for task in tasks if not sources[task].has_positions()],
+            shuffling_runs=list(importance_runs.values()),
+        )
+
+
+def roles_in_claims(grid: Grid) -> Roles:
+    """Return which of the grid's encoders and methods the paper's claims are about."""
+    methods = {name: grid.study.methods[name] for name in grid.methods}
+    groups = {name: grid.study.encoders[name].pretraining_group for name in grid.encoders}
+    ttt_methods = {
+        name: method
+        for name, method in methods.items()
+        if isinstance(method, TttSettings)
+        and method.kind in ("ttt", "ttt_geo")
+        and not method.without
+    }
+    return Roles(
+        pretraining={name: group for name, group in groups.items() if group},
+        fine_tuning=next((name for name, method in methods.items() if method.kind == "ft"), ""),
+        trained=[name for name, method in methods.items() if isinstance(method, TrainedSettings)],
+        adapting={name: method.starts_from for name, method in ttt_methods.items()},
+        # Each `ttt_geo`, with the `ttt` that differs from it in nothing else.
+        geographic={
+            name: other_name
+            for (name, method), (other_name, other) in product(ttt_methods.items(), repeat=2)
+            if method.kind == "ttt_geo"
+            and method.starts_from == other.starts_from
+            and method.model_dump() | {"kind": "ttt"} == other.model_dump()
+        },
+    )

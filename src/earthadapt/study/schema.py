@@ -1,11 +1,13 @@
-"""Settings of the machine, which change no result or key, and the links to moved folders.
+"""The settings of a whole study, with the checks that span its sections.
 
-A whole study, with the checks that span its sections.
+Each section's own settings live in the package that uses them. Only `machine` is defined here,
+with the links to the folders that it moves.
 """
 
 import os
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +24,7 @@ from pydantic import (
 
 from earthadapt.evaluation.settings import NO_ENCODER, Bootstrap, Comparison, Examples, Gap
 from earthadapt.keys.revisions import module_file
-from earthadapt.methods.registry import METHOD_KINDS, method_kind
+from earthadapt.methods.registry import METHOD_KINDS, MethodKind, method_kind
 from earthadapt.methods.settings import (
     AdaptationSettings,
     Budgets,
@@ -46,7 +48,7 @@ from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Shift
 from earthadapt.training.settings import Training
 
-RUNS_ON_A_GPU = 2
+RUNS_PER_GPU = 2
 
 
 class Machine(Settings):
@@ -78,13 +80,7 @@ class Machine(Settings):
     @cached_property
     def runs_at_once(self) -> int | None:
         """The most runs at once, or None for one on each core."""
-        return self.parallel_runs or (RUNS_ON_A_GPU if _has_a_gpu() else None)
-
-    @property
-    def moved_folders(self) -> dict[Path, Path]:
-        targets = (self.data_folder, self.downloads_folder, self.scratch_folder)
-        pairs = zip((DATA, DOWNLOADS, SCRATCH), targets, strict=True)
-        return {usual: target for usual, target in pairs if target}
+        return self.parallel_runs or (RUNS_PER_GPU if _has_a_gpu() else None)
 
 
 def _has_a_gpu() -> bool:
@@ -92,46 +88,49 @@ def _has_a_gpu() -> bool:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     if is_hidden or not shutil.which("nvidia-smi"):
         return False
-    listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=False)
-    return listed.stdout.startswith(b"GPU ")
+    result = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=False)
+    return result.stdout.startswith(b"GPU ")
 
 
 def link_folders(machine: Machine) -> None:
-    for usual, target in machine.moved_folders.items():
+    """Make data/, downloads/ and scratch/ links to the folders that `machine` names for them."""
+    targets = (machine.data_folder, machine.downloads_folder, machine.scratch_folder)
+    for link, target in zip((DATA, DOWNLOADS, SCRATCH), targets, strict=True):
         try:
-            _link(usual, target.resolve())
+            if target:
+                _link_folder(link, target.resolve())
         except OSError as error:
-            raise UserError(f"machine.{usual}_folder: cannot use {target}: {error}.") from error
+            raise UserError(f"machine.{link}_folder: cannot use {target}: {error}.") from error
 
 
-def _link(usual: Path, target: Path) -> None:
-    if usual.resolve() == target:
+def _link_folder(link: Path, target: Path) -> None:
+    if link.resolve() == target:
         target.mkdir(parents=True, exist_ok=True)
         return
-    if usual.is_symlink() or (usual.exists() and any(usual.iterdir())):
+    if link.is_symlink() or (link.exists() and any(link.iterdir())):
         raise UserError(
-            f"machine.{usual}_folder: {usual}/ is in use already, at {usual.resolve()}. Move what "
-            f"it holds to {target}, remove {usual}, and run again."
+            f"machine.{link}_folder: {link}/ is in use already, at {link.resolve()}. Move what "
+            f"it holds to {target}, remove {link}, and run again."
         )
-    if target.is_relative_to(usual.resolve()):
-        raise UserError(f"machine.{usual}_folder: {target} lies inside {usual}/. Choose another.")
+    if target.is_relative_to(link.resolve()):
+        raise UserError(f"machine.{link}_folder: {target} lies inside {link}/. Choose another.")
     target.mkdir(parents=True, exist_ok=True)
-    if usual.exists():
-        usual.rmdir()
-    usual.symlink_to(target, target_is_directory=True)
+    if link.exists():
+        link.rmdir()
+    link.symlink_to(target, target_is_directory=True)
 
 
 def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any]) -> PlainValidator:
+    """Return a validator that reads an entry with the settings class of its `kind`."""
+
     def validate(entry: Any) -> Settings:
         kind = str(as_mapping(entry).get("kind"))
         if kind not in kinds and not is_import_path(kind):
             message = unknown_name(f"{what} kind", kind, kinds)
             raise FieldError("kind", f"{message} Your own code goes by module:function.")
         settings = look_up(kind).settings.model_validate(entry)
-        for field, part in (
-            ("kind", settings),
-            ("objective.kind", vars(settings).get("objective")),
-        ):
+        objective = getattr(settings, "objective", None)
+        for field, part in (("kind", settings), ("objective.kind", objective)):
             if isinstance(part, PluginSettings):
                 try:
                     module_file(part.plugin)
@@ -142,15 +141,15 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
     return PlainValidator(validate)
 
 
-def _source(entry: Any) -> Settings:
+def _parse_source(entry: Any) -> Settings:
     kind = str(as_mapping(entry).get("kind", "rasters"))
     if kind not in SOURCE_KINDS:
         raise FieldError("kind", unknown_name("source kind", kind, SOURCE_KINDS))
     return SOURCE_KINDS[kind].settings_class.model_validate(entry)
 
 
-def _task(entry: Any, so_far: ValidationInfo) -> Settings:
-    sources, name = (so_far.data or {}).get("sources", {}), as_mapping(entry).get("source")
+def _parse_task(entry: Any, info: ValidationInfo) -> Settings:
+    sources, name = (info.data or {}).get("sources", {}), as_mapping(entry).get("source")
     if name is None:
         raise FieldError("source", "is required. Add it.")
     if str(name) not in sources:
@@ -170,12 +169,9 @@ class Study(Settings):
     never inherited, and two files may not share one."""
     description: str = ""
     """Text for the top of the report."""
-    sources: dict[Name, Annotated[SourceSettings, PlainValidator(_source)]]
+    sources: dict[Name, Annotated[SourceSettings, PlainValidator(_parse_source)]]
     """Where tiles come from, by name."""
-    tasks: Annotated[
-        dict[Name, Annotated[TaskSettings, PlainValidator(_task)]],
-        Field(min_length=1),
-    ]
+    tasks: dict[Name, Annotated[TaskSettings, PlainValidator(_parse_task)]] = Field(min_length=1)
     """What to predict, by name. A list of names selects among the tasks that are defined."""
     splits: SplitSettings = SplitSettings()
     """How each task's tiles are divided for training, validation and testing."""
@@ -213,12 +209,17 @@ class Study(Settings):
     """This machine's folders, processes and connections."""
 
     def source_of(self, task: str) -> Source[Any, Any]:
+        """Return the object that describes a task's tiles, and gives their recipe."""
         entry = self.tasks[task]
         settings = self.sources[entry.source]
         source_class = SOURCE_KINDS[settings.kind].for_task(entry)
         return source_class(task, entry, settings, self.machine.earth_engine)
 
+    def kind_of(self, method: str) -> MethodKind:
+        return method_kind(self.methods[method].kind)
+
     def splits_of(self, task: str) -> SplitSettings:
+        """Return a task's split settings, which are the study's with its source's defaults."""
         return self.source_of(task).splits(self.splits)
 
     def with_their_test_sets(self, tasks: Collection[str]) -> list[str]:
@@ -244,51 +245,54 @@ class Study(Settings):
         own_splits = self.source_of(task).own_splits()
         return not own_splits or "train" in own_splits
 
-    def home_test_of(self, task: str) -> str:
+    def in_distribution_split(self, task: str) -> str:
+        """Return the test split that a task's shifted test sets are compared with."""
         return "spatial_cv" if self.splits_of(task).folds else "random_test"
 
     def gaps_of(self, task: str) -> list[Gap]:
-        """Return a task's pairs of test sets. The held-out region is the first shift."""
-        main, inside = self.source_of(task).task_kind.main_metric, self.home_test_of(task)
+        """Return a task's pairs of in-distribution and shifted test sets, the hold-out's first."""
+        main, inside = self.source_of(task).task_kind.main_metric, self.in_distribution_split(task)
         shifts = [("geographic_test", "geographic", main)] if self.splits_of(task).hold_out else []
-        shifts += [(n, each.kind, each.metric or main) for n, each in self.shifts_of(task).items()]
-        kinds = [kind for _, kind, _ in shifts]
+        shifts += [(name, s.kind, s.metric or main) for name, s in self.shifts_of(task).items()]
+        counts = Counter(kind for _, kind, _ in shifts)
         return [
-            Gap(kind, f"{task}:{n}" if kinds.count(kind) > 1 else task, task, inside, n, metric)
-            for n, kind, metric in shifts
+            Gap(kind, f"{task}:{name}" if counts[kind] > 1 else task, task, inside, name, metric)
+            for name, kind, metric in shifts
         ]
 
     def training_of(self, task: str, encoder: str, method: TrainedSettings) -> Training:
+        """Return the study's training settings, changed by the task, encoder and method in turn."""
         changes = self.tasks[task].training | self.encoders[encoder].training | method.training
         return Training.model_validate(self.training.model_dump() | changes)
 
-    def with_every_modality(self, method: str) -> str | None:
-        """For a method that leaves modalities out, the entry that differs in nothing else."""
+    def unablated_method(self, method: str) -> str | None:
+        """For a method that leaves modalities out, return the one that differs in nothing else."""
         settings = self.methods[method]
         if not isinstance(settings, TttSettings) or not settings.without:
             return None
-        whole = settings.model_dump() | {"without": ()}
+        unablated = settings.model_dump() | {"without": ()}
         for name, other in self.methods.items():
-            same_start = (
-                isinstance(other, TttSettings) and other.starts_from == settings.starts_from
-            )
-            if same_start and other.model_dump() == whole:
+            same_start = getattr(other, "starts_from", None) == settings.starts_from
+            if same_start and other.model_dump() == unablated:
                 return name
         return None
 
     @model_validator(mode="after")
-    def _tasks_fit_their_sources(self) -> Self:
+    def _check_across_sections(self) -> Self:
         for task in self.tasks:
             self.source_of(task).check_task()
+        self._check_references()
+        self._check_training_changes()
+        self._check_shifts()
+        self._check_methods()
         return self
 
-    @model_validator(mode="after")
-    def _entries_name_known_entries(self) -> Self:
+    def _check_references(self) -> None:
         for name, encoder in self.encoders.items():
             _require(f"encoders.{name}.methods", "method", encoder.methods, self.methods)
-            twins = [encoder.twin_of] if encoder.twin_of else []
-            others = [other for other in self.encoders if other != name]
-            _require(f"encoders.{name}.twin_of", "encoder", twins, others)
+            if encoder.twin_of:
+                others = [other for other in self.encoders if other != name]
+                _require(f"encoders.{name}.twin_of", "encoder", [encoder.twin_of], others)
         for name, method in self.methods.items():
             _require(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
             _require(f"methods.{name}.tasks", "task", method.tasks, self.tasks)
@@ -300,35 +304,21 @@ class Study(Settings):
         _require("report.published_ranking", "split", self.report.published_ranking, TEST_SPLITS)
         for split, by_task in self.report.published_ranking.items():
             _require(f"report.published_ranking.{split}", "task", by_task, [*tasks, ALL_TASKS])
-        return self
-
-    @model_validator(mode="after")
-    def _training_changes_are_valid(self) -> Self:
         if NO_ENCODER in self.encoders:
             raise FieldError(f"encoders.{NO_ENCODER}", "baselines use this name. Rename it.")
-        trained = {n: m for n, m in self.methods.items() if isinstance(m, TrainedSettings)}
-        by_task = {f"tasks.{n}": task.training for n, task in self.tasks.items()}
-        for owner, of_task in {repr(each): (n, each) for n, each in by_task.items()}.values():
-            self._check_training(owner, of_task)
-            for encoder_name, encoder in self.encoders.items():
-                changes = of_task | encoder.training
-                self._check_training(f"encoders.{encoder_name}", changes)
-                for name, method in trained.items():
-                    self._check_training(f"methods.{name}", changes | method.training)
-        return self
 
-    @model_validator(mode="after")
-    def _shifts_name_known_tasks(self) -> Self:
-        for name, shift in self.shifts.items():
-            if name in ("train", "val", "tuning", *TEST_SPLITS):
-                raise FieldError(f"shifts.{name}", "a split has this name. Rename it.")
-            _require(f"shifts.{name}.tasks", "task", shift.tasks, self.tasks)
-            _require(f"shifts.{name}.test_on", "task", filter(None, [shift.test_on]), self.tasks)
-            if not shift.tasks and shift.test_on and shift.test_on not in self.test_only:
-                raise FieldError(
-                    f"shifts.{name}.tasks", f"is required, because {shift.test_on} is trained too."
-                )
-        return self
+    def _check_training_changes(self) -> None:
+        """Check every combination of changes to `training`, and blame the entry that breaks it."""
+        # Most tasks make the same changes, which are then checked once.
+        distinct = {repr(task.training): name for name, task in self.tasks.items()}
+        for task in distinct.values():
+            self._check_training(f"tasks.{task}", self.tasks[task].training)
+            for encoder_name, encoder in self.encoders.items():
+                changes = self.tasks[task].training | encoder.training
+                self._check_training(f"encoders.{encoder_name}", changes)
+                for name, method in self.methods.items():
+                    if isinstance(method, TrainedSettings):
+                        self._check_training(f"methods.{name}", changes | method.training)
 
     def _check_training(self, owner: str, changes: dict[str, Any]) -> None:
         try:
@@ -337,27 +327,36 @@ class Study(Settings):
             location, message = first_error(error)
             raise FieldError(".".join((owner, "training", *location)), message) from error
 
-    @model_validator(mode="after")
-    def _methods_name_known_methods(self) -> Self:
+    def _check_shifts(self) -> None:
+        for name, shift in self.shifts.items():
+            if name in ("train", "val", "tuning", *TEST_SPLITS):
+                raise FieldError(f"shifts.{name}", "a split has this name. Rename it.")
+            _require(f"shifts.{name}.tasks", "task", shift.tasks, self.tasks)
+            if shift.test_on:
+                _require(f"shifts.{name}.test_on", "task", [shift.test_on], self.tasks)
+                if not shift.tasks and shift.test_on not in self.test_only:
+                    message = f"is required, because {shift.test_on} is trained too."
+                    raise FieldError(f"shifts.{name}.tasks", message)
+
+    def _check_methods(self) -> None:
         for name, kind in METHOD_KINDS.items():
             if kind.baseline and not kind.on_request and name not in self.methods:
                 raise FieldError(f"methods.{name}", "baselines stand in every table. Keep it.")
-        joint = [name for name, m in self.methods.items() if method_kind(m.kind).trains_decoder]
+        joint = [name for name in self.methods if self.kind_of(name).trains_decoder]
         trained = [name for name, m in self.methods.items() if isinstance(m, TrainedSettings)]
         for name, method in self.methods.items():
-            if isinstance(method, AdaptationSettings):
-                is_own = isinstance(method, PluginSettings)
-                what, starts = ("trained", trained) if is_own else ("jointly trained", joint)
-                _require(
-                    f"methods.{name}.starts_from", f"{what} method", [method.starts_from], starts
-                )
+            field = f"methods.{name}.starts_from"
+            if isinstance(method, AdaptationSettings) and isinstance(method, PluginSettings):
+                _require(field, "trained method", [method.starts_from], trained)
+            elif isinstance(method, AdaptationSettings):
+                _require(field, "jointly trained method", [method.starts_from], joint)
         for family, comparison in self.comparisons.items():
             names = (*comparison.methods, comparison.baseline)
             _require(f"comparisons.{family}", "method", names, self.methods)
-        return self
 
 
 def _require(field: str, what: str, names: Iterable[str] | None, defined: Collection[str]) -> None:
+    """Raise a `FieldError` for the first of `names` that is not defined."""
     for name in names or ():
         if name not in defined:
             raise FieldError(field, unknown_name(what, name, defined))

@@ -18,8 +18,8 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 
 ShiftKind = Literal["geographic", "temporal", "sensor", "scale", "source"]
 SHIFT_KINDS = get_args(ShiftKind)
-NONE = "none"  # in index of a band or a class
-# By modality and trained band: the modality and band in its index, or None for no data.
+NONE = "none"  # in place of a band or a class
+# By modality and trained band: the modality and band in its place, or None for no data.
 StandIns = dict[str, dict[str, tuple[str, str] | None]]
 
 

@@ -71,7 +71,8 @@ def read_layer(path: Path, layer: str, encoding: str | None) -> "pd.DataFrame":
         # GDAL would assume Latin-1, although most such files are UTF-8. Latin-1 keeps every byte.
         raw = pyogrio.read_dataframe(path, encoding="ISO-8859-1", read_geometry=False)
         text = f"field names and then records:   {_all_text(raw)}"  # the detector judges the start
-        encoding = decoded(text.encode("latin-1"), path, None, NAME_THE_ENCODING)[1]
+        content = text.encode("latin-1").ljust(len(text) | 1)  # an odd length rules out UTF-16
+        encoding = decoded(content, path, None, NAME_THE_ENCODING)[1]
     encoding = encoding and encoding.replace("_", "-")
     frame = pyogrio.read_dataframe(path, encoding=encoding, on_invalid="fix")
     if not encoding:

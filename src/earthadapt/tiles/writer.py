@@ -1,6 +1,6 @@
 """Writing a tile store, which `store` reads.
 
-A source calls `write_store` with blocks of int_type tiles, or uses `open_store_writer` to write one
+A source calls `write_store` with blocks of whole tiles, or uses `open_store_writer` to write one
 variable or band at a time.
 """
 
