@@ -23,7 +23,7 @@ from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from tests.support.tiny import build
 
-MOST_SHARE = 0.05
+MAX_SHARE = 0.05
 TIMED = {
     "checking inputs": ["workflow.jobs.require_whole"],
     "looking for finished work": ["storage.reuse.take_over"],
@@ -35,10 +35,10 @@ TIMED = {
     ],
     "writing a store's checksums": [
         f"tiles.writer.{name}"
-        for name in ("checksums_of", "with_plain_nan", "write_checksums", "write_trailer")
+        for name in ("tile_checksums", "with_plain_nan", "write_checksums", "write_trailer")
     ],
     "checking a store as it is read": [
-        f"tiles.store.{name}" for name in ("checksums_of", "read_checksums", "check_trailer")
+        f"tiles.store.{name}" for name in ("tile_checksums", "_read_checksums", "_verify_trailer")
     ],
 }
 
@@ -74,7 +74,7 @@ def main() -> int:
         print(f"{purpose}: {spent:.1f} s")
     share = seconds.total() / (total - seconds.total())
     print(f"in all: {seconds.total():.1f} s of {total:.0f} s, which adds {share:.1%}")
-    return int(share >= MOST_SHARE)
+    return int(share >= MAX_SHARE)
 
 
 if __name__ == "__main__":

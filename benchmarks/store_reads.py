@@ -20,8 +20,13 @@ from scipy.ndimage import gaussian_filter, zoom
 from earthadapt.tiles.store import TileStore
 from tests.support.release import made_up_arrays, split_data, write_arrays
 
-TASK, TILES, CHUNKED_AS, SIZE, READS = "soil_pH", 250, 2000, 128, 15
-SPEED_TARGET, SIZE_LIMIT = 40, 1.2
+TASK = "soil_pH"
+TILES = 250
+SIZE = 128
+CHUNKED_AS = 2000  # the release's chunks are those of a file with this many tiles
+READS = 15
+SPEED_TARGET = 40
+MAX_SIZE_RATIO = 1.2
 SENTINEL2_METRES = (60, 10, 10, 10, 20, 20, 20, 10, 20, 60, 20, 20)
 
 
@@ -75,15 +80,14 @@ def compare(maps: Mapping[str, np.ndarray]) -> int:
                 middle = perf_counter()
                 [store.read(name, np.array([row])) for name in store.modalities]
                 seconds.append((middle - start, perf_counter() - middle))
-        theirs, ours = (path.stat().st_size for path in (released, imported))
-    slow, fast = map(median, zip(*seconds, strict=True))
-    print(
-        f"a tile: release {1e3 * slow:.0f} ms, store {1e3 * fast:.1f} ms: {slow / fast:.0f} times"
-    )
-    print(
-        f"size: release {theirs / 1e6:.0f} MB, store {ours / 1e6:.0f} MB: {ours / theirs:.2f} times"
-    )
-    return int(slow / fast < SPEED_TARGET or ours / theirs > SIZE_LIMIT)
+        release_bytes, store_bytes = (path.stat().st_size for path in (released, imported))
+    release_time, store_time = map(median, zip(*seconds, strict=True))
+    speedup, size_ratio = release_time / store_time, store_bytes / release_bytes
+    times = f"release {1e3 * release_time:.0f} ms, store {1e3 * store_time:.1f} ms"
+    sizes = f"release {release_bytes / 1e6:.0f} MB, store {store_bytes / 1e6:.0f} MB"
+    print(f"a tile: {times}: {speedup:.0f} times")
+    print(f"size: {sizes}: {size_ratio:.2f} times")
+    return int(speedup < SPEED_TARGET or size_ratio > MAX_SIZE_RATIO)
 
 
 def _chunks_of_a_larger_file(values: np.ndarray) -> tuple[int, ...]:

@@ -19,20 +19,20 @@ def summary(model: type[Settings]) -> str:
 
 def descriptions(model: type[Settings]) -> dict[str, str]:
     """Return each field's docstring. A field that is declared again without one inherits it."""
-    found: dict[str, str] = {}
+    docstrings: dict[str, str] = {}
     for base in reversed(model.__mro__):
         if issubclass(base, Settings):
-            found |= _own_docstrings(base)
-    return found
+            docstrings |= _own_docstrings(base)
+    return docstrings
 
 
 @cache
 def _own_docstrings(model: type[Settings]) -> dict[str, str]:
     (definition,) = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
-    found = {}
+    docstrings = {}
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                found[name] = one_line(text)
-    return found
+                docstrings[name] = one_line(text)
+    return docstrings

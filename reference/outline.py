@@ -56,7 +56,7 @@ def _by_kind(noun: str, models: Mapping[str, Model]) -> tuple[Section, ...]:
     )
 
 
-SOURCES = _by_kind("Source", {kind: each.settings_class for kind, each in SOURCE_KINDS.items()})
+SOURCES = _by_kind("Source", {name: kind.settings_class for name, kind in SOURCE_KINDS.items()})
 TASKS = (
     Section("Task with a label raster", rasters.RasterTask),
     Section("Task with points", PointTask),
@@ -67,11 +67,11 @@ TASKS = (
 )
 POINTS = (*_by_kind("Points", POINT_KINDS), Section("Published field labels", PublishedRows))
 ENCODERS = (
-    *_by_kind("Encoder", {kind: each.settings for kind, each in ENCODER_KINDS.items()}),
+    *_by_kind("Encoder", {name: kind.settings for name, kind in ENCODER_KINDS.items()}),
     Section("Your own encoder", encoders.PluginEncoderSettings),
 )
 METHODS = (
-    *_by_kind("Method", {kind: each.settings for kind, each in METHOD_KINDS.items()}),
+    *_by_kind("Method", {name: kind.settings for name, kind in METHOD_KINDS.items()}),
     Section("Your own method", PluginMethodSettings),
 )
 
@@ -133,9 +133,8 @@ CHAPTERS = (
     ),
 )
 # The heading of each model's keys. `mean` has only those of every method, so chapters come last.
-HEADINGS = {each.model: each.heading for chapter in CHAPTERS for each in chapter.sections} | {
-    chapter.model: chapter.heading for chapter in CHAPTERS if chapter.model
-}
+HEADINGS = {model: heading for chapter in CHAPTERS for heading, model, _ in chapter.sections}
+HEADINGS |= {chapter.model: chapter.heading for chapter in CHAPTERS if chapter.model}
 # Models among which `kind` chooses, by the name of their chapter.
 CHOICES = {
     "sources": SOURCES,

@@ -119,12 +119,14 @@ class _Generator(GenerateJsonSchema):
 
 def definitions() -> dict[str, Schema]:
     """Return the schema of each model, by its name, as it holds once all files are merged."""
-    _, whole = models_json_schema(
+    _, combined = models_json_schema(
         [(model, "validation") for model in HEADINGS],
         ref_template=DEFINITIONS + "{model}",
         schema_generator=_Generator,
     )
-    return {model.__name__: _completed(model, whole["$defs"][model.__name__]) for model in HEADINGS}
+    return {
+        model.__name__: _completed(model, combined["$defs"][model.__name__]) for model in HEADINGS
+    }
 
 
 def _completed(model: Model, schema: Schema) -> Schema:
@@ -147,8 +149,8 @@ def editor_schema(models: dict[str, Schema]) -> Schema:
     """Return the schema of one study file, which may hold only changes to the one it extends."""
     partial = {name: _partial(schema) for name, schema in models.items()}
     for choice, sections in CHOICES.items():
-        partial[choice] = _any_of(*(_ref(each.model) for each in sections))
-        keys = {key for each in sections for key in each.model.model_fields}
+        partial[choice] = _any_of(*(_ref(section.model) for section in sections))
+        keys = {key for section in sections for key in section.model.model_fields}
         for _, model, kinds in sections:
             entry = partial[model.__name__]
             if kinds:
@@ -157,9 +159,9 @@ def editor_schema(models: dict[str, Schema]) -> Schema:
             others = "|".join(sorted(keys - model.model_fields.keys()))
             entry["patternProperties"] = {f"^({others})$": OF_ANOTHER_KIND}
     # No key tells the models of tasks apart, so an editor would blame a typo on the wrong one.
-    of_tasks = [partial.pop(each.model.__name__)["properties"] for each in TASKS]
+    of_tasks = [partial.pop(section.model.__name__)["properties"] for section in TASKS]
     task = partial[TaskSettings.__name__]
-    task["properties"] = {key: form for each in of_tasks for key, form in each.items()}
+    task["properties"] = {key: form for fields in of_tasks for key, form in fields.items()}
     task["properties"]["points"] |= _any_of(_ref("points"))
     # Without `kind`, a method that is named after a kind is of that kind.
     partial["Study"]["properties"]["methods"]["properties"] = {
@@ -179,7 +181,7 @@ def _partial(model: Schema) -> Schema:
     return {
         "description": model["description"],
         "type": ["object", "null"],
-        "properties": {name: _or_null(each) for name, each in model["properties"].items()},
+        "properties": {name: _or_null(field) for name, field in model["properties"].items()},
         "additionalProperties": False,
     }
 
@@ -187,9 +189,9 @@ def _partial(model: Schema) -> Schema:
 def _or_null(schema: Schema) -> Schema:
     notes = {key: schema[key] for key in ("description", "default") if key in schema}
     form = {key: value for key, value in schema.items() if key not in notes}
-    forms = [_as_written(each) for each in alternatives(form)]
+    forms = [_as_written(option) for option in alternatives(form)]
     # A model takes `null` itself. Given the choice, an editor would report a typo as "not null".
-    return notes | _any_of(*forms, *([] if any("$ref" in each for each in forms) else [NULL]))
+    return notes | _any_of(*forms, *([] if any("$ref" in form for form in forms) else [NULL]))
 
 
 def alternatives(schema: Schema) -> list[Schema]:
@@ -199,7 +201,7 @@ def alternatives(schema: Schema) -> list[Schema]:
     # Beside a choice between one value and a list, pydantic gives the list's limits as a text's.
     names = {"minLength": "minItems", "maxLength": "maxItems"}
     limits = {names[key]: value for key, value in schema.items() if key in names}
-    forms = (form for each in schema["anyOf"] for form in alternatives(each))
+    forms = (form for option in schema["anyOf"] for form in alternatives(option))
     return [form | limits if "items" in form else form for form in forms]
 
 
@@ -212,7 +214,7 @@ def _as_written(schema: Schema) -> Schema:
     if "items" in schema:
         written["items"] = _as_written(schema["items"])
     if "prefixItems" in schema:
-        written["items"] = [_as_written(each) for each in schema["prefixItems"]]
+        written["items"] = [_as_written(item) for item in schema["prefixItems"]]
     if isinstance(schema.get("additionalProperties"), dict):
         written["additionalProperties"] = _or_null(schema["additionalProperties"])
     return written

@@ -111,7 +111,7 @@ def _form_in_words(form: Schema, plural: bool) -> str:
     if "$ref" in form:
         return link(TARGETS[form["$ref"].removeprefix(DEFINITIONS)])
     if "enum" in form or "const" in form:
-        *others, last = (f"`{each}`" for each in form.get("enum") or [form["const"]])
+        *others, last = (f"`{value}`" for value in form.get("enum") or [form["const"]])
         return f"{', '.join(others)} or {last}" if others else last
     noun = form.get("title") or NOUNS[form.get("format") or form["type"]]
     noun += "s" if plural else ""
