@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import tile_columns
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.prediction.model import Model
@@ -46,7 +46,7 @@ def main() -> None:
     scores = []
     for run in (run for run in plan.records if run.method == "assimilate"):
         store, rows = held_out(run.task)
-        metric = metrics_of(store.task_kind)[main_metric(store.task_kind)]
+        metric = task_metrics(store.task_kind)[main_metric(store.task_kind)]
         runs = {name: run._replace(method=name, encoder=NO_ENCODER) for name in ("trees", "forest")}
         for blend in BLENDS:
             mean = np.mean([predictions(runs.get(name, run)) for name in blend], axis=0)

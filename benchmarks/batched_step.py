@@ -64,7 +64,7 @@ def capture_graph(setting: Setting) -> Step:
         take_step(encoder, features, decoder.losses(features, setting.targets), STEP_SIZE)
 
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with fast_layers(encoder), decoder.checking_classes_once(setting.targets):
+    with fast_layers(encoder), decoder.check_classes_once(setting.targets):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             step()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks.literal import literal_reconstruction_loss, literal_ttt_step
 from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.models.model import RegressionHead, TileLayers
-from earthadapt.training.fit import mean_of_defined
+from earthadapt.training.fit import mean_reconstruction_loss
 
 TILE_SIZE = 128
 WIDTH = 320
@@ -79,7 +79,7 @@ class Setting:
 
         return (
             lambda: step(lambda x: literal_reconstruction_loss(self.decoder, x, self.targets)),
-            lambda: step(lambda x: mean_of_defined(self.decoder.losses(x, self.targets))),
+            lambda: step(lambda x: mean_reconstruction_loss(self.decoder.losses(x, self.targets))),
         )
 
     def encoder_passes(self) -> None:

@@ -25,17 +25,17 @@ from tests.support.tiny import build
 
 MAX_SHARE = 0.05
 TIMED = {
-    "checking inputs": ["workflow.jobs.require_whole"],
-    "looking for finished work": ["storage.reuse.take_over"],
-    "digests": ["workflow.jobs.digest_of_file", "models.checkpoint.Checkpoint.digest.func"],
+    "checking inputs": ["workflow.jobs.verify_checksum"],
+    "looking for finished work": ["storage.reuse.reuse_artifact"],
+    "digests": ["workflow.jobs.digest_of_file", "models.model.Checkpoint.digest.func"],
     "manifests": [
-        "workflow.jobs.hash_of",
+        "workflow.jobs.hash_file",
         "storage.reuse.manifest_for",
         "storage.manifests.Manifest.write",
     ],
     "writing a store's checksums": [
         f"tiles.writer.{name}"
-        for name in ("tile_checksums", "with_plain_nan", "write_checksums", "write_trailer")
+        for name in ("tile_checksums", "normalise_nan", "write_checksums", "write_trailer")
     ],
     "checking a store as it is read": [
         f"tiles.store.{name}" for name in ("tile_checksums", "_read_checksums", "_verify_trailer")

@@ -34,7 +34,7 @@ def pixels_under_the_plots(tiles: Tiles) -> np.ndarray:
                 tiles.patches(name, batch, 0).sums(0).T
                 if modality.per_pixel
                 else tiles.read([name], batch)[name].reshape(len(batch), -1)
-                for batch in tiles.batches(tiles.patches_at_once)
+                for batch in tiles.batches(tiles.patch_batch_size)
             ]
         )
         is_absent = modality.categorical & (values == MISSING_CLASS)

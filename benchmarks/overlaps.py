@@ -8,7 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
-from earthadapt.labels.point_set import displaced_by
+from earthadapt.labels.point_set import resolve_overlaps
 
 FEW, MANY = 30_000, 300_000
 MAX_RATIO = 20
@@ -21,7 +21,7 @@ def seconds(count: int, degrees: float) -> float:
     times = []
     for _ in range(3):
         started = perf_counter()
-        displaced_by(lon, lat, 1300)
+        resolve_overlaps(lon, lat, 1300)
         times.append(perf_counter() - started)
     return min(times)
 

@@ -51,7 +51,7 @@ def main() -> int:
         Path("probe.yaml").write_text(json.dumps(STUDY))
         artifact = checkpoint_of(plan_of(study="probe.yaml"), "lp")
         build(artifact)  # the warm-up too
-        for train in (probe.train, train_without_cache):
+        for train in (probe.train_probe, train_without_cache):
             scratch = Path(train.__name__)
             scratch.mkdir()
             job = Job("lp", "", artifact.input_paths, scratch / "out", scratch, scratch / "curve")

@@ -11,7 +11,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from earthadapt.runtime.files import hash_of
+from earthadapt.runtime.files import hash_file
 from earthadapt.storage.manifests import Manifest
 from earthadapt.storage.tracking import snapshot
 
@@ -32,7 +32,7 @@ def measure(count: int) -> tuple[float, int]:
             record = Path(f"data/records/seed{number}/{number:012x}.npz")
             record.parent.mkdir(parents=True)
             record.write_bytes(os.urandom(FILE_BYTES))
-            Manifest({}, md5=hash_of(record, "md5")).write(record)
+            Manifest({}, md5=hash_file(record, "md5")).write(record)
         started = perf_counter()
         snapshot()
         seconds = perf_counter() - started

@@ -19,7 +19,7 @@ from earthadapt.cli.app import import_release
 from earthadapt.runtime.logs import logger
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
-from earthadapt.training.data import EpochBatches, TileBatches
+from earthadapt.training.data import TileDataModule, TileDataset
 from tests.support.release import made_up_arrays, split_data, write_arrays
 
 TARGET = 5
@@ -37,12 +37,12 @@ def realistic_store(folder: Path) -> TileStore:
 
 
 def loader_of(store: TileStore, workers: int, cached: bool) -> DataLoader:
-    batches = TileBatches(LabelledTiles(store, np.arange(TILES)), list(store.modalities))
+    batches = TileDataset(LabelledTiles(store, np.arange(TILES)), list(store.modalities))
     if cached:
         batches.cache_on_disk(logger)
         if not batches.cache:
             sys.exit("The tiles could not be cached. Set TMPDIR to a large local disk.")
-    return EpochBatches(batches, batches, BATCH_SIZE, 0, lambda: 0, workers).train_dataloader()
+    return TileDataModule(batches, batches, BATCH_SIZE, 0, lambda: 0, workers).train_dataloader()
 
 
 def time_epoch(loader: DataLoader) -> float:

@@ -13,7 +13,7 @@ from benchmarks.literal import literal_losses, literal_reconstruction_loss, lite
 from earthadapt import Modality, ModalityDecoder, adapted
 from earthadapt.adaptation.fast_backward import fast_layers
 from earthadapt.adaptation.ttt import choose_step_count, task_loss_by_step
-from earthadapt.training.fit import mean_of_defined
+from earthadapt.training.fit import mean_reconstruction_loss
 
 MODALITIES = [
     Modality("bands", 3, per_pixel=True),
@@ -88,7 +88,7 @@ def test_joint_loss_and_its_gradients_equal_the_literal_ones(gaps):
     encoder, decoder, inputs, targets = setting((15, 15), 32, gaps)
     features = encoder.eval()(inputs)
     parameters = [*encoder.parameters(), *decoder.parameters()]
-    loss = mean_of_defined(decoder.losses(features, targets))
+    loss = mean_reconstruction_loss(decoder.losses(features, targets))
     literal = literal_reconstruction_loss(decoder, features, targets)
     torch.testing.assert_close(loss, literal)
     gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
@@ -155,7 +155,7 @@ def test_a_batch_without_any_modality_changes_nothing(batched):
     for offered in (targets, {}):
         with adapted(encoder, decoder, inputs, offered, batched=batched):
             assert torch.equal(flat(encoder), start)
-    mean_of_defined(decoder.losses(encoder(inputs), targets)).backward()
+    mean_reconstruction_loss(decoder.losses(encoder(inputs), targets)).backward()
     assert all(not parameter.grad.any() for parameter in encoder.parameters())
 
 

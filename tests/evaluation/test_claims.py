@@ -9,7 +9,7 @@ import pytest
 from earthadapt.evaluation.comparisons import judge_claims, verdict
 from earthadapt.evaluation.settings import Bootstrap, Roles, Run
 from earthadapt.study.loading import load_grid
-from earthadapt.study.plan import roles_in_claims
+from earthadapt.study.plan import claim_roles
 
 SPLITS = ("random_test", "geographic_test")
 ROLES = Roles(
@@ -79,7 +79,7 @@ def test_seeds_that_disagree_leave_a_claim_undecided():
 
 
 def test_the_papers_encoders_and_methods_take_their_parts():
-    roles = roles_in_claims(load_grid({"study": "paper"}))
+    roles = claim_roles(load_grid({"study": "paper"}))
     assert {
         group: [name for name, kind in roles.pretraining.items() if kind == group]
         for group in roles.pretraining.values()

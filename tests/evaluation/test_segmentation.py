@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, jaccard_score
 from torch.nn.functional import cross_entropy
 
-from earthadapt.evaluation.metrics import metrics_of, score
+from earthadapt.evaluation.metrics import score, task_metrics
 from earthadapt.evaluation.records import Record, tile_columns
 from earthadapt.models.model import Checkpoint, SegmentationLayers, SingleLabelHead
-from tests.methods.reports import skip_rendering
 from tests.support.commands import earthadapt
+from tests.support.reports import skip_rendering
 from tests.support.tiny import build, checkpoint_of, plan_of, read_raster, record_of, tiles_of
 
 IGNORED = -1
@@ -47,7 +47,7 @@ def test_miou_is_scikit_learns_over_all_labelled_pixels_and_in_every_resample(se
             "accuracy": accuracy_score(*pair),
             "f1": f1_score(*pair, average="macro"),
         }
-        metrics = metrics_of("segmentation").items()
+        metrics = task_metrics("segmentation").items()
         scores = {
             name: metric(columns, repeats.astype(float))[resample] for name, metric in metrics
         }
@@ -58,7 +58,9 @@ def test_miou_pools_the_tiles_and_is_no_mean_of_theirs():
     classes = np.array([[[0, 0, 0, 1]], [[1, IGNORED, IGNORED, IGNORED]]])
     predicted = np.array([[[0, 0, 1, 1]], [[0, 1, 1, 1]]])
     columns = tile_columns(one_hot(classes, 2), one_hot(predicted, 2)) | {"row": np.arange(2)}
-    assert score(metrics_of("segmentation")["miou"], columns) == pytest.approx((2 / 4 + 1 / 3) / 2)
+    assert score(task_metrics("segmentation")["miou"], columns) == pytest.approx(
+        (2 / 4 + 1 / 3) / 2
+    )
 
 
 @given(st.integers(0, 2**32))
@@ -69,7 +71,7 @@ def test_multilabel_f1_is_scikit_learns(seed):
     columns = tile_columns(labels, predictions) | {"row": np.arange(12)}
     for name, average in (("f1", "macro"), ("f1_micro", "micro")):
         expected = f1_score(labels, predictions > 0.5, average=average)
-        assert score(metrics_of("multilabel")[name], columns) == pytest.approx(expected)
+        assert score(task_metrics("multilabel")[name], columns) == pytest.approx(expected)
 
 
 def test_the_loss_is_the_cross_entropy_of_the_labelled_pixels():
@@ -103,7 +105,7 @@ def test_every_method_segments_and_unlisted_codes_are_ignored(tiny, monkeypatch)
     for run, artifact in plan.records.items():
         columns = Record.read(artifact.path).splits["geographic_test"]
         assert np.array_equal(columns["chosen"].sum(axis=1), listed[columns["row"]])
-        miou = score(metrics_of("segmentation")["miou"], columns)
+        miou = score(task_metrics("segmentation")["miou"], columns)
         assert miou < 0.5 if run.method == "mean" else miou > 0.6, run
     notes = Checkpoint.read(checkpoint_of(plan, "ft").path).notes
     assert notes["best_epoch"] == len(notes["curve"]) == 4

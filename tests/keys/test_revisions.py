@@ -11,14 +11,14 @@ from earthadapt.agents.gym.environment import TOOLS
 from earthadapt.evaluation.settings import Comparison
 from earthadapt.keys import code_hash, revisions
 from earthadapt.keys.code_hash import definitions_used_by, source_digest
-from earthadapt.keys.revisions import read_code_again
+from earthadapt.keys.revisions import clear_code_caches
 from earthadapt.labels.settings import TablePoints
 from earthadapt.methods import mean, registry
 from earthadapt.models.encoders.any_image_settings import ClaySettings, GalileoImageSettings
 from earthadapt.models.encoders.settings import PluginEncoderSettings
 from earthadapt.models.registry import ENCODER_KINDS, PLUGIN_ENCODER
 from earthadapt.report.settings import ReportSettings
-from earthadapt.runtime.importing import with_options
+from earthadapt.runtime.importing import load_plugin
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.source import READERS
 from earthadapt.sources.earth_engine.settings import FETCH_TILES
@@ -78,7 +78,7 @@ def edited(tmp_path, monkeypatch):
     monkeypatch.setattr(code_hash, "PACKAGE", package)
 
     def hashes():
-        read_code_again()
+        clear_code_caches()
         return {stage: code_hash.logic_hash(f"toy.stages:{stage}") for stage in TOY_STAGES}
 
     def edit(file, old, new):
@@ -89,7 +89,7 @@ def edited(tmp_path, monkeypatch):
 
     yield edit
     monkeypatch.undo()
-    read_code_again()
+    clear_code_caches()
 
 
 @pytest.mark.parametrize(
@@ -151,11 +151,11 @@ def stages_that_use(definition):
 def test_settings_count_for_the_stages_that_take_them_and_not_for_training(definition, stage):
     stages = stages_that_use(definition)
     assert stage in stages
-    assert stages.isdisjoint({"fine_tune", "train_jointly", "train"})
+    assert stages.isdisjoint({"fine_tune", "train_jointly", "train_probe"})
 
 
 def test_the_reading_of_options_counts_for_the_stages_that_take_a_plug_in():
-    assert stages_that_use(with_options) == {"build", "predictor", "fine_tune", "train_jointly"}
+    assert stages_that_use(load_plugin) == {"build", "predictor", "fine_tune", "train_jointly"}
 
 
 def test_the_logic_of_the_report_counts_for_the_report_alone():
@@ -201,7 +201,7 @@ def test_moving_modules_keeps_every_key_before_and_after_revising(released):
     move(code, "training.probe", "training.linear_probe")
     assert code.value_of(ALL_KEYS) == before
     assert "give its new path" in code.tool("earthadapt", "revise", status=2)
-    moved = "earthadapt.methods.boosting:predictor", "earthadapt.training.linear_probe:train"
+    moved = "earthadapt.methods.boosting:predictor", "earthadapt.training.linear_probe:train_probe"
     assert code.tool("earthadapt", "revise", *moved).count("moved from") == 2
     code.tool("earthadapt", "revise", "--check")
     assert code.value_of(ALL_KEYS) == before

@@ -33,13 +33,13 @@ from tests.support.tables import field_plan, write_field_files, write_rows, writ
 from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles_of
 
 # These only word or show a message, or import a public name. The hash leaves them out.
-NOT_HASHED = {"tally", "_StderrHandler", "__getattr__"}
+NOT_HASHED = {"summarise_ledger", "_StderrHandler", "__getattr__"}
 
 
 @pytest.fixture(autouse=True)
 def every_function_that_runs_is_hashed(monkeypatch):
     """Python reports each call that a stage makes, and the stage's hash must cover it."""
-    work, load, missed = jobs._work, jobs.load, set()
+    work, load, missed = jobs._compute, jobs.load, set()
 
     def traced_work(artifact, job):
         called = set()
@@ -70,7 +70,7 @@ def every_function_that_runs_is_hashed(monkeypatch):
                 missed.add((artifact.function, file.name, name))
         return manifest
 
-    monkeypatch.setattr(jobs, "_work", traced_work)
+    monkeypatch.setattr(jobs, "_compute", traced_work)
     yield
     assert not missed
 
@@ -94,7 +94,8 @@ def test_rasters_and_every_method(tiny, recording):
     plan = plan_of(
         study="every.yaml", methods=steps, splits={"tune_on": "north.gpkg"}, shifts=shifts
     )
-    recording.check_artifacts("rasters", plan.scores, *plan.report_inputs)
+    recording.check_artifacts("rasters", *plan.report_inputs)
+    recording.check_artifacts("method_scores", plan.scores)
 
 
 @pytest.mark.slow
@@ -151,7 +152,7 @@ def test_the_release(tiny, recording):
 
 
 def test_published_data_sets(tiny, recording, monkeypatch):
-    monkeypatch.setenv(input_files.TOLD, "{}")
+    monkeypatch.setenv(input_files.CHECKSUMS_VARIABLE, "{}")
     mini_datasets.write_all(tiny / "files")
     grid = grid_of(tiny / "files", "eurosat")
     tasks = mini_datasets.settings(tiny)["sources"]

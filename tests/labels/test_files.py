@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from earthadapt.labels.reader import read_points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.text import as_cell, decoded
+from earthadapt.runtime.text import decode, escape_cell
 from tests.support.commands import earthadapt, refusal
 
 EXPECTED = "lon,lat,value\n15,45,1.5\n15.1,45.1,2.5\n"
@@ -167,7 +167,7 @@ def test_text_comes_back_as_it_was_written(encoding, names):
     text = "longitude,latitude,cover\n" + "".join(
         f"1.5,{n},{name}\n" for n, name in enumerate(names)
     )
-    assert decoded(text.encode(encoding), Path("a.csv"))[0] == text
+    assert decode(text.encode(encoding), Path("a.csv"))[0] == text
 
 
 def test_another_encoding_is_remarked_on_and_can_be_named():
@@ -205,4 +205,4 @@ def test_a_shapefiles_text(encoding, has_cpg, options, is_remarked_on):
 
 @pytest.mark.parametrize("text", ["=1+1", "\t=1+1", "\r@SUM(A1)", " -A1"])
 def test_a_formula_is_escaped_behind_white_space_too(text):
-    assert as_cell(text) == f"'{text}"
+    assert escape_cell(text) == f"'{text}"

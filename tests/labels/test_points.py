@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from earthadapt.keys import stages
 from earthadapt.labels import point_set, published
 from earthadapt.labels.merging import depth_mean
-from earthadapt.labels.point_set import KEPT, Points, displaced_by
+from earthadapt.labels.point_set import KEPT, Points, resolve_overlaps
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine import biomass
 from earthadapt.study.loading import load_grid
@@ -45,7 +45,7 @@ def test_overlap_removal_equals_the_papers_rule(seed, centre, count):
     meets, kept = meeting(lon, lat, 1300), np.ones(count, dtype=bool)
     while (conflicts := (meets & kept).sum(axis=1) * kept).any():
         kept[conflicts.argmax()] = False
-    rivals = displaced_by(lon, lat, 1300)
+    rivals = resolve_overlaps(lon, lat, 1300)
     assert (kept == (rivals == KEPT)).all()
     assert meets[~kept, rivals[~kept]].all()
 
@@ -57,7 +57,7 @@ def test_an_outer_tile_reaches_650_metres_and_a_crowd_costs_no_more_a_point(monk
     pairs, conflicts = [], point_set._conflicts
     monkeypatch.setattr(point_set, "_conflicts", lambda *a: pairs.append(conflicts(*a)) or pairs[0])
     lon, lat = np.random.default_rng(0).uniform(10, 10.03, (2, 100_000))
-    kept = displaced_by(lon, lat, 1300) == KEPT
+    kept = resolve_overlaps(lon, lat, 1300) == KEPT
     assert len(pairs[0][1]) < 100_000
     assert kept.sum() >= 4
     assert not meeting(lon[kept], lat[kept], 1300).any()
@@ -149,7 +149,7 @@ def test_recreate_explains_the_range_maps_and_plans_without_a_network(loopback_o
 def test_quotas_are_equal_by_biome_and_then_go_by_area():
     areas = {"a": 1e9, "b": 3e9, "c": 5e6, "polar": 0}
     biomes = {"a": "forest", "b": "forest", "c": "desert", "polar": "tundra"}
-    assert biomass.quotas(areas, biomes, 19) == {"a": 3, "b": 8, "c": 10}
+    assert biomass.ecoregion_quotas(areas, biomes, 19) == {"a": 3, "b": 8, "c": 10}
 
 
 @pytest.mark.slow

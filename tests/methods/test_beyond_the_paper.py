@@ -9,7 +9,7 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.evaluation.metrics import interquartile_mean, score_within
+from earthadapt.evaluation.metrics import interquartile_mean, score_group
 from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.methods.interface import Context
@@ -19,11 +19,11 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.study.loading import load_grid
-from earthadapt.tiles.folds import blocks_of
+from earthadapt.tiles.folds import assign_blocks
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles, TrainingData
-from tests.methods.reports import skip_rendering
+from tests.support.reports import skip_rendering
 from tests.support.tiny import (
     OTHER_TASKS,
     build,
@@ -90,7 +90,7 @@ def test_regions_are_kept_out_of_training():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_blocked_random_split_divides_no_block(seed):
     splits = Splits.read(build(splits_of(plan_of(splits={"block_km": 700, "seed": seed}))))
-    blocks = blocks_of(splits.lon, splits.lat, 700)
+    blocks = assign_blocks(splits.lon, splits.lat, 700)
     parts = [set(blocks[splits.rows[name]]) for name in ("train", "val", "random_test")]
     assert sum(map(len, parts)) == len(set.union(*parts)) < len(splits.rows["train"])
     assert len(splits.rows["train"]) > 2 * len(splits.rows["random_test"])
@@ -169,7 +169,7 @@ def test_a_groups_score_is_that_of_its_tiles_alone(seed):
         "label": labels,
         "prediction": labels + 2 + 9 * ~members[:, None],
     }
-    assert score_within("tile_regression", columns, members) == pytest.approx(2)
+    assert score_group("tile_regression", columns, members) == pytest.approx(2)
     classes = np.column_stack([labels[:, 0] >= labels[0], ~members]).astype(float)
     columns |= {"label": classes, "prediction": np.hstack([labels, labels])}
-    assert score_within("multilabel", columns, members) == 1
+    assert score_group("multilabel", columns, members) == 1

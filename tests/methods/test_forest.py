@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 
-from earthadapt.evaluation.evaluate import rises_by_fold, training_data
-from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.evaluate import error_increases_by_fold, read_training_data
+from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import Record
 from earthadapt.methods.forest import Ensemble, fit_ensemble
 from earthadapt.tiles.memory import Patches
@@ -50,11 +50,11 @@ def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matt
     plots = write_scene()
     plan, _ = finished("--value", "count", *LAYERS)
     fold = record_of(plan, "forest").inputs["fold 0"]
-    train = training_data(fold.input_paths, 100).train
+    train = read_training_data(fold.input_paths, 100).train
     tested = Splits.read(fold.input_paths["splits"]).rows["spatial_cv"]
     np.testing.assert_allclose(train.lon, plots.drop(tested).query("not on_no_data")["lon"])
     record = Record.read(record_of(plan, "forest").path)
-    increases = rises_by_fold(record.summaries["spatial_cv"]["importance"])
+    increases = error_increases_by_fold(record.summaries["spatial_cv"]["importance"])
     assert np.min(increases["image", "band1"]) > 10 * np.abs(increases["image", "band2"]).max()
 
 
@@ -62,6 +62,6 @@ def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matt
 def test_it_beats_the_mean_on_every_kind_of_grid_task(tiny, task):
     plan = plan_of(tasks=OTHER_TASKS, methods={"forest": {"trees": 10, "pixels_per_tile": 8}})
     forest, mean = (Record.read(build(record_of(plan, name, task))) for name in ("forest", "mean"))
-    metric = metrics_of(forest.task_kind)[main_metric(forest.task_kind)]
+    metric = task_metrics(forest.task_kind)[main_metric(forest.task_kind)]
     scores = [score(metric, record.splits["geographic_test"]) for record in (forest, mean)]
     assert scores[0] > scores[1] + 0.2

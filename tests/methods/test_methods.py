@@ -9,7 +9,7 @@ import torch
 from benchmarks.literal import literal_ttt_step
 from earthadapt import geographic_batches
 from earthadapt.evaluation.records import Record
-from earthadapt.methods.features import usable
+from earthadapt.methods.features import non_location_modalities
 from earthadapt.methods.interface import Context
 from earthadapt.models.model import Checkpoint, Reconstruction
 from earthadapt.runtime.importing import load
@@ -90,7 +90,7 @@ def test_the_workflows_predictions_equal_the_literal_method(tiny):
             )
             targets[name] = torch.from_numpy(scaled).float()
         model = checkpoint.model({})
-        decoder = Reconstruction.restored(checkpoint, model).decoder
+        decoder = Reconstruction.from_checkpoint(checkpoint, model).decoder
         for _ in range(record.provenance["steps"]):
             literal_ttt_step(model.encoder, decoder, batch, targets, 0.1)
         expected = model.head.predict(model.encoder(batch)).detach()
@@ -100,7 +100,11 @@ def test_the_workflows_predictions_equal_the_literal_method(tiny):
 def test_trees_use_every_modality_but_location(tiny):
     store = TileStore(build(tiles_of(plan_of())))
     assert "location" in store.modalities
-    assert [modality.name for modality in usable(store.modalities)] == ["cover", "image", "rain"]
+    assert [modality.name for modality in non_location_modalities(store.modalities)] == [
+        "cover",
+        "image",
+        "rain",
+    ]
 
 
 def test_the_mean_baseline_predicts_its_budgets_mean(tiny):
@@ -115,7 +119,7 @@ def test_a_store_too_large_for_memory_trains_to_the_same_weights(tiny, monkeypat
     artifact = checkpoint_of(plan_of(), "jt")
     in_memory = Checkpoint.read(build(artifact)).digest
     artifact.path.unlink()
-    monkeypatch.setattr(subset, "KEEP_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(subset, "MAX_CACHED_BYTES", 0)
     assert Checkpoint.read(build(artifact)).digest == in_memory
 
 

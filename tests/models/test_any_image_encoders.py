@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
 from earthadapt.models.encoders import loading
-from earthadapt.models.encoders.band_matching import matching_weights, wavelengths_of
+from earthadapt.models.encoders.band_matching import look_up_wavelengths, matching_weights
 from earthadapt.models.model import Checkpoint, TaskModel
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.models.spec import ModelSpec
@@ -234,7 +234,7 @@ def test_any_bands_tile_size_and_gaps_give_a_map_that_trains(kind, full_size, mo
 
 
 def adapter_of(bands, expected, **known):
-    return matching_weights(wavelengths_of(bands, known, required=False), expected)
+    return matching_weights(look_up_wavelengths(bands, known, required=False), expected)
 
 
 def test_each_of_a_networks_bands_starts_as_the_nearest():

@@ -187,7 +187,7 @@ def test_the_report_opens_with_the_answer_and_predictions_are_listed(study):
     assert f"gives {(covers['observed'] == covers['predicted']).mean():.0%} of" in opening
     figures = {path.stem for path in Path("paper/plots/figures").iterdir()}
     assert {"observed_count", "confusion_cover", "importance_count", "residual_map_cover"} < figures
-    assert not figures & {"ranks", "budgets", "random_vs_geographic"}
+    assert not figures & {"budgets", "random_vs_geographic"}
 
 
 @pytest.mark.slow

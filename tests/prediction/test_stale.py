@@ -13,6 +13,9 @@ import pytest
 from earthadapt.evaluation.records import Record
 from earthadapt.methods import trees
 from earthadapt.prediction import sliding
+from earthadapt.prediction.maps import MapJob
+from earthadapt.prediction.model import Model
+from earthadapt.report.build import write_report
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters import grid_tiles
 from tests.support.commands import earthadapt, refusal
@@ -136,17 +139,17 @@ def test_abandoned_chunks_and_partial_files_are_cleared(chunks):
 @pytest.mark.slow
 def test_chunks_survive_an_edit_to_the_report_and_not_one_to_the_map():
     code = OwnCode.beside(Path.cwd())
-    code.edit("prediction/maps.py", "self._write_geotiff(out)", "raise UserError('stopped')")
+    code.edit_function(MapJob._write_geotiff, "raise UserError('stopped')")
 
     def folders_after_an_attempt():
         code.tool("earthadapt", *MAP, status=2)
         return len(list(CHUNKS.glob("*/")))
 
     assert folders_after_an_attempt() == 1
-    code.edit("report/figures/adaptation.py", "Gain against time", "Gains against time")
-    code.edit("prediction/sliding.py", "ANCHOR_SPACING = 4", "ANCHOR_SPACING = 4  # tiles")
+    code.edit_function(write_report)
+    code.edit("prediction/sliding.py", "import numpy as np", "import numpy as np  # a comment")
     assert folders_after_an_attempt() == 1
-    code.edit("prediction/model.py", "dissimilarity > 1", "dissimilarity > 2")
+    code.edit_function(Model.assess)
     assert folders_after_an_attempt() == 2
 
 

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from earthadapt.report import build as report
 from earthadapt.report.figures.adaptation import draw_gains
 from earthadapt.report.figures.scores import draw_budgets, draw_random_vs_geographic
-from earthadapt.report.items import planned
+from earthadapt.report.items import planned_items
 from earthadapt.report.tables.data import modalities
 from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.report.tables.scores import scores as scores_table
@@ -47,7 +47,10 @@ def test_any_slice_gets_a_whole_self_contained_report(tiny, changes, request):
     exports = (path for path in plan.report.exports if path.suffix not in (".rst", ".txt"))
     assert all(path.stat().st_size > 300 for path in exports)
     page = Path("results/tiny/report.html").read_text()
-    figures, tables = planned(report.FIGURES, settings), planned(report.TABLES, settings)
+    figures, tables = (
+        planned_items(report.FIGURES, settings),
+        planned_items(report.TABLES, settings),
+    )
     assert page.count("<figcaption><b>") == len(figures) + len(tables)
     assert {link[:15] for link in re.findall(r'(?:src|href)="([^#"]+)', page)} == {
         "data:image/png;"

@@ -127,7 +127,7 @@ def test_reconstruction_scores_equal_scikit_learns_and_follow_what_is_left_out(t
     checkpoint = Checkpoint.read(record_of(plan, "jt").inputs["checkpoint"].path)
     model, tiles = checkpoint.model({}), splits.rows["geographic_test"]
     batch = {name: torch.from_numpy(store.read(name, tiles)) for name in store.modalities}
-    restored = Reconstruction.restored(checkpoint, model)
+    restored = Reconstruction.from_checkpoint(checkpoint, model)
     with torch.no_grad():
         outputs, targets = restored.decoder(model.encoder(batch)), restored.targets(batch)
     guessed = outputs["cover"].argmax(dim=1).flatten()

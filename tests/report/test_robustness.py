@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.evaluation.results import fitted_line, line_band, robustness
+from earthadapt.evaluation.results import fit_line, line_band, robustness
 from earthadapt.evaluation.settings import Gap
 from earthadapt.report.content import Content
 from earthadapt.report.tables import shifts
@@ -31,7 +31,7 @@ def scores_of(inside, outside, method="ft", split="coarse"):
 
 def test_the_worked_example():
     inside, outside = np.array([0.6, 0.7, 0.8]), np.array([0.40, 0.55, 0.55])
-    assert fitted_line(inside, outside) == pytest.approx((0.75, -0.025))
+    assert fit_line(inside, outside) == pytest.approx((0.75, -0.025))
     table = robustness(scores_of(inside, outside), [SCALE])
     assert table["id"].tolist() == pytest.approx(inside)
     assert table["gap"].tolist() == pytest.approx([0.2, 0.15, 0.25])

@@ -47,7 +47,7 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch, loopback_only):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(input_files.TOLD, "{}")
+    monkeypatch.setenv(input_files.CHECKSUMS_VARIABLE, "{}")
 
 
 def grid_of(files, task, source=None, **changes):
@@ -71,7 +71,7 @@ class Imported:
     def __init__(self, files, task, source=None, **changes):
         self.store = TileStore(build(tiles(files, task, source, **changes)))
         self.names = list(self.store._file["chip"][:])
-        rows = self.store.prescription().rows
+        rows = self.store.predefined_splits().rows
         self.splits = {split: [self.names[row] for row in rows[split]] for split in rows}
         self.sizes = [len(names) for names in self.splits.values()]
 

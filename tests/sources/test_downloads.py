@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of
+from earthadapt.runtime.files import hash_file
 from earthadapt.runtime.job import Job
 from earthadapt.sources import downloads
 from earthadapt.study.loading import load_grid
@@ -142,10 +142,10 @@ def test_a_branch_of_weights_means_the_commit_that_it_first_stood_for(tiny, monk
 def test_no_code_edit_repeats_a_download(tmp_path, server):
     project = Project.create(tmp_path / "project")
     address = f"{server.url}/project/rasters"
-    pin = hash_of(project.root / "rasters/rain.tif")
+    pin = hash_file(project.root / "rasters/rain.tif")
     project.edit("tiny.yaml", "rasters/rain.tif", f'{{url: "{address}/rain.tif", sha256: "{pin}"}}')
     project.run(options=["--until", "harmonise"])
-    for file in (project.root / "src").rglob("*.py"):
+    for file in (project.with_own_code().root / "src").rglob("*.py"):
         file.write_text(file.read_text() + "\nid(True)\n")
     project.run(options=["--until", "harmonise"])
     assert len(project.files("data/tiles")) == 2
@@ -178,5 +178,5 @@ def test_a_wheel_is_fetched_with_pip_and_checked(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"could not download layers==2\.0"):
         downloads.fetch_wheel(job, "layers==2.0", "0" * 64)
     assert not job.output.exists()
-    downloads.fetch_wheel(job, "layers==1.0", hash_of(wheel))
+    downloads.fetch_wheel(job, "layers==1.0", hash_file(wheel))
     assert job.output.read_bytes() == wheel.read_bytes()

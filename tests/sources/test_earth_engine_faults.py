@@ -11,7 +11,7 @@ import ee
 import pytest
 import shapely
 
-from earthadapt.cli.app import check_live
+from earthadapt.cli.app import print_live_check
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import FatalError
@@ -237,12 +237,12 @@ def test_the_live_check_passes_and_notices_each_broken_assumption(server, world,
     boxes = [shapely.box(9, 50, 10, 51), *[shapely.box(0, 0, 1, 1)] * 845]
     world.ecoregions([(f"region {n}", f"biome {n % 14}", box) for n, box in enumerate(boxes)])
     options = {name: server.connection()[name] for name in ("project", "key_file", "url")}
-    assert check_live(**options), capsys.readouterr().out
+    assert print_live_check(**options), capsys.readouterr().out
 
     world.patches[ASSETS.canopy_height][1][1][:] = 254
     world.assets[ASSETS.climate].pop(0)
     world.assets[ASSETS.ecoregions].pop()
     del world.assets[ASSETS.gedi_index]
-    assert not check_live(**options)
+    assert not print_live_check(**options)
     failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
     assert [line.split()[1] for line in failed] == ["elevation", "ERA5-Land", "there", "GEDI's"]

@@ -15,7 +15,7 @@ from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import PixelGrid, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
 from earthadapt.tiles.geography import utm_crs
-from earthadapt.tiles.regions import footprints
+from earthadapt.tiles.regions import tile_boxes
 from earthadapt.tiles.store import TileStore
 from tests.support.earth_engine import SIZE, acquire, plan_for, warped
 from tests.support.stand_in.geometry import EARTH
@@ -211,7 +211,7 @@ def test_the_date_line_and_a_scene_from_the_next_zone(world, server):
         assert EARTH.inv(site.lon, site.lat, tile.lon.item(), tile.lat.item())[2] < 7.1
         np.testing.assert_allclose(tile.Sentinel2[3], warped(site.scene["B4"], tile))
         assert tile.ASTER_GDEM.notnull().all()
-    boxes = footprints(TileStore(tiles_of(plan_for(server, locations)).path))
+    boxes = tile_boxes(TileStore(tiles_of(plan_for(server, locations)).path))
     assert all(box.bounds[2] - box.bounds[0] < 0.0002 * SIZE for box in boxes)
 
 

@@ -35,7 +35,7 @@ def read(settings, tiles, lattice=None, name="layer"):
     settings = ModalityLayer.model_validate(settings)
     with ExitStack() as opened:
         layer = Layer(name, settings, settings.local_files, lattice, opened)
-        return layer.read(tiles), layer.description.in_words()
+        return layer.read(tiles), layer.description.notes()
 
 
 def at(raster, *places, name="layer", **settings):

@@ -22,7 +22,7 @@ SAMPLES = REAL_DATA / "datasets"
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch, loopback_only):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(input_files.TOLD, "{}")
+    monkeypatch.setenv(input_files.CHECKSUMS_VARIABLE, "{}")
 
 
 def imported(name):

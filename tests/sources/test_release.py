@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from earthadapt.cli.app import app
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of
+from earthadapt.runtime.files import hash_file
 from earthadapt.sources.release import importing
 from earthadapt.sources.release.settings import published_split_sizes
 from earthadapt.study.loading import load_grid
@@ -58,7 +58,7 @@ def test_import_is_bit_exact_at_float32(folder, task, monkeypatch):
     path = folder / task / f"{task}.h5"
     with xarray.open_dataset("out/store.nc") as store, h5py.File(path) as file:
         assert len(store.attrs["modalities"].split()) == 12
-        assert store.attrs["source_sha256"] == hash_of(path)
+        assert store.attrs["source_sha256"] == hash_file(path)
         pairs = [(name, name) for name in store.attrs["modalities"].split()]
         for stored_name, released_name in pairs + [("label", task)] * (task != "species"):
             values = file[released_name][:]

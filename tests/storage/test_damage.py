@@ -12,8 +12,8 @@ from earthadapt.evaluation.records import Record
 from earthadapt.keys import input_files
 from earthadapt.models.model import Checkpoint
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of
-from earthadapt.sources.interface import download
+from earthadapt.runtime.files import hash_file
+from earthadapt.sources.interface import download_recipe
 from earthadapt.storage import manifests
 from earthadapt.storage.listing import listed_files
 from earthadapt.storage.manifests import manifest_file, verify_checksum
@@ -170,7 +170,9 @@ def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
 def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
     monkeypatch.setattr(manifests, "LARGE_STORE_BYTES", 1000)
     read = []
-    monkeypatch.setattr(input_files, "hash_of", lambda p, kind: read.append(p) or hash_of(p, kind))
+    monkeypatch.setattr(
+        input_files, "hash_of", lambda p, kind: read.append(p) or hash_file(p, kind)
+    )
     plan = plan_of(seeds=[2])
     build(record_of(plan, "mean"))
     assert splits_of(plan).path in read
@@ -183,7 +185,9 @@ def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
 
 def test_a_damaged_download_is_noticed(tiny):
     with serving(tiny) as files:
-        rain = download("rain", ".tif", "fetch_url", {"url": f"{files.url}/rasters/rain.tif"})
+        rain = download_recipe(
+            "rain", ".tif", "fetch_url", {"url": f"{files.url}/rasters/rain.tif"}
+        )
         verify_checksum(build(rain))
     zero(rain.path)
     with pytest.raises(UserError, match=f"{rain.path} is damaged.*Delete it and run again"):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.jsonl import read_episodes
-from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import ExampleTiles, Record, tile_columns
 from earthadapt.labels.point_set import Points
 from earthadapt.models.model import Checkpoint, Reconstruction
@@ -18,7 +18,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.sources.earth_engine.tile_files import read_tile
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.manifests import digest_of_file, verify_checksum
-from earthadapt.tiles.shifts import read_shifted
+from earthadapt.tiles.shifts import read_shifted_sets
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.summary import Summary
@@ -31,7 +31,7 @@ from tests.support.tiny import plan_of, tiles_of
 )
 def test_records_give_their_scores(kind, expected):
     record = Record.read(FIRST_FORMATS / f"{kind}_record.npz")
-    metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+    metric = task_metrics(record.task_kind)[main_metric(record.task_kind)]
     assert score(metric, record.splits["geographic_test"]) == pytest.approx(expected)
 
 
@@ -55,7 +55,9 @@ def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
     predictions = model.head.predict(features(rows)).detach().numpy()
     for name, values in tile_columns(store.read_labels(rows), predictions).items():
         np.testing.assert_allclose(values, record.splits["geographic_test"][name], rtol=1e-4)
-    logits = Reconstruction.restored(checkpoint, model).decoder(features(examples.rows))["cover"]
+    logits = Reconstruction.from_checkpoint(checkpoint, model).decoder(features(examples.rows))[
+        "cover"
+    ]
     np.testing.assert_array_equal(logits.argmax(dim=1), examples.reconstructed["cover"])
 
 
@@ -64,7 +66,7 @@ def test_an_imported_store_gives_its_splits_statistics_dates_and_summary():
         TileStore(FIRST_FORMATS / "imported.nc"),
         Summary.read(FIRST_FORMATS / "summary.npz"),
     )
-    given = store.prescription()
+    given = store.predefined_splits()
     assert given.rows["geographic_test"].tolist() == [9, 10, 11]
     assert given.budgets.tolist() == [5, 50, 100]
     assert np.isfinite(store.date).all()
@@ -84,7 +86,7 @@ def test_points_give_the_labels_of_their_store_and_of_a_cross_validated_record()
     assert [(entry.id, entry.cause) for entry in points.ledger] == [(5, "no value")]
     for labels in (store.read_labels(pooled["row"]), pooled["label"]):
         np.testing.assert_array_equal(labels.argmax(axis=1), points.labels)
-    assert score(metrics_of("single_label")["accuracy"], pooled) == pytest.approx(19 / 23)
+    assert score(task_metrics("single_label")["accuracy"], pooled) == pytest.approx(19 / 23)
     splits = Splits.read(FIRST_FORMATS / "folds_splits.npz")
     assert set(splits.folds) == {0, 1}
     assert len(splits.blocks) == len(points)
@@ -92,7 +94,7 @@ def test_points_give_the_labels_of_their_store_and_of_a_cross_validated_record()
 
 def test_shifts_describe_the_test_sets_of_a_segmentation_record():
     sets, record = (
-        read_shifted(FIRST_FORMATS / "shifts.npz"),
+        read_shifted_sets(FIRST_FORMATS / "shifts.npz"),
         Record.read(FIRST_FORMATS / "segmentation_record.npz"),
     )
     assert (sets["coarse"].split, sets["coarse"].view.coarsen) == ("random_test", {"image": 2})
@@ -100,7 +102,7 @@ def test_shifts_describe_the_test_sets_of_a_segmentation_record():
     assert other.view.classes == [0, -1, 2]
     assert other.statistics["image"].mean.shape == (3,)
     np.testing.assert_array_equal(other.rows, record.splits["theirs"]["row"])
-    miou = score(metrics_of("segmentation")["miou"], record.splits["geographic_test"])
+    miou = score(task_metrics("segmentation")["miou"], record.splits["geographic_test"])
     assert miou == pytest.approx(0.7659499)
 
 

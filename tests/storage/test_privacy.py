@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import rasterio
 
-from earthadapt.runtime.files import hash_of
-from earthadapt.storage.last_run import earlier_plan, remember
+from earthadapt.runtime.files import hash_file
+from earthadapt.storage.last_run import earlier_plan, save_last_run
 from tests.support.commands import earthadapt, refusal
 from tests.support.project import Project
 from tests.support.released import PLOTS, finish, unpack
@@ -41,7 +41,7 @@ def test_no_credential_or_outside_folder_reaches_results_manifests_or_logs(tmp_p
 
     with serving(outside) as server:
         url = server.url.replace("://", "://ann:hunter2@") + "/rasters/rain.tif?token=t0ken"
-        pin = hash_of(outside / "rasters/rain.tif")
+        pin = hash_file(outside / "rasters/rain.tif")
         Project(outside).edit("tiny.yaml", "rasters/rain.tif", f'{{url: "{url}", sha256: "{pin}"}}')
         server.faults.append(403)
         said = run(status=1)  # on a terminal, this goes to logs/run.log
@@ -81,7 +81,7 @@ def test_a_plug_ins_options_reach_no_manifest_or_note(tiny):
     options = {"url": "https://ann:hunter2@example.org/a?token=t0ken", "cache": "/mnt/Client Ltd/a"}
     methods = {"ft": None, "own": {"kind": "fetching:predict", "options": options}}
     assert "records/own" in finish("tiny.yaml", methods=methods)
-    remember(plan_of(methods=methods))
+    save_last_run(plan_of(methods=methods))
     assert not leaks(tiny)
 
 
@@ -110,7 +110,7 @@ def test_git_ignores_the_plots_until_the_study_shares_them(tmp_path, monkeypatch
     earthadapt("report", PLOTS)
     assert {"results/plots/predictions.csv", "paper/plots/figures/split_map.png"} <= set(added())
     finish("plots.yaml")
-    remember(plan_of(study="plots.yaml"))
+    save_last_run(plan_of(study="plots.yaml"))
     # The last finished run shared them, and the study no longer does.
     Path("plots.yaml").write_text(json.dumps(study | {"splits": {"folds": 3}}))
     earthadapt("report", PLOTS)

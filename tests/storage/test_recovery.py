@@ -10,11 +10,11 @@ import pytest
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
-from earthadapt.keys.artifact import to_make
-from earthadapt.runtime.files import hash_of
+from earthadapt.keys.artifact import missing_artifacts
+from earthadapt.runtime.files import hash_file
 from earthadapt.storage.listing import cached_copy, listed_files
-from earthadapt.storage.references import claims_of, set_claims
-from earthadapt.workflow.planning import any_plan
+from earthadapt.storage.references import references_of, write_references
+from earthadapt.workflow.planning import plan_study
 from tests.support.commands import earthadapt
 from tests.support.project import GIT, REPOSITORY, Project
 from tests.support.released import finish, unpack
@@ -34,14 +34,14 @@ def dvc(command, *arguments, **options):
 
 
 def files_in(folder):
-    return {path: hash_of(path) for path in Path(folder).rglob("*") if path.is_file()}
+    return {path: hash_file(path) for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def run(**changes):
     """Do what the workflow does, and return the folders in which something was trained."""
     earthadapt("status", TINY)
-    plan = any_plan({"study": "tiny.yaml", **changes})
-    set_claims(plan.grid, claims_of("tiny") | plan.data_files)
+    plan = plan_study({"study": "tiny.yaml", **changes})
+    write_references(plan.grid, references_of("tiny") | plan.data_files)
     trained = finish("tiny.yaml", **changes)
     earthadapt("snapshot")
     return trained
@@ -111,7 +111,7 @@ def test_random_sequences_of_commands_lose_nothing(trained, seed):
         assert SHEET.read_text() == "my plots"
     assert run() == run(methods=["mean"], seeds=seeds) == []
     assert checkpoints.items() <= files_in("data/checkpoints").items()
-    assert not cached_copy(hash_of(SHEET, "md5")).exists()
+    assert not cached_copy(hash_file(SHEET, "md5")).exists()
 
 
 def test_the_next_command_brings_back_what_a_pull_took_and_says_so(trained):
@@ -128,15 +128,15 @@ def test_the_next_command_brings_back_what_a_pull_took_and_says_so(trained):
 
 def test_a_record_of_ones_own_is_not_lost_to_the_published_one(trained):
     record = next(r.path for run, r in plan_of().records.items() if run.method == "mean")
-    published = hash_of(record)
+    published = hash_file(record)
     record.unlink()
     assert run() == ["records/mean"]
-    own = hash_of(record)
+    own = hash_file(record)
     git("restore", "data.dvc")
     dvc("pull")
-    assert hash_of(record) == published != own
+    assert hash_file(record) == published != own
     earthadapt("status", TINY)
-    assert hash_of(record) == own
+    assert hash_file(record) == own
 
 
 def test_a_file_that_the_user_deletes_or_prunes_stays_deleted(trained):
@@ -232,7 +232,7 @@ def test_prune_in_a_copy_spares_the_originals_files(tmp_path, monkeypatch, origi
     shared = first / "data"
     monkeypatch.chdir(first)
     finish("tiny.yaml")
-    set_claims(plan_of().grid, plan_of().data_files)
+    write_references(plan_of().grid, plan_of().data_files)
     shutil.rmtree("data/.claims", ignore_errors=True)  # as release 0.2.0 kept none
     if original != "holds the folder":
         Path("data").symlink_to(shared := shared.rename(tmp_path / "shared"))
@@ -247,4 +247,4 @@ def test_prune_in_a_copy_spares_the_originals_files(tmp_path, monkeypatch, origi
     assert "Deleted 1 superseded" in printed
     assert "another project claims them" in said
     monkeypatch.chdir(first)
-    assert not to_make(plan_of().report_inputs)
+    assert not missing_artifacts(plan_of().report_inputs)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from earthadapt.storage.last_run import remember
+from earthadapt.storage.last_run import save_last_run
 from earthadapt.storage.listing import listed_files
 from earthadapt.storage.manifests import digest_of_file, is_artifact, manifest_file, verify_checksum
 from tests.support.commands import earthadapt, refusal
@@ -33,7 +33,7 @@ def change_study(**changes):
 
 def upgrade(study="plots.yaml"):
     assert set(finish(study)) <= RESCORED
-    remember(plan_of(study=study))
+    save_last_run(plan_of(study=study))
 
 
 def test_predict_works_at_once_after_an_upgrade():
@@ -120,12 +120,12 @@ def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
     upgrade()
     few_trees = {"trees": {"iterations": 2}}
     assert finish("plots.yaml", methods=few_trees) == ["records/trees"]
-    remember(plan_of(study="plots.yaml", methods=few_trees))
-    remember(plan_of(study="plots.yaml"))
+    save_last_run(plan_of(study="plots.yaml", methods=few_trees))
+    save_last_run(plan_of(study="plots.yaml"))
     # Neither a slice of it nor an unfinished run takes its place.
-    remember(plan_of(study="plots.yaml", methods=["mean"]))
+    save_last_run(plan_of(study="plots.yaml", methods=["mean"]))
     change_study(methods={"trees": {"iterations": 3}})
-    remember(plan_of(study="plots.yaml"))
+    save_last_run(plan_of(study="plots.yaml"))
     assert EARLIER in assert_predicts_as_then("trees")
     assert EARLIER not in assert_predicts_as_then("jt")
 
@@ -158,7 +158,7 @@ def test_status_names_the_setting_or_input_that_has_changed():
     assert reasons("splits={seed: 1}")[0] == "5  the setting seed of the splits is 1, and was 42"
     write_raster(Path("rasters/rain.tif"), read_raster("rasters/rain.tif"), compress="lzw")
     assert finish("tiny.yaml") == []
-    remember(plan_of())
+    save_last_run(plan_of())
     write_raster(Path("rasters/rain.tif"), read_raster("rasters/rain.tif") + 1)
     assert reasons() == ["5  the input rasters/rain.tif has changed"]
     listed, _ = earthadapt("status", "--all", "--config=study=tiny.yaml")

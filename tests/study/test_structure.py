@@ -11,8 +11,8 @@ import pytest
 from earthadapt.keys import code_hash, revisions, stages
 from earthadapt.runtime.locations import PACKAGE
 from earthadapt.sources.datasets.catalogue import DATA_SETS
-from earthadapt.sources.datasets.source import _receipt
-from earthadapt.workflow.planning import any_plan
+from earthadapt.sources.datasets.source import download_receipt
+from earthadapt.workflow.planning import plan_study
 from tests.support.project import REPOSITORY
 
 IMPORT_PATH = re.compile(r"\bearthadapt(?:\.[a-z_0-9]+)+(?::\w+)?")
@@ -29,7 +29,7 @@ STUDIES = [
 @pytest.fixture
 def plans(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return [any_plan(config) for config in STUDIES]
+    return [plan_study(config) for config in STUDIES]
 
 
 def exists(import_path):
@@ -48,7 +48,9 @@ def test_every_import_path_in_a_string_resolves(plans):
     written = {path for text in texts for path in IMPORT_PATH.findall(text)}
     # These are put together from parts.
     written |= {path for plan in plans for each in plan.artifacts for path in each.code[0]}
-    written |= {_receipt(name, "").function for name in DATA_SETS if not DATA_SETS[name].by_hand}
+    written |= {
+        download_receipt(name, "").function for name in DATA_SETS if not DATA_SETS[name].by_hand
+    }
     written |= revisions.stages().keys()
     written -= {"earthadapt.git", "earthadapt.__all__"}
     assert len(written) > 100

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.storage.references import require_own_name, set_claims
+from earthadapt.storage.references import require_own_name, write_references
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.workflow.checks import check_unfinished_runs
@@ -172,7 +172,7 @@ def test_the_default_study_is_a_part_of_atlas_and_shares_its_folder(tmp_path, mo
     assert Plan(part).data_files < Plan(whole).data_files
     assert load_grid({"seeds": [41]}).runs == whole.runs
     for first, second in ((part, whole), (whole, part)):
-        set_claims(first, [])
+        write_references(first, [])
         require_own_name(second)
         with pytest.raises(UserError, match="belongs to the study atlas"):
             require_own_name(load_grid({"study": "atlas_full", "name": "atlas"}))

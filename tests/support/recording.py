@@ -15,7 +15,7 @@ import rasterio
 from safetensors import safe_open
 
 from earthadapt.keys import revisions
-from earthadapt.keys.artifact import to_make
+from earthadapt.keys.artifact import missing_artifacts
 from earthadapt.keys.revisions import stages_of
 from earthadapt.runtime.locations import DATA
 from tests.support.tiny import build
@@ -32,7 +32,7 @@ class Recording:
 
     def check_artifacts(self, scenario, *last):
         """Make these artifacts and all behind them, and check each one that holds a result."""
-        made = sorted(to_make(last), key=lambda artifact: artifact.slot)
+        made = sorted(missing_artifacts(last), key=lambda artifact: artifact.slot)
         for artifact in last:
             build(artifact)
         for artifact in (
@@ -57,7 +57,9 @@ class Recording:
         assert not set(built_in) - known.keys(), "Add new stages with `earthadapt revise PATH`."
         now = {revisions.path_in_keys(stage): known[stage].revision for stage in built_in}
         # The first revision is left unsaid, which keeps the files small.
-        raised = {stage: number for stage, number in now.items() if number != revisions.FIRST}
+        raised = {
+            stage: number for stage, number in now.items() if number != revisions.FIRST_REVISION
+        }
         numbers = [number for value in values for number in _summary(value)]
         recorded = table.get("results", {}).get(name)
         if recorded and recorded["raised"] == raised:

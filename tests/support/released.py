@@ -9,8 +9,8 @@ import zipfile
 from ast import literal_eval
 from pathlib import Path
 
-from earthadapt.keys.artifact import to_make
-from earthadapt.runtime.files import hash_of
+from earthadapt.keys.artifact import missing_artifacts
+from earthadapt.runtime.files import hash_file
 from earthadapt.storage.last_run import earlier_plan
 from earthadapt.storage.migration import migrate
 from earthadapt.workflow.jobs import make
@@ -33,18 +33,18 @@ def unpack(folder, release="0.1.0"):
 
 def finish(study, **changes):
     """Make a study's artifacts, and return the folders in which a new model or record appeared."""
-    plan, before = plan_of(study=study, **changes), set(map(hash_of, _results()))
+    plan, before = plan_of(study=study, **changes), set(map(hash_file, _results()))
     migrate(plan)
 
     def build(artifact):
-        if to_make([artifact]):
+        if missing_artifacts([artifact]):
             for upstream in artifact.upstream:
                 build(upstream)
-            make(artifact, plan.last_readers_of(artifact))
+            make(artifact, plan.pending_readers_of(artifact))
 
     for artifact in plan.report_inputs:
         build(artifact)
-    new = (path for path in _results() if path.stat().st_size and hash_of(path) not in before)
+    new = (path for path in _results() if path.stat().st_size and hash_file(path) not in before)
     return sorted({f"{path.parts[1]}/{path.parts[4]}" for path in new})
 
 

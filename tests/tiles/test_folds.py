@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
-from earthadapt.evaluation.conformal import half_width, interval_of
+from earthadapt.evaluation.conformal import calibrate_interval, half_width
 from earthadapt.evaluation.metrics import accuracy, macro_f1, score
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.tiles import folds
-from earthadapt.tiles.regions import meeting, outlines, outlines_of
+from earthadapt.tiles.regions import meeting, outlines, outlines_from_grids
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
@@ -24,14 +24,14 @@ from tests.support.tiny import build, plan_of, record_of, splits_of, tiles_of
 
 def shapes_at(lon, lat, metres):
     tiles = tiles_around(TileGrid(crs="utm", resolution=metres / 8, tile_size=8), lon, lat)
-    return outlines_of(tiles.crs, tiles.transforms, 8)
+    return outlines_from_grids(tiles.crs, tiles.transforms, 8)
 
 
 @given(st.integers(0, 2**32), st.sampled_from([(12, 45), (180, -17), (-60, 0)]))
 def test_every_plot_is_tested_once_and_never_beside_one_that_was_learnt_from(seed, centre):
     lon, lat = (np.random.default_rng(seed).uniform(-0.5, 0.5, (80, 2)) + centre).T
     shapes = shapes_at((lon + 180) % 360 - 180, lat, 8000)
-    blocks, fold_of, km = folds.lay_out(
+    blocks, fold_of, km = folds.assign_folds(
         (lon + 180) % 360 - 180, lat, shapes, SplitSettings(folds=4)
     )
     assert km >= 15
@@ -39,7 +39,7 @@ def test_every_plot_is_tested_once_and_never_beside_one_that_was_learnt_from(see
     assert all(len(set(fold_of[blocks == block])) == 1 for block in blocks)
     whole = shapely.transform(shapes, lambda xy: np.column_stack([(xy[:, 0] + 90) % 360, xy[:, 1]]))
     for fold in range(4):
-        train, val = folds.one_fold(shapes, blocks, fold_of == fold, 15, seed)
+        train, val = folds.split_train_val(shapes, blocks, fold_of == fold, 15, seed)
         meets = shapely.intersects(whole[:, None], whole[fold_of == fold]).any(axis=1)
         assert sorted([*train, *val]) == np.flatnonzero(~meets).tolist()
 
@@ -47,7 +47,7 @@ def test_every_plot_is_tested_once_and_never_beside_one_that_was_learnt_from(see
 def test_plots_in_one_field_cannot_be_validated():
     lon, lat = np.full(30, 10.0), np.full(30, 50.0)
     with pytest.raises(UserError, match="fill 1 blocks, which is too few"):
-        folds.lay_out(lon, lat, shapes_at(lon, lat, 80), SplitSettings(folds=5))
+        folds.assign_folds(lon, lat, shapes_at(lon, lat, 80), SplitSettings(folds=5))
 
 
 def test_own_points_default_to_folds_and_no_tile_crosses_a_held_out_boundary(tiny):
@@ -128,7 +128,7 @@ def test_an_interval_covers_like_errors_and_shows_when_it_does_not():
 
     splits = Splits({}, rows, {}, rows, rows, rows, folds=rows % 2)
     tested = {"spatial_cv": columns(1), "geographic_test": columns(2)}
-    interval = interval_of(Record("tile_regression", tested, {}), splits)
+    interval = calibrate_interval(Record("tile_regression", tested, {}), splits)
     assert interval[:3] == pytest.approx((1.645, 0.9, 0.589), rel=0.04)
     tested["spatial_cv"] = columns(np.where(rows % 2, 1, 100)[:, None])
-    assert interval_of(Record("tile_regression", tested, {}), splits).coverage_inside < 0.55
+    assert calibrate_interval(Record("tile_regression", tested, {}), splits).coverage_inside < 0.55

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import shapely
 
-from earthadapt.evaluation.evaluate import training_data
+from earthadapt.evaluation.evaluate import read_training_data
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from tests.support.scenes import BOUNDS, CRS, LAYERS, finished, write_scene
 from tests.support.tiny import build, record_of, splits_of
@@ -62,7 +62,9 @@ def test_all_methods_without_a_network_learn_from_the_same_plots_and_the_report_
     geopandas.GeoSeries([shapely.box(*BOUNDS)], crs=CRS).to_file("area.gpkg")
     plan, _ = finished("--value=count", *LAYERS, "--map-area=area.gpkg")
     learnt = [
-        training_data(record_of(plan, method).inputs["fold 0"].input_paths, 100).train.rows.tolist()
+        read_training_data(
+            record_of(plan, method).inputs["fold 0"].input_paths, 100
+        ).train.rows.tolist()
         for method in ("forest", "trees", "mean")
     ]
     assert learnt[0] == learnt[1] == learnt[2]

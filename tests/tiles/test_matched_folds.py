@@ -3,15 +3,15 @@
 import numpy as np
 import shapely
 
-from earthadapt.tiles.folds import lay_out, mismatches, places_in
+from earthadapt.tiles.folds import assign_folds, mismatches, sample_locations
 from earthadapt.tiles.settings import SplitSettings
 
-AREA = places_in(shapely.box(10, 45, 11, 46))
+AREA = sample_locations(shapely.box(10, 45, 11, 46))
 
 
 def laid_out(lon, lat, area):
     shapes = shapely.box(lon, lat, lon + 1e-5, lat + 1e-5)
-    return lay_out(lon, lat, shapes, SplitSettings(folds=5), area=area)
+    return assign_folds(lon, lat, shapes, SplitSettings(folds=5), area=area)
 
 
 def test_spread_plots_get_small_blocks_and_clustered_ones_stay_together():
@@ -26,7 +26,7 @@ def test_spread_plots_get_small_blocks_and_clustered_ones_stay_together():
 
 
 def test_places_are_spread_by_area():
-    lon, lat = places_in(
+    lon, lat = sample_locations(
         shapely.MultiPolygon([shapely.box(0, 0, 1, 1), shapely.box(170, 59, 171, 61)])
     )
     assert abs(np.mean(lat > 30) - 0.5) < 0.04

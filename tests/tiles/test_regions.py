@@ -12,7 +12,7 @@ import shapely
 from earthadapt.labels.settings import TablePoints
 from earthadapt.prediction.area import read_boundary
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.regions import read_region, touching
+from earthadapt.tiles.regions import intersects_region, read_region
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def saved(shape, crs=4326, file="region.gpkg", **options):
 
 
 def holds(region, *places):
-    return touching(shapely.points(places), region).tolist()
+    return intersects_region(shapely.points(places), region).tolist()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from rasterio.io import MemoryFile
 from earthadapt.evaluation.evaluate import test_sets as sets_of
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.modality import stand_ins_of
+from earthadapt.tiles.modality import stand_in_key
 from earthadapt.tiles.regions import meeting, outlines
 from earthadapt.tiles.shift_settings import map_classes
 from earthadapt.tiles.splits import Splits
@@ -99,7 +99,7 @@ def test_a_view_changes_the_named_bands_of_the_random_test_and_nothing_else(tiny
     assert np.isnan(seen[:, 1]).all()
     for name in ("cover", "rain", "location", "lon"):
         assert np.array_equal(view.read(name, rows), store.read(name, rows))
-    (wavelengths,) = Tiles(view, rows).read([stand_ins_of("image")], np.arange(2)).values()
+    (wavelengths,) = Tiles(view, rows).read([stand_in_key("image")], np.arange(2)).values()
     assert np.allclose(wavelengths, [0.49, np.nan, np.nan], equal_nan=True)
 
 

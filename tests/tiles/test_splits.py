@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
-from earthadapt.tiles.regions import read_continents, touching
+from earthadapt.tiles.regions import intersects_region, read_continents
 from earthadapt.tiles.settings import CONTINENTS, SplitSettings
 from earthadapt.tiles.split_jobs import divide
 from earthadapt.tiles.splits import Splits, pooled, tile_moments
@@ -105,7 +105,7 @@ def test_empty_and_constant_bands_do_not_divide_by_zero():
 
 def test_a_tile_across_the_date_line_touches_both_sides():
     boxes = np.array([shapely.box(179.9, 0, 180.1, 1), shapely.box(0, 0, 1, 1)])
-    assert touching(boxes, shapely.box(-180, 0, -179.95, 1)).tolist() == [True, False]
+    assert intersects_region(boxes, shapely.box(-180, 0, -179.95, 1)).tolist() == [True, False]
 
 
 def test_every_continent_has_an_outline_that_holds_its_own_land():

@@ -12,7 +12,7 @@ from earthadapt.runtime.logs import logger
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
 from earthadapt.training import data
-from earthadapt.training.data import EpochBatches, TileBatches, workers_that_fit
+from earthadapt.training.data import TileDataModule, TileDataset, workers_that_fit
 from tests.support.tiny import build, plan_of, tiles_of
 
 
@@ -23,7 +23,7 @@ def batches(tiny, monkeypatch):
         monkeypatch.setattr(f"earthadapt.{module}.KEEP_IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(data.psutil, "disk_partitions", lambda all: [])
     store = TileStore(build(tiles_of(plan_of())))
-    return TileBatches(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "lon"])
+    return TileDataset(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "lon"])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -33,7 +33,7 @@ def test_from_the_second_epoch_on_equal_tiles_come_from_the_cache(batches, monke
     expected = batches[np.arange(len(batches))]
     batches.cache_on_disk(logger)
     assert batches.cache
-    loader = EpochBatches(batches, batches, 8, 1, lambda: epochs[0], workers).train_dataloader()
+    loader = TileDataModule(batches, batches, 8, 1, lambda: epochs[0], workers).train_dataloader()
     for epochs[0] in range(2):
         orders.append(np.concatenate([*loader.sampler]))
         read = list(loader)

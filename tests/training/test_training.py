@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 from torchmetrics.classification import MulticlassJaccardIndex
 
-from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import Record
 from earthadapt.models.encoders.base import ImageEncoder
 from earthadapt.models.model import (
@@ -81,7 +81,7 @@ def test_every_method_runs_on_every_kind_of_task_and_training_beats_the_mean(tin
     scores = {}
     for method in EVERY_METHOD:
         record = Record.read(build(record_of(plan, method, task)))
-        metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+        metric = task_metrics(record.task_kind)[main_metric(record.task_kind)]
         scores[method] = score(metric, record.splits["geographic_test"])
     assert np.isfinite(list(scores.values())).all()
     assert min(scores[m] for m in ("trees", "ft", "jt", "ttt")) > scores["mean"] + 0.15, scores

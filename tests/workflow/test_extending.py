@@ -31,7 +31,9 @@ def test_a_toy_source_and_a_toy_figure_reach_snakemakes_own_report(tmp_path):
     source = '"stripes": added.StripeSource'
     register(project, toy_source, "sources/stripes.py", "sources/registry.py", '"release":', source)
     figure = "report/figures/run_count.py"
-    register(project, toy_figure, figure, "report/build.py", "ranks.draw,", "added.draw")
+    register(
+        project, toy_figure, figure, "report/build.py", "examples.draw_examples,", "added.draw"
+    )
     (tmp_path / "stripes").mkdir()
     (tmp_path / "stripes/stripes.yaml").write_text(STUDY)
     np.savetxt(tmp_path / "stripes/heights.txt", np.random.default_rng(0).random(400))

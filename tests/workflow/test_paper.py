@@ -1,6 +1,7 @@
 """The paper's study: a miniature release, from a loopback server to every figure."""
 
 import csv
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import subprocess
 import pytest
 
 from earthadapt.report.build import FIGURES, TABLES
-from earthadapt.report.items import planned
+from earthadapt.report.items import planned_items
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from tests.support import checkpoints
@@ -88,9 +89,10 @@ def test_the_quirks_are_the_paper_studys_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("study", ["paper", "earthshift"])
-def test_the_dry_run_needs_no_network_and_no_torch(tmp_path, study):
+def test_the_dry_run_needs_no_network_and_no_torch(tmp_path, monkeypatch, study):
     project = Project.create(tmp_path / "project")
-    (project.root / "src/sitecustomize.py").write_text(
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "def refuse(event, arguments):\n"
         "    if event in ('socket.connect', 'socket.getaddrinfo') or (\n"
@@ -143,7 +145,9 @@ def test_a_miniature_release_goes_from_a_server_to_every_figure(tmp_path, monkey
     full = Plan(load_grid({"study": "paper"})).report_settings
     assert "published_scores.png" in drawn
     for items, files in ((FIGURES, drawn), (TABLES, tabled)):
-        kinds = {item.name for item, _ in planned(items, full).values()} - {"seeds"}
+        kinds = {item.name for item, _ in planned_items(items, full).values()}
+        # The miniature has one seed, and fewer than three encoders under any method.
+        kinds -= {"seeds", "relative_gains", "robustness", "effective_robustness"}
         assert not [kind for kind in kinds if not any(name.startswith(kind) for name in files)]
     assert b"Kendall" in project.read("paper/tiny/tables/encoder_ranking.tex")
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from earthadapt.evaluation.records import Record
-from earthadapt.keys.revisions import plugin_files, read_code_again, stages_of
+from earthadapt.keys.revisions import clear_code_caches, plugin_files, stages_of
 from earthadapt.models.model import Checkpoint
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
@@ -24,7 +24,7 @@ from tests.support.tiny import OTHER_TASKS, build, checkpoint_of, plan_of, recor
 def forget_plugins(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(importing, "_allowed_plugins", set())
-    read_code_again()
+    clear_code_caches()
     yield
     for name in [name for name in sys.modules if name.startswith("own")]:
         del sys.modules[name]
@@ -145,7 +145,7 @@ def test_an_objective_can_repeat_ft_and_jt_with_another_weight(tiny):
     np.testing.assert_allclose(predicted["own_ft"], predicted["ft"], rtol=1e-3)
     assert not np.allclose(predicted["weighted"], predicted["jt"], rtol=1e-3)
     Path("own.py").write_text(OBJECTIVE.replace("weight *", "2 * weight *"))
-    read_code_again()
+    clear_code_caches()
     edited = plan_of(tasks=OTHER_TASKS, methods=methods)
     moved = [
         name for name in predicted if not checkpoint_of(edited, name, "mean_height").path.exists()
@@ -156,7 +156,7 @@ def test_an_objective_can_repeat_ft_and_jt_with_another_weight(tiny):
 def test_a_public_name_counts_where_a_plug_in_uses_it_and_not_in_its_comments(tiny):
     def key(text):
         Path("own.py").write_text(f"import earthadapt{text}\ndef build(channels): ...")
-        read_code_again()
+        clear_code_caches()
         entry = {"kind": "own:build", "input": "image"}
         checkpoint = checkpoint_of(plan_of(encoders={"cnn": None, "own": entry}), "ft")
         return checkpoint.key, stages_of(*checkpoint.code)
@@ -178,7 +178,7 @@ def test_a_key_follows_imports_and_not_the_folder(tiny):
         for name, text in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(text + "\nB = 2" * (name == edited))
-        read_code_again()
+        clear_code_caches()
         entry = {"kind": "own_package.net:build", "input": "image", "folder": folder}
         return checkpoint_of(plan_of(encoders={"cnn": None, "own": entry}), "ft").key
 

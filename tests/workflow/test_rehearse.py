@@ -97,13 +97,13 @@ def test_a_trial_times_each_part_of_the_real_jobs(tiny):
     Trial(plan.recipes, tiles_of(plan).path, splits, folder).run(plan.grid.runs)
     training = {"TRAINING", "VALIDATION", "END_OF_EPOCH"}
     outcomes = read_outcomes(folder)
-    assert {job: set(outcome.seconds_a_tile) for job, outcome in outcomes.items()} == {
+    assert {job: set(outcome.seconds_per_tile) for job, outcome in outcomes.items()} == {
         **{("records", name): {"TESTING"} for name in ("mean", "trees", "lp", "jt")},
         ("checkpoints", "lp"): {"FEATURES", *training},
         ("checkpoints", "jt"): training,
         ("records", "ttt_geo"): {"CHOOSING_STEPS", "TESTING"},
     }
-    assert not any(outcome.fault for outcome in outcomes.values())
+    assert not any(outcome.error for outcome in outcomes.values())
 
 
 def test_the_estimate_grows_with_epochs_tiles_steps_and_seeds(tiny, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 from earthadapt.adaptation.ttt import task_loss_by_step
 from earthadapt.evaluation.scoring import write_scores
 from earthadapt.keys import revisions
-from earthadapt.keys.artifact import to_make
+from earthadapt.keys.artifact import missing_artifacts
 from earthadapt.keys.code_hash import definitions_used_by
 from earthadapt.methods import trees
 from earthadapt.models.encoders import timm_model
@@ -40,7 +40,7 @@ def test_one_command_gives_scores_figures_and_tracked_artifacts(finished):
     tests = finished.read("results/tiny/tests.csv").decode().splitlines()
     assert tests[0] == "family,task,split,method,baseline,n,mean_gain,p,p_holm,ci_low,ci_high"
     assert tests[2].startswith("adaptation,height,geographic_test,ttt_geo,jt,1,")
-    assert len(finished.files("paper/tiny/figures")) == 28
+    assert len(finished.files("paper/tiny/figures")) == 16
     assert len(finished.files()) == 11
     assert finished.tracked() == finished.files()
 
@@ -106,7 +106,9 @@ def missing_after_an_edit(definition):
     target = definition.__module__, definition.__name__
     edited = [path for path in revisions.stages() if target in definitions_used_by(path)]
     with as_if_edited(*edited):
-        return Counter(artifact.stage.folder.name for artifact in to_make(plan_of().report_inputs))
+        return Counter(
+            artifact.stage.folder.name for artifact in missing_artifacts(plan_of().report_inputs)
+        )
 
 
 RETRAINED = {"checkpoints": 2, "records": 3, "examples": 1}

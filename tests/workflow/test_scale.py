@@ -15,14 +15,14 @@ from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.storage import pruning
 from earthadapt.storage.estimates import space_to_finish
-from earthadapt.storage.references import set_claims
+from earthadapt.storage.references import write_references
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.study.schema import link_folders
 from earthadapt.tiles import subset
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import LabelledTiles
-from earthadapt.training.data import EpochBatches, TileBatches
+from earthadapt.training.data import TileDataModule, TileDataset
 from earthadapt.training.module import TrainingModule
 from earthadapt.workflow import checks, jobs
 from earthadapt.workflow.run import WorkflowRun
@@ -39,12 +39,12 @@ def released_plan(**changes):
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_batches_with_workers_equal_those_without(tiny, monkeypatch, start_method):
-    monkeypatch.setattr(subset, "KEEP_IN_MEMORY_BYTES", 5000)  # some are kept, and some read
+    monkeypatch.setattr(subset, "MAX_CACHED_BYTES", 5000)  # some are kept, and some read
     store = TileStore(build(tiles_of(released_plan())))
-    tiles = TileBatches(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "date"])
+    tiles = TileDataset(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "date"])
 
     def epoch(**workers):
-        return list(EpochBatches(tiles, tiles, 4, 1, lambda: 0, **workers).train_dataloader())
+        return list(TileDataModule(tiles, tiles, 4, 1, lambda: 0, **workers).train_dataloader())
 
     alone = epoch()
     assert len(alone) == 10
@@ -122,7 +122,7 @@ def test_dropping_spares_another_studys_checkpoints_and_prune_catches_up(tiny):
     for method in ("ft", "jt"):
         build(record_of(kept, method))
     assert pruning.superseded(dropping) == [checkpoint_of(kept, "ft").path], "ttt_geo needs jt's"
-    set_claims(kept.grid, kept.data_files)
+    write_references(kept.grid, kept.data_files)
     assert pruning.superseded(dropping) == []
     targets = record_of(kept, "ttt_geo").path, checkpoint_of(kept, "ft").path
     changes = ["--config", "study=tiny.yaml", "machine={checkpoints: drop}"]
@@ -137,9 +137,9 @@ def test_status_tells_a_running_job_from_a_killed_one(tiny, capsys):
     checkpoint = checkpoint_of(plan, "jt")
     jobs.scratch_of(checkpoint).mkdir()
     with jobs.lock_of(checkpoint):
-        status.show(plan, every_run=False)
+        status.print_status(plan, every_run=False)
     assert "1 done, 1 running, 3 waiting, 0 failed" in capsys.readouterr().out
-    status.show(plan, every_run=True)
+    status.print_status(plan, every_run=True)
     shown = capsys.readouterr().out
     assert "0 running, 2 waiting, 2 failed" in shown
     assert "out of time or memory" in shown

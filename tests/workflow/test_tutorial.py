@@ -4,7 +4,6 @@ import re
 import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from earthadapt.study.loading import load_grid
 from tests.support.commands import earthadapt, refusal
 from tests.support.plots import write_plots
 from tests.support.project import REPOSITORY, Project
-from tests.support.tiny import build, plan_of, write_raster
+from tests.support.tiny import write_raster
 
 
 @pytest.fixture
@@ -32,11 +31,8 @@ def test_from_a_csv_to_a_map(tiny):
     runpy.run_path(REPOSITORY / "docs/make_plots.py")
     commands = re.findall(r"^earthadapt (.*)", (REPOSITORY / "docs/tutorial.md").read_text(), re.M)
     for arguments in map(shlex.split, commands):
-        if (
-            arguments[0] == "run"
-        ):  # Snakemake only plans the jobs, which are quicker in this process
-            Project(tiny).call(sys.executable, "-m", "earthadapt", *arguments, "--dry-run")
-            build(plan_of(study="plots.yaml").report)
+        if arguments[0] == "run":
+            Project(tiny).tool("earthadapt", *arguments, "--cores=2")
         else:
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from earthadapt.models.decoder import ModalityDecoder, check_targets
-from earthadapt.runtime.errors import unknown_name
+from earthadapt.runtime.errors import unknown_name_message
 from earthadapt.tiles.modality import MISSING_CLASS, Modality
 
 MAX_GRID_SIDE = 32  # a tile's means are taken on a grid of at most so many pixels a side
@@ -70,9 +70,9 @@ class Assimilation:
     ) -> None:
         names = [modality.name for modality in decoder.modalities]
         if link not in LINKS:
-            raise ValueError(unknown_name("link", link, LINKS))
+            raise ValueError(unknown_name_message("link", link, LINKS))
         if unknown := sorted(set(without) - set(names)):
-            raise ValueError(unknown_name("modality", unknown[0], names))
+            raise ValueError(unknown_name_message("modality", unknown[0], names))
         self._decoder = decoder
         self._modalities = [m for m in decoder.modalities if m.name not in without]
         generator = torch.Generator().manual_seed(0)

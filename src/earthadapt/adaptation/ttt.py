@@ -71,7 +71,7 @@ def adapted(
         # Callers often predict with gradients turned off.
         with torch.inference_mode(False), torch.enable_grad(), fast_layers(encoder):
             targets = _clone_tensors(dict(targets))
-            with decoder.checking_classes_once(targets if steps else {}), _reusable_graphs():
+            with decoder.check_classes_once(targets if steps else {}), _reusable_graphs():
                 for _ in range(steps):
                     features = _encode_with_grad(encoder, _clone_tensors(inputs))
                     losses = decoder.losses(features, targets)
@@ -141,7 +141,7 @@ def task_loss_by_step(
         restored_afterwards(encoder, decoder),
         torch.enable_grad(),
         fast_layers(encoder),
-        decoder.checking_classes_once(targets),
+        decoder.check_classes_once(targets),
         _reusable_graphs(),
     ):
         features = _encode_with_grad(encoder, _clone_tensors(inputs))

@@ -12,8 +12,8 @@ from earthadapt.agents.jsonl import read_lines
 from earthadapt.agents.record.questions import PublishedLine, read_references
 from earthadapt.agents.record.scoring import is_right
 from earthadapt.cli.options import StrictCommand
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.text import as_cell
+from earthadapt.runtime.errors import UserError, unknown_name_message
+from earthadapt.runtime.text import escape_cell
 
 OPTIONAL_COLUMNS = ("setting", "version")
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -62,9 +62,11 @@ def score(
     rows: list[tuple[Any, ...]] = [("model", "question", "pass", "right", *optional)]
     for line, run in lines:
         if run.question not in by_id:
-            message = unknown_name("id", run.question, by_id)
+            message = unknown_name_message("id", run.question, by_id)
             raise UserError(f"{runs}: line {line}: question: {message}")
         right = is_right(by_id[run.question], run.answer or {})
-        cells = (as_cell(getattr(run, name) or "") for name in optional)
-        rows.append((as_cell(run.model), as_cell(run.question), run.number, int(right), *cells))
+        cells = (escape_cell(getattr(run, name) or "") for name in optional)
+        rows.append(
+            (escape_cell(run.model), escape_cell(run.question), run.number, int(right), *cells)
+        )
     csv.writer(sys.stdout, lineterminator="\n").writerows(rows)

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.formats import require_known_format, unreadable_error
 from earthadapt.runtime.settings import first_error
-from earthadapt.runtime.text import decoded
+from earthadapt.runtime.text import decode
 
 MAX_FILE_BYTES = 500_000_000
 FORMAT, FORMAT_VERSION = "episodes file", 1
@@ -54,7 +54,7 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path}: {cause}. Check the file.") from error
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path}: it has over {MAX_FILE_BYTES:,} bytes, the limit. Split it.")
-    return decoded(content, path)[0]
+    return decode(content, path)[0]
 
 
 def write_episodes(path: Path, lines: Iterable[str], provenance: Mapping[str, Any]) -> None:
@@ -73,4 +73,4 @@ def read_episodes(path: Path) -> list[Episode]:
             require_known_format(path, FORMAT, header["format_version"], FORMAT_VERSION)
             return [json.loads(line) for line in file]
     except (OSError, ValueError, KeyError, EOFError, StopIteration, zlib.error) as error:
-        raise unreadable(path, FORMAT, error) from error
+        raise unreadable_error(path, FORMAT, error) from error

@@ -19,7 +19,7 @@ from earthadapt.cli.options import Config, StrictCommand, confirm, load_any_plan
 from earthadapt.cli.predict import map_part, predict
 from earthadapt.keys import revisions
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import folder_claimed
+from earthadapt.runtime.files import lock_folder
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import page_file
@@ -31,7 +31,7 @@ from earthadapt.sources.release.settings import LABELS, MODALITIES, local_files
 from earthadapt.storage import pruning, sharing, tracking
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.listing import POINTER, PUBLISHED, uses_dvc
-from earthadapt.storage.references import claims_of, set_claims
+from earthadapt.storage.references import references_of, write_references
 from earthadapt.study.plan import Plan
 from earthadapt.workflow import jobs, launcher
 from earthadapt.workflow.planning import AGENT_PLAN
@@ -67,9 +67,9 @@ def status(
     ] = False,
 ) -> None:
     """Show a study's done, running, waiting and failed runs, and the time and disk still needed."""
-    from earthadapt.cli.status import show
+    from earthadapt.cli.status import print_status
 
-    show(load_any_plan(config), every_run)
+    print_status(load_any_plan(config), every_run)
 
 
 @command()
@@ -112,10 +112,10 @@ def report(
     if note:
         logger.note(f"{note} --current reports only what is up to date.")
     else:
-        set_claims(plan.grid, claims_of(name) | plan.data_files)
+        write_references(plan.grid, references_of(name) | plan.data_files)
     sharing.keep_plots_out_of_git(plan)
     for artifact in (plan.scores, plan.report):
-        jobs.discard_if_untrue(artifact)
+        jobs.discard_stale_sentinel(artifact)
         jobs.make(artifact)
     typer.echo(f"{page_file(name)}: {finished:,} runs, {missing:,} missing.")
 
@@ -138,7 +138,7 @@ def import_release(
     except ValueError as error:
         raise UserError(str(error)) from error
     own_data.refuse_input_as_output(out, inputs.values())
-    with own_data.writing_out(out) as unfinished:
+    with own_data.atomic_output(out) as unfinished:
         job = Job.of_command(task, inputs, unfinished)
         import_task(job, task, LABELS[task], list(MODALITIES.items()))
     typer.echo(out)
@@ -163,11 +163,11 @@ def check_earth_engine(
 
     It takes 15 to 30 requests, and exits with 1 if an assumption fails.
     """
-    if not check_live(project=project, key_file=key_file, url=url):
+    if not print_live_check(project=project, key_file=key_file, url=url):
         raise typer.Exit(1)
 
 
-def check_live(**options: Any) -> bool:
+def print_live_check(**options: Any) -> bool:
     """Print each assumption about Earth Engine and what was observed. Return whether all hold."""
     from earthadapt.sources.earth_engine.live_check import LAND, LiveCheck
     from earthadapt.sources.earth_engine.service import Service
@@ -197,7 +197,7 @@ def snapshot(
     ] = False,
 ) -> None:
     """Track new artifacts in data.dvc, and join both sides of it after a merge."""
-    with folder_claimed():
+    with lock_folder():
         if init and not uses_dvc():
             tracking.start_tracking()
         typer.echo(tracking.snapshot())
@@ -210,7 +210,7 @@ def prune(
 ) -> None:
     """List a study's superseded artifacts, then delete them."""
     plan = load_any_plan(config)
-    with folder_claimed():
+    with lock_folder():
         files = pruning.superseded(plan)
         for holder, count in pruning.spared_for_other_projects(plan).items():
             logger.note(
@@ -251,7 +251,7 @@ def publish(
             logger.warning(warning)
         typer.echo(f"{PUBLISHED}/ holds exactly what {POINTER} lists.")
         return
-    with folder_claimed():
+    with lock_folder():
         typer.echo(sharing.publish(*plans))
 
 
@@ -274,7 +274,9 @@ def revise(
 ) -> None:
     """After editing earthadapt's code, record it, so that only the named stages run again."""
     if not check:
-        typer.echo("\n".join(revisions.renew(changed or [])) or "No stage has been edited.")
+        typer.echo(
+            "\n".join(revisions.update_revisions(changed or [])) or "No stage has been edited."
+        )
     elif edited := revisions.outdated():
         typer.echo("\n".join(edited))
         raise UserError(

@@ -10,7 +10,7 @@ from earthadapt.labels.settings import LABEL_SUFFIXES
 from earthadapt.runtime.errors import UserError
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.workflow import launcher
-from earthadapt.workflow.planning import recovered_plan
+from earthadapt.workflow.planning import plan_and_recover
 
 Config = Annotated[
     list[str] | None,
@@ -57,7 +57,7 @@ def _is_further_value(flag: str, argument: str) -> bool:
 
 def load_any_plan(config: list[str] | None) -> BasePlan:
     """Return the plan of the study that `--config` names, which may be a study of agents."""
-    return recovered_plan(launcher.parse_config(config or []))
+    return plan_and_recover(launcher.parse_config(config or []))
 
 
 def load_plan(config: list[str] | None) -> Plan:

@@ -16,32 +16,32 @@ import typer
 
 from earthadapt.cli.options import Config, load_plan
 from earthadapt.cli.point_options import (
-    OF_POSITIONS,
-    OF_VALUES,
+    POSITION_OPTIONS,
+    VALUE_OPTIONS,
     Categorical,
     File,
     LayerOptions,
     Layers,
     NoData,
-    Quantities,
+    PlainNumbers,
     ValidData,
     Value,
-    checked,
-    list_skipped,
+    log_skipped_rows,
     parse_layers,
     table_settings,
-    taking,
+    validate_options,
+    with_reading_options,
 )
 from earthadapt.keys.input_files import InputWatch, input_files
 from earthadapt.labels.settings import POINT_ID, TablePoints
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import atomic_write, remove_partials
 from earthadapt.runtime.formats import require_replaceable
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.logs import logger
 from earthadapt.runtime.settings import is_data
-from earthadapt.runtime.text import as_cell
+from earthadapt.runtime.text import escape_cell
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.source import raster_inputs
 from earthadapt.storage.last_run import plan_with_results
@@ -51,11 +51,11 @@ from earthadapt.tiles.settings import UTM
 
 if TYPE_CHECKING:
     from earthadapt.labels.table import LabelTable
-    from earthadapt.sources.rasters.files import Stack
+    from earthadapt.sources.rasters.files import BandStack
 
-MOST_LISTED = 20  # skipped rows; only `earthadapt labels` lists all
+MAX_LISTED_ROWS = 20  # skipped rows; only `earthadapt labels` lists all
 # The flags of those settings of a raster source that have other names.
-FLAGS = {
+RASTER_FLAGS = {
     "missing": "--no-data",
     "valid": "--valid-data",
     "modalities": "--layer",
@@ -64,7 +64,7 @@ FLAGS = {
 }
 
 
-@taking(OF_POSITIONS | OF_VALUES)
+@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """Print a file's points as they are understood: lon,lat,value in WGS 84.
 
@@ -73,8 +73,8 @@ def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """
     from earthadapt.labels.reader import read_points
 
-    points = read_points(*with_its_kind(file, value, reading))
-    names = [as_cell(name) for name in points.classes]
+    points = read_points(*infer_label_settings(file, value, reading))
+    names = [escape_cell(name) for name in points.classes]
     if isinstance(sys.stdout, TextIOWrapper):  # the names of classes need not fit the locale
         sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -82,10 +82,10 @@ def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     for lon, lat, label in zip(points.lon, points.lat, points.labels, strict=True):
         cell = names[int(label)] if names else f"{label:.15g}"
         writer.writerow([f"{lon:.15g}", f"{lat:.15g}", cell])
-    list_skipped(file, len(points), points.ledger)
+    log_skipped_rows(file, len(points), points.ledger)
 
 
-@taking(OF_POSITIONS | OF_VALUES)
+@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
 def tiles(
     file: File,
     value: Value,
@@ -94,7 +94,7 @@ def tiles(
     resolution: Annotated[float, typer.Option(metavar="METRES", help="The side of a pixel.")],
     out: Annotated[Path, typer.Option(metavar="FILE.nc", help="The tile store to write.")],
     categorical: Categorical = None,
-    numbers: Quantities = None,
+    numbers: PlainNumbers = None,
     no_data: NoData = None,
     valid_data: ValidData = None,
     *,
@@ -109,16 +109,20 @@ def tiles(
 
     grid = {"crs": UTM, "resolution": resolution, "tile_size": size}
     options = LayerOptions.of(categorical, numbers, no_data, valid_data)
-    modalities = described_layers(layer or (), options, [value], grid)
-    grid |= origin_in_utm(modalities, grid)
-    source = checked(RasterSettings, {"grid": grid, "modalities": modalities}, **FLAGS)
+    modalities = infer_layer_settings(layer or (), options, [value], grid)
+    grid |= infer_utm_origin(modalities, grid)
+    source = validate_options(
+        RasterSettings, {"grid": grid, "modalities": modalities}, **RASTER_FLAGS
+    )
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
     refuse_input_as_output(out, [file, *inputs.values()])
     watch = InputWatch([file, *inputs.values()])
-    settings, table = with_its_kind(file, value, reading | of_plain_numbers(value, options))
+    settings, table = infer_label_settings(
+        file, value, reading | plain_number_settings(value, options)
+    )
     points = read_points(settings, table)
-    list_skipped(file, len(points), points.ledger, MOST_LISTED)
-    with writing_out(out) as partial:
+    log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
+    with atomic_output(out) as partial:
         job = Job.of_command("tiles", inputs, partial)
         cut_points(job, points, source, settings.task_kind)
         watch.require_unchanged()
@@ -169,19 +173,19 @@ def inspect(
         contents = inspection.Inspection(path, splits)
         contents.print()
         for picture, draw in zip(pictures, (contents.draw_map, contents.draw_tiles), strict=True):
-            with writing_out(picture) as partial:
+            with atomic_output(picture) as partial:
                 draw(partial)
                 if is_private:
                     keep_out_of_git(picture)
             typer.echo(picture)
 
 
-def of_plain_numbers(value: str, options: LayerOptions) -> dict[str, bool]:
+def plain_number_settings(value: str, options: LayerOptions) -> dict[str, bool]:
     """Return the settings that --numbers gives to the label in the column `value`."""
     return {"classes": False, "angles": False} if value in options.numbers else {}
 
 
-def with_its_kind(
+def infer_label_settings(
     file: Path, value: str, reading: dict[str, Any], table: "LabelTable | None" = None
 ) -> tuple[TablePoints, "LabelTable"]:
     """Return a label file's settings and table, inferring whether its values are classes."""
@@ -197,15 +201,15 @@ def with_its_kind(
     return settings, table
 
 
-def described_layers(
+def infer_layer_settings(
     entries: Iterable[str], options: LayerOptions, values: list[str], grid: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """Return each --layer's settings for a study, with all that is inferred from its files.
 
     `values` are the columns of the labels, which --numbers may name too.
     """
-    from earthadapt.sources.rasters.description import Description
-    from earthadapt.sources.rasters.files import Stack, open_files
+    from earthadapt.sources.rasters.description import LayerDescription
+    from earthadapt.sources.rasters.files import BandStack, open_files
 
     layers: dict[str, Any] = {n: {"raster": files} for n, files in parse_layers(entries).items()}
     for flag, names, settings in (
@@ -214,16 +218,16 @@ def described_layers(
     ):
         for name in names:
             if name not in layers:
-                raise UserError(f"{flag}: {unknown_name('layer', name, layers)}")
+                raise UserError(f"{flag}: {unknown_name_message('layer', name, layers)}")
             layers[name] |= settings
-    options.add_values_to(layers, "layer")
+    options.add_fill_values(layers, "layer")
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
     # A mistake in the grid or in a layer's name is reported before any in the layers' files.
     placeholders = {name: {"raster": __file__} for name in layers}
-    checked(RasterSettings, {"grid": grid, "modalities": placeholders}, **FLAGS)
-    source = checked(RasterSettings, {"grid": grid, "modalities": layers}, **FLAGS)
-    with ExitStack() as opened:
+    validate_options(RasterSettings, {"grid": grid, "modalities": placeholders}, **RASTER_FLAGS)
+    source = validate_options(RasterSettings, {"grid": grid, "modalities": layers}, **RASTER_FLAGS)
+    with ExitStack() as exit_stack:
         for name, layer in source.modalities.items():
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
@@ -232,32 +236,36 @@ def described_layers(
             if layer.valid:
                 entry["valid"] = list(layer.valid)
             count = 1 if layer.categorical else None
-            stack = Stack.of(open_files(layer.local_files, name, name, opened, count), count)
+            stack = BandStack.of(
+                open_files(layer.local_files, name, name, exit_stack, count), count
+            )
             _log_layout(name, stack)
             if len(stack.band_names) > 1 and not layer.categorical:
                 entry["bands"] = stack.band_names
-            description = Description(name, ModalityLayer(**entry), layer.local_files, opened)
+            description = LayerDescription(
+                name, ModalityLayer(**entry), layer.local_files, exit_stack
+            )
             entry |= description.as_settings()
-            for decision in description.in_words():
+            for decision in description.notes():
                 logger.note(decision)
     return layers
 
 
-def origin_in_utm(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> dict[str, Any]:
+def infer_utm_origin(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) -> dict[str, Any]:
     """Return the grid's origin that fits the first layer in UTM. Landsat's pixels are 15 m off."""
     from earthadapt.sources.rasters.files import open_files
-    from earthadapt.sources.rasters.lattice import corner_in_its_zone
+    from earthadapt.sources.rasters.lattice import utm_pixel_offset
 
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
-    with ExitStack() as opened:
+    with ExitStack() as exit_stack:
         for name, layer in source.modalities.items():
-            (file,) = open_files(layer.local_files[:1], name, name, opened)
-            if corner := corner_in_its_zone(file, source.grid.resolution):
+            (file,) = open_files(layer.local_files[:1], name, name, exit_stack)
+            if corner := utm_pixel_offset(file, source.grid.resolution):
                 return {"origin": list(corner)} if any(corner) else {}
     return {}
 
 
-def _log_layout(name: str, stack: "Stack") -> None:
+def _log_layout(name: str, stack: "BandStack") -> None:
     """Say whether a layer's files are read as bands, as a mosaic, or both."""
     files = sum(len(part) for part in stack.parts)
     bands, parts = len(stack.band_names), len(stack.parts[0])
@@ -278,7 +286,7 @@ def refuse_input_as_output(out: Path, inputs: Iterable[Path]) -> None:
 
 
 @contextmanager
-def writing_out(out: Path) -> Iterator[Path]:
+def atomic_output(out: Path) -> Iterator[Path]:
     """Write a command's output atomically, and turn a bad path into a `UserError`."""
     try:
         remove_partials(out.parent, out.name)

@@ -12,9 +12,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 from pydantic import ValidationError
 
-from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
+from earthadapt.labels.ledger import DROPPED, LedgerEntry, summarise_ledger
 from earthadapt.labels.settings import TablePoints
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
 from earthadapt.runtime.settings import Settings, first_error, is_data
 
@@ -23,7 +23,7 @@ Command = Callable[..., None]
 
 REQUESTED_DROPS = ("filtered out", "outside the depths")  # causes that are only counted
 # Each option is named after a field of `TablePoints`, and has a type, a metavar and a help text.
-OF_POSITIONS = {
+POSITION_OPTIONS = {
     "lon": (str, "COLUMN", "The column of longitude or x, if its name is unusual."),
     "lat": (str, "COLUMN", "The column of latitude or y, if its name is unusual."),
     "crs": (
@@ -50,7 +50,7 @@ OF_POSITIONS = {
         'Keep only such rows, as in "flag == 1". Repeat it for more.',
     ),
 }
-OF_VALUES = {
+VALUE_OPTIONS = {
     "missing": (list[str], "VALUE", "One more value that means no data."),
     "valid": (list[str], "VALUE", "A real value that usually means no data, such as -9999 or NA."),
     "date": (str, "COLUMN", "The column of each row's day or year. Other dates are not merged."),
@@ -96,7 +96,7 @@ ValidData = Annotated[
         metavar="NAME=VALUE", help="A real value of a layer, which looks like a fill value."
     ),
 ]
-Quantities = Annotated[
+PlainNumbers = Annotated[
     list[str] | None,
     typer.Option(
         "--numbers",
@@ -120,17 +120,19 @@ class LayerOptions(NamedTuple):
         names = [name for entry in categorical or () for name in entry.split(",")]
         return cls(names, *(entries or [] for entries in others))
 
-    def add_values_to(self, layers: dict[str, dict[str, Any]], noun: str) -> None:
+    def add_fill_values(self, layers: dict[str, dict[str, Any]], noun: str) -> None:
         """Put --no-data and --valid-data into the layers' settings. Errors call a layer `noun`."""
         flags = {"missing": ("--no-data", self.no_data), "valid": ("--valid-data", self.valid_data)}
         for setting, (flag, entries) in flags.items():
             for name, _, value in (entry.partition("=") for entry in entries):
                 if name not in layers:
-                    raise UserError(f"{flag}: {unknown_name(noun, name, layers)} Give NAME=VALUE.")
+                    raise UserError(
+                        f"{flag}: {unknown_name_message(noun, name, layers)} Give NAME=VALUE."
+                    )
                 layers[name].setdefault(setting, []).append(value)
 
 
-def taking(options: dict[str, Any]) -> Callable[[Command], Command]:
+def with_reading_options(options: dict[str, Any]) -> Callable[[Command], Command]:
     """Return a decorator that adds these options to the signature which Typer reads.
 
     The command receives those that were given as one dictionary, in its parameter `reading`.
@@ -157,7 +159,9 @@ def taking(options: dict[str, Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def checked(settings: type[AnySettings], values: dict[str, Any], **flags: str) -> AnySettings:
+def validate_options(
+    settings: type[AnySettings], values: dict[str, Any], **flags: str
+) -> AnySettings:
     """Validate settings, and name the flag in an error. `flags` has those unlike their fields."""
     try:
         return settings.model_validate(values)
@@ -174,7 +178,7 @@ def table_settings(file: Path, value: str, reading: dict[str, Any]) -> TablePoin
     """Return the settings for reading a file of points whose labels are in the column `value`."""
     if not is_data(file):
         raise UserError(f"there is no file {file}. Check the path.")
-    return checked(TablePoints, {"file": file, "value": value} | reading)
+    return validate_options(TablePoints, {"file": file, "value": value} | reading)
 
 
 def parse_layers(entries: Iterable[str]) -> dict[str, list[str]]:
@@ -192,11 +196,7 @@ def parse_layers(entries: Iterable[str]) -> dict[str, list[str]]:
     return layers
 
 
-def note(text: str) -> None:
-    logger.note(text)
-
-
-def list_skipped(
+def log_skipped_rows(
     file: Path, count: int, ledger: Iterable[LedgerEntry], limit: int | None = None
 ) -> None:
     """Log up to `limit` skipped rows with their causes, and then the `count` of points read."""
@@ -207,4 +207,4 @@ def list_skipped(
         logger.info(f"row {entry.id}: skipped: {reason}")
     if limit and len(skipped) > limit:
         logger.info(f"and {len(skipped) - limit:,} more; `earthadapt labels` lists all")
-    logger.info("; ".join(filter(None, [f"{file}: {count:,} points", tally(entries)])))
+    logger.info("; ".join(filter(None, [f"{file}: {count:,} points", summarise_ledger(entries)])))

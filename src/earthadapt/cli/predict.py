@@ -16,17 +16,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from earthadapt.cli.options import Config, confirm, load_plan
-from earthadapt.cli.own_data import MOST_LISTED, refuse_input_as_output, writing_out
+from earthadapt.cli.own_data import MAX_LISTED_ROWS, atomic_output, refuse_input_as_output
 from earthadapt.cli.point_options import (
-    OF_POSITIONS,
-    checked,
-    list_skipped,
+    POSITION_OPTIONS,
+    log_skipped_rows,
     parse_layers,
     table_settings,
-    taking,
+    validate_options,
+    with_reading_options,
 )
 from earthadapt.labels.settings import TablePoints
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import remove_partials, write_text
 from earthadapt.runtime.formats import require_replaceable
 from earthadapt.runtime.logs import Logger
@@ -63,7 +63,7 @@ def _map_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Maps")
 
 
-@taking(OF_POSITIONS)
+@with_reading_options(POSITION_OPTIONS)
 def predict(
     out: Annotated[
         Path,
@@ -198,7 +198,7 @@ def predict(
             from earthadapt.prediction.points import estimate_cost, predict_points, write_table
 
             points, table = request.read_points(model, extractor)
-            list_skipped(table.path, len(points), points.ledger, MOST_LISTED)
+            log_skipped_rows(table.path, len(points), points.ledger, MAX_LISTED_ROWS)
             model.check_new_layers(extractor, points)
             if not _should_proceed(model, estimate_cost(model, extractor, points), dry_run, yes):
                 return
@@ -234,7 +234,7 @@ class Request:
 
         replacements: dict[str, tuple[Path, ...]] = dict.fromkeys(self.without, ())
         for name, patterns in parse_layers(self.layers).items():
-            layer = checked(RasterLayer, {"raster": patterns}, raster=f"--layer {name}")
+            layer = validate_options(RasterLayer, {"raster": patterns}, raster=f"--layer {name}")
             if not layer.local_files:
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
             replacements[name] = layer.local_files
@@ -250,7 +250,7 @@ class Request:
         """Return the extractor that cuts new tiles as the model's training tiles were cut."""
         layers = model.source.modalities
         if unknown := sorted(set(self.as_given) - set(layers)):
-            raise UserError(f"--as-given: {unknown_name('layer', unknown[0], layers)}")
+            raise UserError(f"--as-given: {unknown_name_message('layer', unknown[0], layers)}")
         extractor = model.open_extractor(stack, None if is_map else self._point_settings(model))
         if self.date and (extractor.is_remote or not model.source.has_dates()):
             raise UserError("--date: it is for rasters with a timeline, and this study has none.")
@@ -286,7 +286,7 @@ class Request:
         from earthadapt.labels.reader import read_points
         from earthadapt.prediction.class_areas import match_sample
 
-        task, plots = model.run.task, model.source.own_file
+        task, plots = model.run.task, model.source.points_file
         if not model.label.categorical:
             raise UserError(f"--sample: it gives the areas of classes, and {task} has none.")
         if not (column := column or (plots.value if plots else None)):
@@ -294,8 +294,10 @@ class Request:
         reading = self.reading | {"classes": True, "valid": model.label.bands}
         if is_data(Path(self.places or "")):
             reading = {name: reading[name] for name in reading if name not in BOUNDARY_OPTIONS}
-        points = read_points(model.source.reading_of_places(table_settings(file, column, reading)))
-        list_skipped(file, len(points), points.ledger, MOST_LISTED)
+        points = read_points(
+            model.source.settings_for_new_points(table_settings(file, column, reading))
+        )
+        log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
         return match_sample(points, file, model)
 
     def read_points(
@@ -306,7 +308,7 @@ class Request:
 
         from earthadapt.labels.files import read_table
         from earthadapt.labels.reader import read_points
-        from earthadapt.labels.table import matches
+        from earthadapt.labels.table import match_columns
 
         settings = self._point_settings(model)
         table = read_table(settings)
@@ -315,14 +317,14 @@ class Request:
             return replace(points, days=np.full(len(points), self._day)), table
         column = self.date
         if extractor.needs_dates and not column:
-            column = model.source.own_file.date if model.source.own_file else None
-            if not (column and matches(column, table.columns)):
+            column = model.source.points_file.date if model.source.points_file else None
+            if not (column and match_columns(column, table.columns)):
                 raise UserError(f"{NEEDS_A_DATE}, or name a column of such days.")
         return read_points(settings.model_copy(update={"date": column}), table), table
 
     def _point_settings(self, model: "Model") -> TablePoints:
         settings = table_settings(Path(self.places or ""), "", self.reading)
-        return model.source.reading_of_places(settings)
+        return model.source.settings_for_new_points(settings)
 
     @property
     def _day(self) -> float | None:
@@ -347,7 +349,7 @@ def _require_writable(out: Path, model: "Model", inputs: set[Path]) -> None:
         remove_partials(file.parent, file.name)
     probe = out.with_name(f".{out.name}.probe")
     try:
-        with writing_out(probe):
+        with atomic_output(probe):
             pass
     except UserError as error:
         raise UserError(str(error).replace(str(probe), str(out))) from error

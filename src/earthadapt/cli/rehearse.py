@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.runtime.job import duration
+from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.locations import DATA, SCRATCH
-from earthadapt.storage.estimates import ASSUMED_TILES, TaskSizes, gigabytes
+from earthadapt.storage.estimates import ASSUMED_TILES, TaskSizes, format_bytes
 from earthadapt.storage.listing import uses_dvc
 from earthadapt.study.plan import Plan
 from earthadapt.workflow.checks import check_unfinished_runs
@@ -38,10 +38,10 @@ def rehearse_study(plan: Plan, config: Mapping[str, Any]) -> bool:
         # An encoder's adapting methods all give the same warning.
         for message in dict.fromkeys(text for job in jobs.values() for text in job.warnings):
             print(f"warning: {encoder} on {task}\n  {message}")
-    failures = [(trial, job) for trial in outcomes for job in outcomes[trial].values() if job.fault]
+    failures = [(trial, job) for trial in outcomes for job in outcomes[trial].values() if job.error]
     for (task, encoder), job in failures:
         step = STEP_NAMES[job.stage].format(job.method)
-        print(f"\nfailed: {encoder} on {task}, {step}\n  {job.fault}")
+        print(f"\nfailed: {encoder} on {task}, {step}\n  {job.error}")
         if job.stage:
             print(f"  log: {rehearsal.log_path(task, encoder)}")
     if not failures:
@@ -59,27 +59,27 @@ def _print_table(costs: Mapping[str, Cost], outcomes: Outcomes) -> None:
         gpu_memory = max((job.gpu_memory for job in jobs), default=0)
         table.add_row(
             "(baselines)" if encoder == NO_ENCODER else encoder,
-            *(gigabytes(peak) if peak else "-" for peak in (memory, gpu_memory)),
-            "unknown" if cost.untried_jobs else duration(cost.seconds),
-            "unknown" if cost.untried_jobs else gigabytes(cost.disk),
+            *(format_bytes(peak) if peak else "-" for peak in (memory, gpu_memory)),
+            "unknown" if cost.untried_jobs else format_duration(cost.seconds),
+            "unknown" if cost.untried_jobs else format_bytes(cost.disk),
         )
     seconds = sum(cost.seconds for cost in costs.values())
     disk = sum(cost.disk for cost in costs.values())
-    table.add_row("in all", "", "", duration(seconds), gigabytes(disk))
+    table.add_row("in all", "", "", format_duration(seconds), format_bytes(disk))
     Console(highlight=False).print(table)
 
 
 def _print_totals(plan: Plan, costs: list[Cost], rehearsal: Rehearsal, sizes: TaskSizes) -> None:
     at_once = rehearsal.runs_at_once
-    total = duration(sum(cost.seconds for cost in costs) / at_once)
-    left = duration(sum(cost.seconds_left for cost in costs) / at_once)
+    total = format_duration(sum(cost.seconds for cost in costs) / at_once)
+    left = format_duration(sum(cost.seconds_left for cost in costs) / at_once)
     rest = "" if left == total else f", of which {left} is left"
     print(f"\nEstimated time with {at_once} at once: {total}{rest}, apart from making the tiles.")
     if untried := sum(cost.untried_jobs for cost in costs):
         print(f"That leaves out {untried:,} jobs whose trial did not finish.")
     inputs = (artifact for artifact in plan.artifacts if artifact not in plan.jobs_of_runs)
     if needed := sum(data.expected_bytes or 0 for data in inputs if not data.path.exists()):
-        print(f"Downloads and tiles need at least {gigabytes(needed)} more.")
+        print(f"Downloads and tiles need at least {format_bytes(needed)} more.")
     if uses_dvc():
         print(f"DVC keeps a second copy of {DATA}/.")
     if tasks := ", ".join(rehearsal.synthetic_tasks):

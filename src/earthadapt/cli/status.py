@@ -12,19 +12,19 @@ from filelock import Timeout
 from rich.console import Console
 from rich.table import Column, Table
 
-from earthadapt.keys.artifact import Artifact, to_make
-from earthadapt.runtime.job import duration
+from earthadapt.keys.artifact import Artifact, missing_artifacts
+from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.locations import DATA
-from earthadapt.storage.estimates import gigabytes, space_to_finish, time_to_finish
+from earthadapt.storage.estimates import format_bytes, space_to_finish, time_to_finish
 from earthadapt.storage.reasons import GONE, NEW, Reasons
 from earthadapt.study.plan import BasePlan, Plan
-from earthadapt.workflow.jobs import last_words, lock_of, scratch_of
+from earthadapt.workflow.jobs import failure_message, lock_of, scratch_of
 
 STATES = DONE, RUNNING, WAITING, FAILED = "done", "running", "waiting", "failed"
 MAX_NAMED_RUNS = 3
 
 
-def show(plan: BasePlan, every_run: bool) -> None:
+def print_status(plan: BasePlan, every_run: bool) -> None:
     """Print the study's status, with a line for each run if `every_run` is set."""
     state_of = cache(_state)
     records = {record.name: record for record in plan.evaluations}
@@ -32,7 +32,7 @@ def show(plan: BasePlan, every_run: bool) -> None:
     logs: dict[str, Path] = {}
     failures: dict[Path, list[str]] = defaultdict(list)  # the runs that each failed job blocks
     for run, record in records.items():
-        missing = to_make([record])
+        missing = missing_artifacts([record])
         failed = [job for job in missing if state_of(job) == FAILED]
         # A run that waits for a download, or for another run's checkpoint, is not running.
         running = [job for job in missing if job.name == run and state_of(job) == RUNNING]
@@ -52,7 +52,7 @@ def show(plan: BasePlan, every_run: bool) -> None:
         log = f"  {logs[run]}" if logs[run].exists() else ""
         because = f"  ({'; '.join(why[run])})" if why.get(run, [NEW]) != [NEW] else ""
         print(f"{states[run]:8} {run}{log}{because}")
-    for job in to_make([*plan.report_inputs, plan.report]):
+    for job in missing_artifacts([*plan.report_inputs, plan.report]):
         if state_of(job) == FAILED:
             failures.setdefault(job.log, [])
         elif state_of(job) == RUNNING:
@@ -63,7 +63,7 @@ def show(plan: BasePlan, every_run: bool) -> None:
     if isinstance(plan, Plan):
         print(f"Time still needed: {_describe_time(plan)}.")
     free = shutil.disk_usage(DATA if DATA.exists() else Path()).free
-    print(f"Disk still needed: {_describe_disk(plan)}. Free for {DATA}/: {gigabytes(free)}.")
+    print(f"Disk still needed: {_describe_disk(plan)}. Free for {DATA}/: {format_bytes(free)}.")
 
 
 def _state(artifact: Artifact) -> str:
@@ -118,7 +118,7 @@ def _print_failures(failures: dict[Path, list[str]]) -> None:
     for log, runs in failures.items():
         named = ", ".join(runs[:MAX_NAMED_RUNS]) or "a part of the report"
         more = f" and {len(runs) - MAX_NAMED_RUNS:,} more" if len(runs) > MAX_NAMED_RUNS else ""
-        print(f"\nfailed: {named}{more}\n  log: {log}\n  {last_words(log)}")
+        print(f"\nfailed: {named}{more}\n  log: {log}\n  {failure_message(log)}")
 
 
 def _describe_time(plan: Plan) -> str:
@@ -126,13 +126,13 @@ def _describe_time(plan: Plan) -> str:
     if not seconds:
         return "not known yet. `earthadapt rehearse` estimates it" if unknown else "none"
     rest = f", and {unknown:,} jobs that no finished one is like" if unknown else ""
-    return f"about {duration(seconds)} with one job at a time{rest}"
+    return f"about {format_duration(seconds)} with one job at a time{rest}"
 
 
 def _describe_disk(plan: BasePlan) -> str:
     needs, unknown = space_to_finish(plan)
-    sizes = ", ".join(f"{gigabytes(size)} {purpose}" for purpose, size in needs.items() if size)
-    parts = [f"about {gigabytes(sum(needs.values()))} ({sizes})"] if sizes else []
+    sizes = ", ".join(f"{format_bytes(size)} {purpose}" for purpose, size in needs.items() if size)
+    parts = [f"about {format_bytes(sum(needs.values()))} ({sizes})"] if sizes else []
     if unknown:
         parts.append(f"{unknown:,} files of unknown size")
     return ", and ".join(parts) or "none"

@@ -17,9 +17,9 @@ import pandas as pd
 from earthadapt.evaluation.metrics import (
     block_weights,
     main_metric,
-    metrics_of,
     percentile_interval,
     score,
+    task_metrics,
 )
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Roles, Run, paired_runs
@@ -41,9 +41,9 @@ CLAIMS = {
     "ttt_helps": "TTT-MMR helps",
     "geographic_batches_help": "Geographic batches beat random ones",
 }
-MARGIN = 0.05  # how far behind training from scratch may be, and still compete
+SCRATCH_MARGIN = 0.05  # how far behind training from scratch may be, and still compete
 TOLERANCE = 1e-6  # two runs that do the same can differ by this much
-FEWEST_BLOCKS = 5  # fewer have so few distinct resamples that an interval would look too certain
+MIN_BLOCKS = 5  # fewer have so few distinct resamples that an interval would look too certain
 
 Group = list[tuple[Run, str]]  # runs, each with the split that it is scored on
 
@@ -66,7 +66,7 @@ class ResampledScores:
     def _compute_scores(self, run: Run, split: str) -> np.ndarray:
         record = self._results.records[run]
         columns = record.splits[split]
-        metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+        metric = task_metrics(record.task_kind)[main_metric(record.task_kind)]
         blocks = self._blocks(run.task, split)
         if blocks.max() == 0:  # one block resamples to itself, which would look like certainty
             return np.array([score(metric, columns), *[np.nan] * self._bootstrap.resamples])
@@ -174,16 +174,18 @@ def judge_claims(
             if higher and lower:
                 means = [np.mean([scores.of(*s) for s in side], axis=0) for side in (higher, lower)]
                 difference = means[0] - means[1]
-                if any(scores.count_blocks(task, s) < FEWEST_BLOCKS for _, s in higher + lower):
+                if any(scores.count_blocks(task, s) < MIN_BLOCKS for _, s in higher + lower):
                     difference[1:] = np.nan
                 differences[claim, split].setdefault(task, []).append(difference)
     rows = []
     for claim, split in sorted(differences, key=lambda key: list(CLAIMS).index(key[0])):
         generator = np.random.default_rng(bootstrap.seed)
-        by_task = [over_seeds(by_seed, generator) for by_seed in differences[claim, split].values()]
+        by_task = [
+            mean_over_seeds(by_seed, generator) for by_seed in differences[claim, split].values()
+        ]
         mean = np.mean(by_task, axis=0)
         low, high = percentile_interval(mean[1:])
-        threshold = -MARGIN if claim == "scratch_competes" else 0
+        threshold = -SCRATCH_MARGIN if claim == "scratch_competes" else 0
         rows.append((claim, split, mean[0], low, high, verdict(low, high, threshold)))
     return pd.DataFrame(rows, columns=CLAIM_COLUMNS)
 
@@ -236,7 +238,7 @@ def verdict(low: float, high: float, threshold: float) -> str:
     return "contradicted" if high < threshold - TOLERANCE else "undecided"
 
 
-def over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
+def mean_over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
     """Average arrays of shape (1 + resamples,) over seeds. Each resample redraws the seeds too."""
     values = np.array(by_seed)
     drawn = generator.integers(len(values), size=values.shape)

@@ -15,7 +15,7 @@ from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
-PERCENT = 90  # the nominal coverage
+COVERAGE_PERCENT = 90  # the nominal coverage
 MIN_TILES_PER_BIN = 60
 MAX_BINS = 6
 SPREAD_OFFSET = 0.25  # of the mean spread, added to each, since a small one may be chance
@@ -91,7 +91,7 @@ class Interval(NamedTuple):
     calibration: Calibration
 
 
-def interval_of(
+def calibrate_interval(
     record: Record,
     splits: Splits,
     label: StoredModality | None = None,
@@ -130,7 +130,7 @@ def cross_validate_coverage(
 
 def half_width(errors: np.ndarray) -> float:
     """Return the conformal quantile of absolute errors. With fewer than 9, it is infinite."""
-    rank = ceil((len(errors) + 1) * PERCENT / 100)
+    rank = ceil((len(errors) + 1) * COVERAGE_PERCENT / 100)
     return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else inf
 
 

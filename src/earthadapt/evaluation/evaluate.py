@@ -20,7 +20,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job, Work, numbered_inputs
 from earthadapt.runtime.provenance import provenance
-from earthadapt.tiles.shifts import read_shifted
+from earthadapt.tiles.shifts import read_shifted_sets
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Statistics, Tiles, TrainingData, ViewedStore
@@ -47,7 +47,7 @@ def make_record(
 ) -> None:
     """Write the record of one run. `predictor` is the import path of the method's function."""
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
-    data = training_data(job.inputs, budget)
+    data = read_training_data(job.inputs, budget)
     is_refit = splits.folds is not None
     context = Context(job, data, seed, authors_scores, record_key=job.key if is_refit else "")
     fitted: Predictor = load(predictor)(method, context)
@@ -69,7 +69,7 @@ def make_record(
     Record(store.task_kind, columns, notes, summaries).write(job.output)
 
 
-def training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
+def read_training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
     """Return the labelled tiles that a method learns from.
 
     Under cross-validation, a baseline needs no validation tiles, so it gets all outside the fold.
@@ -78,7 +78,7 @@ def training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
     if "checkpoint" in inputs or SPATIAL_CV not in splits.rows:
         return TrainingData.of(store, splits, budget)
     all_splits = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
-    return TrainingData.outside_the_test(store, splits, all_splits, budget)
+    return TrainingData.from_untested_tiles(store, splits, all_splits, budget)
 
 
 def test_sets(
@@ -88,7 +88,7 @@ def test_sets(
     sets = {
         name: TestSet(store, splits.rows[name], name == SPATIAL_CV) for name in splits.test_splits
     }
-    for name, shift in read_shifted(inputs.get("shifts")).items():
+    for name, shift in read_shifted_sets(inputs.get("shifts")).items():
         if shift.split in splits.rows:
             view = ViewedStore(store, store, shift.view, (statistics, statistics))
             sets[name] = TestSet(view, splits.rows[shift.split], shift.split == SPATIAL_CV)
@@ -186,7 +186,7 @@ def _permutation_importance(predictor: Predictor, store: TileStore, rows: np.nda
     }
 
 
-def rises_by_fold(folds: Sequence[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
+def error_increases_by_fold(folds: Sequence[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
     """Return how much shuffling raised each fold's error, by (layer, band).
 
     `folds` is the `importance` in a record's summary. An empty band stands for the whole layer.

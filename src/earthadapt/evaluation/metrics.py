@@ -110,7 +110,7 @@ def _class_mean(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return ratios.sum(axis=1) / np.where(counted > 0, counted, np.nan)
 
 
-def metrics_of(task_kind: str) -> dict[str, Metric]:
+def task_metrics(task_kind: str) -> dict[str, Metric]:
     """Return the metrics of a kind of task, by name. The main one comes first."""
     kind = TASK_KINDS[task_kind]
     by_name: dict[str, Metric] = {
@@ -176,7 +176,7 @@ def interquartile_mean(
     return observed, *percentile_interval(trim_mean(np.hstack(drawn), 0.25, axis=1))
 
 
-def score_within(task_kind: str, columns: Columns, members: np.ndarray) -> float:
+def score_group(task_kind: str, columns: Columns, members: np.ndarray) -> float:
     """Score only the tiles in the mask `members`.
 
     A regression gets its RMSE, since R² would favour a group whose labels vary more. A multi-label
@@ -186,7 +186,7 @@ def score_within(task_kind: str, columns: Columns, members: np.ndarray) -> float
     if TASK_KINDS[task_kind].is_regression:
         return score(rmse, group)
     if not TASK_KINDS[task_kind].has_several_classes:
-        return score(metrics_of(task_kind)[main_metric(task_kind)], group)
+        return score(task_metrics(task_kind)[main_metric(task_kind)], group)
     present = (group["label"] > 0).any(axis=0)
     group |= {name: group[name][:, present] for name in ("label", "prediction")}
     return score(mean_average_precision, group) if present.any() else nan

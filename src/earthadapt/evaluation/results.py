@@ -13,14 +13,14 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.metrics import metrics_of, score, spatial_blocks
+from earthadapt.evaluation.metrics import score, spatial_blocks, task_metrics
 from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.settings import Gap, Run
 from earthadapt.methods.registry import FULL_BUDGET
-from earthadapt.tiles.shifts import ShiftedSet, read_shifted
+from earthadapt.tiles.shifts import ShiftedSet, read_shifted_sets
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 
-FEWEST_POINTS = 3  # to fit a line through
+MIN_LINE_POINTS = 3  # to fit a line through
 REFITS = 1000  # for the line's confidence band, as in EarthShift
 BAND_SEED = 42  # likewise
 
@@ -51,7 +51,7 @@ class Results:
             records=records,
             paths=paths,
             splits={task: Splits.read(inputs[f"splits {task}"]) for task in tasks},
-            shifted={task: read_shifted(inputs.get(f"shifts {task}")) for task in tasks},
+            shifted={task: read_shifted_sets(inputs.get(f"shifts {task}")) for task in tasks},
         )
 
     def test_sets(self, task: str) -> list[str]:
@@ -75,7 +75,7 @@ class Results:
             (*run, split, name, score(metric, columns))
             for run, record in self.records.items()
             for split, columns in record.splits.items()
-            for name, metric in metrics_of(record.task_kind).items()
+            for name, metric in task_metrics(record.task_kind).items()
         ]
         return pd.DataFrame(rows, columns=[*Run._fields, "split", "metric", "value"])
 
@@ -97,15 +97,15 @@ def robustness(scores: pd.DataFrame, gaps: Sequence[Gap]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=columns).astype({"id": float, "ood": float})
     table = table.assign(gap=table["id"] - table["ood"], effective_robustness=nan)
     for _, points in table.dropna(subset="gap").groupby(["shift", "method"]):
-        slope, intercept = fitted_line(points["id"].to_numpy(), points["ood"].to_numpy())
+        slope, intercept = fit_line(points["id"].to_numpy(), points["ood"].to_numpy())
         expected = slope * points["id"] + intercept
         table.loc[points.index, "effective_robustness"] = points["ood"] - expected
     return table
 
 
-def fitted_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
+def fit_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
     """Return the least-squares slope and intercept. NaN with too few points, or a constant x."""
-    if len(inside) < FEWEST_POINTS or np.ptp(inside) < 1e-12:
+    if len(inside) < MIN_LINE_POINTS or np.ptp(inside) < 1e-12:
         return nan, nan
     centred = inside - inside.mean()
     slope = centred @ outside / (centred @ centred)
@@ -115,5 +115,5 @@ def fitted_line(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
 def line_band(inside: np.ndarray, outside: np.ndarray, at: np.ndarray) -> np.ndarray:
     """Return the line's 95% band, of shape (2, len(at)), from refits on resampled points."""
     draws = np.random.default_rng(BAND_SEED).integers(len(inside), size=(REFITS, len(inside)))
-    slopes, intercepts = np.array([fitted_line(inside[d], outside[d]) for d in draws]).T
+    slopes, intercepts = np.array([fit_line(inside[d], outside[d]) for d in draws]).T
     return np.nanpercentile(np.outer(slopes, at) + intercepts[:, None], [2.5, 97.5], axis=0)

@@ -25,7 +25,7 @@ from earthadapt.runtime.locations import (
     scores_file,
     tests_file,
 )
-from earthadapt.runtime.text import as_cell
+from earthadapt.runtime.text import escape_cell
 from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV
 
@@ -60,7 +60,7 @@ def write_scores(
         job.log.info(sentence)
 
 
-def in_its_units(values: np.ndarray, label: StoredModality) -> np.ndarray:
+def to_label_units(values: np.ndarray, label: StoredModality) -> np.ndarray:
     """Convert values from the modelled scale, which may be a logarithm, to the label's units."""
     values = values.astype(np.float64)
     return 10**values - 1 if label.encodes == LOGARITHM else values
@@ -71,7 +71,7 @@ def observed_and_predicted(columns: Columns, label: StoredModality) -> list[np.n
     pair = columns["label"], columns["prediction"]
     if label.categorical:
         return [values.argmax(axis=1) for values in pair]
-    return [in_its_units(values[:, 0], label) for values in pair]
+    return [to_label_units(values[:, 0], label) for values in pair]
 
 
 def _predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataFrame:
@@ -121,6 +121,6 @@ def _read_tiled_points(task: str, tiles: int, inputs: Mapping[str, Path]) -> Poi
 def _as_text(values: np.ndarray, label: StoredModality, digits: int) -> list[str]:
     """Format class names, or numbers. A float32 has seven digits, and six after a logarithm."""
     if label.categorical:
-        names = [as_cell(name) for name in label.bands]
+        names = [escape_cell(name) for name in label.bands]
         return [names[value] for value in values]
     return [f"{value:.{digits}g}" for value in values]

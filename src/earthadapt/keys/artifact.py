@@ -56,7 +56,7 @@ class Artifact:
     fold: int | None = None
     # The folders under data/, as a glob, where a job looks for finished work to reuse. It is
     # empty if the result depends on more than the digests of the inputs tell.
-    look_in: str = ""
+    reuse_from: str = ""
     earlier_key: str | None = None  # in the plan of a finished run, the key that it had then
 
     @cached_property
@@ -137,7 +137,7 @@ def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
     return rekeyed if keys else lambda artifact: artifact
 
 
-def to_make(targets: Iterable[Artifact]) -> list[Artifact]:
+def missing_artifacts(targets: Iterable[Artifact]) -> list[Artifact]:
     """Return the missing targets, and the missing artifacts that they need."""
     return unique_by_path(with_upstream(targets, lambda artifact: not artifact.path.exists()))
 

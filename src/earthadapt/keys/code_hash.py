@@ -118,8 +118,8 @@ def literal_digest(node: ast.AST) -> str:
 class Logic:
     """A digest of some statements, without their docstrings, annotations, imports and messages.
 
-    `used` holds the names that they read, such as `np` or `folds.assign`, and `annotated` the names
-    in their annotations.
+    `used` holds the names that they read, such as `np` or `folds.assign_folds`, and `annotated` the
+    names in their annotations.
     """
 
     def __init__(self, statements: list[ast.stmt]) -> None:

@@ -17,14 +17,14 @@ from xml.etree import ElementTree
 
 from earthadapt.keys.code_hash import sha256_of_text
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, write_text
+from earthadapt.runtime.files import hash_file, write_text
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.logs import logger
 
 CACHE_ABOVE_BYTES = 16_000_000
 ANNOUNCE_ABOVE_BYTES = 2_000_000_000
 # This variable passes the checksums of folders to jobs, so that they need not list 200,000 files.
-TOLD = "EARTHADAPT_DATA_SET_CHECKSUMS"
+CHECKSUMS_VARIABLE = "EARTHADAPT_DATA_SET_CHECKSUMS"
 # Released keys hold these in this order, whether or not GDAL reads them.
 SIDECAR_SUFFIXES = (".prj", ".dbf", ".shx", ".cpg", ".tfw", ".jgw", ".pgw", ".wld", ".hdr")
 SIDECAR_ENDINGS = (".aux.xml", ".msk", ".ovr")
@@ -48,13 +48,13 @@ VECTOR_PARTS = {
 def checksum(path: Path, algorithm: str = "sha256") -> str:
     try:
         if path.stat().st_size <= CACHE_ABOVE_BYTES:
-            return hash_of(path, algorithm)
-        return remembered(path, algorithm, partial(hash_of, path, algorithm))
+            return hash_file(path, algorithm)
+        return cached_by_file(path, algorithm, partial(hash_file, path, algorithm))
     except OSError as error:
         raise UserError(f"{path}: cannot be read for its checksum: {error.strerror}.") from error
 
 
-def remembered(
+def cached_by_file(
     path: Path, cache_key: object, compute: Callable[[], str], files: Iterable[Path] = ()
 ) -> str:
     """Return `compute()`, cached until the file, or any of a folder's `files`, changes."""
@@ -93,7 +93,7 @@ class FolderCopy:
 
     def checksum(self) -> str | None:
         """Return the checksum that the run passed to this job, or else compute it."""
-        known = json.loads(os.environ.get(TOLD, "{}"))
+        known = json.loads(os.environ.get(CHECKSUMS_VARIABLE, "{}"))
         return known.get(self.identity) or self.current_checksum()
 
     def current_checksum(self) -> str | None:
@@ -103,20 +103,22 @@ class FolderCopy:
         try:
             entries = (self.folder / name for name in (*self.needs, *self.may_hold))
             files = list(dict.fromkeys(file for entry in entries for file in _files_of(entry)))
-            return remembered(self.folder, "checksum", partial(self._read, files), files)
+            return cached_by_file(self.folder, "checksum", partial(self._read, files), files)
         except OSError as error:
             raise UserError(
                 f"{error.filename}: {error.strerror}. Make it readable, or remove it."
             ) from error
 
     def _read(self, files: list[Path]) -> str:
-        return _digest([(f.relative_to(self.folder).as_posix(), hash_of(f)) for f in files])
+        return _digest([(f.relative_to(self.folder).as_posix(), hash_file(f)) for f in files])
 
 
-def tell_jobs(checksums: Iterable[tuple[FolderCopy, str | None]]) -> None:
+def pass_checksums_to_jobs(checksums: Iterable[tuple[FolderCopy, str | None]]) -> None:
     """Pass the checksums of folders to the jobs that this process starts."""
     known = {copy.identity: checksum for copy, checksum in checksums if checksum}
-    os.environ[TOLD] = json.dumps(json.loads(os.environ.get(TOLD, "{}")) | known)
+    os.environ[CHECKSUMS_VARIABLE] = json.dumps(
+        json.loads(os.environ.get(CHECKSUMS_VARIABLE, "{}")) | known
+    )
 
 
 def _files_of(entry: Path) -> Iterator[Path]:
@@ -225,7 +227,7 @@ def _parts_of(path: Path) -> list[Path]:
         return parts
     # A new sidecar changes the time of its folder.
     cache_key = "parts", str(path), path.parent.stat().st_mtime_ns
-    names = json.loads(remembered(path, cache_key, partial(_list_parts, path)))
+    names = json.loads(cached_by_file(path, cache_key, partial(_list_parts, path)))
     used = (_existing_spelling(name) for name in names if not name.lower().endswith(UNREAD_ENDINGS))
     return parts + [file for name in used for file in _files_holding(name, path)]
 

@@ -33,7 +33,7 @@ from earthadapt.runtime.locations import WORKFLOW
 TABLE = Path(__file__).with_name("revisions.csv")
 # Each line has a module, its hash and its imports, as release 0.1.0 keyed it. Never edit it.
 FIRST_MODULES = Path(__file__).with_name("first_modules.txt")
-FIRST = 1
+FIRST_REVISION = 1
 # These draw figures in seconds, so any change to their code counts as a change of results.
 ALWAYS_RAISED = ":write_report"
 # The public names of release 0.1.0, which `import earthadapt` in a plug-in always stands for.
@@ -67,7 +67,7 @@ def code_digest(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...] = ())
 
 def first_code_digest(import_paths: tuple[str, ...]) -> str:
     """Return the `code_digest` that release 0.1.0 gave these stages."""
-    parts = (part for stage in import_paths for part in key_parts(stage, FIRST).items())
+    parts = (part for stage in import_paths for part in key_parts(stage, FIRST_REVISION).items())
     return _digest_of(dict(parts))
 
 
@@ -86,7 +86,7 @@ def plugin_digests(plugins: tuple[Plugin, ...]) -> dict[str, str]:
     return {name: source_digest(read_source(file)) for name, file in plugin_files(plugins).items()}
 
 
-def read_code_again() -> None:
+def clear_code_caches() -> None:
     """Forget all that was read from the source, so that a later edit is noticed."""
     code_digest.cache_clear()
     stages_of.cache_clear()
@@ -113,7 +113,7 @@ def key_parts(path: str, revision: int | str) -> dict[str, str]:
     """Return what a stage adds to a key. At revision 1, that is release 0.1.0's module hashes."""
     name = path_in_keys(path)
     module = name.partition(":")[0]
-    if revision == FIRST and module in _first_modules():
+    if revision == FIRST_REVISION and module in _first_modules():
         return _first_hashes(module)
     return {name: str(revision)}
 
@@ -123,7 +123,7 @@ def outdated() -> list[str]:
     return [path for path, stage in stages().items() if stage.hash != logic_hash(path)]
 
 
-def renew(changed_stages: Iterable[str]) -> list[str]:
+def update_revisions(changed_stages: Iterable[str]) -> list[str]:
     """Write every stage's present hash to the table, and return a line about each change.
 
     The `changed_stages` get their next revision. Those among them that are new or have moved are
@@ -139,7 +139,7 @@ def renew(changed_stages: Iterable[str]) -> list[str]:
             table[path] = moved._replace(path=path, former_path=path_in_keys(path))
             messages.append(f"{path}: moved from {moved.path}")
         else:
-            table[path] = Revision(path, FIRST, logic_hash(path))
+            table[path] = Revision(path, FIRST_REVISION, logic_hash(path))
             messages.append(f"{path}: added")
     for path, stage in table.items():
         _require_code(path)

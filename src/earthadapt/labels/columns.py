@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.labels.settings import parse_condition
-from earthadapt.labels.table import NO_VALUE, LabelTable, Numbers, texts
+from earthadapt.labels.table import NO_VALUE, LabelTable, NumberParser, cell_texts
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.geography import days_since_1970
-from earthadapt.tiles.quantities import FILL_VALUES, words_in
+from earthadapt.tiles.quantities import FILL_VALUES, split_words
 
 NO_CLASS = NO_VALUE - {"none", "nil", "nat"}  # "none" can be a class, beside light and heavy
 # These mean no data, except among codes that look like them: NA is also Namibia.
@@ -62,7 +62,7 @@ def class_names(
 
     The values in `missing` mean no data, and those in `valid` never do.
     """
-    cells = texts(column, {""})
+    cells = cell_texts(column, {""})
     keys = {text: class_key(text) for text in cells.unique()}
     missing_keys = {*map(class_key, missing), *(f"{fill:g}" for fill in FILL_VALUES)}
     valid_keys = set(map(class_key, valid))
@@ -81,14 +81,14 @@ def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
 
 def holds_names(column: pd.Series) -> bool:
     """Whether over 90% of the filled cells are text that does not start with a digit."""
-    text = texts(column)
+    text = cell_texts(column)
     is_name = ~text[text != ""].str.match(r"[\W_]*\d").to_numpy(bool)
     return bool(len(is_name)) and is_name.mean() > 0.9
 
 
 def holds_codes(name: str, values: np.ndarray) -> Literal["yes", "no", "perhaps"]:
     """Whether numbers are class codes, judged by the column's name and by their values."""
-    finite, words = values[np.isfinite(values)], words_in(name)
+    finite, words = values[np.isfinite(values)], split_words(name)
     distinct = len(np.unique(finite))
     has_units = re.search(r"[(\[%]", name)
     if (finite % 1).any() or has_units or QUANTITY_WORDS.intersection(words):
@@ -119,7 +119,7 @@ def read_days(table: LabelTable, name: str) -> np.ndarray:
 
     A year alone stands for its first day. The year must come first: 03/04/2021 is ambiguous.
     """
-    text = texts(table.column(name, "date"))
+    text = cell_texts(table.column(name, "date"))
     year, month, day, packed_month, packed_day = text.str.extract(YEAR_FIRST).astype(float).T.values
     parts = {
         "year": year,
@@ -135,7 +135,9 @@ def read_days(table: LabelTable, name: str) -> np.ndarray:
     return days_since_1970(dates.to_numpy())
 
 
-def first_unmet(table: LabelTable, conditions: Iterable[str], numbers: Numbers) -> np.ndarray:
+def first_failed_condition(
+    table: LabelTable, conditions: Iterable[str], numbers: NumberParser
+) -> np.ndarray:
     """Return, for each row, the first condition that it fails, or "" if it meets them all."""
     failed = np.full(len(table.cells), "", dtype=object)
     for condition in conditions:
@@ -148,11 +150,13 @@ def first_unmet(table: LabelTable, conditions: Iterable[str], numbers: Numbers) 
     return failed
 
 
-def _compare_cells(column: pd.Series, comparison: str, value: str, numbers: Numbers) -> np.ndarray:
+def _compare_cells(
+    column: pd.Series, comparison: str, value: str, numbers: NumberParser
+) -> np.ndarray:
     """Compare each cell with `value`, as a truth value, date, integer, number or text."""
     compare = COMPARISONS[comparison]
     is_order = comparison not in ("==", "!=")
-    text = texts(column).str.casefold()
+    text = cell_texts(column).str.casefold()
     filled = (text != "").to_numpy()
     if value in EMPTY_WORDS and not is_order:
         return compare(filled, False)
@@ -174,7 +178,7 @@ def _compare_cells(column: pd.Series, comparison: str, value: str, numbers: Numb
     if np.isnan(number):
         if is_order:
             raise ValueError(f"{comparison} needs a number, or a date as YYYY-MM-DD.")
-        return compare(texts(column, no_value=()).str.casefold(), value)
+        return compare(cell_texts(column, no_value=()).str.casefold(), value)
     values = numbers.of(column) if is_order else numbers.with_fill_values(column)
     if is_order and filled.any() and np.isnan(values).all():
         raise ValueError(f"the column holds no numbers, but {text[filled].iloc[0]!r} and the like.")

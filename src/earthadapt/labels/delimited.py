@@ -19,9 +19,9 @@ import pandas as pd
 
 from earthadapt.labels.positions import has_position_header
 from earthadapt.labels.settings import MAX_COLUMNS, MAX_FILE_BYTES, MAX_POINTS, TablePoints
-from earthadapt.labels.table import LabelTable, check_row_count, matches, option
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.runtime.text import NAME_THE_ENCODING, decoded, known_encoding
+from earthadapt.labels.table import LabelTable, check_row_count, match_columns, option
+from earthadapt.runtime.errors import UserError, unknown_name_message
+from earthadapt.runtime.text import NAME_THE_ENCODING, decode, known_encoding
 
 Row = tuple[int, Sequence[Any]]  # the row's number in the file, from 1, and its cells
 MAX_CELL_CHARACTERS = 10_000_000  # a cell may hold a polygon as text
@@ -39,7 +39,7 @@ def read_delimited(
     """Read a text file. `remedy` is the advice to give if its encoding is in doubt."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. Drop unused columns.")
-    text, encoding = decoded(path.read_bytes(), path, settings.encoding, remedy)
+    text, encoding = decode(path.read_bytes(), path, settings.encoding, remedy)
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n")
     if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
         raise UserError(f"{path}: not text. It holds NUL bytes: check its name's ending.")
@@ -71,7 +71,7 @@ def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         sheets = {}
-        for name in chosen_sheets(path, book.sheet_names, settings):
+        for name in select_sheets(path, book.sheet_names, settings):
             cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
             rows = list(enumerate(cells, start=1))
             sheets[name] = *_find_header(rows, settings), rows
@@ -86,12 +86,14 @@ def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
     return _build_table(path, header, rows, sheet=fitting[0])
 
 
-def chosen_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
+def select_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
     """Return the sheet, layer or archive member that `settings.sheet` names, or else all."""
     if settings.sheet is None:
         return names
-    if not (indices := matches(settings.sheet, names)):
-        raise UserError(f"{path}: sheet: {unknown_name('sheet or layer', settings.sheet, names)}")
+    if not (indices := match_columns(settings.sheet, names)):
+        raise UserError(
+            f"{path}: sheet: {unknown_name_message('sheet or layer', settings.sheet, names)}"
+        )
     return [names[indices[0]]]
 
 
@@ -123,7 +125,7 @@ def _find_header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int,
             return False, False, 0
         if len(cells) > WIDE_ROW_CELLS:  # for speed, skip the numbers, which name nothing
             cells[2:] = [c for c in cells[2:] if c == settings.value or c[0] not in "-0123456789"]
-        has_value = bool(settings.value and matches(settings.value, cells))
+        has_value = bool(settings.value and match_columns(settings.value, cells))
         return has_position_header(cells, settings), has_value, widths[len(row[1])]
 
     candidates = (row for row in leading if settings.header in (None, row[0]))
@@ -138,7 +140,7 @@ def _find_header(rows: Iterable[Row], settings: TablePoints) -> tuple[tuple[int,
 def _check_stated_header(path: Path, header: Row, settings: TablePoints) -> None:
     names = [str(name).lstrip("#\ufeff") for name in header[1]]
     is_stated = settings.separator or settings.header
-    if is_stated and settings.value and not matches(settings.value, names):
+    if is_stated and settings.value and not match_columns(settings.value, names):
         raise UserError(
             f"{path}: value: read by {option('separator')} and {option('header')}, it has no "
             f"column {settings.value!r}, but {', '.join(names)[:200]!r}. If the file was saved "

@@ -13,18 +13,18 @@ import pandas as pd
 
 from earthadapt.labels.columns import MAX_UNNAMED_CODES, holds_codes, holds_names
 from earthadapt.labels.files import read_table
-from earthadapt.labels.positions import GEOMETRY, LAT, LON, Positions, has_positions
+from earthadapt.labels.positions import GEOMETRY, LAT, LON, PositionReader, has_positions
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import (
     LabelTable,
-    Numbers,
-    matches,
-    texts,
+    NumberParser,
+    cell_texts,
+    match_columns,
     unparsed_cells,
     without_units,
 )
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.quantities import words_in
+from earthadapt.tiles.quantities import split_words
 
 IDENTIFIER, POSITION, DATE = "identifier", "position", "date"
 IDENTIFIER_WORDS = {"id", "ids", "fid", "oid", "objectid", "uid", "uuid", "guid", "unnamed"}
@@ -42,9 +42,9 @@ MIN_METRES = 10_000  # smaller numbers are seldom projected coordinates
 MIN_ROWS_TO_JUDGE = 20  # fewer look like a count or a position by chance
 
 
-def describe(settings: TablePoints, table: LabelTable) -> dict[str, Any]:
+def describe_table(settings: TablePoints, table: LabelTable) -> dict[str, Any]:
     """Return the settings with which this table is read again without any guess."""
-    positions = Positions(table, settings)
+    positions = PositionReader(table, settings)
     inferred = dict(table.layout)
     marks = positions.numbers.decimal_marks
     # In a file that mixes both marks, each column shows its own.
@@ -63,7 +63,7 @@ def holds_classes(table: LabelTable, settings: TablePoints) -> str:
         return "yes"
     if settings.log or settings.units or settings.depth or settings.censored:
         return "no"
-    numbers = Positions(table, settings).numbers.with_fill_values(column, degrees=True)
+    numbers = PositionReader(table, settings).numbers.with_fill_values(column, degrees=True)
     verdict = holds_codes(str(column.name), numbers)
     # Classes such as 1, 2a and 2b would otherwise lose their rows as unusable numbers.
     unparsed, filled = unparsed_cells(column, numbers, settings.missing)
@@ -73,7 +73,7 @@ def holds_classes(table: LabelTable, settings: TablePoints) -> str:
     return "perhaps" if verdict == "no" and are_few_and_whole and has_names else verdict
 
 
-def require_plain_labels(table: LabelTable, settings: TablePoints) -> None:
+def refuse_undeclared_classes(table: LabelTable, settings: TablePoints) -> None:
     """Refuse labels that look like class codes, unless the study sets `classes` either way."""
     if "classes" in settings.model_fields_set or holds_names(table.column(settings.value, "value")):
         return
@@ -84,7 +84,7 @@ def require_plain_labels(table: LabelTable, settings: TablePoints) -> None:
         )
 
 
-def like_the_plots(options: TablePoints, plots: TablePoints) -> TablePoints:
+def inherit_read_settings(options: TablePoints, plots: TablePoints) -> TablePoints:
     """Return the settings for reading another file, such as the points to predict at.
 
     The user's `options` win. The rest comes from the training `plots`, as far as the file
@@ -96,17 +96,17 @@ def like_the_plots(options: TablePoints, plots: TablePoints) -> TablePoints:
         return options.model_copy(update={name: getattr(plots, name) for name in layout} | stated)
     table, inherited = read_table(options), {}
     axis_names = [name for name in (plots.lon, plots.lat) if name]
-    has_same_axes = all(matches(name, table.columns) for name in axis_names)
+    has_same_axes = all(match_columns(name, table.columns) for name in axis_names)
     if table.shapes is None and has_same_axes and not (options.lon or options.lat):
         inherited = {"lon": plots.lon, "lat": plots.lat}
         settings = options.model_copy(update=inherited)
         # The plots' CRS goes with their columns, and not with others such as `lon` and `lat`.
-        axes = Positions(table, settings).columns if has_positions(table, settings) else []
+        axes = PositionReader(table, settings).columns if has_positions(table, settings) else []
         if axis_names or not any(without_units(axis.name) in LON.names[1] for axis in axes):
             inherited["crs"] = plots.crs
     settings = options.model_copy(update=inherited | stated)
     has_same_separator = plots.separator in (None, table.layout.get("separator"))
-    if has_same_separator and not (options.decimal or Numbers(table, None, ()).evident_marks):
+    if has_same_separator and not (options.decimal or NumberParser(table, None, ()).evident_marks):
         return settings.model_copy(update={"decimal": plots.decimal})
     return settings
 
@@ -117,7 +117,7 @@ class ColumnRoles:
     def __init__(self, table: LabelTable, settings: TablePoints) -> None:
         self.table = table
         self.names = list(dict.fromkeys(filter(None, table.columns)))
-        self._positions = Positions(table, settings)
+        self._positions = PositionReader(table, settings)
         self._column = cache(lambda name: table.column(name, "columns"))
         self._numbers = cache(lambda name: self._positions.numbers.of(self._column(name)))
 
@@ -127,7 +127,7 @@ class ColumnRoles:
             return role
         values = self._numbers(name)
         if self._holds_text(name) or np.isnan(values).all():
-            text = texts(self._column(name))
+            text = cell_texts(self._column(name))
             count, distinct = (text != "").sum(), text[text != ""].nunique()
             return "empty" if not count else IDENTIFIER if 2 * distinct > count else ""
         if _duplicates_position(values, self._coordinates) or self._is_projected_axis(name):
@@ -136,7 +136,7 @@ class ColumnRoles:
 
     def by_name(self, name: str) -> str:
         """Return the role that a column's name or its written dates imply, or ""."""
-        words = words_in(name)
+        words = split_words(name)
         if without_units(name) in POSITION_NAMES:
             return POSITION
         if "".join(words) in FOLD_NAMES:
@@ -153,9 +153,9 @@ class ColumnRoles:
 
     def _is_projected_axis(self, name: str) -> bool:
         """Whether it is in metres, and one of a pair such as `x_25833` and `y_25833`."""
-        words = words_in(name)
+        words = split_words(name)
         partner = [OTHER_AXIS.get(word, word) for word in words]
-        is_paired = partner != words and matches("_".join(partner), self.names)
+        is_paired = partner != words and match_columns("_".join(partner), self.names)
         return bool(is_paired) and np.nanmax(np.abs(self._numbers(name))) >= MIN_METRES
 
     def _holds_text(self, name: str) -> bool:

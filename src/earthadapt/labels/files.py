@@ -27,7 +27,7 @@ from earthadapt.labels.settings import (
     WORKBOOKS,
     TablePoints,
 )
-from earthadapt.labels.table import LabelTable, check_row_count, matches
+from earthadapt.labels.table import LabelTable, check_row_count, match_columns
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
 from earthadapt.tiles.settings import WGS84
@@ -44,9 +44,9 @@ def read_table(settings: TablePoints) -> LabelTable:
         if path.suffix.lower() in (*TEXT, *WORKBOOKS):  # these do without GDAL's slow import
             table = _read_by_suffix(path, settings)
         else:
-            from earthadapt.tiles.vector_files import main_files
+            from earthadapt.tiles.vector_files import open_main_files
 
-            with main_files(path) as files:
+            with open_main_files(path) as files:
                 table = replace(_read_best_member(files, settings), path=path)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path and its rights.") from error
@@ -57,10 +57,12 @@ def _read_best_member(files: list[Path], settings: TablePoints) -> LabelTable:
     """Read the only file, or the one that `sheet` names, or the only one with the labels."""
     if len(files) == 1:
         return _read_by_suffix(files[0], settings)
-    names = delimited.chosen_sheets(settings.file, [file.stem for file in files], settings)
+    names = delimited.select_sheets(settings.file, [file.stem for file in files], settings)
     no_sheet = settings.model_copy(update={"sheet": None})
     tables = [(file.stem, _read_by_suffix(file, no_sheet)) for file in files if file.stem in names]
-    labelled = [(name, table) for name, table in tables if matches(settings.value, table.columns)]
+    labelled = [
+        (name, table) for name, table in tables if match_columns(settings.value, table.columns)
+    ]
     candidates = labelled or tables
     if len(candidates) > 1:
         raise delimited.ambiguous_sheet_error(settings.file, (name for name, _ in candidates))

@@ -38,7 +38,7 @@ def read_ledger(path: Path) -> list[LedgerEntry]:
     ]
 
 
-def tally(entries: Iterable[LedgerEntry]) -> str:
+def summarise_ledger(entries: Iterable[LedgerEntry]) -> str:
     """Return the number of entries of each outcome and cause, as one line of text."""
     counts = Counter((entry.outcome, entry.cause) for entry in entries)
     return ", ".join(f"{n:,} {outcome} ({cause})" for (outcome, cause), n in sorted(counts.items()))

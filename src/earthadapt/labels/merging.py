@@ -17,14 +17,20 @@ import shapely
 from earthadapt.labels.columns import class_key
 from earthadapt.labels.ledger import DROPPED, INCOMPLETE, MERGED, LedgerEntry
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.positions import Positions
+from earthadapt.labels.positions import PositionReader
 from earthadapt.labels.settings import MAX_POINTS, PLACE, TablePoints
-from earthadapt.labels.table import LabelTable, Numbers, matches, option, texts
+from earthadapt.labels.table import LabelTable, NumberParser, cell_texts, match_columns, option
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import is_geographic, near, transformer, utm_crs, wrapped
+from earthadapt.tiles.geography import (
+    is_geographic,
+    transformer,
+    unwrap_longitude,
+    utm_crs,
+    wrap_longitude,
+)
 from earthadapt.tiles.settings import UTM, WGS84, TileGrid
 
-DECIMALS = 6  # of a degree: positions within about 10 cm are one
+POSITION_DECIMALS = 6  # of a degree: positions within about 10 cm are one
 DEPTH_NAMES = {
     "top": (
         "top", "topdep", "topdepth", "depthtop", "upperdepth", "upper", "uhdicm", "hzntop",
@@ -78,9 +84,9 @@ def average_over_depth(
     return _merge_rows(points, average, period)
 
 
-def repeats(points: Points) -> Iterator[np.ndarray]:
+def repeated_rows(points: Points) -> Iterator[np.ndarray]:
     """Yield the indices of each set of points that share a position and a date."""
-    keys = pd.DataFrame({"lon": points.lon, "lat": points.lat}).round(DECIMALS)
+    keys = pd.DataFrame({"lon": points.lon, "lat": points.lat}).round(POSITION_DECIMALS)
     keys["day"] = 0 if points.days is None else points.days
     keys = keys[keys.duplicated(keep=False)]
     for indices in keys.groupby(["lon", "lat", "day"], sort=False).indices.values():
@@ -94,7 +100,7 @@ def _merge_rows(
     labels, ledger = points.labels.copy(), list(points.ledger)
     keep = np.ones(len(points), bool)
     is_never_negative = (labels >= 0).all()
-    for rows in repeats(points):
+    for rows in repeated_rows(points):
         values = points.labels[rows]
         if period:  # unwrap angles around their circular mean: 355 and 5 become -5 and 5
             centre = np.angle(np.exp(2j * np.pi * values / period).sum()) * period / (2 * np.pi)
@@ -115,8 +121,8 @@ def depth_columns(table: LabelTable, settings: TablePoints) -> list[str | None]:
     return columns
 
 
-def depths(
-    table: LabelTable, settings: TablePoints, numbers: Numbers
+def read_depths(
+    table: LabelTable, settings: TablePoints, numbers: NumberParser
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the depths of the top and of the bottom of each row's layer."""
     top, bottom = depth_columns(table, settings)
@@ -151,8 +157,8 @@ def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> P
     if not settings.has_groups:
         return points
     regions = _number_names(table.column(settings.regions, "regions")) if settings.regions else None
-    if settings.group == PLACE and settings.positions and not matches(PLACE, table.columns):
-        coordinates = np.nan_to_num([points.lon, points.lat]).round(DECIMALS)
+    if settings.group == PLACE and settings.positions and not match_columns(PLACE, table.columns):
+        coordinates = np.nan_to_num([points.lon, points.lat]).round(POSITION_DECIMALS)
         groups = np.unique(coordinates, axis=1, return_inverse=True)[1].ravel()
     elif settings.group:
         groups = _number_names(table.column(settings.group, "group"))
@@ -163,18 +169,20 @@ def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> P
 
 def _number_names(column: pd.Series) -> np.ndarray:
     """Return each cell's rank among the distinct names, sorted naturally: 2 before 10."""
-    names = texts(column, {""}).map(class_key)
+    names = cell_texts(column, {""}).map(class_key)
     order = sorted(set(names) - {""}, key=lambda s: re.sub(r"\d+", lambda n: n[0].zfill(20), s))
     return pd.Index(order).get_indexer(pd.Index(names)).astype(np.int64)
 
 
-def at_pixels(points: Points, table: LabelTable, settings: TablePoints, grid: TileGrid) -> Points:
+def sample_polygon_pixels(
+    points: Points, table: LabelTable, settings: TablePoints, grid: TileGrid
+) -> Points:
     """Replace each polygon's point by up to `settings.pixels` centres of pixels within it.
 
     They all keep its row as their id. A polygon that holds no centre keeps its one point. Ground
     that several polygons cover counts once, and the ledger lists each polygon that loses some.
     """
-    shapes, crs = Positions(table, settings).geometries(table)
+    shapes, crs = PositionReader(table, settings).geometries(table)
     if shapes is None or not settings.pixels:
         return points
     shapes = shapes[table.cells.index.get_indexer(points.ids.tolist())]
@@ -203,7 +211,7 @@ def at_pixels(points: Points, table: LabelTable, settings: TablePoints, grid: Ti
     lon, lat = np.concatenate(samples).T
     owners = np.repeat(np.arange(len(points)), [len(sample) for sample in samples])
     entries = (*points.ledger, *ledger.values())
-    return replace(points.only(owners), lon=wrapped(lon), lat=lat, ledger=entries)
+    return replace(points.only(owners), lon=wrap_longitude(lon), lat=lat, ledger=entries)
 
 
 def _remove_overlaps(
@@ -235,7 +243,9 @@ def _remove_overlaps(
 def _project(shape: shapely.Geometry, crs: str, target: str, lon: float) -> shapely.Geometry:
     moved = shapely.transform(shape, transformer(crs, target).transform, interleaved=False)
     if is_geographic(target):
-        moved = shapely.transform(moved, lambda x, y: (near(x, lon), y), interleaved=False)
+        moved = shapely.transform(
+            moved, lambda x, y: (unwrap_longitude(x, lon), y), interleaved=False
+        )
     return shapely.make_valid(moved)
 
 

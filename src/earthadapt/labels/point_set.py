@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from earthadapt.labels.ledger import DROPPED, LedgerEntry, tally
+from earthadapt.labels.ledger import DROPPED, LedgerEntry, summarise_ledger
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job
@@ -93,7 +93,7 @@ class Points:
         """Drop points until no two boxes of `side` metres meet, and list those in the ledger."""
         if side is None:
             return self
-        rivals = displaced_by(self.lon, self.lat, side)
+        rivals = resolve_overlaps(self.lon, self.lat, side)
         dropped = (
             self.entry(row, DROPPED, "overlap", f"its tile meets that of {self.ids[rivals[row]]}")
             for row in np.flatnonzero(rivals >= 0)
@@ -102,7 +102,7 @@ class Points:
 
     def finish(self, job: Job, origin: object) -> None:
         """Write the points as the job's output. If none is left, the error names their `origin`."""
-        summary = "; ".join(filter(None, [f"{len(self):,} points", tally(self.ledger)]))
+        summary = "; ".join(filter(None, [f"{len(self):,} points", summarise_ledger(self.ledger)]))
         if not len(self):
             raise UserError(f"{origin}: no point is left: {summary}.")
         header = {name: getattr(self, name) for name in ("classes", "units", "scale", "ledger")}
@@ -121,7 +121,7 @@ class Points:
         )
 
 
-def displaced_by(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
+def resolve_overlaps(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:
     """Thin points until no two boxes of `side` metres meet.
 
     The point with the most conflicts is removed first, and of equals the earliest. Return KEPT for

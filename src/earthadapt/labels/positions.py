@@ -26,17 +26,17 @@ from shapely.errors import ShapelyError
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import (
     LabelTable,
-    Numbers,
+    NumberParser,
+    cell_texts,
     check_row_count,
-    matches,
+    match_columns,
     normalise_name,
     option,
-    texts,
     without_units,
 )
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import lies_on_the_earth, transformer
-from earthadapt.tiles.regions import LARGEST_ACROSS_THE_DATE_LINE
+from earthadapt.tiles.geography import is_earth_crs, transformer
+from earthadapt.tiles.regions import MAX_DATE_LINE_SPAN
 from earthadapt.tiles.settings import WGS84
 
 _PREFIXES = ("", "gps", "decimal", "site", "plot", "point", "center", "centre", "centroid", "dd")
@@ -102,7 +102,7 @@ class _NoPositions(UserError):
     """The table has no columns of positions."""
 
 
-class Positions:
+class PositionReader:
     """Finds where a table keeps its positions, and reads them.
 
     `columns` holds the columns of x and y, or one of geometries as text, or none if the table has
@@ -113,7 +113,7 @@ class Positions:
         self._table, self._settings = table, settings
         has_shapes = table.shapes is not None and not (settings.lon or settings.lat)
         self.columns = [] if has_shapes or not settings.positions else self._find_columns()
-        self.numbers = Numbers(table, settings.decimal, self.columns)
+        self.numbers = NumberParser(table, settings.decimal, self.columns)
 
     def read(self, table: LabelTable) -> tuple[np.ndarray, np.ndarray, pd.Series]:
         """Return longitudes, latitudes and the positions as written, for some of the table's rows.
@@ -122,12 +122,12 @@ class Positions:
         """
         rows = table.cells.index
         columns = [column[rows] for column in self.columns]
-        text = texts(columns[0]) if len(columns) == 1 else pd.Series("", rows)
+        text = cell_texts(columns[0]) if len(columns) == 1 else pd.Series("", rows)
         if not self._settings.positions:
             return np.full(len(rows), np.nan), np.full(len(rows), np.nan), text
         shapes, declared = self.geometries(table)
         crs = CRS(declared or WGS84)
-        if not lies_on_the_earth(crs.to_wkt()):
+        if not is_earth_crs(crs.to_wkt()):
             raise UserError(
                 f"{table.path}: its CRS, {crs.name!r}, does not say where on the Earth it lies. "
                 f"Give the true one, such as EPSG:4326 for degrees, with {option('crs')}."
@@ -140,7 +140,7 @@ class Positions:
                 y, y_text = _read_degrees(table, LAT, columns[1], self.numbers)
             else:
                 x, y = map(self.numbers.of, columns)
-                x_text, y_text = map(texts, columns)
+                x_text, y_text = map(cell_texts, columns)
             text = (x_text + " " + y_text).where((x_text != "") & (y_text != ""), "")
         at_zero = (x == 0) & (y == 0)  # devices and forms write this for want of a position
         known = np.isfinite(x) & np.isfinite(y) & ~at_zero
@@ -160,7 +160,9 @@ class Positions:
         """Return the geometries of some rows, if they have any, and the CRS that is declared."""
         shapes, file_crs = (None, None) if self.columns else (table.shapes, table.crs)
         if len(self.columns) == 1:
-            shapes, file_crs = _parse_geometries(table, texts(self.columns[0][table.cells.index]))
+            shapes, file_crs = _parse_geometries(
+                table, cell_texts(self.columns[0][table.cells.index])
+            )
         return shapes, self._settings.crs or file_crs
 
     def _find_columns(self) -> list[pd.Series]:
@@ -197,7 +199,7 @@ class Positions:
 def has_positions(table: LabelTable, settings: TablePoints) -> bool:
     """Whether the settings ask for positions, and the table has them."""
     try:
-        Positions(table, settings)
+        PositionReader(table, settings)
     except _NoPositions:
         return False
     return settings.positions
@@ -207,7 +209,7 @@ def has_position_header(cells: Sequence[str], settings: TablePoints) -> bool:
     """Whether a row's cells name a column of geometries, or columns of both axes."""
     names = {without_units(cell) for cell in cells}
     return bool(names.intersection(GEOMETRY)) or all(
-        matches(stated, cells) if stated else any(names & tier for tier in axis.names)
+        match_columns(stated, cells) if stated else any(names & tier for tier in axis.names)
         for axis, stated in ((LON, settings.lon), (LAT, settings.lat))
     )
 
@@ -242,10 +244,10 @@ def _check_degrees(table: LabelTable, x: np.ndarray, y: np.ndarray, declared: bo
 
 
 def _read_degrees(
-    table: LabelTable, axis: Axis, column: pd.Series, numbers: Numbers
+    table: LabelTable, axis: Axis, column: pd.Series, numbers: NumberParser
 ) -> tuple[np.ndarray, pd.Series]:
     """Return an axis in degrees, and as written, with any columns of minutes, seconds or side."""
-    values, text = numbers.of(column, degrees=True), texts(column)
+    values, text = numbers.of(column, degrees=True), cell_texts(column)
     unparsed = np.isnan(values) & ~text.str.fullmatch(r"[-\d.,]*").to_numpy(bool)
     values[unparsed] = [parse_angle(cell, axis.hemispheres) for cell in text[unparsed]]
     are_integers = (np.nan_to_num(values) % 1 == 0).all()
@@ -301,7 +303,7 @@ def _minutes_and_seconds(table: LabelTable, axis: Axis, name: str) -> list[pd.Se
     if has_maximum or not minutes:  # beside lat_max, lat_min is a bound
         return []
     columns = (table.column(other, axis.setting) for other in minutes[:1] + seconds[:1])
-    return [texts(column).str.rstrip(ANGLE_MARKS) for column in columns]
+    return [cell_texts(column).str.rstrip(ANGLE_MARKS) for column in columns]
 
 
 def _read_hemispheres(table: LabelTable, axis: Axis, name: str, values: np.ndarray) -> pd.Series:
@@ -310,7 +312,7 @@ def _read_hemispheres(table: LabelTable, axis: Axis, name: str, values: np.ndarr
     prefixes = axis.setting, axis.hemispheres.lower(), "".join(axis.directions), "hem"
     for index, other in enumerate(table.columns):
         if other != name and normalise_name(other).startswith(prefixes):
-            cells = texts(table.cells.iloc[:, index]).str.upper()
+            cells = cell_texts(table.cells.iloc[:, index]).str.upper()
             if 2 * cells.isin(spellings).sum() > (cells != "").sum():
                 return cells
     # A name such as Latitude (°S) gives the side. One with both, as in (N/S), does not.
@@ -329,7 +331,7 @@ def split_multipart_rows(table: LabelTable, settings: TablePoints) -> LabelTable
     has_geometries = table.shapes is not None or table.columns_named(GEOMETRY)
     if not (has_geometries and has_positions(table, settings)):
         return table
-    shapes, crs = Positions(table, settings).geometries(table)
+    shapes, crs = PositionReader(table, settings).geometries(table)
     if shapes is None or not (shapely.get_num_geometries(shapes) > 1).any():
         return table
     first, extra, owners = _separate_parts(shapes, CRS(crs or WGS84).is_geographic)
@@ -369,7 +371,7 @@ def _unwrap_date_line(shapes: np.ndarray) -> np.ndarray:
     for index in np.flatnonzero(east - west > 180):
         shifted = shapely.transform(shapes[index], lambda xy: xy + [360, 0] * (xy[:, :1] < 0))
         sides = np.ptp(np.reshape(shifted.bounds, (2, 2)), axis=0)
-        if sides[0] > 0 and sides.max() < LARGEST_ACROSS_THE_DATE_LINE:
+        if sides[0] > 0 and sides.max() < MAX_DATE_LINE_SPAN:
             shapes[index] = shapely.make_valid(shifted)
     return shapes
 

@@ -24,8 +24,8 @@ from earthadapt.labels.point_set import Points, half_side_degrees, outer_boxes
 from earthadapt.labels.settings import IucnPoints, WosisPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.text import NAME_THE_ENCODING, decoded
-from earthadapt.tiles.regions import read_region, touching
+from earthadapt.runtime.text import NAME_THE_ENCODING, decode
+from earthadapt.tiles.regions import intersects_region, read_region
 
 # Each property's code in the file names, and its units.
 PROPERTIES = {
@@ -103,7 +103,7 @@ def _read_snapshot(path: Path, code: str, encoding: str | None) -> pd.DataFrame:
                 if not names:
                     raise ValueError(f"no file in it ends in _{code}.tsv")
                 content = archive.read(min(names, key=len))
-        text = StringIO(decoded(content, path, encoding, NAME_THE_ENCODING)[0])
+        text = StringIO(decode(content, path, encoding, NAME_THE_ENCODING)[0])
         layers = pd.read_csv(text, sep="\t", usecols=[*NUMERIC_COLUMNS, UNCERTAINTY])
         return layers.astype(dict.fromkeys(NUMERIC_COLUMNS, float))
     except (ValueError, BadZipFile, zlib.error, EOFError) as error:
@@ -148,7 +148,7 @@ def make_iucn_points(job: Job, settings: IucnPoints, side: float) -> None:
     ledger = tuple(entry for part in drawn for entry in part.ledger)
     points = Points(ids, lon, lat, np.zeros(len(ids)), ledger=ledger).without_overlaps(side)
     boxes = outer_boxes(points.lon, points.lat, side)
-    present = np.stack([touching(boxes, species.everywhere) for species in ranges], axis=1)
+    present = np.stack([intersects_region(boxes, species.everywhere) for species in ranges], axis=1)
     commonest_first = np.argsort(-present.sum(axis=0), kind="stable")
     names = tuple(ranges[column].name for column in commonest_first)
     replace(points, labels=present[:, commonest_first], classes=names).finish(job, path)

@@ -14,23 +14,23 @@ import pandas as pd
 
 from earthadapt.labels import columns, merging
 from earthadapt.labels.files import read_table
-from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, tally
+from earthadapt.labels.ledger import DROPPED, ESTIMATED, LedgerEntry, summarise_ledger
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.positions import Positions
+from earthadapt.labels.positions import PositionReader
 from earthadapt.labels.settings import MAX_CLASSES, TablePoints
 from earthadapt.labels.table import (
     LabelTable,
-    Numbers,
-    matches,
+    NumberParser,
+    cell_texts,
+    match_columns,
     normalise_name,
     option,
     parse_codes,
-    texts,
 )
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import LOGARITHM
-from earthadapt.tiles.quantities import among, full_turn_of, turn_of_angles
+from earthadapt.tiles.quantities import angle_period, detect_angle_period, matches_any
 from earthadapt.tiles.settings import TileGrid
 
 FOOTER_ROWS = 8
@@ -62,7 +62,7 @@ def make_points(
     """
     table = read_table(settings)
     points = read_points(settings, table)
-    points = merging.at_pixels(points, table, settings, grid) if grid else points
+    points = merging.sample_polygon_pixels(points, table, settings, grid) if grid else points
     points.without_overlaps(side).finish(job, settings.file)
 
 
@@ -72,7 +72,7 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
     Without `settings.value`, every row that has a position is a point, and its label is NaN.
     """
     table = table or read_table(settings)
-    positions = Positions(table, settings)
+    positions = PositionReader(table, settings)
     table, ledger = _filter_rows(table, settings, positions)
     lon, lat, position_text = positions.read(table)
     placed = ~np.isnan(lon) | (not settings.positions)
@@ -102,36 +102,40 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
             ledger += points.entries(np.flatnonzero(usable & (numbers < 0)), DROPPED, cause)
             usable = usable & (numbers >= 0)
     points = replace(points.only(usable), ledger=tuple(ledger))
-    period = full_turn(points, table, settings)
+    period = label_angle_period(points, table, settings)
     if settings.depth:
-        top, bottom = merging.depths(table.only(usable), settings, positions.numbers)
+        top, bottom = merging.read_depths(table.only(usable), settings, positions.numbers)
         points = merging.average_over_depth(points, top, bottom, settings.depth, period)
     points = merging.merge_repeated_rows(points, settings.merge, period)
     if not len(points):
         example = next((f", as in row {e.id}: {e.detail}" for e in points.ledger if e.detail), "")
-        summary = tally(points.ledger) + example if points.ledger else "none is below the header"
+        summary = (
+            summarise_ledger(points.ledger) + example
+            if points.ledger
+            else "none is below the header"
+        )
         has_text = not settings.classes and any(e.cause == "unusable value" for e in points.ledger)
         remedy = f" If the values are classes, set {option('classes')}." if has_text else ""
         raise UserError(f"{table.path}: no row is usable: {summary}.{remedy}")
     return _log_transform(points, table.path) if settings.log else points
 
 
-def full_turn(points: Points, table: LabelTable, settings: TablePoints) -> float:
+def label_angle_period(points: Points, table: LabelTable, settings: TablePoints) -> float:
     """Return 360 or 2π if the labels are angles, and else 0."""
     if settings.angles:
-        return turn_of_angles(points.labels)
+        return angle_period(points.labels)
     if settings.angles is False or settings.classes or not settings.value:
         return 0
-    return full_turn_of(str(table.column(settings.value, "value").name), points.labels) or 0
+    return detect_angle_period(str(table.column(settings.value, "value").name), points.labels) or 0
 
 
 def _filter_rows(
-    table: LabelTable, settings: TablePoints, positions: Positions
+    table: LabelTable, settings: TablePoints, positions: PositionReader
 ) -> tuple[LabelTable, list[LedgerEntry]]:
     """Drop summary rows and those that fail `where`. Return the rest, and the ledger."""
     if settings.value:
         table.column(settings.value, "value")  # refuses an unknown column
-    failed = columns.first_unmet(table, settings.where, positions.numbers)
+    failed = columns.first_failed_condition(table, settings.where, positions.numbers)
     is_summary = _summary_rows(table, settings.value, positions) & (failed == "")
     rows = table.cells.index
     ledger = [
@@ -143,13 +147,13 @@ def _filter_rows(
     return table.only((failed == "") & ~is_summary), ledger
 
 
-def _summary_rows(table: LabelTable, value: str, positions: Positions) -> np.ndarray:
+def _summary_rows(table: LabelTable, value: str, positions: PositionReader) -> np.ndarray:
     """Return a mask of the rows such as Total or Mean at the foot of a spreadsheet.
 
     A plot may have such a name too, so the row must also lack a position or hold that statistic.
     """
     is_summary = np.zeros(len(table.cells), dtype=bool)
-    others = np.delete(np.arange(len(table.columns)), matches(value, table.columns))
+    others = np.delete(np.arange(len(table.columns)), match_columns(value, table.columns))
     titles = [
         normalise_name(next((text for cell in cells if (text := str(cell).strip())), ""))
         for cells in table.cells.iloc[-FOOTER_ROWS:, others].to_numpy()
@@ -180,7 +184,7 @@ def _summarises(cell: str, number: float, above: np.ndarray, statistic: Statisti
 
 
 def _read_labels(
-    table: LabelTable, settings: TablePoints, numbers: Numbers, placed: np.ndarray
+    table: LabelTable, settings: TablePoints, numbers: NumberParser, placed: np.ndarray
 ) -> tuple[np.ndarray, tuple[str, ...], pd.Series]:
     """Return each row's number or class index (NaN for none), the classes, and the cells' text.
 
@@ -190,7 +194,7 @@ def _read_labels(
         return np.full(len(placed), np.nan), (), pd.Series()
     column = table.column(settings.value, "value")
     if not settings.classes:
-        text = texts(column)
+        text = cell_texts(column)
         if columns.holds_names(column):
             raise UserError(
                 f"{table.path}: value: {settings.value!r} holds text, such as "
@@ -203,7 +207,7 @@ def _read_labels(
         else:
             values = numbers.of(column, valid=valid)
         listed = text.str.casefold().isin([word.casefold() for word in settings.missing]).to_numpy()
-        is_missing = listed | among(values, parse_codes(settings.missing))
+        is_missing = listed | matches_any(values, parse_codes(settings.missing))
         return np.where(is_missing, np.nan, values), (), text
     names = columns.class_names(column[placed], settings.missing, settings.valid)
     if len(classes := columns.sorted_classes(names)) > MAX_CLASSES:
@@ -213,14 +217,14 @@ def _read_labels(
         )
     values = np.full(len(placed), np.nan)
     values[placed] = names.map({name: code for code, name in enumerate(classes)}).to_numpy(float)
-    return values, classes, texts(column, columns.NO_CLASS)
+    return values, classes, cell_texts(column, columns.NO_CLASS)
 
 
 def _parse_censored(
-    column: pd.Series, rule: str, numbers: Numbers, valid: np.ndarray
+    column: pd.Series, rule: str, numbers: NumberParser, valid: np.ndarray
 ) -> np.ndarray:
     """Read numbers, with a share of the limit for one such as <0.5, and the limit for >100."""
-    text = texts(column)
+    text = cell_texts(column)
     limits = text.str.replace(CENSORED, "", n=1, regex=True)
     cells = column.astype(object).where(~text.str.match(CENSORED.pattern), limits)
     shares = np.where(text.str.match("[<≤]"), SHARE_OF_LIMIT[rule], 1)

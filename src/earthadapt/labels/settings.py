@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.locations import DOWNLOADS, SHIPPED_STUDIES
 from earthadapt.runtime.settings import (
     Caption,
@@ -277,7 +277,7 @@ def read_points_entry(entry: Any) -> Settings:
         raise ValueError("expected settings, such as {file: plots.csv, value: SOC}.")
     kind = str(entry.get("kind", "table"))
     if kind not in POINT_KINDS:
-        raise FieldError("kind", unknown_name("kind of points", kind, POINT_KINDS))
+        raise FieldError("kind", unknown_name_message("kind of points", kind, POINT_KINDS))
     if kind == "table" and entry.get("value") == "":
         raise FieldError("value", "name the column that holds the labels.")
     return POINT_KINDS[kind].model_validate(entry)

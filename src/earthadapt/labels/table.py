@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.labels.settings import MAX_POINTS
-from earthadapt.runtime.errors import UserError, unknown_name
-from earthadapt.tiles.quantities import FILL_VALUES, among, fill_values_of
+from earthadapt.runtime.errors import UserError, unknown_name_message
+from earthadapt.tiles.quantities import FILL_VALUES, detect_fill_values, matches_any
 
 NO_VALUE = {
     "", "na", "n/a", "n.a.", "n.a", "nan", "null", "none", "nil", "nd", "n.d.", "missing", "?",
@@ -69,9 +69,9 @@ class LabelTable:
     def columns(self) -> list[str]:
         return list(self.cells.columns)
 
-    def places_of(self, name: str) -> list[int]:
+    def column_indices(self, name: str) -> list[int]:
         """Return the indices of the columns that match a name. An exact name is found quickly."""
-        return self._indices_by_name.get(name) or matches(name, self.columns)
+        return self._indices_by_name.get(name) or match_columns(name, self.columns)
 
     @cached_property
     def _indices_by_name(self) -> dict[str, list[int]]:
@@ -82,10 +82,12 @@ class LabelTable:
 
     def column(self, name: str, setting: str) -> pd.Series:
         """Return the column that matches `name`. An error names the `setting` that asked for it."""
-        indices = self.places_of(name) if name else []
+        indices = self.column_indices(name) if name else []
         if not indices:
             known = list(filter(None, self.columns))
-            raise UserError(f"{self.path}: {setting}: {unknown_name('column', name, known)}")
+            raise UserError(
+                f"{self.path}: {setting}: {unknown_name_message('column', name, known)}"
+            )
         first, *others = (self.cells.iloc[:, index] for index in indices)
         if not all(first.equals(other) for other in others):
             names = " and ".join(repr(self.columns[index]) for index in indices)
@@ -108,7 +110,7 @@ class LabelTable:
         return UserError(f"{self.path}: row {row}: {cause}")
 
 
-def matches(name: str, columns: Sequence[str]) -> list[int]:
+def match_columns(name: str, columns: Sequence[str]) -> list[int]:
     """Return the indices of the columns that match a name.
 
     An exact match wins. Failing that, case is ignored, then punctuation, then units in brackets.
@@ -152,7 +154,7 @@ def check_row_count(path: Path, rows: int) -> None:
         raise UserError(f"{path}: it has over {MAX_POINTS:,} rows, which is the limit. Split it.")
 
 
-def texts(column: pd.Series, no_value: Collection[str] = NO_VALUE) -> pd.Series:
+def cell_texts(column: pd.Series, no_value: Collection[str] = NO_VALUE) -> pd.Series:
     """Return the cells as trimmed text, which is empty where a cell has no value."""
     return pd.Series(_texts(column.to_numpy(object), no_value), column.index, object, column.name)
 
@@ -177,13 +179,13 @@ def unparsed_cells(
     cells: pd.Series, values: np.ndarray, missing: Iterable[str] = ()
 ) -> tuple[pd.Series, int]:
     """Return the cells that hold text where `values` is NaN, and the count of all filled cells."""
-    text = texts(cells[np.isnan(values)], {*NO_VALUE, *map(str.lower, missing)})
+    text = cell_texts(cells[np.isnan(values)], {*NO_VALUE, *map(str.lower, missing)})
     is_text = [cell and not _NUMBER.fullmatch(cell.replace(",", ".")) for cell in text]
     unparsed = text[np.array(is_text, dtype=bool)]
     return unparsed, len(unparsed) + int(np.isfinite(values).sum())
 
 
-class Numbers:
+class NumberParser:
     """Parses a table's columns as numbers, with one decimal mark for the whole file.
 
     The mark matters only for a cell such as 1,234. Unless `decimal` gives it, it is inferred from
@@ -214,7 +216,9 @@ class Numbers:
         """
         values = self.with_fill_values(column, degrees)
         if (values <= max(FILL_VALUES)).any():
-            values[among(values, fill_values_of(values)) & ~among(values, valid)] = np.nan
+            values[
+                matches_any(values, detect_fill_values(values)) & ~matches_any(values, valid)
+            ] = np.nan
         values[np.abs(values) > MAX_MAGNITUDE] = np.nan
         return values
 

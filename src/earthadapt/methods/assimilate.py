@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from earthadapt.adaptation.assimilation import Assimilation
-from earthadapt.methods.features import usable
+from earthadapt.methods.features import non_location_modalities
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.networks import Batch, TrainedModel
 from earthadapt.methods.plugin import LabelledData, labelled_data
@@ -35,7 +35,9 @@ class Assimilate:
         kind = TASK_KINDS[data.task_kind]
         class_link = "softmax" if kind.has_one_class else "sigmoid"
         link = "identity" if kind.is_regression else class_link
-        used = {m.name for m in usable(data.modalities) if not m.encodes} - set(encoder.inputs)
+        used = {m.name for m in non_location_modalities(data.modalities) if not m.encodes} - set(
+            encoder.inputs
+        )
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
             for inputs, targets, labels, regions in chain(data.train, data.val)

@@ -14,7 +14,7 @@ from scipy.ndimage import uniform_filter
 
 from earthadapt.labels.columns import class_key
 from earthadapt.methods.interface import Context
-from earthadapt.tiles.memory import Patches, widest_radius
+from earthadapt.tiles.memory import Patches, max_radius
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import Moments, tile_moments
 from earthadapt.tiles.subset import Tiles, TrainingData
@@ -99,7 +99,7 @@ def shape_like_labels(values: np.ndarray, data: TrainingData) -> np.ndarray:
     return np.moveaxis(values.reshape(-1, size, size, values.shape[1]), 3, 1)
 
 
-def usable(modalities: Mapping[str, StoredModality]) -> list[StoredModality]:
+def non_location_modalities(modalities: Mapping[str, StoredModality]) -> list[StoredModality]:
     """Return the modalities that do not give away a tile's location."""
     return [
         modality
@@ -122,7 +122,7 @@ def summary_table(modalities: list[StoredModality], samples: Samples) -> np.ndar
     return np.hstack([*columns, summaries[tile]])
 
 
-def summaries_of(tiles: Tiles, modality: StoredModality) -> np.ndarray:
+def tile_summaries(tiles: Tiles, modality: StoredModality) -> np.ndarray:
     """Return one modality's `summary_table` for all tiles. It is cached, as a map asks twice."""
     cache = _SUMMARY_CACHE.setdefault(tiles, {})
     if modality.name not in cache:
@@ -198,7 +198,7 @@ class ForestFeatures:
     @classmethod
     def fit(cls, train: Tiles, statistics: Mapping[str, Moments]) -> Self:
         """Fit all but the `scales`, which `column_scales` computes from the table."""
-        sample = train.at_most(MAX_COUNTED_TILES)
+        sample = train.subsample(MAX_COUNTED_TILES)
         fitted = {}
         for name, modality in train.modalities.items():
             if modality.categorical:
@@ -240,7 +240,7 @@ class ForestFeatures:
             else:
                 values = tiles.read([name], indices)[name]
                 maps = values.reshape(len(indices), -1, self._tile_size, self._tile_size)
-                patches = Patches.of_every_pixel(maps, margin, pixels)
+                patches = Patches.from_all_pixels(maps, margin, pixels)
                 yield from self._window_blocks(modality, patches)
 
     def _tile_blocks(self, modality: StoredModality, values: np.ndarray) -> ColumnBlocks:
@@ -259,18 +259,18 @@ class ForestFeatures:
 
     def _window_blocks(self, modality: StoredModality, patches: Patches) -> ColumnBlocks:
         name = modality.name
-        known = patches.holding(patches.known)
+        known = patches.replace_values(patches.known)
         if modality.categorical:
             classes = self.fitted[f"classes.{name}"]
-            one_hot = patches.holding(patches.values == classes[:, None, None])
+            one_hot = patches.replace_values(patches.values == classes[:, None, None])
             for radius in (0, *self._limit_radii(SHARE_RADII)):
                 columns = [Column(name, "", radius == 0, modality.bands[code]) for code in classes]
                 yield columns, one_hot.sums(radius) / _count_known(known, radius)
             return
         yield [Column(name, band, True) for band in modality.bands], patches.sums(0)
         columns = [Column(name, band, False) for band in modality.bands]
-        values = patches.holding(np.where(known.values, patches.values, np.float64(0)))
-        squares = patches.holding(values.values**2)
+        values = patches.replace_values(np.where(known.values, patches.values, np.float64(0)))
+        squares = patches.replace_values(values.values**2)
         for radius in self._limit_radii(MEAN_RADII):
             counts = _count_known(known, radius)
             means = values.sums(radius) / counts
@@ -282,7 +282,7 @@ class ForestFeatures:
 
     def _limit_radii(self, radii: tuple[int, ...]) -> list[int]:
         """Shrink the radii to what fits in a tile, and drop repeats."""
-        return sorted({min(radius, widest_radius(self._tile_size)) for radius in radii} - {0})
+        return sorted({min(radius, max_radius(self._tile_size)) for radius in radii} - {0})
 
 
 def column_scales(table: np.ndarray) -> np.ndarray:
@@ -304,7 +304,7 @@ def _count_known(known: Patches, radius: int) -> np.ndarray | int:
 
 def _commonest_classes(tiles: Tiles, modality: StoredModality) -> np.ndarray:
     counts = np.zeros(modality.channels, dtype=int)
-    for indices in tiles.batches(tiles.patches_at_once):
+    for indices in tiles.batches(tiles.patch_batch_size):
         values = tiles.read([modality.name], indices)[modality.name]
         counts += np.bincount(values[values != MISSING_CLASS], minlength=modality.channels)
     commonest = np.argsort(-counts, kind="stable")[:MAX_FOREST_CLASSES]

@@ -63,7 +63,7 @@ def predictor(settings: ForestSettings, context: Context) -> Predictor:
             yield indices, shape_like_labels(ensemble.predict(table)[0], data)
 
     def point_tables(tiles: Tiles) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for indices in tiles.batches(tiles.patches_at_once):
+        for indices in tiles.batches(tiles.patch_batch_size):
             yield indices, extractor.table(Samples(tiles, indices))
 
     def predict_points(tiles: Tiles) -> Predictions:

@@ -23,7 +23,7 @@ from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.networks import TrainedModel
 from earthadapt.methods.settings import FusedSettings
 from earthadapt.methods.trees import Model, fit_boosted_trees
-from earthadapt.tiles.folds import chosen_by_folds
+from earthadapt.tiles.folds import median_over_folds
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
@@ -36,7 +36,7 @@ MIN_PROBABILITY = 1e-6
 
 def predictor(settings: FusedSettings, context: Context) -> Predictor:
     fusion = _Fusion(settings, context)
-    share: float | None = chosen_by_folds(context.job, "encoder_share")
+    share: float | None = median_over_folds(context.job, "encoder_share")
     if share is None:
         share = fusion.choose_encoder_share()
 
@@ -54,7 +54,7 @@ class _Fusion:
     def __init__(self, settings: FusedSettings, context: Context) -> None:
         train = context.data.train
         self._settings, self._context = settings, context
-        self._modalities = features.usable(train.modalities)
+        self._modalities = features.non_location_modalities(train.modalities)
         self._has_classes = not TASK_KINDS[context.data.task_kind].is_regression
         self.trained = TrainedModel(context.job)
         self.batch_size = min(settings.batch_size, features.tiles_per_batch(train))

@@ -58,7 +58,7 @@ class Explained(NamedTuple):
 
     predictions: np.ndarray  # (tiles, outputs)
     spread: np.ndarray  # (tiles,), which grows with the expected error
-    places: np.ndarray  # (tiles, features), in which distance measures dissimilarity
+    features: np.ndarray  # (tiles, features), in which distance measures dissimilarity
 
 
 class Shuffled(NamedTuple):

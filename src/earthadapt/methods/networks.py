@@ -17,7 +17,7 @@ from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.settings import MethodSettings
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.device import device_name, prepare_device
-from earthadapt.models.encoders.base import weights_of
+from earthadapt.models.encoders.base import weight_paths
 from earthadapt.models.inputs import ReconstructionTargets, as_tensors
 from earthadapt.models.model import Checkpoint, Reconstruction
 from earthadapt.runtime.errors import UserError
@@ -71,14 +71,14 @@ class TrainedModel:
         self.device = prepare_device()
         self.device_name = device_name(self.device)
         self.checkpoint = Checkpoint.read(job.inputs["checkpoint"])
-        self.model = self.checkpoint.model(weights_of(job)).to(self.device)
+        self.model = self.checkpoint.model(weight_paths(job)).to(self.device)
         self.encoder, self.head = self.model.encoder, self.model.head
         self._targets = ReconstructionTargets(self.model.spec).to(self.device)
 
     @cached_property
     def decoder(self) -> ModalityDecoder:
         """The frozen decoder, which only a jointly trained checkpoint has."""
-        decoder = Reconstruction.restored(self.checkpoint, self.model).decoder
+        decoder = Reconstruction.from_checkpoint(self.checkpoint, self.model).decoder
         return decoder.to(self.device).requires_grad_(False)
 
     def load_inputs(self, tiles: Tiles, indices: np.ndarray) -> Batch:

@@ -21,9 +21,9 @@ from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.networks import Batch, TrainedModel, adaptation_batches
 from earthadapt.methods.settings import PluginMethodSettings
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.importing import METHOD_ARGUMENTS, with_options
+from earthadapt.runtime.importing import METHOD_ARGUMENTS, load_plugin
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.folds import deal
+from earthadapt.tiles.folds import distribute_blocks
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.subset import LabelledTiles, Tiles
@@ -32,7 +32,7 @@ REGIONS = 6  # into which the labelled tiles are divided
 
 
 def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
-    method = with_options(settings.kind, METHOD_ARGUMENTS, settings.options)
+    method = load_plugin(settings.kind, METHOD_ARGUMENTS, settings.options)
     label = context.data.label
     trained = TrainedModel(context.job)
     decoder = trained.decoder if trained.checkpoint.part("decoder") else None
@@ -121,7 +121,7 @@ def _assign_regions(context: Context) -> np.ndarray:
     if splits.blocks is not None:
         groups = splits.blocks[np.searchsorted(splits.rows[SPATIAL_CV], groups)]
     groups = np.unique(groups, return_inverse=True)[1]
-    return deal(groups, min(REGIONS, groups.max() + 1), seed=0).astype(np.int64)
+    return distribute_blocks(groups, min(REGIONS, groups.max() + 1), seed=0).astype(np.int64)
 
 
 def _compact_regions(lon: np.ndarray, lat: np.ndarray, count: int) -> np.ndarray:

@@ -15,8 +15,8 @@ from earthadapt.methods.settings import (
     PluginMethodSettings,
     TrainedSettings,
     TreeSettings,
+    TttInputSettings,
     TttSettings,
-    TttVariantSettings,
 )
 from earthadapt.runtime.importing import is_import_path
 
@@ -49,7 +49,7 @@ METHOD_KINDS = {
         ForestSettings, "earthadapt.methods.forest:predictor", baseline=True, on_request=True
     ),
     "lp": MethodKind(
-        TrainedSettings, _UNADAPTED, "earthadapt.training.probe:train", stores_encoder=False
+        TrainedSettings, _UNADAPTED, "earthadapt.training.probe:train_probe", stores_encoder=False
     ),
     "ft": MethodKind(FineTuningSettings, _UNADAPTED, "earthadapt.training.fit:fine_tune"),
     "jt": MethodKind(
@@ -68,7 +68,7 @@ METHOD_KINDS = {
     "assimilate": _beyond_the_paper(
         AssimilationSettings, "earthadapt.methods.assimilate:predictor"
     ),
-    "ttt_input": _beyond_the_paper(TttVariantSettings, "earthadapt.methods.ttt:input_predictor"),
+    "ttt_input": _beyond_the_paper(TttInputSettings, "earthadapt.methods.ttt:input_predictor"),
     "fused": _beyond_the_paper(FusedSettings, "earthadapt.methods.fused:predictor"),
 }
 PLUGIN_METHOD = MethodKind(

@@ -59,7 +59,7 @@ class MethodSettings(Settings):
     """Limit it to the first so many of its seeds."""
 
     @property
-    def batches_by_place(self) -> bool:
+    def needs_positions(self) -> bool:
         """Whether the method batches neighbours, and so needs the tiles' positions."""
         return self.kind == "ttt_geo" or vars(self).get("batching", "random") != "random"
 
@@ -138,7 +138,7 @@ class TttSettings(AdaptationSettings):
         return self
 
 
-class TttVariantSettings(TttSettings):
+class TttInputSettings(TttSettings):
     """`ttt_geo` that reconstructs only the encoder's input. It is the control for whether the other
     modalities matter."""
 

@@ -28,7 +28,7 @@ Model = Callable[[np.ndarray], np.ndarray]  # from (rows, features) to (rows, ou
 
 def predictor(settings: TreeSettings, context: Context) -> Predictor:
     data = context.data
-    modalities = features.usable(data.train.modalities)
+    modalities = features.non_location_modalities(data.train.modalities)
     batch_size = features.tiles_per_batch(data.train)
 
     def fit_training_tiles() -> Arrays:
@@ -40,7 +40,7 @@ def predictor(settings: TreeSettings, context: Context) -> Predictor:
 
     def predict(tiles: Tiles) -> Predictions:
         if not data.label.per_pixel:  # all at once, since each call of a tree has its cost
-            table = np.hstack([features.summaries_of(tiles, modality) for modality in modalities])
+            table = np.hstack([features.tile_summaries(tiles, modality) for modality in modalities])
             yield np.arange(len(tiles)), features.shape_like_labels(model(table), data)
             return
         for indices in tiles.batches(features.tiles_per_batch(tiles)):

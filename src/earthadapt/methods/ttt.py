@@ -12,9 +12,9 @@ import torch
 from earthadapt.adaptation.ttt import adapted, choose_step_count, task_loss_by_step
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.networks import Batch, JointModel, adaptation_batches
-from earthadapt.methods.settings import TttSettings, TttVariantSettings
+from earthadapt.methods.settings import TttInputSettings, TttSettings
 from earthadapt.runtime.job import Work
-from earthadapt.tiles.folds import chosen_by_folds
+from earthadapt.tiles.folds import median_over_folds
 from earthadapt.tiles.subset import Tiles
 
 
@@ -28,7 +28,7 @@ def geographic_predictor(settings: TttSettings, context: Context) -> Predictor:
     return _build_predictor(settings, context, "geographic")
 
 
-def input_predictor(settings: TttVariantSettings, context: Context) -> Predictor:
+def input_predictor(settings: TttInputSettings, context: Context) -> Predictor:
     """`ttt_input`, a control that is not in the paper: reconstruct only the encoder's input."""
     return _build_predictor(settings, context, settings.batching, only_inputs=True)
 
@@ -62,7 +62,7 @@ def _build_predictor(
             job.progress(len(losses), len(batches), "validation batch")
         return choose_step_count(losses, settings.min_steps)
 
-    steps = chosen_by_folds(job, "steps")
+    steps = median_over_folds(job, "steps")
     if steps is None:
         steps = validate_step_count()
         job.log.info(f"validation chose {steps} of {settings.max_steps} steps")

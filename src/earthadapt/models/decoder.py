@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from earthadapt.runtime.errors import unknown_name
+from earthadapt.runtime.errors import unknown_name_message
 from earthadapt.tiles.modality import MISSING_CLASS, Modality
 
 
@@ -86,7 +86,7 @@ class ModalityDecoder(nn.Module):
         return results
 
     @contextmanager
-    def checking_classes_once(self, targets: Mapping[str, Tensor]) -> Iterator[None]:
+    def check_classes_once(self, targets: Mapping[str, Tensor]) -> Iterator[None]:
         """Check the targets' classes on entry, and skip that check inside: it stalls a GPU."""
         for modality in self.modalities:
             if modality.name in targets:
@@ -106,7 +106,7 @@ def check_targets(
 ) -> None:
     """Raise a ValueError for a target with a wrong name or shape or, with `classes`, class."""
     if unknown := sorted(targets.keys() - outputs.keys()):
-        raise ValueError(unknown_name("modality", unknown[0], outputs))
+        raise ValueError(unknown_name_message("modality", unknown[0], outputs))
     for modality in modalities:
         if modality.name in targets:
             _check_shape(modality, outputs[modality.name], targets[modality.name])

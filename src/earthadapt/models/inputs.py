@@ -36,10 +36,10 @@ class Bands(nn.Module):
             )
         stored = spec.modalities[modality].bands
         self.modality = modality
-        self.positions = [stored.index(name) for name in names or stored]
+        self.indices = [stored.index(name) for name in names or stored]
 
     def forward(self, batch: Batch) -> Tensor:
-        return batch[self.modality][:, self.positions]
+        return batch[self.modality][:, self.indices]
 
 
 class RadarPass(nn.Module):
@@ -80,7 +80,7 @@ class ZScores(_Standardise):
 def training_z_scores(spec: ModelSpec, bands: Bands) -> ZScores:
     """Return the standardisation of these bands by their moments over the training tiles."""
     moments = spec.statistics[bands.modality]
-    return ZScores(moments.mean[bands.positions], moments.std[bands.positions])
+    return ZScores(moments.mean[bands.indices], moments.std[bands.indices])
 
 
 class UnitRange(nn.Module):
@@ -103,7 +103,7 @@ def unit_range(settings: RgbSettings, spec: ModelSpec) -> UnitRange:
     if settings.full_scale != "training":
         return UnitRange(None if settings.full_scale == "tile" else float(settings.full_scale))
     moments, bands = spec.statistics[settings.input], Bands(spec, settings.input, settings.bands)
-    return UnitRange(float((moments.mean + 3 * moments.std)[bands.positions].max()))
+    return UnitRange(float((moments.mean + 3 * moments.std)[bands.indices].max()))
 
 
 class ReconstructionTargets(nn.Module):

@@ -22,14 +22,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from earthadapt.models.decoder import ModalityDecoder, upsample
-from earthadapt.models.encoders.base import Encoder, Weights, weights_of
+from earthadapt.models.encoders.base import Encoder, Weights, weight_paths
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import ReconstructionTargets
 from earthadapt.models.registry import encoder_kind
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.formats import require_known_format, unreadable
-from earthadapt.runtime.importing import allow, require_library
+from earthadapt.runtime.formats import require_known_format, unreadable_error
+from earthadapt.runtime.importing import allow_plugin, require_library
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.tiles.modality import StoredModality
@@ -64,7 +64,7 @@ class Reconstruction(nn.Module):
         self.targets = ReconstructionTargets(model.spec)
 
     @classmethod
-    def restored(cls, checkpoint: "Checkpoint", model: TaskModel) -> Self:
+    def from_checkpoint(cls, checkpoint: "Checkpoint", model: TaskModel) -> Self:
         """Return the trained decoder that a checkpoint of joint training holds, in eval mode."""
         reconstruction = cls(model)
         reconstruction.decoder.load_state_dict(checkpoint.part("decoder"))
@@ -134,11 +134,13 @@ class Checkpoint:
                 require_known_format(path, "checkpoint", version, FORMAT_VERSION)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (OSError, KeyError, SafetensorError) as error:
-            raise unreadable(path, "checkpoint", error) from error
+            raise unreadable_error(path, "checkpoint", error) from error
         spec = ModelSpec.from_json(json.loads(metadata["spec"]))
         checkpoint = cls(spec, tensors, json.loads(metadata["notes"]))
         if metadata.get("digest", checkpoint.digest) != checkpoint.digest:
-            raise unreadable(path, "checkpoint", "its weights are not those that were written")
+            raise unreadable_error(
+                path, "checkpoint", "its weights are not those that were written"
+            )
         return checkpoint
 
 
@@ -157,7 +159,7 @@ def load_weights(
     for library in encoder.libraries:
         require_library(library, f"encoders.{job.label}")
     if isinstance(encoder, PluginSettings):
-        allow(encoder.plugin)
+        allow_plugin(encoder.plugin)
     measured = (m for m in modalities if not m.categorical and not m.encodes)
     spec = ModelSpec(
         encoder=encoder,
@@ -169,7 +171,7 @@ def load_weights(
         standardise_labels=False,
         seed=0,
     )
-    TaskModel(spec, weights_of(job))
+    TaskModel(spec, weight_paths(job))
     job.log.info("the weights load")
     job.output.touch()
 

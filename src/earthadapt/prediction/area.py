@@ -16,25 +16,25 @@ import shapely
 from pyproj import CRS
 from rasterio.transform import Affine
 
-from earthadapt.labels.columns import first_unmet
-from earthadapt.labels.delimited import chosen_sheets
+from earthadapt.labels.columns import first_failed_condition
+from earthadapt.labels.delimited import select_sheets
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import Numbers
-from earthadapt.labels.vectors import table_of
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.labels.table import NumberParser
+from earthadapt.labels.vectors import table_from_frame
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles.geography import (
     METRES_PER_EQUATORIAL_DEGREE,
-    from_degrees,
     is_geographic,
-    near,
     transformer,
+    transformer_from_wgs84,
+    unwrap_longitude,
     utm_crs,
-    wrapped,
+    wrap_longitude,
 )
 from earthadapt.tiles.memory import Cells
-from earthadapt.tiles.regions import Layers, NoPolygon, read_continents, read_region
+from earthadapt.tiles.regions import Layers, NoPolygonError, read_continents, read_region
 from earthadapt.tiles.settings import UTM, WGS84, Bounds, TileGrid
 
 MAX_PIXELS = 2_000_000_000  # within the area's bounds
@@ -130,8 +130,10 @@ class Area:
         """Return the longitudes and latitudes of the centres of (tiles, 2) rows and columns."""
         rows, columns = (tiles.T + 0.5) * self.span
         x, y = self.transform @ (columns, rows)
-        lon, lat = from_degrees(self.crs).transform(x.tolist(), y.tolist(), direction="INVERSE")
-        return wrapped(np.array(lon)), np.array(lat)
+        lon, lat = transformer_from_wgs84(self.crs).transform(
+            x.tolist(), y.tolist(), direction="INVERSE"
+        )
+        return wrap_longitude(np.array(lon)), np.array(lat)
 
     def source_pixels(
         self, tile: np.ndarray, crs: str, transform: Sequence[float], size: int
@@ -148,7 +150,7 @@ class Area:
         if crs != self.crs:
             x, y = transformer(self.crs, crs).transform(x, y)
         if is_geographic(crs):
-            x = near(x, transform[2])
+            x = unwrap_longitude(x, transform[2])
         pixels = np.floor(~Affine(*transform) @ (x, y)).astype(int).clip(0, size - 1)
         columns, rows = pixels.reshape(2, self.span, used // self.span, self.span, -1)
         return rows, columns
@@ -161,19 +163,21 @@ def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
         for continent, outline in continents.items():
             if continent.lower() == name.lower().replace("_", " "):
                 return outline
-        raise UserError(f"there is no file {name}; {unknown_name('continent', name, continents)}")
+        raise UserError(
+            f"there is no file {name}; {unknown_name_message('continent', name, continents)}"
+        )
 
     def select(layers: Layers) -> Layers:
         selected = {}
-        for layer in chosen_sheets(settings.file, list(layers), settings):
-            table = table_of(settings.file, layers[layer])
-            unmet = first_unmet(table, settings.where, Numbers(table, None, ()))
+        for layer in select_sheets(settings.file, list(layers), settings):
+            table = table_from_frame(settings.file, layers[layer])
+            unmet = first_failed_condition(table, settings.where, NumberParser(table, None, ()))
             selected[layer] = layers[layer][unmet == ""]
         return selected
 
     try:
         return read_region(settings.file, "boundary", settings.crs, settings.encoding, select)
-    except NoPolygon as error:
+    except NoPolygonError as error:
         hint = "Check --where." if settings.where else "For points, end --out in .csv or .parquet."
         raise UserError(f"{settings.file}: it gives no polygon to map. {hint}") from error
 
@@ -186,7 +190,9 @@ def project_boundary(boundary: shapely.Geometry, grid: TileGrid) -> tuple[str, s
         return crs, boundary
     west, south, east, north = boundary.bounds
     densified = shapely.segmentize(boundary, max(east - west, north - south) / 200)
-    return crs, shapely.transform(densified, from_degrees(crs).transform, interleaved=False)
+    return crs, shapely.transform(
+        densified, transformer_from_wgs84(crs).transform, interleaved=False
+    )
 
 
 def _utm_zone(bounds: Bounds) -> str:

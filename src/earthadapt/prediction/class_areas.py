@@ -14,14 +14,20 @@ import rasterio
 from rasterio.windows import Window
 
 from earthadapt.labels.columns import class_key
-from earthadapt.labels.merging import DECIMALS
+from earthadapt.labels.merging import POSITION_DECIMALS
 from earthadapt.labels.point_set import Points
 from earthadapt.prediction.map_files import areas_path
 from earthadapt.prediction.model import Model, log
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import atomic_write
-from earthadapt.runtime.text import as_cell
-from earthadapt.tiles.geography import EARTH, from_degrees, is_geographic, near, transformer
+from earthadapt.runtime.text import escape_cell
+from earthadapt.tiles.geography import (
+    EARTH,
+    is_geographic,
+    transformer,
+    transformer_from_wgs84,
+    unwrap_longitude,
+)
 
 Z_95 = 1.96
 MAX_SHARE_OF_TRAINING_PLOTS = 0.1  # by chance, a sample of pixels meets a few training pixels
@@ -38,8 +44,12 @@ class ReferenceSample(NamedTuple):
 def match_sample(points: Points, file: Path, model: Model) -> ReferenceSample:
     """Match the classes of --sample to the model's, and refuse a sample of its training plots."""
     plots = model.data.train
-    sampled = zip(points.lon.round(DECIMALS), points.lat.round(DECIMALS), strict=True)
-    trained = zip(plots.lon.round(DECIMALS), plots.lat.round(DECIMALS), strict=True)
+    sampled = zip(
+        points.lon.round(POSITION_DECIMALS), points.lat.round(POSITION_DECIMALS), strict=True
+    )
+    trained = zip(
+        plots.lon.round(POSITION_DECIMALS), plots.lat.round(POSITION_DECIMALS), strict=True
+    )
     shared = len(set(sampled) & set(trained))
     if shared > MAX_SHARE_OF_TRAINING_PLOTS * len(points):
         raise UserError(
@@ -50,7 +60,7 @@ def match_sample(points: Points, file: Path, model: Model) -> ReferenceSample:
     mapped_keys = {class_key(name) for name in names}
     extra = [name for name in points.classes if class_key(name) not in mapped_keys]
     if len(extra) == len(points.classes):
-        raise UserError(f"{file}: {unknown_name('class', extra[0], names)}")
+        raise UserError(f"{file}: {unknown_name_message('class', extra[0], names)}")
     index_of = {class_key(name): index for index, name in enumerate([*names, *extra])}
     indices = np.array([index_of[class_key(name)] for name in points.classes])
     return ReferenceSample(points, indices[points.labels.astype(int)], extra)
@@ -64,7 +74,9 @@ def write_areas(geotiff: Path, names: Sequence[str], sample: ReferenceSample | N
         names = [*names, *sample.extra_classes]
     with rasterio.open(geotiff) as raster:
         pixels, km2 = _measure_classes(raster, len(names))
-        table = pd.DataFrame({"class": map(as_cell, names), "pixels": pixels, "mapped_km2": km2})
+        table = pd.DataFrame(
+            {"class": map(escape_cell, names), "pixels": pixels, "mapped_km2": km2}
+        )
         if sample:
             counts = _confusion_matrix(raster, sample, len(names))
             on_map, total = counts.sum(), len(sample.truth)
@@ -141,8 +153,8 @@ def _pixel_km2(raster: Any, rows: np.ndarray, column: float) -> np.ndarray:
 def _confusion_matrix(raster: Any, sample: ReferenceSample, class_count: int) -> np.ndarray:
     """Return the (mapped, true) counts of the sampled points that lie on a mapped pixel."""
     crs, points = raster.crs.to_wkt(), sample.points
-    x, y = np.array(from_degrees(crs).transform(points.lon.tolist(), points.lat.tolist()))
-    x = near(x, np.mean(raster.bounds[::2])) if is_geographic(crs) else x
+    x, y = np.array(transformer_from_wgs84(crs).transform(points.lon.tolist(), points.lat.tolist()))
+    x = unwrap_longitude(x, np.mean(raster.bounds[::2])) if is_geographic(crs) else x
     counts = np.zeros((class_count, class_count), dtype=int)
     for truth, column, row in zip(sample.truth, *np.floor(~raster.transform @ (x, y)), strict=True):
         if 0 <= row < raster.height and 0 <= column < raster.width:

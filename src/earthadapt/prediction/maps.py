@@ -34,9 +34,9 @@ from earthadapt.prediction.sliding import Chunk, SlidingWindow
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write, translate_disk_errors, write_text
 from earthadapt.runtime.formats import SIGNATURE, read_archive, require_replaceable, write_archive
-from earthadapt.runtime.job import duration
+from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.locations import SCRATCH
-from earthadapt.sources.extraction import TilesFailed, unlabelled
+from earthadapt.sources.extraction import TilesFailed, unlabelled_points
 
 # These find a run and report on it. Editing them changes no value of a map.
 UNRELATED_PACKAGES = ("cli", "report", "storage", "study", "workflow")
@@ -86,7 +86,10 @@ class MapJob:
         for chunk in chunks:
             shuffled = np.random.default_rng(0).permutation(self._window.tiles_in(chunk))
             tiles.append(shuffled[: SAMPLED_TILES // len(chunks)])
-        points, day = unlabelled(*self._area.centres(np.concatenate(tiles))), self._window.day
+        points, day = (
+            unlabelled_points(*self._area.centres(np.concatenate(tiles))),
+            self._window.day,
+        )
         return points if day is None else replace(points, days=np.full(len(points), day))
 
     def estimate_cost(self) -> Cost:
@@ -135,7 +138,9 @@ class MapJob:
                 done += count
                 failure = error or failure
                 seconds_left = (perf_counter() - started) * (total - done) / done
-                self.model.job.progress(done, total, "tile", f"{duration(seconds_left)} left")
+                self.model.job.progress(
+                    done, total, "tile", f"{format_duration(seconds_left)} left"
+                )
         if failure:
             raise UserError(f"the map is not complete: in one chunk, {failure}")
 

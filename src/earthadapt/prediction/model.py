@@ -16,22 +16,22 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from earthadapt.evaluation.conformal import PERCENT, interval_of
-from earthadapt.evaluation.evaluate import training_data
+from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
+from earthadapt.evaluation.evaluate import read_training_data
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.scoring import in_its_units
+from earthadapt.evaluation.scoring import to_label_units
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.input_files import InputWatch
 from earthadapt.keys.revisions import plugin_digests
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import TablePoints
-from earthadapt.methods.features import summaries_of, usable
+from earthadapt.methods.features import non_location_modalities, tile_summaries
 from earthadapt.methods.interface import Context, Predictor
 from earthadapt.prediction.schema import InputSchema
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.job import Job, duration, numbered_inputs
+from earthadapt.runtime.job import Job, format_duration, numbered_inputs
 from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
@@ -74,7 +74,9 @@ class Model:
         self.label = self.store.label
         self.source = plan.grid.study.source_of(run.task)
         record = Record.read(self.artifact.path)
-        self.interval = interval_of(record, self._splits, self.label, self.source.label_bounds)
+        self.interval = calibrate_interval(
+            record, self._splits, self.label, self.source.label_bounds
+        )
         self.is_baseline = run.encoder == NO_ENCODER
         paths = self.tiles.input_paths
         trained = {name: numbered_inputs(paths, name) for name in self.source.modalities}
@@ -83,13 +85,13 @@ class Model:
 
     @cached_property
     def data(self) -> TrainingData:
-        return training_data(self.job.inputs, self.run.budget)
+        return read_training_data(self.job.inputs, self.run.budget)
 
     @cached_property
     def predictor(self) -> Predictor:
         """The predictor that evaluation used. Trees that were not cached are fitted again."""
         for plugin in self.artifact.plugins:
-            importing.allow(plugin)
+            importing.allow_plugin(plugin)
         plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
         settings = self.artifact.settings
         context = Context(
@@ -100,7 +102,7 @@ class Model:
     @cached_property
     def applicability(self) -> "AreaOfApplicability":
         explain = self.predictor.explain
-        features = (lambda tiles: explain(tiles).places) if explain else None
+        features = (lambda tiles: explain(tiles).features) if explain else None
         return AreaOfApplicability(self.store, self._splits, features)
 
     @cached_property
@@ -123,7 +125,7 @@ class Model:
         request = ExtractionRequest(
             self.job, self.store, inputs, self.replacements, require, stack, points, self.as_given
         )
-        return self.source.cutter(request)
+        return self.source.make_extractor(request)
 
     def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
         """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
@@ -173,7 +175,7 @@ class Model:
             if self.interval:
                 bounds = self.interval.calibration.around(predictions[0], spread)
                 predictions = np.concatenate([predictions, bounds])
-            bands = [*in_its_units(predictions, self.label), *novelty]
+            bands = [*to_label_units(predictions, self.label), *novelty]
         return np.where(np.isnan(assessed[0]), np.nan, bands)
 
     def describe_calibration(self) -> str:
@@ -190,7 +192,10 @@ class Model:
             if isnan(outside)
             else f"in {Path(str(region)).stem}, which was held out, {outside:.1%}"
         )
-        return f"the {PERCENT}% interval covered {covered} in the training region; {held_out}."
+        return (
+            f"the {COVERAGE_PERCENT}% interval covered {covered} in the training region; "
+            f"{held_out}."
+        )
 
     @cached_property
     def trial_tiles(self) -> Tiles:
@@ -216,13 +221,13 @@ class Cost(NamedTuple):
 
     def describe(self, parallel_requests: int) -> str:
         cached = f", besides {self.cached_tiles:,} that are finished" if self.cached_tiles else ""
-        text = f"{self.tiles:,} tiles to predict{cached}: about {duration(self.seconds)}"
+        text = f"{self.tiles:,} tiles to predict{cached}: about {format_duration(self.seconds)}"
         if not self.requests:
             return text
         seconds = self.requests * ASSUMED_SECONDS_PER_REQUEST / parallel_requests
         return (
             f"{text}, and up to {self.requests:,} Earth Engine requests, which take "
-            f"{duration(seconds)} more at an assumed {ASSUMED_SECONDS_PER_REQUEST} s each"
+            f"{format_duration(seconds)} more at an assumed {ASSUMED_SECONDS_PER_REQUEST} s each"
         )
 
 
@@ -258,10 +263,10 @@ class _SummaryFeatures:
     """Standardised summaries of each modality, for methods that have no features of their own."""
 
     def __init__(self, references: Tiles) -> None:
-        self._modalities = usable(references.modalities)
+        self._modalities = non_location_modalities(references.modalities)
         self._means, self._scales = [], []
         for modality in self._modalities:
-            summary = summaries_of(references, modality)
+            summary = tile_summaries(references, modality)
             self._means.append(np.ma.masked_invalid(summary).mean(axis=0).filled(0))
             if modality.categorical:  # class shares stay unscaled
                 self._scales.append(np.ones(summary.shape[1]))
@@ -275,7 +280,7 @@ class _SummaryFeatures:
         """Return (tiles, features). A missing value takes the mean, and adds to a last feature."""
         scaled, missing = [], []
         for modality, mean, scale in zip(self._modalities, self._means, self._scales, strict=True):
-            summary = summaries_of(tiles, modality)
+            summary = tile_summaries(tiles, modality)
             scaled.append(np.nan_to_num((summary - mean) / scale))
             missing.append(MISSING_DISTANCE * np.isnan(summary).mean(axis=1, keepdims=True))
         return np.concatenate([*scaled, *missing], axis=1)

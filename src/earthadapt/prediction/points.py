@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.table import LabelTable, texts
+from earthadapt.labels.table import LabelTable, cell_texts
 from earthadapt.prediction.model import CLASS, TRIAL_TILES, UNFAMILIAR, Cost, Model, log
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.locations import SCRATCH
-from earthadapt.runtime.text import as_cell
+from earthadapt.runtime.text import escape_cell
 from earthadapt.sources.extraction import TileExtractor
-from earthadapt.tiles.memory import pixels_under
+from earthadapt.tiles.memory import point_pixels
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
@@ -24,7 +24,7 @@ from earthadapt.tiles.summary import has_values
 def estimate_cost(model: Model, extractor: TileExtractor, points: Points) -> Cost:
     """Return the cost of these points, from a timed trial of predicting and of cutting tiles."""
     seconds = model.seconds_per_tile()
-    seconds += extractor.seconds_a_tile(points.lon[:TRIAL_TILES], points.lat[:TRIAL_TILES])
+    seconds += extractor.seconds_per_tile(points.lon[:TRIAL_TILES], points.lat[:TRIAL_TILES])
     return Cost(len(points), 0, len(points) * seconds, extractor.requests(points.lon, points.lat))
 
 
@@ -49,13 +49,13 @@ def predict_points(model: Model, extractor: TileExtractor, points: Points) -> pd
                 "no layer has a value at any of the points, or too few of them have. Check their "
                 "positions, and give rasters that cover them with --layer."
             )
-        usable = np.flatnonzero(covered if model.source.own_file else has_values(all_tiles))
+        usable = np.flatnonzero(covered if model.source.points_file else has_values(all_tiles))
         tiles, predictions = all_tiles.part(usable), None
         if not model.predictor.explain:
             pixels = np.zeros((len(rows), 2), dtype=int)
             if model.label.per_pixel:
                 lon, lat = points.lon[rows], points.lat[rows]
-                pixels = pixels_under(lon, lat, *store.grids(), store.tile_size)
+                pixels = point_pixels(lon, lat, *store.grids(), store.tile_size)
             predictions = _predict_at_pixels(model, tiles, pixels[usable])
         assessed[:, rows[usable]] = model.assess(tiles, predictions)
         assessed[:, rows[~covered]] = np.nan
@@ -91,7 +91,9 @@ def write_table(predictions: pd.DataFrame, input_table: LabelTable, out: Path) -
     table = _append_input_columns(predictions, input_table)
     with atomic_write(out) as partial:
         if out.suffix.lower() == ".csv":
-            columns = {as_cell(str(name)): _escape_formulas(cells) for name, cells in table.items()}
+            columns = {
+                escape_cell(str(name)): _escape_formulas(cells) for name, cells in table.items()
+            }
             pd.DataFrame(columns).to_csv(partial, index=False, float_format="%.15g")
         else:
             import geopandas  # slow to import
@@ -104,7 +106,7 @@ def _append_input_columns(predictions: pd.DataFrame, table: LabelTable) -> pd.Da
     """Append the cells of the user's file. A name that is taken gets `_input` after it."""
     columns = dict(predictions.items())
     for name, cells in table.cells.loc[predictions["row"]].reset_index(drop=True).items():
-        if not str(name) and (texts(cells) == "").all():
+        if not str(name) and (cell_texts(cells) == "").all():
             continue
         title = str(name) or "unnamed"
         while title.casefold() in ("geometry", *(str(taken).casefold() for taken in columns)):
@@ -118,4 +120,4 @@ def _append_input_columns(predictions: pd.DataFrame, table: LabelTable) -> pd.Da
 def _escape_formulas(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells
-    return cells.map(lambda cell: as_cell(cell) if isinstance(cell, str) else cell)
+    return cells.map(lambda cell: escape_cell(cell) if isinstance(cell, str) else cell)

@@ -19,9 +19,9 @@ from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, Normalize, to_hex
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from earthadapt.evaluation.conformal import PERCENT
+from earthadapt.evaluation.conformal import COVERAGE_PERCENT
 from earthadapt.prediction.map_files import classes_path, open_cog, preview_path, sidecar_path
-from earthadapt.report.style import PAGE_WIDTH, add_legend, key, panels, paper_style
+from earthadapt.report.style import PAGE_WIDTH, add_legend, create_panels, legend_entry, paper_style
 from earthadapt.runtime.files import atomic_write, write_text
 from earthadapt.runtime.formats import SIGNATURE
 
@@ -71,10 +71,10 @@ def draw_preview(geotiff: Path) -> None:
     with paper_style():
         ratio, count = shape[0] / shape[1], len(contents)
         if is_wide := ratio < WIDE_RATIO:
-            figure, axes = panels(count, 1, count * (5.5 * ratio + 0.5) + 0.8, sharex=True)
+            figure, axes = create_panels(count, 1, count * (5.5 * ratio + 0.5) + 0.8, sharex=True)
         else:
             height = min((PAGE_WIDTH - 0.9) / count * ratio, 5) + 1.7
-            figure, axes = panels(1, count, height, sharey=True)
+            figure, axes = create_panels(1, count, height, sharey=True)
         for panel, (title, values, label, options) in zip(axes.flat, contents, strict=True):
             image = panel.imshow(values, extent=extent, interpolation="nearest", **options)
             if label is not None:
@@ -91,7 +91,7 @@ def draw_preview(geotiff: Path) -> None:
             panel.grid(False)
             panel.label_outer()
         handles = [
-            key(classes[code][:MAX_NAME_LENGTH], marker="s", color=colour)
+            legend_entry(classes[code][:MAX_NAME_LENGTH], marker="s", color=colour)
             for code, colour in enumerate(_class_colours(classes))
             if code in bands[first]
         ]
@@ -118,7 +118,7 @@ def _panel_contents(
     if "lower" in bands:
         width = bands["upper"] - bands["lower"]
         options = {"cmap": "magma_r", "norm": _norm(width, is_log)}
-        contents.append((f"Width of the {PERCENT}% interval", width, units, options))
+        contents.append((f"Width of the {COVERAGE_PERCENT}% interval", width, units, options))
     options = {"cmap": DISSIMILARITY_COLOURS, "vmin": 0, "vmax": 2}
     return [*contents, ("Dissimilarity", bands["dissimilarity"], "unfamiliar above 1", options)]
 

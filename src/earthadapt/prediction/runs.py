@@ -17,22 +17,21 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 
 from earthadapt.evaluation.evaluate import make_record
-from earthadapt.evaluation.metrics import main_metric, metrics_of, score
+from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, key_of, with_upstream
-from earthadapt.keys.input_files import remembered
+from earthadapt.keys.input_files import cached_by_file
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.reader import read_points
 from earthadapt.methods.settings import ForestSettings, TreeSettings
 from earthadapt.prediction.model import Model, log, require_files
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.job import Job
 from earthadapt.sources.extraction import Replacements
 from earthadapt.storage.last_run import plan_with_results
-from earthadapt.storage.manifests import Manifest, verify_checksum
-from earthadapt.storage.migration import has_first_key
+from earthadapt.storage.manifests import manifest_of, verify_checksum
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.task_kinds import TASK_KINDS
@@ -102,7 +101,7 @@ def _choose_run(plan: Plan, filters: dict[str, Any]) -> Run:
     record = Record.read(plan.records[best].path)
     splits = plan.records[best].input_paths["splits"]
     verify_checksum(splits)
-    metric, validation = main_metric(record.task_kind), Splits.read(splits).validation_in_words
+    metric, validation = main_metric(record.task_kind), Splits.read(splits).cv_description
     log.info(f"using {describe_run(best)}: {metric} {best_score:.3f} in {validation}")
     if baseline is not None and not best_score > baseline:
         subject = "this run does not beat" if filters["method"] else "no method beats"
@@ -123,7 +122,7 @@ def _filter_runs(runs: Iterable[Run], filters: Mapping[str, Any]) -> list[Run]:
     for field, value in filters.items():
         known = dict.fromkeys(getattr(run, field) for run in matching)
         if value is not None and value not in known:
-            raise UserError(f"--{field}: {unknown_name(field, value, map(str, known))}")
+            raise UserError(f"--{field}: {unknown_name_message(field, value, map(str, known))}")
         matching = [run for run in matching if value in (None, getattr(run, field))]
     return matching
 
@@ -135,7 +134,7 @@ def _mean_scores(plan: Plan, runs: Iterable[Run]) -> dict[tuple[str, str], float
         if (path := plan.records[run].path).exists():
             verify_checksum(path)
             record = Record.read(path)
-            metric = metrics_of(record.task_kind)[main_metric(record.task_kind)]
+            metric = task_metrics(record.task_kind)[main_metric(record.task_kind)]
             scores[run.method, run.encoder].append(score(metric, record.splits[SPATIAL_CV]))
     return {pair: fmean(by_seed) for pair, by_seed in scores.items()}
 
@@ -149,7 +148,7 @@ def _best_constant_score(record: Record) -> float:
         pixels = columns["labelled"].sum(axis=0)
         return float(pixels.max() / pixels.sum() / np.count_nonzero(pixels))
     shares = np.broadcast_to(columns["label"].mean(axis=0), columns["label"].shape)
-    return score(metrics_of(kind)[main_metric(kind)], columns | {"prediction": shares})
+    return score(task_metrics(kind)[main_metric(kind)], columns | {"prediction": shares})
 
 
 def _has_same_label(model: Model, current: Plan) -> bool:
@@ -162,7 +161,7 @@ def _has_same_label(model: Model, current: Plan) -> bool:
     if "label" in model.tiles.inputs:
         label_raster = current.tiles(task).recipe["inputs"]["label"]
         return _learnt_inputs(model.tiles).get("label") == [label_raster]
-    if not (plots := study.source_of(task).own_file):
+    if not (plots := study.source_of(task).points_file):
         return True
     stored = next(step for step in with_upstream([model.tiles]) if step.stage is stages.POINTS)
     if stored.key == current.recipes.points(task).key:
@@ -207,9 +206,7 @@ def _learnt_inputs(tiles: Artifact) -> dict[str, list[object]]:
     """Return the checksums of the files that a store was cut from, as far as they are known."""
     if key_of(tiles.recipe) == tiles.key:
         return _by_layer(tiles.recipe["inputs"])
-    if manifest := Manifest.read(tiles.path):
-        return _by_layer(manifest.recipe["inputs"])
-    return _by_layer(tiles.recipe["inputs"]) if has_first_key(tiles) else {}
+    return _by_layer(manifest_of(tiles.path).recipe.get("inputs", {}))
 
 
 def _by_layer(inputs: Mapping[str, object]) -> dict[str, list[object]]:
@@ -231,7 +228,7 @@ def _require_same_trees(model: Model) -> None:
     if recorded in (None, installed):
         return
     require_files(model.plan, [scored.path, *scored.input_paths.values()])
-    if remembered(scored.path, installed, lambda: str(_is_reproduced(scored))) != "True":
+    if cached_by_file(scored.path, installed, lambda: str(_is_reproduced(scored))) != "True":
         rule = "baseline" if model.is_baseline else "evaluate"
         study = f"study={model.plan.grid.file}"
         raise UserError(

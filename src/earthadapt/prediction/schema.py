@@ -35,13 +35,13 @@ class InputSchema:
         self.modalities, self._store = store.modalities, store
         values = sum(layer.channels for layer in self.modalities.values()) * store.tile_size**2
         self._count = int(np.clip(SAMPLED_VALUES // values, MIN_SAMPLED_TILES, MAX_SAMPLED_TILES))
-        self._sample = train.at_most(self._count)
+        self._sample = train.subsample(self._count)
 
     def check_layers(self, extractor: TileExtractor, names: Sequence[str], points: Points) -> None:
         """Refuse new layers that are offset or scaled at the plots, or out of range at `points`."""
         if not (names := self._continuous(names)):
             return
-        plots = self._sample.at_most(CHECKED_TILES)
+        plots = self._sample.subsample(CHECKED_TILES)
         step = max(1, len(points) // CHECKED_TILES)
         with TemporaryDirectory() as folder:
             at_plots, elsewhere = Path(folder, "plots.nc"), Path(folder, "places.nc")
@@ -51,11 +51,11 @@ class InputSchema:
             days = None if points.days is None else points.days[::step]
             rows = extractor.cut(points.lon[::step], points.lat[::step], elsewhere, days)
             self.check_ranges(Tiles(TileStore(elsewhere), rows), unsettled)
-        extractor.forget_remarks()
+        extractor.clear_remarks()
 
     def check_ranges(self, tiles: Tiles, names: Collection[str]) -> None:
         """Refuse those of these modalities that lie almost wholly outside their training range."""
-        tiles = tiles.at_most(self._count)
+        tiles = tiles.subsample(self._count)
         for name in self._continuous(names):
             pairs = zip(_by_band(self._sample, name), _by_band(tiles, name), strict=True)
             for band, (old, new) in zip(self.modalities[name].bands, pairs, strict=True):

@@ -19,7 +19,7 @@ import numpy as np
 
 from earthadapt.prediction.area import Area
 from earthadapt.prediction.model import Model, time_warm
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.subset import Tiles
@@ -198,7 +198,7 @@ class SlidingWindow:
             top, left = np.maximum(np.median(tiles, axis=0).astype(int) - side // 2, chunk)
             started = perf_counter()
             self.predict((top, left), Path(), side)
-            self.extractor.forget_remarks()
+            self.extractor.clear_remarks()
             return (perf_counter() - started) / min(side**2, len(tiles))
         if not self.halo:
             return self.model.seconds_per_tile()
@@ -218,7 +218,7 @@ def find_water_codes(modalities: Mapping[str, StoredModality], extra: Iterable[s
     for entry in extra:
         name, _, text = entry.partition("=")
         if name not in water:
-            raise UserError(f"--water: {unknown_name('class map', name, water)}")
+            raise UserError(f"--water: {unknown_name_message('class map', name, water)}")
         known = [str(code) for code in modalities[name].codes]
         # Unnamed classes are only those that the plots' tiles reach, so the layer may have more.
         are_named = list(modalities[name].bands) != known
@@ -242,10 +242,10 @@ def _is_on_water(tiles: Tiles, water: WaterCodes, width: int) -> np.ndarray:
     classes = _water_indices(tiles, water)
     radius = min(width // 2, tiles.tile_size // 4)
     on_water = np.zeros(len(tiles), dtype=bool)
-    for indices in tiles.batches(tiles.patches_at_once) if classes else ():
+    for indices in tiles.batches(tiles.patch_batch_size) if classes else ():
         patches = {name: tiles.patches(name, indices, radius) for name in classes}
         is_water = np.any([np.isin(patches[n].values, classes[n]) for n in classes], axis=0)
-        counts = next(iter(patches.values())).holding(is_water).sums(radius)[0]
+        counts = next(iter(patches.values())).replace_values(is_water).sums(radius)[0]
         on_water[indices] = counts > (2 * radius + 1) ** 2 / 2
     return on_water
 

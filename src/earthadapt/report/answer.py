@@ -10,13 +10,13 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.conformal import PERCENT, interval_of
-from earthadapt.evaluation.metrics import block_weights, metrics_of, percentile_interval
+from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
+from earthadapt.evaluation.metrics import block_weights, percentile_interval, task_metrics
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.scoring import observed_and_predicted
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.content import Content, select
-from earthadapt.report.items import format_measurement, number
+from earthadapt.report.items import format_measurement, format_number
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, SPATIAL_CV, Splits
 
@@ -44,7 +44,7 @@ class Answer:
 
     @property
     def tested_on(self) -> str:
-        return self.splits.validation_in_words if self.split == SPATIAL_CV else "the random test"
+        return self.splits.cv_description if self.split == SPATIAL_CV else "the random test"
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -112,12 +112,14 @@ class Answer:
             self._compare_with_constant(),
         ]
         record = self.content.results.records[self.best]
-        interval = interval_of(
+        interval = calibrate_interval(
             record, self.splits, self.label, self.content.settings.bounds[self.task]
         )
         if interval and np.isfinite(interval.coverage_inside):
             covered = f"{interval.coverage_inside:.0%}"
-            sentences.append(f"Its {PERCENT}% interval holds {covered} of the validated labels.")
+            sentences.append(
+                f"Its {COVERAGE_PERCENT}% interval holds {covered} of the validated labels."
+            )
         if GEOGRAPHIC_TEST in self.splits.rows:
             error = self._describe_error(GEOGRAPHIC_TEST)
             sentences.append(f"In {self.content.names.region}, which was held out, it {error}.")
@@ -130,7 +132,7 @@ class Answer:
         errors = map(format_measurement, self.errors(self.best, split))
         mae, rmse = (f"{error} {self.label.units}".strip() for error in errors)
         scale = " on the log scale" if self.label.encodes else ""
-        explained = f"its R²{scale} is {number(score, 2)}"
+        explained = f"its R²{scale} is {format_number(score, 2)}"
         return f"is off by {mae} on average (RMSE {rmse}), and {explained}"
 
     def _compare_with_constant(self) -> str:
@@ -138,7 +140,7 @@ class Answer:
         content, best = self.content, self.columns(self.best)
         labels, kind = best["label"], content.results.records[self.best].task_kind
         constant = best | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
-        metric = metrics_of(kind)[content.metrics[self.task]]
+        metric = task_metrics(kind)[content.metrics[self.task]]
         bootstrap = content.settings.bootstrap
         blocks = content.results.blocks(self.task, self.split, bootstrap.block_degrees)
         if not blocks.any():  # all in one block, which every resample would repeat
@@ -152,7 +154,8 @@ class Answer:
         rival = "the commonest class" if self.label.categorical else "one value for all points"
         margin = (
             f"the gain in {'accuracy' if self.label.categorical else 'R²'} is "
-            f"{number(gain, 2)}, with a 95% interval from {number(low, 2)} to {number(high, 2)}"
+            f"{format_number(gain, 2)}, with a 95% interval from "
+            f"{format_number(low, 2)} to {format_number(high, 2)}"
         )
         if not gain > 0 or self.runs[0] != self.best:
             return f"It does not beat {rival}, so do not rely on its differences between places."

@@ -13,7 +13,7 @@ from earthadapt.report.figures import examples, residuals, validation
 from earthadapt.report.figures import scores as score_figures
 from earthadapt.report.figures import shifts as shift_figures
 from earthadapt.report.findings import compute_findings, format_findings
-from earthadapt.report.items import ReportItem, Table, planned
+from earthadapt.report.items import ReportItem, Table, planned_items
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import CaptionedFigure
 from earthadapt.report.tables import adaptation, data, paper, scores, shifts
@@ -71,9 +71,9 @@ TABLES: tuple[ReportItem[Table], ...] = (
 )
 
 
-def files_of_report(settings: ReportSettings) -> tuple[Path, ...]:
+def report_paths(settings: ReportSettings) -> tuple[Path, ...]:
     """Return the paths that `write_report` writes, which Snakemake must know in advance."""
-    figures, tables = planned(FIGURES, settings), planned(TABLES, settings)
+    figures, tables = planned_items(FIGURES, settings), planned_items(TABLES, settings)
     ledgers = (ledger_file(settings.study, task) for task in settings.with_ledger)
     return (*report_files(settings.study, figures, tables), summary_file(settings.study), *ledgers)
 
@@ -85,13 +85,13 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     caveat = f" Incomplete: {len(settings.missing):,} runs are missing." if settings.missing else ""
 
     drawers, figure_titles = {}, {}
-    for name, (figure, subjects) in planned(FIGURES, settings).items():
+    for name, (figure, subjects) in planned_items(FIGURES, settings).items():
         drawers[name] = partial(figure, content, *subjects)
         figure_titles[name] = figure.heading(content, subjects)
     pictures, captions = writing.write_figures(job, study, drawers, caveat)
 
     tables, table_titles = {}, {}
-    for name, (table, subjects) in planned(TABLES, settings).items():
+    for name, (table, subjects) in planned_items(TABLES, settings).items():
         tables[name] = table(content, *subjects)
         table_titles[name] = table.heading(content, subjects)
     tables = writing.write_tables(job, study, tables, caveat)
@@ -100,7 +100,7 @@ def write_report(job: Job, settings: ReportSettings) -> None:
     summary = format_findings(findings, len(settings.missing))
     job.staged(summary_file(study)).write_text(summary, "utf-8")
     results = [*paper.manuscript_results(content), ("findings", format_findings(findings).strip())]
-    definitions = writing.definitions(results, captions, tables)
+    definitions = writing.latex_definitions(results, captions, tables)
     job.staged(macros_file(study)).write_text(definitions, "utf-8")
     for task in settings.with_ledger:
         shutil.copyfile(job.inputs[f"ledger {task}"], job.staged(ledger_file(study, task)))
@@ -119,4 +119,4 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         claims=paper.claims_table(content),
         warnings=power_warnings(content.tests) if settings.is_a_benchmark else [],
     )
-    writing.remove_outdated(study, files_of_report(settings))
+    writing.remove_outdated(study, report_paths(settings))

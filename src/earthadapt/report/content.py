@@ -193,7 +193,7 @@ class Content:
     @cached_property
     def names(self) -> Names:
         folded = (splits for splits in self.results.splits.values() if splits.folds is not None)
-        kinds = {splits.validation_in_words for splits in folded}
+        kinds = {splits.cv_description for splits in folded}
         return Names(self.settings, *kinds) if len(kinds) == 1 else Names(self.settings)
 
     @cached_property

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.comparisons import FEWEST_BLOCKS, ResampledScores, over_seeds
+from earthadapt.evaluation.comparisons import MIN_BLOCKS, ResampledScores, mean_over_seeds
 from earthadapt.evaluation.metrics import percentile_interval
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import METHOD_NAMES, Content
-from earthadapt.report.items import number
+from earthadapt.report.items import format_number
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST
 
 METRICS_IN_WORDS = {
@@ -134,10 +134,10 @@ class _Overview:
         names, runs = self.content.names, self.by_method[self.reference]
         home, target = round(mean_score(runs, "home"), 2), round(mean_score(runs, "target"), 2)
         opening = f"With {names.phrase(self.reference)}, the score"
-        at_home = f"{number(home, 2)} {names.on_split(self.home)}"
+        at_home = f"{format_number(home, 2)} {names.on_split(self.home)}"
         if self.home == self.target:
             return f"{opening} is {at_home}."
-        at_target = f"{number(target, 2)} {names.on_split(self.target)}, which was held out"
+        at_target = f"{format_number(target, 2)} {names.on_split(self.target)}, which was held out"
         if home == target:
             return f"{opening} is {at_home}, and also {at_target}."
         return f"{opening} {'falls' if target < home else 'rises'} from {at_home} to {at_target}."
@@ -146,7 +146,11 @@ class _Overview:
         names, start = self.content.names, self.content.settings.starting_points[method]
         runs = self._paired_runs(method)
         gain, low, high = self._gain_with_interval(runs, start)
-        change = f"gains {number(gain)} over" if gain > 0 else f"loses {number(-gain)} against"
+        change = (
+            f"gains {format_number(gain)} over"
+            if gain > 0
+            else f"loses {format_number(-gain)} against"
+        )
         if round(gain, 3) == 0:
             change = "scores the same as"
         sentence = f"{names.capitalised_phrase(method)} {change} {names.phrase(start)}"
@@ -168,8 +172,8 @@ class _Overview:
         by_task = []
         for task, task_runs in runs.groupby("task", sort=False):
             by_seed = [self._gains(seed_runs, start) for _, seed_runs in task_runs.groupby("seed")]
-            by_task.append(over_seeds(by_seed, generator))
-            if self.resampled.count_blocks(str(task), self.target) < FEWEST_BLOCKS:
+            by_task.append(mean_over_seeds(by_seed, generator))
+            if self.resampled.count_blocks(str(task), self.target) < MIN_BLOCKS:
                 by_task[-1][1:] = np.nan
         gains = np.mean(by_task, axis=0)
         return float(gains[0]), *percentile_interval(gains[1:])
@@ -221,8 +225,8 @@ class _Overview:
             has_every_task = len(tasks) == self.runs["task"].nunique()
             note = self._scope_if_unusual(runs) if has_every_task else f"on {names.tasks(tasks)}"
             sentence = (
-                f"The score of {names.phrase(self.reference)} goes from {number(home, 2)} to "
-                f"{number(shifted, 2)} {names.on_split(shift)}"
+                f"The score of {names.phrase(self.reference)} goes from "
+                f"{format_number(home, 2)} to {format_number(shifted, 2)} {names.on_split(shift)}"
             )
             changes.append((shifted - home, f"{sentence} ({note})." if note else f"{sentence}."))
         sentences = [sentence for _, sentence in sorted(changes)[:MAX_SHIFTS]]
@@ -240,7 +244,10 @@ class _Overview:
         return mean_score(self.by_method[method], "target")
 
     def _name_with_score(self, method: str) -> str:
-        details = [number(self._score(method), 2), self._scope_if_unusual(self.by_method[method])]
+        details = [
+            format_number(self._score(method), 2),
+            self._scope_if_unusual(self.by_method[method]),
+        ]
         return f"{self.content.names.phrase(method)} ({', '.join(filter(None, details))})"
 
     def _scope_if_unusual(self, runs: pd.DataFrame) -> str:
@@ -335,4 +342,4 @@ def _join(items: Sequence[str], conjunction: str = "and") -> str:
 
 
 def _signed(value: float) -> str:
-    return f"+{number(value)}" if round(value, 3) > 0 else number(value)
+    return f"+{format_number(value)}" if round(value, 3) > 0 else format_number(value)

@@ -12,13 +12,20 @@ from rich.table import Table
 from rich.text import Text
 
 from earthadapt.report.figures.data import draw_locations, split_groups
-from earthadapt.report.style import INK, SPLIT_COLOURS, add_legend, key, panels, paper_style
+from earthadapt.report.style import (
+    INK,
+    SPLIT_COLOURS,
+    add_legend,
+    create_panels,
+    legend_entry,
+    paper_style,
+)
 from earthadapt.runtime.formats import SIGNATURE
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import TRAIN, TUNING, VAL, Splits
 from earthadapt.tiles.store import LABEL, TileStore
-from earthadapt.tiles.summary import measure
+from earthadapt.tiles.summary import measure_variable
 
 DPI = 200
 SHOWN_TILES = 8
@@ -36,8 +43,8 @@ class Inspection:
         self._groups = {"tiles": (np.arange(len(store)), INK)}
         if splits:
             self._groups = split_groups(Splits.read(splits))
-        elif store.prescribes_splits:
-            rows = store.prescription().rows
+        elif store.has_predefined_splits:
+            rows = store.predefined_splits().rows
             self._groups = {name: (indices, SPLIT_COLOURS[name]) for name, indices in rows.items()}
 
     def print(self) -> None:
@@ -52,7 +59,7 @@ class Inspection:
         for title in ("least", "greatest", "tiles without", "values missing"):
             table.add_column(title, justify="right")
         for name, modality in {**store.modalities, LABEL: store.label}.items():
-            for row in _table_rows(name, modality, *measure(store, name)):
+            for row in _table_rows(name, modality, *measure_variable(store, name)):
                 table.add_row(*map(Text, row))
         Console(highlight=False, width=120).print(table)
         sizes = ", ".join(f"{name} {len(rows):,}" for name, (rows, _) in self._groups.items())
@@ -63,11 +70,11 @@ class Inspection:
         """Write a PNG of where the tiles of each split lie."""
         store = self._store
         with paper_style():
-            figure, ((panel,),) = panels(1, 1, 3.4)
+            figure, ((panel,),) = create_panels(1, 1, 3.4)
             if np.isfinite(store.lon).any():
                 draw_locations(panel, store.lon, store.lat, self._groups, CONTINENT_OUTLINES)
             legend = [
-                key(SPLIT_TITLES.get(name, name), marker="s", color=colour)
+                legend_entry(SPLIT_TITLES.get(name, name), marker="s", color=colour)
                 for name, (_, colour) in self._groups.items()
             ]
             add_legend(figure, legend, 6)
@@ -89,7 +96,7 @@ class Inspection:
             layers[LABEL] = _to_rgb(store.label, labels)
         with paper_style():
             rows = max(1, len(layers))
-            figure, axes = panels(rows, SHOWN_TILES, 0.85 * rows + 0.5)
+            figure, axes = create_panels(rows, SHOWN_TILES, 0.85 * rows + 0.5)
             for panel in axes.flat:
                 panel.set(xticks=[], yticks=[], frame_on=False)
             for row, (name, pictures) in zip(axes, layers.items(), strict=False):
@@ -99,7 +106,7 @@ class Inspection:
             for panel, index, label in zip(axes[0], indices, labels, strict=False):
                 title = f"tile {index}\n{_describe_label(store.label, label)}"
                 panel.set_title(title, fontsize=6, fontweight="normal")
-            add_legend(figure, [key("No data", marker="s", color=NO_DATA_COLOUR)])
+            add_legend(figure, [legend_entry("No data", marker="s", color=NO_DATA_COLOUR)])
             figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
 

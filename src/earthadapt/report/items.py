@@ -57,7 +57,7 @@ def report_item(
     return lambda make: ReportItem(name, make, when, for_each, title)
 
 
-def planned(
+def planned_items(
     items: Iterable[ReportItem[Output]], settings: ReportSettings
 ) -> dict[str, tuple[ReportItem[Output], Subjects]]:
     """Return the items that the study gets, each with its subjects, by the stem of its file."""
@@ -90,7 +90,7 @@ def ungrouped(*titles: str) -> list[tuple[str, str]]:
     return [("", title) for title in titles]
 
 
-def arrange(cells: pd.DataFrame, index: list[str], caption: str) -> Table:
+def arrange_cells(cells: pd.DataFrame, index: list[str], caption: str) -> Table:
     """Lay out a frame that has a row for each cell, in order of appearance.
 
     The frame's `index` columns say which row a cell is in, `group` and `column` say which column,
@@ -111,13 +111,13 @@ def arrange_means(values: pd.DataFrame, index: list[str], caption: str, digits: 
     """Like `arrange`, but a cell holds the mean and standard error of its rows' `value`."""
     cells = summarise(values, [*index, "group", "column"])
     texts = [
-        number(mean, digits) + ("" if isnan(sem) else f" ± {sem:.{digits}f}")
+        format_number(mean, digits) + ("" if isnan(sem) else f" ± {sem:.{digits}f}")
         for mean, sem in zip(cells["mean"], cells["sem"], strict=True)
     ]
-    return arrange(cells.assign(text=texts), index, caption)
+    return arrange_cells(cells.assign(text=texts), index, caption)
 
 
-def number(value: float, digits: int = 3) -> str:
+def format_number(value: float, digits: int = 3) -> str:
     """Format a value with `digits` decimals and a true minus sign."""
     return ABSENT if isnan(value) else f"{value:z.{digits}f}".replace("-", "\N{MINUS SIGN}")
 

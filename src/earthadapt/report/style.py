@@ -108,7 +108,7 @@ def encoder_style(content: Content, encoder: str) -> Style:
     }
 
 
-def method_look(index: int) -> Style:
+def method_style(index: int) -> Style:
     """Return the style of the method with this index among those of a figure."""
     colour, marker = METHOD_COLOURS[index % len(METHOD_COLOURS)], MARKERS[index % len(MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 3.2, "linewidth": 0.9}
@@ -138,14 +138,17 @@ def wrap_name(name: str, width: int = 22) -> str:
     return fill(name, width, break_on_hyphens=False, break_long_words=is_too_long)
 
 
-def key(label: str, **style: Any) -> Line2D:
+def legend_entry(label: str, **style: Any) -> Line2D:
     """Return an entry for `add_legend`."""
     defaults: Style = {"linestyle": "none", "color": INK}
     return Line2D([], [], label=label, **defaults | style)
 
 
 def encoder_entries(content: Content, encoders: Iterable[str]) -> list[Line2D]:
-    return [key(content.names.encoder(name), **encoder_style(content, name)) for name in encoders]
+    return [
+        legend_entry(content.names.encoder(name), **encoder_style(content, name))
+        for name in encoders
+    ]
 
 
 def add_legend(figure: Figure, entries: Sequence[Artist], max_columns: int = 5) -> None:
@@ -165,7 +168,9 @@ def _legend_width(lengths: np.ndarray, columns: int) -> float:
     return float(LEGEND_MARKER_WIDTH * columns + LEGEND_LETTER_WIDTH * letters)
 
 
-def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, np.ndarray]:
+def create_panels(
+    rows: int, columns: int, height: float, **options: Any
+) -> tuple[Figure, np.ndarray]:
     """Return a figure as wide as the page and `height` inches high, and a 2-D array of its axes."""
     figure = Figure((PAGE_WIDTH, height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
@@ -175,7 +180,7 @@ def panels_by_task(
     content: Content, rows: int, height: float, **options: Any
 ) -> tuple[Figure, np.ndarray]:
     """Like `panels`, with a titled column for each task."""
-    figure, axes = panels(rows, len(content.tasks), height, **options)
+    figure, axes = create_panels(rows, len(content.tasks), height, **options)
     figure.set_figwidth(max(PAGE_WIDTH, MIN_PANEL_WIDTH * len(content.tasks)))
     width = max(MIN_TITLE_WIDTH, TITLE_WIDTH // len(content.tasks))
     for panel, task in zip(axes[0], content.tasks, strict=True):
@@ -219,7 +224,7 @@ def label_axes(content: Content, panel: Axes, task: str, split: str, x: str, y: 
         panel.set_ylabel(y)
 
 
-def name_rows(panel: Axes, names: Sequence[str]) -> None:
+def label_rows(panel: Axes, names: Sequence[str]) -> None:
     """Make the y axis a list of names, with the first at the top."""
     panel.set_yticks(range(len(names)), names)
     panel.set_ylim(len(names) - 0.4, -0.6)

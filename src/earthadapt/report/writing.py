@@ -74,7 +74,7 @@ def write_tables(
     return tables
 
 
-def definitions(
+def latex_definitions(
     results: Iterable[tuple[str, object]], captions: Mapping[str, str], tables: Iterable[str]
 ) -> str:
     """Return the text of results.tex, from which the manuscript takes its numbers and captions."""

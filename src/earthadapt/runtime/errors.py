@@ -27,7 +27,7 @@ def translate_permission_errors() -> Iterator[None]:
         ) from error
 
 
-def unknown_name(what: str, name: object, valid: Iterable[str]) -> str:
+def unknown_name_message(what: str, name: object, valid: Iterable[str]) -> str:
     """Return the message for an unknown name, with the nearest valid one or a list of them all."""
     choices = list(valid)
     by_lower_case = {choice.lower(): choice for choice in choices}

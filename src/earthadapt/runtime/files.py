@@ -21,7 +21,7 @@ from earthadapt.runtime.locations import SCRATCH
 NEARLY_FULL_BYTES = 1 << 20
 
 
-def hash_of(path: Path, algorithm: str = "sha256") -> str:
+def hash_file(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
@@ -105,7 +105,7 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def folder_claimed() -> AcquireReturnProxy:
+def lock_folder() -> AcquireReturnProxy:
     """Lock the current folder for a `with` block, or raise a `UserError` if a run holds it.
 
     The system frees the lock when its holder dies, so a killed run needs no `--unlock`.

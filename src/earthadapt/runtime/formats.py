@@ -36,7 +36,7 @@ def require_known_format(path: Path, what: str, version: int, newest: int) -> No
         )
 
 
-def unreadable(path: Path, what: str, cause: object) -> UserError:
+def unreadable_error(path: Path, what: str, cause: object) -> UserError:
     """Return the error for an artifact that cannot be parsed."""
     return UserError(
         f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it. Then "
@@ -67,9 +67,9 @@ def read_archive(
         header = json.loads(arrays.pop("header").item())
         stored_format, version = header.pop("format"), header.pop("format_version")
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
-        raise unreadable(path, what, error) from error
+        raise unreadable_error(path, what, error) from error
     if stored_format != what:
-        raise unreadable(path, what, f"it is a {stored_format}")
+        raise unreadable_error(path, what, f"it is a {stored_format}")
     require_known_format(path, what, version, newest)
     return header, arrays
 

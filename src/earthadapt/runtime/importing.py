@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 
 # The positional arguments that each kind of plug-in is called with.
 ENCODER_ARGUMENTS = ("channels",)
@@ -80,7 +80,7 @@ def is_import_path(kind: str) -> bool:
     return ":" in kind
 
 
-def allow(plugin: Plugin) -> None:
+def allow_plugin(plugin: Plugin) -> None:
     """Permit `with_options` to import this plug-in, which the study names."""
     _allowed_plugins.add(plugin.import_path)
     # Last, so that a file beside the study cannot stand in for a library.
@@ -88,7 +88,7 @@ def allow(plugin: Plugin) -> None:
         sys.path.append(folder)
 
 
-def with_options(
+def load_plugin(
     import_path: str, arguments: Sequence[str], options: Mapping[str, Any]
 ) -> partial[Any]:
     """Import a plug-in, and return it with its `options` checked, converted and bound.
@@ -111,7 +111,7 @@ def with_options(
     option_names = list(parameters)[len(arguments) :]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if not takes_any and (unknown := sorted(options.keys() - option_names)):
-        raise UserError(f"options: {unknown_name('option', unknown[0], option_names)}")
+        raise UserError(f"options: {unknown_name_message('option', unknown[0], option_names)}")
     typed = {
         name: _convert_option(function, parameters.get(name), value)
         for name, value in options.items()

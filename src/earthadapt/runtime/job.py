@@ -90,7 +90,7 @@ def numbered_inputs(inputs: Mapping[str, Path], name: str) -> list[Path]:
     return [inputs[role] for role in found]
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a time as text, in seconds, minutes or hours."""
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -101,19 +101,19 @@ class FatalError(UserError):
     """An error that every job would meet. The run starts no more, even with `--keep-going`."""
 
 
-def announce(error: FatalError) -> None:
+def announce_fatal_error(error: FatalError) -> None:
     """Tell the rest of the run about a fatal error, unless another job already has."""
     if (file_name := os.environ.get(FATAL_FILE_VARIABLE)) and not Path(file_name).exists():
         write_text(Path(file_name), str(error))
 
 
-def raise_if_announced() -> None:
+def raise_fatal_error() -> None:
     """Raise the fatal error that any job of this run has met."""
     if (file_name := os.environ.get(FATAL_FILE_VARIABLE)) and Path(file_name).exists():
         raise FatalError(Path(file_name).read_text("utf-8"))
 
 
-class Streak:
+class FailureStreak:
     """Counts consecutive failures over all the jobs of a run, in a file with a byte for each."""
 
     SUFFIX = ".streak"
@@ -132,10 +132,10 @@ class Streak:
             return file.tell()
 
 
-def watch_for_a_halt(stop: Callable[[], None]) -> None:
+def watch_for_fatal_error(stop: Callable[[], None]) -> None:
     """Start a thread that calls `stop` once a job announces a fatal error."""
     FATAL_FILE.unlink(missing_ok=True)
-    FATAL_FILE.with_suffix(Streak.SUFFIX).unlink(missing_ok=True)
+    FATAL_FILE.with_suffix(FailureStreak.SUFFIX).unlink(missing_ok=True)
     os.environ[FATAL_FILE_VARIABLE] = str(FATAL_FILE.absolute())
     Thread(target=_wait_for_fatal_error, args=[stop], daemon=True).start()
 

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.importing import Plugin
 
 MAX_NAME_LENGTH = 64
@@ -45,12 +45,12 @@ class Settings(BaseModel):
         if isinstance(value, Mapping):
             for key in value:
                 if key not in cls.model_fields:
-                    raise FieldError(key, unknown_name("key", key, cls.model_fields))
+                    raise FieldError(key, unknown_name_message("key", key, cls.model_fields))
         return value
 
 
 @contextmanager
-def fields_below(owner: str) -> Iterator[None]:
+def prefix_field_errors(owner: str) -> Iterator[None]:
     """Put `owner` before the location of a FieldError that the block raises."""
     try:
         yield

@@ -25,7 +25,7 @@ ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 NAME_THE_ENCODING = "name its encoding with --encoding (in a study, points.encoding)"
 SAVE_AS_UTF8 = "save it as UTF-8"
 ARCHIVES = (".zip", ".gz")
-LARGEST_UNPACKED_BYTES = 4_000_000_000
+MAX_UNPACKED_BYTES = 4_000_000_000
 ARCHIVE_ERRORS = (
     BadZipFile,
     gzip.BadGzipFile,
@@ -38,10 +38,10 @@ ARCHIVE_ERRORS = (
 
 def read_text(path: Path, encoding: str | None = None, remedy: str = SAVE_AS_UTF8) -> str:
     """Return the text of a user's file. `remedy` ends the message if it cannot be decoded."""
-    return decoded(path.read_bytes(), path, encoding, remedy)[0]
+    return decode(path.read_bytes(), path, encoding, remedy)[0]
 
 
-def decoded(
+def decode(
     content: bytes, path: Path, encoding: str | None = None, remedy: str = SAVE_AS_UTF8
 ) -> tuple[str, str]:
     """Return the text of a file's content, and the encoding that was given or detected."""
@@ -82,7 +82,7 @@ def known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def as_cell(text: str) -> str:
+def escape_cell(text: str) -> str:
     """Escape text for a CSV file, so that no spreadsheet takes it for a formula."""
     is_number = re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text.strip())
     # Spreadsheets skip white space before a formula.
@@ -95,7 +95,7 @@ def _note_once(message: str) -> None:
     logger.note(message)
 
 
-def members_of(path: Path) -> list[str]:
+def archive_members(path: Path) -> list[str]:
     """Return the names of the files in an archive, without the hidden ones that macOS adds."""
     if path.suffix.lower() == ".gz":
         return [path.stem]
@@ -116,7 +116,7 @@ def unpacked(path: Path) -> Iterator[Path]:
 def _unzip(path: Path, folder: Path) -> None:
     with ZipFile(path) as archive:
         _require_small_enough(path, sum(member.file_size for member in archive.infolist()))
-        archive.extractall(folder, members_of(path))
+        archive.extractall(folder, archive_members(path))
 
 
 def _gunzip(path: Path, folder: Path) -> None:
@@ -127,9 +127,9 @@ def _gunzip(path: Path, folder: Path) -> None:
 
 
 def _require_small_enough(path: Path, size: int) -> None:
-    if size > LARGEST_UNPACKED_BYTES:
+    if size > MAX_UNPACKED_BYTES:
         raise UserError(
-            f"{path}: the limit is {LARGEST_UNPACKED_BYTES:,} bytes, unpacked. Unpack it yourself."
+            f"{path}: the limit is {MAX_UNPACKED_BYTES:,} bytes, unpacked. Unpack it yourself."
         )
 
 

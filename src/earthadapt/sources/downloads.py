@@ -18,7 +18,7 @@ from filelock import FileLock
 from urllib3.exceptions import HTTPError
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import add_lines, hash_of
+from earthadapt.runtime.files import add_lines, hash_file
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import RESULTS, SCRATCH
 
@@ -108,7 +108,7 @@ def pinned_commit(repository: str, revision: str, resolve: Callable[[], str | No
 def verify_download(file: Path, origin: str, expected: str, remedy: str) -> None:
     """Delete `file` and raise a UserError, unless its MD5 or SHA-256 is `expected`."""
     algorithm = "md5" if len(expected) == 32 else "sha256"
-    if (actual := hash_of(file, algorithm)) != expected:
+    if (actual := hash_file(file, algorithm)) != expected:
         file.unlink()
         raise UserError(
             f"{origin}: {algorithm} is {actual}, not the pinned {expected}. The file was "

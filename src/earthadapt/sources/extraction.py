@@ -19,7 +19,7 @@ from earthadapt.tiles.memory import Cells, MemoryStore
 from earthadapt.tiles.settings import Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
 
-UNLABELLED = "tile_regression"  # the task kind recorded in a store that has no labels
+UNLABELLED_TASK_KIND = "tile_regression"  # the task kind recorded in a store that has no labels
 # The files that replace each named layer. A layer with no files is left out.
 Replacements = Mapping[str, Sequence[Path]]
 
@@ -36,8 +36,8 @@ class ExtractionRequest(NamedTuple):
     inputs: Mapping[str, Path]  # of the job that made that store
     replacements: Replacements
     require_files: Callable[[Sequence[Path]], None]  # raises if any is missing or damaged
-    opened: ExitStack  # closes the extractor's files when prediction ends
-    places: TablePoints | None = None  # how to read the file of new points; None for a map
+    exit_stack: ExitStack  # closes the extractor's files when prediction ends
+    points_settings: TablePoints | None = None  # how to read the file of new points; None for a map
     as_given: Collection[str] = ()  # layers whose bands are matched by order, not by name
 
 
@@ -71,16 +71,16 @@ class TileExtractor(Protocol):
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         """Return an estimate of the Earth Engine requests that these points still need."""
 
-    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+    def seconds_per_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         """Return the seconds per tile in a trial at these points; 0 if that would cost requests."""
 
-    def forget_remarks(self) -> None:
+    def clear_remarks(self) -> None:
         """Discard the remarks collected so far, such as those from a trial."""
 
     def remarks(self) -> list[str]:
         """Return messages for the user about the tiles cut so far, such as missing layers."""
 
 
-def unlabelled(lon: np.ndarray, lat: np.ndarray) -> Points:
+def unlabelled_points(lon: np.ndarray, lat: np.ndarray) -> Points:
     """Return points numbered from 0, with NaN labels."""
     return Points(np.arange(len(lon)), lon, lat, np.full(len(lon), np.nan))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from earthadapt.labels.settings import TablePoints
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-USUAL_CLASSES = 10  # assumed for a class map whose classes are known only once tiles are cut
+ASSUMED_CLASS_COUNT = 10  # assumed for a class map whose classes are known only once tiles are cut
 DOWNLOAD_RECIPE = 1  # stands for the code in a download's key: raising it repeats every download
 
 
@@ -132,7 +132,9 @@ class Source(ABC, Generic[SettingsT, TaskT]):
     """
 
     settings_class: ClassVar[type[SourceSettings]]
-    own_budgets: ClassVar[tuple[int, ...]] = ()  # the only budgets that predefined splits offer
+    predefined_budgets: ClassVar[
+        tuple[int, ...]
+    ] = ()  # the only budgets that predefined splits offer
 
     def __init__(self, name: str, task: TaskT, settings: SettingsT, connection: Connection) -> None:
         self.name = name
@@ -158,18 +160,18 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         """Return the recipe of the task's tile store."""
 
     @property
-    def own_file(self) -> "TablePoints | None":
+    def points_file(self) -> "TablePoints | None":
         """How to read the user's own file of points, if the task has one."""
         return None
 
     @property
     def label_bounds(self) -> tuple[float, float] | None:
-        return self.own_file.bounds if self.own_file else None
+        return self.points_file.bounds if self.points_file else None
 
     @property
     def is_a_benchmark(self) -> bool:
         """Whether the report compares methods, rather than assessing a map of the user's points."""
-        return not self.own_file
+        return not self.points_file
 
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
@@ -179,7 +181,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         """Return this task's split settings, given those that the study requests."""
         return requested
 
-    def own_splits(self) -> tuple[str, ...]:
+    def predefined_split_names(self) -> tuple[str, ...]:
         """Return the names of the splits that come with the tiles."""
         return ()
 
@@ -197,9 +199,9 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
     def expected_tiles(self) -> int | None:
         """Return about how many tiles the store will have, if that is known."""
-        return self.tiles_in_the_paper()
+        return self.published_tile_count()
 
-    def tiles_in_the_paper(self) -> int | None:
+    def published_tile_count(self) -> int | None:
         """Return the published number of tiles, if the task is one of MMEarth-Bench's release."""
         return None
 
@@ -230,19 +232,19 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         """Whether an earlier store was cut as these settings would cut it, whatever its values."""
         return False
 
-    def reading_of_places(self, options: "TablePoints") -> "TablePoints":
+    def settings_for_new_points(self, options: "TablePoints") -> "TablePoints":
         """Return how `predict` reads a file of new points, given the command's `options`."""
-        from earthadapt.labels.description import like_the_plots
+        from earthadapt.labels.description import inherit_read_settings
 
-        return like_the_plots(options, self.own_file) if self.own_file else options
+        return inherit_read_settings(options, self.points_file) if self.points_file else options
 
-    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+    def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
         """Return the extractor that cuts tiles at new locations, for `predict`."""
         raise UserError(f"{self.name} comes from a published data set, which has no other tiles.")
 
 
 def _expected_modality(name: str, layer: DescribedModality) -> StoredModality:
-    codes = tuple(range(len(layer.classes) or USUAL_CLASSES)) if layer.is_class_map else ()
+    codes = tuple(range(len(layer.classes) or ASSUMED_CLASS_COUNT)) if layer.is_class_map else ()
     bands = tuple(map(str, codes)) or layer.bands or (name,)
     encodes = layer.encodes if isinstance(layer, FixedModality) else ""
     return StoredModality(
@@ -250,7 +252,7 @@ def _expected_modality(name: str, layer: DescribedModality) -> StoredModality:
     )
 
 
-def download(
+def download_recipe(
     name: str, suffix: str, function: str, request: dict[str, Any], **unkeyed: Any
 ) -> Artifact:
     """Return the recipe of a download, which calls `downloads.<function>(job, **request)`.

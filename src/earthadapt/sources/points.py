@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.keys.artifact import Artifact, missing_artifacts
 from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
-from earthadapt.sources.interface import SettingsT, Source, TaskSettings, download
+from earthadapt.sources.interface import SettingsT, Source, TaskSettings, download_recipe
 from earthadapt.sources.release.settings import LABELS
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 
@@ -34,16 +34,20 @@ class PointSource(Source[SettingsT, PointTask]):
         return PointTask.model_validate(entry)
 
     @property
-    def own_file(self) -> TablePoints | None:
+    def points_file(self) -> TablePoints | None:
         return self.task.points if isinstance(self.task.points, TablePoints) else None
 
     def splits(self, requested: SplitSettings) -> SplitSettings:
-        return requested.for_own_points() if self.own_file else requested
+        return requested.for_own_points() if self.points_file else requested
 
     def class_names(self) -> tuple[str, ...]:
         from earthadapt.labels.reader import read_points
 
-        return read_points(self.own_file).classes if self.own_file and self.own_file.classes else ()
+        return (
+            read_points(self.points_file).classes
+            if self.points_file and self.points_file.classes
+            else ()
+        )
 
     def expected_tiles(self) -> int | None:
         from earthadapt.labels.reader import read_points
@@ -58,15 +62,15 @@ class PointSource(Source[SettingsT, PointTask]):
         return points.species * (points.inside + points.outside)
 
     def check_files(self) -> None:
-        due = to_make([self.tiles()])
-        if self.own_file and any(artifact.stage is stages.POINTS for artifact in due):
-            from earthadapt.labels.description import require_plain_labels
+        due = missing_artifacts([self.tiles()])
+        if self.points_file and any(artifact.stage is stages.POINTS for artifact in due):
+            from earthadapt.labels.description import refuse_undeclared_classes
             from earthadapt.labels.files import read_table
             from earthadapt.labels.reader import read_points
 
-            table = read_table(self.own_file)
-            read_points(self.own_file, table)
-            require_plain_labels(table, self.own_file)
+            table = read_table(self.points_file)
+            read_points(self.points_file, table)
+            refuse_undeclared_classes(table, self.points_file)
 
     def listed_points(self, side: int | None, grid: TileGrid | None = None) -> Artifact:
         """Return the recipe of the points in the user's file, or in WoSIS.
@@ -79,7 +83,9 @@ class PointSource(Source[SettingsT, PointTask]):
         if isinstance(points, WosisPoints):
             function = "earthadapt.labels.published:make_wosis_points"
             request, terms = {"url": points.url}, points.credit
-            file = points.file or download("wosis", ".zip", "fetch_url", request, licence=terms)
+            file = points.file or download_recipe(
+                "wosis", ".zip", "fetch_url", request, licence=terms
+            )
             return Artifact(stages.POINTS, self.name, function, settings, {"file": file})
         assert isinstance(points, TablePoints)
         if points.pixels:
@@ -88,7 +94,7 @@ class PointSource(Source[SettingsT, PointTask]):
         return Artifact(stages.POINTS, self.name, function, settings, {"file": points.file})
 
 
-def ledger_of_cut_points(tiles: Artifact, own_plots: bool) -> Artifact:
+def ledger_recipe(tiles: Artifact, own_plots: bool) -> Artifact:
     """Return the recipe of the ledger of a store that has a tile for each listed point."""
     return Artifact(
         stages.LEDGER,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.keys.artifact import Artifact, missing_artifacts
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.storage.listing import uses_dvc
@@ -79,7 +79,7 @@ class TaskSizes:
         return Sizes(train, val, total - train - val + shifted)
 
 
-def gigabytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
 
 
@@ -91,7 +91,7 @@ def space_to_finish(plan: BasePlan) -> tuple[dict[str, float], int]:
             finished[_size_group_key(artifact)].append(artifact.path.stat().st_size)
     dropped = set(plan.temporary_checkpoints)
     downloads, kept, temporary, unknown = 0.0, 0.0, 0.0, 0
-    for artifact in to_make(plan.report_inputs):
+    for artifact in missing_artifacts(plan.report_inputs):
         similar_sizes = finished.get(_size_group_key(artifact))
         size = fmean(similar_sizes) if similar_sizes else artifact.expected_bytes
         if size is None:
@@ -138,11 +138,11 @@ def require_space(downloads: Iterable[tuple[float, float, float]]) -> None:
     for disk, purposes in by_disk.items():
         if (free := shutil.disk_usage(folder_by_disk[disk]).free) < purposes.total():
             parts = ", ".join(
-                f"{gigabytes(size)} for {purpose}" for purpose, size in purposes.items() if size
+                f"{format_bytes(size)} for {purpose}" for purpose, size in purposes.items() if size
             )
             raise UserError(
-                f"not enough disk: {folder_by_disk[disk]} has {gigabytes(free)} free, and the "
-                f"study needs {gigabytes(purposes.total())} there ({parts}). Free some space, "
+                f"not enough disk: {folder_by_disk[disk]} has {format_bytes(free)} free, and the "
+                f"study needs {format_bytes(purposes.total())} there ({parts}). Free some space, "
                 "select fewer tasks, or move the folders with the `machine` settings and "
                 "`dvc cache dir`."
             )
@@ -217,7 +217,7 @@ class EtaEstimator:
 
 def time_to_finish(plan: Plan) -> tuple[float, int]:
     """Return the seconds of the missing jobs, and how many of them have no estimate."""
-    missing = set(to_make(plan.evaluations))
+    missing = set(missing_artifacts(plan.evaluations))
     if not missing:
         return 0, 0
     estimates = list(map(EtaEstimator(plan).seconds_of, missing & plan.jobs_of_runs.keys()))

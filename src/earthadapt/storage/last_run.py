@@ -22,7 +22,7 @@ from earthadapt.runtime.locations import RESULTS, private_folder
 from earthadapt.runtime.provenance import redacted, unredacted
 from earthadapt.runtime.settings import as_list, first_error, plugins_of
 from earthadapt.study.grid import Grid
-from earthadapt.study.loading import as_document, names_a_path
+from earthadapt.study.loading import as_document, is_path_setting
 from earthadapt.study.plan import Plan
 
 FORMAT, FORMAT_VERSION = "last run", 1
@@ -40,7 +40,7 @@ class LastRun(NamedTuple):
     keys: dict[str, str]  # by slot
 
 
-def remember(plan: Plan) -> None:
+def save_last_run(plan: Plan) -> None:
     """Save a plan as the study's last run.
 
     The saved run stays if the plan is only a part of it, or if the plan is unfinished and has fewer
@@ -126,7 +126,7 @@ def earlier_plan(plan: Plan, is_needed: bool = False) -> Plan | None:
     with suppress(FileNotFoundError, ValueError):
         settings = unredacted(settings, json.loads(_private_file_of(present).read_bytes()))
     settings = unredacted(settings, _as_json(present.settings))
-    settings = as_document(FILE_NAME, settings, Path(), names_a_path).content
+    settings = as_document(FILE_NAME, settings, Path(), is_path_setting).content
     settings, selected = _without_removed_methods(settings, run.selected)
     own = {name: present.settings[name] for name in ("name", "machine") if name in present.settings}
     report = settings.get("report", {}) | {"share_plots": present.study.report.share_plots}

@@ -22,8 +22,8 @@ from earthadapt.keys.artifact import KEY_DIGITS
 from earthadapt.keys.input_files import checksum
 from earthadapt.keys.stages import TRACKED
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, write_text
-from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.files import hash_file, write_text
+from earthadapt.runtime.formats import require_known_format, unreadable_error
 from earthadapt.runtime.locations import DOWNLOADS
 from earthadapt.storage.listing import cached_copy, listed_files
 
@@ -43,7 +43,7 @@ def manifest_file(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + SUFFIX)
 
 
-def described_by(file: Path) -> Path:
+def artifact_of(file: Path) -> Path:
     """Return the artifact that a manifest describes. Any other file stands for itself."""
     return file.with_suffix("") if file.suffix == SUFFIX else file
 
@@ -91,7 +91,7 @@ def manifest_of(path: Path) -> Manifest:
 def digest_of_file(path: Path) -> str:
     """Return the hash of an artifact's values."""
     with _translate_read_errors(path):
-        return DIGESTS.get(path.suffix, hash_of)(path)
+        return DIGESTS.get(path.suffix, hash_file)(path)
 
 
 def provenance_in(path: Path) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def provenance_in(path: Path) -> dict[str, Any]:
 def _digest_npz(path: Path) -> str:
     import numpy as np
 
-    from earthadapt.tiles.store import with_plain_nan
+    from earthadapt.tiles.store import normalise_nan
 
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
@@ -125,7 +125,7 @@ def _digest_npz(path: Path) -> str:
     digest = hashlib.sha256(json.dumps(header).encode())
     for name, values in sorted(arrays.items()):
         digest.update(f"{name} {values.dtype} {values.shape}".encode())
-        digest.update(with_plain_nan(values).tobytes())
+        digest.update(normalise_nan(values).tobytes())
     return digest.hexdigest()
 
 
@@ -194,7 +194,7 @@ def _translate_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
-        raise unreadable(path, "artifact", error) from error
+        raise unreadable_error(path, "artifact", error) from error
 
 
 def is_artifact(path: Path) -> bool:

@@ -17,7 +17,7 @@ from earthadapt.keys.artifact import Artifact, key_of
 from earthadapt.keys.input_files import checksum
 from earthadapt.keys.revisions import first_code_digest
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import folder_claimed
+from earthadapt.runtime.files import lock_folder
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.provenance import redacted
 from earthadapt.storage.last_run import LastRun, read_last_run, write_last_run
@@ -30,7 +30,7 @@ from earthadapt.storage.manifests import (
     manifest_of,
     provenance_in,
 )
-from earthadapt.storage.references import claims_in, claims_of
+from earthadapt.storage.references import references_in, references_of
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.grid import Grid
 from earthadapt.study.plan import BasePlan, Plan
@@ -41,7 +41,7 @@ UNREFERENCED_STAGES = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.PO
 
 def migrate(plan: BasePlan) -> None:
     """Write the missing manifests of all studies in this folder, and this study's last run."""
-    claimed = claims_in(Path())
+    claimed = references_in(Path())
     bare = [path for path in claimed if path.is_file() and not manifest_file(path).exists()]
     if bare:
         listed = listed_files()  # a manifest that DVC lists has only not been pulled
@@ -50,7 +50,7 @@ def migrate(plan: BasePlan) -> None:
     if not (bare or keys) or not os.access(DATA, os.W_OK):
         return
     # A run in progress has done this, and a snapshot's errors are reported when a run ends.
-    with suppress(UserError), folder_claimed():
+    with suppress(UserError), lock_folder():
         by_key = {path.stem: path for path in claimed}
         for path in bare:
             _write_manifest(path, by_key)
@@ -97,7 +97,7 @@ def _write_last_run(plan: Plan) -> None:
 
 def _find_last_keys(plan: Plan) -> dict[str, str]:
     """Return, by slot, the keys of the newest records that share their inputs, and the inputs'."""
-    claimed = (path for path in claims_of(plan.grid.study.name) if path.is_file())
+    claimed = (path for path in references_of(plan.grid.study.name) if path.is_file())
     by_folder = defaultdict(list)
     for path in sorted(claimed, key=lambda path: -path.stat().st_mtime_ns):
         if not manifest_of(path).code:
@@ -172,7 +172,3 @@ def _fits(grid: Grid, task: str, record: Artifact) -> bool:
     # If only a raster's values have changed, new tiles can still be cut as these were.
     source = grid.study.source_of(task)
     return bool(_first_recipe(tiles)) or (tiles.path.exists() and source.fits_store(tiles.path))
-
-
-def has_first_key(artifact: Artifact) -> bool:
-    return False

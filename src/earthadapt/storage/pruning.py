@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from earthadapt.keys.artifact import to_make
+from earthadapt.keys.artifact import missing_artifacts
 from earthadapt.runtime.locations import FITTED_MODELS
 from earthadapt.storage.last_run import earlier_keys
 from earthadapt.storage.manifests import manifest_file
 from earthadapt.storage.references import (
-    claims_in,
-    claims_of,
-    claims_of_other_projects,
-    claims_of_others,
-    set_claims,
+    references_in,
+    references_of,
+    references_of_other_projects,
+    references_of_others,
+    write_references,
 )
 from earthadapt.storage.tracking import untrack
 from earthadapt.study.plan import BasePlan, Plan
@@ -27,11 +27,13 @@ def superseded(plan: BasePlan) -> list[Path]:
     kept until the study has finished again, since it may yet reuse them.
     """
     needed = {
-        path for artifact in to_make(plan.report_inputs) for path in artifact.input_paths.values()
+        path
+        for artifact in missing_artifacts(plan.report_inputs)
+        for path in artifact.input_paths.values()
     }
     scored = {artifact.path for artifact in plan.temporary_checkpoints} - needed
-    unwanted = (_replaced_references(plan) | scored) - claims_of_others(plan.grid.study.name)
-    if isinstance(plan, Plan) and to_make(plan.evaluations):
+    unwanted = (_replaced_references(plan) | scored) - references_of_others(plan.grid.study.name)
+    if isinstance(plan, Plan) and missing_artifacts(plan.evaluations):
         last_keys = set(earlier_keys(plan).values())
         unwanted = {path for path in unwanted if path in scored or path.stem not in last_keys}
     return sorted(path for path in unwanted if path.is_file())
@@ -42,7 +44,7 @@ def spared_for_other_projects(plan: BasePlan) -> dict[Path, int]:
     replaced = set(filter(Path.is_file, _replaced_references(plan)))
     counts = {
         source: len(replaced & references)
-        for source, references in claims_of_other_projects().items()
+        for source, references in references_of_other_projects().items()
     }
     return {source: count for source, count in counts.items() if count}
 
@@ -61,11 +63,13 @@ def prune(plan: BasePlan, files: Sequence[Path]) -> None:
             fitted.unlink()
     study = plan.grid.study.name
     # Release the shared ones too, or two studies would keep them for each other for ever.
-    if released := {*files, *_replaced_references(plan) & claims_in(Path(), but=study)}:
-        set_claims(plan.grid, claims_of(study) - released)
+    if released := {*files, *_replaced_references(plan) & references_in(Path(), but=study)}:
+        write_references(plan.grid, references_of(study) - released)
 
 
 def _replaced_references(plan: BasePlan) -> set[Path]:
     current = plan.data_files
     folders = {path.parent for path in current}
-    return {path for path in claims_of(plan.grid.study.name) - current if path.parent in folders}
+    return {
+        path for path in references_of(plan.grid.study.name) - current if path.parent in folders
+    }

@@ -10,8 +10,8 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from earthadapt.keys.artifact import Artifact, key_of, to_make, with_keys
-from earthadapt.keys.revisions import FIRST, path_in_keys, stages_of
+from earthadapt.keys.artifact import Artifact, key_of, missing_artifacts, with_keys
+from earthadapt.keys.revisions import FIRST_REVISION, path_in_keys, stages_of
 from earthadapt.runtime.locations import PACKAGE
 from earthadapt.runtime.provenance import redacted
 from earthadapt.storage.last_run import earlier_keys, earlier_plan
@@ -30,7 +30,7 @@ class Reasons:
     def __init__(self, plan: Plan) -> None:
         self._keys = earlier_keys(plan)
         self._with_earlier_keys = with_keys(self._keys)
-        earlier = earlier_plan(plan) if to_make(plan.evaluations) else None
+        earlier = earlier_plan(plan) if missing_artifacts(plan.evaluations) else None
         self._earlier = (
             {artifact.slot: artifact for artifact in earlier.artifacts} if earlier else {}
         )
@@ -94,7 +94,7 @@ def _code_changes(artifact: Artifact, old_revisions: Mapping[str, int | str]) ->
     for name, revision in code_of(artifact).items():
         stage, old_revision = (
             present_paths.get(name, name),
-            old_revisions.get(name, revision if old_revisions else FIRST),
+            old_revisions.get(name, revision if old_revisions else FIRST_REVISION),
         )
         if isinstance(revision, int) and isinstance(old_revision, int) and revision != old_revision:
             yield f"the stage {stage} is at revision {revision}, and was at {old_revision}"

@@ -28,8 +28,8 @@ from earthadapt.storage.listing import (
     listed_files,
     uses_dvc,
 )
-from earthadapt.storage.manifests import described_by, is_artifact
-from earthadapt.storage.references import SHARED_CLAIMS, claims_in
+from earthadapt.storage.manifests import artifact_of, is_artifact
+from earthadapt.storage.references import SHARED_REFERENCES, references_in
 
 STATE = Path(".dvc", "tmp", "earthadapt")
 INVENTORY = STATE / "inventory.json"
@@ -59,8 +59,8 @@ class Inventory(NamedTuple):
             content = json.loads(INVENTORY.read_bytes())
             files = {Path(path): md5 for path, md5 in dict(content["files"]).items()}
             return cls(files, content["listing"])
-        claimed, listed = claims_in(Path()), ever_listed(cache_folder())
-        return cls({path: md5 for path, md5 in listed.items() if described_by(path) in claimed})
+        claimed, listed = references_in(Path()), ever_listed(cache_folder())
+        return cls({path: md5 for path, md5 in listed.items() if artifact_of(path) in claimed})
 
     def write(self) -> None:
         files = {path.as_posix(): md5 for path, md5 in self.files.items()}
@@ -133,8 +133,10 @@ def hide_user_files() -> None:
 
 
 def _is_user_file(path: Path) -> bool:
-    is_ours = path == USER_FILES_MARKER or path.parent == SHARED_CLAIMS or path.suffix == ".partial"
-    return not (is_ours or is_artifact(described_by(path)))
+    is_ours = (
+        path == USER_FILES_MARKER or path.parent == SHARED_REFERENCES or path.suffix == ".partial"
+    )
+    return not (is_ours or is_artifact(artifact_of(path)))
 
 
 def _link(file: Path, link: Path) -> None:

@@ -20,41 +20,41 @@ from earthadapt.runtime.locations import (
     private_folder,
 )
 from earthadapt.runtime.provenance import is_outside, public_path
-from earthadapt.study.plan import Named
+from earthadapt.study.plan import StudyWithFile
 
 FILE_NAME = "artifacts.txt"
 OWNER = "# study: "  # the first line: a shipped study's name, or a file's path
-SHARED_CLAIMS = DATA / ".claims"
+SHARED_REFERENCES = DATA / ".claims"
 
 
-def claims_of(study: str) -> set[Path]:
+def references_of(study: str) -> set[Path]:
     """Return every file that a study has asked for and that has not been pruned."""
     return _read_references(RESULTS / study / FILE_NAME)
 
 
-def claims_in(project: Path, but: str = "") -> set[Path]:
+def references_in(project: Path, but: str = "") -> set[Path]:
     """Return the references of all studies in a project's folder, except the study `but`."""
     files = (project / RESULTS).glob(f"*/{FILE_NAME}")
     return {path for file in files if file.parent.name != but for path in _read_references(file)}
 
 
-def claims_of_others(study: str) -> set[Path]:
+def references_of_others(study: str) -> set[Path]:
     """Return the references of all other studies, in this project and in any that shares data/."""
-    return claims_in(Path(), but=study).union(*claims_of_other_projects().values())
+    return references_in(Path(), but=study).union(*references_of_other_projects().values())
 
 
-def claims_of_other_projects() -> dict[Path, set[Path]]:
+def references_of_other_projects() -> dict[Path, set[Path]]:
     """Return the references of the projects that share data/, by the path that holds them."""
     _share_references()
-    files = set(SHARED_CLAIMS.glob("*.txt")) - {_shared_file()}
+    files = set(SHARED_REFERENCES.glob("*.txt")) - {_shared_file()}
     references = {file: _read_references(file) for file in sorted(files)}
     other_project = DATA.resolve().parent
     if other_project != Path.cwd():  # the link may lead to another project's own data/
-        references[other_project / RESULTS] = claims_in(other_project)
+        references[other_project / RESULTS] = references_in(other_project)
     return references
 
 
-def set_claims(grid: Named, paths: Iterable[Path]) -> None:
+def write_references(grid: StudyWithFile, paths: Iterable[Path]) -> None:
     """Write a study's references, under a first line that names the study's file."""
     file, name = _owning_file(grid), grid.study.name
     owner = public_path(file)
@@ -71,17 +71,21 @@ def _share_references() -> None:
     """If data/ is a link, leave this project's references in it."""
     if not DATA.is_symlink():
         return
-    references, shared_file = claims_in(Path()), _shared_file()
+    references, shared_file = references_in(Path()), _shared_file()
     # A copy of a project inherits these, so the first to write here cannot tell whose they are.
-    if not SHARED_CLAIMS.exists() and (existing := [path for path in references if path.exists()]):
+    if not SHARED_REFERENCES.exists() and (
+        existing := [path for path in references if path.exists()]
+    ):
         _write(
-            SHARED_CLAIMS / "unknown.txt", "# any project that used this folder earlier", existing
+            SHARED_REFERENCES / "unknown.txt",
+            "# any project that used this folder earlier",
+            existing,
         )
     if not shared_file.exists() or _read_references(shared_file) != references:
         _write(shared_file, f"# project: {Path.cwd()}", references)
 
 
-def require_own_name(grid: Named) -> None:
+def require_own_name(grid: StudyWithFile) -> None:
     """Refuse a second study file under one name, which would overwrite the first one's results."""
     name = grid.study.name
     for line in _lines(RESULTS / name / FILE_NAME)[:1]:
@@ -97,7 +101,7 @@ def require_own_name(grid: Named) -> None:
             )
 
 
-def _owning_file(grid: Named) -> Path:
+def _owning_file(grid: StudyWithFile) -> Path:
     """Return the study's file. The default study writes under the name of the whole one."""
     if grid.file.resolve() == SHIPPED_STUDIES / f"{DEFAULT_STUDY}.yaml":
         return SHIPPED_STUDIES / f"{WHOLE_DEFAULT_STUDY}.yaml"
@@ -109,7 +113,7 @@ def _private_owner_file(study: str) -> Path:
 
 
 def _shared_file() -> Path:
-    return SHARED_CLAIMS / f"{sha256_of_text(ascii(Path.cwd()))[:16]}.txt"
+    return SHARED_REFERENCES / f"{sha256_of_text(ascii(Path.cwd()))[:16]}.txt"
 
 
 def _write(file: Path, heading: str, paths: Iterable[Path]) -> None:

@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from earthadapt.keys.artifact import Artifact, key_of
-from earthadapt.keys.input_files import checksum, remembered
+from earthadapt.keys.input_files import cached_by_file, checksum
 from earthadapt.keys.revisions import path_in_keys, plugin_digests, revision_of, stages_of
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.provenance import redacted
 from earthadapt.storage.manifests import (
     Manifest,
-    described_by,
+    artifact_of,
     digest_of_file,
     is_artifact,
     manifest_file,
@@ -73,10 +73,10 @@ def code_of(artifact: Artifact) -> dict[str, int | str]:
 
 def _candidates(artifact: Artifact) -> Iterator[tuple[Path, Manifest]]:
     # A manifest without its file means that the user deleted the file to have it made again.
-    if not artifact.look_in or manifest_file(artifact.path).exists():
+    if not artifact.reuse_from or manifest_file(artifact.path).exists():
         return
-    files = DATA.glob(f"{artifact.look_in}/*{artifact.suffix}*")
-    for path in sorted(set(map(described_by, files))):
+    files = DATA.glob(f"{artifact.reuse_from}/*{artifact.suffix}*")
+    for path in sorted(set(map(artifact_of, files))):
         if is_artifact(path):
             yield path, manifest_of(path)
 
@@ -113,7 +113,7 @@ def _has_same_recipe(
 
 
 def _digest_with_key(source: Artifact, key: object) -> str | None:
-    folders = source.look_in or source.folder.relative_to(DATA).as_posix()
+    folders = source.reuse_from or source.folder.relative_to(DATA).as_posix()
     path = next(DATA.glob(f"{folders}/{key}{source.suffix}"), None)
     return _digest_of(path) if path else None
 
@@ -121,7 +121,4 @@ def _digest_with_key(source: Artifact, key: object) -> str | None:
 def _digest_of(path: Path) -> str:
     if manifest := verify_checksum(path):
         return manifest.digest
-    return remembered(path, "digest", partial(digest_of_file, path)) if path.exists() else ""
-
-
-manifest_or_provenance = manifest_of
+    return cached_by_file(path, "digest", partial(digest_of_file, path)) if path.exists() else ""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import add_lines, hash_of, write_text
+from earthadapt.runtime.files import add_lines, hash_file, write_text
 from earthadapt.runtime.locations import (
     DATA,
     LOGS,
@@ -23,13 +23,13 @@ from earthadapt.runtime.locations import (
 )
 from earthadapt.storage.listing import POINTER, PUBLISHED, stored_files, uses_dvc
 from earthadapt.storage.manifests import manifest_file, verify_checksum
-from earthadapt.storage.references import set_claims
-from earthadapt.storage.tracking import dvc_repository, replace_the_record, tracked_files
+from earthadapt.storage.references import write_references
+from earthadapt.storage.tracking import dvc_repository, replace_published_files, tracked_files
 from earthadapt.study.plan import BasePlan, Plan
 
 GITIGNORE = ".gitignore"
 HEADING = "# These give positions or values of plots. `report: {share_plots: true}` shares them."
-MOST_BYTES = 15_000_000
+MAX_PUBLISHED_BYTES = 15_000_000
 
 
 def has_private_plots(plan: BasePlan) -> bool:
@@ -88,14 +88,14 @@ def publish(*plans: BasePlan) -> str:
         )
     files += [manifest_file(path) for path in files if verify_checksum(path)]
     size = sum(path.stat().st_size for path in files)
-    if size >= MOST_BYTES:
+    if size >= MAX_PUBLISHED_BYTES:
         raise UserError(
-            f"the record would take {size:,} bytes, and the limit is {MOST_BYTES:,}. Push a study "
-            "this large to a remote of your own."
+            f"these results take {size:,} bytes, and the limit is {MAX_PUBLISHED_BYTES:,}. "
+            "Push a study this large to a remote of your own."
         )
-    replace_the_record({path: hash_of(path, "md5") for path in files})
+    replace_published_files({path: hash_file(path, "md5") for path in files})
     for plan in plans:
-        set_claims(plan.grid, plan.data_files)
+        write_references(plan.grid, plan.data_files)
     return f"{PUBLISHED}/ and {POINTER} now hold {len(files)} files ({size:,} bytes). Commit both."
 
 
@@ -106,7 +106,7 @@ def check(*plans: BasePlan) -> list[str]:
     objects = {file.parent.name + file.name: file for file in stored_files(PUBLISHED)}
     remedy = "Run `earthadapt publish`, or restore both with git."
     for path, digest in tracked.items():
-        if digest not in objects or hash_of(objects[digest], "md5") != digest:
+        if digest not in objects or hash_file(objects[digest], "md5") != digest:
             raise UserError(f"{POINTER} lists {path}, which {PUBLISHED}/ lacks. {remedy}")
     if len(objects) != len(set(tracked.values())) + 1:  # one more for the listing itself
         raise UserError(f"{PUBLISHED}/ holds other objects than {POINTER} lists. {remedy}")

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML
 
 from earthadapt.keys.input_files import checksum
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import atomic_write, folder_claimed, translate_disk_errors, write_text
+from earthadapt.runtime.files import atomic_write, lock_folder, translate_disk_errors, write_text
 from earthadapt.runtime.locations import DATA, git_root
 from earthadapt.storage.listing import (
     POINTER,
@@ -34,8 +34,8 @@ from earthadapt.storage.listing import (
 )
 from earthadapt.storage.manifests import (
     Manifest,
+    artifact_of,
     damage_error,
-    described_by,
     is_artifact,
     is_damaged,
     manifest_file,
@@ -90,7 +90,7 @@ def recover() -> None:
     """Undo what DVC has done to data/, or `dvc add` to data.dvc, since the last snapshot."""
     if uses_dvc() and (displaced_artifacts() or _listings_before_dvc_add()):
         # A run in progress does this as it ends, and then also reports a snapshot's errors.
-        with suppress(UserError, OSError), folder_claimed():
+        with suppress(UserError, OSError), lock_folder():
             snapshot()
 
 
@@ -115,7 +115,7 @@ def snapshot() -> str:
         listed = {
             path: md5
             for path, md5 in listed.items()
-            if is_artifact(described_by(path)) or not path.exists()
+            if is_artifact(artifact_of(path)) or not path.exists()
         }
         changed = {path: md5 for path, md5 in present.items() if listed.get(path) != md5}
         errors = {
@@ -189,7 +189,7 @@ def untrack(deleted: Sequence[Path]) -> None:
             _write_listing(repository, listed, inventory)
 
 
-def replace_the_record(files: Listing) -> None:
+def replace_published_files(files: Listing) -> None:
     """Make these files all that the published record holds, and all that data.dvc lists."""
     with _locked_repository() as repository:
         _copy_to_cache(repository, {md5: path for path, md5 in files.items()})
@@ -243,7 +243,7 @@ def _present_files(repository: Any) -> Listing:
     return {
         path: md5
         for path, md5 in hashes.items()
-        if is_artifact(described_by(path)) and not _is_placeholder(path)
+        if is_artifact(artifact_of(path)) and not _is_placeholder(path)
     }
 
 
@@ -256,7 +256,7 @@ def _is_placeholder(path: Path) -> bool:
 
 
 def _damage_error_of(path: Path, md5: str) -> UserError | None:
-    described = described_by(path)
+    described = artifact_of(path)
     try:
         manifest = Manifest.read(described)
     except UserError as error:

@@ -7,9 +7,9 @@ that names the setting to change.
 from collections.abc import Iterable, Mapping, Sequence
 
 from earthadapt.methods.settings import TttSettings
-from earthadapt.models.encoders.settings import Need
-from earthadapt.runtime.errors import FieldError, unknown_name
-from earthadapt.runtime.settings import fields_below
+from earthadapt.models.encoders.settings import RequiredInput
+from earthadapt.runtime.errors import FieldError, unknown_name_message
+from earthadapt.runtime.settings import prefix_field_errors
 from earthadapt.sources.interface import DescribedModality
 from earthadapt.study.schema import Study
 from earthadapt.tiles.settings import COORDINATES
@@ -33,47 +33,51 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
                 f"takes multiples of {encoder.patch_size} px, and the tiles of {task} have "
                 f"{source.tile_size}. Change tile_size.",
             )
-    tested = study.with_their_test_sets([task])
+    tested = study.with_test_tasks([task])
     unplaced = [name for name in tested if not study.source_of(name).has_positions()]
     for name in methods:
         method = study.methods[name]
-        if method.batches_by_place and unplaced and encoders:
+        if method.needs_positions and unplaced and encoders:
             raise FieldError(
                 f"methods.{name}",
                 f"it batches tiles by place, and those of {unplaced[0]} have none. Use ttt.",
             )
         without = set(method.without if isinstance(method, TttSettings) else ())
         if unknown := sorted(without - set(modalities)):
-            message = unknown_name("modality", unknown[0], modalities)
+            message = unknown_name_message("modality", unknown[0], modalities)
             raise FieldError(f"methods.{name}.without", message)
         if without == set(modalities):
             raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
     maps = [name for name, layer in layers.items() if layer.per_pixel]
     if unknown := sorted(set(study.examples.modalities) - set(maps)):
-        message = unknown_name("per-pixel modality", unknown[0], maps)
+        message = unknown_name_message("per-pixel modality", unknown[0], maps)
         raise FieldError("examples.modalities", message)
     for name, bands in study.examples.bands.items():
-        _check_need("examples", Need("bands", name, "continuous per-pixel", bands), layers, [])
+        _check_need(
+            "examples", RequiredInput("bands", name, "continuous per-pixel", bands), layers, []
+        )
     class_maps = [name for name, layer in layers.items() if layer.is_class_map]
     if (group_by := study.report.group_by) and group_by not in class_maps:
-        message = unknown_name("categorical modality", group_by, class_maps)
+        message = unknown_name_message("categorical modality", group_by, class_maps)
         raise FieldError("report.group_by", message)
     source.check_selected([name for name in study.tasks if name != task])
     _check_splits(study, task)
 
 
-def _check_need(owner: str, need: Need, layers: Layers, modalities: list[str]) -> None:
+def _check_need(owner: str, need: RequiredInput, layers: Layers, modalities: list[str]) -> None:
     """Check that the task has the modality and bands that `owner` reads, in the form it needs."""
     of_that_form = [name for name, layer in layers.items() if _form(layer).endswith(need.form)]
     of_any_form = {"any": modalities, "": [*modalities, *COORDINATES]}
     allowed = of_any_form.get(need.form, of_that_form)
     if need.modality not in allowed:
         what = "modality" if need.form in of_any_form else f"{need.form} modality"
-        raise FieldError(f"{owner}.{need.field}", unknown_name(what, need.modality, allowed))
+        raise FieldError(
+            f"{owner}.{need.field}", unknown_name_message(what, need.modality, allowed)
+        )
     for band in need.bands:
         if band not in (bands := _bands(layers, need.modality)):
             field = need.bands_field or need.field
-            raise FieldError(f"{owner}.{field}", unknown_name("band", band, bands))
+            raise FieldError(f"{owner}.{field}", unknown_name_message("band", band, bands))
 
 
 def _form(layer: DescribedModality) -> str:
@@ -86,7 +90,7 @@ def _check_splits(study: Study, task: str) -> None:
     if not study.can_train_on(task):
         message = "it has no training tiles. Name it in a shift's `test_on`."
         raise FieldError(f"tasks.{task}", message)
-    plots = source.own_file
+    plots = source.points_file
     if splits.map_area and (not splits.folds or (plots and plots.has_groups)):
         message = f"it lays out folds, so {task} needs splits.folds and no points.group or regions."
         raise FieldError("splits.map_area", message)
@@ -99,10 +103,14 @@ def _check_splits(study: Study, task: str) -> None:
     if plots and not plots.positions and splits.regions:
         message = f"the rows of {task} have no positions. Name a column under points.regions."
         raise FieldError(f"splits.{next(iter(splits.regions))}", message)
-    if splits.prescribed and not source.own_splits():
+    if splits.prescribed and not source.predefined_split_names():
         raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")
-    if splits.prescribed and source.own_budgets and set(study.budgets) - set(source.own_budgets):
-        budgets = list(source.own_budgets)
+    if (
+        splits.prescribed
+        and source.predefined_budgets
+        and set(study.budgets) - set(source.predefined_budgets)
+    ):
+        budgets = list(source.predefined_budgets)
         message = f"the released splits have {budgets}. Or set splits.prescribed: false."
         raise FieldError("budgets", message)
 
@@ -112,9 +120,11 @@ def check_shifts(study: Study, task: str, encoders: Iterable[str]) -> None:
     metrics = study.source_of(task).task_kind.metrics
     needed = {need.modality for name in encoders for need in study.encoders[name].needs()}
     for name, shift in study.shifts_of(task).items():
-        with fields_below(f"shifts.{name}"):
+        with prefix_field_errors(f"shifts.{name}"):
             if shift.metric and shift.metric not in metrics:
-                raise FieldError("metric", unknown_name(f"metric of {task}", shift.metric, metrics))
+                raise FieldError(
+                    "metric", unknown_name_message(f"metric of {task}", shift.metric, metrics)
+                )
             _check_selection(study, task, shift)
             _check_coarsening(study, task, shift)
             if shift.test_on:
@@ -129,10 +139,12 @@ def resolve_stand_ins(study: Study, task: str, shift: Shift) -> StandIns:
     stand_ins: StandIns = {}
     for modality, pairs in shift.bands.items():
         if modality not in trained:
-            raise FieldError("bands", unknown_name("continuous modality", modality, trained))
+            raise FieldError(
+                "bands", unknown_name_message("continuous modality", modality, trained)
+            )
         bands, per_pixel = _bands(trained, modality), trained[modality].per_pixel
         if unknown := sorted(pairs.keys() - set(bands)):
-            raise FieldError(f"bands.{modality}", unknown_name("band", unknown[0], bands))
+            raise FieldError(f"bands.{modality}", unknown_name_message("band", unknown[0], bands))
         alike = {name: layer for name, layer in tested.items() if layer.per_pixel == per_pixel}
         stand_ins[modality] = {band: _find_band(pairs[band], modality, alike) for band in pairs}
     return stand_ins
@@ -147,7 +159,7 @@ def _find_band(text: str, modality: str, layers: Layers) -> tuple[str, str] | No
         return matches[0] if matches else None
     names = [f"{name}.{band}" for name, band in matches or candidates]
     ambiguous = f"{text!r} may be {' or '.join(names)}. Write it in full."
-    message = ambiguous if matches else unknown_name("band", text, names)
+    message = ambiguous if matches else unknown_name_message("band", text, names)
     raise FieldError(f"bands.{modality}", message)
 
 
@@ -203,11 +215,11 @@ def _check_other_task(study: Study, task: str, other: str, shift: Shift) -> None
             f"the tiles of {task} have {size} px, and those of {other} {other_size}. Give both "
             "sources one tile_size.",
         )
-    splits = study.source_of(other).own_splits()
+    splits = study.source_of(other).predefined_split_names()
     if shift.split and not splits:
         raise FieldError("split", f"{other} prescribes none. Select by region or dates instead.")
     if shift.split and shift.split not in splits:
-        raise FieldError("split", unknown_name("split", shift.split, splits))
+        raise FieldError("split", unknown_name_message("split", shift.split, splits))
 
 
 def _check_selection(study: Study, task: str, shift: Shift) -> None:
@@ -228,7 +240,7 @@ def _check_coarsening(study: Study, task: str, shift: Shift) -> None:
     size = study.source_of(task).tile_size
     for modality, factor in shift.coarsen.items():
         if modality not in maps:
-            message = unknown_name("continuous per-pixel modality", modality, maps)
+            message = unknown_name_message("continuous per-pixel modality", modality, maps)
             raise FieldError("coarsen", message)
         if size % factor:
             raise FieldError(f"coarsen.{modality}", f"give a divisor of the tiles' {size} px.")

@@ -12,7 +12,7 @@ from typing import Any
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.methods.settings import AdaptationSettings
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.checks import check_shifts, check_task
 from earthadapt.study.schema import Study
@@ -179,5 +179,7 @@ def _select(
     names = selected.get(section, list(defined))
     for name in names:
         if name not in defined:
-            raise FieldError(section, unknown_name(section.removesuffix("s"), name, defined))
+            raise FieldError(
+                section, unknown_name_message(section.removesuffix("s"), name, defined)
+            )
     return [name for name in defined if name in names]

@@ -17,7 +17,7 @@ from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from earthadapt.methods.registry import METHOD_KINDS
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 from earthadapt.runtime.importing import is_import_path
 from earthadapt.runtime.locations import DEFAULT_STUDY, SHIPPED_STUDIES, WHOLE_DEFAULT_STUDY
 from earthadapt.runtime.settings import first_error
@@ -58,7 +58,7 @@ class Document:
         return len(location)
 
 
-def names_a_path(keys: tuple[str, ...], value: str) -> bool:
+def is_path_setting(keys: tuple[str, ...], value: str) -> bool:
     """Whether the text under these keys is a path, in a study of encoders and methods."""
     key = keys[-1]
     if keys[:2] == ("report", "names"):  # an encoder may well be called "embeddings"
@@ -76,23 +76,23 @@ def names_a_path(keys: tuple[str, ...], value: str) -> bool:
 
 def load_grid(config: Mapping[str, Any]) -> Grid:
     """Load the study that `config` names under `study`. Its other entries change that study."""
-    path, documents = documents_of(config)
+    path, documents = load_documents(config)
     merged, selected = _merge(documents)
     try:
         return Grid(merged, selected, path)
     except ValidationError as error:
-        raise blame(documents, *first_error(error)) from error
+        raise locate_error(documents, *first_error(error)) from error
     except FieldError as error:
-        raise blame(documents, error.location, str(error)) from error
+        raise locate_error(documents, error.location, str(error)) from error
 
 
-def is_about_agents(config: Mapping[str, Any]) -> bool:
-    *files, _ = documents_of(config)[1]
+def is_agent_study(config: Mapping[str, Any]) -> bool:
+    *files, _ = load_documents(config)[1]
     return any({"agents", "earthrecord", "eogym"} & file.content.keys() for file in files)
 
 
-def documents_of(
-    config: Mapping[str, Any], is_path: IsPath = names_a_path
+def load_documents(
+    config: Mapping[str, Any], is_path: IsPath = is_path_setting
 ) -> tuple[Path, list[Document]]:
     """Return the study's file, and the documents of its parents, itself and the command line."""
     changes = _restore_nulls(config)
@@ -115,7 +115,7 @@ def find_study(reference: str, folder: Path, named_in: str) -> Path:
         return path
     if looks_like_a_path(reference):
         raise UserError(f"{named_in}: there is no file {path}. Check the path.")
-    raise UserError(f"{named_in}: {unknown_name('study', reference, shipped)}")
+    raise UserError(f"{named_in}: {unknown_name_message('study', reference, shipped)}")
 
 
 def read_documents(
@@ -165,7 +165,7 @@ def looks_like_a_path(text: str) -> bool:
     return "/" in text or "." in text
 
 
-def overlay(base: Any, changes: Any) -> Any:
+def merge_settings(base: Any, changes: Any) -> Any:
     """Merge mappings key by key; `null` removes a key."""
     if not isinstance(changes, dict):
         return changes
@@ -177,11 +177,11 @@ def overlay(base: Any, changes: Any) -> Any:
             earlier = result.get(key)
             result[key] = (earlier if isinstance(earlier, dict) else {}) | value
         else:
-            result[key] = overlay(result.get(key), value)
+            result[key] = merge_settings(result.get(key), value)
     return result
 
 
-def blame(documents: list[Document], location: tuple[str, ...], message: str) -> UserError:
+def locate_error(documents: list[Document], location: tuple[str, ...], message: str) -> UserError:
     """Return an error that names the last document to set the most parts of `location`."""
     *files, command_line = documents
     candidates = [command_line] if command_line.depth_of(location) else []
@@ -201,7 +201,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
         for key in document.content:
             if key not in Study.model_fields:
                 reference = "study" if document.origin == COMMAND_LINE else "extends"
-                message = unknown_name("key", key, [*Study.model_fields, reference])
+                message = unknown_name_message("key", key, [*Study.model_fields, reference])
                 raise UserError(f"{document.origin}: {key}: {message}")
         # A section whose lines are all commented out changes nothing.
         content = {key: value for key, value in document.content.items() if value is not None}
@@ -218,7 +218,7 @@ def _merge(documents: list[Document]) -> tuple[dict[str, Any], dict[str, list[st
         # A study that removes `jt` need not know that the study it extends has `assimilate`.
         if isinstance(content.get("methods"), dict) and content["methods"].get("jt", {}) is None:
             content["methods"] = {"assimilate": None} | content["methods"]
-        merged = overlay(merged, content)
+        merged = merge_settings(merged, content)
         if isinstance(merged["methods"], dict):  # otherwise validation refuses it
             _define_requested_methods(merged["methods"], selected.get("methods", []))
     if isinstance(merged["methods"], dict) and isinstance(merged["comparisons"], dict):
@@ -242,7 +242,7 @@ def _complete_comparisons(comparisons: dict[str, Any], methods: dict[str, Any]) 
     if comparisons.get("adaptation") is DEFAULT_COMPARISON:  # the user has not touched it
         left = [name for name in DEFAULT_COMPARISON["methods"] if name in methods]
         fitted = {"methods": left} if left and DEFAULT_COMPARISON["baseline"] in methods else None
-        comparisons = overlay(comparisons, {"adaptation": fitted})
+        comparisons = merge_settings(comparisons, {"adaptation": fitted})
     lists = [family.get("methods") for family in comparisons.values() if isinstance(family, dict)]
     compared = [name for names in lists if isinstance(names, list) for name in names]
     added = {

@@ -15,7 +15,13 @@ from typing import Any, Protocol
 
 from earthadapt.evaluation.settings import Roles, Run, paired_runs
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, to_make, unique_by_path, with_keys, with_upstream
+from earthadapt.keys.artifact import (
+    Artifact,
+    missing_artifacts,
+    unique_by_path,
+    with_keys,
+    with_upstream,
+)
 from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.methods.settings import (
     AdaptationSettings,
@@ -42,7 +48,7 @@ from earthadapt.tiles.shift_settings import SHIFT_KINDS
 LARGE_DOWNLOAD_BYTES = 10**9
 
 
-class Named(Protocol):
+class StudyWithFile(Protocol):
     """A study with the file that it came from: a `Grid`, or its counterpart for agents."""
 
     @property
@@ -56,7 +62,7 @@ class Named(Protocol):
 class BasePlan(ABC):
     """What the workflow and the storage ask of a plan, of encoders (`Plan`) or of agents."""
 
-    grid: Named
+    grid: StudyWithFile
     report_inputs: list[Artifact]  # all that the scores and figures are made from
 
     @property
@@ -94,7 +100,7 @@ class BasePlan(ABC):
     @property
     def downloads(self) -> list[Artifact]:
         """The downloads that are still needed to finish the study."""
-        missing = to_make(self.report_inputs)
+        missing = missing_artifacts(self.report_inputs)
         return [artifact for artifact in missing if not artifact.stage.is_tracked]
 
     @property
@@ -127,7 +133,7 @@ class BasePlan(ABC):
     def _weight_files(self) -> set[Path]:
         return {path for check in self.weight_checks for path in check.input_paths.values()}
 
-    def last_readers_of(self, checkpoint: Artifact) -> list[Artifact]:
+    def pending_readers_of(self, checkpoint: Artifact) -> list[Artifact]:
         """Return what must still be made from a temporary checkpoint before it is dropped."""
         if checkpoint not in self.temporary_checkpoints:
             return []
@@ -219,7 +225,7 @@ class Plan(BasePlan):
                 "comparisons": study.comparisons,
                 "bootstrap": study.bootstrap,
                 "gaps": gaps,
-                "roles": roles_in_claims(self.grid),
+                "roles": claim_roles(self.grid),
             },
             inputs=self._results | self._own_plots,
             exports=tuple(files),
@@ -227,7 +233,7 @@ class Plan(BasePlan):
 
     @cached_property
     def report(self) -> Artifact:
-        from earthadapt.report.build import files_of_report  # slow, and other jobs do without
+        from earthadapt.report.build import report_paths  # slow, and other jobs do without
 
         files = {"continents": CONTINENT_OUTLINES, "template": PAGE_TEMPLATE}
         if published_scores := self.grid.study.report.published_scores:
@@ -238,7 +244,7 @@ class Plan(BasePlan):
             "earthadapt.report.build:write_report",
             settings={"settings": self.report_settings},
             inputs={**self._results, **self._extras, "scores": self.scores, **files},
-            exports=files_of_report(self.report_settings),
+            exports=report_paths(self.report_settings),
         )
 
     @property
@@ -259,7 +265,7 @@ class Plan(BasePlan):
 
     @cached_property
     def weight_checks(self) -> list[Artifact]:
-        missing = to_make(self.evaluations)
+        missing = missing_artifacts(self.evaluations)
         runs = (self.jobs_of_runs[artifact] for artifact in missing if "weights" in artifact.inputs)
         task_of = {run.encoder: run.task for run in runs}
         by_file: dict[Path, Artifact] = {}
@@ -283,7 +289,7 @@ class Plan(BasePlan):
         study, tasks, runs = self.grid.study, self._tasks, self._runs
         reported = dict.fromkeys(runs)
         methods = {run.method: study.methods[run.method] for run in self.grid.runs}
-        sources = {task: study.source_of(task) for task in study.with_their_test_sets(tasks)}
+        sources = {task: study.source_of(task) for task in study.with_test_tasks(tasks)}
         kinds = {task: sources[task].task_kind for task in tasks}
         summarised = [task for task in tasks if f"summary {task}" in self._extras]
         own_tasks = [task for task in summarised if not sources[task].is_a_benchmark]
@@ -342,7 +348,7 @@ class Plan(BasePlan):
                 for method in comparison.methods
             ),
             has_published_scores=bool(study.report.published_scores),
-            published_tiles={task: sources[task].tiles_in_the_paper() for task in tasks},
+            published_tiles={task: sources[task].published_tile_count() for task in tasks},
             gaps=sorted(gaps, key=lambda gap: SHIFT_KINDS.index(gap.shift)),
             shifts={
                 name: f"{shift.kind.capitalize()} shift. {shift.description}".strip()
@@ -354,7 +360,7 @@ class Plan(BasePlan):
         )
 
 
-def roles_in_claims(grid: Grid) -> Roles:
+def claim_roles(grid: Grid) -> Roles:
     """Return which of the grid's encoders and methods the paper's claims are about."""
     methods = {name: grid.study.methods[name] for name in grid.methods}
     groups = {name: grid.study.encoders[name].pretraining_group for name in grid.encoders}

@@ -21,7 +21,7 @@ from earthadapt.models.registry import encoder_kind
 from earthadapt.runtime.importing import Plugin
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.runtime.settings import PluginSettings, plugins_of
-from earthadapt.sources.interface import download
+from earthadapt.sources.interface import download_recipe
 from earthadapt.study.checks import resolve_stand_ins
 from earthadapt.study.grid import Grid
 from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
@@ -49,7 +49,7 @@ class Recipes:
         inputs: Inputs = {"tiles": self.tiles(task)}
         if settings.prescribed:
             function = "earthadapt.tiles.split_jobs:copy_splits"
-            return Artifact(stages.SPLITS, task, function, {}, inputs, look_in="splits/*")
+            return Artifact(stages.SPLITS, task, function, {}, inputs, reuse_from="splits/*")
         regions = settings.regions | ({"map_area": settings.map_area} if settings.map_area else {})
         continents = {name: region for name, region in regions.items() if isinstance(region, str)}
         inputs |= {name: _region_file(region) for name, region in regions.items()}
@@ -57,7 +57,7 @@ class Recipes:
         held_out = {name: shift for name, shift in shifts if shift.selects and not shift.test_on}
         selections = {name: _selection(shift) for name, shift in held_out.items()}
         inputs |= _region_inputs(held_out)
-        plots = self._study.source_of(task).own_file
+        plots = self._study.source_of(task).points_file
         if plots and plots.has_groups:
             inputs["points"] = self.points(task)
         has_placed_groups = plots and plots.group and plots.positions and not plots.regions
@@ -69,7 +69,7 @@ class Recipes:
             inputs=inputs,
             corrections=("small groups lie inside blocks",) if has_placed_groups else (),
             options={"own_plots": bool(plots)},  # unkeyed, since the key of the tiles covers it
-            look_in="splits/*",
+            reuse_from="splits/*",
         )
 
     @cache
@@ -82,7 +82,7 @@ class Recipes:
             settings={"settings": self._study.splits_of(task), "fold": fold},
             inputs=self._data_inputs(task),
             fold=fold,
-            look_in="splits/*",
+            reuse_from="splits/*",
         )
 
     @cache
@@ -109,7 +109,7 @@ class Recipes:
             workers=self._study.machine.workers,
             expected_bytes=round(4e6 * million_parameters) if million_parameters else None,
             fold=fold,
-            look_in=_reuse_glob("checkpoints", run),
+            reuse_from=_reuse_glob("checkpoints", run),
         )
 
     @cache
@@ -141,7 +141,7 @@ class Recipes:
             also_uses=(predictor, *(self._encoder_builder(run) if trained_run else ())),
             plugins=self._plugins(run),
             fold=fold,
-            look_in=_reuse_glob("records", run),
+            reuse_from=_reuse_glob("records", run),
         )
 
     @cache
@@ -199,7 +199,7 @@ class Recipes:
             inputs=self._data_inputs(run.task) | self._model_inputs(run),
             also_uses=self._encoder_builder(run),
             plugins=self._plugins(run),
-            look_in=_reuse_glob("examples", run),
+            reuse_from=_reuse_glob("examples", run),
         )
 
     def points(self, task: str) -> Artifact:
@@ -287,7 +287,7 @@ def _weights_file(weights: PublishedWeights | Path) -> Artifact | Path:
     if weights.on_hub:
         name, function = weights.origin.rpartition("/")[2], "fetch_weights"
         request = {"repository": weights.origin, "file": weights.file, "revision": weights.revision}
-    return download(
+    return download_recipe(
         name,
         file.suffix,
         function,

@@ -36,7 +36,7 @@ from earthadapt.methods.settings import (
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.registry import ENCODER_KINDS, encoder_kind
 from earthadapt.report.settings import ALL_TASKS, TEST_SPLITS, ReportOptions
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 from earthadapt.runtime.importing import is_import_path
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.runtime.settings import Name, PluginSettings, Settings, as_mapping, first_error
@@ -126,7 +126,7 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
     def validate(entry: Any) -> Settings:
         kind = str(as_mapping(entry).get("kind"))
         if kind not in kinds and not is_import_path(kind):
-            message = unknown_name(f"{what} kind", kind, kinds)
+            message = unknown_name_message(f"{what} kind", kind, kinds)
             raise FieldError("kind", f"{message} Your own code goes by module:function.")
         settings = look_up(kind).settings.model_validate(entry)
         objective = getattr(settings, "objective", None)
@@ -144,7 +144,7 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
 def _parse_source(entry: Any) -> Settings:
     kind = str(as_mapping(entry).get("kind", "rasters"))
     if kind not in SOURCE_KINDS:
-        raise FieldError("kind", unknown_name("source kind", kind, SOURCE_KINDS))
+        raise FieldError("kind", unknown_name_message("source kind", kind, SOURCE_KINDS))
     return SOURCE_KINDS[kind].settings_class.model_validate(entry)
 
 
@@ -153,7 +153,7 @@ def _parse_task(entry: Any, info: ValidationInfo) -> Settings:
     if name is None:
         raise FieldError("source", "is required. Add it.")
     if str(name) not in sources:
-        raise FieldError("source", unknown_name("source", name, sources))
+        raise FieldError("source", unknown_name_message("source", name, sources))
     source = sources[str(name)]
     return SOURCE_KINDS[source.kind].read_task(entry, source)
 
@@ -222,7 +222,7 @@ class Study(Settings):
         """Return a task's split settings, which are the study's with its source's defaults."""
         return self.source_of(task).splits(self.splits)
 
-    def with_their_test_sets(self, tasks: Collection[str]) -> list[str]:
+    def with_test_tasks(self, tasks: Collection[str]) -> list[str]:
         """Return the tasks, and then those that their shifts test on."""
         others = (shift.test_on for task in tasks for shift in self.shifts_of(task).values())
         return list(dict.fromkeys([*tasks, *filter(None, others)]))
@@ -242,7 +242,7 @@ class Study(Settings):
         return (tested - trained) | {task for task in self.tasks if not self.can_train_on(task)}
 
     def can_train_on(self, task: str) -> bool:
-        own_splits = self.source_of(task).own_splits()
+        own_splits = self.source_of(task).predefined_split_names()
         return not own_splits or "train" in own_splits
 
     def in_distribution_split(self, task: str) -> str:
@@ -359,4 +359,4 @@ def _require(field: str, what: str, names: Iterable[str] | None, defined: Collec
     """Raise a `FieldError` for the first of `names` that is not defined."""
     for name in names or ():
         if name not in defined:
-            raise FieldError(field, unknown_name(what, name, defined))
+            raise FieldError(field, unknown_name_message(what, name, defined))

@@ -18,7 +18,7 @@ from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.geography import EARTH, KM_PER_DEGREE
 from earthadapt.tiles.regions import overlaps_any
-from earthadapt.tiles.settings import MOST_FOLDS, SplitSettings
+from earthadapt.tiles.settings import MAX_FOLDS, SplitSettings
 
 MIN_TILES = 2  # in a split, since R² is undefined on one
 BLOCKS_PER_FOLD = 4
@@ -38,7 +38,7 @@ class FoldLayout(NamedTuple):
     block_km: float | None  # None if the blocks are the user's groups
 
 
-def lay_out(
+def assign_folds(
     lon: np.ndarray,
     lat: np.ndarray,
     shapes: np.ndarray,
@@ -65,19 +65,21 @@ def lay_out(
             return FoldLayout(blocks, blocks.astype(np.int8), None)
         # Groups that are wider than a block, such as each surveyor's plots, are the blocks. Small
         # ones go into square blocks, since neighbours in other groups would flatter a model.
-        snapped = at_their_polygons(lon, groups), at_their_polygons(lat, groups)
+        snapped = snap_to_group(lon, groups), snap_to_group(lat, groups)
         metres = np.quantile(EARTH.inv(lon, lat, *snapped)[2], 0.75)
         if np.isnan(lon).any() or metres > 1000 * _block_side_km(*snapped, shapes, settings):
-            return FoldLayout(blocks, deal(blocks, settings.folds, settings.seed), None)
+            return FoldLayout(
+                blocks, distribute_blocks(blocks, settings.folds, settings.seed), None
+            )
         lon, lat = snapped
     if area is not None:
         return _match_to_area(lon, lat, shapes, settings, area)
     km = _block_side_km(lon, lat, shapes, settings)
-    blocks = blocks_of(lon, lat, km)
-    return FoldLayout(blocks, deal(blocks, settings.folds, settings.seed), km)
+    blocks = assign_blocks(lon, lat, km)
+    return FoldLayout(blocks, distribute_blocks(blocks, settings.folds, settings.seed), km)
 
 
-def one_fold(
+def split_train_val(
     shapes: np.ndarray, blocks: np.ndarray, is_test: np.ndarray, val_percent: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of a fold's training and validation tiles. None overlaps a test tile."""
@@ -92,7 +94,7 @@ def one_fold(
     return np.sort(train), np.sort(val)
 
 
-def chosen_by_folds(job: Job, *keys: str) -> int | None:
+def median_over_folds(job: Job, *keys: str) -> int | None:
     """Return the median of a value that the folds chose, or None unless this job is their refit.
 
     `keys` lead to the value in the provenance of each fold's record.
@@ -106,13 +108,13 @@ def chosen_by_folds(job: Job, *keys: str) -> int | None:
     return median_low(choices) if choices else None
 
 
-def at_their_polygons(coordinates: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def snap_to_group(coordinates: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """Give all points that share an id the first one's coordinate, so that they share a block."""
     _, first, group = np.unique(ids, return_index=True, return_inverse=True)
     return coordinates[first[group]]
 
 
-def blocks_of(lon: np.ndarray, lat: np.ndarray, km: float) -> np.ndarray:
+def assign_blocks(lon: np.ndarray, lat: np.ndarray, km: float) -> np.ndarray:
     """Return each point's square block with a side of `km`, numbered from 0."""
     side = km / KM_PER_DEGREE
     row = np.floor((lat + 90) / side)
@@ -121,7 +123,7 @@ def blocks_of(lon: np.ndarray, lat: np.ndarray, km: float) -> np.ndarray:
     return np.unique(cells, axis=0, return_inverse=True)[1].ravel()
 
 
-def deal(blocks: np.ndarray, folds: int, seed: int) -> np.ndarray:
+def distribute_blocks(blocks: np.ndarray, folds: int, seed: int) -> np.ndarray:
     """Return each tile's fold. The largest blocks are placed first, each in the emptiest fold."""
     sizes = np.bincount(blocks)
     if len(sizes) < folds:
@@ -135,7 +137,7 @@ def deal(blocks: np.ndarray, folds: int, seed: int) -> np.ndarray:
     return fold_of_block[blocks]
 
 
-def places_in(region: shapely.Geometry) -> np.ndarray:
+def sample_locations(region: shapely.Geometry) -> np.ndarray:
     """Return longitudes and latitudes, of shape (2, points), drawn uniformly over the region."""
     generator = np.random.default_rng(0)
     parts = shapely.get_parts(region)
@@ -192,7 +194,7 @@ def _block_side_km(
         return settings.block_km
     tile_km = KM_PER_DEGREE * float(np.median(np.ptp(shapely.bounds(shapes)[:, 1::2], axis=1)))
     km, min_km = 5000.0, MIN_BLOCK_IN_TILES * tile_km
-    while km > min_km and blocks_of(lon, lat, km).max() + 1 < BLOCKS_PER_FOLD * settings.folds:
+    while km > min_km and assign_blocks(lon, lat, km).max() + 1 < BLOCKS_PER_FOLD * settings.folds:
         km *= 0.8
     return max(km, min_km)
 
@@ -203,7 +205,7 @@ def _one_fold_per_region(regions: np.ndarray, groups: np.ndarray, fold_count: in
     if (count := folds.max() + 1) != fold_count:
         raise UserError(
             f"splits.folds: points.regions has {count} regions with usable rows, and each is one "
-            f"fold. Set folds: {count}; the limits are 2 and {MOST_FOLDS}."
+            f"fold. Set folds: {count}; the limits are 2 and {MAX_FOLDS}."
         )
     if np.unique([blocks, folds], axis=1).shape[1] > blocks.max() + 1:
         raise UserError(
@@ -218,20 +220,24 @@ def _match_to_area(
 ) -> FoldLayout:
     """Try every block size, and return the best by kNNDM that leaves each fold training tiles."""
     assert settings.folds
-    max_blocks = blocks_of(lon, lat, CANDIDATE_SIDES_KM[-1]).max() + 1
+    max_blocks = assign_blocks(lon, lat, CANDIDATE_SIDES_KM[-1]).max() + 1
     layouts = []
     for km in CANDIDATE_SIDES_KM:
-        blocks = blocks_of(lon, lat, km)
+        blocks = assign_blocks(lon, lat, km)
         sizes = np.bincount(blocks)
         if len(sizes) >= settings.folds and sizes.max() <= MAX_BLOCK_SHARE * len(blocks):
-            layouts.append(FoldLayout(blocks, deal(blocks, settings.folds, settings.seed), km))
+            layouts.append(
+                FoldLayout(blocks, distribute_blocks(blocks, settings.folds, settings.seed), km)
+            )
         if len(sizes) == max_blocks:
             break
     scores = knndm_scores(np.stack([lon, lat]), area, (layout.folds for layout in layouts))
     for layout in (layouts[index] for index in np.argsort(scores, kind="stable")):
         with suppress(UserError):  # a fold has too few training tiles
             for fold in range(settings.folds):
-                one_fold(shapes, layout.blocks, layout.folds == fold, settings.val_percent, 0)
+                split_train_val(
+                    shapes, layout.blocks, layout.folds == fold, settings.val_percent, 0
+                )
             return layout
     raise _too_few_error("no size of block leaves each fold tiles to learn from")
 

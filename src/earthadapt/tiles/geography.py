@@ -23,7 +23,7 @@ def transformer(source: Any, target: Any = WGS84) -> Transformer:
     return Transformer.from_crs(source, target, always_xy=True)
 
 
-def from_degrees(crs: str) -> Transformer:
+def transformer_from_wgs84(crs: str) -> Transformer:
     return transformer(WGS84, crs)
 
 
@@ -33,7 +33,7 @@ def is_geographic(crs: str) -> bool:
 
 
 @cache
-def is_same(crs: str, other: str) -> bool:
+def is_same_crs(crs: str, other: str) -> bool:
     return CRS(crs).equals(other, ignore_axis_order=True)
 
 
@@ -42,12 +42,12 @@ def utm_crs(lon: float, lat: float) -> str:
     return f"EPSG:{(32600 if lat >= 0 else 32700) + zone}"
 
 
-def wrapped(lon: np.ndarray) -> np.ndarray:
+def wrap_longitude(lon: np.ndarray) -> np.ndarray:
     """Return the longitudes in [-180, 180)."""
     return (lon + 180) % 360 - 180
 
 
-def near(lon: np.ndarray, reference: float | np.ndarray) -> np.ndarray:
+def unwrap_longitude(lon: np.ndarray, reference: float | np.ndarray) -> np.ndarray:
     """Return the longitudes, moved by whole turns to within 180° of `reference`."""
     return lon + 360 * np.round((reference - lon) / 360)
 
@@ -58,7 +58,7 @@ def days_since_1970(dates: Any) -> np.ndarray:
 
 
 @cache
-def lies_on_the_earth(crs: str) -> bool:
+def is_earth_crs(crs: str) -> bool:
     """Whether a CRS can be transformed to WGS 84, unlike the local one that stands for none."""
     try:
         transformer(crs)

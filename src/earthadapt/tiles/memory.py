@@ -14,7 +14,13 @@ import numpy as np
 from affine import Affine
 from numpy.lib.stride_tricks import sliding_window_view
 
-from earthadapt.tiles.geography import encode_location, from_degrees, is_geographic, near, wrapped
+from earthadapt.tiles.geography import (
+    encode_location,
+    is_geographic,
+    transformer_from_wgs84,
+    unwrap_longitude,
+    wrap_longitude,
+)
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.writer import Placement
@@ -44,7 +50,7 @@ class Patches:
         return cls(np.moveaxis(crops, 3, 1), margin)
 
     @classmethod
-    def of_every_pixel(cls, tiles: np.ndarray, margin: int, indices: np.ndarray | None) -> Self:
+    def from_all_pixels(cls, tiles: np.ndarray, margin: int, indices: np.ndarray | None) -> Self:
         """Take every pixel of the tiles as a point. Beyond its tile, values are missing."""
         fill = np.nan if tiles.dtype.kind == "f" else MISSING_CLASS
         padding = [(0, 0), (0, 0), (margin, margin), (margin, margin)]
@@ -56,7 +62,7 @@ class Patches:
         is_continuous = self.values.dtype.kind == "f"
         return ~np.isnan(self.values) if is_continuous else self.values != MISSING_CLASS
 
-    def holding(self, values: np.ndarray) -> Self:
+    def replace_values(self, values: np.ndarray) -> Self:
         return replace(self, values=values)
 
     def sums(self, radius: int) -> np.ndarray:
@@ -77,21 +83,23 @@ class Patches:
         return flat if self.indices is None else flat[:, self.indices]
 
 
-def widest_radius(tile_size: int) -> int:
+def max_radius(tile_size: int) -> int:
     """Return how far a square may reach from the pixel under a point, and stay in its tile."""
     return (tile_size - 1) // 2
 
 
-def pixels_under(
+def point_pixels(
     lon: np.ndarray, lat: np.ndarray, crs_of_tile: np.ndarray, transforms: np.ndarray, size: int
 ) -> np.ndarray:
     """Return (tiles, 2): the row and column of each tile's point, or else of its middle."""
     pixels = np.full((len(lon), 2), size // 2)
     for crs in set(crs_of_tile) - {""}:
         in_crs = crs_of_tile == crs
-        x, y = np.array(from_degrees(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist()))
+        x, y = np.array(
+            transformer_from_wgs84(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist())
+        )
         width, _, left, _, height, top = transforms[in_crs].T
-        x = near(x, left) if is_geographic(crs) else x
+        x = unwrap_longitude(x, left) if is_geographic(crs) else x
         offsets = np.nan_to_num([(y - top) / height, (x - left) / width], nan=size // 2).T
         pixels[in_crs] = np.floor(offsets + EDGE_TOLERANCE).clip(0, size - 1)
     return pixels
@@ -105,7 +113,7 @@ class Cells:
     transform: Affine  # of the pixels, from the corner of the cell 0, 0
     stride: int
     tile_size: int
-    places: np.ndarray  # (cells, 2): each cell's row and column
+    indices: np.ndarray  # (cells, 2): each cell's row and column
     day: float | None = None  # since 1970
 
     @property
@@ -114,13 +122,13 @@ class Cells:
         return floor(self.stride / 2 - self.tile_size / 2 + 0.501)
 
     @property
-    def own_pixel(self) -> int:
+    def centre_pixel(self) -> int:
         """The row, and the column, of a tile in which its cell's centre lies."""
         return min(self.stride // 2 - self.offset, self.tile_size - 1)
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        rows, columns = self.places.max(axis=0) + 1
+        rows, columns = self.indices.max(axis=0) + 1
         return int(rows), int(columns)
 
     @property
@@ -131,13 +139,15 @@ class Cells:
 
     @cached_property
     def placement(self) -> Placement:
-        x, y = self.transform @ ((self.places[:, ::-1].T + 0.5) * self.stride)
-        lon, lat = from_degrees(self.crs).transform(x.tolist(), y.tolist(), direction="INVERSE")
-        transforms = np.tile(self.transform[:6], (len(self.places), 1))
-        corners = self.places[:, ::-1].T * self.stride + self.offset
+        x, y = self.transform @ ((self.indices[:, ::-1].T + 0.5) * self.stride)
+        lon, lat = transformer_from_wgs84(self.crs).transform(
+            x.tolist(), y.tolist(), direction="INVERSE"
+        )
+        transforms = np.tile(self.transform[:6], (len(self.indices), 1))
+        corners = self.indices[:, ::-1].T * self.stride + self.offset
         transforms[:, 2], transforms[:, 5] = self.transform @ corners
         days = None if self.day is None else np.full(len(x), self.day)
-        centres = wrapped(np.array(lon)), np.array(lat)
+        centres = wrap_longitude(np.array(lon)), np.array(lat)
         return Placement(self.tile_size, *centres, [self.crs] * len(x), transforms, days)
 
 
@@ -151,7 +161,7 @@ class MemoryStore:
     by_cell: Mapping[str, np.ndarray] = field(default_factory=dict)  # with a row for each cell
 
     def __len__(self) -> int:
-        return len(self.cells.places)
+        return len(self.cells.indices)
 
     @property
     def tile_size(self) -> int:
@@ -173,7 +183,7 @@ class MemoryStore:
             return self.by_cell[name][rows]
         if name in self.windows:
             views = sliding_window_view(self.windows[name], (self.tile_size,) * 2, axis=(1, 2))
-            top, left = self.cells.places[rows].T * self.cells.stride
+            top, left = self.cells.indices[rows].T * self.cells.stride
             tiles = np.moveaxis(views, 0, 2)[top, left]
             return tiles[:, 0] if self.modalities[name].categorical else tiles
         if name == LOCATION:
@@ -185,10 +195,10 @@ class MemoryStore:
     def patches(self, name: str, rows: np.ndarray, margin: int) -> Patches:
         """Return one patch that holds the points of all these cells."""
         cells = self.cells
-        row_column = cells.places[rows]
+        row_column = cells.indices[rows]
         low, high = row_column.min(axis=0), row_column.max(axis=0)
-        top, left = low * cells.stride + cells.own_pixel - margin
-        bottom, right = high * cells.stride + cells.own_pixel + margin + 1
+        top, left = low * cells.stride + cells.centre_pixel - margin
+        bottom, right = high * cells.stride + cells.centre_pixel + margin + 1
         indices = np.ravel_multi_index((row_column - low).T, high - low + 1)
         is_complete = np.array_equal(indices, np.arange(np.prod(high - low + 1)))
         values = self.windows[name][None, :, top:bottom, left:right]

@@ -58,7 +58,7 @@ def wavelength_of(band: str) -> float:
     return WAVELENGTHS.get(re.sub(r"^b0", "b", band.lower()), nan)
 
 
-def stand_ins_of(modality: str) -> str:
+def stand_in_key(modality: str) -> str:
     """Return the name of the input that tells an encoder which bands a shift has replaced.
 
     The input has the shape (tiles, bands), and holds each stand-in's wavelength, or else NaN.

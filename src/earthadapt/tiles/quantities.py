@@ -21,13 +21,13 @@ ANGLE_WORDS = {
 FULL_TURN_DEGREES = 360
 
 
-def words_in(name: str) -> list[str]:
+def split_words(name: str) -> list[str]:
     """Split a name such as `plotID`, `Sample No.` or `B1_1` into words in lower case."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalize("NFKC", name))
     return re.findall(r"[^\W_]+", spaced.casefold())
 
 
-def among(values: np.ndarray, codes: object) -> np.ndarray:
+def matches_any(values: np.ndarray, codes: object) -> np.ndarray:
     """Whether each value is one of the codes, also where float32 has rounded it."""
     matches = np.zeros(values.shape, dtype=bool)
     for code in np.ravel(np.asarray(codes, dtype=float)):
@@ -35,30 +35,34 @@ def among(values: np.ndarray, codes: object) -> np.ndarray:
     return matches
 
 
-def fill_values_of(values: np.ndarray) -> list[float]:
+def detect_fill_values(values: np.ndarray) -> list[float]:
     """Return those of FILL_VALUES that mean no data in a variable with these values.
 
     One is a real value if others lie close to it, and it is not far commoner than they are.
     """
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-    is_other = ~among(distinct, FILL_VALUES)
+    is_other = ~matches_any(distinct, FILL_VALUES)
     fills = []
     for fill in FILL_VALUES:
         close = counts[is_other & (np.abs(distinct - fill) <= CLOSE_SHARE * abs(fill))]
-        if not len(close) or counts[among(distinct, fill)].sum() > 2 + 3 * close.max():
+        if not len(close) or counts[matches_any(distinct, fill)].sum() > 2 + 3 * close.max():
             fills.append(fill)
     return fills
 
 
-def fill_values_in_a_sample(sample: np.ndarray) -> list[float]:
+def detect_raster_fill_values(sample: np.ndarray) -> list[float]:
     """Return the values that mean no data in a raster's band, of which this is a sample."""
     distinct = np.unique(sample)
-    others = distinct[~among(distinct, FILL_VALUES + POSSIBLE_FILL_VALUES)]
+    others = distinct[~matches_any(distinct, FILL_VALUES + POSSIBLE_FILL_VALUES)]
     if not len(others):
         return [fill for fill in FILL_VALUES + POSSIBLE_FILL_VALUES if abs(fill) > 255]
     low, high = others[0], others[-1]
     # One that the sample lacks may be a rare real value, unless it is far from all the others.
-    fills = [f for f in fill_values_of(sample) if among(distinct, f).any() or f < 2 * low - high]
+    fills = [
+        f
+        for f in detect_fill_values(sample)
+        if matches_any(distinct, f).any() or f < 2 * low - high
+    ]
     for fill in POSSIBLE_FILL_VALUES:
         gap = max(low - fill, fill - high)
         is_apart = len(others) >= MIN_DISTINCT_VALUES or gap > high - low
@@ -68,7 +72,7 @@ def fill_values_in_a_sample(sample: np.ndarray) -> list[float]:
     return fills
 
 
-def zero_stands_apart(sample: np.ndarray) -> bool:
+def is_zero_an_outlier(sample: np.ndarray) -> bool:
     """Whether a band holds 0, and its other values lie far to one side of that."""
     others = sample[sample != 0]
     if len(others) == len(sample) or len(np.unique(others)) < MIN_DISTINCT_VALUES:
@@ -76,10 +80,10 @@ def zero_stands_apart(sample: np.ndarray) -> bool:
     return bool(max(others.min(), -others.max()) > max(MIN_GAP, 2 * others.std()))
 
 
-def full_turn_of(name: str, values: np.ndarray) -> float | None:
+def detect_angle_period(name: str, values: np.ndarray) -> float | None:
     """Return 360 or 2π if a variable's name and range are those of a direction, and else None."""
     finite = values[np.isfinite(values)]
-    if not ANGLE_WORDS.intersection(words_in(name)) or not len(finite):
+    if not ANGLE_WORDS.intersection(split_words(name)) or not len(finite):
         return None
     largest = np.abs(finite).max()
     # Smaller values are sines already, or the numbers of 8 or 16 compass points.
@@ -88,7 +92,7 @@ def full_turn_of(name: str, values: np.ndarray) -> float | None:
     return FULL_TURN_DEGREES if 16 < largest <= 360 else None
 
 
-def turn_of_angles(values: np.ndarray) -> float:
+def angle_period(values: np.ndarray) -> float:
     """Return 2π if these angles are in radians, and otherwise 360."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=0)
     return 2 * np.pi if largest <= 2 * np.pi + 0.01 else FULL_TURN_DEGREES

@@ -18,12 +18,12 @@ from shapely.affinity import translate
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles import geography
-from earthadapt.tiles.geography import near, transformer
+from earthadapt.tiles.geography import transformer, unwrap_longitude
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
 
 SEGMENTS_PER_SIDE = 2000  # a straight edge bends in another CRS, so it is cut into pieces first
-LARGEST_ACROSS_THE_DATE_LINE = 60  # degrees; a larger box is taken to go around the world
+MAX_DATE_LINE_SPAN = 60  # degrees; a larger box is taken to go around the world
 # A tile's corners and mid-edges, as shares of its side. The inset keeps abutting tiles apart.
 INSET = 1e-4
 OUTLINE_X = np.array([INSET, 0.5, 1 - INSET, 1 - INSET, 1 - INSET, 0.5, INSET, INSET])
@@ -31,7 +31,7 @@ OUTLINE_Y = np.roll(OUTLINE_X, 2)
 Layers = dict[str, Any]  # GeoDataFrames, by name
 
 
-class NoPolygon(UserError):
+class NoPolygonError(UserError):
     """A vector file holds no polygon."""
 
 
@@ -59,7 +59,7 @@ def read_region(
             continue
         could_be_degrees = (np.abs(shapely.total_bounds(shapes)) <= [360.01, 90.01] * 2).all()
         layer_crs = crs or (layer.crs.to_wkt() if layer.crs else WGS84 if could_be_degrees else "")
-        if not (layer_crs and geography.lies_on_the_earth(layer_crs)):
+        if not (layer_crs and geography.is_earth_crs(layer_crs)):
             raise UserError(f"{path}: {setting}: it has no CRS that lies on the Earth. {remedy}.")
         try:
             pieces.append(_polygons_to_wgs84(shapes, layer_crs))
@@ -67,15 +67,15 @@ def read_region(
             raise UserError(f"{path}: {setting}: {error}. Is that its CRS? {remedy}.") from error
     region = shapely.union_all(pieces)
     if not region.area:
-        raise NoPolygon(f"{path}: {setting}: the file holds no polygon.")
+        raise NoPolygonError(f"{path}: {setting}: the file holds no polygon.")
     return region
 
 
-def outline_of(file: Path, continent: str | None, setting: str) -> shapely.Geometry:
+def read_outline(file: Path, continent: str | None, setting: str) -> shapely.Geometry:
     return read_continents(file)[continent] if continent else read_region(file, setting)
 
 
-def footprints(store: TileStore) -> np.ndarray:
+def tile_boxes(store: TileStore) -> np.ndarray:
     """Return each tile's bounding box in WGS 84."""
     boxes = []
     for crs, (width, _, left, _, height, top) in zip(*store.grids(), strict=True):
@@ -86,10 +86,10 @@ def footprints(store: TileStore) -> np.ndarray:
 
 
 def tile_outlines(store: TileStore) -> np.ndarray:
-    return outlines_of(*store.grids(), store.tile_size)
+    return outlines_from_grids(*store.grids(), store.tile_size)
 
 
-def outlines_of(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.ndarray:
+def outlines_from_grids(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.ndarray:
     """Return each tile's outline in WGS 84, from its CRS and its affine transform (tiles, 6).
 
     A tile without a CRS gets None, which overlaps nothing.
@@ -101,7 +101,7 @@ def outlines_of(systems: ArrayLike, transforms: np.ndarray, size: int) -> np.nda
     for crs in set(crs_of_tile[placed]):
         in_crs = crs_of_tile == crs
         x[in_crs], y[in_crs] = transformer(crs).transform(x[in_crs], y[in_crs])
-    lon = near(x[placed], geography.wrapped(x[placed, :1]))
+    lon = unwrap_longitude(x[placed], geography.wrap_longitude(x[placed, :1]))
     shapes = np.full(len(placed), None)
     shapes[placed] = shapely.polygons(np.stack([lon, y[placed]], axis=2))
     return shapes
@@ -112,15 +112,15 @@ def locate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the boxes inside and outside a region. One on two continents is neither."""
     if continent is None:
-        inside = touching(boxes, read_region(file, setting))
+        inside = intersects_region(boxes, read_region(file, setting))
         return inside, ~inside
     continents = read_continents(file)
-    inside = touching(boxes, continents.pop(continent))
-    on_another = touching(boxes, shapely.union_all(list(continents.values())))
+    inside = intersects_region(boxes, continents.pop(continent))
+    on_another = intersects_region(boxes, shapely.union_all(list(continents.values())))
     return inside & ~on_another, ~inside
 
 
-def touching(boxes: np.ndarray, region: shapely.Geometry) -> np.ndarray:
+def intersects_region(boxes: np.ndarray, region: shapely.Geometry) -> np.ndarray:
     """Return whether each box intersects the region, on either side of the date line."""
     intersects = np.zeros(len(boxes), dtype=bool)
     for offset in (-360, 0, 360):
@@ -149,9 +149,9 @@ def _read_layers(path: Path, encoding: str | None) -> Layers:
     from earthadapt.tiles import vector_files
 
     layers: Layers = {}
-    with vector_files.main_files(path) as files:
+    with vector_files.open_main_files(path) as files:
         for file in files:
-            with vector_files.reading_vectors(file):
+            with vector_files.translate_ogr_errors(file):
                 if file.suffix.lower() in vector_files.PARQUET:
                     layers[file.stem] = read_parquet(file)
                     continue
@@ -178,7 +178,7 @@ def _ring_to_wgs84(ring: shapely.LinearRing, crs: str) -> shapely.Geometry:
     if geography.is_geographic(crs):
         x = _unwrap_date_line(x, y)
     lon, lat = x, y
-    if not geography.is_same(crs, WGS84):
+    if not geography.is_same_crs(crs, WGS84):
         max_length = max(np.ptp(x), np.ptp(y)) / SEGMENTS_PER_SIDE or 1
         x, y = shapely.get_coordinates(shapely.linestrings(x, y).segmentize(max_length)).T
         lon, lat = transformer(crs).transform(x, y)
@@ -188,7 +188,7 @@ def _ring_to_wgs84(ring: shapely.LinearRing, crs: str) -> shapely.Geometry:
     if abs(lon[-1] - lon[0]) > 180:  # the ring goes once around a pole, so close it there
         pole = np.copysign(90, np.trapezoid(lat, lon) / (lon[-1] - lon[0]))  # the nearer one
         if not geography.is_geographic(crs):
-            other_pole = geography.from_degrees(crs).transform(0, -pole)
+            other_pole = geography.transformer_from_wgs84(crs).transform(0, -pole)
             pole = -pole if shapely.contains_xy(shapely.Polygon(ring), *other_pole) else pole
         lon, lat = np.append(lon, [lon[-1], lon[0]]), np.append(lat, [pole, pole])
     return _cut_at_date_line(shapely.make_valid(shapely.Polygon(np.column_stack([lon, lat]))))
@@ -202,10 +202,10 @@ def _unwrap_date_line(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
     steps = np.abs(np.diff(lon))
     on_rim = np.isclose(np.abs(lon), 180) | np.isclose(lon, 360) | np.isclose(lon, 0)
     follows_rim = ((steps < 1e-6) & (np.diff(lat) != 0) & on_rim[1:]).any()
-    is_tall_box = len(lon) <= 5 and np.ptp(lat) >= LARGEST_ACROSS_THE_DATE_LINE
-    crosses = (steps > 360 - LARGEST_ACROSS_THE_DATE_LINE) & (np.abs(lat[1:]) < 90)
+    is_tall_box = len(lon) <= 5 and np.ptp(lat) >= MAX_DATE_LINE_SPAN
+    crosses = (steps > 360 - MAX_DATE_LINE_SPAN) & (np.abs(lat[1:]) < 90)
     crosses &= ~((steps > 360 - 1e-6) & follows_rim) & (not is_tall_box)
-    corrections = np.where(crosses, near(np.diff(lon), 0) - np.diff(lon), 0)
+    corrections = np.where(crosses, unwrap_longitude(np.diff(lon), 0) - np.diff(lon), 0)
     return lon + np.append(0, np.cumsum(corrections))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, PositiveFloat, model_validator
 
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.settings import Settings, existing_file
 
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
@@ -15,10 +15,10 @@ LOCATION = "location"
 # Encoders may read these beside the modalities: degrees, and days since 1970. NaN where unknown.
 COORDINATES = ("lon", "lat", "date")
 RESERVED_NAMES = (*COORDINATES, "tile", "x", "y", "label", "crs", "transform", "affine", LOCATION)
-LARGEST_TILE = 1024
+MAX_TILE_SIZE = 1024
 MAX_UTM_TILE_METRES = 2_000_000
 DEFAULT_FOLDS = 5
-MOST_FOLDS = 20
+MAX_FOLDS = 20
 MAX_GRID_TILES = 1_000_000
 REGIONS = ("hold_out", "tune_on", "leave_out")  # the settings that keep tiles out of training
 Bounds = tuple[float, float, float, float]
@@ -32,7 +32,9 @@ def _parse_region(value: Any) -> str | Path | None:
     for continent in CONTINENTS:
         if continent.lower() == str(value).lower().replace("_", " "):
             return continent
-    raise ValueError(f"{unknown_name('continent', value, CONTINENTS)} A polygon file works too.")
+    raise ValueError(
+        f"{unknown_name_message('continent', value, CONTINENTS)} A polygon file works too."
+    )
 
 
 def _check_crs(text: str) -> str:
@@ -68,7 +70,7 @@ class TileGrid(Settings):
     Around points they limit nothing, and only fix where the pixels begin. `utm` takes none."""
     resolution: PositiveFloat
     """The side of a pixel, in the units of the CRS."""
-    tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    tile_size: Annotated[int, Field(ge=1, le=MAX_TILE_SIZE)]
     """The side of a tile, in pixels."""
     centre_latitudes: tuple[float, float] = (-90, 90)
     """Keep only the tiles whose centre lies between these latitudes, with the southern one first.
@@ -148,7 +150,7 @@ class SplitSettings(Settings):
     the random test, so the two must add up to less than 100."""
     seed: Annotated[int, Field(ge=0)] = 42
     """The seed of that division, and of the tiles in each budget."""
-    folds: Annotated[int, Field(ge=0, le=MOST_FOLDS)] | None = None
+    folds: Annotated[int, Field(ge=0, le=MAX_FOLDS)] | None = None
     """The folds of spatial cross-validation, which then replaces the random test. Give 2 or more,
     or 0 for none. The default is 5 for a task from your own points, and otherwise 0."""
     block_km: Annotated[float, Field(ge=1e-3, le=20_000)] | None = None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 from earthadapt.runtime.settings import Caption, Names, Settings
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.settings import Region
@@ -149,10 +149,12 @@ def map_classes(
     targets = [_class_index(name, trained) for name in tested]
     for source, target in (mapping or {}).items():
         if (index := _class_index(source, tested)) == MISSING_CLASS:
-            raise UserError(f"{field}: {unknown_name('class of the test set', source, tested)}")
+            raise UserError(
+                f"{field}: {unknown_name_message('class of the test set', source, tested)}"
+            )
         targets[index] = _class_index(target, trained)
         if targets[index] == MISSING_CLASS and target != NONE:
-            raise UserError(f"{field}: {unknown_name('trained class', target, trained)}")
+            raise UserError(f"{field}: {unknown_name_message('trained class', target, trained)}")
     if mapping is None and MISSING_CLASS in targets:
         unknown = tested[targets.index(MISSING_CLASS)]
         raise UserError(

@@ -17,7 +17,7 @@ from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.folds import MIN_TILES
 from earthadapt.tiles.geography import days_since_1970
-from earthadapt.tiles.regions import footprints, locate, overlaps_any, tile_outlines
+from earthadapt.tiles.regions import locate, overlaps_any, tile_boxes, tile_outlines
 from earthadapt.tiles.shift_settings import Selection, ShiftRecipe, map_classes
 from earthadapt.tiles.splits import TRAIN, Moments, Splits, pool_moments, read_moments
 from earthadapt.tiles.store import TileStore
@@ -56,7 +56,7 @@ def make_shifted(job: Job, recipes: Mapping[str, ShiftRecipe]) -> None:
     write_archive(job.output, FORMAT, FORMAT_VERSION, {"sets": entries}, arrays)
 
 
-def read_shifted(path: Path | None) -> dict[str, ShiftedSet]:
+def read_shifted_sets(path: Path | None) -> dict[str, ShiftedSet]:
     """Return the test sets in a shifts file, by shift. A task without such a file has none."""
     if path is None:
         return {}
@@ -81,7 +81,7 @@ def select_tiles(
         setting = f"shifts.{shift}.region"
         if "" in store.grids()[0]:
             raise UserError(f"{setting}: some tiles have no position. Remove this setting.")
-        inside, outside = locate(footprints(store), file, selection.continent, setting)
+        inside, outside = locate(tile_boxes(store), file, selection.continent, setting)
     if selection.dates:
         first, last = days_since_1970(selection.dates)
         in_period = (first <= store.date) & (store.date < last + 1)
@@ -106,7 +106,7 @@ def _from_other_store(job: Job, name: str, recipe: ShiftRecipe, view: BandView) 
         view = replace(view, classes=targets)
     elif label.encodes != other.encodes or len({label.units, other.units} - {""}) > 1:
         raise UserError(f"shifts.{name}.test_on: give both labels the same `units` and `log`.")
-    rows = tested.prescription().rows[recipe.split] if recipe.split else np.arange(len(tested))
+    rows = tested.predefined_splits().rows[recipe.split] if recipe.split else np.arange(len(tested))
     inside, _ = select_tiles(job, tested, name, recipe.selection)
     rows = selected = rows[inside[rows]]
     if len(rows):

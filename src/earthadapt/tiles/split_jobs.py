@@ -63,14 +63,14 @@ def make_splits(
     held_out |= selected
 
     ids = store.ids()[pool] if own_plots else pool  # the pixels of one polygon share an id
-    lon = folds.at_their_polygons(store.lon[pool], ids)
-    lat = folds.at_their_polygons(store.lat[pool], ids)
+    lon = folds.snap_to_group(store.lon[pool], ids)
+    lat = folds.snap_to_group(store.lat[pool], ids)
     groups, region_names = _read_groups_and_regions(job, ids)
     if settings.folds:
         rows, joins_at_budget = _divide_for_refit(pool, settings)
     elif groups is not None or settings.block_km or len(set(ids)) < len(ids):
         if groups is None:
-            groups = folds.blocks_of(lon, lat, settings.block_km) if settings.block_km else ids
+            groups = folds.assign_blocks(lon, lat, settings.block_km) if settings.block_km else ids
         rows, joins_at_budget = _divide_by_group(pool, groups, shapes, settings)
     else:
         rows, joins_at_budget = divide_randomly(pool, settings)
@@ -99,15 +99,15 @@ def make_splits(
             "Choose a region that holds part of the tiles."
         )
 
-    splits = measured_splits(store, rows, joins_at_budget)
+    splits = build_splits(store, rows, joins_at_budget)
     if settings.folds:
         area = None
         if file := job.inputs.get("map_area"):
-            outline = regions.outline_of(file, continents.get("map_area"), "splits.map_area")
-            area = folds.places_in(outline)
-        layout = folds.lay_out(lon, lat, shapes[pool], settings, groups, area, region_names)
+            outline = regions.read_outline(file, continents.get("map_area"), "splits.map_area")
+            area = folds.sample_locations(outline)
+        layout = folds.assign_folds(lon, lat, shapes[pool], settings, groups, area, region_names)
         splits = replace(splits, **layout._asdict())
-        sizes = f"{len(pool):,} tiles in {layout.blocks.max() + 1:,} {splits.blocks_in_words}"
+        sizes = f"{len(pool):,} tiles in {layout.blocks.max() + 1:,} {splits.block_description}"
         sizes += f", {_describe_sizes(held_out)}" if held_out else ""
     splits.write(job.output)
     job.log.info(f"{sizes}; left out: {left_out or 'none'}")
@@ -121,12 +121,14 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
     is_test = task_splits.folds == fold
     seed = settings.seed + fold
     shapes = regions.tile_outlines(store)[pool]
-    train, val = folds.one_fold(shapes, task_splits.blocks, is_test, settings.val_percent, seed)
+    train, val = folds.split_train_val(
+        shapes, task_splits.blocks, is_test, settings.val_percent, seed
+    )
     rows = {TRAIN: pool[train], VAL: pool[val], SPATIAL_CV: pool[is_test]}
     if TUNING in task_splits.rows:
         rows[TUNING] = task_splits.rows[TUNING]
     ranks = np.random.default_rng(seed).permutation(len(train))
-    measured_splits(store, rows, smallest_budgets(ranks)).write(job.output)
+    build_splits(store, rows, smallest_budgets(ranks)).write(job.output)
     job.log.info(
         f"fold {fold + 1}: {is_test.sum():,} to test, {len(train):,} to train, {len(val):,} to "
         f"validate; {np.sum(~is_test) - len(train) - len(val):,} overlap a test tile and are unused"
@@ -136,17 +138,17 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
 def copy_splits(job: Job) -> None:
     """Write the source's own splits and statistics. Statistics that it lacks are computed here."""
     store = TileStore(job.inputs["tiles"])
-    predefined = store.prescription()
+    predefined = store.predefined_splits()
     moments = {}
     for name, table in predefined.moments.items():
         mean, std = np.nan_to_num(table[:, 0]), np.where(table[:, 1] > 0, table[:, 1], 1)
         moments[name] = np.full((len(ALL_BUDGETS), *table.shape[1:]), np.nan)
         moments[name][predefined.budgets - 1] = np.stack([mean, std], axis=1)
-    measured_splits(store, predefined.rows, predefined.joins_at_budget, moments).write(job.output)
+    build_splits(store, predefined.rows, predefined.joins_at_budget, moments).write(job.output)
     job.log.info(_describe_sizes(predefined.rows))
 
 
-def measured_splits(
+def build_splits(
     store: TileStore,
     rows: RowSets,
     joins_at_budget: np.ndarray,
@@ -206,7 +208,7 @@ def _hold_out_regions(
 ) -> tuple[np.ndarray, RowSets]:
     """Return the rows that overlap no region's tiles, and each region's rows by its setting."""
     keys = [key for key in ("leave_out", *REGION_SPLITS) if key in job.inputs]
-    boxes = regions.footprints(store) if keys else shapes
+    boxes = regions.tile_boxes(store) if keys else shapes
     remaining = usable.copy()
     in_region = {}
     for key in keys:

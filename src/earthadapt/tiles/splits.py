@@ -54,11 +54,11 @@ class Splits:
         return {name: rows for name, rows in self.rows.items() if name not in hidden}
 
     @property
-    def blocks_in_words(self) -> str:
+    def block_description(self) -> str:
         return f"blocks of {self.block_km:,.4g} km" if self.block_km else "groups"
 
     @property
-    def validation_in_words(self) -> str:
+    def cv_description(self) -> str:
         """The kind of cross-validation. Only folds of square blocks are called spatial."""
         if self.block_km or self.blocks is None:
             return "spatial cross-validation"

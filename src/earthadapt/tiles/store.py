@@ -19,7 +19,7 @@ from zlib import crc32
 import netCDF4
 import numpy as np
 
-from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.formats import require_known_format, unreadable_error
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import TRAIN, smallest_budgets
 from earthadapt.tiles.task_kinds import TASK_KINDS
@@ -77,7 +77,7 @@ class TileStore:
         """
         if name not in self.modalities:
             return {"lon": self.lon, "lat": self.lat, "date": self.date}[name][rows].astype("f4")
-        return as_read(self.modalities[name], self._read_rows(name, rows))
+        return decode_values(self.modalities[name], self._read_rows(name, rows))
 
     def read_labels(self, rows: np.ndarray) -> np.ndarray:
         """Return the labels, (rows, outputs, y, x) or (rows, outputs). Classes are one-hot."""
@@ -112,10 +112,10 @@ class TileStore:
             return _compute_digest(file, {name: _compute_checksums(file[name]) for name in names})
 
     @property
-    def prescribes_splits(self) -> bool:
+    def has_predefined_splits(self) -> bool:
         return "joins_at_budget" in self._file.variables
 
-    def prescription(self) -> "PredefinedSplits":
+    def predefined_splits(self) -> "PredefinedSplits":
         return PredefinedSplits.read(self._file)
 
     def _read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -126,7 +126,7 @@ class TileStore:
         with self._translate_errors(RuntimeError):
             values = np.concatenate([variable[run[0] : run[-1] + 1] for run in runs])
         if self._checksums and (tile_checksums(values) != self._checksums[name][unique]).any():
-            raise unreadable(self.path, "tile store", f"values of {name} fail their checksum")
+            raise unreadable_error(self.path, "tile store", f"values of {name} fail their checksum")
         return values[order]
 
     @contextmanager
@@ -134,7 +134,7 @@ class TileStore:
         try:
             yield
         except errors as error:
-            raise unreadable(self.path, "tile store", error) from error
+            raise unreadable_error(self.path, "tile store", error) from error
 
     @property
     def _file(self) -> netCDF4.Dataset:
@@ -162,7 +162,7 @@ class TileStore:
         )
 
 
-def as_read(modality: StoredModality, values: np.ndarray) -> np.ndarray:
+def decode_values(modality: StoredModality, values: np.ndarray) -> np.ndarray:
     """Convert stored values to float32, and class codes to class indices."""
     codes = np.array(modality.codes)
     if not len(codes):
@@ -260,7 +260,7 @@ def tile_checksums(values: np.ndarray, previous: np.ndarray | None = None) -> np
     return np.array([crc32(tile.data, crc) for tile, crc in zip(tiles, starts, strict=True)], "u4")
 
 
-def with_plain_nan(values: np.ndarray) -> np.ndarray:
+def normalise_nan(values: np.ndarray) -> np.ndarray:
     """Give every NaN one bit pattern. Which one a computation gives depends on the processor."""
     if values.dtype.kind != "f":
         return values
@@ -289,7 +289,7 @@ def _read_checksums(file: netCDF4.Dataset) -> Checksums:
 def _compute_checksums(variable: netCDF4.Variable) -> np.ndarray:
     step = max(1, BYTES_PER_READ // variable[:1].nbytes)
     blocks = (variable[start : start + step] for start in range(0, len(variable), step))
-    return np.concatenate([tile_checksums(with_plain_nan(block)) for block in blocks])
+    return np.concatenate([tile_checksums(normalise_nan(block)) for block in blocks])
 
 
 def _compute_digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
@@ -305,7 +305,7 @@ def _compute_digest(file: netCDF4.Dataset, checksums: Checksums) -> str:
         if values.dtype.kind == "O":  # text
             digest.update(json.dumps(values.tolist()).encode())
         else:
-            digest.update(with_plain_nan(values).tobytes())
+            digest.update(normalise_nan(values).tobytes())
     return digest.hexdigest()
 
 

@@ -13,13 +13,13 @@ from typing import Self
 
 import numpy as np
 
-from earthadapt.tiles.memory import MemoryStore, Patches, pixels_under
+from earthadapt.tiles.memory import MemoryStore, Patches, point_pixels
 from earthadapt.tiles.modality import MISSING_CLASS, STAND_IN_SUFFIX, StoredModality, wavelength_of
 from earthadapt.tiles.shift_settings import StandIns
 from earthadapt.tiles.splits import SPATIAL_CV, VAL, Moments, Splits, pool_moments, read_moments
 from earthadapt.tiles.store import LABEL, TileStore
 
-KEEP_IN_MEMORY_BYTES = 64_000_000  # for each variable; larger ones are read batch by batch
+MAX_CACHED_BYTES = 64_000_000  # for each variable; larger ones are read batch by batch
 PIXELS_PER_BATCH = 250_000
 Statistics = Mapping[str, Moments]  # by modality
 
@@ -45,7 +45,7 @@ class Tiles:
     def lat(self) -> np.ndarray:
         return self._store.lat[self.rows]
 
-    def at_most(self, count: int) -> "Tiles":
+    def subsample(self, count: int) -> "Tiles":
         """Return at most `count` of these tiles, evenly spaced."""
         return self.part(np.arange(0, len(self), max(1, ceil(len(self) / count))))
 
@@ -70,7 +70,7 @@ class Tiles:
         return Patches.around(maps, self._point_pixels[indices], margin)
 
     @property
-    def patches_at_once(self) -> int:
+    def patch_batch_size(self) -> int:
         """The batch size for `patches`. A window in memory serves all tiles without a copy."""
         if isinstance(self._store, MemoryStore) and self._store.windows:
             return max(1, len(self))
@@ -79,7 +79,7 @@ class Tiles:
     @cached_property
     def _point_pixels(self) -> np.ndarray:
         crs, transforms = (array[self.rows] for array in self._store.grids())
-        return pixels_under(self.lon, self.lat, crs, transforms, self.tile_size)
+        return point_pixels(self.lon, self.lat, crs, transforms, self.tile_size)
 
     def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
         if not name.endswith(STAND_IN_SUFFIX):
@@ -93,7 +93,7 @@ class Tiles:
         if name in self._cache:
             return self._cache[name][indices]
         values = read(self.rows[indices])
-        if len(indices) < len(self) and values[0].nbytes * len(self) <= KEEP_IN_MEMORY_BYTES:
+        if len(indices) < len(self) and values[0].nbytes * len(self) <= MAX_CACHED_BYTES:
             self._cache[name] = read(self.rows)
         return values
 
@@ -125,7 +125,7 @@ class TrainingData:
         return cls(store.task_kind, store.label, train, val, splits.statistics(budget))
 
     @classmethod
-    def outside_the_test(
+    def from_untested_tiles(
         cls, store: TileStore, splits: Splits, task_splits: Splits, budget: int
     ) -> Self:
         """Return data for a baseline under cross-validation: all tiles that are not tested.

@@ -57,7 +57,7 @@ class Coverage:
 
     def __init__(self, plots: Tiles, without: Collection[str] = ()) -> None:
         self._modalities = [m for m in _measured_modalities(plots) if m.name not in without]
-        self._required = least_counts(self._count_at_points(plots.at_most(MAX_SAMPLED_PLOTS)))
+        self._required = min_counts(self._count_at_points(plots.subsample(MAX_SAMPLED_PLOTS)))
 
     def at_points(self, tiles: Tiles) -> np.ndarray:
         """Return whether the pixel under each tile's point is covered."""
@@ -74,18 +74,18 @@ class Coverage:
     def _count_at_points(self, tiles: Tiles) -> np.ndarray:
         """Return how many layers, and how many bands, have a value, of shape (2, tiles)."""
         counts = np.zeros((2, len(tiles)), dtype=int)
-        for indices in tiles.batches(tiles.patches_at_once):
+        for indices in tiles.batches(tiles.patch_batch_size):
             for modality in self._modalities:
                 if modality.per_pixel:
                     patches = tiles.patches(modality.name, indices, 0)
-                    bands = patches.holding(patches.known).sums(0).sum(axis=0, dtype=int)
+                    bands = patches.replace_values(patches.known).sums(0).sum(axis=0, dtype=int)
                 else:
                     bands = _valid_mask(tiles, modality, indices).ravel().astype(int)
                 counts[:, indices] += [bands > 0, bands]
         return counts
 
 
-def least_counts(counts: np.ndarray) -> np.ndarray:
+def min_counts(counts: np.ndarray) -> np.ndarray:
     """Return the layers and bands that a location needs, (2, 1), from the plots' (2, plots)."""
     counts = counts[:, counts[0] > 0]
     typical = np.quantile(counts, TYPICAL_QUANTILE, axis=1) if counts.size else np.zeros(2)
@@ -160,7 +160,7 @@ def make_summary(job: Job, group_by: str | None) -> None:
     folds = [Splits.read(path) for path in numbered_inputs(job.inputs, "fold")]
     missing, bands = {}, {}
     for done, (name, modality) in enumerate(store.modalities.items(), start=1):
-        missing[name], statistics = measure(store, name)
+        missing[name], statistics = measure_variable(store, name)
         if not modality.categorical:
             bands[name] = statistics
         job.progress(done, len(store.modalities), "modality")
@@ -182,7 +182,7 @@ def make_summary(job: Job, group_by: str | None) -> None:
     ).write(job.output)
 
 
-def measure(store: TileStore, name: str) -> tuple[np.ndarray, np.ndarray]:
+def measure_variable(store: TileStore, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the shares of empty tiles and of missing values, and (band, STATISTICS)."""
     read = store.read_labels if name == LABEL else partial(_read_as_float, store, name)
     table = _tile_table(read, len(store))

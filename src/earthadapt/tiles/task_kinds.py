@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator
 
-from earthadapt.runtime.errors import unknown_name
+from earthadapt.runtime.errors import unknown_name_message
 
 
 class TaskKind(NamedTuple):
@@ -47,7 +47,7 @@ TASK_KINDS = {
 
 def _check_name(name: str) -> str:
     if name not in TASK_KINDS:
-        raise ValueError(unknown_name("kind of task", name, TASK_KINDS))
+        raise ValueError(unknown_name_message("kind of task", name, TASK_KINDS))
     return name
 
 

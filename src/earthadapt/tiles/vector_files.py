@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pyogrio
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.text import ARCHIVES, NAME_THE_ENCODING, decoded, note_encoding, unpacked
+from earthadapt.runtime.text import ARCHIVES, NAME_THE_ENCODING, decode, note_encoding, unpacked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,7 @@ UNDECLARED_CODE_PAGES = (0x00, 0x57)  # none, and whichever the writer's Windows
 
 
 @contextmanager
-def main_files(path: Path) -> Iterator[list[Path]]:
+def open_main_files(path: Path) -> Iterator[list[Path]]:
     """Yield the file itself, or an archive's unpacked main files. Errors then name the archive."""
     if path.suffix.lower() not in ARCHIVES:
         yield [path]
@@ -47,7 +47,7 @@ def main_files(path: Path) -> Iterator[list[Path]]:
 
 
 @contextmanager
-def reading_vectors(path: Path) -> Iterator[None]:
+def translate_ogr_errors(path: Path) -> Iterator[None]:
     """Turn OGR's errors into a `UserError` that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on ids and measures
@@ -72,7 +72,7 @@ def read_layer(path: Path, layer: str, encoding: str | None) -> "pd.DataFrame":
         raw = pyogrio.read_dataframe(path, encoding="ISO-8859-1", read_geometry=False)
         text = f"field names and then records:   {_all_text(raw)}"  # the detector judges the start
         content = text.encode("latin-1").ljust(len(text) | 1)  # an odd length rules out UTF-16
-        encoding = decoded(content, path, None, NAME_THE_ENCODING)[1]
+        encoding = decode(content, path, None, NAME_THE_ENCODING)[1]
     encoding = encoding and encoding.replace("_", "-")
     frame = pyogrio.read_dataframe(path, encoding=encoding, on_invalid="fix")
     if not encoding:

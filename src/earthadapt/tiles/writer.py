@@ -19,8 +19,8 @@ from earthadapt.tiles.store import (
     CHUNK_CACHE_BYTES,
     FORMAT_VERSION,
     LABEL,
+    normalise_nan,
     tile_checksums,
-    with_plain_nan,
     write_checksums,
     write_trailer,
 )
@@ -65,7 +65,7 @@ class StoreWriter:
         rows = slice(start, start + len(values))
         if variable.dtype.kind == "i":
             values = np.where(np.isnan(values), np.iinfo(variable.dtype).min, values)
-        values = with_plain_nan(values.astype(variable.dtype, copy=False))
+        values = normalise_nan(values.astype(variable.dtype, copy=False))
         self.checksums[name][rows] = tile_checksums(values, self.checksums[name][rows])
         if band is None:
             variable[rows] = values.reshape(len(values), *variable.shape[1:])
@@ -75,7 +75,7 @@ class StoreWriter:
 
 
 @contextmanager
-def writing(
+def open_store_writer(
     path: Path,
     task_kind: str,
     placement: Placement,
@@ -109,7 +109,7 @@ def write_store(
     source_bands: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
     """Write `blocks` of consecutive tiles: every modality and `label`, in source units with NaN."""
-    with writing(path, task_kind, placement, modalities, label) as writer:
+    with open_store_writer(path, task_kind, placement, modalities, label) as writer:
         if source_bands is not None:
             writer.file.source_bands = json.dumps(source_bands)
         written = 0

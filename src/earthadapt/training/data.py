@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from earthadapt.runtime.logs import Logger
 from earthadapt.tiles.store import LABEL
-from earthadapt.tiles.subset import KEEP_IN_MEMORY_BYTES, LabelledTiles
+from earthadapt.tiles.subset import MAX_CACHED_BYTES, LabelledTiles
 
 Arrays = dict[str, np.ndarray]  # by modality, with one row for each tile
 
@@ -34,7 +34,7 @@ SHARED_MEMORY = Path("/dev/shm")  # loader workers pass their batches through it
 PREFETCH_FACTOR = 2
 
 
-class TileBatches(Dataset):
+class TileDataset(Dataset):
     """The labels and `modalities` of some tiles. An array of indices gives a whole batch."""
 
     uses_workers = True
@@ -58,7 +58,7 @@ class TileBatches(Dataset):
     def cache_on_disk(self, log: Logger) -> None:
         """Cache the tiles on the local disk as they are read, unless they stay in memory."""
         one_tile = self[np.arange(1)]
-        if all(values.nbytes * len(self) <= KEEP_IN_MEMORY_BYTES for values in one_tile.values()):
+        if all(values.nbytes * len(self) <= MAX_CACHED_BYTES for values in one_tile.values()):
             return
         if reason := _reason_not_to_cache(total_bytes(one_tile) * len(self)):
             log.info(f"tiles are decompressed in every epoch, because {reason}.")
@@ -67,11 +67,11 @@ class TileBatches(Dataset):
 
 
 @dataclass(eq=False)
-class EpochBatches(LightningDataModule):
+class TileDataModule(LightningDataModule):
     """The loaders. Only the seed and the epoch decide the order, so a resumed run repeats it."""
 
-    train: TileBatches
-    val: TileBatches
+    train: TileDataset
+    val: TileDataset
     batch_size: int
     seed: int
     current_epoch: Callable[[], int]
@@ -92,7 +92,7 @@ class EpochBatches(LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         return self._loader(self.val, lambda: np.arange(len(self.val)))
 
-    def _loader(self, dataset: TileBatches, order: Callable[[], np.ndarray]) -> DataLoader:
+    def _loader(self, dataset: TileDataset, order: Callable[[], np.ndarray]) -> DataLoader:
         workers = self.workers if dataset.uses_workers else 0
         if workers:
             dataset[np.arange(1)]  # loads what stays in memory once, before the workers fork
@@ -127,7 +127,7 @@ class _BatchSampler:
         return iter(np.split(order, range(self.batch_size, len(order), self.batch_size)))
 
 
-def workers_that_fit(workers: int, dataset: TileBatches, batch_size: int) -> int:
+def workers_that_fit(workers: int, dataset: TileDataset, batch_size: int) -> int:
     """Return `workers`, or fewer if the shared memory has no room for all their batches."""
     if not workers or dataset.cache or not dataset.uses_workers or not SHARED_MEMORY.is_dir():
         return workers
@@ -204,7 +204,7 @@ class _CacheFiller(Dataset):
     Reading a batch from the cache is quicker than passing it between processes.
     """
 
-    tiles: TileBatches
+    tiles: TileDataset
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         if self.tiles.cache and not self.tiles.cache.holds(indices):

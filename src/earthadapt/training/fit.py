@@ -23,24 +23,24 @@ from torch import Tensor
 
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.device import device_name, prepare_device
-from earthadapt.models.encoders.base import weights_of
+from earthadapt.models.encoders.base import weight_paths
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import Batch, ReconstructionTargets
 from earthadapt.models.model import Checkpoint, Reconstruction, TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
-from earthadapt.runtime.importing import OBJECTIVE_ARGUMENTS, with_options
+from earthadapt.runtime.importing import OBJECTIVE_ARGUMENTS, load_plugin
 from earthadapt.runtime.job import Job, Work
 from earthadapt.runtime.provenance import provenance
 from earthadapt.runtime.settings import PluginSettings
-from earthadapt.tiles.folds import chosen_by_folds
+from earthadapt.tiles.folds import median_over_folds
 from earthadapt.tiles.modality import MISSING_CLASS
 from earthadapt.tiles.settings import COORDINATES
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import TrainingData
-from earthadapt.training.data import EpochBatches, TileBatches, workers_that_fit
+from earthadapt.training.data import TileDataModule, TileDataset, workers_that_fit
 from earthadapt.training.module import Objective, StateSaver, TrainingModule, batch_fraction, encode
 from earthadapt.training.settings import Training
 
@@ -104,25 +104,25 @@ class TrainingRun:
             seed=seed,
             head_norm=training.head_norm,
         )
-        self.model = TaskModel(spec, weights_of(job))
+        self.model = TaskModel(spec, weight_paths(job))
 
-    def datasets(self, loss_inputs: Iterable[str] = ()) -> tuple[TileBatches, TileBatches]:
+    def datasets(self, loss_inputs: Iterable[str] = ()) -> tuple[TileDataset, TileDataset]:
         """Return the training and validation sets, which read the label and the encoder's inputs.
 
         The training set also reads the modalities in `loss_inputs`.
         """
         inputs = self.model.encoder.inputs
         train_inputs = list(dict.fromkeys([*loss_inputs, *inputs]))
-        return TileBatches(self.data.train, train_inputs), TileBatches(self.data.val, inputs)
+        return TileDataset(self.data.train, train_inputs), TileDataset(self.data.val, inputs)
 
-    def fit(self, objective: Objective, train: TileBatches, val: TileBatches, **notes: Any) -> None:
+    def fit(self, objective: Objective, train: TileDataset, val: TileDataset, **notes: Any) -> None:
         """Minimise `objective`, and write the best epoch's weights and `notes` as the checkpoint.
 
         If an earlier attempt at this job saved its state, training resumes from there.
         """
         job, training, spec = self.job, self.training, self.model.spec
         # The refit after cross-validation stops at the median of the folds' best epochs.
-        fixed_epoch = chosen_by_folds(job, "checkpoint", "best_epoch")
+        fixed_epoch = median_over_folds(job, "checkpoint", "best_epoch")
         if training.keep == "last":
             fixed_epoch = training.epochs
         steps_per_epoch = ceil(len(train) / training.batch_size)
@@ -147,8 +147,8 @@ class TrainingRun:
         Checkpoint(spec, module.best_weights, notes).write(job.output)
 
     def _datamodule(
-        self, train: TileBatches, val: TileBatches, module: TrainingModule
-    ) -> EpochBatches:
+        self, train: TileDataset, val: TileDataset, module: TrainingModule
+    ) -> TileDataModule:
         job, size = self.job, self.training.batch_size
         if module.epochs_left > 1:
             train.cache_on_disk(job.log)
@@ -159,11 +159,11 @@ class TrainingRun:
                 f"/dev/shm has room for the batches of {workers} of {job.workers} workers."
             )
         on_gpu = self.device.type == "cuda"
-        return EpochBatches(
+        return TileDataModule(
             train, val, size, module.seed, lambda: module.epochs_done, workers, pin_memory=on_gpu
         )
 
-    def _run_trainer(self, module: TrainingModule, data: EpochBatches, saver: StateSaver) -> None:
+    def _run_trainer(self, module: TrainingModule, data: TileDataModule, saver: StateSaver) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         with warnings.catch_warnings():
             # Lightning advises on loader workers, and itself makes deprecated torch calls.
@@ -211,7 +211,9 @@ class _JointTraining(_FineTuning):
         features = self.features(micro_batch)
         losses = self.decoder.losses(features, self.targets(micro_batch))
         weight = self.reconstruction_weight * batch_fraction(self._count_losses, micro_batch, batch)
-        return self.task_loss(features, micro_batch, batch) + weight * mean_of_defined(losses)
+        return self.task_loss(features, micro_batch, batch) + weight * mean_reconstruction_loss(
+            losses
+        )
 
     def _count_losses(self, batch: Batch) -> Tensor:
         """Count the (tile, modality) pairs that have data, and so have a reconstruction loss."""
@@ -222,7 +224,7 @@ class _JointTraining(_FineTuning):
         return torch.stack([mask.reshape(len(mask), -1).any(dim=1) for mask in masks]).sum()
 
 
-def mean_of_defined(losses: Mapping[str, Tensor]) -> Tensor:
+def mean_reconstruction_loss(losses: Mapping[str, Tensor]) -> Tensor:
     """Return the mean of `ModalityDecoder.losses`, skipping NaN. It is 0 if all are NaN."""
     stacked = torch.stack(list(losses.values()))
     return stacked.nansum() / (~stacked.isnan()).sum().clamp(min=1)
@@ -237,7 +239,7 @@ class _PluginObjective(_FineTuning):
         super().__init__(run.model, run.training.precision)
         self.decoder, self.targets = decoder, ReconstructionTargets(run.model.spec)
         self.kind = settings.kind
-        self.function = with_options(settings.kind, OBJECTIVE_ARGUMENTS, settings.options)
+        self.function = load_plugin(settings.kind, OBJECTIVE_ARGUMENTS, settings.options)
 
     def loss(self, micro_batch: Batch, batch: Batch) -> Tensor:
         inputs = dict(micro_batch)

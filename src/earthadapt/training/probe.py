@@ -18,7 +18,7 @@ from earthadapt.models.inputs import Batch, as_tensors
 from earthadapt.models.model import Head, fingerprint
 from earthadapt.runtime.job import Job, Work
 from earthadapt.tiles.subset import LabelledTiles
-from earthadapt.training.data import MAX_DISK_FRACTION, Arrays, TileBatches
+from earthadapt.training.data import MAX_DISK_FRACTION, Arrays, TileDataset
 from earthadapt.training.fit import TrainingRun
 from earthadapt.training.module import Objective, encode
 from earthadapt.training.settings import Training
@@ -26,7 +26,9 @@ from earthadapt.training.settings import Training
 FEATURES = "features"  # their key in a batch
 
 
-def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int) -> None:
+def train_probe(
+    job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int
+) -> None:
     """Train the task head on `budget` percent of the training tiles."""
     run = TrainingRun(job, encoder, training, budget, seed)
     frozen = run.model.encoder.to(run.device).eval()
@@ -38,7 +40,7 @@ def train(job: Job, encoder: EncoderSettings, training: Training, budget: int, s
     size = tile_bytes * (len(run.data.train) + len(run.data.val))
     if size <= MAX_DISK_FRACTION * shutil.disk_usage(job.scratch).free:
         objective = Probing(run.model.head, itemgetter(FEATURES))
-        datasets: list[TileBatches] = [_CachedFeatures(run, splits[file], file) for file in splits]
+        datasets: list[TileDataset] = [_CachedFeatures(run, splits[file], file) for file in splits]
     else:
         job.log.info(
             f"features are computed in every epoch: scratch/ has no room for {size / 1e9:.1f} GB."
@@ -59,7 +61,7 @@ class Probing(Objective):
         return self._features(batch)
 
 
-class _CachedFeatures(TileBatches):
+class _CachedFeatures(TileDataset):
     """Labels and precomputed features. Those of a pixel task take gigabytes, hence the file."""
 
     uses_workers = False

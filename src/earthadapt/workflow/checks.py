@@ -9,18 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import to_make, with_upstream
+from earthadapt.keys.artifact import missing_artifacts, with_upstream
 from earthadapt.runtime.errors import FieldError, UserError
-from earthadapt.runtime.files import folder_claimed
+from earthadapt.runtime.files import lock_folder
 from earthadapt.runtime.importing import require_library
 from earthadapt.runtime.logs import logger
 from earthadapt.sources.downloads import PARTIAL_DOWNLOAD, remote_size
-from earthadapt.sources.release.settings import STORE_TO_RELEASE
+from earthadapt.sources.release.settings import MAX_STORE_TO_RELEASE_RATIO
 from earthadapt.storage.estimates import require_space
 from earthadapt.study.grid import Grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.shift_settings import Shift, map_classes
-from earthadapt.workflow.entry_checks import faults_of_entries
+from earthadapt.workflow.entry_checks import entry_errors
 from earthadapt.workflow.jobs import scratch_of
 
 
@@ -61,7 +61,7 @@ def check_unfinished_runs(plan: Plan) -> None:
     study = plan.grid.study
     unfinished = [run for run, record in plan.records.items() if not record.path.exists()]
     tasks = dict.fromkeys(run.task for run in unfinished)
-    for task in study.with_their_test_sets(tasks):
+    for task in study.with_test_tasks(tasks):
         study.source_of(task).check_files()
     regions = {f"splits.{name}": region for name, region in study.splits.regions.items() if tasks}
     for task in tasks:
@@ -77,7 +77,7 @@ def check_unfinished_runs(plan: Plan) -> None:
         from earthadapt.report.published_scores import read_published_scores
 
         read_published_scores(study.report.published_scores, plan.grid.runs)
-    for field, message in faults_of_entries(study, unfinished):
+    for field, message in entry_errors(study, unfinished):
         if message:
             raise UserError(f"{plan.grid.file}: {field}.{message}")
 
@@ -102,11 +102,14 @@ def discard_incomplete_files(plan: Plan) -> None:
     """Delete what a source left incomplete, such as a shard with failed tiles, to have it
     remade.
     """
-    study, to_be_made = plan.grid.study, {artifact.path for artifact in to_make(plan.report_inputs)}
-    sources = map(study.source_of, study.with_their_test_sets(plan.grid.tasks))
+    study, to_be_made = (
+        plan.grid.study,
+        {artifact.path for artifact in missing_artifacts(plan.report_inputs)},
+    )
+    sources = map(study.source_of, study.with_test_tasks(plan.grid.tasks))
     if files := [file for source in sources for file in source.incomplete_files(to_be_made)]:
         # A run in progress still needs them, whatever a dry run beside it thinks.
-        with suppress(UserError), folder_claimed():
+        with suppress(UserError), lock_folder():
             for file in files:
                 file.unlink(missing_ok=True)
 
@@ -123,7 +126,7 @@ def require_libraries(plan: Plan, outputs: set[Path]) -> None:
 def require_data(plan: Plan, outputs: set[Path], check_libraries: bool = True) -> None:
     """Let each source check what its jobs need. One message names all files that are missing."""
     study, tasks_by_source = plan.grid.study, defaultdict(list)
-    for task in study.with_their_test_sets(plan.grid.tasks):
+    for task in study.with_test_tasks(plan.grid.tasks):
         tasks_by_source[study.tasks[task].source].append(task)
     missing_files = []
     for tasks in tasks_by_source.values():
@@ -141,7 +144,7 @@ def require_data(plan: Plan, outputs: set[Path], check_libraries: bool = True) -
     others = [
         task
         for task in plan.grid.tasks
-        if blocked.isdisjoint(plan.tiles(name).path for name in study.with_their_test_sets([task]))
+        if blocked.isdisjoint(plan.tiles(name).path for name in study.with_test_tasks([task]))
     ]
     if others:
         lines.append(f'To run without these data, add --config "tasks=[{", ".join(others)}]".')
@@ -161,6 +164,6 @@ def announce_downloads(plan: Plan, outputs: set[Path]) -> None:
         partial = scratch_of(download) / PARTIAL_DOWNLOAD
         becomes_tiles = download.suffix == ".h5"
         downloaded = partial.stat().st_size if partial.exists() else 0
-        needs.append((size, downloaded, STORE_TO_RELEASE * size * becomes_tiles))
+        needs.append((size, downloaded, MAX_STORE_TO_RELEASE_RATIO * size * becomes_tiles))
     if needs:
         require_space(needs)

@@ -26,8 +26,8 @@ from earthadapt.runtime.importing import (
     METHOD_ARGUMENTS,
     OBJECTIVE_ARGUMENTS,
     Plugin,
-    allow,
-    with_options,
+    allow_plugin,
+    load_plugin,
 )
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.settings import PluginSettings
@@ -35,7 +35,7 @@ from earthadapt.sources.interface import Source
 from earthadapt.study.schema import Study
 
 
-def faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str | None]]:
+def entry_errors(study: Study, runs: list[Run]) -> Iterator[tuple[str, str | None]]:
     """Yield the field of each encoder and plug-in that the runs use, with its error or None."""
     for name, size in sorted({(run.encoder, study.source_of(run.task).tile_size) for run in runs}):
         encoder = study.encoders.get(name)
@@ -54,11 +54,11 @@ def faults_of_entries(study: Study, runs: list[Run]) -> Iterator[tuple[str, str 
 
 
 def _check_wavelengths(settings: ResizedSettings, source: Source[Any, Any]) -> str | None:
-    from earthadapt.models.encoders.band_matching import wavelengths_of
+    from earthadapt.models.encoders.band_matching import look_up_wavelengths
 
     bands = settings.bands or source.modalities[settings.input].bands or (settings.input,)
     try:
-        wavelengths_of(bands, settings.wavelengths, required=settings.kind in ("dofa", "clay"))
+        look_up_wavelengths(bands, settings.wavelengths, required=settings.kind in ("dofa", "clay"))
     except UserError as error:
         return str(error)
     return None
@@ -103,10 +103,10 @@ def _run_check(module: str, request: dict[str, Any], version: str) -> str | None
 def _try_plugin(
     kind: str, folder: str, arguments: list[str], options: dict[str, Any]
 ) -> str | None:
-    allow(Plugin(kind, Path(folder)))
+    allow_plugin(Plugin(kind, Path(folder)))
     try:
         with redirect_stdout(sys.stderr):
-            with_options(kind, arguments, options)
+            load_plugin(kind, arguments, options)
     except UserError as error:
         return str(error)
     except Exception as error:  # the user's module runs as it is imported

@@ -19,23 +19,23 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.code_hash import definitions_used_by
 from earthadapt.keys.input_files import InputChanged, InputWatch, input_files
-from earthadapt.keys.revisions import code_digest, plugin_files, read_code_again, stages_of
+from earthadapt.keys.revisions import clear_code_caches, code_digest, plugin_files, stages_of
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import (
-    hash_of,
+    hash_file,
     move_into_place,
     remove_partials,
     translate_disk_errors,
     write_text,
 )
-from earthadapt.runtime.importing import allow, gc_paused, load
-from earthadapt.runtime.job import FatalError, Job, announce
+from earthadapt.runtime.importing import allow_plugin, gc_paused, load
+from earthadapt.runtime.job import FatalError, Job, announce_fatal_error
 from earthadapt.runtime.locations import DATA, LOGS, SCRATCH
 from earthadapt.runtime.logs import entry_point
 from earthadapt.runtime.provenance import redact_output, redacted
 from earthadapt.storage import reuse
 from earthadapt.storage.manifests import Manifest, digest_of_file, verify_checksum
-from earthadapt.workflow.planning import any_plan
+from earthadapt.workflow.planning import plan_study
 
 JOBS = SCRATCH / "jobs"
 LOG_TAIL_BYTES = 4000
@@ -46,13 +46,13 @@ def main() -> None:
     config_json, output = sys.argv[1:]
     with entry_point():
         with gc_paused():
-            plan = any_plan(json.loads(config_json))
+            plan = plan_study(json.loads(config_json))
             artifact = plan.find(Path(output))
         user_files = [path for path in artifact.inputs.values() if isinstance(path, Path)]
         redact_output(
             [*plan.named_paths, *(file for path in user_files for file in input_files(path))]
         )
-        make(artifact, plan.last_readers_of(artifact))
+        make(artifact, plan.pending_readers_of(artifact))
 
 
 def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
@@ -103,7 +103,7 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
                 manifest.write(artifact.path)
             move_into_place(job.output, artifact.path)
     except FatalError as error:
-        announce(error)
+        announce_fatal_error(error)
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -115,11 +115,11 @@ def _compute(artifact: Artifact, job: Job) -> Manifest | None:
         _import_keyed_code(artifact)
     load(artifact.function)(job, **artifact.settings, **artifact.options)
     if artifact.stage is stages.DOWNLOAD:
-        line = f"{hash_of(job.output)}  {artifact.path.name}\n"
+        line = f"{hash_file(job.output)}  {artifact.path.name}\n"
         write_text(Path(f"{artifact.path}.sha256"), line)
     if not artifact.stage.is_tracked:
         return None
-    digest, md5 = digest_of_file(job.output), hash_of(job.output, "md5")
+    digest, md5 = digest_of_file(job.output), hash_file(job.output, "md5")
     return reuse.manifest_for(artifact, digest, md5)
 
 
@@ -134,7 +134,7 @@ def _reuse(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Ma
     if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
         job.log.info("not trained: it was scored with the same code, settings and input values")
         job.output.touch()  # Snakemake wants a file, and deletes it when the readers are done
-        return reuse.manifest_for(artifact, digest, hash_of(job.output, "md5"))
+        return reuse.manifest_for(artifact, digest, hash_file(job.output, "md5"))
     return None
 
 
@@ -161,7 +161,7 @@ def _import_keyed_code(artifact: Artifact) -> None:
     """Import a job's code now, so that no later edit reaches it, and notice an earlier one."""
     load(artifact.function)
     for plugin in artifact.plugins:
-        allow(plugin)
+        allow_plugin(plugin)
     modules = {
         definition.module
         for stage in stages_of(*artifact.code)
@@ -171,7 +171,7 @@ def _import_keyed_code(artifact: Artifact) -> None:
         # A plug-in may guard an import, and one that is needed fails again when it is used.
         with suppress(UserError):
             load(module)
-    read_code_again()
+    clear_code_caches()
     if code_digest(*artifact.code) != artifact.recipe["code"][1]:
         raise UserError(
             f"{artifact.path}: its code was edited as the job began. Start the run again."
@@ -187,14 +187,14 @@ def _export(artifact: Artifact, job: Job) -> None:
         move_into_place(job.staged(destination), destination)
 
 
-def discard_if_untrue(artifact: Artifact) -> None:
+def discard_stale_sentinel(artifact: Artifact) -> None:
     """Delete a sentinel if git or the user has changed its files, so that they are made again."""
     if artifact.path.exists() and artifact.path.read_text() != _checksums(list(artifact.exports)):
         artifact.path.unlink()
 
 
 def _checksums(paths: list[Path]) -> str:
-    return "\n".join(hash_of(path) if path.exists() else "missing" for path in paths)
+    return "\n".join(hash_file(path) if path.exists() else "missing" for path in paths)
 
 
 def scratch_of(artifact: Artifact) -> Path:
@@ -213,7 +213,7 @@ def label_of(artifact: Artifact) -> str:
     return artifact.folder.relative_to(DATA).as_posix() if is_tracked else artifact.name
 
 
-def last_words(log: Path) -> str:
+def failure_message(log: Path) -> str:
     """Return why a job failed, as far as its log says."""
     tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
     last = tail.strip().rpartition("\n")[2]

@@ -15,21 +15,21 @@ from earthadapt.storage.migration import migrate
 from earthadapt.storage.recovery import guard_user_files
 from earthadapt.storage.references import require_own_name
 from earthadapt.storage.tracking import recover
-from earthadapt.study.loading import is_about_agents, load_grid
+from earthadapt.study.loading import is_agent_study, load_grid
 from earthadapt.study.plan import BasePlan, Plan
 from earthadapt.study.schema import link_folders
 
 AGENT_PLAN = "earthadapt.agents.study.plan:AgentPlan"
 
 
-def recovered_plan(config: Mapping[str, Any]) -> BasePlan:
+def plan_and_recover(config: Mapping[str, Any]) -> BasePlan:
     """Plan a study, restore what DVC has deleted from data/, and migrate an old folder."""
     # The study comes first, since it may say that data/ has been moved.
     try:
-        plan = any_plan(config)
+        plan = plan_study(config)
     except UserError:  # it may read the user's files under data/
         guard_user_files()
-        plan = any_plan(config)
+        plan = plan_study(config)
     require_own_name(plan.grid)
     _require_no_output_as_input(plan)
     guard_user_files()
@@ -38,9 +38,9 @@ def recovered_plan(config: Mapping[str, Any]) -> BasePlan:
     return plan
 
 
-def any_plan(config: Mapping[str, Any]) -> BasePlan:
+def plan_study(config: Mapping[str, Any]) -> BasePlan:
     """Plan a study. The agents' package is imported only for an agent study."""
-    if is_about_agents(config):
+    if is_agent_study(config):
         plan: BasePlan = load(AGENT_PLAN)(config)
         link_folders(plan.grid.study.machine)
         return plan

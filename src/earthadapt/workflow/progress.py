@@ -22,11 +22,11 @@ from rich.table import Table
 from rich.text import Text
 
 from earthadapt.keys.artifact import Artifact
-from earthadapt.runtime.job import duration
+from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.locations import LOGS
 from earthadapt.storage.estimates import EtaEstimator
 from earthadapt.study.plan import BasePlan
-from earthadapt.workflow.jobs import label_of, last_words
+from earthadapt.workflow.jobs import failure_message, label_of
 
 RUN_LOG = LOGS / "run.log"
 STANDARD_ERROR = 2
@@ -84,7 +84,7 @@ class ProgressDisplay(logging.Handler):
             artifact = self._unfinished.pop(job)
             seconds = monotonic() - self._running_since.pop(job, monotonic())
             if event == "job_error":
-                self._print(f"failed: {artifact.log}\n  {last_words(artifact.log)}")
+                self._print(f"failed: {artifact.log}\n  {failure_message(artifact.log)}")
                 return
             self._succeeded += 1
             self._busy_seconds += seconds
@@ -100,7 +100,7 @@ class ProgressDisplay(logging.Handler):
         outcome = "finished" if succeeded else "stopped after"
         self._print(
             f"{self._name}: {outcome} {self._succeeded:,} of {self._total:,} jobs in "
-            f"{duration(monotonic() - self._start_time)}. The details are in {RUN_LOG}."
+            f"{format_duration(monotonic() - self._start_time)}. The details are in {RUN_LOG}."
         )
 
     def _refresh(self) -> None:
@@ -125,8 +125,10 @@ class ProgressDisplay(logging.Handler):
 
     def _render(self) -> Group:
         done = self._total - len(self._unfinished)
-        elapsed, left = duration(monotonic() - self._start_time), self._seconds_left()
-        outlook = "time left not known yet" if left is None else f"about {duration(left)} left"
+        elapsed, left = format_duration(monotonic() - self._start_time), self._seconds_left()
+        outlook = (
+            "time left not known yet" if left is None else f"about {format_duration(left)} left"
+        )
         heading = Table.grid(padding=(0, 1))
         heading.add_row(
             Text(self._name, style="bold"),

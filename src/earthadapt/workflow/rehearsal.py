@@ -19,7 +19,7 @@ from typing import Any
 
 from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, to_make
+from earthadapt.keys.artifact import Artifact, missing_artifacts
 from earthadapt.methods.settings import AdaptationSettings, TrainedSettings, TttSettings
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Work
@@ -145,7 +145,7 @@ class Rehearsal:
             status = subprocess.call(command, stdout=file, stderr=file, env=environment)
         outcomes = read_outcomes(folder)
         shutil.rmtree(folder)  # it holds checkpoints
-        if status and not any(outcome.fault for outcome in outcomes.values()):
+        if status and not any(outcome.error for outcome in outcomes.values()):
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
             outcomes |= _failure("start", last_line)
         return outcomes
@@ -170,7 +170,7 @@ def costs_by_encoder(plan: Plan, outcomes: Outcomes, sizes: TaskSizes) -> dict[s
     """Scale what each trial took to the tiles and epochs of all the jobs that it represents."""
     representatives = representative_runs(plan.grid)
     costs = {run.encoder: Cost() for run in plan.grid.runs}
-    missing, temporary = set(to_make(plan.evaluations)), set(plan.temporary_checkpoints)
+    missing, temporary = set(missing_artifacts(plan.evaluations)), set(plan.temporary_checkpoints)
     for artifact, run in plan.jobs_of_runs.items():
         if not (tried := representatives.get(run)):
             # This checkpoint is made only for the method that adapts it.
@@ -179,13 +179,13 @@ def costs_by_encoder(plan: Plan, outcomes: Outcomes, sizes: TaskSizes) -> dict[s
         trial = outcomes.get((tried.task, tried.encoder), {})
         outcome = trial.get((artifact.stage.folder.name, tried.method))
         cost = costs[run.encoder]
-        if not outcome or outcome.fault:
+        if not outcome or outcome.error:
             cost.untried_jobs += 1
             continue
         tiles = sizes.of(run.task, artifact.fold)
         amounts = _tiles_by_work(artifact, run, tiles)
         seconds = outcome.fixed_seconds + sum(
-            rate * amounts[Work[name]] for name, rate in outcome.seconds_a_tile.items()
+            rate * amounts[Work[name]] for name, rate in outcome.seconds_per_tile.items()
         )
         cost.seconds += seconds
         cost.seconds_left += seconds if artifact in missing else 0

@@ -22,12 +22,12 @@ from typing import TYPE_CHECKING, Any
 
 from ruamel.yaml import YAML
 
-from earthadapt.keys.artifact import Artifact, to_make, unique_by_path
+from earthadapt.keys.artifact import Artifact, missing_artifacts, unique_by_path
 from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, translate_permission_errors
-from earthadapt.runtime.files import atomic_write, folder_claimed
+from earthadapt.runtime.files import atomic_write, lock_folder
 from earthadapt.runtime.importing import load
-from earthadapt.runtime.job import raise_if_announced, watch_for_a_halt
+from earthadapt.runtime.job import raise_fatal_error, watch_for_fatal_error
 from earthadapt.runtime.locations import (
     CONDA_ENVIRONMENT,
     PACKAGE,
@@ -37,14 +37,14 @@ from earthadapt.runtime.locations import (
 )
 from earthadapt.runtime.logs import log_to_stderr, logger
 from earthadapt.runtime.provenance import redacting
-from earthadapt.storage.last_run import remember
-from earthadapt.storage.references import claims_of, claims_of_others, set_claims
+from earthadapt.storage.last_run import save_last_run
+from earthadapt.storage.references import references_of, references_of_others, write_references
 from earthadapt.storage.sharing import keep_plots_out_of_git
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.plan import Plan
 from earthadapt.workflow import fork_server, jobs
 from earthadapt.workflow.checks import StudyChecks
-from earthadapt.workflow.planning import any_plan, recovered_plan
+from earthadapt.workflow.planning import plan_and_recover, plan_study
 
 if TYPE_CHECKING:
     from earthadapt.workflow.progress import ProgressDisplay
@@ -82,17 +82,17 @@ class WorkflowRun:
                     f"Use --config study={shlex.quote(str(configfiles[0]))}"
                 )
             # On a cluster, each job reads the Snakefile again.
-            self.plan = (any_plan if workflow.remote_exec else recovered_plan)(config)
+            self.plan = (plan_study if workflow.remote_exec else plan_and_recover)(config)
             checks: Any = StudyChecks if isinstance(self.plan, Plan) else load(AGENT_CHECKS)
             self._checks, self.downloads = checks(self.plan), []
             if not workflow.remote_exec:
                 self.downloads = [*map(str, self._checks.before_planning_jobs())]
                 for artifact in (self.plan.scores, self.plan.report):
-                    jobs.discard_if_untrue(artifact)
+                    jobs.discard_stale_sentinel(artifact)
                 # With nothing to do, Snakemake calls neither `start` nor `finish`.
                 if not workflow.dryrun:
                     keep_plots_out_of_git(self.plan)
-                    if not to_make(self.plan.evaluations):
+                    if not missing_artifacts(self.plan.evaluations):
                         self._remember()
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
@@ -114,7 +114,7 @@ class WorkflowRun:
         """Return a regular expression for the keys of checkpoints to delete, sparing other
         studies'.
         """
-        referenced = claims_of_others(self.plan.grid.study.name)
+        referenced = references_of_others(self.plan.grid.study.name)
         paths = (artifact.path for artifact in self.plan.temporary_checkpoints)
         keys = [path.stem for path in paths if not (path in referenced and path.exists())]
         return "|".join(keys) or "(?!)"
@@ -166,13 +166,13 @@ class WorkflowRun:
     def start(self) -> None:
         """Lock the folder, check what the jobs need, and start the display and the fork server."""
         with _exit_on_user_error():
-            self._lock = folder_claimed().lock
+            self._lock = lock_folder().lock
             grid = self.plan.grid
             outputs = {
                 Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
             }
             notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
-            set_claims(grid, claims_of(grid.study.name) | self.plan.data_files)
+            write_references(grid, references_of(grid.study.name) | self.plan.data_files)
         for note in notes:
             logger.note(note)
         # Snakemake logs the inputs and the command of a job that fails.
@@ -182,7 +182,7 @@ class WorkflowRun:
         os.environ.update(KEEP_FREED_MEMORY | os.environ)
         # Snakemake then starts no more jobs. A SIGTERM would do that too, but its handler waits for
         # ever if it interrupts the scheduler, whose lock it needs.
-        watch_for_a_halt(self._workflow.scheduler.exit_gracefully)
+        watch_for_fatal_error(self._workflow.scheduler.exit_gracefully)
         self._writes_report = self.plan.report.path in outputs
         self._display = self._start_display()
         forks = self._workflow.local_exec and not self._uses_conda
@@ -223,13 +223,13 @@ class WorkflowRun:
             self._remember()
             logger.info(snapshot())
             self._lock.release()
-            raise_if_announced()
+            raise_fatal_error()
         if succeeded and self._writes_report:
             logger.info(_closing_lines(self.plan.grid.study.name))
 
     def _remember(self) -> None:
         if isinstance(self.plan, Plan):
-            remember(self.plan)
+            save_last_run(self.plan)
 
 
 def _conda_environment_file() -> Path:

@@ -28,11 +28,11 @@ from earthadapt.methods.settings import TttSettings
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job, Work
-from earthadapt.sources.interface import USUAL_CLASSES, Source
+from earthadapt.sources.interface import ASSUMED_CLASS_COUNT, Source
 from earthadapt.study.recipes import Recipes
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.settings import WGS84
-from earthadapt.tiles.split_jobs import measured_splits
+from earthadapt.tiles.split_jobs import build_splits
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, TUNING, VAL, Splits
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.writer import Placement, write_store
@@ -51,10 +51,10 @@ class Outcome:
 
     stage: str  # the name of its folder
     method: str
-    fault: str = ""  # the error, if it failed
+    error: str = ""  # empty unless it failed
     device: str = ""
     fixed_seconds: float = 0
-    seconds_a_tile: dict[str, float] = field(default_factory=dict)  # by the name of the work
+    seconds_per_tile: dict[str, float] = field(default_factory=dict)  # by the name of the work
     output_bytes: int = 0
     tested_tiles: int = 0
     memory: int = 0
@@ -112,10 +112,10 @@ class Trial:
         try:
             self._measure(artifact, scratch, inputs, outcome)
         except UserError as error:
-            outcome.fault = str(error)
+            outcome.error = str(error)
         except Exception as error:  # whatever would end the real job
             traceback.print_exc()
-            outcome.fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            outcome.error = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         logger.removeHandler(collector)
         outcome.warnings = [record.getMessage() for record in collector.buffer]
         unit = 1 if sys.platform == "darwin" else 1024
@@ -124,7 +124,7 @@ class Trial:
             outcome.gpu_memory = cuda.max_memory_reserved()
             cuda.empty_cache()
         self._write(outcome)
-        return None if outcome.fault else scratch / f"output{artifact.suffix}"
+        return None if outcome.error else scratch / f"output{artifact.suffix}"
 
     def _measure(
         self, artifact: Artifact, scratch: Path, inputs: Mapping[str, Path], outcome: Outcome
@@ -138,7 +138,7 @@ class Trial:
         for library in settings["encoder"].libraries if is_training else ():
             importing.require_library(library, "encoders")
         for plugin in artifact.plugins:
-            importing.allow(plugin)
+            importing.allow_plugin(plugin)
         job = _TimedJob(
             label=artifact.name,
             key="",
@@ -153,7 +153,7 @@ class Trial:
         for work, batches in job.batches.items():
             # The first batch also holds all that was set up before it.
             rate = median(taken / tiles for taken, tiles in batches[1:] or batches)
-            outcome.seconds_a_tile[work.name] = rate
+            outcome.seconds_per_tile[work.name] = rate
             seconds -= rate * sum(tiles for _, tiles in batches)
         outcome.fixed_seconds = self._start_up + max(0, seconds)
         outcome.output_bytes = job.output.stat().st_size
@@ -193,7 +193,7 @@ def write_synthetic_tiles(source: Source[Any, Any], store: Path, splits: Path) -
     """Write a store of random tiles in the source's shapes, and splits that train on them all."""
     generator = np.random.default_rng(0)
     kind, count = source.task_kind, SYNTHETIC_TILES
-    classes = 1 if kind.is_regression else len(source.class_names()) or USUAL_CLASSES
+    classes = 1 if kind.is_regression else len(source.class_names()) or ASSUMED_CLASS_COUNT
     label = StoredModality(
         LABEL,
         classes,
@@ -220,7 +220,7 @@ def write_synthetic_tiles(source: Source[Any, Any], store: Path, splits: Path) -
     block = {layer.name: random_values(layer) for layer in (*modalities, label)}
     write_store(store, source.task.kind, placement, modalities, label, [block])
     rows = {TRAIN: np.arange(count)}
-    measured_splits(TileStore(store), rows, np.ones(count, np.uint8)).write(splits)
+    build_splits(TileStore(store), rows, np.ones(count, np.uint8)).write(splits)
 
 
 def _write_small_splits(original: Path, train: int, other: int, path: Path) -> None:

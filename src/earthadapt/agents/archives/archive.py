@@ -20,7 +20,7 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.io import MemoryFile
 
-from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.formats import require_known_format, unreadable_error
 
 FORMAT_VERSION = 1
 INDEX = "index.csv"
@@ -78,7 +78,7 @@ class Archive:
                 zip_file.extractall(folder, names)
             rows = list(csv.DictReader((folder / INDEX).read_text("utf-8").splitlines()))
         except (BadZipFile, ValueError, FileNotFoundError) as error:
-            raise unreadable(path, "archive", error) from error
+            raise unreadable_error(path, "archive", error) from error
         entries = (
             ArchiveEntry(row["sensor"], date.fromisoformat(row["date"]), row["band"])
             for row in rows

@@ -19,11 +19,11 @@ from rasterio.windows import Window
 
 from earthadapt.agents.archives.archive import Archive, ArchiveEntry, Labels, Raster, write_archive
 from earthadapt.agents.study.archives import ArchiveSettings, Series, ViewSettings
-from earthadapt.labels.columns import first_unmet, read_days
+from earthadapt.labels.columns import first_failed_condition, read_days
 from earthadapt.labels.files import read_table
 from earthadapt.labels.settings import TablePoints
-from earthadapt.labels.table import Numbers
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.labels.table import NumberParser
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.job import Job
 from earthadapt.sources.rasters.files import open_files
 
@@ -109,8 +109,8 @@ def _read_pixel_table(series: Series, path: Path) -> Rasters:
     # The reader finds a header by the names of two position columns, so any two columns serve.
     names = {"lon": series.date_column, "lat": series.bands[0], "value": series.bands[0]}
     table = read_table(TablePoints.model_validate({"file": path, **names}))
-    numbers = Numbers(table, None, ())
-    table = table.only(first_unmet(table, series.where, numbers) == "")
+    numbers = NumberParser(table, None, ())
+    table = table.only(first_failed_condition(table, series.where, numbers) == "")
     if series.ordinal_dates:
         days = numbers.of(table.column(series.date_column, "date_column")) - EPOCH.toordinal()
         if (np.abs(days) > 100_000).any():
@@ -149,11 +149,11 @@ def _select_entries(archive: Archive, view: ViewSettings, field: str) -> set[Arc
     """Return the entries of the scenes that a view changes. `field` names the view in errors."""
     sensors = sorted({entry.sensor for entry in archive.entries})
     if view.sensor and view.sensor not in sensors:
-        raise UserError(f"{field}.sensor: {unknown_name('sensor', view.sensor, sensors)}")
+        raise UserError(f"{field}.sensor: {unknown_name_message('sensor', view.sensor, sensors)}")
     entries = [entry for entry in archive.entries if view.sensor in (None, entry.sensor)]
     bands = sorted({entry.band for entry in entries})
     if unknown := sorted(view.rescale.keys() - set(bands)):
-        raise UserError(f"{field}.rescale: {unknown_name('band', unknown[0], bands)}")
+        raise UserError(f"{field}.rescale: {unknown_name_message('band', unknown[0], bands)}")
     if view.dates:
         entries = [entry for entry in entries if view.dates[0] <= entry.date <= view.dates[1]]
     if view.placebo:

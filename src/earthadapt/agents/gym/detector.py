@@ -14,7 +14,7 @@ from earthadapt.agents.study.gym_settings import DetectorSettings
 from earthadapt.methods.networks import BATCH_SIZE, TrainedModel
 from earthadapt.models.encoders.base import ImageEncoder
 from earthadapt.models.inputs import as_tensors
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.job import Job
 
 
@@ -34,9 +34,9 @@ class TrainedDetector:
                 "one image. Choose an encoder that reads one."
             )
         if unknown := sorted(settings.bands.keys() - set(modality.bands)):
-            message = unknown_name("band", unknown[0], modality.bands)
+            message = unknown_name_message("band", unknown[0], modality.bands)
             raise UserError(f"eogym.detector.bands: {message}")
-        used = encoder.bands.positions if isinstance(encoder, ImageEncoder) else None
+        used = encoder.bands.indices if isinstance(encoder, ImageEncoder) else None
         self._bands = {  # the archive's name for each channel that the encoder reads
             channel: settings.bands.get(band, band).lower()
             for channel, band in enumerate(modality.bands)

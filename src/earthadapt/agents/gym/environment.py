@@ -40,7 +40,7 @@ from earthadapt.agents.gym.workspace import (
     render,
 )
 from earthadapt.agents.study.gym_settings import Rules
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 
 # Naming the modules as objects puts all their text into the code hash. That covers the tools'
 # docstrings and annotations, which the agent reads. See INSPECTED in keys/code_hash.py.
@@ -115,7 +115,7 @@ class EOGym(gymnasium.Env[Observation, str]):
         super().reset(seed=seed)
         drawn = list(self._questions)[self.np_random.integers(len(self._questions))]
         if (chosen := (options or {}).get("id", drawn)) not in self._questions:
-            raise UserError(unknown_name("question", chosen, self._questions))
+            raise UserError(unknown_name_message("question", chosen, self._questions))
         question = self._questions[chosen]
         prompt, schemas, pictures = self._begin(question)
         self._gold_answer, self._calls_left = question.gt_answer, self._rules.calls
@@ -183,7 +183,9 @@ def check_scenes(origin: str, question: Trajectory, site: Site) -> None:
     """Raise a UserError unless each of the question's images is a scene of the site."""
     for image in question.images:
         if image not in site.scenes:
-            raise UserError(f"{origin}: images: {unknown_name('scene', image, site.scenes)}")
+            raise UserError(
+                f"{origin}: images: {unknown_name_message('scene', image, site.scenes)}"
+            )
 
 
 def schema_of(name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from earthadapt.agents.jsonl import read_episodes
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 
 FAMILIES = {
     "time": (
@@ -199,7 +199,7 @@ def read_gold(path: Path) -> dict[str, Trajectory]:
     for origin, trajectory in trajectories.items():
         for name in (*trajectory.tools, *(step.name for step in trajectory.steps)):
             if name not in TOOL_NAMES:
-                raise UserError(f"{origin}: {unknown_name('tool', name, TOOL_NAMES)}")
+                raise UserError(f"{origin}: {unknown_name_message('tool', name, TOOL_NAMES)}")
         for name, arguments, output in trajectory.steps:
             if trajectory.tools and name not in trajectory.tools:
                 raise UserError(f"{origin}: tools: {name} is called, and not listed.")

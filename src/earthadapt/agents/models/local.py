@@ -43,7 +43,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from earthadapt.models.device import prepare_device
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.formats import require_known_format, unreadable
+from earthadapt.runtime.formats import require_known_format, unreadable_error
 from earthadapt.sources.downloads import pinned_commit
 
 CALL_FORMAT = 'Call: name {"argument": value}'
@@ -290,7 +290,7 @@ def read_adapter_notes(path: Path) -> dict[str, Any]:
         require_known_format(path, "adapter", int(metadata["format_version"]), FORMAT_VERSION)
         return json.loads(metadata["notes"])
     except (OSError, KeyError, ValueError, SafetensorError) as error:
-        raise unreadable(path, "adapter", error) from error
+        raise unreadable_error(path, "adapter", error) from error
 
 
 def merge_adapter(model: Any, path: Path) -> Any:

@@ -26,7 +26,7 @@ from earthadapt.agents.record.questions import (
 from earthadapt.agents.study.record_settings import record_files
 from earthadapt.evaluation.metrics import block_weights, percentile_interval
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.text import as_cell
+from earthadapt.runtime.text import escape_cell
 
 RESAMPLES = 2000
 BASELINES = {"always no change": scoring.always_no_change, "majority": scoring.majority}
@@ -56,7 +56,7 @@ def write_results(
     job.staged(files.runs).write_text("".join(json.dumps(run) + "\n" for run in runs))
     for path, table in ((files.scores, analysis.scores()), (files.controls, analysis.controls())):
         for column in table.columns.intersection(["class", "question", "view"]):
-            table[column] = table[column].map(as_cell)
+            table[column] = table[column].map(escape_cell)
         table.to_csv(job.staged(path), index=False, float_format="%.9g", lineterminator="\n")
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeGuard
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 
 from earthadapt.agents.jsonl import read_lines
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 
 FieldKind = Literal["choice", "year", "month", "set", "num", "ci"]
 INSUFFICIENT = "insufficient_evidence"
@@ -127,7 +127,7 @@ def _parse_conclusion(value: Any) -> str | tuple[str, ...]:
         raise ValueError('name a field, or give a rule such as ["sign", "slope"].')
     rule, *names = map(str, value)
     if rule not in FIELDS_PER_RULE:
-        raise ValueError(unknown_name("rule", rule, FIELDS_PER_RULE))
+        raise ValueError(unknown_name_message("rule", rule, FIELDS_PER_RULE))
     if len(names) != FIELDS_PER_RULE[rule]:
         raise ValueError(f"the rule {rule} takes {FIELDS_PER_RULE[rule]} of the fields.")
     return rule, *names
@@ -151,7 +151,7 @@ class Reference(PublishedLine):
         names = [self.conclusion] if isinstance(self.conclusion, str) else self.conclusion[1:]
         fields = {field.name: field for field in self.fields}
         if unknown := sorted(set(names) - set(fields)):
-            raise FieldError("conclusion", unknown_name("field", unknown[0], fields))
+            raise FieldError("conclusion", unknown_name_message("field", unknown[0], fields))
         return [fields[name] for name in names]
 
     @property

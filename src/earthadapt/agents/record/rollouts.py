@@ -32,8 +32,7 @@ from earthadapt.keys import stages
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.locations import DATA
-from earthadapt.storage.manifests import manifest_file, verify_checksum
-from earthadapt.storage.reuse import manifest_or_provenance
+from earthadapt.storage.manifests import manifest_file, manifest_of, verify_checksum
 
 MAX_IMAGE_BYTES = 8 << 20
 IMAGE_FORMATS = ("PNG", "JPEG")
@@ -256,7 +255,7 @@ def _earlier_episodes(
         return {}
     episodes: dict[tuple[str, int], Episode] = {}
     for path in sorted(folder.glob(f"*{suffix}"), key=lambda path: path.stat().st_mtime):
-        recipe = manifest_or_provenance(path).recipe
+        recipe = manifest_of(path).recipe
         if not recipe or _conditions(recipe) != _conditions(job.recipe):
             continue
         unchanged = {

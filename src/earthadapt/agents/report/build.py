@@ -23,7 +23,7 @@ from earthadapt.agents.study.gym_settings import gym_files
 from earthadapt.agents.study.record_settings import record_files
 from earthadapt.agents.study.schema import AgentReport
 from earthadapt.report import style, writing
-from earthadapt.report.items import ABSENT, Table, arrange, number
+from earthadapt.report.items import ABSENT, Table, arrange_cells, format_number
 from earthadapt.report.style import CaptionedFigure
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
@@ -86,7 +86,7 @@ def write_report(job: Job, settings: AgentReport) -> None:
     tables = {name: table_makers[name](settings) for name in settings.tables}
     tables = writing.write_tables(job, study, tables, caveat)
     results = {"study": study, "description": settings.description}
-    macros = writing.definitions(results.items(), captions, tables)
+    macros = writing.latex_definitions(results.items(), captions, tables)
     job.staged(macros_file(study)).write_text(macros, "utf-8")
     writing.write_page(
         job,
@@ -109,7 +109,8 @@ def _read_results(path: Path) -> pd.DataFrame:
 def _percentages(table: pd.DataFrame) -> list[str]:
     """Format each row's value in percent, with its interval if it has one."""
     return [
-        number(100 * value, 1) + (f" [{100 * low:.0f}, {100 * high:.0f}]" if not isnan(low) else "")
+        format_number(100 * value, 1)
+        + (f" [{100 * low:.0f}, {100 * high:.0f}]" if not isnan(low) else "")
         for value, low, high in table[["value", "ci_low", "ci_high"]].to_numpy(float)
     ]
 
@@ -124,13 +125,13 @@ def _plot_shares(panel: Axes, table: pd.DataFrame, by: str, styles_used: int = 0
     offsets = style.dodge(len(groups))
     looks = {}
     for index, (name, rows) in enumerate(groups):
-        look: dict[str, Any] = style.method_look(styles_used + index + 1) | {"markersize": 4.5}
+        look: dict[str, Any] = style.method_style(styles_used + index + 1) | {"markersize": 4.5}
         y = rows["agent"].map(agents.index).to_numpy(float) + offsets[index]
         panel.hlines(y, 100 * rows["ci_low"], 100 * rows["ci_high"], look["color"], linewidth=0.9)
         panel.plot(100 * rows["value"], y, linestyle="none", zorder=3, **look)
         looks[str(name)] = look
     panel.set_xlim(-3, 103)
-    style.name_rows(panel, agents)
+    style.label_rows(panel, agents)
     return looks
 
 
@@ -156,13 +157,13 @@ def _draw_record(settings: AgentReport) -> CaptionedFigure:
     table = table[table["class"] == (ALL if ALL in set(table["class"]) else INSUFFICIENT)]
     is_baseline = table["setting"] == "baseline"
     agents, baselines = table[~is_baseline], table[is_baseline]
-    figure, ((panel,),) = style.panels(1, 1, 0.7 + 0.36 * agents["agent"].nunique())
+    figure, ((panel,),) = style.create_panels(1, 1, 0.7 + 0.36 * agents["agent"].nunique())
     looks = _plot_shares(panel, agents, "setting")
-    handles = [style.key(_label(name), **look) for name, look in looks.items()]
+    handles = [style.legend_entry(_label(name), **look) for name, look in looks.items()]
     lines = ({"color": style.INK, "linestyle": ":"}, {"color": style.GREY, "linestyle": "--"})
     for name, value, line in zip(baselines["agent"], baselines["value"], lines, strict=True):
         panel.axvline(100 * value, linewidth=1, **line)
-        handles.append(style.key(_label(name), linewidth=1, **line))
+        handles.append(style.legend_entry(_label(name), linewidth=1, **line))
     panel.set_xlabel(f"pass^{settings.passes} (%)")
     style.add_legend(figure, handles)
     title = f"EarthRecord on {table['questions'].max():,} questions."
@@ -179,7 +180,7 @@ def _record_table(settings: AgentReport) -> Table:
 def _behaviour_table(settings: AgentReport) -> Table:
     table = _read_results(record_files(settings.study).scores)
     table = table[table["metric"].isin(BEHAVIOUR_TITLES) & (table["class"] == ALL)]
-    texts = [number(value, 2) for value in table["value"]]
+    texts = [format_number(value, 2) for value in table["value"]]
     cells = table.assign(column=table["metric"].map(BEHAVIOUR_TITLES), text=texts)
     caption = "Means over the runs of questions that can be answered."
     return _by_agent_and_setting(cells, f"{caption} AUROC needs right and wrong runs.")
@@ -187,7 +188,7 @@ def _behaviour_table(settings: AgentReport) -> Table:
 
 def _by_agent_and_setting(cells: pd.DataFrame, caption: str) -> Table:
     cells = cells.assign(setting=cells["setting"].str.replace("_", " "), group="")
-    return arrange(cells, ["agent", "setting"], caption)
+    return arrange_cells(cells, ["agent", "setting"], caption)
 
 
 def _count_cases(cases: pd.DataFrame) -> pd.DataFrame:
@@ -201,7 +202,7 @@ def _draw_controls(settings: AgentReport) -> CaptionedFigure:
     counts = _count_cases(_read_results(record_files(settings.study).controls))
     versions = sorted(counts.index.unique("version"))
     height = 0.8 + 0.25 * len(counts) / len(versions)
-    figure, axes = style.panels(1, len(versions), height, sharey=True)
+    figure, axes = style.create_panels(1, len(versions), height, sharey=True)
     for panel, version in zip(axes[0], versions, strict=True):
         bars = counts.loc[version]
         for case, starts in (bars.cumsum(axis=1) - bars).items():
@@ -210,9 +211,10 @@ def _draw_controls(settings: AgentReport) -> CaptionedFigure:
         longest = bars.sum(axis=1).max()
         panel.set(title=f"{_label(version)} views", xlabel="Cases", xlim=(0, longest))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-        style.name_rows(panel, list(bars.index))
+        style.label_rows(panel, list(bars.index))
     handles = [
-        style.key(_label(case), marker="s", color=CASE_COLOURS[case]) for case in counts.columns
+        style.legend_entry(_label(case), marker="s", color=CASE_COLOURS[case])
+        for case in counts.columns
     ]
     style.add_legend(figure, handles)
     return CaptionedFigure(figure, CASES_CAPTION)
@@ -225,8 +227,10 @@ def _controls_table(settings: AgentReport) -> Table:
     rows = []
     for names, row in counts.sort_index(level=0, sort_remaining=False).iterrows():
         solved = row.sum() - row["wrong_on_original"]
-        moved = number(100 * row["moved"] / solved, 0) if solved else ABSENT
-        rows.append([*names, *map(str, row), moved, *(number(n, 0) for n in changes.loc[names])])
+        moved = format_number(100 * row["moved"] / solved, 0) if solved else ABSENT
+        rows.append(
+            [*names, *map(str, row), moved, *(format_number(n, 0) for n in changes.loc[names])]
+        )
     columns = [("", "View"), ("", "Agent"), *(("Cases", _label(name)) for name in counts.columns)]
     columns += [("", "Moved (%)"), *(("Changes of direction", way) for way in ("With", "Against"))]
     caption = " Changes of direction are counted pass by pass, with or against the alteration."
@@ -236,12 +240,12 @@ def _controls_table(settings: AgentReport) -> Table:
 def _draw_gym(settings: AgentReport) -> CaptionedFigure:
     scores = _read_results(gym_files(settings.study)[0])
     passes = list(scores.loc[scores["metric"].str.startswith("pass@"), "metric"].unique())
-    figure, axes = style.panels(1, 2, 0.8 + 0.42 * scores["agent"].nunique(), sharey=True)
+    figure, axes = style.create_panels(1, 2, 0.8 + 0.42 * scores["agent"].nunique(), sharey=True)
     handles: list[Line2D] = []
     groups = {"Right answers": (passes[0], passes[-1]), "Gold tools": TOOL_METRICS}
     for panel, (title, metrics) in zip(axes[0], groups.items(), strict=True):
         looks = _plot_shares(panel, scores[scores["metric"].isin(metrics)], "metric", len(handles))
-        handles += [style.key(name, **look) for name, look in looks.items()]
+        handles += [style.legend_entry(name, **look) for name, look in looks.items()]
         panel.set(title=title, xlabel="%")
     style.add_legend(figure, handles, 6)
     return CaptionedFigure(figure, f"EO-Gym. {GYM_CAPTION}")
@@ -251,6 +255,8 @@ def _gym_table(settings: AgentReport) -> Table:
     scores = _read_results(gym_files(settings.study)[0])
     cells = scores.assign(group="", column=scores["agent"], text=_percentages(scores))
     is_ratio = cells["metric"] == "efficiency"
-    cells.loc[is_ratio, "text"] = [number(value, 2) for value in cells.loc[is_ratio, "value"]]
+    cells.loc[is_ratio, "text"] = [
+        format_number(value, 2) for value in cells.loc[is_ratio, "value"]
+    ]
     caption = f"EO-Gym in percent; efficiency is calls to a gold step. {GYM_CAPTION}"
-    return arrange(cells, ["metric"], caption)
+    return arrange_cells(cells, ["metric"], caption)

@@ -119,5 +119,5 @@ def episodes_artifact(
         also_uses=(*agent.loaded_by_name, *also_uses),
         plugins=(*agent.plugins, *plugins),
         options=options,
-        look_in=f"agents/episodes/{name}",
+        reuse_from=f"agents/episodes/{name}",
     )

@@ -19,7 +19,7 @@ from earthadapt.agents.study.gym_settings import (
 )
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 
@@ -113,7 +113,9 @@ class GymRecipes:
             self._inputs, self._tested = self._questions("eogym", gym.trajectories, gym.archive)
         for field, name in (("judge", gym.judge), ("describer", gym.describer)):
             if name is not None and name not in self._agents:
-                raise FieldError(f"eogym.{field}", unknown_name("agent", name, self._agents))
+                raise FieldError(
+                    f"eogym.{field}", unknown_name_message("agent", name, self._agents)
+                )
         if gym.detector:
             self.detector_plan = Plan(load_grid({"study": str(gym.detector.study)}))
             self._inputs |= _detector_inputs(self.detector_plan, gym.detector)
@@ -134,13 +136,15 @@ class GymRecipes:
             "earthadapt.agents.gym.fine_tuning:make_adapter",
             {"settings": settings, "rules": self._rules, "archive": archive},
             inputs,
-            look_in="agents/adapters/*",
+            reuse_from="agents/adapters/*",
         )
 
     def _questions(self, section: str, file: Path, default: str | None) -> tuple[Inputs, Origins]:
         """Return the inputs that a file's questions need, and where each question stands in it."""
         if default is not None and default not in self._archives:
-            raise FieldError(f"{section}.archive", unknown_name("archive", default, self._archives))
+            raise FieldError(
+                f"{section}.archive", unknown_name_message("archive", default, self._archives)
+            )
         inputs: Inputs = {"trajectories": file}
         origins: Origins = {}
         for origin, gold in read_gold(file).items():
@@ -151,7 +155,7 @@ class GymRecipes:
                     "instead.",
                 )
             if name not in self._archives:
-                message = unknown_name("archive", name, self._archives)
+                message = unknown_name_message("archive", name, self._archives)
                 raise UserError(f"{origin}: archive: {message}")
             inputs[f"archive {name}"] = self._archives[name]
             origins[name, gold.images, *gold.question.lower().split()] = origin
@@ -175,7 +179,9 @@ def _detector_inputs(plan: Plan, settings: DetectorSettings) -> Inputs:
             raise FieldError(f"eogym.detector.{field}", f"choose from: {', '.join(choices)}.")
         runs = [run for run in runs if value in (None, getattr(run, field))]
         if not runs:
-            message = unknown_name(f"{field} of a trained segmentation model", value, choices)
+            message = unknown_name_message(
+                f"{field} of a trained segmentation model", value, choices
+            )
             raise FieldError(f"eogym.detector.{field}", message)
     inputs = plan.records[runs[0]].inputs
     return {role: source for role, source in inputs.items() if role in MODEL_ROLES}

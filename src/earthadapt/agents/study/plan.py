@@ -16,10 +16,10 @@ from earthadapt.agents.study.record_recipes import RecordRecipes
 from earthadapt.agents.study.schema import AgentReport, LoadedStudy, load_study
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.input_files import tell_jobs
+from earthadapt.keys.input_files import pass_checksums_to_jobs
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.locations import PACKAGE, PAGE_TEMPLATE
-from earthadapt.study.loading import blame
+from earthadapt.study.loading import locate_error
 from earthadapt.study.plan import BasePlan
 from earthadapt.workflow.checks import StudyChecks, check_unfinished_runs
 
@@ -45,7 +45,7 @@ class AgentPlan(BasePlan):
         try:
             self._plan_benchmarks()
         except FieldError as error:
-            raise blame(self.grid.documents, error.location, str(error)) from error
+            raise locate_error(self.grid.documents, error.location, str(error)) from error
         self.report_inputs = self.scores.upstream
 
     @cached_property
@@ -173,5 +173,5 @@ class AgentChecks:
         if self._detector_plan:
             StudyChecks(self._detector_plan).before_starting_jobs(outputs, check_libraries)
         folders = filter(None, (artifact.settings.get("folder") for artifact in plan.artifacts))
-        tell_jobs((folder.copy_of_files, folder.checksum) for folder in folders)
+        pass_checksums_to_jobs((folder.copy_of_files, folder.checksum) for folder in folders)
         return []

@@ -15,7 +15,7 @@ from earthadapt.agents.study.record_settings import RecordSettings, ViewFolder, 
 from earthadapt.agents.study.schema import AgentStudy
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name
+from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
 
 MAX_EPISODES = 200_000
 
@@ -87,7 +87,7 @@ class RecordRecipes:
         released = self._record.folder and self._record.folder / "views"
         known = sorted(folder.name for folder in released.glob("*/")) if released else []
         if not released or view not in known:
-            message = unknown_name("view", view, [*self._archives, *known])
+            message = unknown_name_message("view", view, [*self._archives, *known])
             if released:
                 message += f" Unpack it into {released}/, or leave it out with `only`."
             raise UserError(f"{self._record.file('questions')}: view: {message}")
@@ -102,7 +102,7 @@ class RecordRecipes:
         for name, view in self._study.views.items():
             originals = {q.id: q for q in questions if (q.view, q.version) == (view.of, ORIGINAL)}
             if unknown := sorted(set(view.questions or ()) - set(originals)):
-                message = unknown_name(f"question about {view.of}", unknown[0], originals)
+                message = unknown_name_message(f"question about {view.of}", unknown[0], originals)
                 raise FieldError(f"views.{name}.questions", message)
             if all(question.view != name for question in questions):
                 version = "placebo" if view.placebo else "altered"
@@ -116,7 +116,7 @@ class RecordRecipes:
         only = self._record.only
         ids = dict.fromkeys(question.reference for question in questions)
         if unknown := sorted(set(only or ()) - set(ids)):
-            raise FieldError("earthrecord.only", unknown_name("question", unknown[0], ids))
+            raise FieldError("earthrecord.only", unknown_name_message("question", unknown[0], ids))
         if not (selected := [q for q in questions if only is None or q.reference in only]):
             raise UserError(f"{self._record.file('questions')}: no question is left. Add one.")
         return selected

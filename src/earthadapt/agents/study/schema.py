@@ -14,16 +14,16 @@ from earthadapt.agents.study.agent import Agent
 from earthadapt.agents.study.archives import ArchiveSettings, ViewSettings
 from earthadapt.agents.study.gym_settings import GymSettings, LoraSettings
 from earthadapt.agents.study.record_settings import RecordSettings
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.locations import report_files
 from earthadapt.runtime.settings import Name, Settings, first_error
 from earthadapt.study.loading import (
     COMMAND_LINE,
     Document,
-    blame,
-    documents_of,
+    load_documents,
+    locate_error,
     looks_like_a_path,
-    overlay,
+    merge_settings,
 )
 from earthadapt.study.schema import Machine
 
@@ -66,11 +66,13 @@ class AgentStudy(Settings):
             if name in self.archives:
                 raise FieldError(f"views.{name}", "an archive has this name. Rename one.")
             if view.of not in self.archives:
-                message = unknown_name("archive", view.of, self.archives)
+                message = unknown_name_message("archive", view.of, self.archives)
                 raise FieldError(f"views.{name}.of", message)
         for name, agent in self.agents.items():
             if agent.adapter and agent.adapter not in self.fine_tuning:
-                message = unknown_name("entry of fine_tuning", agent.adapter, self.fine_tuning)
+                message = unknown_name_message(
+                    "entry of fine_tuning", agent.adapter, self.fine_tuning
+                )
                 raise FieldError(f"agents.{name}.adapter", message)
         return self
 
@@ -104,7 +106,7 @@ class AgentReport:
 
 def load_study(config: Mapping[str, Any]) -> LoadedStudy:
     """Read and check an agent study. A list under `agents` selects among those defined."""
-    path, documents = documents_of(config, _is_path)
+    path, documents = load_documents(config, _is_path)
     merged: dict[str, Any] = {}
     selected: list[str] | None = None
     for document in documents:
@@ -116,15 +118,15 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
         elif isinstance(agents, dict):
             content["agents"] = {name: _with_folder(agents[name], document) for name in agents}
             selected = selected and [*selected, *agents]
-        merged = overlay(merged, content)
+        merged = merge_settings(merged, content)
     try:
         study = AgentStudy.model_validate(merged)
         if unknown := sorted(set(selected or ()) - set(study.agents)):
-            raise FieldError("agents", unknown_name("agent", unknown[0], study.agents))
+            raise FieldError("agents", unknown_name_message("agent", unknown[0], study.agents))
     except ValidationError as error:
-        raise blame(documents, *first_error(error)) from error
+        raise locate_error(documents, *first_error(error)) from error
     except FieldError as error:
-        raise blame(documents, error.location, str(error)) from error
+        raise locate_error(documents, error.location, str(error)) from error
     chosen = [name for name in study.agents if selected is None or name in selected]
     return LoadedStudy(study, path, chosen, documents)
 

@@ -26,24 +26,24 @@ from earthadapt.cli.init.sources import (
     usable_name,
     without_positions_if_need_be,
 )
-from earthadapt.cli.own_data import of_plain_numbers, writing_out
+from earthadapt.cli.own_data import atomic_output, plain_number_settings
 from earthadapt.cli.point_options import (
-    OF_POSITIONS,
-    OF_VALUES,
+    POSITION_OPTIONS,
+    VALUE_OPTIONS,
     Categorical,
     File,
     LayerOptions,
     Layers,
     NoData,
-    Quantities,
+    PlainNumbers,
     ValidData,
-    checked,
-    note,
     table_settings,
-    taking,
+    validate_options,
+    with_reading_options,
 )
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SHIPPED_STUDIES
+from earthadapt.runtime.logs import logger
 from earthadapt.sources.table.settings import ROW_GRID
 from earthadapt.study.loading import load_grid
 from earthadapt.tiles.settings import SplitSettings, TileGrid
@@ -53,7 +53,7 @@ NETWORK_TRAINING = {"epochs": 20, "warmup_epochs": 2, "peak_rate": 0.003}
 HEADING = "# A study of your plots. docs/settings.md has every setting.\n"
 
 
-@taking(OF_POSITIONS | OF_VALUES)
+@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
 def init(
     file: File,
     value: Annotated[
@@ -71,7 +71,7 @@ def init(
         ),
     ] = None,
     categorical: Categorical = None,
-    numbers: Quantities = None,
+    numbers: PlainNumbers = None,
     no_data: NoData = None,
     valid_data: ValidData = None,
     earth_engine: Annotated[
@@ -167,8 +167,8 @@ def init(
         reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading, table)
     plots = []
     for name in value:
-        holder = table if table.places_of(name) else None  # else another sheet may have it
-        plots.append(read_plots(file, name, reading | of_plain_numbers(name, options), holder))
+        holder = table if table.column_indices(name) else None  # else another sheet may have it
+        plots.append(read_plots(file, name, reading | plain_number_settings(name, options), holder))
     image: str | None
     if columns:
         of_rows = table_settings(file, value[0], plots[0].reading)
@@ -198,7 +198,7 @@ def init(
         name: given for name, given in [("hold_out", hold_out), ("map_area", map_area)] if given
     }
     files = {name: Path(given) for name, given in regions.items() if Path(given).is_file()}
-    settings, fitted = checked(SplitSettings, splits | regions | files), grid
+    settings, fitted = validate_options(SplitSettings, splits | regions | files), grid
     for each in () if columns else plots:
         may_refine = not (resolution or earth_engine or each.reading.get("pixels"))
         fitted = fitted_to(fitted, each.points, settings, not size, may_refine, bool(has_network))
@@ -231,12 +231,12 @@ def init(
         study["methods"] += ["ft"] if columns else ["jt", "ttt_geo", "assimilate"]
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:
-        note(f"with {count:,} plots, the study has no network. --network adds one.")
+        logger.note(f"with {count:,} plots, the study has no network. --network adds one.")
     if (SHIPPED_STUDIES / out.name).exists():
         study["name"] = f"my_{out.stem}"
     _write(out, {name: section for name, section in study.items() if section}, plots)
     typer.echo(out)
-    note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
+    logger.note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
 
 
 def _changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
@@ -246,9 +246,9 @@ def _changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
         if getattr(fitted, name) != getattr(grid, name)
     }
     if changes:
-        note(f"the plots lie close together, so tiles have {fitted.tile_size} px a side.")
+        logger.note(f"the plots lie close together, so tiles have {fitted.tile_size} px a side.")
     if "resolution" in changes:
-        note(
+        logger.note(
             f"their pixels are {grid.resolution / fitted.resolution:.0f} times finer than the "
             "layers', which can hardly tell these plots apart. Finer rasters (--layer) or "
             "--earth-engine could."
@@ -260,7 +260,7 @@ def _write(out: Path, study: dict[str, Any], plots: list[Plots]) -> None:
     yaml, text = YAML(typ="safe", pure=True), StringIO()
     yaml.width, yaml.sort_base_mapping_type_on_output = 1000, False  # type: ignore[assignment]
     yaml.dump(study, text)
-    with writing_out(out) as partial:
+    with atomic_output(out) as partial:
         partial.write_text(HEADING + text.getvalue(), encoding="utf-8")
         try:
             written = load_grid({"study": str(partial)}).study

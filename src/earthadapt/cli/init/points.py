@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from earthadapt.cli.own_data import MOST_LISTED, with_its_kind
+from earthadapt.cli.own_data import MAX_LISTED_ROWS, infer_label_settings
 from earthadapt.cli.point_options import (
-    list_skipped,
-    note,
+    log_skipped_rows,
     table_settings,
 )
-from earthadapt.labels.ledger import tally
+from earthadapt.labels.ledger import summarise_ledger
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
+from earthadapt.runtime.logs import logger
 from earthadapt.sources.rasters.settings import RasterSettings
-from earthadapt.tiles.settings import DEFAULT_FOLDS, MOST_FOLDS, SplitSettings, TileGrid
+from earthadapt.tiles.settings import DEFAULT_FOLDS, MAX_FOLDS, SplitSettings, TileGrid
 
 if TYPE_CHECKING:
     import shapely
@@ -44,29 +44,31 @@ class Plots:
 
     def described(self) -> dict[str, Any]:
         """Return the settings of the points, with every decision about how the file is read."""
-        from earthadapt.labels.description import describe
+        from earthadapt.labels.description import describe_table
 
         settings = table_settings(self.table.path, self.value, self.reading)
-        return self.reading | describe(settings, self.table)
+        return self.reading | describe_table(settings, self.table)
 
     def sampled(self, grid: TileGrid, pixels: int | None) -> "Plots":
         """Take polygons as their pixels, if that is asked for or they mostly hold several."""
-        from earthadapt.labels.merging import at_pixels
+        from earthadapt.labels.merging import sample_polygon_pixels
 
         most = pixels
         if most is None:
             most = min(MOST_OF_A_POLYGON, max(1, ENOUGH_PIXELS // len(self.points)))
         reading = self.reading | {"pixels": most}
         settings = table_settings(self.table.path, self.value, reading)
-        points = at_pixels(self.points, self.table, settings, grid)
+        points = sample_polygon_pixels(self.points, self.table, settings, grid)
         if not pixels and len(points) < 2 * len(self.points):
             return self
-        note(
+        logger.note(
             f"the {len(self.points):,} polygons give {len(points):,} pixels, up to {most:,} each, "
             "and each lies wholly in one fold. --pixels changes that."
         )
-        if overlaps := tally(points.ledger[len(self.points.ledger) :]):
-            note(f"ground that polygons share counts once: {overlaps}. The ledger will list them.")
+        if overlaps := summarise_ledger(points.ledger[len(self.points.ledger) :]):
+            logger.note(
+                f"ground that polygons share counts once: {overlaps}. The ledger will list them."
+            )
         return replace(self, points=points, reading=reading)
 
     def on_the_layers(self, source: dict[str, Any], folder: Path) -> "Plots":
@@ -89,7 +91,7 @@ class Plots:
                 "each CRS."
             )
         if not covered.all():
-            note(
+            logger.note(
                 f"{(~covered).sum():,} of the {len(points):,} points lie outside the layers or on "
                 "no data, and are left out. If that is unexpected, check each CRS."
             )
@@ -98,10 +100,10 @@ class Plots:
     def folds(self) -> int:
         """Each region is a fold, and so is each of a few groups."""
         if self.points.regions is not None:
-            if not 2 <= (count := len(set(self.points.regions))) <= MOST_FOLDS:
+            if not 2 <= (count := len(set(self.points.regions))) <= MAX_FOLDS:
                 raise UserError(
                     f"--regions: the column has {count:,} regions, and the limits are 2 and "
-                    f"{MOST_FOLDS}. --group deals any number of groups into folds."
+                    f"{MAX_FOLDS}. --group deals any number of groups into folds."
                 )
             return count
         if self.points.groups is None:
@@ -116,11 +118,13 @@ def read_plots(
 ) -> Plots:
     """Return the plots, and how to read them, with what the file itself suggests."""
     from earthadapt.labels.description import holds_classes
-    from earthadapt.labels.reader import full_turn, read_points
+    from earthadapt.labels.reader import label_angle_period, read_points
 
-    settings, table = with_its_kind(file, value, reading, table)
+    settings, table = infer_label_settings(file, value, reading, table)
     if "classes" not in reading and settings.classes:
-        note(f"{value} is taken as classes. For a quantity, give --numbers {shlex.quote(value)}.")
+        logger.note(
+            f"{value} is taken as classes. For a quantity, give --numbers {shlex.quote(value)}."
+        )
         reading = reading | {"classes": True}
     elif "classes" not in reading and holds_classes(table, settings) == "perhaps":
         raise UserError(
@@ -130,7 +134,7 @@ def read_plots(
     if settings.positions and not (settings.classes or settings.depth):
         reading |= _topsoil(table, settings)
     points = read_points(table_settings(file, value, reading), table)
-    if full_turn(points, table, settings):
+    if label_angle_period(points, table, settings):
         raise UserError(
             f"{file}: {value} looks like an angle, which no method can average. Put its sine and "
             "cosine into two columns, and map those. If it is no angle, give "
@@ -139,7 +143,7 @@ def read_plots(
     if "merge" not in reading and (further := _of_repeated_places(points, table, settings)):
         reading |= further
         points = read_points(table_settings(file, value, reading), table)
-    list_skipped(file, len(points), points.ledger, MOST_LISTED)
+    log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
     if len(set(points.labels)) == 1:
         raise UserError(
             f"{file}: {value} is the same for every plot, so there is nothing to learn."
@@ -158,9 +162,9 @@ def _of_repeated_places(
     from earthadapt.labels import merging
     from earthadapt.labels.columns import read_days
     from earthadapt.labels.description import DATE, ColumnRoles
-    from earthadapt.labels.table import texts
+    from earthadapt.labels.table import cell_texts
 
-    repeats = [points.ids[rows] for rows in merging.repeats(points)]
+    repeats = [points.ids[rows] for rows in merging.repeated_rows(points)]
     # Polygons around one centre, such as a pond in a field, are different ground.
     if not repeats or (
         table.shapes is not None and (shapely.get_dimensions(table.shapes) == 2).any()
@@ -171,16 +175,18 @@ def _of_repeated_places(
     firsts = np.repeat([rows[0] for rows in repeats], [len(rows) for rows in repeats])
     for name in () if settings.date else roles.names:
         if roles.by_name(name) == DATE:
-            text = texts(table.column(name, "date"))
+            text = cell_texts(table.column(name, "date"))
             if (text[np.concatenate(repeats)].to_numpy() != text[firsts].to_numpy()).any():
                 dated.append(name)
     if not dated:
-        note(f"some places are repeated, and each gets its {rule} value. --merge changes that.")
+        logger.note(
+            f"some places are repeated, and each gets its {rule} value. --merge changes that."
+        )
         return {"merge": rule}
     with suppress(UserError):
         rows = table.only(table.cells.index.isin(points.ids))
         if len(dated) == 1 and np.isfinite(read_days(rows, dated[0])).all():
-            note(
+            logger.note(
                 f"rows of one place stay apart if their {dated[0]!r} differs. --merge changes that."
             )
             return {"date": dated[0], "merge": rule}
@@ -193,17 +199,17 @@ def _of_repeated_places(
 def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float]]:
     """A range of depth, if the rows are layers."""
     from earthadapt.labels import merging
-    from earthadapt.labels.positions import Positions
+    from earthadapt.labels.positions import PositionReader
 
     names = merging.depth_columns(table, settings)
     if not all(names):
         return {}
-    top, bottom = merging.depths(table, settings, Positions(table, settings).numbers)
+    top, bottom = merging.read_depths(table, settings, PositionReader(table, settings).numbers)
     # Columns called upper and lower may as well be the bounds of an interval.
     if (top < bottom).sum() <= (top > bottom).sum():
         return {}
     depth = TOPSOIL_CM if (bottom > DEEPEST_IN_METRES).any() else TOPSOIL_CM / 100
-    note(
+    logger.note(
         f"the rows are layers from {names[0]!r} to {names[1]!r}, so each place gets its mean from "
         f"0 to {depth}. --depth changes that."
     )
@@ -217,9 +223,11 @@ COAST_DEGREES = 0.5  # the outlines of the continents are coarse
 def require_some_held_out(points: "Points", region: str | Path) -> None:
     import shapely
 
-    from earthadapt.tiles.regions import touching
+    from earthadapt.tiles.regions import intersects_region
 
-    inside = touching(shapely.points(points.lon, points.lat), _outline(region, "--hold-out"))
+    inside = intersects_region(
+        shapely.points(points.lon, points.lat), _outline(region, "--hold-out")
+    )
     if inside.all() or not inside.any():
         raise UserError(
             f"--hold-out: {'every' if inside.any() else 'no'} plot lies in {region}. Choose a "
@@ -265,22 +273,24 @@ def fitted_to(
     """
     from earthadapt.sources.rasters.lattice import tiles_around
     from earthadapt.tiles import folds
-    from earthadapt.tiles.folds import places_in
-    from earthadapt.tiles.regions import outlines_of
+    from earthadapt.tiles.folds import sample_locations
+    from earthadapt.tiles.regions import outlines_from_grids
 
-    area = places_in(_outline(settings.map_area, "--map-area")) if settings.map_area else None
-    lon, lat = (folds.at_their_polygons(each, points.ids) for each in (points.lon, points.lat))
+    area = (
+        sample_locations(_outline(settings.map_area, "--map-area")) if settings.map_area else None
+    )
+    lon, lat = (folds.snap_to_group(each, points.ids) for each in (points.lon, points.lat))
     fault = None
     for candidate in _ever_smaller(grid, may_shrink, may_refine):
         tiles = tiles_around(candidate, points.lon, points.lat)
-        shapes = outlines_of(tiles.crs, tiles.transforms, tiles.tile_size)
+        shapes = outlines_from_grids(tiles.crs, tiles.transforms, tiles.tile_size)
         try:
-            blocks, fold_of, _ = folds.lay_out(
+            blocks, fold_of, _ = folds.assign_folds(
                 lon, lat, shapes, settings, points.groups, area, points.regions
             )
             tested = [fold_of == fold for fold in set(fold_of)]
             kept = [
-                sum(map(len, folds.one_fold(shapes, blocks, each, settings.val_percent, 0)))
+                sum(map(len, folds.split_train_val(shapes, blocks, each, settings.val_percent, 0)))
                 for each in tested
             ]
         except UserError as error:
@@ -305,8 +315,8 @@ def _ever_smaller(grid: TileGrid, may_shrink: bool, may_refine: bool) -> Iterato
 
 
 def _outline(region: str | Path, option: str) -> "shapely.Geometry":
-    from earthadapt.tiles.regions import outline_of
+    from earthadapt.tiles.regions import read_outline
 
     if isinstance(region, Path):
-        return outline_of(region, None, option)
-    return outline_of(CONTINENT_OUTLINES, region, option)
+        return read_outline(region, None, option)
+    return read_outline(CONTINENT_OUTLINES, region, option)

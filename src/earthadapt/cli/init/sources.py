@@ -11,19 +11,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from earthadapt.cli.own_data import FLAGS, described_layers, origin_in_utm
+from earthadapt.cli.own_data import RASTER_FLAGS, infer_layer_settings, infer_utm_origin
 from earthadapt.cli.point_options import (
     LayerOptions,
-    checked,
-    note,
     table_settings,
+    validate_options,
 )
 from earthadapt.labels.settings import POINT_ID, TablePoints
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
+from earthadapt.runtime.logs import logger
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.sources.table.settings import TableSettings
-from earthadapt.study.loading import find_study, names_a_path, read_documents
+from earthadapt.study.loading import find_study, is_path_setting, read_documents
 from earthadapt.tiles.settings import DEFAULT_FOLDS, RESERVED_NAMES, UTM, TileGrid
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ Draft = tuple[dict[str, Any], TileGrid, str | None]
 
 
 def over_the_atlas(size: int | None) -> Draft:
-    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), names_a_path)
+    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), is_path_setting)
     own = {"tile_size": size} if size else {}
-    grid = checked(TileGrid, shipped.content["sources"]["atlas"]["grid"] | own, **FLAGS)
+    grid = validate_options(
+        TileGrid, shipped.content["sources"]["atlas"]["grid"] | own, **RASTER_FLAGS
+    )
     source = {"grid": own} if own else {}
     description = "over the atlas: global layers at about 7 km a pixel."
     return {"extends": ATLAS, "description": description, "sources": {"atlas": source}}, grid, "rgb"
@@ -49,7 +51,7 @@ def over_earth_engine(year: int, size: int | None) -> Draft:
     source = {"kind": "earth_engine", "year": year, "remove_overlaps": False} | (
         {"tile_size": size} if size else {}
     )
-    settings = checked(EarthEngineSettings, source, year="--earth-engine", **FLAGS)
+    settings = validate_options(EarthEngineSettings, source, year="--earth-engine", **RASTER_FLAGS)
     grid = TileGrid(crs=UTM, resolution=PIXEL_METRES, tile_size=settings.tile_size)
     return (
         {
@@ -73,14 +75,14 @@ def over_rasters(
     from earthadapt.sources.rasters.files import open_files
 
     grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size or USUAL_SIZE}
-    layers = described_layers(entries, options, values, grid)
+    layers = infer_layer_settings(entries, options, values, grid)
     image = next((name for name, each in layers.items() if not each.get("categorical")), None)
     name = image or next(iter(layers))
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
-    with ExitStack() as opened:
-        files = open_files(source.modalities[name].local_files, name, name, opened)
+    with ExitStack() as exit_stack:
+        files = open_files(source.modalities[name].local_files, name, name, exit_stack)
     grid |= {} if metres else _own_pixels(files)
-    grid |= origin_in_utm(layers, grid) if grid["crs"] == UTM else {}
+    grid |= infer_utm_origin(layers, grid) if grid["crs"] == UTM else {}
     for each in layers.values():
         moved = [seen_from(folder, Path(path)) for path in each["raster"]]
         each["raster"] = moved if len(moved) > 1 else moved[0]
@@ -88,16 +90,16 @@ def over_rasters(
         "description": f"over {', '.join(layers)}.",
         "sources": {"local": {"grid": grid, "modalities": layers}},
     }
-    return study, checked(TileGrid, grid, **FLAGS), image
+    return study, validate_options(TileGrid, grid, **RASTER_FLAGS), image
 
 
 def _own_pixels(files: list["RasterFile"]) -> dict[str, Any]:
-    from earthadapt.sources.rasters.files import Stack
+    from earthadapt.sources.rasters.files import BandStack
     from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE
 
     by_pixel = sorted(files, key=lambda file: abs(file.transform.determinant))
     # Among bands the finest counts, and among the chips of a mosaic the usual one.
-    finest = by_pixel[0 if len(Stack.of(files, None).parts) > 1 else len(files) // 2]
+    finest = by_pixel[0 if len(BandStack.of(files, None).parts) > 1 else len(files) // 2]
     across, shear, _, tilt, down, _ = finest.transform[:6]
     square = not (shear or tilt) and abs(across + down) < 1e-6 * across
     if square and len({file.crs.to_wkt() for file in files}) == 1:
@@ -133,7 +135,7 @@ def without_positions_if_need_be(
     """Without positions, rows that share an identifier stay in one fold."""
     from earthadapt.labels.description import IDENTIFIER, ColumnRoles
     from earthadapt.labels.positions import has_positions
-    from earthadapt.labels.table import texts
+    from earthadapt.labels.table import cell_texts
 
     settings = table_settings(file, value, reading)
     if settings.lon or settings.lat or has_positions(table, settings):
@@ -143,13 +145,15 @@ def without_positions_if_need_be(
         return reading
     roles = ColumnRoles(table, table_settings(file, value, reading))
     identifiers = (name for name in roles.names if roles.by_name(name) == IDENTIFIER)
-    cells = {name: texts(table.column(name, "group")) for name in identifiers}
+    cells = {name: cell_texts(table.column(name, "group")) for name in identifiers}
     counts = {name: text.nunique() for name, text in cells.items() if (text != "").all()}
     repeated = [name for name, count in counts.items() if DEFAULT_FOLDS <= count < len(table.cells)]
     if group := min(repeated, key=counts.__getitem__, default=None):
-        note(f"without positions, the rows of one {group!r} share a fold. --group changes that.")
+        logger.note(
+            f"without positions, the rows of one {group!r} share a fold. --group changes that."
+        )
         return reading | {"group": group}
-    note(
+    logger.note(
         "the rows have no positions and no repeated identifier, so the folds are random. If some "
         "rows share a place, name a column with --group or --regions, or with --lon and --lat."
     )
@@ -158,7 +162,7 @@ def without_positions_if_need_be(
 
 def offer_columns(table: "LabelTable", values: list[str]) -> None:
     if (count := len(table.columns) - len(values) - 2) >= FEWEST_TO_OFFER:
-        note(f"the file has {count} more columns. If some are covariates, see --columns.")
+        logger.note(f"the file has {count} more columns. If some are covariates, see --columns.")
 
 
 def over_columns(
@@ -191,23 +195,23 @@ def over_columns(
             while own in (*groups, *RESERVED_NAMES, POINT_ID) or (own in chosen and own != name):
                 own += "_class"
             groups[own] = {"columns": [column], "categorical": True}
-    options.add_values_to(groups, "modality")
+    options.add_fill_values(groups, "modality")
     source = {"kind": "table", "modalities": groups}
-    checked(TableSettings, source, modalities="--columns")
+    validate_options(TableSettings, source, modalities="--columns")
     for name, group in groups.items():
         kind = "classes" if group.get("categorical") else "numbers"
-        note(f"{name}: {kind} from {_listed(group['columns'])}.")
+        logger.note(f"{name}: {kind} from {_listed(group['columns'])}.")
     return {"description": "from its other columns.", "sources": {SOURCE: source}}
 
 
 def _columns_named(names: list[str], chosen: dict[str, list[str]], flag: str) -> set[str]:
     """Return the chosen columns that have one of these names, or whose modality has."""
-    from earthadapt.labels.table import matches
+    from earthadapt.labels.table import match_columns
 
     every, found = [column for columns in chosen.values() for column in columns], set[str]()
     for name in names:
-        if not (own := chosen.get(name) or [every[place] for place in matches(name, every)]):
-            raise UserError(f"{flag}: {unknown_name('column', name, every)}")
+        if not (own := chosen.get(name) or [every[place] for place in match_columns(name, every)]):
+            raise UserError(f"{flag}: {unknown_name_message('column', name, every)}")
         found.update(own)
     return found
 
@@ -219,7 +223,7 @@ def _chosen_columns(
     table, taken = roles.table, set[str]()
     chosen: dict[str, list[str]] = defaultdict(list)
     free = [name for name in roles.names if name not in named]
-    labels = {table.columns[place] for value in values for place in table.places_of(value)}
+    labels = {table.columns[place] for value in values for place in table.column_indices(value)}
     left_out: dict[str, str] = {}
     for entry in entries:
         is_named = "=" in entry and entry not in table.columns
@@ -234,25 +238,29 @@ def _chosen_columns(
                     cause = (
                         f"{pattern!r} matches no covariate. Name each column." if matched else ""
                     )
-                    raise UserError(f"--columns: {cause or unknown_name('column', pattern, free)}")
+                    raise UserError(
+                        f"--columns: {cause or unknown_name_message('column', pattern, free)}"
+                    )
             if leaks := labels.intersection(found):
                 raise UserError(f"--columns: {min(leaks)!r} holds the labels. Leave it out.")
             chosen[name] += [column for column in found if column not in taken]
             taken.update(found)
     if unused := [f"{name} ({role})" for name, role in left_out.items() if name not in taken]:
-        note(f"left out: {_listed(unused, most=50)}. To learn from one, name it in --columns.")
+        logger.note(
+            f"left out: {_listed(unused, most=50)}. To learn from one, name it in --columns."
+        )
     return {name: columns for name, columns in chosen.items() if columns}
 
 
 def _named_columns(table: "LabelTable", settings: TablePoints, values: list[str]) -> set[str]:
     """Return the columns that the study uses for something else."""
     from earthadapt.labels.merging import depth_columns
-    from earthadapt.labels.positions import Positions
+    from earthadapt.labels.positions import PositionReader
 
     used = [*values, settings.group, settings.regions, settings.date]
-    used += [str(column.name) for column in Positions(table, settings).columns]
+    used += [str(column.name) for column in PositionReader(table, settings).columns]
     used += depth_columns(table, settings) if settings.depth else []
-    return {table.columns[place] for name in used if name for place in table.places_of(name)}
+    return {table.columns[place] for name in used if name for place in table.column_indices(name)}
 
 
 def _listed(names: list[str], most: int = MOST_NAMED) -> str:

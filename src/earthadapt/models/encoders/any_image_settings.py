@@ -13,7 +13,7 @@ from earthadapt.models.encoders.sentinel_settings import (
     galileo_weights,
     terramind_weights,
 )
-from earthadapt.models.encoders.settings import Need, PretrainedSettings, PublishedWeights
+from earthadapt.models.encoders.settings import PretrainedSettings, PublishedWeights, RequiredInput
 from earthadapt.runtime.errors import FieldError
 
 TORCHVISION = "https://download.pytorch.org/models/"
@@ -35,9 +35,11 @@ class ResizedSettings(PretrainedSettings):
     """By band, its wavelength in micrometres, as in `{pan: 0.59}`. Those of `red`, `green`, `blue`,
     `nir`, `VV` and `VH` are known, and so are Sentinel-2's, as `B2` or `B02`."""
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[RequiredInput]:
         bands = tuple(self.wavelengths)
-        with_wavelengths = Need("input", self.input, "continuous per-pixel", bands, "wavelengths")
+        with_wavelengths = RequiredInput(
+            "input", self.input, "continuous per-pixel", bands, "wavelengths"
+        )
         return [*super().needs(), with_wavelengths]
 
     @model_validator(mode="after")

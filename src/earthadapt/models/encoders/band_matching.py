@@ -11,7 +11,9 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import wavelength_of
 
 
-def wavelengths_of(bands: Sequence[str], known: Mapping[str, float], required: bool) -> np.ndarray:
+def look_up_wavelengths(
+    bands: Sequence[str], known: Mapping[str, float], required: bool
+) -> np.ndarray:
     """Return the bands' wavelengths in micrometres, from `known` or else from their names.
 
     An unknown one is an error, unless all are unknown and not `required`: then all are NaN.

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
-from earthadapt.models.encoders.band_matching import matching_weights, wavelengths_of
+from earthadapt.models.encoders.band_matching import look_up_wavelengths, matching_weights
 from earthadapt.models.inputs import Bands, Batch, register_constants, training_z_scores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.modality import stand_ins_of
+from earthadapt.tiles.modality import stand_in_key
 
 Weights = Mapping[str, Path]  # the pretrained files, under `weights` and `embeddings`
 
 
-def weights_of(job: Job) -> Weights:
+def weight_paths(job: Job) -> Weights:
     """Return the pretrained files among a job's inputs."""
     return {role: job.inputs[role] for role in ("weights", "embeddings") if role in job.inputs}
 
@@ -115,11 +115,11 @@ class WavelengthEncoder(_ResizedEncoder):
         self, settings: ResizedSettings, spec: ModelSpec, network: Any, width: int
     ) -> None:
         super().__init__(settings, spec, network, width)
-        self.inputs = (settings.input, stand_ins_of(settings.input))
+        self.inputs = (settings.input, stand_in_key(settings.input))
         register_constants(self, wavelengths=band_wavelengths(settings, spec, required=True))
 
     def forward(self, batch: Batch) -> Tensor:
-        stand_ins = batch[self.inputs[1]][0, self.bands.positions]  # a batch has one sensor
+        stand_ins = batch[self.inputs[1]][0, self.bands.indices]  # a batch has one sensor
         wavelengths = torch.where(stand_ins.isnan(), self.wavelengths, stand_ins)
         return self.feature_map(self.z_scores(batch), wavelengths)
 
@@ -129,7 +129,7 @@ class WavelengthEncoder(_ResizedEncoder):
 
 def band_wavelengths(settings: ResizedSettings, spec: ModelSpec, required: bool) -> np.ndarray:
     bands = settings.bands or spec.modalities[settings.input].bands
-    return wavelengths_of(bands, settings.wavelengths, required)
+    return look_up_wavelengths(bands, settings.wavelengths, required)
 
 
 def two_sigma_range(z_scores: Tensor) -> Tensor:

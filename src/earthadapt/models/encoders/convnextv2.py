@@ -65,7 +65,7 @@ MPMAE_NAMES = {
 def build_convnextv2(settings: ConvNextSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     """Build ConvNeXtV2A, which reads the z-scored bands of one modality."""
     bands = Bands(spec, settings.input, settings.bands)
-    return ImageEncoder(bands, training_z_scores(spec, bands), _atto(len(bands.positions)), WIDTH)
+    return ImageEncoder(bands, training_z_scores(spec, bands), _atto(len(bands.indices)), WIDTH)
 
 
 def _atto(channels: int) -> nn.Module:

@@ -9,7 +9,7 @@ from earthadapt.models.encoders.settings import PluginEncoderSettings
 from earthadapt.models.inputs import Bands, Batch, training_z_scores
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.importing import ENCODER_ARGUMENTS, with_options
+from earthadapt.runtime.importing import ENCODER_ARGUMENTS, load_plugin
 
 
 def build(settings: PluginEncoderSettings, spec: ModelSpec, weights: Weights) -> Encoder:
@@ -43,7 +43,7 @@ class _PluginEncoder(Encoder):
             name: spec.modalities[name].channels if name in spec.modalities else 1
             for name in self.inputs
         }
-        create = with_options(settings.kind, ENCODER_ARGUMENTS, settings.options)
+        create = load_plugin(settings.kind, ENCODER_ARGUMENTS, settings.options)
         self.network = create(
             (len(settings.bands) or channels[self.input]) if self.input else channels
         )

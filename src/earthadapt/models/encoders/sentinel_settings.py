@@ -19,9 +19,9 @@ from pydantic import (
 from earthadapt.models.encoders.settings import (
     EncoderSettings,
     ImageSettings,
-    Need,
     PretrainedSettings,
     PublishedWeights,
+    RequiredInput,
 )
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, OptionalFile, Switch
@@ -190,14 +190,16 @@ class MultisensorSettings(OpticalSettings):
     terrain: str = "ASTER_GDEM"
     """A modality with the band `elevation`. Galileo needs the band `slope` too."""
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[RequiredInput]:
         return super().needs() + ([] if self.sentinel2_only else self._needs_beside_sentinel2())
 
-    def _needs_beside_sentinel2(self) -> list[Need]:
+    def _needs_beside_sentinel2(self) -> list[RequiredInput]:
         polarisations = tuple(band for pair in self.radar_passes for band in pair)
         return [
-            Need("radar", self.radar, "continuous per-pixel", polarisations, "radar_passes"),
-            Need("terrain", self.terrain, "continuous per-pixel", ("elevation",)),
+            RequiredInput(
+                "radar", self.radar, "continuous per-pixel", polarisations, "radar_passes"
+            ),
+            RequiredInput("terrain", self.terrain, "continuous per-pixel", ("elevation",)),
         ]
 
 
@@ -295,11 +297,14 @@ class GalileoSettings(MultisensorSettings):
     def published(self) -> PublishedWeights:
         return galileo_weights(self.size)
 
-    def _needs_beside_sentinel2(self) -> list[Need]:
+    def _needs_beside_sentinel2(self) -> list[RequiredInput]:
         climate = {"temperature": self.temperature, "precipitation": self.precipitation}
         return [
             *super()._needs_beside_sentinel2(),
-            Need("terrain", self.terrain, "continuous per-pixel", ("slope",)),
-            Need("land_cover", self.land_cover, "categorical per-pixel"),
-            *(Need(f, name, "continuous per-tile", (band,)) for f, (name, band) in climate.items()),
+            RequiredInput("terrain", self.terrain, "continuous per-pixel", ("slope",)),
+            RequiredInput("land_cover", self.land_cover, "categorical per-pixel"),
+            *(
+                RequiredInput(f, name, "continuous per-tile", (band,))
+                for f, (name, band) in climate.items()
+            ),
         ]

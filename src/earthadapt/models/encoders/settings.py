@@ -24,7 +24,7 @@ PretrainingGroup = Literal["none", "unimodal", "multimodal"]
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
-class Need(NamedTuple):
+class RequiredInput(NamedTuple):
     """A modality that an encoder reads, which planning checks against the source.
 
     `field` and `bands_field` are the settings that name the modality and its bands, for messages.
@@ -81,7 +81,7 @@ class EncoderSettings(Settings):
     """The encoder of which this is a version on fewer modalities. The report compares the two, and
     gives them one colour."""
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[RequiredInput]:
         """Return the modalities and bands that the encoder reads."""
         return []
 
@@ -109,8 +109,8 @@ class ImageSettings(EncoderSettings):
     bands: Names = ()
     """The bands of `input` to use, in order. If it is empty, all are used."""
 
-    def needs(self) -> list[Need]:
-        return [Need("input", self.input, "continuous per-pixel", self.bands, "bands")]
+    def needs(self) -> list[RequiredInput]:
+        return [RequiredInput("input", self.input, "continuous per-pixel", self.bands, "bands")]
 
 
 class CnnSettings(ImageSettings):
@@ -125,8 +125,11 @@ class CnnSettings(ImageSettings):
     """More modalities to read, of any kind. Per-pixel ones join the input's bands, and per-tile
     values are added after the first layer."""
 
-    def needs(self) -> list[Need]:
-        return [*super().needs(), *(Need("further_inputs", n, "any") for n in self.further_inputs)]
+    def needs(self) -> list[RequiredInput]:
+        return [
+            *super().needs(),
+            *(RequiredInput("further_inputs", n, "any") for n in self.further_inputs),
+        ]
 
     @model_validator(mode="after")
     def _check_strides(self) -> Self:
@@ -146,8 +149,8 @@ class MlpSettings(EncoderSettings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of units that is dropped during training."""
 
-    def needs(self) -> list[Need]:
-        return [Need("inputs", name, "per-tile") for name in self.inputs]
+    def needs(self) -> list[RequiredInput]:
+        return [RequiredInput("inputs", name, "per-tile") for name in self.inputs]
 
 
 PRESTO_WEIGHTS = PublishedWeights(
@@ -181,8 +184,8 @@ class PrestoSettings(EncoderSettings):
     weights: OptionalFile = None
     """A local copy of `default_model.pt`, in place of the download."""
 
-    def needs(self) -> list[Need]:
-        return [Need("inputs", name, "per-tile") for name in self.inputs]
+    def needs(self) -> list[RequiredInput]:
+        return [RequiredInput("inputs", name, "per-tile") for name in self.inputs]
 
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         return {"weights": self.weights or PRESTO_WEIGHTS} if self.pretrained else {}
@@ -276,10 +279,10 @@ class PluginEncoderSettings(PluginSettings, EncoderSettings):
     """A state dict, as `.safetensors` or a torch file of tensors. It is loaded strictly into your
     module."""
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[RequiredInput]:
         if self.input:
-            return [Need("input", self.input, "continuous per-pixel", self.bands, "bands")]
-        return [Need("inputs", name, "") for name in self.inputs]
+            return [RequiredInput("input", self.input, "continuous per-pixel", self.bands, "bands")]
+        return [RequiredInput("inputs", name, "") for name in self.inputs]
 
     def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
         return {"weights": self.weights} if self.weights else {}

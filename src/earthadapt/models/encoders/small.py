@@ -29,7 +29,7 @@ def build_cnn(settings: CnnSettings, spec: ModelSpec, weights: Weights) -> Encod
     bands = Bands(spec, settings.input, settings.bands)
     names = dict.fromkeys(name for name in settings.further_inputs if name != settings.input)
     further = [spec.modalities[name] for name in names]
-    channels = len(bands.positions) + count_channels(m for m in further if m.per_pixel)
+    channels = len(bands.indices) + count_channels(m for m in further if m.per_pixel)
     for width, stride in zip(settings.widths, settings.strides, strict=True):
         # A group of one channel would erase a tile's brightness.
         groups = gcd(width, min(MAX_GROUPS, max(1, width // 2)))

@@ -19,14 +19,14 @@ from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
 from earthadapt.models.encoders.settings import TimmSettings
 from earthadapt.models.inputs import Bands, ZScores, training_z_scores
 from earthadapt.models.spec import ModelSpec
-from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, unknown_name
+from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, unknown_name_message
 
 
 def build(settings: TimmSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     """Build the model for the data's number of bands. timm loads the weights itself."""
     config: Any = timm.get_pretrained_cfg(settings.model)
     bands = Bands(spec, settings.input, settings.bands)
-    count = len(bands.positions)
+    count = len(bands.indices)
     options = {"in_chans": count, **_size_options(settings.model, spec.tile_size)}
     if path := weights.get("weights"):
         overlay = {"file": str(path), "custom_load": False}
@@ -78,7 +78,7 @@ def _find_error(model: str, stage: int, tile_size: int, needs_download: bool) ->
     if model not in known:
         kind = "pretrained timm model (name.tag)" if needs_download else "timm model"
         tagged = [name for name in known if name.startswith(f"{model}.")]
-        return f"model: {unknown_name(kind, model, tagged or known)}"
+        return f"model: {unknown_name_message(kind, model, tagged or known)}"
     try:
         network = _FeatureMap(model, stage, in_chans=3, **_size_options(model, tile_size))
         with torch.no_grad():

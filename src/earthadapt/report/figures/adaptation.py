@@ -15,15 +15,15 @@ from earthadapt.report.style import (
     INK,
     CaptionedFigure,
     add_legend,
+    create_panels,
     dodge,
     encoder_entries,
     encoder_style,
     is_narrow,
-    key,
+    label_rows,
+    legend_entry,
     marker_size,
-    method_look,
-    name_rows,
-    panels,
+    method_style,
     panels_by_task_and_split,
     wrap_name,
 )
@@ -70,13 +70,13 @@ def _draw_gains(content: Content, relative: bool) -> CaptionedFigure:
                 test, below = tests.iloc[0], y + INTERVAL_OFFSET
                 panel.plot([test["ci_low"], test["ci_high"]], [below, below], color=INK)
                 panel.plot(test["mean_gain"], below, marker="|", markersize=6, color=INK)
-        name_rows(panel, rows)
+        label_rows(panel, rows)
         if split == content.splits[-1]:
             metric = content.metric_name(task)
             panel.set_xlabel("Relative gain (%)" if relative else f"Gain in {metric}")
     legend = encoder_entries(content, gains["encoder"].unique())
     if not relative:
-        legend.append(key("Mean, 95% interval", marker="+", markersize=8))
+        legend.append(legend_entry("Mean, 95% interval", marker="+", markersize=8))
     add_legend(figure, legend)
     return CaptionedFigure(figure, _gains_caption(content, baselines, relative))
 
@@ -121,7 +121,7 @@ def _gains_caption(content: Content, baselines: list[str], relative: bool) -> st
     if relative:
         return f"{text} Here it is a share of what the baseline left to a perfect score."
     blocks = dict.fromkeys(
-        f"the folds' {splits.blocks_in_words}"
+        f"the folds' {splits.block_description}"
         if name == SPATIAL_CV
         else f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles"
         for splits in content.results.splits.values()
@@ -147,8 +147,8 @@ def draw_cost(content: Content) -> CaptionedFigure:
         for run, start in content.settings.adapted_pairs
         for split in records[run].splits
     )
-    styles = {m: method_look(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
-    figure, axes = panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
+    styles = {m: method_style(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
+    figure, axes = create_panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         panel.axhline(0, color=INK, linewidth=0.7)
         for method, runs in select(pairs, split=split).groupby("method", sort=False):
@@ -157,7 +157,9 @@ def draw_cost(content: Content) -> CaptionedFigure:
         panel.set(title=content.names.split(split), xlabel="Seconds a run")
     longest = pairs.groupby("method")["seconds"].median().max()
     axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
-    add_legend(figure, [key(content.names.method(m), **style) for m, style in styles.items()], 7)
+    add_legend(
+        figure, [legend_entry(content.names.method(m), **style) for m, style in styles.items()], 7
+    )
     return CaptionedFigure(
         figure,
         "Gain over the joint training that each method starts from, against the median wall time "
@@ -193,7 +195,7 @@ def draw_leave_one_out(content: Content) -> CaptionedFigure:
             y = marks["row"].map(rows.index) + offsets[str(encoder)]
             style = encoder_style(content, str(encoder)) | marker_size(len(rows))
             panel.errorbar(marks["mean"], y, xerr=marks["sem"].fillna(0), linestyle="none", **style)
-        name_rows(panel, labels)
+        label_rows(panel, labels)
         panel.ticklabel_format(axis="x", scilimits=(-3, 3))
         if split == content.splits[-1]:
             panel.set_xlabel(f"Change in {content.metric_name(task)}", labelpad=11)

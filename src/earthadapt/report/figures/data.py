@@ -24,8 +24,8 @@ from earthadapt.report.style import (
     CaptionedFigure,
     Style,
     add_legend,
-    key,
-    panels,
+    create_panels,
+    legend_entry,
     split_colours,
     wrap_name,
 )
@@ -63,7 +63,7 @@ def draw_split_map(content: Content) -> CaptionedFigure:
 
     columns = 1 if len(tasks_by_layout) <= 2 else 2
     rows = ceil(len(tasks_by_layout) / columns)
-    figure, axes = panels(rows, columns, (MAP_HEIGHT / columns + 0.45) * rows)
+    figure, axes = create_panels(rows, columns, (MAP_HEIGHT / columns + 0.45) * rows)
     for spare in axes.flat[len(tasks_by_layout) :]:
         spare.remove()
     every_split = [name for splits in splits_of.values() for name in splits.rows]
@@ -78,7 +78,9 @@ def draw_split_map(content: Content) -> CaptionedFigure:
         colours |= {name: colour for name, (_, colour) in groups.items()}
         counts.append(f"{names.tasks(tasks)}: {_describe_sizes(content, splits)}")
     titles = {n: n.capitalize() if n.startswith("fold ") else names.split(n) for n in colours}
-    add_legend(figure, [key(titles[n], marker="s", color=c) for n, c in colours.items()], 6)
+    add_legend(
+        figure, [legend_entry(titles[n], marker="s", color=c) for n, c in colours.items()], 6
+    )
     forest = names.phrase("forest")
     fold_note = f"Apart from {forest}, no method learns from a tile that overlaps its test fold."
     sentences = [
@@ -117,7 +119,7 @@ def _describe_sizes(content: Content, splits: Splits) -> str:
         VAL: "for validation",
         TUNING: "for tuning",
         RANDOM_TEST: "in the random test",
-        SPATIAL_CV: f"in {splits.blocks_in_words}",
+        SPATIAL_CV: f"in {splits.block_description}",
     }
     return ", ".join(
         f"{len(rows):,} {uses.get(name) or content.names.on_split(name)}"
@@ -184,7 +186,7 @@ def draw_labels(content: Content) -> CaptionedFigure:
             drawers.append((task, title, partial(_histogram, labels[:, 0])))
     columns = min(len(drawers), MAX_COLUMNS)
     rows = ceil(len(drawers) / columns)
-    figure, axes = panels(rows, columns, 1.9 * rows)
+    figure, axes = create_panels(rows, columns, 1.9 * rows)
     present = (name for splits in content.results.splits.values() for name in splits.shown)
     styles: dict[str, Style] = {
         name: {"color": colour, "linestyle": "-", "linewidth": 3 if name == TRAIN else 1.1}
@@ -199,7 +201,9 @@ def draw_labels(content: Content) -> CaptionedFigure:
         panel.set_title(wrap_name(content.names.task(task), 72 // columns))
     for spare in axes.flat[len(drawers) :]:
         spare.remove()
-    add_legend(figure, [key(content.names.split(name), **style) for name, style in styles.items()])
+    add_legend(
+        figure, [legend_entry(content.names.split(name), **style) for name, style in styles.items()]
+    )
     return CaptionedFigure(figure, "Labels of the training tiles and of each test split.")
 
 

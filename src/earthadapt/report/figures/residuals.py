@@ -27,9 +27,9 @@ from earthadapt.report.style import (
     add_legend,
     dodge,
     is_narrow,
-    key,
     label_axes,
-    method_look,
+    legend_entry,
+    method_style,
     panels_by_task_and_split,
 )
 
@@ -62,12 +62,14 @@ def draw_residuals(content: Content) -> CaptionedFigure:
         for index, records in _records_by_method(content, runs, methods, task, split):
             bins = summarise(content, task, split, records)
             x = np.arange(len(bins)) + dodge(len(methods), 0.7)[index]
-            panel.errorbar(x, bins["mean"], bins["std"], linestyle="none", **method_look(index))
+            panel.errorbar(x, bins["mean"], bins["std"], linestyle="none", **method_style(index))
             _name_bins(panel, list(bins.index))
         panel.axhline(0, color=INK, linewidth=0.7)
         panel.grid(False, axis="x")
     names = map(content.names.method, methods)
-    add_legend(figure, [key(name, **method_look(index)) for index, name in enumerate(names)])
+    add_legend(
+        figure, [legend_entry(name, **method_style(index)) for index, name in enumerate(names)]
+    )
     return CaptionedFigure(
         figure,
         "Prediction minus label, in bins of the label: mean and standard deviation. A task with "
@@ -85,7 +87,7 @@ def draw_residual_boxes(content: Content) -> CaptionedFigure:
     """Draw a box of each method's residuals in each bin, over the bin's share of the labels."""
     runs = _adaptation_runs(content)
     methods = list(dict.fromkeys(run.method for run in runs))
-    colours = [method_look(index)["color"] for index in range(len(methods))]
+    colours = [method_style(index)["color"] for index in range(len(methods))]
     figure, axes = _labelled_panels(content)
     for (task, split), panel in axes.items():
         is_regression = content.metrics[task] == "r2"

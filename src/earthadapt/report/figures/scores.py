@@ -13,7 +13,7 @@ from matplotlib.ticker import NullLocator
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.report import findings
 from earthadapt.report.content import Content, select, summarise
-from earthadapt.report.items import Subjects, number, report_item
+from earthadapt.report.items import Subjects, format_number, report_item
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import (
@@ -23,15 +23,15 @@ from earthadapt.report.style import (
     CaptionedFigure,
     Style,
     add_legend,
+    create_panels,
     dodge,
     encoder_entries,
     encoder_style,
     is_narrow,
-    key,
     label_axes,
+    label_rows,
+    legend_entry,
     marker_size,
-    name_rows,
-    panels,
     panels_by_task,
     panels_by_task_and_split,
     wrap_name,
@@ -78,7 +78,7 @@ def draw_summary(content: Content) -> CaptionedFigure:
     ttt = max(("ttt_geo", "ttt"), key=lambda method: (runs["method"] == method).sum())
     shown = findings.shared_runs(runs, (UNADAPTED, ttt, "assimilate", "trees"))
     methods = list(shown["method"].unique())
-    figure, ((panel,),) = panels(1, 1, 1.2 + 0.6 * len(methods))
+    figure, ((panel,),) = create_panels(1, 1, 1.2 + 0.6 * len(methods))
     if not methods:
         panel.set_axis_off()
         panel.text(0.5, 0.5, "No run has a score on both test sets.", ha="center", va="center")
@@ -124,7 +124,7 @@ def _draw_bars(panel: Axes, runs: pd.DataFrame, methods: list[str]) -> None:
         panel.barh(rows, scores, 0.94 * BAR_HEIGHT, color=colour, linewidth=0)
         for row, score in zip(rows, scores, strict=True):
             panel.annotate(
-                number(score, 2),
+                format_number(score, 2),
                 (max(score, 0), row),
                 (4, 0),
                 textcoords="offset points",
@@ -225,7 +225,7 @@ def _draw_lines(
         label_axes(content, panel, task, split, "Labels (%)", content.metric_name(task))
     names, encoders = content.names, set(scores["encoder"])
     legend = [
-        key(names.encoder(line) if line in encoders else names.method(line), **style)
+        legend_entry(names.encoder(line) if line in encoders else names.method(line), **style)
         for line, style in styles.items()
     ]
     add_legend(figure, legend, min(5, ceil(len(legend) / legend_rows)))
@@ -284,8 +284,11 @@ def _draw_gaps(
                 if split in score:
                     panel.plot(score[split], y, **style | fill)
         panel.set(xlabel=content.metric_name(task))
-        name_rows(panel, [wrap_name(row) for row in rows])
-    legend = [key(content.names.split(split), marker="o", **fill) for split, fill in fills.items()]
+        label_rows(panel, [wrap_name(row) for row in rows])
+    legend = [
+        legend_entry(content.names.split(split), marker="o", **fill)
+        for split, fill in fills.items()
+    ]
     add_legend(figure, legend + encoder_entries(content, offsets), 4)
     gap = " The line between them is the generalisation gap." if GEOGRAPHIC_TEST in fills else ""
     return CaptionedFigure(

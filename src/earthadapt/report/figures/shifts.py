@@ -9,24 +9,24 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from earthadapt.evaluation.results import FEWEST_POINTS, REFITS, fitted_line, line_band
+from earthadapt.evaluation.results import MIN_LINE_POINTS, REFITS, fit_line, line_band
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.report.content import METRIC_NAMES, Content, select
-from earthadapt.report.items import number, report_item
+from earthadapt.report.items import format_number, report_item
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import (
     GREY,
     INK,
     CaptionedFigure,
     add_legend,
+    create_panels,
     dodge,
     encoder_entries,
     encoder_style,
-    key,
+    label_rows,
+    legend_entry,
     marker_size,
-    method_look,
-    name_rows,
-    panels,
+    method_style,
     wrap_name,
 )
 
@@ -45,11 +45,11 @@ def draw_gaps(content: Content) -> CaptionedFigure:
     methods = list(gaps["method"].unique())
     # The adaptation methods come first, so that they have the colours of the other figures.
     order = list(dict.fromkeys([*content.adaptation_methods, *methods]))
-    styles = {method: method_look(order.index(method)) for method in methods}
+    styles = {method: method_style(order.index(method)) for method in methods}
     kinds = gaps.groupby("shift", sort=False)
     sizes = kinds["task"].nunique().tolist() or [1]
     height = 0.3 + 0.45 * len(sizes) + (0.1 + 0.07 * len(methods)) * sum(sizes)
-    figure, axes = panels(len(sizes), 1, height, height_ratios=sizes)
+    figure, axes = create_panels(len(sizes), 1, height, height_ratios=sizes)
     for panel, (kind, rows) in zip(axes[:, 0], kinds, strict=False):
         tasks = list(rows["task"].unique())
         for offset, method in zip(dodge(len(methods), 0.8), methods, strict=True):
@@ -60,9 +60,11 @@ def draw_gaps(content: Content) -> CaptionedFigure:
         panel.axvline(0, color=INK, linewidth=0.7)
         panel.use_sticky_edges = False
         panel.set_title(str(kind).capitalize(), loc="left")
-        name_rows(panel, [wrap_name(content.names.gap(task), 32) for task in tasks])
+        label_rows(panel, [wrap_name(content.names.gap(task), 32) for task in tasks])
     axes[-1, 0].set_xlabel("Gap: score in distribution minus score under the shift")
-    add_legend(figure, [key(content.names.method(m), **style) for m, style in styles.items()], 7)
+    add_legend(
+        figure, [legend_entry(content.names.method(m), **style) for m, style in styles.items()], 7
+    )
     return CaptionedFigure(
         figure,
         "The gap of each task under each shift with all labels: mean and standard deviation over "
@@ -79,7 +81,7 @@ def _methods_with_a_line(settings: ReportSettings) -> set[str]:
         for gap, (task, encoder, method) in product(settings.gaps, cells)
         if task == gap.task and encoder != NO_ENCODER
     )
-    return {method for (_, method), count in points.items() if count >= FEWEST_POINTS}
+    return {method for (_, method), count in points.items() if count >= MIN_LINE_POINTS}
 
 
 @report_item(
@@ -97,7 +99,7 @@ def draw_robustness(content: Content) -> CaptionedFigure:
     rows_per_kind = ceil(len(methods) / MAX_COLUMNS)
     rows, columns = rows_per_kind * len(kinds), ceil(len(methods) / rows_per_kind)
     height = (1.65 if columns > 3 else 2.2) * rows + 0.15 + 0.3 * rows_per_kind
-    figure, axes = panels(rows, columns, height)
+    figure, axes = create_panels(rows, columns, height)
     by_kind = axes.reshape(len(kinds), -1)
     for (row, kind), (index, method) in product(enumerate(kinds), enumerate(methods)):
         panel, points = by_kind[row, index], select(table, shift=kind).dropna(subset="gap")
@@ -114,7 +116,10 @@ def draw_robustness(content: Content) -> CaptionedFigure:
         spare.remove()
     for panel in axes[-1]:
         panel.set_xlabel("ID")
-    lines = [key("Fitted line", linestyle="-"), key("No gap", linestyle=":", color=GREY)]
+    lines = [
+        legend_entry("Fitted line", linestyle="-"),
+        legend_entry("No gap", linestyle=":", color=GREY),
+    ]
     add_legend(figure, encoder_entries(content, table["encoder"].unique()) + lines)
     return CaptionedFigure(
         figure,
@@ -135,13 +140,13 @@ def _draw_points(content: Content, panel: Axes, points: pd.DataFrame) -> None:
     """Draw the diagonal, the fitted line with its band and equation, and the points."""
     panel.plot(panel.get_xlim(), panel.get_xlim(), linestyle=":", color=GREY, linewidth=0.9)
     inside, outside = points["id"].to_numpy(), points["ood"].to_numpy()
-    slope, intercept = fitted_line(inside, outside)
+    slope, intercept = fit_line(inside, outside)
     if not isnan(slope):
         x = np.linspace(inside.min(), inside.max(), 30)
         panel.fill_between(x, *line_band(inside, outside, x), color=GREY, alpha=0.2, linewidth=0)
         panel.plot(x, slope * x + intercept, color=INK, linewidth=0.9)
         sign = "\N{MINUS SIGN}" if intercept < 0 else "+"
-        equation = f"{number(slope, 2)} ID {sign} {abs(intercept):.2f}"
+        equation = f"{format_number(slope, 2)} ID {sign} {abs(intercept):.2f}"
         box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
         panel.text(0.04, 0.98, equation, transform=panel.transAxes, va="top", size=6.5, bbox=box)
     for encoder, marks in points.groupby("encoder", sort=False):

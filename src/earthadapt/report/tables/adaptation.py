@@ -3,7 +3,14 @@
 import pandas as pd
 
 from earthadapt.report.content import Content, rank_methods, select, summarise
-from earthadapt.report.items import Subjects, Table, arrange, arrange_means, number, report_item
+from earthadapt.report.items import (
+    Subjects,
+    Table,
+    arrange_cells,
+    arrange_means,
+    format_number,
+    report_item,
+)
 from earthadapt.report.settings import ReportSettings
 
 MAX_METHODS_PER_GROUP = 3  # with more, tasks become rows and not groups of columns
@@ -50,18 +57,15 @@ def steps(content: Content) -> Table:
     choices = []
     for run in content.adaptation_runs:
         if run.method in content.settings.step_choosers:
-            provenance = content.results.records[run].provenance
-            count, size = provenance["steps"], provenance.get("chosen_step_size")
-            text = f"{count} of {size:g}" if count and size else str(count)
-            choices.append({**run._asdict(), "text": text})
+            count = content.results.records[run].provenance["steps"]
+            choices.append({**run._asdict(), "text": str(count)})
     texts = pd.DataFrame(choices).groupby(["encoder", "task", "method"], sort=False)["text"]
     cells = content.names.apply_to(texts.agg(", ".join).reset_index())
     tasks_are_rows = cells["method"].nunique() > MAX_METHODS_PER_GROUP
-    return arrange(
+    return arrange_cells(
         cells.assign(group="" if tasks_are_rows else cells["task"], column=cells["method"]),
         ["task", "encoder"] if tasks_are_rows else ["encoder"],
-        "The number of adaptation steps that each run chose, for each seed in turn, "
-        "and their size if that was chosen too.",
+        "The number of adaptation steps that each run chose, for each seed in turn.",
     )
 
 
@@ -92,8 +96,10 @@ def reconstruction_by_encoder(content: Content, task: str, method: str) -> Table
     names = content.names
     scores = names.apply_to(select(_reconstruction_scores(content), task=task, method=method))
     cells = summarise(scores, ["split", "modality", "encoder"])
-    return arrange(
-        cells.assign(group="", column=cells["encoder"], text=[number(m, 4) for m in cells["mean"]]),
+    return arrange_cells(
+        cells.assign(
+            group="", column=cells["encoder"], text=[format_number(m, 4) for m in cells["mean"]]
+        ),
         ["split", "modality"],
         f"Reconstruction of the test tiles of {names.task(task)} with {names.phrase(method)}, "
         "scored as by the paper's authors. Mean over seeds.",

@@ -13,7 +13,7 @@ from earthadapt.report.items import (
     ABSENT,
     Table,
     format_measurement,
-    number,
+    format_number,
     report_item,
     ungrouped,
 )
@@ -35,7 +35,7 @@ def splits(content: Content) -> Table:
                 tiles = " / ".join(
                     f"{len(task_splits.training_rows(b)):,}" for b in content.budgets
                 )
-            overlap = number(100 * summary.overlap.get(split, nan), 1)
+            overlap = format_number(100 * summary.overlap.get(split, nan), 1)
             statistics = list(map(format_measurement, summary.labels_by_split[split]))
             if summary.label.categorical:
                 statistics = [ABSENT] * len(STATISTICS)
@@ -67,7 +67,7 @@ def modalities(content: Content) -> Table:
                 for title, share in zip(
                     MISSING_TITLES, summary.missing[modality.name], strict=True
                 ):
-                    by_row.setdefault(title, {})[task] = [number(100 * share, 1), ""]
+                    by_row.setdefault(title, {})[task] = [format_number(100 * share, 1), ""]
     names, tasks = content.names, list(content.summaries)
     rows = [
         [names.readable(name), row, *(text for t in tasks for text in texts.get(t, [ABSENT] * 2))]
@@ -114,12 +114,12 @@ def methods(content: Content, task: str) -> Table:
     rows = []
     for run in answer.runs:
         if answer.label.categorical:
-            errors = [number(score(macro_f1, answer.columns(run)))]
+            errors = [format_number(score(macro_f1, answer.columns(run)))]
         else:
             errors = list(map(format_measurement, answer.errors(run)))
         name = content.names.run(run, in_a_sentence=False)
-        main = number(content.score(run, answer.split))
-        rows.append([name, main, *errors, number(answer.training_points(run), 0)])
+        main = format_number(content.score(run, answer.split))
+        rows.append([name, main, *errors, format_number(answer.training_points(run), 0)])
     titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
@@ -143,7 +143,13 @@ def methods(content: Content, task: str) -> Table:
 def accuracy(content: Content, task: str) -> Table:
     answer = Answer(content, task)
     rows = [
-        [name, f"{observed:,}", f"{predicted:,}", number(users, 0), number(producers, 0)]
+        [
+            name,
+            f"{observed:,}",
+            f"{predicted:,}",
+            format_number(users, 0),
+            format_number(producers, 0),
+        ]
         for name, observed, predicted, users, producers in answer.accuracy_by_class().itertuples()
     ]
     return Table(

@@ -7,10 +7,17 @@ from itertools import product
 
 import pandas as pd
 
-from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, MARGIN, power_warnings
+from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, SCRATCH_MARGIN, power_warnings
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content, select
-from earthadapt.report.items import ABSENT, Table, arrange, number, report_item, ungrouped
+from earthadapt.report.items import (
+    ABSENT,
+    Table,
+    arrange_cells,
+    format_number,
+    report_item,
+    ungrouped,
+)
 from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.runtime.locations import claims_file
 from earthadapt.tiles.splits import SPATIAL_CV
@@ -23,9 +30,9 @@ def claims_table(content: Content) -> Table | None:
         return None
     rows = []
     for claim, split, estimate, low, high, verdict in claims.itertuples(index=False):
-        interval = ABSENT if pd.isna(low) else f"{number(low)} to {number(high)}"
+        interval = ABSENT if pd.isna(low) else f"{format_number(low)} to {format_number(high)}"
         rows.append(
-            [CLAIMS[claim], content.names.split(split), verdict, number(estimate), interval]
+            [CLAIMS[claim], content.names.split(split), verdict, format_number(estimate), interval]
         )
     scope = (
         "This study has other data than the paper. It tests the claims there, and not the paper."
@@ -42,7 +49,7 @@ def claims_table(content: Content) -> Table | None:
         f"{scope} An estimate is the difference in score in the claim's favour, as a "
         f"mean over tasks. Its interval comes from resampling {resampled}. A claim is supported if "
         "its whole interval lies above 0, and contradicted if it lies below. Training from "
-        f"scratch counts as competing if it is less than {MARGIN} behind."
+        f"scratch counts as competing if it is less than {SCRATCH_MARGIN} behind."
     )
     columns = ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
     return Table(columns, rows, text_columns=3, caption=caption)
@@ -64,7 +71,7 @@ def encoder_ranking(content: Content) -> Table:
             ranks.append((names.encoder(encoder), *column, str(rank)))
         if agreement := _agreement(content, scores, split, task):
             tau, count = agreement
-            comparisons.append(("Kendall's tau", *column, number(tau, 2)))
+            comparisons.append(("Kendall's tau", *column, format_number(tau, 2)))
             comparisons.append(("Encoders compared", *column, str(count)))
     caption = (
         "Each encoder's place after fine-tuning with all labels, by its mean rank over seeds, and "
@@ -73,7 +80,7 @@ def encoder_ranking(content: Content) -> Table:
     if comparisons:
         caption += " Tau compares this order with the published one, on the encoders in both."
     cells = pd.DataFrame(ranks + comparisons, columns=["encoder", "group", "column", "text"])
-    return arrange(cells, ["encoder"], caption)
+    return arrange_cells(cells, ["encoder"], caption)
 
 
 def encoder_order(
@@ -124,15 +131,18 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
     if settings.missing:
         yield "missing", f"{len(settings.missing):,}"
     for (method, split), scores in content.at_top_budget.groupby(["method", "split"])["value"]:
-        yield f"score/{method}/{_split_key(split)}", number(scores.mean(), 2)
+        yield f"score/{method}/{_split_key(split)}", format_number(scores.mean(), 2)
     fine_tuned = select(content.scores, method=RANKED_METHOD, budget=FULL_BUDGET)
     for split in content.splits:
         if order := encoder_order(fine_tuned, split, ALL_TASKS, settings.options.ties_by_name):
             yield f"best/{_split_key(split)}", names.encoder(order[0])
         if agreement := _agreement(content, fine_tuned, split, ALL_TASKS):
-            yield f"tau/{_split_key(split)}", number(agreement[0], 2)
+            yield f"tau/{_split_key(split)}", format_number(agreement[0], 2)
     for (method, baseline, split), rows in tests.groupby(["method", "baseline", "split"]):
-        yield f"gain/{method}/{baseline}/{_split_key(split)}", number(rows["mean_gain"].mean())
+        yield (
+            f"gain/{method}/{baseline}/{_split_key(split)}",
+            format_number(rows["mean_gain"].mean()),
+        )
     if len(tests):
         yield "tests", len(tests)
         yield "significant", (tests["p_holm"] < ALPHA).sum()

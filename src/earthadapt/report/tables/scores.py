@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.comparisons import power_warnings
-from earthadapt.evaluation.conformal import PERCENT, interval_of
-from earthadapt.evaluation.metrics import interquartile_mean, score_within
+from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
+from earthadapt.evaluation.metrics import interquartile_mean, score_group
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.content import Content, rank_methods, select
 from earthadapt.report.items import (
     Subjects,
     Table,
-    arrange,
+    arrange_cells,
     arrange_means,
-    number,
+    format_number,
     report_item,
     ungrouped,
 )
@@ -50,10 +50,12 @@ def tests(content: Content) -> Table:
     for test in content.tests.to_dict("records"):
         task, split, method = test["task"], test["split"], test["method"]
         row = [names.task(task), names.split(split), names.comparison(method, test["baseline"])]
-        row += [str(test["n"]), number(test["mean_gain"])]
-        row += [f"[{number(test['ci_low'])}, {number(test['ci_high'])}]"]
+        row += [str(test["n"]), format_number(test["mean_gain"])]
+        row += [f"[{format_number(test['ci_low'])}, {format_number(test['ci_high'])}]"]
         row += [f"{test['p']:.2g}", f"{test['p_holm']:.2g}"]
-        row += [number(means.get((task, split, name), nan), 2) for name in (method, *baselines)]
+        row += [
+            format_number(means.get((task, split, name), nan), 2) for name in (method, *baselines)
+        ]
         rows.append(row)
     columns = ungrouped("Task", "Split", "Comparison", "n")
     columns += [("Gain", title) for title in ("Mean", "95% interval", "p", "Holm")]
@@ -77,9 +79,13 @@ def interquartile_means(content: Content) -> Table:
             by_task = [values.to_numpy() for _, values in runs.groupby("task")["value"]]
             if len(by_task) == scores["task"].nunique():
                 mean, low, high = interquartile_mean(by_task, content.settings.bootstrap)
-                interval = f" [{number(low)}, {number(high)}]" if not isnan(low) else ""
-                cells.append((method, "", content.names.split(str(split)), number(mean) + interval))
-    return arrange(
+                interval = (
+                    f" [{format_number(low)}, {format_number(high)}]" if not isnan(low) else ""
+                )
+                cells.append(
+                    (method, "", content.names.split(str(split)), format_number(mean) + interval)
+                )
+    return arrange_cells(
         content.names.apply_to(pd.DataFrame(cells, columns=["method", "group", "column", "text"])),
         ["method"],
         "The interquartile mean of each task's main metric, over tasks, encoders and seeds. The "
@@ -116,11 +122,11 @@ def intervals(content: Content) -> Table:
     for run, record in content.results.records.items():
         if run.budget == content.budgets[-1]:
             splits, bounds = content.results.splits[run.task], content.settings.bounds[run.task]
-            if interval := interval_of(record, splits, labels.get(run.task), bounds):
+            if interval := calibrate_interval(record, splits, labels.get(run.task), bounds):
                 by_run.append(run._asdict() | interval._asdict())
     table = content.names.apply_to(pd.DataFrame(by_run, columns=fields + measures))
     rows = [
-        [*names, f"{width:.3g}", number(100 * inside, 1), number(100 * outside, 1)]
+        [*names, f"{width:.3g}", format_number(100 * inside, 1), format_number(100 * outside, 1)]
         for names, width, inside, outside in table.groupby(fields, sort=False).mean().itertuples()
     ]
     regions = "Training region", content.names.region if content.settings.hold_out else "Elsewhere"
@@ -129,7 +135,7 @@ def intervals(content: Content) -> Table:
         columns + [("Coverage (%)", region) for region in regions],
         rows,
         3,
-        f"{PERCENT}% conformal intervals from the errors of the folds, on the scale that "
+        f"{COVERAGE_PERCENT}% conformal intervals from the errors of the folds, on the scale that "
         "is modelled. In the training region, each fold is covered by the widths that the others "
         "give. Coverage elsewhere is known only if a region is held out. "
         + content.describe_seeds("without errors"),
@@ -159,12 +165,12 @@ def groups(content: Content, task: str) -> Table:
             ]
             rows = []
             for name, mask in masks.items():
-                by_run = [score_within(r.task_kind, r.splits[split], mask) for r in records]
+                by_run = [score_group(r.task_kind, r.splits[split], mask) for r in records]
                 rows.append((name, f"{mask.sum():,}", float(np.mean(by_run))))
             means = pd.Series([mean for _, _, mean in rows])
             rows.append(("worst group", "", means.max() if is_error else means.min()))
             cells += [
-                (names.split(split), name, tiles, "", names.method(method), number(mean))
+                (names.split(split), name, tiles, "", names.method(method), format_number(mean))
                 for name, tiles, mean in rows
             ]
     index = ["split", f"{names.readable(modality.name)} class", "tiles"]
@@ -175,7 +181,9 @@ def groups(content: Content, task: str) -> Table:
     )
     if content.metrics[task] == "map":
         caption += " Only the classes that occur in a group count there."
-    return arrange(pd.DataFrame(cells, columns=[*index, "group", "column", "text"]), index, caption)
+    return arrange_cells(
+        pd.DataFrame(cells, columns=[*index, "group", "column", "text"]), index, caption
+    )
 
 
 def _group_masks(classes: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:

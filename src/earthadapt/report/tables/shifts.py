@@ -3,7 +3,7 @@
 import pandas as pd
 
 from earthadapt.report.content import Content
-from earthadapt.report.items import Table, arrange, number, report_item, ungrouped
+from earthadapt.report.items import Table, arrange_cells, format_number, report_item, ungrouped
 from earthadapt.report.settings import MIN_COMPARED_ENCODERS, ReportSettings, count_encoders
 
 MIN_GAP = 0.01  # a share of less would be mostly noise
@@ -25,7 +25,11 @@ def effective_robustness(content: Content) -> Table:
             means["mean"] = means.mean(axis=1)
             means = means.sort_values("mean", ascending=False, kind="stable")
             rows += [
-                [names.method(str(method)), names.encoder(encoder), *(number(v, 1) for v in values)]
+                [
+                    names.method(str(method)),
+                    names.encoder(encoder),
+                    *(format_number(v, 1) for v in values),
+                ]
                 for encoder, *values in means.itertuples()
             ]
     return Table(
@@ -48,9 +52,13 @@ def recovery(content: Content) -> Table:
     table = content.names.apply_to(gap_recovery(content))
     cells = []
     for shift, task, method, gap, gain, share in table.itertuples(index=False):
-        texts = {"Gap": number(gap), "Gain": number(gain), "%": number(share, 0)}
+        texts = {
+            "Gap": format_number(gap),
+            "Gain": format_number(gain),
+            "%": format_number(share, 0),
+        }
         cells += [(shift, task, method, column, text) for column, text in texts.items()]
-    return arrange(
+    return arrange_cells(
         pd.DataFrame(cells, columns=["shift", "task", "group", "column", "text"]),
         ["shift", "task"],
         "The share of each gap that adaptation recovers: its gain under the shift, over the gap of "

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of, move_into_place, translate_disk_errors
+from earthadapt.runtime.files import hash_file, move_into_place, translate_disk_errors
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets import sen1floods11
 from earthadapt.sources.datasets.catalogue import DATA_SETS
@@ -33,7 +33,7 @@ def fetch(job: Job, name: str, copy: FolderCopy, country: str = "") -> None:
             job.log.info(f"downloading {url}/{file}")
         paths[file] = _download_once(job, file, f"{url}/{file}", checksums.get(file))
         job.progress(done, len(files), "file")
-    receipt = {file: {"url": f"{url}/{file}", "sha256": hash_of(paths[file])} for file in paths}
+    receipt = {file: {"url": f"{url}/{file}", "sha256": hash_file(paths[file])} for file in paths}
     copy.folder.mkdir(parents=True, exist_ok=True)
     with translate_disk_errors(copy.folder):
         for file in (file for file in paths if file.endswith(".zip")):

@@ -16,7 +16,7 @@ from affine import Affine
 from PIL import Image
 
 from earthadapt.keys.input_files import FolderCopy
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
 from earthadapt.sources.datasets.chips import (
@@ -33,7 +33,7 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import RANDOM_TEST
 from earthadapt.tiles.store import LABEL, PredefinedSplits
 from earthadapt.tiles.task_kinds import TASK_KINDS
-from earthadapt.tiles.writer import Placement, writing
+from earthadapt.tiles.writer import Placement, open_store_writer
 
 
 def import_chips(
@@ -83,7 +83,7 @@ def import_chips(
         raise damage_error(folder, f"its lists of splits name {commonest} more than once")
     modalities = [layer.as_stored(name) for name, layer in layers]
     placement = _placement(chips, tile_size)
-    with writing(job.output, kind, placement, modalities, labels.stored) as store:
+    with open_store_writer(job.output, kind, placement, modalities, labels.stored) as store:
         PredefinedSplits.of(rows, np.random.default_rng(SEED)).write(store.file)
         names = np.array([chip.name for chip in chips], dtype=object)
         store.file.createVariable("chip", str, ("tile",))[:] = names
@@ -159,7 +159,7 @@ class _LabelEncoder:
             return self._published.index(str(name_or_code))
         if name_or_code in range(len(self._published)):
             return int(name_or_code)
-        message = unknown_name("class", name_or_code, self._published)
+        message = unknown_name_message("class", name_or_code, self._published)
         raise UserError(f"{self._folder}: {chip.name}: {message}")
 
 

@@ -12,8 +12,8 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.input_files import FolderCopy, tell_jobs
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.keys.input_files import FolderCopy, pass_checksums_to_jobs
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.importing import require_library
 from earthadapt.runtime.settings import Names, as_list
 from earthadapt.sources.datasets.catalogue import DATA_SETS, DataSet
@@ -24,7 +24,7 @@ from earthadapt.sources.interface import (
     SourceSettings,
     TaskSettings,
 )
-from earthadapt.tiles.settings import LARGEST_TILE, SplitSettings
+from earthadapt.tiles.settings import MAX_TILE_SIZE, SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
 SPLITS = ("train", "val", "random_test")
@@ -48,7 +48,7 @@ class DatasetSettings(SourceSettings):
     """The kind of source."""
     name: str
     """Which data set it is. `ftw` is Fields of The World."""
-    tile_size: Annotated[int, Field(ge=1, le=LARGEST_TILE)]
+    tile_size: Annotated[int, Field(ge=1, le=MAX_TILE_SIZE)]
     """The side of a tile in pixels; by default the data set's own. Each chip is resized whole:
     images bilinearly, and masks by nearest neighbour."""
     folder: Annotated[Path | None, Field(exclude=True)] = None
@@ -61,7 +61,7 @@ class DatasetSettings(SourceSettings):
         if not isinstance(value, Mapping) or "name" not in value:
             return value
         if (name := str(value["name"])) not in DATA_SETS:
-            raise FieldError("name", unknown_name("data set", name, DATA_SETS))
+            raise FieldError("name", unknown_name_message("data set", name, DATA_SETS))
         return {"tile_size": DATA_SETS[name].tile_size, **value}
 
     @property
@@ -190,7 +190,7 @@ class FieldsTask(DatasetTask):
 def _require_known(field: str, what: str, names: tuple[str, ...], known: tuple[str, ...]) -> None:
     for name in names:
         if name not in known:
-            raise FieldError(field, unknown_name(what, name, known))
+            raise FieldError(field, unknown_name_message(what, name, known))
 
 
 class DatasetSource(Source[DatasetSettings, DatasetTask]):
@@ -227,16 +227,16 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
                 "splits": task.stored_splits,
                 "checksums": None if downloaded else [source.checksum_of(copy) for copy in copies],
             },
-            {f"receipt {part}".strip(): _receipt(source.name, part) for part in downloaded},
+            {f"receipt {part}".strip(): download_receipt(source.name, part) for part in downloaded},
             also_uses=(reader,),
             options={"folder": source.root, "copies": copies},
-            look_in="tiles/*",
+            reuse_from="tiles/*",
         )
 
     def splits(self, requested: SplitSettings) -> SplitSettings:
         return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
 
-    def own_splits(self) -> tuple[str, ...]:
+    def predefined_split_names(self) -> tuple[str, ...]:
         return self.task.stored_splits
 
     def class_names(self) -> tuple[str, ...]:
@@ -250,7 +250,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
         stores = [artifact for artifact in due if artifact.stage is stages.TILES]
         if check_libraries and stores and data_set.needs_torchgeo:
             require_library("torchgeo", f"sources.{self.task.source}")
-        tell_jobs(source.checksums.items())
+        pass_checksums_to_jobs(source.checksums.items())
         missing = {}
         for store in [] if source.is_downloaded else stores:
             if paths := [path for copy in store.options["copies"] for path in copy.missing]:
@@ -263,7 +263,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
 
 
 @cache
-def _receipt(name: str, country: str) -> Artifact:
+def download_receipt(name: str, country: str) -> Artifact:
     """Return a download's recipe. Its output, the receipt, lies in the data set's folder."""
     copy = DatasetSettings.model_validate({"kind": "dataset", "name": name}).copy_of(country)
     return Artifact(

@@ -11,7 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from earthadapt.labels.ledger import DROPPED, FAILED, INCOMPLETE, read_ledger, tally, write_ledger
+from earthadapt.labels.ledger import (
+    DROPPED,
+    FAILED,
+    INCOMPLETE,
+    read_ledger,
+    summarise_ledger,
+    write_ledger,
+)
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
@@ -22,7 +29,7 @@ from earthadapt.sources.earth_engine.tile_files import TileHeader, read_tile, ti
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.geography import days_since_1970, encode_location
 from earthadapt.tiles.store import LABEL
-from earthadapt.tiles.writer import Placement, writing
+from earthadapt.tiles.writer import Placement, open_store_writer
 
 
 def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> None:
@@ -58,11 +65,11 @@ def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> Non
                 "the source's allow_failures to build the store without them."
             )
         raise UserError(
-            f"no point has a tile: {tally(entries)}; {draft} lists them. Check the positions, or "
-            "give the source another `year` or more `months`."
+            f"no point has a tile: {summarise_ledger(entries)}; {draft} lists them. Check the "
+            "positions, or give the source another `year` or more `months`."
         )
     write_ledger(job.output, entries)
-    job.log.info("; ".join(filter(None, [f"{tiles:,} tiles", tally(entries)])))
+    job.log.info("; ".join(filter(None, [f"{tiles:,} tiles", summarise_ledger(entries)])))
 
 
 def make_store(
@@ -118,7 +125,7 @@ def write_tiles(
     }
     if not label.per_pixel:
         per_tile[LABEL] = points.labels
-    with writing(path, task_kind, placement, modalities, label) as store:
+    with open_store_writer(path, task_kind, placement, modalities, label) as store:
         for name, values in per_tile.items():
             store.put(name, 0, values)
         for row, request in enumerate(tile_requests(points, source)):

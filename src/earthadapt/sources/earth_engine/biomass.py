@@ -18,7 +18,7 @@ import ee
 import numpy as np
 
 from earthadapt.labels.ledger import DROPPED
-from earthadapt.labels.point_set import KEPT, SHOT, Points, displaced_by
+from earthadapt.labels.point_set import KEPT, SHOT, Points, resolve_overlaps
 from earthadapt.labels.settings import GediPoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
@@ -48,7 +48,7 @@ def sample_points(
     biomes: dict[str, str] = json.loads(job.inputs["ecoregions"].read_bytes())
     sampler = _Sampler(job, Service(connection, assets), GediQueries(assets, year), side)
     areas, tables = sampler.survey_ecoregions(list(biomes))
-    targets = quotas(areas, biomes, settings.tiles)
+    targets = ecoregion_quotas(areas, biomes, settings.tiles)
     locations = sampler.draw_locations(targets, tables, settings.seed)
     unfilled = sum(len(locations[name]) < quota for name, quota in targets.items())
     job.log.info(
@@ -62,7 +62,9 @@ def sample_points(
     sampler.attach_shots(points.without_overlaps(side)).finish(job, f"GEDI in {year}")
 
 
-def quotas(areas: Mapping[str, float], biomes: Mapping[str, str], tiles: int) -> dict[str, int]:
+def ecoregion_quotas(
+    areas: Mapping[str, float], biomes: Mapping[str, str], tiles: int
+) -> dict[str, int]:
     """Return the tiles per ecoregion: equal among biomes, and by area within one, rounded up."""
     rounded_areas = {name: round(area) for name, area in areas.items() if round(area)}
     biome_areas: Counter[str] = Counter()
@@ -232,7 +234,7 @@ def _thin_out(locations: np.ndarray, quota: int, side: float) -> np.ndarray:
     kept = locations
     for count in range(quota, len(locations) + quota, quota):
         prefix = locations[:count]
-        kept = prefix[displaced_by(prefix[:, 0], prefix[:, 1], side) == KEPT]
+        kept = prefix[resolve_overlaps(prefix[:, 0], prefix[:, 1], side) == KEPT]
         if len(kept) >= quota:
             break
     return kept[:quota]

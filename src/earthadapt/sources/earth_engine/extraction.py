@@ -11,7 +11,12 @@ from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.earth_engine.tile_files import tile_requests
-from earthadapt.sources.extraction import UNLABELLED, ExtractionRequest, TilesFailed, unlabelled
+from earthadapt.sources.extraction import (
+    UNLABELLED_TASK_KIND,
+    ExtractionRequest,
+    TilesFailed,
+    unlabelled_points,
+)
 from earthadapt.tiles.memory import Cells
 from earthadapt.tiles.settings import UTM, Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
@@ -39,7 +44,7 @@ class EarthEngineExtractor:
     def cut(
         self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
     ) -> np.ndarray:
-        points = unlabelled(lon, lat)
+        points = unlabelled_points(lon, lat)
         requests = tile_requests(points, self._source)
         if failures := fetching.fetch_missing_tiles(self._job, self._service, requests, requests):
             failed = sum(not request.is_fetched for request in requests)
@@ -53,7 +58,9 @@ class EarthEngineExtractor:
             asset = self._source.assets.ecoregions
             biomes = fetching.fetch_biomes(self._service, asset, cached=True)
             points, headers = points.only(kept), [headers[row] for row in kept]
-            assembly.write_tiles(self._job, path, points, self._source, headers, biomes, UNLABELLED)
+            assembly.write_tiles(
+                self._job, path, points, self._source, headers, biomes, UNLABELLED_TASK_KIND
+            )
         return kept
 
     def cut_cells(self, cells: Cells, path: Path) -> tuple[TileStore | None, np.ndarray]:
@@ -67,13 +74,13 @@ class EarthEngineExtractor:
         raise UserError("Earth Engine's layers cover the Earth. Give a boundary file to map.")
 
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
-        requests = tile_requests(unlabelled(lon, lat), self._source)
+        requests = tile_requests(unlabelled_points(lon, lat), self._source)
         return sum({request.path: request.requests_left for request in requests}.values())
 
-    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+    def seconds_per_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         return 0
 
-    def forget_remarks(self) -> None:
+    def clear_remarks(self) -> None:
         self._gaps.clear()
 
     def remarks(self) -> list[str]:

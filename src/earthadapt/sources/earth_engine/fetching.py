@@ -175,7 +175,7 @@ def _assemble_modality(name: str, bands: dict[str, np.ndarray]) -> np.ndarray:
     return np.array([v.mean(dtype=np.float64) if v.size else np.nan for v in valid], np.float32)
 
 
-def fetch_names(job: Job, asset: str, connection: Connection) -> None:
+def fetch_ecoregions(job: Job, asset: str, connection: Connection) -> None:
     """Write a JSON object that maps each ecoregion's name to its biome's."""
     service = Service(connection, Assets(ecoregions=asset))
     (biomes,) = map_in_parallel(job, service, partial(fetch_biomes, service), [asset], "table")

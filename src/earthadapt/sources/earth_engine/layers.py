@@ -17,15 +17,15 @@ from earthadapt.sources.earth_engine.service import Service
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, Assets, CatalogueLayer
 from earthadapt.sources.earth_engine.tile_files import PixelGrid, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
-from earthadapt.tiles.geography import from_degrees, utm_crs
+from earthadapt.tiles.geography import transformer_from_wgs84, utm_crs
 
 Scene = dict[str, Any]  # the properties of one scene, as the survey lists them
 Survey = dict[str, Any]  # the answer to `_survey_query`
 
 MARGIN_METRES = 200
 CLOUDY_FROM_PERCENT = 10
-LARGEST_SHARE = 0.1  # of the tile's inner disc that may be cloudy, or lack data
-RECHECK_BELOW_SHARE = 2 * LARGEST_SHARE
+MAX_FAILING_SHARE = 0.1  # of the tile's inner disc that may be cloudy, or lack data
+RECHECK_BELOW_SHARE = 2 * MAX_FAILING_SHARE
 MAX_SCENES = 1600  # each has three of the 5,000 bands that a stack may have
 # A pixel counts once for each band, so the default of 10 million allows 15 scenes at 512 pixels.
 MAX_PIXELS = 1e10
@@ -70,7 +70,9 @@ def clearest_scene(scenes: Iterable[Scene]) -> Scene | None:
     clear = [
         scene
         for scene in scenes
-        if all(share is not None and share < LARGEST_SHARE for share in scene["shares"].values())
+        if all(
+            share is not None and share < MAX_FAILING_SHARE for share in scene["shares"].values()
+        )
     ]
     return min(clear, key=lambda s: (s["shares"][SCENE_CLASS], s["time"], s["index"]), default=None)
 
@@ -163,7 +165,9 @@ def _covering(scenes: ee.ImageCollection, area: ee.Geometry) -> ee.ImageCollecti
 def _padded_square(request: TileRequest) -> ee.Geometry:
     """Return the tile with a margin. It is in UTM, so that it stays small on the date line."""
     crs = utm_crs(request.lon, request.lat)
-    x, y = (round(value) for value in from_degrees(crs).transform(request.lon, request.lat))
+    x, y = (
+        round(value) for value in transformer_from_wgs84(crs).transform(request.lon, request.lat)
+    )
     half = request.source.tile_size * PIXEL_METRES // 2 + MARGIN_METRES
     return ee.Geometry.Rectangle([x - half, y - half, x + half, y + half], crs, False)
 

@@ -19,7 +19,7 @@ from earthadapt.sources.earth_engine.service import NO_ASSET, RequestFailed, Ser
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings, date_of
 from earthadapt.sources.earth_engine.tile_files import PixelGrid, TileHeader, TileRequest
 from earthadapt.sources.release.settings import MODALITIES
-from earthadapt.tiles.geography import from_degrees, utm_crs
+from earthadapt.tiles.geography import transformer_from_wgs84, utm_crs
 
 # Hilly forest in Hesse, under GEDI's orbit; and the Wadden Sea, where land layers have no value.
 LAND, SEA = (9.05, 50.25), (5.3, 53.25)
@@ -112,7 +112,7 @@ class LiveCheck:
     def _check_clouds(self) -> Verdict:
         scenes = self._survey["optical"]
         clear = {
-            name: sum(scene["shares"][name] < layers.LARGEST_SHARE for scene in scenes)
+            name: sum(scene["shares"][name] < layers.MAX_FAILING_SHARE for scene in scenes)
             for name in layers.SCREENS
         }
         return all(clear.values()), f"of {len(scenes)} scenes, these pass each screen: {clear}"
@@ -177,7 +177,7 @@ class LiveCheck:
 
     def _fetch_at_sea(self, groups: list[layers.BandGroup]) -> np.ndarray:
         crs = utm_crs(*SEA)
-        grid = PixelGrid(crs, *from_degrees(crs).transform(*SEA), size=8)
+        grid = PixelGrid(crs, *transformer_from_wgs84(crs).transform(*SEA), size=8)
         return np.stack(list(layers.fetch_bands(self._service, groups, grid).values()))
 
 

@@ -37,7 +37,13 @@ from urllib3.exceptions import HTTPError
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.runtime.job import FatalError, Job, Streak, duration, raise_if_announced
+from earthadapt.runtime.job import (
+    FailureStreak,
+    FatalError,
+    Job,
+    format_duration,
+    raise_fatal_error,
+)
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.logs import logger
 from earthadapt.sources.earth_engine.connection import MAX_REQUESTS, Connection
@@ -235,7 +241,7 @@ class Service:
 
     def _send(self, request: Callable[[], Result]) -> Result:
         with self._throttle.slot():
-            raise_if_announced()
+            raise_fatal_error()
             try:
                 return request()
             except FatalError:
@@ -276,7 +282,7 @@ def run_in_parallel(
         lock = filelock.FileLock(SLOTS / f"{slot}.lock", timeout=POLL_SECONDS)
         try:
             while waiting and not stop.is_set():
-                raise_if_announced()
+                raise_fatal_error()
                 with suppress(filelock.Timeout), lock.acquire(poll_interval=POLL_SECONDS):
                     process_waiting_items()
         except BaseException as error:
@@ -287,7 +293,7 @@ def run_in_parallel(
     for slot in range(service.connection.requests):
         # As daemons, so that Ctrl-C waits for no reply.
         Thread(target=worker, args=[slot], daemon=True).start()
-    streak = Streak()
+    streak = FailureStreak()
     max_failures = MAX_CONSECUTIVE_FAILURES + allowed_failures
     try:
         for _ in items:
@@ -343,7 +349,7 @@ class RateMeter:
         if self._count == 1 or not seconds:
             return ""
         per_minute = 60 * (self._count - 1) / seconds
-        return f"{per_minute:,.1f} a minute, {duration(60 * remaining / per_minute)} left"
+        return f"{per_minute:,.1f} a minute, {format_duration(60 * remaining / per_minute)} left"
 
 
 class _Throttle:
@@ -389,8 +395,8 @@ class _Throttle:
         patience = self._connection.patience_seconds
         if refusal.was_alone and monotonic() - self._refused_since >= patience:
             raise FatalError(
-                f"Earth Engine has refused every request for {duration(patience)} ({refusal}). "
-                f"{self._advice} All that was fetched is kept; run again later."
+                f"Earth Engine has refused every request for {format_duration(patience)} "
+                f"({refusal}). {self._advice} All that was fetched is kept; run again later."
             )
 
 

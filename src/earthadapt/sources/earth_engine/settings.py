@@ -12,7 +12,7 @@ from earthadapt.runtime.locations import DOWNLOADS
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
 from earthadapt.sources.interface import FixedModality, SourceSettings
 from earthadapt.sources.release.settings import MODALITIES, TILE_SIZE
-from earthadapt.tiles.settings import LARGEST_TILE, RESERVED_NAMES
+from earthadapt.tiles.settings import MAX_TILE_SIZE, RESERVED_NAMES
 
 # A tile's file name depends on this stage's revision, so a new revision fetches every tile again.
 FETCH_TILES = "earthadapt.sources.earth_engine.fetching:fetch_shard"
@@ -129,7 +129,7 @@ class EarthEngineSettings(SourceSettings):
     months: tuple[Annotated[int, Field(ge=1, le=12)], ...] = ()
     """The months in which to look for scenes, such as `[1, 2, 12]`; by default the growing
     season."""
-    tile_size: Annotated[int, Field(ge=2, le=LARGEST_TILE)] = TILE_SIZE
+    tile_size: Annotated[int, Field(ge=2, le=MAX_TILE_SIZE)] = TILE_SIZE
     """The side of a tile, in pixels of 10 m. It must be even."""
     remove_overlaps: bool = True
     """Thin the points of a table or of WoSIS until no two tiles meet."""

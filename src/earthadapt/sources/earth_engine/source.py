@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 FIRST_GEDI_YEAR = 2019
-_FETCH_ECOREGIONS = "earthadapt.sources.earth_engine.fetching:fetch_names"
+_FETCH_ECOREGIONS = "earthadapt.sources.earth_engine.fetching:fetch_ecoregions"
 _SAMPLE_GEDI = "earthadapt.sources.earth_engine.biomass:sample_points"
 
 
@@ -102,10 +102,10 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
         return self.listed_points(side if source.remove_overlaps else None)
 
     def check_task(self) -> None:
-        if self.own_file and self.own_file.pixels:
+        if self.points_file and self.points_file.pixels:
             message = "polygons are sampled at the pixels of your own rasters only. Remove it."
             raise FieldError(f"tasks.{self.name}.points.pixels", message)
-        if self.own_file and self.own_file.date:
+        if self.points_file and self.points_file.date:
             message = "Earth Engine's tiles have their scenes' dates. Remove this setting."
             raise FieldError(f"tasks.{self.name}.points.date", message)
 
@@ -147,7 +147,7 @@ class EarthEngineSource(PointSource[EarthEngineSettings]):
 
             check_access(self.settings, self.connection)
 
-    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+    def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
         from earthadapt.sources.earth_engine.extraction import EarthEngineExtractor
 
         return EarthEngineExtractor(self.settings, self.connection, request)

@@ -24,7 +24,7 @@ from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.formats import require_known_format
 from earthadapt.sources.earth_engine import settings
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
-from earthadapt.tiles.geography import from_degrees
+from earthadapt.tiles.geography import transformer_from_wgs84
 
 FORMAT, FORMAT_VERSION = "Earth Engine tile", 1
 TILES = settings.FOLDER / "tiles"
@@ -46,7 +46,7 @@ class PixelGrid(NamedTuple):
         cls, lon: float, lat: float, size: int, crs: str, scene_transform: Sequence[float]
     ) -> Self:
         """Centre a grid on the scene's nearest pixel corner, so that 10 m bands stay exact."""
-        x, y = from_degrees(crs).transform(lon, lat)
+        x, y = transformer_from_wgs84(crs).transform(lon, lat)
         _, _, left, _, _, top = scene_transform
         left += PIXEL_METRES * (round((x - left) / PIXEL_METRES) - size // 2)
         top += PIXEL_METRES * (round((y - top) / PIXEL_METRES) + size // 2)
@@ -60,7 +60,7 @@ class PixelGrid(NamedTuple):
     def centre(self) -> tuple[float, float]:
         half = self.size * PIXEL_METRES / 2
         x, y = self.left + half, self.top - half
-        return from_degrees(self.crs).transform(x, y, direction="INVERSE")
+        return transformer_from_wgs84(self.crs).transform(x, y, direction="INVERSE")
 
     def as_request(self) -> dict[str, Any]:
         """Return the `grid` argument of `ee.data.computePixels`."""
@@ -73,7 +73,7 @@ class PixelGrid(NamedTuple):
 
     def rasterise(self, lon: np.ndarray, lat: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return the mean of the points' values in each pixel, or NaN, with shape (y, x)."""
-        x, y = from_degrees(self.crs).transform(lon.tolist(), lat.tolist())
+        x, y = transformer_from_wgs84(self.crs).transform(lon.tolist(), lat.tolist())
         edges = PIXEL_METRES * np.arange(self.size + 1)
         offsets = self.top - np.array(y), np.array(x) - self.left
         sums = np.histogram2d(*offsets, edges, weights=values)[0]

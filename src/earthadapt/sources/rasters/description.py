@@ -16,19 +16,19 @@ import numpy as np
 from rasterio.windows import Window
 
 from earthadapt.labels.table import spelling
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.sources.rasters.atlas_catalogue import AtlasLayer
-from earthadapt.sources.rasters.files import RasterFile, Stack, open_files, read_band_names
+from earthadapt.sources.rasters.files import BandStack, RasterFile, open_files, read_band_names
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterLayer
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.quantities import (
     FILL_VALUES,
-    among,
-    fill_values_in_a_sample,
-    full_turn_of,
-    turn_of_angles,
-    words_in,
-    zero_stands_apart,
+    angle_period,
+    detect_angle_period,
+    detect_raster_fill_values,
+    is_zero_an_outlier,
+    matches_any,
+    split_words,
 )
 
 SAMPLED_VALUES = 4_000_000
@@ -72,7 +72,7 @@ class LayerFile(RasterFile):
         values = self.stored(window)
         for band, fills in zip(values, self.fill_values, strict=True):
             if fills:
-                band[among(band, fills)] = np.nan
+                band[matches_any(band, fills)] = np.nan
         values = self.in_source_units(values, self.bands)
         if not any(self.periods):
             return values
@@ -90,7 +90,7 @@ class LayerFile(RasterFile):
         return values
 
 
-class Description:
+class LayerDescription:
     """Opens a layer's files, and decides what the settings leave open.
 
     `parts` holds the files as `BandStack` arranges them. If `band_count` is not `expected_bands`,
@@ -102,7 +102,7 @@ class Description:
         name: str,
         settings: RasterLayer,
         paths: Sequence[Path],
-        opened: ExitStack,
+        exit_stack: ExitStack,
         training: TrainedLayer | None = None,
     ) -> None:
         self._name, self._settings, self._training = name, settings, training
@@ -110,13 +110,15 @@ class Description:
         self.is_series = bool(modality and modality.timeline)
         self.band_names = list(modality.bands) if modality and modality.bands else [name]
         self.expected_bands = len(modality.timeline or self.band_names) if modality else 1
-        self.files = open_files(paths, name, settings.variable or name, opened, self.expected_bands)
+        self.files = open_files(
+            paths, name, settings.variable or name, exit_stack, self.expected_bands
+        )
         self.origin = self.files[0].origin
         self.categorical = settings.is_class_map
         # A model from before 0.3.0 learnt without products' offsets, and with 0 as a value.
         self._is_legacy = training is not None and training.source_bands is None
         self.source_bands: list[str] = []  # as the files name them, if they do
-        self.parts = self._order_bands(Stack.of(self.files, self.expected_bands))
+        self.parts = self._order_bands(BandStack.of(self.files, self.expected_bands))
         self.band_count = sum(len(part[0].bands) for part in self.parts)
         self.detected_fills: list[float] = []  # those that the sample holds, and nothing marks
         self.angles: list[str] = []
@@ -144,7 +146,7 @@ class Description:
             settings["categorical"] = self.categorical
         return settings
 
-    def in_words(self) -> list[str]:
+    def notes(self) -> list[str]:
         """Return a sentence for each decision that the study did not state."""
         notes = []
         if fills := " and ".join(f"{fill:.10g}" for fill in self.detected_fills):
@@ -161,7 +163,7 @@ class Description:
             )
         return [f"{self._name}: {note}." for note in notes]
 
-    def _order_bands(self, stack: Stack) -> list[list[LayerFile]]:
+    def _order_bands(self, stack: BandStack) -> list[list[LayerFile]]:
         """Put every site's bands in one order, by their names where they have any."""
         training = self._training
         trained_names = list(training.source_bands or ()) if training else []
@@ -200,10 +202,14 @@ class Description:
         band_fills = [[f for f in fills if f not in settings.valid] for fills in band_fills]
         bands = list(zip(samples or [np.empty(0)], band_fills, strict=True))
         # `missing` applies to all bands, so a fill value that is real in one is not reported.
-        present = {fill for sample, fills in bands for fill in fills if among(sample, fill).any()}
-        real = {f for sample, fills in bands for f in present - {*fills} if among(sample, f).any()}
+        present = {
+            fill for sample, fills in bands for fill in fills if matches_any(sample, fill).any()
+        }
+        real = {
+            f for sample, fills in bands for f in present - {*fills} if matches_any(sample, f).any()
+        }
         self.detected_fills = sorted(present - real - set(settings.missing))
-        valid_samples = [sample[~among(sample, fills)] for sample, fills in bands]
+        valid_samples = [sample[~matches_any(sample, fills)] for sample, fills in bands]
         periods = self._find_angles(modality, valid_samples)
         start = 0
         for part in self.parts:
@@ -215,13 +221,15 @@ class Description:
 
     def _find_fills(self, samples: list[np.ndarray]) -> list[list[float]]:
         """Return each band's fill values. 0 is one if it is an outlier in all of several bands."""
-        samples = [sample[~among(sample, self._settings.missing)] for sample in samples]
-        band_fills = [fill_values_in_a_sample(sample) for sample in samples]
+        samples = [sample[~matches_any(sample, self._settings.missing)] for sample in samples]
+        band_fills = [detect_raster_fill_values(sample) for sample in samples]
         declares_nodata = any(file.declares_nodata for file in self.files)
         if declares_nodata or 0 in self._settings.valid or self._is_legacy:
             return band_fills
         bands = zip(samples, band_fills, strict=True)
-        if not all(zero_stands_apart(sample[~among(sample, fills)]) for sample, fills in bands):
+        if not all(
+            is_zero_an_outlier(sample[~matches_any(sample, fills)]) for sample, fills in bands
+        ):
             return band_fills
         if len(samples) == 1 and not self._training:
             raise UserError(
@@ -241,7 +249,7 @@ class Description:
             learnt = self._training.modality.bands
             stated = tuple(band for band in self.band_names if band not in learnt)
         if unknown := sorted(set(stated or ()) - set(self.band_names)):
-            cause = unknown_name("band", unknown[0], self.band_names)
+            cause = unknown_name_message("band", unknown[0], self.band_names)
             raise UserError(f"{self.origin}: angles: {cause}")
         sources = [(part[0], index) for part in self.parts for index in range(len(part[0].bands))]
         for band, (name, (file, index)) in enumerate(zip(self.band_names, sources, strict=True)):
@@ -249,9 +257,9 @@ class Description:
             if stated is None:
                 titles = [name, file.descriptions[index] or ""]
                 titles += [file.path.stem] if file.file.band_count == 1 else []
-                periods[band] = full_turn_of(" ".join(titles), values)
+                periods[band] = detect_angle_period(" ".join(titles), values)
             elif name in stated:
-                periods[band] = turn_of_angles(values)
+                periods[band] = angle_period(values)
         self.angles = list(compress(self.band_names, periods))
         return periods
 
@@ -307,6 +315,6 @@ def _order_by_name(
 
 def _distinctive_words(names: Sequence[str]) -> list[str]:
     """Drop the words that all names share, such as a scene's date, and take B04 as B4."""
-    split = [[re.sub(r"(?<!\d)0+(?=\d)", "", word) for word in words_in(name)] for name in names]
+    split = [[re.sub(r"(?<!\d)0+(?=\d)", "", word) for word in split_words(name)] for name in names]
     shared = set.intersection(*map(set, split))
     return [" ".join(word for word in words if word not in shared) for words in split]

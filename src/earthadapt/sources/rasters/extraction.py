@@ -16,20 +16,20 @@ from time import perf_counter
 
 import numpy as np
 
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.job import numbered_inputs
-from earthadapt.sources.extraction import UNLABELLED, ExtractionRequest, unlabelled
+from earthadapt.sources.extraction import UNLABELLED_TASK_KIND, ExtractionRequest, unlabelled_points
 from earthadapt.sources.rasters.description import TrainedLayer
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.sources.rasters.layers import MAX_READ_OVERHEAD, Layer, make_batches, union_bounds
 from earthadapt.sources.rasters.point_tiles import write_tiles
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.sources.rasters.warping import VALUES_PER_READ, PixelWindow, area_mean
-from earthadapt.tiles.geography import is_same
+from earthadapt.tiles.geography import is_same_crs
 from earthadapt.tiles.memory import Cells, MemoryStore
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION, WGS84, Bounds
-from earthadapt.tiles.store import as_read
+from earthadapt.tiles.store import decode_values
 
 MAX_AREA_RATIO = 10  # a layer with more than this times the median area does not widen a map
 
@@ -40,9 +40,11 @@ class RasterExtractor:
     is_remote = False
 
     def __init__(self, source: RasterSettings, request: ExtractionRequest) -> None:
-        replacements, inputs, opened = request.replacements, request.inputs, request.opened
+        replacements, inputs, exit_stack = request.replacements, request.inputs, request.exit_stack
         if unknown := sorted(set(replacements) - set(source.modalities)):
-            raise UserError(f"--layer: {unknown_name('layer', unknown[0], source.modalities)}")
+            raise UserError(
+                f"--layer: {unknown_name_message('layer', unknown[0], source.modalities)}"
+            )
         self.grid, self._modalities = source.grid, request.trained.modalities
         files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
         request.require_files([path for paths in files.values() for path in paths])
@@ -56,7 +58,7 @@ class RasterExtractor:
             return TrainedLayer(self._modalities[name], bands, by_name)
 
         self._layers = {
-            name: Layer(name, source.modalities[name], paths, None, opened, training_of(name))
+            name: Layer(name, source.modalities[name], paths, None, exit_stack, training_of(name))
             for name, paths in files.items()
             if paths
         }
@@ -65,14 +67,16 @@ class RasterExtractor:
         self.bands = sum(layer.raster.band_count for layer in self._layers.values())
         self.needs_dates = any(source.modalities[name].timeline for name in self._layers)
         self._lock = Lock()  # GDAL's files serve one thread at a time
-        self.forget_remarks()
+        self.clear_remarks()
 
     def cut(
         self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
     ) -> np.ndarray:
         placement = replace(tiles_around(self.grid, lon, lat), date=days)
-        points, modalities = unlabelled(lon, lat), [*self._modalities.values()]
-        self._empty += write_tiles(path, placement, self._layers, modalities, points, UNLABELLED)
+        points, modalities = unlabelled_points(lon, lat), [*self._modalities.values()]
+        self._empty += write_tiles(
+            path, placement, self._layers, modalities, points, UNLABELLED_TASK_KIND
+        )
         self._count += len(lon)
         return points.ids
 
@@ -103,15 +107,15 @@ class RasterExtractor:
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         return 0
 
-    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+    def seconds_per_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         with TemporaryDirectory() as folder:
             started = perf_counter()
             self.cut(lon, lat, Path(folder, "trial.nc"), np.zeros(len(lon)))
             seconds = perf_counter() - started
-        self.forget_remarks()
+        self.clear_remarks()
         return seconds / len(lon)
 
-    def forget_remarks(self) -> None:
+    def clear_remarks(self) -> None:
         self._empty: Counter[str] = Counter()
         self._count = 0
 
@@ -133,9 +137,9 @@ def _read_cells(
 ) -> tuple[MemoryStore, Counter[str]]:
     """Return a map chunk's tiles, and for each modality at how many cells it is missing."""
     # The tiles of a coarse map lie far apart, and are read one by one.
-    tile_pixels = len(cells.places) * cells.tile_size**2
+    tile_pixels = len(cells.indices) * cells.tile_size**2
     is_dense = prod(cells.window_shape) <= MAX_READ_OVERHEAD * tile_pixels
-    offset, centre = cells.offset, cells.own_pixel
+    offset, centre = cells.offset, cells.centre_pixel
     window = PixelWindow(cells.crs, cells.transform, offset, offset, *cells.window_shape)
     windows, by_cell, empty = {}, {}, Counter[str]()
     for name, modality in modalities.items():
@@ -145,13 +149,13 @@ def _read_cells(
         if is_dense and modality.per_pixel:
             shape = 1 if modality.categorical else modality.channels, *cells.window_shape
             values = layer.read_window(window, cells.day) if layer else np.full(shape, np.nan)
-            windows[name] = as_read(modality, values)
-            rows, columns = cells.places.T * cells.stride + centre
+            windows[name] = decode_values(modality, values)
+            rows, columns = cells.indices.T * cells.stride + centre
             at_cells = windows[name][:, rows, columns].T
         else:
             at_once = _summarise_tiles(layer, window, cells) if layer and is_dense else None
             values = _read_tile_by_tile(layer, modality, cells) if at_once is None else at_once
-            by_cell[name] = as_read(modality, values)
+            by_cell[name] = decode_values(modality, values)
             at_cells = by_cell[name][..., centre, centre] if modality.per_pixel else by_cell[name]
         absent = at_cells == MISSING_CLASS if modality.categorical else np.isnan(at_cells)
         empty[name] = int(absent.reshape(len(absent), -1).all(axis=1).sum())
@@ -162,8 +166,8 @@ def _read_tile_by_tile(layer: Layer | None, modality: StoredModality, cells: Cel
     if layer is None:
         bands = () if modality.categorical else (modality.channels,)
         pixels = (cells.tile_size,) * 2 if modality.per_pixel else ()
-        return np.full((len(cells.places), *bands, *pixels), np.nan, np.float32)
-    batches = make_batches(np.arange(len(cells.places)), cells.tile_size)
+        return np.full((len(cells.indices), *bands, *pixels), np.nan, np.float32)
+    batches = make_batches(np.arange(len(cells.indices)), cells.tile_size)
     return np.concatenate([layer.read(cells.placement.of(batch)) for batch in batches])
 
 
@@ -173,7 +177,7 @@ def _summarise_tiles(layer: Layer, window: PixelWindow, cells: Cells) -> np.ndar
         return _commonest_codes(layer.read_window(window, None)[0], cells)
     file = layer.raster.first_file
     crs, is_rotated = file.crs.to_wkt(), file.transform.b or file.transform.d
-    if is_rotated or not (is_same(cells.crs, crs) and layer.raster.averages_aligned_files):
+    if is_rotated or not (is_same_crs(cells.crs, crs) and layer.raster.averages_aligned_files):
         return None
     to_file = ~file.transform @ cells.transform
     starts = [cells.offset + cells.stride * np.arange(count) for count in cells.shape]
@@ -193,12 +197,12 @@ def _summarise_tiles(layer: Layer, window: PixelWindow, cells: Cells) -> np.ndar
         for axis, span in zip(edges, spans, strict=True)
     )
     means = area_mean(layer.read_window(in_file, cells.day), row_weights, col_weights)
-    return means[:, *cells.places.T].T
+    return means[:, *cells.indices.T].T
 
 
 def _commonest_codes(codes: np.ndarray, cells: Cells) -> np.ndarray:
     """Return the commonest code in each cell's tile, counted with summed-area tables."""
-    (top, left), size = cells.places.T * cells.stride, cells.tile_size
+    (top, left), size = cells.indices.T * cells.stride, cells.tile_size
     commonest, best_counts = np.full(len(top), np.nan), np.zeros(len(top), dtype=int)
     for code in np.unique(codes[~np.isnan(codes)]):
         sums = np.pad((codes == code).cumsum(axis=0).cumsum(axis=1), (1, 0))

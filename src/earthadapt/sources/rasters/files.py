@@ -23,9 +23,9 @@ from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.text import ARCHIVES, members_of, unpacked
+from earthadapt.runtime.text import ARCHIVES, archive_members, unpacked
 from earthadapt.sources.rasters import sentinel2
-from earthadapt.tiles.geography import is_same, lies_on_the_earth, transformer
+from earthadapt.tiles.geography import is_earth_crs, is_same_crs, transformer
 
 MAX_OPEN_FILES = 32
 # Many files write float32's least value, and round it to -3.4e38 in their tag.
@@ -70,7 +70,7 @@ class RasterFile(ABC):
 
     def bounds_in(self, crs: str) -> np.ndarray:
         """Return its bounds in another CRS. In degrees, those across the date line pass 180."""
-        if is_same(crs, self.crs.to_wkt()):
+        if is_same_crs(crs, self.crs.to_wkt()):
             return self.bounds
         to_crs = transformer(self.crs.to_wkt(), crs)
         west, south, east, north = to_crs.transform_bounds(*self.bounds)
@@ -119,7 +119,7 @@ class GdalFile(RasterFile):
             raise UserError(f"{origin}: not a raster that GDAL reads ({error})") from error
         self._address, self.crs, self.transform = address, source.crs, source.transform
         self.height, self.width = source.shape
-        if not self.crs or self.transform.is_identity or not lies_on_the_earth(self.crs.to_wkt()):
+        if not self.crs or self.transform.is_identity or not is_earth_crs(self.crs.to_wkt()):
             raise UserError(
                 f"{origin}: the raster is not georeferenced. Give it a CRS and bounds, with "
                 "`rio edit-info` or `gdal_edit` for instance; with control points, `gdalwarp` it."
@@ -205,15 +205,19 @@ class Sentinel2Band(GdalFile):
 
 
 def open_files(
-    paths: Sequence[Path], layer: str, variable: str, opened: ExitStack, bands: int | None = None
+    paths: Sequence[Path],
+    layer: str,
+    variable: str,
+    exit_stack: ExitStack,
+    bands: int | None = None,
 ) -> list[RasterFile]:
     """Open a layer's files, until `opened` closes. Of several rasters in one, take `variable`.
 
     An alpha band that holds data counts as a band, unless the layer has all its `bands` without it.
     """
     handles = OpenFiles()
-    files = [_open_file(path, f"{path}: {layer}", variable, handles, opened) for path in paths]
-    opened.callback(handles.close)
+    files = [_open_file(path, f"{path}: {layer}", variable, handles, exit_stack) for path in paths]
+    exit_stack.callback(handles.close)
     with_alpha = [file for file in files if isinstance(file, GdalFile) and file.has_alpha]
     is_complete = bands in (files[0].band_count, sum(file.band_count for file in files))
     if not is_complete and any(file.has_data_as_alpha() for file in with_alpha[:MAX_ALPHA_CHECKS]):
@@ -223,15 +227,17 @@ def open_files(
 
 
 def _open_file(
-    path: Path, origin: str, variable: str, handles: OpenFiles, opened: ExitStack
+    path: Path, origin: str, variable: str, handles: OpenFiles, exit_stack: ExitStack
 ) -> RasterFile:
     address = str(path.absolute())
     if path.suffix.lower() in ARCHIVES:
-        rasters = {name: name for name in members_of(path) if name.lower().endswith(IN_ARCHIVES)}
+        rasters = {
+            name: name for name in archive_members(path) if name.lower().endswith(IN_ARCHIVES)
+        }
         # Without a member, GDAL takes an archive's only file, or a product that it knows.
         member = choose_raster(rasters, variable, origin) if rasters else ""
         if member.lower().endswith(GRIDDED):  # the NetCDF library cannot look into archives
-            address = str(opened.enter_context(unpacked(path)) / member)
+            address = str(exit_stack.enter_context(unpacked(path)) / member)
         elif path.suffix.lower() == ".gz":
             address = f"/vsigzip/{address}"
         elif member:
@@ -275,7 +281,7 @@ def _is_hdf4(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Stack:
+class BandStack:
     """A layer's files, as `parts`. Each part gives some of the bands, with a file for each site.
 
     A site is a piece of ground. The sites form a mosaic, in which the first valid value wins.
@@ -284,7 +290,7 @@ class Stack:
     parts: list[list[RasterFile]]
 
     @classmethod
-    def of(cls, files: Sequence[RasterFile], band_count: int | None) -> "Stack":
+    def of(cls, files: Sequence[RasterFile], band_count: int | None) -> "BandStack":
         """Sort files into parts. Those of one site are bands, unless each has `band_count`."""
         sites = _group_by_site(files)
         smallest, largest = min(sites, key=len), max(sites, key=len)

@@ -12,7 +12,7 @@ import numpy as np
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job, numbered_inputs
-from earthadapt.sources.rasters.description import Description
+from earthadapt.sources.rasters.description import LayerDescription
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.layers import (
     Layer,
@@ -33,9 +33,9 @@ from earthadapt.tiles.writer import write_store
 def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
     """Write the tile store of a task on a grid."""
     lattice = Lattice.of(source.grid)
-    with ExitStack() as opened:
-        layers = open_layers(source, job.inputs, lattice, opened)
-        labels = RasterLabels(task, job.inputs[LABEL], lattice, opened)
+    with ExitStack() as exit_stack:
+        layers = open_layers(source, job.inputs, lattice, exit_stack)
+        labels = RasterLabels(task, job.inputs[LABEL], lattice, exit_stack)
         cells = _select_cells(source, lattice, layers)
         batches = make_batches(cells, lattice.tile_size)
         for layer in layers.values():
@@ -66,7 +66,7 @@ def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
         bands = source_bands_of(layers)
         write_store(job.output, task.kind, placement, modalities, labels.modality, blocks(), bands)
         for description in (*(layer.description for layer in layers.values()), labels.description):
-            for decision in description.in_words():
+            for decision in description.notes():
                 job.log.note(decision)
 
 
@@ -93,7 +93,9 @@ def _select_cells(
 class RasterLabels:
     """Reads a task's labels: pixel values, their mean or density, or the classes present."""
 
-    def __init__(self, task: RasterTask, path: Path, lattice: Lattice, opened: ExitStack) -> None:
+    def __init__(
+        self, task: RasterTask, path: Path, lattice: Lattice, exit_stack: ExitStack
+    ) -> None:
         self._kind, self._settings, self._lattice = TASK_KINDS[task.kind], task.label, lattice
         self._codes = sorted(task.label.classes)
         names = tuple(task.label.classes[code] for code in self._codes) or (LABEL,)
@@ -115,10 +117,10 @@ class RasterLabels:
         resampling: str = task.label.resampling or ("nearest" if self._codes else "bilinear")
         if task.label.summary == "density":
             resampling = "sum"
-        self.description = Description(LABEL, task.label, [path], opened)
+        self.description = LayerDescription(LABEL, task.label, [path], exit_stack)
         if self.description.band_count != 1:
             raise UserError(f"{self.description.origin}: give a raster with one band.")
-        self._raster = Raster(self.description, resampling, lattice, opened)
+        self._raster = Raster(self.description, resampling, lattice, exit_stack)
 
     def read(self, cells: np.ndarray, modalities: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return the cells' labels, with NaN for none. `modalities` are the same cells' layers."""

@@ -17,12 +17,12 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.files import RasterFile
 from earthadapt.tiles.geography import (
     MEAN_RADIUS_KM,
-    from_degrees,
     is_geographic,
-    near,
     transformer,
+    transformer_from_wgs84,
+    unwrap_longitude,
     utm_crs,
-    wrapped,
+    wrap_longitude,
 )
 from earthadapt.tiles.settings import UTM, TileGrid
 from earthadapt.tiles.writer import Placement
@@ -63,7 +63,7 @@ class Lattice:
     def centres(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the longitudes, in [-180, 180), and the latitudes of the cells' centres."""
         lon, lat = transformer(self.crs).transform(*self._coordinates(cells + 0.5))
-        return wrapped(lon), lat
+        return wrap_longitude(lon), lat
 
     def placement(self, cells: np.ndarray) -> Placement:
         transforms = np.tile(self.transform[:6], (len(cells), 1))
@@ -98,9 +98,11 @@ def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
     transforms = np.tile([step, 0, 0, 0, -step, 0.0], (len(lon), 1))
     for crs in set(names):
         in_crs = names == crs
-        x, y = np.array(from_degrees(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist()))
+        x, y = np.array(
+            transformer_from_wgs84(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist())
+        )
         if is_geographic(crs) and grid.bounds:
-            x = near(x, (grid.bounds[0] + grid.bounds[2]) / 2)
+            x = unwrap_longitude(x, (grid.bounds[0] + grid.bounds[2]) / 2)
         # The margin settles a point on a pixel's centre, whatever rounding it has been through.
         column, row = np.floor(np.array([x - west, north - y]) / step - grid.tile_size / 2 + 0.501)
         transforms[in_crs, 2], transforms[in_crs, 5] = west + step * column, north - step * row
@@ -112,7 +114,7 @@ def tiles_around(grid: TileGrid, lon: np.ndarray, lat: np.ndarray) -> Placement:
     return Placement(grid.tile_size, lon, lat, list(names), transforms)
 
 
-def corner_in_its_zone(file: RasterFile, resolution: float) -> tuple[float, float] | None:
+def utm_pixel_offset(file: RasterFile, resolution: float) -> tuple[float, float] | None:
     """Return the offset (x, y) of a file's pixel grid from multiples of `resolution`.
 
     Return None unless the file is in a UTM zone, and its pixels have that size.

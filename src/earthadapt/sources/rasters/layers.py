@@ -21,7 +21,7 @@ from rasterio.transform import Affine
 from earthadapt.labels.settings import MAX_CLASSES
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import numbered_inputs
-from earthadapt.sources.rasters.description import Description, TrainedLayer
+from earthadapt.sources.rasters.description import LayerDescription, TrainedLayer
 from earthadapt.sources.rasters.lattice import Lattice
 from earthadapt.sources.rasters.settings import MAX_CLASS_CODE, ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.warping import Mosaic, PixelWindow, build_mosaics, resample
@@ -50,10 +50,12 @@ class Layer:
         settings: ModalityLayer,
         paths: Sequence[Path],
         lattice: Lattice | None,
-        opened: ExitStack,
+        exit_stack: ExitStack,
         training: TrainedLayer | None = None,
     ) -> None:
-        self.description = description = Description(name, settings, paths, opened, training)
+        self.description = description = LayerDescription(
+            name, settings, paths, exit_stack, training
+        )
         codes, categorical = tuple(sorted(settings.classes)), description.categorical
         if description.band_count != description.expected_bands:
             remedy = "A class map has one." if categorical else "Name every band under `bands`."
@@ -74,7 +76,7 @@ class Layer:
         blending = "average" if self._is_averaged else "bilinear"
         resampling = settings.resampling or ("nearest" if categorical else blending)
         lattice = lattice.one_pixel_per_tile() if lattice and self._is_averaged else lattice
-        self.raster = Raster(description, resampling, lattice, opened)
+        self.raster = Raster(description, resampling, lattice, exit_stack)
 
     def with_classes(self, codes: Sequence[int]) -> "Layer":
         """Return this class map with these codes as its only classes, seen in training or not."""
@@ -141,11 +143,14 @@ class Layer:
 
 
 def open_layers(
-    source: RasterSettings, inputs: Mapping[str, Path], lattice: Lattice | None, opened: ExitStack
+    source: RasterSettings,
+    inputs: Mapping[str, Path],
+    lattice: Lattice | None,
+    exit_stack: ExitStack,
 ) -> dict[str, Layer]:
     """Open the source's layers, sorted by name, since the study's order is no part of the key."""
     return {
-        name: Layer(name, source.modalities[name], paths, lattice, opened)
+        name: Layer(name, source.modalities[name], paths, lattice, exit_stack)
         for name in sorted(source.modalities)
         if (paths := numbered_inputs(inputs, name))
     }
@@ -189,9 +194,13 @@ class Raster:
     """
 
     def __init__(
-        self, description: Description, resampling: str, lattice: Lattice | None, opened: ExitStack
+        self,
+        description: LayerDescription,
+        resampling: str,
+        lattice: Lattice | None,
+        exit_stack: ExitStack,
     ) -> None:
-        opened.enter_context(rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES))
+        exit_stack.enter_context(rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES))
         self._files = [file for part in description.parts for file in part]
         self.first_file = self._files[0]
         self.origin, self._resampling, self._lattice = description.origin, resampling, lattice

@@ -24,8 +24,8 @@ from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
-from earthadapt.tiles.summary import Coverage, least_counts
-from earthadapt.tiles.writer import Placement, writing
+from earthadapt.tiles.summary import Coverage, min_counts
+from earthadapt.tiles.writer import Placement, open_store_writer
 
 MAX_STORE_BYTES = 10**12
 CURVE_BITS = 20
@@ -39,8 +39,8 @@ def make_store(job: Job, source: RasterSettings, task_kind: str) -> None:
 def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str) -> None:
     """Write a tile around each point as the job's output, and note what is missing."""
     placement = replace(tiles_around(source.grid, points.lon, points.lat), date=points.days)
-    with ExitStack() as opened:
-        layers = open_layers(source, job.inputs, None, opened)
+    with ExitStack() as exit_stack:
+        layers = open_layers(source, job.inputs, None, exit_stack)
         _check_store_size(placement, [layer.modality for layer in layers.values()])
         for layer in layers.values():
             layer.find_classes(map(placement.of, _spatial_batches(placement)))
@@ -56,7 +56,7 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
     for name, count in (+empty).items():
         job.log.note(f"{name}: {count:,} of {len(points):,} points lie outside it, or on no data")
     for layer in layers.values():
-        for decision in layer.description.in_words():
+        for decision in layer.description.notes():
             job.log.note(decision)
 
 
@@ -75,7 +75,9 @@ def write_tiles(
     """
     empty: Counter[str] = Counter()
     rasters = [modality for modality in modalities if modality.name != LOCATION]
-    with writing(path, task_kind, placement, modalities, points.label(task_kind)) as store:
+    with open_store_writer(
+        path, task_kind, placement, modalities, points.label(task_kind)
+    ) as store:
         store.file.source_bands = json.dumps(source_bands_of(layers))
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
         # Per-tile values are small, so they are gathered here and written at the end.
@@ -107,13 +109,13 @@ def covered_points(source: RasterSettings, points: Points) -> np.ndarray:
     """Return a mask of the points at which enough of the user's own layers have a value."""
     pixels = tiles_around(source.grid.model_copy(update={"tile_size": 1}), points.lon, points.lat)
     counts = np.zeros((2, len(points)), dtype=int)
-    with ExitStack() as opened:
+    with ExitStack() as exit_stack:
         for name, settings in source.modalities.items():
-            raster = Layer(name, settings, settings.local_files, None, opened).raster
+            raster = Layer(name, settings, settings.local_files, None, exit_stack).raster
             for indices in _spatial_batches(pixels):
                 bands = np.isfinite(raster.read_at(pixels.of(indices))).sum(axis=(1, 2, 3))
                 counts[:, indices] += [bands > 0, bands]
-    return np.all(counts >= least_counts(counts), axis=0)
+    return np.all(counts >= min_counts(counts), axis=0)
 
 
 def make_ledger(job: Job, own_plots: bool = False) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
-from earthadapt.runtime.errors import FieldError, unknown_name
+from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.formats import is_output
 from earthadapt.runtime.settings import (
     Caption,
@@ -112,7 +112,7 @@ def _read_raster_entry(entry: Any) -> AtlasLayer | Download | Path | tuple[Path,
         return files if len(files) > 1 else files[0]
     name = entry.removeprefix(ATLAS_PREFIX)
     if name not in ATLAS:
-        raise ValueError(unknown_name("atlas layer", name, ATLAS))
+        raise ValueError(unknown_name_message("atlas layer", name, ATLAS))
     return ATLAS[name]
 
 
@@ -311,11 +311,13 @@ class RasterSettings(SourceSettings):
         """Raise a FieldError at `field` unless the selection names a class map and its codes."""
         maps = {n: m for n, m in self.modalities.items() if m.classes and m.per_pixel}
         if selection.modality not in maps:
-            message = unknown_name("per-pixel class map", selection.modality, maps)
+            message = unknown_name_message("per-pixel class map", selection.modality, maps)
             raise FieldError(f"{field}.modality", message)
         codes = maps[selection.modality].classes
         if unknown := sorted(set(selection.classes) - set(codes)):
-            raise FieldError(f"{field}.classes", unknown_name("class", unknown[0], map(str, codes)))
+            raise FieldError(
+                f"{field}.classes", unknown_name_message("class", unknown[0], map(str, codes))
+            )
 
 
 class RasterTask(TaskSettings):

@@ -20,7 +20,7 @@ from rasterio.windows import Window
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.description import LayerFile
-from earthadapt.tiles.geography import is_same, near, transformer
+from earthadapt.tiles.geography import is_same_crs, transformer, unwrap_longitude
 
 # In source pixels. GDAL's own 0.125 shifts class boundaries visibly.
 REPROJECTION_TOLERANCE = 1e-4
@@ -59,7 +59,7 @@ class PixelWindow(NamedTuple):
     def samples_in(self, crs: str) -> np.ndarray:
         """Return (2, 9, 9): x and y in `crs` of a mesh of points, from edge to edge."""
         x, y = self.transform @ (self.left + self.width * MESH[1], self.top + self.height * MESH[0])
-        if not is_same(self.crs, crs):
+        if not is_same_crs(self.crs, crs):
             x, y = transformer(self.crs, crs).transform(x, y)
         return np.array([x, y])
 
@@ -132,7 +132,7 @@ def resample(mosaic: Mosaic, target: PixelWindow, resampling: str, on_grid: bool
 
     `on_grid` says that the target is a block of a `Lattice`, and not a tile around a point.
     """
-    first, same_crs = mosaic.first, is_same(target.crs, mosaic.crs)
+    first, same_crs = mosaic.first, is_same_crs(target.crs, mosaic.crs)
     shape = target.height, target.width
     x, y = target.samples_in(mosaic.crs)
     if not (finite := np.isfinite(x) & np.isfinite(y)).any():
@@ -140,8 +140,8 @@ def resample(mosaic: Mosaic, target: PixelWindow, resampling: str, on_grid: bool
     lon_shift = centre = 0.0
     if first.crs.is_geographic:  # move the target by multiples of 360°, to the mosaic's longitudes
         centre = x[finite][finite.sum() // 2]
-        lon_shift = near(centre, (first.transform @ (first.width / 2, 0))[0]) - centre
-        x = lon_shift + (x if same_crs else near(x, centre))
+        lon_shift = unwrap_longitude(centre, (first.transform @ (first.width / 2, 0))[0]) - centre
+        x = lon_shift + (x if same_crs else unwrap_longitude(x, centre))
     mesh = np.where(finite, np.array(~first.transform @ (x, y))[::-1], np.nan)  # source row, column
     factors = _scale_factors(mesh, target)
     covered = mesh.reshape(2, -1)

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import hash_of
+from earthadapt.runtime.files import hash_file
 from earthadapt.runtime.job import Job
 from earthadapt.sources.interface import FixedModality
 from earthadapt.sources.release.settings import (
@@ -29,7 +29,7 @@ from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, TRAIN, VAL
 from earthadapt.tiles.store import LABEL, PredefinedSplits
 from earthadapt.tiles.task_kinds import TASK_KINDS
-from earthadapt.tiles.writer import Placement, StoreWriter, writing
+from earthadapt.tiles.writer import Placement, StoreWriter, open_store_writer
 
 MAX_JSON_BYTES = 50_000_000
 MAX_BLOCK_BYTES = 200_000_000
@@ -59,7 +59,9 @@ def import_task(
         if file.count != label.tiles:
             job.log.warning(f"{file.count:,} tiles, where the published {task} has {label.tiles:,}")
         _compare_split_sizes(job, task, file.count, label, splits)
-        with writing(job.output, label.kind, file.placement(), modalities, stored_label) as store:
+        with open_store_writer(
+            job.output, label.kind, file.placement(), modalities, stored_label
+        ) as store:
             splits.write(store.file)
             store.file.createVariable("id", "i8", ("tile",))[:] = file.read("id")
             if kind.per_pixel:
@@ -73,7 +75,7 @@ def import_task(
                 else:
                     store.put(name, 0, file.decode(modality, file.read(name), no_data[name]))
             store.file.source = f"MMEarth-Bench (arXiv:2602.06285), {task}.h5"
-            store.file.source_sha256 = hash_of(file.path)
+            store.file.source_sha256 = hash_file(file.path)
 
 
 def _compare_split_sizes(

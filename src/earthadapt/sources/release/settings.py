@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from earthadapt.labels.settings import GEDI_TERMS, WOSIS_TERMS
-from earthadapt.runtime.errors import unknown_name
+from earthadapt.runtime.errors import unknown_name_message
 from earthadapt.runtime.settings import Caption, Settings
 from earthadapt.sources.interface import FixedModality, SourceSettings, TaskSettings
 from earthadapt.tiles.modality import TWELVE_BANDS
@@ -19,7 +19,7 @@ URL = "https://sid.erda.dk/share_redirect/cbMhbwV1yP/mmearth-bench-data/"
 TILE_SIZE = 128
 BUDGETS = (5, 50, 100)
 BYTES_PER_TILE = 767_000  # the release's 59 GB over all its tiles; sizes by file are not published
-STORE_TO_RELEASE = 1.2  # the most that a tile store takes, as benchmarks/ checks
+MAX_STORE_TO_RELEASE_RATIO = 1.2  # the most that a tile store takes, as benchmarks/ checks
 TILES_IN_AFRICA = {"biomass": 3_156}  # published for this task only
 NO_DATA = "no_data"  # the role of the one file that an import can do without
 
@@ -171,7 +171,7 @@ def local_files(folder: Path, task: str) -> dict[str, Path]:
 
 def _require_known_task(task: str) -> str:
     if task not in LABELS:
-        raise ValueError(unknown_name("released task", task, LABELS))
+        raise ValueError(unknown_name_message("released task", task, LABELS))
     return task
 
 

@@ -8,13 +8,13 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.runtime.errors import FieldError
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
-from earthadapt.sources.interface import Source, download
+from earthadapt.sources.interface import Source, download_recipe
 from earthadapt.sources.release.settings import (
     BUDGETS,
     BYTES_PER_TILE,
     LABELS,
+    MAX_STORE_TO_RELEASE_RATIO,
     MODALITIES,
-    STORE_TO_RELEASE,
     ReleasedTask,
     ReleaseSettings,
     local_files,
@@ -29,7 +29,7 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
     """Imports a task's tiles, splits and band statistics from the released files."""
 
     settings_class = ReleaseSettings
-    own_budgets = BUDGETS
+    predefined_budgets = BUDGETS
 
     @classmethod
     def read_task(cls, entry: Mapping[str, Any], settings: ReleaseSettings) -> ReleasedTask:
@@ -46,15 +46,15 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
             # The layers are a list, because their order is the store's.
             {"task": task, "label": LABELS[task], "layers": [*MODALITIES.items()]},
             files or self._downloads(size),
-            expected_bytes=round(STORE_TO_RELEASE * size),
-            look_in="tiles/*",
+            expected_bytes=round(MAX_STORE_TO_RELEASE_RATIO * size),
+            reuse_from="tiles/*",
         )
 
     def _downloads(self, size: int) -> Inputs:
         label = LABELS[self.task.id]
         terms = f"{label.credit}, through MMEarth-Bench: {label.licence}"
         return {
-            role: download(
+            role: download_recipe(
                 Path(name).stem,
                 Path(name).suffix,
                 "fetch_url",
@@ -65,10 +65,10 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
             for role, name in released_files(self.task.id).items()
         }
 
-    def tiles_in_the_paper(self) -> int:
+    def published_tile_count(self) -> int:
         return LABELS[self.task.id].tiles
 
-    def own_splits(self) -> tuple[str, ...]:
+    def predefined_split_names(self) -> tuple[str, ...]:
         return ("train", "val", "random_test", "geographic_test")
 
     def check_selected(self, other_tasks: Sequence[str]) -> None:
@@ -78,7 +78,7 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
         except ValueError as error:
             raise FieldError(f"sources.{self.task.source}.folder", str(error)) from error
 
-    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+    def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
         from earthadapt.sources.earth_engine.extraction import EarthEngineExtractor
 
         # The release was made from Earth Engine, by the same recipe and for the same year.

@@ -15,19 +15,19 @@ import pandas as pd
 from earthadapt.labels.columns import class_key, class_names, sorted_classes
 from earthadapt.labels.files import read_table
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.positions import Positions
+from earthadapt.labels.positions import PositionReader
 from earthadapt.labels.reader import read_points
 from earthadapt.labels.settings import MAX_CLASSES, POINT_ID, TablePoints
-from earthadapt.labels.table import LabelTable, matches, parse_codes, spelling, unparsed_cells
-from earthadapt.runtime.errors import UserError, unknown_name
+from earthadapt.labels.table import LabelTable, match_columns, parse_codes, spelling, unparsed_cells
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.job import Job
-from earthadapt.sources.extraction import UNLABELLED, ExtractionRequest
+from earthadapt.sources.extraction import UNLABELLED_TASK_KIND, ExtractionRequest
 from earthadapt.sources.table.settings import ROW_GRID, ColumnGroup, TableSettings
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.quantities import FILL_VALUES, among
+from earthadapt.tiles.quantities import FILL_VALUES, matches_any
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import LABEL
-from earthadapt.tiles.writer import Placement, writing
+from earthadapt.tiles.writer import Placement, open_store_writer
 
 NO_MAP = (
     "this study learnt from a table's columns, so it has no layers to map. Give a table with the "
@@ -56,11 +56,11 @@ def write_training_rows(
 
 def check_columns(source: TableSettings, reading: TablePoints, table: LabelTable) -> None:
     """Refuse a modality whose column is absent, or is the label's."""
-    label_indices = table.places_of(reading.value)
+    label_indices = table.column_indices(reading.value)
     for name, group in source.modalities.items():
         for column in group.all_columns:
             table.column(column, f"modalities.{name}")
-            if table.places_of(column) == label_indices:
+            if table.column_indices(column) == label_indices:
                 raise UserError(
                     f"{table.path}: modalities.{name}: {column!r} holds the labels, so a model "
                     "would only copy it. Leave it out."
@@ -73,7 +73,7 @@ class _ColumnReader:
     def __init__(self, table: LabelTable, reading: TablePoints, points: Points) -> None:
         self._table = table
         self._rows = table.cells.index.get_indexer(points.ids.tolist())
-        self._numbers = Positions(table, reading).numbers
+        self._numbers = PositionReader(table, reading).numbers
         self.remarks: list[str] = []
 
     def describe(self, name: str, group: ColumnGroup) -> StoredModality:
@@ -138,7 +138,7 @@ class _ColumnReader:
                 f"{len(unparsed):,} cells of {column.name!r} are no numbers and count as missing, "
                 f"such as {unparsed.iloc[0][:40]!r} in row {unparsed.index[0]}"
             )
-        return np.where(among(values, parse_codes(group.missing)), np.nan, values)
+        return np.where(matches_any(values, parse_codes(group.missing)), np.nan, values)
 
 
 def _write_store(
@@ -149,7 +149,9 @@ def _write_store(
     transforms[:, 2], transforms[:, 5] = points.lon - side / 2, points.lat + side / 2
     crs = np.where(np.isnan(points.lon), "", WGS84).tolist()
     placement = Placement(1, points.lon, points.lat, crs, transforms, points.days)
-    with writing(path, task_kind, placement, list(values), points.label(task_kind)) as store:
+    with open_store_writer(
+        path, task_kind, placement, list(values), points.label(task_kind)
+    ) as store:
         store.file.createVariable(POINT_ID, "i8", ("tile",))[:] = points.ids
         store.put(LABEL, 0, points.labels)
         for modality, array in values.items():
@@ -166,16 +168,18 @@ class TableExtractor:
     def __init__(
         self, source: TableSettings, plots: TablePoints, request: ExtractionRequest
     ) -> None:
-        if request.places is None:
+        if request.points_settings is None:
             raise UserError(NO_MAP)
         if any(request.replacements.values()):
             raise UserError("--layer: this study reads a table's columns, and no rasters.")
         if unknown := sorted(set(request.replacements) - set(source.modalities)):
-            raise UserError(f"--without: {unknown_name('modality', unknown[0], source.modalities)}")
+            raise UserError(
+                f"--without: {unknown_name_message('modality', unknown[0], source.modalities)}"
+            )
         self._groups = {n: g for n, g in source.modalities.items() if n not in request.replacements}
         if not self._groups:
             raise UserError("--without: no modality is left to predict from.")
-        self._reading, self._modalities = request.places, request.trained.modalities
+        self._reading, self._modalities = request.points_settings, request.trained.modalities
         self._trained, self._plots = request.trained, plots
         self._remarks: list[str] = []
 
@@ -195,7 +199,7 @@ class TableExtractor:
             else:
                 bands = () if modality.categorical else (modality.channels,)
                 values[modality] = np.full((len(points), *bands), np.nan)
-        _write_store(path, points, values, UNLABELLED)
+        _write_store(path, points, values, UNLABELLED_TASK_KIND)
         self._remarks = reader.remarks
         return np.arange(len(points))
 
@@ -207,7 +211,7 @@ class TableExtractor:
             plots = self._plots
             header = read_table(plots).columns if plots.file.is_file() else list(matched)
             for name, column in inexact.items():
-                trained = [header[index] for index in matches(name, header)] or [name]
+                trained = [header[index] for index in match_columns(name, header)] or [name]
                 is_spelt_alike = spelling(column) in map(spelling, [name, *trained])
                 if column not in trained and (column in header or not is_spelt_alike):
                     raise UserError(
@@ -223,10 +227,10 @@ class TableExtractor:
     def requests(self, lon: np.ndarray, lat: np.ndarray) -> int:
         return 0
 
-    def seconds_a_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
+    def seconds_per_tile(self, lon: np.ndarray, lat: np.ndarray) -> float:
         return 0
 
-    def forget_remarks(self) -> None:
+    def clear_remarks(self) -> None:
         self._remarks = []
 
     def remarks(self) -> list[str]:

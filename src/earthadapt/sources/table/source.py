@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, Inputs, to_make
+from earthadapt.keys.artifact import Artifact, Inputs, missing_artifacts
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import FieldError
-from earthadapt.sources.interface import Source, TaskSettings, download
-from earthadapt.sources.points import ledger_of_cut_points
+from earthadapt.sources.interface import Source, TaskSettings, download_recipe
+from earthadapt.sources.points import ledger_recipe
 from earthadapt.sources.table.settings import PublishedRows, TableSettings, TableTask
 from earthadapt.tiles.settings import SplitSettings
 
@@ -36,11 +36,11 @@ class TableSource(Source[TableSettings, TableTask]):
         return PublishedTable if isinstance(task.points, PublishedRows) else TableSource
 
     @property
-    def own_file(self) -> TablePoints:
+    def points_file(self) -> TablePoints:
         return self.task.reading
 
     def tiles(self) -> Artifact:
-        reading, function = self.own_file, "earthadapt.labels.reader:make_points"
+        reading, function = self.points_file, "earthadapt.labels.reader:make_points"
         settings = {"settings": reading, "side": None}
         points = Artifact(stages.POINTS, self.name, function, settings, {"file": reading.file})
         return self._store("earthadapt.sources.table.rows:make_store", {"reading": reading}, points)
@@ -48,60 +48,60 @@ class TableSource(Source[TableSettings, TableTask]):
     def _store(self, function: str, settings: dict[str, Any], points: Artifact) -> Artifact:
         settings = {"source": self.settings, **settings}
         inputs = {"listed points": points, **points.inputs}
-        return Artifact(stages.TILES, self.name, function, settings, inputs, look_in="tiles/*")
+        return Artifact(stages.TILES, self.name, function, settings, inputs, reuse_from="tiles/*")
 
     def ledger(self, tiles: Artifact) -> Artifact:
-        return ledger_of_cut_points(tiles, own_plots=True)
+        return ledger_recipe(tiles, own_plots=True)
 
     def splits(self, asked: SplitSettings) -> SplitSettings:
         return asked.for_own_points()
 
     def has_positions(self) -> bool:
-        return self.own_file.positions
+        return self.points_file.positions
 
     def has_dates(self) -> bool:
-        return bool(self.own_file.date)
+        return bool(self.points_file.date)
 
     def class_names(self) -> tuple[str, ...]:
         from earthadapt.labels.reader import read_points
 
-        return read_points(self.own_file).classes if self.own_file.classes else ()
+        return read_points(self.points_file).classes if self.points_file.classes else ()
 
     def expected_tiles(self) -> int | None:
         from earthadapt.labels.reader import read_points
 
-        return len(read_points(self.own_file))
+        return len(read_points(self.points_file))
 
     def check_task(self) -> None:
-        if self.own_file.pixels:
+        if self.points_file.pixels:
             message = "a row of a table is one tile. Remove this setting."
             raise FieldError(f"tasks.{self.name}.points.pixels", message)
 
     def check_files(self) -> None:
-        if to_make([self.tiles()]):
-            from earthadapt.labels.description import require_plain_labels
+        if missing_artifacts([self.tiles()]):
+            from earthadapt.labels.description import refuse_undeclared_classes
             from earthadapt.labels.files import read_table
             from earthadapt.labels.reader import read_points
             from earthadapt.sources.table.rows import check_columns
 
-            table = read_table(self.own_file)
-            read_points(self.own_file, table)
-            require_plain_labels(table, self.own_file)
-            check_columns(self.settings, self.own_file, table)
+            table = read_table(self.points_file)
+            read_points(self.points_file, table)
+            refuse_undeclared_classes(table, self.points_file)
+            check_columns(self.settings, self.points_file, table)
 
-    def reading_of_places(self, given: TablePoints) -> TablePoints:
+    def settings_for_new_points(self, given: TablePoints) -> TablePoints:
         """Return how `predict` reads a file: as the plots were read, but positions are optional."""
         from earthadapt.labels.files import read_table
         from earthadapt.labels.positions import has_positions
 
-        reading = super().reading_of_places(given)
-        is_placed = self.own_file.positions and has_positions(read_table(reading), reading)
+        reading = super().settings_for_new_points(given)
+        is_placed = self.points_file.positions and has_positions(read_table(reading), reading)
         return reading.model_copy(update={"positions": is_placed})
 
-    def cutter(self, request: "ExtractionRequest") -> "TileExtractor":
+    def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
         from earthadapt.sources.table.rows import TableExtractor
 
-        return TableExtractor(self.settings, self.own_file, request)
+        return TableExtractor(self.settings, self.points_file, request)
 
 
 class PublishedTable(TableSource):
@@ -127,7 +127,7 @@ class PublishedTable(TableSource):
         if folder:
             return {name: folder / f"{name}{data.suffix}" for name in data.checksums}
         return {
-            name: download(
+            name: download_recipe(
                 f"{self._rows.kind}_{name}",
                 data.suffix,
                 "fetch_url",
