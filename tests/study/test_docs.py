@@ -29,7 +29,7 @@ def test_the_study_examples(tiny):
     (tiny / "mine.yaml").write_text(first_block("docs/studies.md", "yaml"))
     (tiny / "live.yaml").write_text(first_block("docs/earth-engine.md", "yaml"))
     assert stages.LEDGER in {
-        each.stage for each in Plan(load_grid({"study": "live.yaml"})).artifacts
+        artifact.stage for artifact in Plan(load_grid({"study": "live.yaml"})).artifacts
     }
     (tiny / "own.yaml").write_text(first_block("docs/own-data.md", "yaml"))
     assert load_grid({"study": "own.yaml"}).study.splits_of("carbon").folds == 5

@@ -21,18 +21,18 @@ from tests.support.project import REPOSITORY
 EXTRAS_HEADING = "# Only the extras need these."
 
 
-def needed_by(requirements, extras=("",), found=None):
+def needed_by(requirements, extras=("",), packages=None):
     """Return the installed packages that these requirements lead to, with their extras."""
-    found = set() if found is None else found
+    packages = set() if packages is None else packages
     for requirement in map(Requirement, requirements):
         marker, name = requirement.marker, canonicalize_name(requirement.name)
         if marker and not any(marker.evaluate({"extra": extra}) for extra in extras):
             continue
         for extra in {"", *requirement.extras}:
-            if (name, extra) not in found:
-                found.add((name, extra))
-                needed_by(requires(name) or [], [extra], found)
-    return found
+            if (name, extra) not in packages:
+                packages.add((name, extra))
+                needed_by(requires(name) or [], [extra], packages)
+    return packages
 
 
 def pinned_in(text):
@@ -90,8 +90,8 @@ def test_the_cpu_build_is_taken_from_its_index_and_brings_no_cuda_library(indexe
     make = ["make", ".venv/.pinned", f"PYTHON={sys.executable}"]
 
     assert run([*make, f"TORCH_INDEX={indexes}/mistyped"]).returncode != 0
-    made = run([*make, f"TORCH_INDEX={indexes}/cpu"])
-    assert made.returncode == 0, made.stderr
+    result = run([*make, f"TORCH_INDEX={indexes}/cpu"])
+    assert result.returncode == 0, result.stderr
     # As the project's own installation does next.
     pip = [tmp_path / ".venv/bin/python", "-m", "pip"]
     run([*pip, "install", "-c", "envs/constraints.txt", "torch", "torchvision"], check=True)

@@ -36,8 +36,12 @@ def subclasses(model):
 
 def test_every_settings_model_is_in_the_reference():
     shown = {base for model in HEADINGS for base in model.__mro__}
-    ours = {each for each in subclasses(Settings) if each.__module__.startswith("earthadapt.")}
-    assert {each.__name__ for each in ours - shown} == INTERNAL, "Add it to reference/outline.py."
+    defined = {
+        model for model in subclasses(Settings) if model.__module__.startswith("earthadapt.")
+    }
+    assert {model.__name__ for model in defined - shown} == INTERNAL, (
+        "Add it to reference/outline.py."
+    )
 
 
 def test_every_setting_has_a_description():
@@ -53,10 +57,10 @@ def test_every_setting_has_a_description():
 
 def test_every_command_and_option_has_help():
     lacking = [
-        f"{name}: {each.name}"
+        f"{name}: {part.name}"
         for name, command in commands().items()
-        for each in (command, *command.params)
-        if not each.help
+        for part in (command, *command.params)
+        if not part.help
     ]
     assert not lacking
 

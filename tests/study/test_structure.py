@@ -1,14 +1,18 @@
 """What no type checker sees: import paths in strings, and the inputs that the rules name."""
 
 import ast
+import gc
+import os
 import re
-import tomllib
 from importlib.util import find_spec
-from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+from snakemake.api import SnakemakeApi
+from snakemake.settings.types import ConfigSettings, ResourceSettings, WorkflowSettings
+from snakemake_interface_executor_plugins.settings import ExecMode
 
-from earthadapt.keys import code_hash, revisions, stages
+from earthadapt.keys import code_hash, revisions
 from earthadapt.runtime.locations import PACKAGE
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.source import _receipt
@@ -27,9 +31,21 @@ STUDIES = [
 
 
 @pytest.fixture
-def plans(tmp_path, monkeypatch):
+def workflow(config, tmp_path, monkeypatch):
+    """Snakemake's workflow of a study. As for a job on a cluster, no input file is checked."""
     monkeypatch.chdir(tmp_path)
-    return [any_plan(config) for config in STUDIES]
+    # After an error, the Snakefile would end this process. It also retunes garbage collection.
+    monkeypatch.setattr(os, "_exit", lambda status: pytest.fail(f"exit status {status}"))
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+    with SnakemakeApi() as api:
+        workflow_api = api.workflow(
+            ResourceSettings(cores=1),
+            ConfigSettings(config=config),
+            workflow_settings=WorkflowSettings(exec_mode=ExecMode.REMOTE),
+            snakefile=REPOSITORY / "Snakefile",
+        )
+        workflow_api.dag()
+        yield workflow_api._workflow
 
 
 def exists(import_path):
@@ -40,14 +56,17 @@ def exists(import_path):
     return bool(find_spec(module)) and bool(not name or code_hash._resolved(module, name))
 
 
-def test_every_import_path_in_a_string_resolves(plans):
+@pytest.mark.slow
+def test_every_import_path_in_a_string_resolves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     nodes = (n for file in PACKAGE.rglob("*.py") for n in ast.walk(ast.parse(file.read_bytes())))
     texts = [node.value for node in nodes if isinstance(getattr(node, "value", None), str)]
     for pattern in ("README.md", "docs/*.md", "config/*.yaml", "pyproject.toml"):
         texts += [file.read_text() for file in REPOSITORY.glob(pattern)]
     written = {path for text in texts for path in IMPORT_PATH.findall(text)}
     # These are put together from parts.
-    written |= {path for plan in plans for each in plan.artifacts for path in each.code[0]}
+    artifacts = [artifact for config in STUDIES for artifact in any_plan(config).artifacts]
+    written |= {path for artifact in artifacts for path in artifact.code[0]}
     written |= {_receipt(name, "").function for name in DATA_SETS if not DATA_SETS[name].by_hand}
     written |= revisions.stages().keys()
     written -= {"earthadapt.git", "earthadapt.__all__"}
@@ -56,28 +75,33 @@ def test_every_import_path_in_a_string_resolves(plans):
     assert not exists("earthadapt.tiles.store:Missing")
 
 
-def test_the_rules_name_every_input_of_every_artifact(plans):
-    rules = "".join(file.read_text() for file in REPOSITORY.glob("workflow/rules/*.smk"))
-    named = {
-        (getattr(stages, stage), getattr(stages, of))
-        for stage, of in re.findall(r"upstream\((\w+), of=(\w+)\)", rules)
+@pytest.mark.parametrize("config", STUDIES, ids=lambda config: config["study"])
+def test_the_rules_name_every_input_of_every_artifact(workflow):
+    plan = workflow.globals["RUN"].plan
+    one_of_a_kind = {
+        (artifact.stage, *(source.stage for source in artifact.upstream)): artifact
+        for artifact in plan.artifacts
     }
-    for plan in plans:
-        assert {(up.stage, each.stage) for each in plan.artifacts for up in each.upstream} <= named
-        for name, stamp in (("SCORES", plan.scores), ("REPORT", plan.report)):
-            listed = ", ".join(re.findall(rf"upstream_of\({name}, (.*)\)", rules)).split(", ")
-            assert {up.stage for up in stamp.upstream} <= {getattr(stages, n) for n in listed}
+    for artifact in (*one_of_a_kind.values(), plan.scores, plan.report):
+        path = str(artifact.path)
+        rules = [rule for rule in workflow.rules if rule.is_producer(path)]
+        assert rules, path
+        for rule in rules:
+            inputs = rule.expand_input(rule.get_wildcards(path))[0]
+            assert {str(source.path) for source in artifact.upstream} <= set(inputs), rule.name
 
 
-def test_the_pictures_of_the_architecture_are_true():
-    def words_in(picture):
-        return re.findall(r">(\w+)</text>", (REPOSITORY / "docs/images" / picture).read_text())
+def labels_in(picture):
+    drawing = ElementTree.parse(REPOSITORY / "docs/images" / picture)
+    return {element.text for element in drawing.iterfind(".//{*}text")}
 
-    settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    layers = re.findall(
-        r"\w+", " ".join(settings["tool"]["importlinter"]["contracts"][0]["layers"])
-    )
-    assert [word for word in words_in("packages.svg") if word in layers] == layers
-    files = [REPOSITORY / "Snakefile", *REPOSITORY.glob("workflow/rules/*.smk")]
-    rules = re.findall(r"(?:^rule| as) (\w+)(?: with)?:", "".join(map(Path.read_text, files)), re.M)
-    assert {"train", "evaluate", "report"} <= set(words_in("rules.svg")) <= set(rules)
+
+def test_the_picture_of_the_packages_shows_every_package():
+    packages = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    assert packages <= labels_in("packages.svg")
+
+
+@pytest.mark.parametrize("config", [{}], ids=["default"])
+def test_the_picture_of_the_rules_shows_only_rules_that_exist(workflow):
+    rules = {rule.name for rule in workflow.rules}
+    assert {"train", "evaluate", "report"} <= labels_in("rules.svg") <= rules

@@ -131,10 +131,10 @@ def test_joint_training_and_adaptation_keep_to_the_full_budget_unless_told(tiny)
 
 def test_a_method_keeps_to_its_own_tasks_and_seeds(tiny):
     changes = {"tasks": OTHER_TASKS, "methods": {"ttt_geo": {"tasks": "covers", "seeds": [2, 9]}}}
-    plan, whole = plan_of(seeds=[1, 2], **changes), plan_of(seeds=[1, 2], tasks=OTHER_TASKS)
+    plan, full = plan_of(seeds=[1, 2], **changes), plan_of(seeds=[1, 2], tasks=OTHER_TASKS)
     (run,) = (run for run in plan.records if run.method == "ttt_geo")
     assert (run.task, run.seed) == ("covers", 2)
-    assert plan.records[run].key == whole.records[run].key
+    assert plan.records[run].key == full.records[run].key
     assert "there is no run of ttt_geo" in plan_of(**changes).grid.notes()[0]
     with pytest.raises(UserError, match=r"methods\.ft\.tasks: unknown task 'hieght'"):
         plan_of(methods={"ft": {"tasks": "hieght"}})
@@ -167,11 +167,11 @@ def test_the_default_study():
 
 def test_the_default_study_is_a_part_of_atlas_and_shares_its_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    part, whole = load_grid({}), load_grid({"study": "atlas"})
-    assert (len(part.runs), len(whole.runs)) == (30, 52)
-    assert Plan(part).data_files < Plan(whole).data_files
-    assert load_grid({"seeds": [41]}).runs == whole.runs
-    for first, second in ((part, whole), (whole, part)):
+    part, full = load_grid({}), load_grid({"study": "atlas"})
+    assert (len(part.runs), len(full.runs)) == (30, 52)
+    assert Plan(part).data_files < Plan(full).data_files
+    assert load_grid({"seeds": [41]}).runs == full.runs
+    for first, second in ((part, full), (full, part)):
         set_claims(first, [])
         require_own_name(second)
         with pytest.raises(UserError, match="belongs to the study atlas"):

@@ -13,7 +13,7 @@ from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.tiles import folds
-from earthadapt.tiles.regions import meeting, outlines, outlines_of
+from earthadapt.tiles.regions import outlines_of, overlaps_any, tile_outlines
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
@@ -37,10 +37,12 @@ def test_every_plot_is_tested_once_and_never_beside_one_that_was_learnt_from(see
     assert km >= 15
     assert set(fold_of) == {0, 1, 2, 3}
     assert all(len(set(fold_of[blocks == block])) == 1 for block in blocks)
-    whole = shapely.transform(shapes, lambda xy: np.column_stack([(xy[:, 0] + 90) % 360, xy[:, 1]]))
+    unwrapped = shapely.transform(
+        shapes, lambda xy: np.column_stack([(xy[:, 0] + 90) % 360, xy[:, 1]])
+    )
     for fold in range(4):
         train, val = folds.one_fold(shapes, blocks, fold_of == fold, 15, seed)
-        meets = shapely.intersects(whole[:, None], whole[fold_of == fold]).any(axis=1)
+        meets = shapely.intersects(unwrapped[:, None], unwrapped[fold_of == fold]).any(axis=1)
         assert sorted([*train, *val]) == np.flatnonzero(~meets).tolist()
 
 
@@ -61,7 +63,7 @@ def test_own_points_default_to_folds_and_no_tile_crosses_a_held_out_boundary(tin
     plan = plan_of(study="plots.yaml", splits={"hold_out": "Europe", "folds": 0})
     rows, shapes = (
         Splits.read(build(splits_of(plan))).rows,
-        outlines(TileStore(tiles_of(plan).path)),
+        tile_outlines(TileStore(tiles_of(plan).path)),
     )
     home = np.concatenate([rows[name] for name in ("train", "val", "random_test")])
     assert len(home) + len(rows["geographic_test"]) < 120
@@ -74,8 +76,8 @@ def test_own_points_default_to_folds_and_no_tile_crosses_a_held_out_boundary(tin
     )
     assert summary.overlap == {"random_test": share, "geographic_test": 0}
     assert share > 0
-    lattice = outlines(TileStore(build(tiles_of(plan_of()))))
-    assert not meeting(lattice[:1], lattice[1:]).any()
+    lattice = tile_outlines(TileStore(build(tiles_of(plan_of()))))
+    assert not overlaps_any(lattice[:1], lattice[1:]).any()
 
 
 def test_plots_off_every_layer_are_in_no_split(tiny):
@@ -98,9 +100,9 @@ def test_a_refit_takes_its_epoch_and_steps_from_the_folds_whose_predictions_it_p
     pooled = record.splits["spatial_cv"]
     assert pooled["row"].tolist() == list(range(120))
     np.testing.assert_allclose(pooled["prediction"].sum(axis=1), 1, 1e-6)
-    for part in (each.splits["spatial_cv"] for each in parts):
+    for part in (fold.splits["spatial_cv"] for fold in parts):
         np.testing.assert_array_equal(pooled["prediction"][part["row"]], part["prediction"])
-    epochs = [each.provenance["checkpoint"]["best_epoch"] for each in (record, *parts)]
+    epochs = [fit.provenance["checkpoint"]["best_epoch"] for fit in (record, *parts)]
     assert epochs[0] == np.median(epochs[1:])
     assert score(accuracy, pooled) > 0.75
 

@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import geopandas
 import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from matplotlib.figure import Figure
 
 from earthadapt.evaluation.evaluate import training_data
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
@@ -36,7 +38,10 @@ def folds_of(plan):
 
 
 def words_of_the_report(plan):
-    build(plan.report)
+    """Return the text of the report's page. Its figures are saved blank, which is far quicker."""
+    save = Figure.savefig
+    with patch.object(Figure, "savefig", lambda _, file, **__: save(Figure((1, 1)), file)):
+        build(plan.report)
     page = Path("results/plots/report.html").read_text("utf-8")
     return re.sub(r"<(script|style|svg).*?</\1>|<[^>]*>", " ", page, flags=re.S)
 

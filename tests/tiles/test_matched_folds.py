@@ -3,13 +3,13 @@
 import numpy as np
 import shapely
 
-from earthadapt.tiles.folds import lay_out, mismatches, places_in
+from earthadapt.tiles.folds import knndm_scores, lay_out, places_in
 from earthadapt.tiles.settings import SplitSettings
 
 AREA = places_in(shapely.box(10, 45, 11, 46))
 
 
-def laid_out(lon, lat, area):
+def layout_of(lon, lat, area):
     shapes = shapely.box(lon, lat, lon + 1e-5, lat + 1e-5)
     return lay_out(lon, lat, shapes, SplitSettings(folds=5), area=area)
 
@@ -18,10 +18,10 @@ def test_spread_plots_get_small_blocks_and_clustered_ones_stay_together():
     generator = np.random.default_rng(0)
     spread = generator.uniform([10, 45], [11, 46], (400, 2))
     clustered = np.repeat(spread[:20], 20, axis=0) + generator.normal(0, 1e-3, (400, 2))
-    matched, plain = (laid_out(*spread.T, area) for area in (AREA, None))
-    ours, theirs = mismatches(spread.T, AREA, [matched.folds, plain.folds])
-    assert ours < theirs / 5
-    by_cluster = laid_out(*clustered.T, AREA).folds.reshape(20, 20)
+    matched, plain = (layout_of(*spread.T, area) for area in (AREA, None))
+    matched_score, plain_score = knndm_scores(spread.T, AREA, [matched.folds, plain.folds])
+    assert matched_score < plain_score / 5
+    by_cluster = layout_of(*clustered.T, AREA).folds.reshape(20, 20)
     assert np.mean(np.ptp(by_cluster, axis=1) == 0) >= 0.8
 
 

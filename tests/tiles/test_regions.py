@@ -25,8 +25,8 @@ def saved(shape, crs=4326, file="region.gpkg", **options):
     return Path(file)
 
 
-def holds(region, *places):
-    return touching(shapely.points(places), region).tolist()
+def holds(region, *locations):
+    return touching(shapely.points(locations), region).tolist()
 
 
 @pytest.mark.parametrize(
@@ -48,10 +48,10 @@ def test_a_place_is_in_the_region_if_it_is_in_the_polygon_as_drawn(crs, centre, 
     polygon = shapely.Polygon(middle + spokes.T, [middle + 0.2 * spokes.T] if seed else None)
     x, y = (middle + generator.uniform(-metres, metres, (500, 2))).T
     clear = shapely.distance(polygon.boundary, shapely.points(x, y)) > metres / 1000
-    places = np.column_stack(projection(x[clear], y[clear], inverse=True))
+    locations = np.column_stack(projection(x[clear], y[clear], inverse=True))
     file, expected = saved(polygon, crs), shapely.contains_xy(polygon, x[clear], y[clear]).tolist()
-    assert holds(read_region(file), *places) == expected
-    assert holds(read_boundary("", TablePoints(file=file, value="")), *places) == expected
+    assert holds(read_region(file), *locations) == expected
+    assert holds(read_boundary("", TablePoints(file=file, value="")), *locations) == expected
 
 
 RIM = np.arange(-180, 181, 20)
@@ -90,11 +90,11 @@ def test_every_layer_counts_also_in_an_archive():
     saved(shapely.Point(9, 9), layer="camp")
     with zipfile.ZipFile("region.zip", "w") as archive:
         archive.write("region.gpkg", "folder/region.gpkg")
-    places = (0.5, 0.5), (15.5, 0.5), (9, 9)
+    locations = (0.5, 0.5), (15.5, 0.5), (9, 9)
     for file in map(Path, ("region.gpkg", "region.zip")):
-        assert holds(read_region(file), *places) == [True, True, False]
+        assert holds(read_region(file), *locations) == [True, True, False]
     east = read_boundary("", TablePoints(file=Path("region.gpkg"), value="", sheet="east"))
-    assert holds(east, *places) == [False, True, False]
+    assert holds(east, *locations) == [False, True, False]
 
 
 @pytest.mark.parametrize(

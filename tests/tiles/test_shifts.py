@@ -15,11 +15,11 @@ from earthadapt.evaluation.evaluate import test_sets as sets_of
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.modality import stand_ins_of
-from earthadapt.tiles.regions import meeting, outlines
+from earthadapt.tiles.regions import overlaps_any, tile_outlines
 from earthadapt.tiles.shift_settings import map_classes
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.subset import Tiles, coarsened
+from earthadapt.tiles.subset import Tiles, coarsen
 from earthadapt.workflow.checks import check_unfinished_runs
 from tests.support.plots import write_plots, write_study
 from tests.support.tiny import (
@@ -53,12 +53,12 @@ def with_other_source(bands=("b", "g", "r"), grid=GRID, **shift):
     """The same ground, from a source with other names and units for the bands and classes."""
     write_raster(Path("rasters/photo.tif"), read_raster("rasters/image.tif")[::-1] / 10)
     photo = {"raster": "rasters/photo.tif", "bands": list(bands)}
-    theirs = COVER | {"classes": {"10": "valley", "20": "slope", "300": "High"}}
+    label = COVER | {"classes": {"10": "valley", "20": "slope", "300": "High"}}
     return {
         "sources": {"other": {"grid": grid, "modalities": {"image": photo}}},
         "tasks": {
             "height": {"kind": "segmentation", "label": COVER},
-            "relief": {"source": "other", "kind": "segmentation", "label": theirs},
+            "relief": {"source": "other", "kind": "segmentation", "label": label},
         },
         "shifts": {
             "theirs": {
@@ -80,13 +80,13 @@ def test_coarsening_is_what_gdal_reads_from_a_coarser_raster(seed, factor):
     with MemoryFile() as file, file.open(transform=Affine.scale(2, -2), **profile) as raster:
         raster.write(values[0].reshape(2, side, factor, side, factor).mean(axis=(2, 4)))
         expected = raster.read(out_shape=(2, 8, 8), resampling=Resampling.bilinear)
-    assert np.allclose(coarsened(values, factor)[0], expected, atol=1e-6)
+    assert np.allclose(coarsen(values, factor)[0], expected, atol=1e-6)
 
 
 def test_no_data_neither_spreads_nor_darkens_its_neighbours():
     values = np.full((1, 1, 8, 8), 5, "f4")
     values[..., :5, :4] = np.nan
-    assert np.array_equal(coarsened(values, 4), values, equal_nan=True)
+    assert np.array_equal(coarsen(values, 4), values, equal_nan=True)
 
 
 def test_a_view_changes_the_named_bands_of_the_random_test_and_nothing_else(tiny):
@@ -94,9 +94,9 @@ def test_a_view_changes_the_named_bands_of_the_random_test_and_nothing_else(tiny
     plan = plan_of(shifts={"other": {"kind": "sensor", "bands": bands}})
     store, (view, rows, _) = shifted(plan, "other")
     assert np.array_equal(rows, Splits.read(splits_of(plan).path).rows["random_test"])
-    image, seen = store.read("image", rows), view.read("image", rows)
-    assert np.array_equal(seen[:, [0, 2]], image[:, [2, 2]], equal_nan=True)
-    assert np.isnan(seen[:, 1]).all()
+    image, viewed = store.read("image", rows), view.read("image", rows)
+    assert np.array_equal(viewed[:, [0, 2]], image[:, [2, 2]], equal_nan=True)
+    assert np.isnan(viewed[:, 1]).all()
     for name in ("cover", "rain", "location", "lon"):
         assert np.array_equal(view.read(name, rows), store.read(name, rows))
     (wavelengths,) = Tiles(view, rows).read([stand_ins_of("image")], np.arange(2)).values()
@@ -108,9 +108,9 @@ def test_a_stand_in_is_rescaled_by_the_training_tiles_alone(tiny):
     plan = plan_of(shifts={"other": shift})
     store, (view, _, _) = shifted(plan, "other")
     train = Splits.read(splits_of(plan).path).rows["train"]
-    seen, red = (each.read("image", train)[:, 0] for each in (view, store))
+    viewed, red = (reader.read("image", train)[:, 0] for reader in (view, store))
     for moment in (np.nanmean, np.nanstd):
-        assert moment(seen) == pytest.approx(moment(red), rel=1e-4)
+        assert moment(viewed) == pytest.approx(moment(red), rel=1e-4)
 
 
 def test_a_new_view_keeps_the_models_and_their_other_scores(tiny):
@@ -132,8 +132,8 @@ def test_under_folds_each_viewed_plot_is_predicted_by_the_fold_that_left_it_out(
     plan = plan_of(
         study="plots.yaml", comparisons={"t": {"methods": ["trees"], "baseline": "mean"}}
     )
-    found = Record.read(build(record_of(plan, "trees"))).splits
-    assert np.array_equal(found["same"]["prediction"], found["spatial_cv"]["prediction"])
+    results = Record.read(build(record_of(plan, "trees"))).splits
+    assert np.array_equal(results["same"]["prediction"], results["spatial_cv"]["prediction"])
     build(plan.scores)
     first, second = pd.read_csv("results/plots/tests.csv")[["ci_low", "ci_high"]].to_numpy()
     assert first[0] < first[1]
@@ -146,15 +146,15 @@ def test_a_region_is_held_out_as_the_first_hold_out_is(tiny):
     region = {"kind": "geographic", "region": "region.gpkg"}
     by_shift = plan_of(splits={"hold_out": "none"}, shifts={"north": region})
     first, second = (Splits.read(build(splits_of(p))).rows for p in (by_splits, by_shift))
-    assert [*map(list, first.values())] == [*map(list, second.values())]
+    assert [list(rows) for rows in first.values()] == [list(rows) for rows in second.values()]
 
     africa = {"kind": "geographic", "region": "Africa"} | COARSE
     plan = plan_of(shifts={"north": region, "both": africa})
     store, (_, rows, _) = shifted(plan, "both")
     splits = Splits.read(splits_of(plan).path).rows
     assert np.array_equal(rows, splits["geographic_test"])
-    tested = outlines(store)[[*rows, *splits["north"]]]
-    assert not meeting(outlines(store)[splits["train"]], tested).any()
+    tested = tile_outlines(store)[[*rows, *splits["north"]]]
+    assert not overlaps_any(tile_outlines(store)[splits["train"]], tested).any()
     titles = [gap.title for gap in plan.grid.study.gaps_of("height")]
     assert titles == ["height:geographic_test", "height:north", "height"]
 
@@ -163,7 +163,7 @@ def write_dated_plots(folder, dates=("2019-03-01", "2020/3/1", "2021-03-01T10:30
     """Each plot in three years, and a raster whose half-yearly bands hold their own number."""
     write_plots(folder, 30)
     table = pd.read_csv("plots.csv")
-    pd.concat(table.assign(visit=each) for each in dates).to_csv("plots.csv", index=False)
+    pd.concat(table.assign(visit=date) for date in dates).to_csv("plots.csv", index=False)
     write_raster(folder / "rasters/series.tif", np.arange(5.0)[:, None, None] + np.zeros(SHAPE))
     Path("timeline.txt").write_text("2019-04-01\n2019-10-01\n2020-04-01\n2020-10-01\n2021-04-01\n")
     series = {"raster": "rasters/series.tif", "timeline": "timeline.txt", "steps": 2}
@@ -246,9 +246,9 @@ def test_a_faulty_shift_is_refused_before_any_job(tiny, changes, message):
     study["shifts"]["theirs"] |= changes
     with pytest.raises(
         UserError, match=r"shifts\.theirs\..*" + message.partition(": ")[2]
-    ) as fault:
+    ) as error:
         check_unfinished_runs(plan_of(**study))
-    assert fault.match(message)
+    assert error.match(message)
     assert not Path("data").exists()
 
 
@@ -269,8 +269,8 @@ def test_other_units_sizes_and_kinds_are_refused(tiny):
 
 
 def test_several_labels_need_a_counterpart_for_every_trained_class():
-    ours, theirs = ["tree", "open water"], ["oak", "pine", "Open_Water", "road"]
+    trained, tested = ["tree", "open water"], ["oak", "pine", "Open_Water", "road"]
     mapping = {"oak": "tree", "pine": "tree"}
-    assert map_classes(ours, theirs, mapping, "multilabel", "s") == [0, 0, 1, -1]
+    assert map_classes(trained, tested, mapping, "multilabel", "s") == [0, 0, 1, -1]
     with pytest.raises(UserError, match="no class of the test set maps to tree"):
-        map_classes(ours, theirs, {}, "multilabel", "s")
+        map_classes(trained, tested, {}, "multilabel", "s")

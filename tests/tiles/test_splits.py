@@ -1,3 +1,5 @@
+"""Splits, budgets, held-out regions and band statistics."""
+
 from itertools import pairwise
 
 import geopandas
@@ -11,8 +13,8 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.tiles.regions import read_continents, touching
 from earthadapt.tiles.settings import CONTINENTS, SplitSettings
-from earthadapt.tiles.split_jobs import divide
-from earthadapt.tiles.splits import Splits, pooled, tile_moments
+from earthadapt.tiles.split_jobs import divide_randomly
+from earthadapt.tiles.splits import Splits, pool_moments, tile_moments
 from earthadapt.tiles.store import TileStore
 from tests.support.tiny import build, plan_of, read_raster, splits_of, tiles_of, write_raster
 
@@ -24,7 +26,7 @@ def splits(**settings):
 @given(st.integers(7, 3000), st.integers(0, 99))
 def test_splits_partition_the_rows_and_budgets_nest(count, seed):
     rows = 3 * np.arange(count)
-    parts, joins = divide(rows, SplitSettings(seed=seed))
+    parts, joins = divide_randomly(rows, SplitSettings(seed=seed))
     assert sorted(np.concatenate(list(parts.values()))) == rows.tolist()
     assert len(parts["train"]) == 70 * count // 100
     assert len(parts["train"]) + len(parts["val"]) == 85 * count // 100
@@ -34,18 +36,18 @@ def test_splits_partition_the_rows_and_budgets_nest(count, seed):
 
 
 def test_sizes_equal_those_of_the_papers_biomass_task():
-    parts, joins = divide(np.arange(18_393 - 3_156), SplitSettings())
+    parts, joins = divide_randomly(np.arange(18_393 - 3_156), SplitSettings())
     assert [len(rows) for rows in parts.values()] == [10_665, 2_286, 2_286]
     assert [np.sum(joins <= budget) for budget in (5, 50)] == [533, 5_332]
 
 
 def test_a_held_out_continent_is_never_trained_on(tiny):
-    made = splits()
+    result = splits()
     africa, europe = (read_continents(CONTINENT_OUTLINES)[name] for name in ("Africa", "Europe"))
-    boxes = shapely.box(made.lon - 2, made.lat - 2, made.lon + 2, made.lat + 2)
-    for name, rows in made.rows.items():
+    boxes = shapely.box(result.lon - 2, result.lat - 2, result.lon + 2, result.lat + 2)
+    for name, rows in result.rows.items():
         assert (shapely.intersects(boxes[rows], africa) == (name == "geographic_test")).all()
-    unused = np.setdiff1d(np.arange(90), np.concatenate(list(made.rows.values())))
+    unused = np.setdiff1d(np.arange(90), np.concatenate(list(result.rows.values())))
     assert len(unused)
     assert shapely.intersects(boxes[unused], [[africa], [europe]]).all()
 
@@ -53,9 +55,9 @@ def test_a_held_out_continent_is_never_trained_on(tiny):
 def test_a_polygon_file_in_any_crs_is_held_out_without_new_tiles(tiny):
     region = geopandas.GeoDataFrame(geometry=[shapely.box(9, 45, 15, 51)], crs=4326)
     region.to_crs(3857).to_file("région.gpkg")
-    made = splits(hold_out="région.gpkg")
-    rows = made.rows["geographic_test"]
-    assert set(zip(made.lon[rows], made.lat[rows], strict=True)) == {
+    result = splits(hold_out="région.gpkg")
+    rows = result.rows["geographic_test"]
+    assert set(zip(result.lon[rows], result.lat[rows], strict=True)) == {
         (10, 46),
         (14, 46),
         (10, 50),
@@ -76,9 +78,9 @@ def test_a_file_without_polygons_is_refused(tiny):
 
 
 def test_statistics_come_from_the_training_budget_alone(tiny):
-    made, store = splits(), TileStore(tiles_of(plan_of()).path)
+    result, store = splits(), TileStore(tiles_of(plan_of()).path)
     for budget in (5, 50, 100):
-        rows, statistics = made.training_rows(budget), made.statistics(budget)
+        rows, statistics = result.training_rows(budget), result.statistics(budget)
         for name, values in (
             ("image", store.read("image", rows)),
             ("label", store.read_labels(rows)),
@@ -98,7 +100,7 @@ def test_tiles_without_a_label_are_in_no_split(tiny):
 
 
 def test_empty_and_constant_bands_do_not_divide_by_zero():
-    moments = pooled(tile_moments(np.array([[np.nan, 0.1], [np.nan, 0.1], [np.nan, 0.1]])))
+    moments = pool_moments(tile_moments(np.array([[np.nan, 0.1], [np.nan, 0.1], [np.nan, 0.1]])))
     assert moments.mean.tolist() == pytest.approx([0, 0.1])
     assert moments.std.tolist() == [1, 1]
 
