@@ -15,7 +15,7 @@ from earthadapt.runtime.files import hash_file
 from earthadapt.storage.manifests import Manifest
 from earthadapt.storage.tracking import snapshot
 
-FEW, MANY, MOST_RATIO, ROUNDS = 400, 4000, 12, 3
+FEW, MANY, MAX_RATIO, ROUNDS = 400, 4000, 12, 3
 FILE_BYTES = 2000
 
 
@@ -48,7 +48,7 @@ def main() -> int:
         f"time: {FEW} files {few_seconds:.2f} s, {MANY:,} {many_seconds:.2f} s: {times:.1f} times"
     )
     print(f"cache: {few_bytes / 1e6:.2f} MB, {many_bytes / 1e6:.2f} MB: {sizes:.1f} times")
-    return int(max(times, sizes) > MOST_RATIO)
+    return int(max(times, sizes) > MAX_RATIO)
 
 
 if __name__ == "__main__":

@@ -86,10 +86,8 @@ class MapJob:
         for chunk in chunks:
             shuffled = np.random.default_rng(0).permutation(self._window.tiles_in(chunk))
             tiles.append(shuffled[: SAMPLED_TILES // len(chunks)])
-        points, day = (
-            unlabelled_points(*self._area.centres(np.concatenate(tiles))),
-            self._window.day,
-        )
+        points = unlabelled_points(*self._area.centres(np.concatenate(tiles)))
+        day = self._window.day
         return points if day is None else replace(points, days=np.full(len(points), day))
 
     def estimate_cost(self) -> Cost:

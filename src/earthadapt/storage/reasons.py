@@ -92,10 +92,8 @@ def _code_changes(artifact: Artifact, old_revisions: Mapping[str, int | str]) ->
     """
     present_paths = {path_in_keys(stage): stage for stage in stages_of(*artifact.code)}
     for name, revision in code_of(artifact).items():
-        stage, old_revision = (
-            present_paths.get(name, name),
-            old_revisions.get(name, revision if old_revisions else FIRST_REVISION),
-        )
+        stage = present_paths.get(name, name)
+        old_revision = old_revisions.get(name, revision if old_revisions else FIRST_REVISION)
         if isinstance(revision, int) and isinstance(old_revision, int) and revision != old_revision:
             yield f"the stage {stage} is at revision {revision}, and was at {old_revision}"
         elif revision != old_revision:

@@ -102,10 +102,8 @@ def discard_incomplete_files(plan: Plan) -> None:
     """Delete what a source left incomplete, such as a shard with failed tiles, to have it
     remade.
     """
-    study, to_be_made = (
-        plan.grid.study,
-        {artifact.path for artifact in missing_artifacts(plan.report_inputs)},
-    )
+    study = plan.grid.study
+    to_be_made = {artifact.path for artifact in missing_artifacts(plan.report_inputs)}
     sources = map(study.source_of, study.with_test_tasks(plan.grid.tasks))
     if files := [file for source in sources for file in source.incomplete_files(to_be_made)]:
         # A run in progress still needs them, whatever a dry run beside it thinks.

@@ -13,8 +13,8 @@ import shapely.geometry
 from tests.support.stand_in.algorithms import ALGORITHMS, Collection, Element
 from tests.support.stand_in.rasters import EvaluationError, Grid
 
-MOST_BYTES, MOST_BANDS = 48 << 20, 1024
-MOST_REDUCTIONS = 20  # in one request. The service does not publish its limit.
+MAX_BYTES, MAX_BANDS = 48 << 20, 1024
+MAX_REDUCTIONS = 20  # in one request. The service does not publish its limit.
 # The service's own signatures, as the client's package ships them.
 SIGNATURES = Path(find_spec("ee").origin).parent / "tests" / "algorithms.json"
 
@@ -53,7 +53,7 @@ def evaluate(expression, assets):
     reductions = count(1)
 
     def reduce_region(**arguments):
-        if next(reductions) > MOST_REDUCTIONS:
+        if next(reductions) > MAX_REDUCTIONS:
             raise EvaluationError("Too many concurrent aggregations.")
         return ALGORITHMS["Image.reduceRegion"](**arguments)
 
@@ -123,8 +123,8 @@ def pixels(request, assets):
     grid = Grid(asked["crsCode"], *corner, affine["scaleX"], size["height"], size["width"])
     bands = ALGORITHMS["Image.select"](image, request["bandIds"]).bands
     needed = sum(np.dtype(band.dtype).itemsize + 1 for band in bands) * grid.height * grid.width
-    if needed > MOST_BYTES or len(bands) > MOST_BANDS:
-        raise EvaluationError(f"Total request size ({needed} bytes) must be at most {MOST_BYTES}.")
+    if needed > MAX_BYTES or len(bands) > MAX_BANDS:
+        raise EvaluationError(f"Total request size ({needed} bytes) must be at most {MAX_BYTES}.")
     table = np.zeros((grid.height, grid.width), [(band.name, band.dtype) for band in bands])
     for band in bands:
         table[band.name] = np.nan_to_num(band.read(grid))  # the format has no mask

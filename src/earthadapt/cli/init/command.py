@@ -1,4 +1,8 @@
-"""`earthadapt init`: a first study of the user's plots."""
+"""`earthadapt init`: writing a first study for a file of the user's plots.
+
+It reads the plots (points.py), drafts a source for them (sources.py), chooses folds and tiles on
+which they can be validated, and writes the study only once it loads without an error.
+"""
 
 import shlex
 from io import StringIO
@@ -10,21 +14,21 @@ from ruamel.yaml import YAML
 
 from earthadapt.cli.init.points import (
     Plots,
-    fitted_to,
+    fit_grid,
     read_plots,
     require_some_held_out,
     require_unswapped,
 )
 from earthadapt.cli.init.sources import (
-    SOURCE,
+    TABLE_SOURCE,
+    draft_atlas,
+    draft_columns,
+    draft_earth_engine,
+    draft_rasters,
+    infer_table_reading,
     offer_columns,
-    over_columns,
-    over_earth_engine,
-    over_rasters,
-    over_the_atlas,
-    seen_from,
+    study_path,
     usable_name,
-    without_positions_if_need_be,
 )
 from earthadapt.cli.own_data import atomic_output, plain_number_settings
 from earthadapt.cli.point_options import (
@@ -156,7 +160,7 @@ def init(
             "give either --earth-engine, or --layer with its options, such as --resolution, "
             "--categorical and --no-data."
         )
-    if len({usable_name(each, "value").casefold() for each in value}) < len(value):
+    if len({usable_name(name, "value").casefold() for name in value}) < len(value):
         raise UserError("--value: two of the columns would give their tasks one name.")
     from earthadapt.labels.files import read_table
 
@@ -164,60 +168,63 @@ def init(
     table = read_table(table_settings(file, value[0], reading))
     if columns:
         # Rows at one place may differ in their columns, as those of two dates do.
-        reading = without_positions_if_need_be(file, value[0], {"merge": "keep"} | reading, table)
-    plots = []
+        reading = infer_table_reading(file, value[0], {"merge": "keep"} | reading, table)
+    tasks = []
     for name in value:
-        holder = table if table.column_indices(name) else None  # else another sheet may have it
-        plots.append(read_plots(file, name, reading | plain_number_settings(name, options), holder))
+        sheet = table if table.column_indices(name) else None  # else another sheet may have it
+        tasks.append(read_plots(file, name, reading | plain_number_settings(name, options), sheet))
     image: str | None
     if columns:
-        of_rows = table_settings(file, value[0], plots[0].reading)
-        study = over_columns(columns, options, table, of_rows, value)
-        grid, image = ROW_GRID, SOURCE
+        row_settings = table_settings(file, value[0], tasks[0].reading)
+        study = draft_columns(columns, options, table, row_settings, value)
+        grid, image = ROW_GRID, TABLE_SOURCE
     elif layer:
-        study, grid, image = over_rasters(layer, options, value, size, resolution, out.parent)
-        plots = [each.sampled(grid, pixels) for each in plots]
-        plots = [each.on_the_layers(study["sources"]["local"], out.parent) for each in plots]
+        study, grid, image = draft_rasters(layer, options, value, size, resolution, out.parent)
+        tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
+        tasks = [plots.drop_uncovered(study["sources"]["local"], out.parent) for plots in tasks]
     elif earth_engine:
-        study, grid, image = over_earth_engine(earth_engine, size)
+        study, grid, image = draft_earth_engine(earth_engine, size)
     else:
-        study, grid, image = over_the_atlas(size)
-        offer_columns(plots[0].table, value)
-        plots = [each.sampled(grid, pixels) for each in plots]
+        study, grid, image = draft_atlas(size)
+        offer_columns(tasks[0].table, value)
+        tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
     if not (columns or layer or "lon" in reading):
-        for of_task in plots:
-            require_unswapped(of_task.points)
+        for plots in tasks:
+            require_unswapped(plots.points)
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
     if network and not image:
         raise UserError("--network: it needs a continuous layer, and all are categorical.")
-    count = min(len(set(each.points.ids)) for each in plots)
+    count = min(len(set(plots.points.ids)) for plots in tasks)
     has_network = image and (count >= PLOTS_FOR_A_NETWORK if network is None else network)
-    splits: dict[str, Any] = {"folds": min(each.folds() for each in plots)}
+    splits: dict[str, Any] = {"folds": min(plots.count_folds() for plots in tasks)}
     regions = {
-        name: given for name, given in [("hold_out", hold_out), ("map_area", map_area)] if given
+        name: region for name, region in [("hold_out", hold_out), ("map_area", map_area)] if region
     }
-    files = {name: Path(given) for name, given in regions.items() if Path(given).is_file()}
-    settings, fitted = validate_options(SplitSettings, splits | regions | files), grid
-    for each in () if columns else plots:
-        may_refine = not (resolution or earth_engine or each.reading.get("pixels"))
-        fitted = fitted_to(fitted, each.points, settings, not size, may_refine, bool(has_network))
+    files = {name: Path(region) for name, region in regions.items() if Path(region).is_file()}
+    settings = validate_options(SplitSettings, splits | regions | files)
+    fitted = grid
+    for plots in () if columns else tasks:
+        may_refine = not (resolution or earth_engine or plots.reading.get("pixels"))
+        fitted = fit_grid(fitted, plots.points, settings, not size, may_refine, bool(has_network))
     ((source_name, source),) = study["sources"].items()
-    if changes := _changes(grid, fitted):
+    if changes := _grid_changes(grid, fitted):
         (source if earth_engine else source.setdefault("grid", {})).update(changes)
     if not source:
         del study["sources"]
-    where = {"file": seen_from(out.parent, file)}
     study |= {
         "description": f"{', '.join(value)} in {file.name}, " + study.get("description", ""),
         "tasks": {
             usable_name(name, "value"): {
                 "source": source_name,
-                "points": where | {"value": name} | each.described(),
+                "points": {"file": study_path(out.parent, file), "value": name}
+                | plots.study_settings(),
             }
-            for name, each in zip(value, plots, strict=True)
+            for name, plots in zip(value, tasks, strict=True)
         },
-        "splits": splits | regions | {n: seen_from(out.parent, f) for n, f in files.items()},
+        "splits": splits
+        | regions
+        | {name: study_path(out.parent, path) for name, path in files.items()},
         "methods": ["forest"],
         "budgets": [100],
         "seeds": [41],
@@ -234,12 +241,13 @@ def init(
         logger.note(f"with {count:,} plots, the study has no network. --network adds one.")
     if (SHIPPED_STUDIES / out.name).exists():
         study["name"] = f"my_{out.stem}"
-    _write(out, {name: section for name, section in study.items() if section}, plots)
+    _write_study(out, {name: section for name, section in study.items() if section}, tasks)
     typer.echo(out)
     logger.note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
 
 
-def _changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
+def _grid_changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
+    """Return the settings in which the fitted grid differs, and tell the user about them."""
     changes = {
         name: getattr(fitted, name)
         for name in ("tile_size", "resolution")
@@ -256,7 +264,8 @@ def _changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
     return changes
 
 
-def _write(out: Path, study: dict[str, Any], plots: list[Plots]) -> None:
+def _write_study(out: Path, study: dict[str, Any], tasks: list[Plots]) -> None:
+    """Write the study, unless it fails to load or its held-out region has no plots."""
     yaml, text = YAML(typ="safe", pure=True), StringIO()
     yaml.width, yaml.sort_base_mapping_type_on_output = 1000, False  # type: ignore[assignment]
     yaml.dump(study, text)
@@ -266,6 +275,6 @@ def _write(out: Path, study: dict[str, Any], plots: list[Plots]) -> None:
             written = load_grid({"study": str(partial)}).study
         except UserError as error:
             raise UserError(str(error).removeprefix(f"{partial}: ")) from error
-        for task, each in zip(written.tasks, plots, strict=True):
-            if region := written.splits_of(task).hold_out:
-                require_some_held_out(each.points, region)
+        for name, plots in zip(written.tasks, tasks, strict=True):
+            if region := written.splits_of(name).hold_out:
+                require_some_held_out(plots.points, region)

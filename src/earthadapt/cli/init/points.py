@@ -1,6 +1,7 @@
-"""What the plots of a first study suggest.
+"""The plots of a first study: how to read them, and which folds and tiles suit them.
 
-Whether the plots of a first study can be validated on, and with which tiles.
+Each decision that the file itself suggests is logged with the option that overrules it. Where two
+readings are plausible, `init` stops and names the options.
 """
 
 import shlex
@@ -30,39 +31,46 @@ if TYPE_CHECKING:
     from earthadapt.labels.table import LabelTable
 
 
-TOPSOIL_CM, DEEPEST_IN_METRES = 30, 5
-ENOUGH_PIXELS, MOST_OF_A_POLYGON = 10_000, 1000
-MOST_GROUPS_AS_FOLDS = 10
+TOPSOIL_CM = 30
+MAX_DEPTH_IN_METRES = 5  # larger depths are taken to be in centimetres
+TARGET_PIXEL_COUNT = 10_000
+MAX_PIXELS_PER_POLYGON = 1000
+MAX_GROUPS_AS_FOLDS = 10
+MIN_TILE_SIZE = 8
+MAX_PIXEL_HALVINGS = 6
+COAST_DEGREES = 0.5  # the outlines of the continents are coarse
 
 
 @dataclass(frozen=True)
 class Plots:
+    """The points of one task, with the table and the settings that they were read from."""
+
     points: "Points"
     table: "LabelTable"
     value: str
     reading: dict[str, Any]  # as the study will have it
 
-    def described(self) -> dict[str, Any]:
+    def study_settings(self) -> dict[str, Any]:
         """Return the settings of the points, with every decision about how the file is read."""
         from earthadapt.labels.description import describe_table
 
         settings = table_settings(self.table.path, self.value, self.reading)
         return self.reading | describe_table(settings, self.table)
 
-    def sampled(self, grid: TileGrid, pixels: int | None) -> "Plots":
-        """Take polygons as their pixels, if that is asked for or they mostly hold several."""
+    def sample_polygons(self, grid: TileGrid, pixels: int | None) -> "Plots":
+        """Replace polygons by their pixels, if that is asked for or they mostly hold several."""
         from earthadapt.labels.merging import sample_polygon_pixels
 
-        most = pixels
-        if most is None:
-            most = min(MOST_OF_A_POLYGON, max(1, ENOUGH_PIXELS // len(self.points)))
-        reading = self.reading | {"pixels": most}
+        limit = pixels
+        if limit is None:
+            limit = min(MAX_PIXELS_PER_POLYGON, max(1, TARGET_PIXEL_COUNT // len(self.points)))
+        reading = self.reading | {"pixels": limit}
         settings = table_settings(self.table.path, self.value, reading)
         points = sample_polygon_pixels(self.points, self.table, settings, grid)
         if not pixels and len(points) < 2 * len(self.points):
             return self
         logger.note(
-            f"the {len(self.points):,} polygons give {len(points):,} pixels, up to {most:,} each, "
+            f"the {len(self.points):,} polygons give {len(points):,} pixels, up to {limit:,} each, "
             "and each lies wholly in one fold. --pixels changes that."
         )
         if overlaps := summarise_ledger(points.ledger[len(self.points.ledger) :]):
@@ -71,18 +79,16 @@ class Plots:
             )
         return replace(self, points=points, reading=reading)
 
-    def on_the_layers(self, source: dict[str, Any], folder: Path) -> "Plots":
-        """Leave out the plots that lie on no data, as the splits will."""
+    def drop_uncovered(self, source: dict[str, Any], folder: Path) -> "Plots":
+        """Leave out the plots at which no layer has a value, as the splits will."""
         from earthadapt.sources.rasters.point_tiles import covered_points
 
         layers = {}
         for name, layer in source["modalities"].items():
             files = layer["raster"] if isinstance(layer["raster"], list) else [layer["raster"]]
             layers[name] = layer | {"raster": [folder / file for file in files]}
-        settings, points = (
-            RasterSettings.model_validate(source | {"modalities": layers}),
-            self.points,
-        )
+        settings = RasterSettings.model_validate(source | {"modalities": layers})
+        points = self.points
         covered = covered_points(settings, points)
         if not covered.any():
             raise UserError(
@@ -97,8 +103,8 @@ class Plots:
             )
         return replace(self, points=points.only(covered))
 
-    def folds(self) -> int:
-        """Each region is a fold, and so is each of a few groups."""
+    def count_folds(self) -> int:
+        """Return the number of folds: one for each region, or for each of a few groups."""
         if self.points.regions is not None:
             if not 2 <= (count := len(set(self.points.regions))) <= MAX_FOLDS:
                 raise UserError(
@@ -110,13 +116,13 @@ class Plots:
             return DEFAULT_FOLDS
         if (count := len(set(self.points.groups))) < 2:
             raise UserError("--group: all plots are in one group, so none is left to test on.")
-        return count if count <= MOST_GROUPS_AS_FOLDS else DEFAULT_FOLDS
+        return count if count <= MAX_GROUPS_AS_FOLDS else DEFAULT_FOLDS
 
 
 def read_plots(
     file: Path, value: str, reading: dict[str, Any], table: "LabelTable | None"
 ) -> Plots:
-    """Return the plots, and how to read them, with what the file itself suggests."""
+    """Read the plots of one label column, deciding on classes, depths and repeated places."""
     from earthadapt.labels.description import holds_classes
     from earthadapt.labels.reader import label_angle_period, read_points
 
@@ -132,7 +138,7 @@ def read_plots(
             f"--classes, or --numbers {shlex.quote(value)}."
         )
     if settings.positions and not (settings.classes or settings.depth):
-        reading |= _topsoil(table, settings)
+        reading |= _topsoil_settings(table, settings)
     points = read_points(table_settings(file, value, reading), table)
     if label_angle_period(points, table, settings):
         raise UserError(
@@ -140,21 +146,19 @@ def read_plots(
             "cosine into two columns, and map those. If it is no angle, give "
             f"--numbers {shlex.quote(value)}."
         )
-    if "merge" not in reading and (further := _of_repeated_places(points, table, settings)):
-        reading |= further
+    if "merge" not in reading and (merge_settings := _merge_settings(points, table, settings)):
+        reading |= merge_settings
         points = read_points(table_settings(file, value, reading), table)
     log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
     if len(set(points.labels)) == 1:
         raise UserError(
             f"{file}: {value} is the same for every plot, so there is nothing to learn."
         )
-    lists = {name: list(each) for name, each in reading.items() if isinstance(each, tuple)}
+    lists = {name: list(setting) for name, setting in reading.items() if isinstance(setting, tuple)}
     return Plots(points, table, value, reading | lists)
 
 
-def _of_repeated_places(
-    points: "Points", table: "LabelTable", settings: TablePoints
-) -> dict[str, str]:
+def _merge_settings(points: "Points", table: "LabelTable", settings: TablePoints) -> dict[str, str]:
     """Return the settings for rows at one place: other dates stay apart, and the rest merge."""
     import numpy as np
     import shapely
@@ -171,33 +175,35 @@ def _of_repeated_places(
     ):
         return {}
     rule = "commonest" if settings.classes else "mean"
-    roles, dated = ColumnRoles(table, settings), []
-    firsts = np.repeat([rows[0] for rows in repeats], [len(rows) for rows in repeats])
+    roles, date_columns = ColumnRoles(table, settings), []
+    first_rows = np.repeat([rows[0] for rows in repeats], [len(rows) for rows in repeats])
     for name in () if settings.date else roles.names:
         if roles.by_name(name) == DATE:
             text = cell_texts(table.column(name, "date"))
-            if (text[np.concatenate(repeats)].to_numpy() != text[firsts].to_numpy()).any():
-                dated.append(name)
-    if not dated:
+            if (text[np.concatenate(repeats)].to_numpy() != text[first_rows].to_numpy()).any():
+                date_columns.append(name)
+    if not date_columns:
         logger.note(
             f"some places are repeated, and each gets its {rule} value. --merge changes that."
         )
         return {"merge": rule}
     with suppress(UserError):
         rows = table.only(table.cells.index.isin(points.ids))
-        if len(dated) == 1 and np.isfinite(read_days(rows, dated[0])).all():
+        if len(date_columns) == 1 and np.isfinite(read_days(rows, date_columns[0])).all():
             logger.note(
-                f"rows of one place stay apart if their {dated[0]!r} differs. --merge changes that."
+                f"rows of one place stay apart if their {date_columns[0]!r} differs. "
+                "--merge changes that."
             )
-            return {"date": dated[0], "merge": rule}
+            return {"date": date_columns[0], "merge": rule}
     raise UserError(
-        f"{table.path}: some places are repeated, with another {' or '.join(map(repr, dated))}. "
-        f"Give --merge keep to keep the rows apart, --merge {rule} for one a place, or --date."
+        f"{table.path}: some places are repeated, with another "
+        f"{' or '.join(map(repr, date_columns))}. Give --merge keep to keep the rows apart, "
+        f"--merge {rule} for one a place, or --date."
     )
 
 
-def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float]]:
-    """A range of depth, if the rows are layers."""
+def _topsoil_settings(table: "LabelTable", settings: TablePoints) -> dict[str, list[float]]:
+    """Return the setting `depth` if the rows are soil layers, and else nothing."""
     from earthadapt.labels import merging
     from earthadapt.labels.positions import PositionReader
 
@@ -208,7 +214,7 @@ def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float
     # Columns called upper and lower may as well be the bounds of an interval.
     if (top < bottom).sum() <= (top > bottom).sum():
         return {}
-    depth = TOPSOIL_CM if (bottom > DEEPEST_IN_METRES).any() else TOPSOIL_CM / 100
+    depth = TOPSOIL_CM if (bottom > MAX_DEPTH_IN_METRES).any() else TOPSOIL_CM / 100
     logger.note(
         f"the rows are layers from {names[0]!r} to {names[1]!r}, so each place gets its mean from "
         f"0 to {depth}. --depth changes that."
@@ -216,11 +222,8 @@ def _topsoil(table: "LabelTable", settings: TablePoints) -> dict[str, list[float
     return {"depth": [0, depth]}
 
 
-SMALLEST_SIZE, MOST_HALVINGS = 8, 6
-COAST_DEGREES = 0.5  # the outlines of the continents are coarse
-
-
 def require_some_held_out(points: "Points", region: str | Path) -> None:
+    """Raise a `UserError` unless the region holds some of the plots, and not all."""
     import shapely
 
     from earthadapt.tiles.regions import intersects_region
@@ -247,19 +250,19 @@ def require_unswapped(points: "Points") -> None:
     land = shapely.STRtree(shapely.get_parts([*read_continents(CONTINENT_OUTLINES).values()]))
     step = max(1, len(points) // 200)
     lon, lat = points.lon[::step], points.lat[::step]
-    as_given, swapped = (
+    share_on_land, share_if_swapped = (
         len(set(land.query(shapely.points(*axes), "dwithin", distance=reach)[0])) / len(lon)
         for axes, reach in (((lon, lat), COAST_DEGREES), ((lat, lon), 0))
     )
-    if as_given < 0.5 < swapped:
+    if share_on_land < 0.5 < share_if_swapped:
         raise UserError(
-            f"{1 - as_given:.0%} of the plots lie at sea, "
+            f"{1 - share_on_land:.0%} of the plots lie at sea, "
             "and most would lie on land if longitude and latitude were swapped. Name their "
             "columns with --lon and --lat, which also confirms them as they are."
         )
 
 
-def fitted_to(
+def fit_grid(
     grid: TileGrid,
     points: "Points",
     settings: SplitSettings,
@@ -267,50 +270,51 @@ def fitted_to(
     may_refine: bool,
     for_a_network: bool,
 ) -> TileGrid:
-    """Return the largest tiles with which each fold keeps half of the other plots, less overlaps.
+    """Return the grid with the largest tiles that leave each fold half of the other plots.
 
-    `forest` keeps them all, so without a network pixels are split only if a fold would keep none.
+    A network does not train on tiles that overlap the test fold's. `forest` does, so without a
+    network the pixels are made finer only if a fold would otherwise keep no plot.
     """
     from earthadapt.sources.rasters.lattice import tiles_around
     from earthadapt.tiles import folds
-    from earthadapt.tiles.folds import sample_locations
     from earthadapt.tiles.regions import outlines_from_grids
 
-    area = (
-        sample_locations(_outline(settings.map_area, "--map-area")) if settings.map_area else None
-    )
-    lon, lat = (folds.snap_to_group(each, points.ids) for each in (points.lon, points.lat))
-    fault = None
-    for candidate in _ever_smaller(grid, may_shrink, may_refine):
+    area = None
+    if settings.map_area:
+        area = folds.sample_locations(_outline(settings.map_area, "--map-area"))
+    lon = folds.snap_to_group(points.lon, points.ids)
+    lat = folds.snap_to_group(points.lat, points.ids)
+    last_error = None
+    for candidate in _candidate_grids(grid, may_shrink, may_refine):
         tiles = tiles_around(candidate, points.lon, points.lat)
         shapes = outlines_from_grids(tiles.crs, tiles.transforms, tiles.tile_size)
         try:
             blocks, fold_of, _ = folds.assign_folds(
                 lon, lat, shapes, settings, points.groups, area, points.regions
             )
-            tested = [fold_of == fold for fold in set(fold_of)]
-            kept = [
-                sum(map(len, folds.split_train_val(shapes, blocks, each, settings.val_percent, 0)))
-                for each in tested
-            ]
+            keeps_half = True
+            for fold in set(fold_of):
+                is_test = fold_of == fold
+                train, val = folds.split_train_val(shapes, blocks, is_test, settings.val_percent, 0)
+                keeps_half &= 2 * (len(train) + len(val)) >= (~is_test).sum()
         except UserError as error:
-            fault = error
+            last_error = error
             continue
-        keeps_half = all(2 * n >= (~each).sum() for n, each in zip(kept, tested, strict=True))
-        is_smallest = not may_shrink or candidate.tile_size <= SMALLEST_SIZE
+        is_smallest = not may_shrink or candidate.tile_size <= MIN_TILE_SIZE
         if keeps_half or (is_smallest and not for_a_network):
             return candidate
-        fault = None
-    if fault:
-        raise UserError(f"the plots are too few or too close together to validate on. {fault}")
+        last_error = None
+    if last_error:
+        raise UserError(f"the plots are too few or too close together to validate on. {last_error}")
     return candidate
 
 
-def _ever_smaller(grid: TileGrid, may_shrink: bool, may_refine: bool) -> Iterator[TileGrid]:
+def _candidate_grids(grid: TileGrid, may_shrink: bool, may_refine: bool) -> Iterator[TileGrid]:
+    """Yield the grid, then grids with ever fewer pixels, then with ever finer ones."""
     yield grid
-    while may_shrink and grid.tile_size > SMALLEST_SIZE:
+    while may_shrink and grid.tile_size > MIN_TILE_SIZE:
         yield (grid := grid.model_copy(update={"tile_size": grid.tile_size // 2}))
-    for _ in range(MOST_HALVINGS * may_refine):
+    for _ in range(MAX_PIXEL_HALVINGS if may_refine else 0):
         yield (grid := grid.model_copy(update={"resolution": grid.resolution / 2}))
 
 

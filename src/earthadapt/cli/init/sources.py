@@ -1,6 +1,6 @@
-"""The source of a first study: its settings, its grid and the layer that the encoder sees.
+"""Drafts of a first study's source: the atlas, Earth Engine, the user's rasters, or table columns.
 
-The source of a first study whose modalities are columns of the file itself.
+Each draft is a part of the study as plain data, which command.py completes and writes.
 """
 
 import os
@@ -32,38 +32,40 @@ if TYPE_CHECKING:
     from earthadapt.sources.rasters.files import RasterFile
 
 
-ATLAS, USUAL_SIZE = "atlas_layers", 32
+ATLAS = "atlas_layers"
+TABLE_SOURCE = "table"
+DEFAULT_TILE_SIZE = 32
+DEFAULT_MODALITY = "covariates"
+MIN_COLUMNS_TO_OFFER = 5
+MAX_COLUMNS_LISTED = 12
+# A part of the study, its grid, and the layer that an encoder would read.
 Draft = tuple[dict[str, Any], TileGrid, str | None]
 
 
-def over_the_atlas(size: int | None) -> Draft:
+def draft_atlas(size: int | None) -> Draft:
+    """Draft a source of the atlas's global layers."""
     (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), is_path_setting)
-    own = {"tile_size": size} if size else {}
+    changes = {"tile_size": size} if size else {}
     grid = validate_options(
-        TileGrid, shipped.content["sources"]["atlas"]["grid"] | own, **RASTER_FLAGS
+        TileGrid, shipped.content["sources"]["atlas"]["grid"] | changes, **RASTER_FLAGS
     )
-    source = {"grid": own} if own else {}
+    source = {"grid": changes} if changes else {}
     description = "over the atlas: global layers at about 7 km a pixel."
     return {"extends": ATLAS, "description": description, "sources": {"atlas": source}}, grid, "rgb"
 
 
-def over_earth_engine(year: int, size: int | None) -> Draft:
-    source = {"kind": "earth_engine", "year": year, "remove_overlaps": False} | (
-        {"tile_size": size} if size else {}
-    )
+def draft_earth_engine(year: int, size: int | None) -> Draft:
+    """Draft a source of the paper's 12 modalities, from Earth Engine."""
+    source = {"kind": "earth_engine", "year": year, "remove_overlaps": False}
+    if size:
+        source["tile_size"] = size
     settings = validate_options(EarthEngineSettings, source, year="--earth-engine", **RASTER_FLAGS)
     grid = TileGrid(crs=UTM, resolution=PIXEL_METRES, tile_size=settings.tile_size)
-    return (
-        {
-            "description": f"over Earth Engine's layers of {year}.",
-            "sources": {"earth_engine": source},
-        },
-        grid,
-        "Sentinel2",
-    )
+    description = f"over Earth Engine's layers of {year}."
+    return {"description": description, "sources": {"earth_engine": source}}, grid, "Sentinel2"
 
 
-def over_rasters(
+def draft_rasters(
     entries: list[str],
     options: LayerOptions,
     values: list[str],
@@ -74,18 +76,22 @@ def over_rasters(
     """Draft a source whose tiles take the first continuous layer's pixels, unless those vary."""
     from earthadapt.sources.rasters.files import open_files
 
-    grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size or USUAL_SIZE}
+    grid: dict[str, Any] = {
+        "crs": UTM,
+        "resolution": metres or 1,
+        "tile_size": size or DEFAULT_TILE_SIZE,
+    }
     layers = infer_layer_settings(entries, options, values, grid)
-    image = next((name for name, each in layers.items() if not each.get("categorical")), None)
+    image = next((name for name, layer in layers.items() if not layer.get("categorical")), None)
     name = image or next(iter(layers))
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
     with ExitStack() as exit_stack:
         files = open_files(source.modalities[name].local_files, name, name, exit_stack)
-    grid |= {} if metres else _own_pixels(files)
+    grid |= {} if metres else _native_grid(files)
     grid |= infer_utm_origin(layers, grid) if grid["crs"] == UTM else {}
-    for each in layers.values():
-        moved = [seen_from(folder, Path(path)) for path in each["raster"]]
-        each["raster"] = moved if len(moved) > 1 else moved[0]
+    for layer in layers.values():
+        moved = [study_path(folder, Path(path)) for path in layer["raster"]]
+        layer["raster"] = moved if len(moved) > 1 else moved[0]
     study = {
         "description": f"over {', '.join(layers)}.",
         "sources": {"local": {"grid": grid, "modalities": layers}},
@@ -93,7 +99,10 @@ def over_rasters(
     return study, validate_options(TileGrid, grid, **RASTER_FLAGS), image
 
 
-def _own_pixels(files: list["RasterFile"]) -> dict[str, Any]:
+def _native_grid(files: list["RasterFile"]) -> dict[str, Any]:
+    """Return the grid settings of a layer's own pixels, or just their size if they have no one
+    grid.
+    """
     from earthadapt.sources.rasters.files import BandStack
     from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE
 
@@ -107,32 +116,30 @@ def _own_pixels(files: list["RasterFile"]) -> dict[str, Any]:
         code = finest.crs.to_epsg(confidence_threshold=100)
         crs = f"EPSG:{code}" if code else finest.crs.to_wkt()
         return {"crs": crs, "resolution": across, "bounds": finest.bounds.tolist()}
-    unit = (
-        METRES_PER_EQUATORIAL_DEGREE
-        if finest.crs.is_geographic
-        else finest.crs.linear_units_factor[1]
-    )
+    is_degrees = finest.crs.is_geographic
+    unit = METRES_PER_EQUATORIAL_DEGREE if is_degrees else finest.crs.linear_units_factor[1]
     return {"resolution": float(f"{unit * abs(finest.transform.determinant) ** 0.5:.2g}")}
 
 
-def usable_name(text: str, otherwise: str) -> str:
+def usable_name(text: str, fallback: str) -> str:
+    """Turn any text into a name that a study accepts."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40]
-    return name if name[:1].isalpha() else f"{otherwise}_{name}".rstrip("_")
+    return name if name[:1].isalpha() else f"{fallback}_{name}".rstrip("_")
 
 
-def seen_from(folder: Path, path: Path) -> str:
+def study_path(folder: Path, path: Path) -> str:
+    """Return a path as a study in `folder` should name it: relative, unless it is far away."""
     relative = Path(os.path.relpath(path, folder))
     return (path.absolute() if relative.parts[:2] == ("..", "..") else relative).as_posix()
 
 
-USUAL_NAME, SOURCE = "covariates", "table"
-FEWEST_TO_OFFER, MOST_NAMED = 5, 12
-
-
-def without_positions_if_need_be(
+def infer_table_reading(
     file: Path, value: str, reading: dict[str, Any], table: "LabelTable"
 ) -> dict[str, Any]:
-    """Without positions, rows that share an identifier stay in one fold."""
+    """Return the settings for reading a table, with `positions` off if it has none.
+
+    Rows that share an identifier then stay in one fold.
+    """
     from earthadapt.labels.description import IDENTIFIER, ColumnRoles
     from earthadapt.labels.positions import has_positions
     from earthadapt.labels.table import cell_texts
@@ -161,11 +168,11 @@ def without_positions_if_need_be(
 
 
 def offer_columns(table: "LabelTable", values: list[str]) -> None:
-    if (count := len(table.columns) - len(values) - 2) >= FEWEST_TO_OFFER:
+    if (count := len(table.columns) - len(values) - 2) >= MIN_COLUMNS_TO_OFFER:
         logger.note(f"the file has {count} more columns. If some are covariates, see --columns.")
 
 
-def over_columns(
+def draft_columns(
     entries: list[str],
     options: LayerOptions,
     table: "LabelTable",
@@ -176,83 +183,97 @@ def over_columns(
     from earthadapt.labels.description import ColumnRoles
 
     roles = ColumnRoles(table, settings)
-    chosen = _chosen_columns(entries, roles, _named_columns(table, settings, values), values)
-    of_classes = _columns_named(options.categorical, chosen, "--categorical")
-    of_numbers = _columns_named(
-        [n for n in options.numbers if n not in values], chosen, "--numbers"
-    )
-    groups: dict[str, dict[str, Any]] = {}
+    chosen = _chosen_columns(entries, roles, _reserved_columns(table, settings, values), values)
+    class_columns = _columns_named(options.categorical, chosen, "--categorical")
+    covariates = [name for name in options.numbers if name not in values]
+    number_columns = _columns_named(covariates, chosen, "--numbers")
+    modalities: dict[str, dict[str, Any]] = {}
     for name, columns in chosen.items():
         classes = dict.fromkeys(
-            c
-            for c in columns
-            if c in of_classes or (c not in of_numbers and roles.holds_classes(c))
+            column
+            for column in columns
+            if column in class_columns
+            or (column not in number_columns and roles.holds_classes(column))
         )
         if numbers := [column for column in columns if column not in classes]:
-            groups[name] = {"columns": numbers}
+            modalities[name] = {"columns": numbers}
         for column in classes:
-            own = name if len(columns) == 1 and name != USUAL_NAME else usable_name(column, "class")
-            while own in (*groups, *RESERVED_NAMES, POINT_ID) or (own in chosen and own != name):
-                own += "_class"
-            groups[own] = {"columns": [column], "categorical": True}
-    options.add_fill_values(groups, "modality")
-    source = {"kind": "table", "modalities": groups}
+            modality = (
+                name
+                if len(columns) == 1 and name != DEFAULT_MODALITY
+                else usable_name(column, "class")
+            )
+            while modality in (*modalities, *RESERVED_NAMES, POINT_ID) or (
+                modality in chosen and modality != name
+            ):
+                modality += "_class"
+            modalities[modality] = {"columns": [column], "categorical": True}
+    options.add_fill_values(modalities, "modality")
+    source = {"kind": "table", "modalities": modalities}
     validate_options(TableSettings, source, modalities="--columns")
-    for name, group in groups.items():
-        kind = "classes" if group.get("categorical") else "numbers"
-        logger.note(f"{name}: {kind} from {_listed(group['columns'])}.")
-    return {"description": "from its other columns.", "sources": {SOURCE: source}}
+    for name, entry in modalities.items():
+        kind = "classes" if entry.get("categorical") else "numbers"
+        logger.note(f"{name}: {kind} from {_format_names(entry['columns'])}.")
+    return {"description": "from its other columns.", "sources": {TABLE_SOURCE: source}}
 
 
 def _columns_named(names: list[str], chosen: dict[str, list[str]], flag: str) -> set[str]:
     """Return the chosen columns that have one of these names, or whose modality has."""
     from earthadapt.labels.table import match_columns
 
-    every, found = [column for columns in chosen.values() for column in columns], set[str]()
+    columns_chosen = [column for columns in chosen.values() for column in columns]
+    found = set[str]()
     for name in names:
-        if not (own := chosen.get(name) or [every[place] for place in match_columns(name, every)]):
-            raise UserError(f"{flag}: {unknown_name_message('column', name, every)}")
-        found.update(own)
+        if not (
+            matches := chosen.get(name)
+            or [columns_chosen[index] for index in match_columns(name, columns_chosen)]
+        ):
+            raise UserError(f"{flag}: {unknown_name_message('column', name, columns_chosen)}")
+        found.update(matches)
     return found
 
 
 def _chosen_columns(
-    entries: list[str], roles: "ColumnRoles", named: set[str], values: list[str]
+    entries: list[str], roles: "ColumnRoles", reserved: set[str], values: list[str]
 ) -> dict[str, list[str]]:
-    """Read [NAME=]COLUMN,... entries. A column goes to the first that names it."""
+    """Return the columns of each modality, from the `[NAME=]COLUMN,...` entries of --columns.
+
+    A column goes to the first entry that names it.
+    """
     table, taken = roles.table, set[str]()
     chosen: dict[str, list[str]] = defaultdict(list)
-    free = [name for name in roles.names if name not in named]
-    labels = {table.columns[place] for value in values for place in table.column_indices(value)}
+    free = [name for name in roles.names if name not in reserved]
+    labels = {table.columns[index] for value in values for index in table.column_indices(value)}
     left_out: dict[str, str] = {}
     for entry in entries:
         is_named = "=" in entry and entry not in table.columns
-        name, listed = entry.split("=", 1) if is_named else (USUAL_NAME, entry)
+        name, listed = entry.split("=", 1) if is_named else (DEFAULT_MODALITY, entry)
         for pattern in [listed] if listed in table.columns else listed.split(","):
             if pattern in table.columns or not set("*?") & set(pattern):
                 found = [str(table.column(pattern, "--columns").name)]
             else:
-                matched = [c for c in free if fnmatchcase(c.casefold(), pattern.casefold())]
+                matched = [
+                    column for column in free if fnmatchcase(column.casefold(), pattern.casefold())
+                ]
                 left_out |= {column: role for column in matched if (role := roles.of(column))}
                 if not (found := [column for column in matched if column not in left_out]):
-                    cause = (
-                        f"{pattern!r} matches no covariate. Name each column." if matched else ""
-                    )
-                    raise UserError(
-                        f"--columns: {cause or unknown_name_message('column', pattern, free)}"
-                    )
+                    if matched:
+                        raise UserError(
+                            f"--columns: {pattern!r} matches no covariate. Name each column."
+                        )
+                    raise UserError(f"--columns: {unknown_name_message('column', pattern, free)}")
             if leaks := labels.intersection(found):
                 raise UserError(f"--columns: {min(leaks)!r} holds the labels. Leave it out.")
             chosen[name] += [column for column in found if column not in taken]
             taken.update(found)
     if unused := [f"{name} ({role})" for name, role in left_out.items() if name not in taken]:
         logger.note(
-            f"left out: {_listed(unused, most=50)}. To learn from one, name it in --columns."
+            f"left out: {_format_names(unused, limit=50)}. To learn from one, name it in --columns."
         )
     return {name: columns for name, columns in chosen.items() if columns}
 
 
-def _named_columns(table: "LabelTable", settings: TablePoints, values: list[str]) -> set[str]:
+def _reserved_columns(table: "LabelTable", settings: TablePoints, values: list[str]) -> set[str]:
     """Return the columns that the study uses for something else."""
     from earthadapt.labels.merging import depth_columns
     from earthadapt.labels.positions import PositionReader
@@ -260,9 +281,9 @@ def _named_columns(table: "LabelTable", settings: TablePoints, values: list[str]
     used = [*values, settings.group, settings.regions, settings.date]
     used += [str(column.name) for column in PositionReader(table, settings).columns]
     used += depth_columns(table, settings) if settings.depth else []
-    return {table.columns[place] for name in used if name for place in table.column_indices(name)}
+    return {table.columns[index] for name in used if name for index in table.column_indices(name)}
 
 
-def _listed(names: list[str], most: int = MOST_NAMED) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def _format_names(names: list[str], limit: int = MAX_COLUMNS_LISTED) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
