@@ -99,7 +99,7 @@ def test_a_blocked_random_split_divides_no_block(seed):
 @pytest.mark.slow
 def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatch):
     skip_rendering(monkeypatch)
-    monkeypatch.setattr(scores, "FEWEST_TILES_IN_A_GROUP", 5)
+    monkeypatch.setattr(scores, "MIN_TILES_PER_GROUP", 5)
     tasks = {"covers": OTHER_TASKS["covers"]}
     plan = plan_of(methods=ADDED, splits=TUNED, tasks=tasks, report={"group_by": "cover"})
     build(plan.report)
