@@ -65,8 +65,7 @@ def score(
             message = unknown_name_message("id", run.question, by_id)
             raise UserError(f"{runs}: line {line}: question: {message}")
         right = is_right(by_id[run.question], run.answer or {})
+        model, question = escape_cell(run.model), escape_cell(run.question)
         cells = (escape_cell(getattr(run, name) or "") for name in optional)
-        rows.append(
-            (escape_cell(run.model), escape_cell(run.question), run.number, int(right), *cells)
-        )
+        rows.append((model, question, run.number, int(right), *cells))
     csv.writer(sys.stdout, lineterminator="\n").writerows(rows)

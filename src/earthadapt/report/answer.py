@@ -101,25 +101,20 @@ class Answer:
         return table.assign(users=hits / table["predicted"], producers=hits / table["observed"])
 
     def sentences(self) -> list[str]:
+        """Return the answer in words, as it opens the report."""
         count = len(self.splits.rows[self.split])
         opening = f"The best method in {self.tested_on}, on {count:,} points, is {self.best_name}."
         if self.runs[0] != self.best:
             opening = f"No method does better than the mean in {self.tested_on}."
             opening += f" The closest is {self.best_name}."
-        sentences = [
-            opening,
-            f"It {self._describe_error(self.split)}.",
-            self._compare_with_constant(),
-        ]
+        error = self._describe_error(self.split)
+        sentences = [opening, f"It {error}.", self._compare_with_constant()]
         record = self.content.results.records[self.best]
-        interval = calibrate_interval(
-            record, self.splits, self.label, self.content.settings.bounds[self.task]
-        )
+        bounds = self.content.settings.bounds[self.task]
+        interval = calibrate_interval(record, self.splits, self.label, bounds)
         if interval and np.isfinite(interval.coverage_inside):
-            covered = f"{interval.coverage_inside:.0%}"
-            sentences.append(
-                f"Its {COVERAGE_PERCENT}% interval holds {covered} of the validated labels."
-            )
+            covered = f"{interval.coverage_inside:.0%} of the validated labels"
+            sentences.append(f"Its {COVERAGE_PERCENT}% interval holds {covered}.")
         if GEOGRAPHIC_TEST in self.splits.rows:
             error = self._describe_error(GEOGRAPHIC_TEST)
             sentences.append(f"In {self.content.names.region}, which was held out, it {error}.")
@@ -138,7 +133,8 @@ class Answer:
     def _compare_with_constant(self) -> str:
         """Compare with one value for all points, which is harder to beat than the folds' means."""
         content, best = self.content, self.columns(self.best)
-        labels, kind = best["label"], content.results.records[self.best].task_kind
+        labels = best["label"]
+        kind = content.results.records[self.best].task_kind
         constant = best | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
         metric = task_metrics(kind)[content.metrics[self.task]]
         bootstrap = content.settings.bootstrap

@@ -265,6 +265,7 @@ class Content:
         return self.all_scores.set_index([*Run._fields, "split"])["value"].to_dict()
 
     def score(self, run: Run, split: str) -> float:
+        """Return a run's main metric on one test set."""
         return self._score_lookup[(*run, split)]
 
     def scores_of(self, runs: Iterable[Run]) -> pd.DataFrame:

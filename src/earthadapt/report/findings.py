@@ -146,13 +146,12 @@ class _Overview:
         names, start = self.content.names, self.content.settings.starting_points[method]
         runs = self._paired_runs(method)
         gain, low, high = self._gain_with_interval(runs, start)
-        change = (
-            f"gains {format_number(gain)} over"
-            if gain > 0
-            else f"loses {format_number(-gain)} against"
-        )
         if round(gain, 3) == 0:
             change = "scores the same as"
+        elif gain > 0:
+            change = f"gains {format_number(gain)} over"
+        else:
+            change = f"loses {format_number(-gain)} against"
         sentence = f"{names.capitalised_phrase(method)} {change} {names.phrase(start)}"
         sentence += f" {names.on_split(self.target)}"
         interval = "" if isnan(low) else f"95% interval {_signed(low)} to {_signed(high)}"
@@ -244,11 +243,10 @@ class _Overview:
         return mean_score(self.by_method[method], "target")
 
     def _name_with_score(self, method: str) -> str:
-        details = [
-            format_number(self._score(method), 2),
-            self._scope_if_unusual(self.by_method[method]),
-        ]
-        return f"{self.content.names.phrase(method)} ({', '.join(filter(None, details))})"
+        details = format_number(self._score(method), 2)
+        if scope := self._scope_if_unusual(self.by_method[method]):
+            details += f", {scope}"
+        return f"{self.content.names.phrase(method)} ({details})"
 
     def _scope_if_unusual(self, runs: pd.DataFrame) -> str:
         """Say what a mean of `runs` is over, unless the reference method has the same runs."""

@@ -11,15 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from earthadapt.report import style
 from earthadapt.report.figures.data import draw_locations, split_groups
-from earthadapt.report.style import (
-    INK,
-    SPLIT_COLOURS,
-    add_legend,
-    create_panels,
-    legend_entry,
-    paper_style,
-)
+from earthadapt.report.style import INK, SPLIT_COLOURS
 from earthadapt.runtime.formats import SIGNATURE
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
@@ -69,15 +63,15 @@ class Inspection:
     def draw_map(self, picture: Path) -> None:
         """Write a PNG of where the tiles of each split lie."""
         store = self._store
-        with paper_style():
-            figure, ((panel,),) = create_panels(1, 1, 3.4)
+        with style.paper_style():
+            figure, ((panel,),) = style.create_panels(1, 1, 3.4)
             if np.isfinite(store.lon).any():
                 draw_locations(panel, store.lon, store.lat, self._groups, CONTINENT_OUTLINES)
             legend = [
-                legend_entry(SPLIT_TITLES.get(name, name), marker="s", color=colour)
+                style.legend_entry(SPLIT_TITLES.get(name, name), marker="s", color=colour)
                 for name, (_, colour) in self._groups.items()
             ]
-            add_legend(figure, legend, 6)
+            style.add_legend(figure, legend, 6)
             figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
     def draw_tiles(self, picture: Path) -> None:
@@ -94,9 +88,9 @@ class Inspection:
             labels = np.where(np.isnan(labels[:, 0]), MISSING_CLASS, labels.argmax(axis=1))
         if store.label.per_pixel:
             layers[LABEL] = _to_rgb(store.label, labels)
-        with paper_style():
+        with style.paper_style():
             rows = max(1, len(layers))
-            figure, axes = create_panels(rows, SHOWN_TILES, 0.85 * rows + 0.5)
+            figure, axes = style.create_panels(rows, SHOWN_TILES, 0.85 * rows + 0.5)
             for panel in axes.flat:
                 panel.set(xticks=[], yticks=[], frame_on=False)
             for row, (name, pictures) in zip(axes, layers.items(), strict=False):
@@ -106,7 +100,8 @@ class Inspection:
             for panel, index, label in zip(axes[0], indices, labels, strict=False):
                 title = f"tile {index}\n{_describe_label(store.label, label)}"
                 panel.set_title(title, fontsize=6, fontweight="normal")
-            add_legend(figure, [legend_entry("No data", marker="s", color=NO_DATA_COLOUR)])
+            no_data = style.legend_entry("No data", marker="s", color=NO_DATA_COLOUR)
+            style.add_legend(figure, [no_data])
             figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
 
 
@@ -117,11 +112,8 @@ def _table_rows(
     extremes = np.fmin.reduce(statistics[:, 2]), np.fmax.reduce(statistics[:, 3])
     ends = ["" if modality.categorical or np.isnan(end) else f"{end:.5g}" for end in extremes]
     bands = []
-    if (
-        modality.per_pixel
-        and not modality.categorical
-        and 1 < modality.channels <= MAX_SHOWN_LAYERS
-    ):
+    has_a_few_bands = 1 < modality.channels <= MAX_SHOWN_LAYERS
+    if modality.per_pixel and not modality.categorical and has_a_few_bands:
         ends = ["", ""]
         for band, (_, _, low, high) in zip(modality.bands, statistics, strict=True):
             bands.append(["", "", band, f"{low:.5g}", f"{high:.5g}"])

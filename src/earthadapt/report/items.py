@@ -1,7 +1,7 @@
 """How a figure or table is declared, and the `Table` class with its helpers.
 
 `@report_item` gives a function its file name, and says which studies get it. Planning asks
-`planned` for those names before any record exists, so the conditions read the settings alone.
+`planned_items` for those names before any record exists, so the conditions read the settings alone.
 """
 
 from collections.abc import Callable, Iterable
@@ -108,7 +108,7 @@ def arrange_cells(cells: pd.DataFrame, index: list[str], caption: str) -> Table:
 
 
 def arrange_means(values: pd.DataFrame, index: list[str], caption: str, digits: int = 3) -> Table:
-    """Like `arrange`, but a cell holds the mean and standard error of its rows' `value`."""
+    """Like `arrange_cells`, but a cell holds the mean and standard error of its rows' `value`."""
     cells = summarise(values, [*index, "group", "column"])
     texts = [
         format_number(mean, digits) + ("" if isnan(sem) else f" ± {sem:.{digits}f}")

@@ -100,7 +100,7 @@ class ReportSettings:
     bootstrap: Bootstrap
     options: ReportOptions
     has_tests: bool
-    order: list[str]  # of encoders and tasks, which a key would miss in a mapping
+    order: list[str]  # of encoders and tasks; for the key, which ignores the order of a mapping
     has_published_scores: bool
     published_tiles: dict[str, int | None]  # how many the paper has, by task of its release
     gaps: list[Gap]
@@ -127,7 +127,7 @@ class ReportSettings:
         return len({run.budget for run in self.runs}) > 1
 
     def own_tasks_with(self, classes: bool) -> list[tuple[str]]:
-        """Return the user's classification tasks, or else the others, as subjects of an item."""
+        """Return the user's tasks with classes, or those without, as subjects of a report item."""
         return [(task,) for task in self.own_tasks if (task in self.with_classes) == classes]
 
     @property

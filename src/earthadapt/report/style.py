@@ -1,7 +1,7 @@
 """The look that all figures share: colours and markers, legends, and grids of panels.
 
-Draw within `paper_style()`. `panels` makes a plain grid, `panels_by_task` one with a column for
-each task, and `panels_by_task_and_split` one that also has a row for each test split.
+Draw within `paper_style()`. `create_panels` makes a plain grid, `panels_by_task` one with a column
+for each task, and `panels_by_task_and_split` one that also has a row for each test split.
 """
 
 import warnings
@@ -110,7 +110,8 @@ def encoder_style(content: Content, encoder: str) -> Style:
 
 def method_style(index: int) -> Style:
     """Return the style of the method with this index among those of a figure."""
-    colour, marker = METHOD_COLOURS[index % len(METHOD_COLOURS)], MARKERS[index % len(MARKERS)]
+    colour = METHOD_COLOURS[index % len(METHOD_COLOURS)]
+    marker = MARKERS[index % len(MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 3.2, "linewidth": 0.9}
 
 
@@ -179,7 +180,7 @@ def create_panels(
 def panels_by_task(
     content: Content, rows: int, height: float, **options: Any
 ) -> tuple[Figure, np.ndarray]:
-    """Like `panels`, with a titled column for each task."""
+    """Like `create_panels`, with a titled column for each task."""
     figure, axes = create_panels(rows, len(content.tasks), height, **options)
     figure.set_figwidth(max(PAGE_WIDTH, MIN_PANEL_WIDTH * len(content.tasks)))
     width = max(MIN_TITLE_WIDTH, TITLE_WIDTH // len(content.tasks))

@@ -18,15 +18,9 @@ from PIL import Image
 from earthadapt.report.items import Table
 from earthadapt.report.latex import escape, render
 from earthadapt.report.style import CaptionedFigure, paper_style
+from earthadapt.runtime import locations
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.locations import (
-    FIGURE_SUFFIXES,
-    caption_file,
-    figure_file,
-    macros_file,
-    page_file,
-    table_file,
-)
+from earthadapt.runtime.locations import FIGURE_SUFFIXES, figure_file, table_file
 
 PRINT_DPI = 250
 
@@ -51,7 +45,7 @@ def write_figures(
             captions[name] = drawn.caption + caveat
             # Snakemake reads a caption as a template of reStructuredText, and names must stay text.
             literal = re.sub(f"[{re.escape(punctuation)}]", r"\\\g<0>", captions[name])
-            job.staged(caption_file(study, name)).write_text(literal, "utf-8")
+            job.staged(locations.caption_file(study, name)).write_text(literal, "utf-8")
             job.progress(done, len(drawers), "figure")
     return pictures, captions
 
@@ -92,7 +86,7 @@ def write_page(job: Job, study: str, **values: Any) -> None:
     jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined, loader=loader)
     template = job.inputs.get("page", job.inputs["template"]).read_text("utf-8")
     page = jinja.from_string(template).render(**values)
-    job.staged(page_file(study)).write_text(page + "\n", encoding="utf-8")
+    job.staged(locations.page_file(study)).write_text(page + "\n", encoding="utf-8")
 
 
 def remove_outdated(study: str, current: Iterable[Path]) -> None:
@@ -100,7 +94,8 @@ def remove_outdated(study: str, current: Iterable[Path]) -> None:
 
     The previous results.tex says which those are, so the user's own files stay.
     """
-    text = macros_file(study).read_text("utf-8") if macros_file(study).exists() else ""
+    macros = locations.macros_file(study)
+    text = macros.read_text("utf-8") if macros.exists() else ""
     figures = re.findall(r"^\\definefigure{([\w-]+)}", text, re.MULTILINE)
     tables = re.findall(r"^\\definetable{([\w-]+)}", text, re.MULTILINE)
     previous = {figure_file(study, name, suffix) for name in figures for suffix in FIGURE_SUFFIXES}

@@ -96,9 +96,8 @@ class Archive:
         if not (self.folder / LABELS).exists():
             return None
         classes = json.loads((self.folder / CLASSES).read_bytes())
-        return Labels(
-            _read_geotiff(self.folder / LABELS), {int(code): classes[code] for code in classes}
-        )
+        raster = _read_geotiff(self.folder / LABELS)
+        return Labels(raster, {int(code): name for code, name in classes.items()})
 
 
 def write_archive(

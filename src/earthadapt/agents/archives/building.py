@@ -70,9 +70,8 @@ def _read_all_series(settings: ArchiveSettings, inputs: Mapping[str, Path]) -> R
                 raise UserError(f"series.{number}: an earlier series holds {entry.file} too.")
             entries.add(entry)
             if len(entries) > MAX_RASTERS:
-                raise UserError(
-                    f"series: an archive has at most {MAX_RASTERS:,} rasters. Split it."
-                )
+                message = f"an archive has at most {MAX_RASTERS:,} rasters. Split it."
+                raise UserError(f"series: {message}")
             yield entry, raster._replace(values=raster.values * series.scale + series.offset)
 
 
@@ -180,7 +179,8 @@ def _example_cover() -> np.ndarray:
 
 def _example_ndvi(year: int) -> np.ndarray:
     """Return a year's NDVI: the grass greens year by year, and the forest is cleared."""
-    grass, forest = 0.35 + 0.025 * (year - YEARS[0]), 0.8 if year < CLEARED_IN else 0.3
+    grass = 0.35 + 0.025 * (year - YEARS[0])
+    forest = 0.8 if year < CLEARED_IN else 0.3
     return np.array([np.nan, grass, 0.55, forest, -0.3, 0.05, 0.1])[_example_cover()]
 
 

@@ -1,4 +1,4 @@
-"""EO-Gym's unverified detection, by the segmentation model of an ordinary study.
+"""EO-Gym's "unverified" detection, by a trained segmentation model in place of the labels.
 
 `rollouts.py` loads this module by name, and only if the study sets `eogym.detector`.
 """
@@ -19,7 +19,7 @@ from earthadapt.runtime.job import Job
 
 
 class TrainedDetector:
-    """A `Detector` that runs the job's checkpoint. A scene of `sites` must have its bands."""
+    """A `Detector` that runs the job's checkpoint. Some scene of `sites` needs its bands."""
 
     def __init__(self, job: Job, settings: DetectorSettings, sites: Iterable[Site]) -> None:
         self._trained = TrainedModel(job)

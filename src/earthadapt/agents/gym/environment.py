@@ -118,7 +118,8 @@ class EOGym(gymnasium.Env[Observation, str]):
             raise UserError(unknown_name_message("question", chosen, self._questions))
         question = self._questions[chosen]
         prompt, schemas, pictures = self._begin(question)
-        self._gold_answer, self._calls_left = question.gt_answer, self._rules.calls
+        self._gold_answer = question.gt_answer
+        self._calls_left = self._rules.calls
         text = f"Question: {question.question}"
         if any(image not in question.question for image in question.images):
             text = f"Images: {', '.join(question.images)}\n{text}"
@@ -183,9 +184,8 @@ def check_scenes(origin: str, question: Trajectory, site: Site) -> None:
     """Raise a UserError unless each of the question's images is a scene of the site."""
     for image in question.images:
         if image not in site.scenes:
-            raise UserError(
-                f"{origin}: images: {unknown_name_message('scene', image, site.scenes)}"
-            )
+            message = unknown_name_message("scene", image, site.scenes)
+            raise UserError(f"{origin}: images: {message}")
 
 
 def schema_of(name: str) -> dict[str, Any]:

@@ -217,7 +217,8 @@ class Workspace:
     def __init__(
         self, site: Site, detector: Detector | None = None, describer: Describer | None = None
     ) -> None:
-        self.site, self.detector, self.describer = site, detector, describer
+        self.site = site
+        self.detector, self.describer = detector, describer
         self.pictures: list[Picture] = []  # that the call in progress shows the agent
         self._crops: dict[str, SceneWindow] = {}
         self._masks: dict[str, PixelSelection] = {}

@@ -100,7 +100,7 @@ def parse_reply(reply: str, call_id: str) -> ChatMessageAssistant:
     """Parse a reply up to its first call. What follows that is a result that the model made up."""
     if not (match := CALL_PATTERN.search(reply)):
         return ChatMessageAssistant(content=reply.strip())
-    name, thought = match[1] or "unnamed", reply[: match.start()].strip()
+    name = match[1] or "unnamed"
     try:
         arguments, _ = json.JSONDecoder(strict=False).raw_decode(reply, match.end())
         usable = isinstance(arguments, dict) and _depth(arguments) <= MAX_ARGUMENT_DEPTH
@@ -108,7 +108,7 @@ def parse_reply(reply: str, call_id: str) -> ChatMessageAssistant:
         usable = False
     if usable:
         call = ToolCall(call_id, name, arguments)
-        return ChatMessageAssistant(content=thought, tool_calls=[call])
+        return ChatMessageAssistant(content=reply[: match.start()].strip(), tool_calls=[call])
     faulty = ToolCall(call_id, name, {}, parse_error=f"the call is not of the form {CALL_FORMAT}")
     return ChatMessageAssistant(content=reply.strip(), tool_calls=[faulty])
 
@@ -163,7 +163,7 @@ class Reply(NamedTuple):
 
 def _resolve_commit(name: str, revision: str) -> str:
     def resolve() -> str:
-        # The cache files it under its commit, and so also answers on a machine with no network.
+        # The hub's cache names the file's folder after its commit, so this also works offline.
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
     return pinned_commit(name, revision, resolve)

@@ -1,7 +1,7 @@
 """Running a job's episodes with Inspect AI, for both benchmarks.
 
 Each episode is saved to scratch as it ends, so an interrupted job resumes with the missing ones.
-API keys are _redact from everything that is written.
+API keys are removed from everything that is written.
 """
 
 import hashlib

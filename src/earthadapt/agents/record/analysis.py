@@ -111,7 +111,8 @@ class Analysis:
         for agent, group in self.runs.groupby("model", sort=False):
             runs = dict(list(group.set_index("pass").groupby(["setting", "view", "question"])))
             for control in self._controls:
-                question, view = control.reference, self._originals[control.reference].view
+                question = control.reference
+                view = self._originals[question].view
                 before = runs.get(("record", view, question))
                 after = runs.get(("record", control.view, question))
                 if before is None or after is None:

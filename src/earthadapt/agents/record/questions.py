@@ -52,7 +52,7 @@ class AskedQuestion(PublishedLine):
 
     @property
     def corrections(self) -> tuple[str, ...]:
-        """The corrections for its recipe: release 0.1.0 offered other values for some fields."""
+        """Its recipe's corrections: version 0.1.0 allowed other answers in some kinds of field."""
         for field in self.fields:
             if field.kind == "ci" or field.alt or (field.kind == "choice" and not field.choices):
                 return ("values of answers",)

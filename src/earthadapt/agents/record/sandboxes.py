@@ -60,7 +60,7 @@ def _probe(command: list[str]) -> str:
 
 
 def bubblewrap_command(view: Path, home: Path, hidden: Iterable[Path], limits: Limits) -> list[str]:
-    """Return the words that run a command, when it is appended to them, in the sandbox.
+    """Return the prefix of a command line that runs the rest of it in the sandbox.
 
     Only what is mounted here exists inside. `home` holds the writable /work and /tmp. The `hidden`
     paths are covered if they lie within a mounted folder.

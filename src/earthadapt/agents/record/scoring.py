@@ -171,9 +171,8 @@ def majority(questions: Originals, references: Mapping[str, Reference]) -> dict[
         default = next((word for word in NO_CHANGE if word in options), next(iter(options), None))
         guess = counts.most_common(1)[0][0] if counts else default
         numeric = kind == "num" or kind.startswith("sign")
-        right[name] = not numeric and is_right(
-            references[name], _as_answer(references[name], guess)
-        )
+        reference = references[name]
+        right[name] = not numeric and is_right(reference, _as_answer(reference, guess))
     return right
 
 

@@ -228,9 +228,8 @@ def _controls_table(settings: AgentReport) -> Table:
     for names, row in counts.sort_index(level=0, sort_remaining=False).iterrows():
         solved = row.sum() - row["wrong_on_original"]
         moved = format_number(100 * row["moved"] / solved, 0) if solved else ABSENT
-        rows.append(
-            [*names, *map(str, row), moved, *(format_number(n, 0) for n in changes.loc[names])]
-        )
+        directions = (format_number(count, 0) for count in changes.loc[names])
+        rows.append([*names, *map(str, row), moved, *directions])
     columns = [("", "View"), ("", "Agent"), *(("Cases", _label(name)) for name in counts.columns)]
     columns += [("", "Moved (%)"), *(("Changes of direction", way) for way in ("With", "Against"))]
     caption = " Changes of direction are counted pass by pass, with or against the alteration."
@@ -238,7 +237,8 @@ def _controls_table(settings: AgentReport) -> Table:
 
 
 def _draw_gym(settings: AgentReport) -> CaptionedFigure:
-    scores = _read_results(gym_files(settings.study)[0])
+    scores_file, *_ = gym_files(settings.study)
+    scores = _read_results(scores_file)
     passes = list(scores.loc[scores["metric"].str.startswith("pass@"), "metric"].unique())
     figure, axes = style.create_panels(1, 2, 0.8 + 0.42 * scores["agent"].nunique(), sharey=True)
     handles: list[Line2D] = []
@@ -252,11 +252,11 @@ def _draw_gym(settings: AgentReport) -> CaptionedFigure:
 
 
 def _gym_table(settings: AgentReport) -> Table:
-    scores = _read_results(gym_files(settings.study)[0])
+    scores_file, *_ = gym_files(settings.study)
+    scores = _read_results(scores_file)
     cells = scores.assign(group="", column=scores["agent"], text=_percentages(scores))
     is_ratio = cells["metric"] == "efficiency"
-    cells.loc[is_ratio, "text"] = [
-        format_number(value, 2) for value in cells.loc[is_ratio, "value"]
-    ]
+    ratios = cells.loc[is_ratio, "value"]
+    cells.loc[is_ratio, "text"] = [format_number(ratio, 2) for ratio in ratios]
     caption = f"EO-Gym in percent; efficiency is calls to a gold step. {GYM_CAPTION}"
     return arrange_cells(cells, ["metric"], caption)

@@ -7,16 +7,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from earthadapt.agents.gym.trajectories import read_gold, read_trajectories
+from earthadapt.agents.study import gym_settings
 from earthadapt.agents.study.agent import Agent, episodes_artifact
-from earthadapt.agents.study.gym_settings import (
-    DETECTOR_CODE,
-    DetectorSettings,
-    GymSettings,
-    LoraSettings,
-    Rules,
-    gym_files,
-    read_tools,
-)
+from earthadapt.agents.study.gym_settings import DetectorSettings, GymSettings, LoraSettings, Rules
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
@@ -37,7 +30,9 @@ class GymRecipes:
         agents: Mapping[str, Agent],
         archives: Mapping[str, Artifact],
     ) -> None:
-        self._gym, self._agents, self._archives = gym, agents, archives
+        self._gym = gym
+        self._agents = agents
+        self._archives = archives
         self._rules = gym.rules if gym else Rules()
         self._inputs: Inputs = {}  # of every agent's episodes
         self._tested: Origins = {}
@@ -66,7 +61,7 @@ class GymRecipes:
             "earthadapt.agents.gym.scoring:write_scores",
             {"study": study, "agents": list(agents)},
             inputs,
-            exports=gym_files(study),
+            exports=gym_settings.gym_files(study),
         )
 
     def episodes(self, agent: str) -> dict[str, Artifact]:
@@ -94,7 +89,7 @@ class GymRecipes:
         if describer and describer.adapter:
             inputs["describer adapter"] = self._adapters[describer.adapter]
         if isinstance(checkpoint := inputs.get("checkpoint"), Artifact):
-            uses += (DETECTOR_CODE, *checkpoint.also_uses)
+            uses += (gym_settings.DETECTOR_CODE, *checkpoint.also_uses)
             plugins += checkpoint.plugins
         settings |= {"archive": gym.archive, "describer": describer, "detector": gym.detector}
         function = "earthadapt.agents.gym.rollouts:roll_out_questions"
@@ -103,7 +98,7 @@ class GymRecipes:
     def _collect_inputs(self, gym: GymSettings) -> None:
         """Check the files and names in the settings, and collect the inputs of the episodes."""
         if gym.server:
-            read_tools(gym.server.tools_file)
+            gym_settings.read_tools(gym.server.tools_file)
             read_trajectories(gym.trajectories)
             gym.server.read_prompt()
             self._inputs = {"trajectories": gym.trajectories, "tools": gym.server.tools_file}
@@ -113,9 +108,8 @@ class GymRecipes:
             self._inputs, self._tested = self._questions("eogym", gym.trajectories, gym.archive)
         for field, name in (("judge", gym.judge), ("describer", gym.describer)):
             if name is not None and name not in self._agents:
-                raise FieldError(
-                    f"eogym.{field}", unknown_name_message("agent", name, self._agents)
-                )
+                message = unknown_name_message("agent", name, self._agents)
+                raise FieldError(f"eogym.{field}", message)
         if gym.detector:
             self.detector_plan = Plan(load_grid({"study": str(gym.detector.study)}))
             self._inputs |= _detector_inputs(self.detector_plan, gym.detector)
@@ -142,9 +136,8 @@ class GymRecipes:
     def _questions(self, section: str, file: Path, default: str | None) -> tuple[Inputs, Origins]:
         """Return the inputs that a file's questions need, and where each question stands in it."""
         if default is not None and default not in self._archives:
-            raise FieldError(
-                f"{section}.archive", unknown_name_message("archive", default, self._archives)
-            )
+            message = unknown_name_message("archive", default, self._archives)
+            raise FieldError(f"{section}.archive", message)
         inputs: Inputs = {"trajectories": file}
         origins: Origins = {}
         for origin, gold in read_gold(file).items():
@@ -179,10 +172,8 @@ def _detector_inputs(plan: Plan, settings: DetectorSettings) -> Inputs:
             raise FieldError(f"eogym.detector.{field}", f"choose from: {', '.join(choices)}.")
         runs = [run for run in runs if value in (None, getattr(run, field))]
         if not runs:
-            message = unknown_name_message(
-                f"{field} of a trained segmentation model", value, choices
-            )
-            raise FieldError(f"eogym.detector.{field}", message)
+            what = f"{field} of a trained segmentation model"
+            raise FieldError(f"eogym.detector.{field}", unknown_name_message(what, value, choices))
     inputs = plan.records[runs[0]].inputs
     return {role: source for role, source in inputs.items() if role in MODEL_ROLES}
 

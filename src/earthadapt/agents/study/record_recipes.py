@@ -25,7 +25,8 @@ class RecordRecipes:
 
     def __init__(self, study: AgentStudy, archives: Mapping[str, Artifact]) -> None:
         assert study.earthrecord
-        self._study, self._record, self._archives = study, study.earthrecord, archives
+        self._study, self._record = study, study.earthrecord
+        self._archives = archives
         self._folder = cache(self._find_folder)  # so that each folder's checksum is read once
         questions = read_questions(self._record.file("questions"))
         _check_references(questions, self._record)

@@ -17,14 +17,8 @@ from earthadapt.agents.study.record_settings import RecordSettings
 from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.locations import report_files
 from earthadapt.runtime.settings import Name, Settings, first_error
-from earthadapt.study.loading import (
-    COMMAND_LINE,
-    Document,
-    load_documents,
-    locate_error,
-    looks_like_a_path,
-    merge_settings,
-)
+from earthadapt.study import loading
+from earthadapt.study.loading import COMMAND_LINE, Document, locate_error
 from earthadapt.study.schema import Machine
 
 # The settings that hold paths, which are relative to the file that names them.
@@ -70,9 +64,8 @@ class AgentStudy(Settings):
                 raise FieldError(f"views.{name}.of", message)
         for name, agent in self.agents.items():
             if agent.adapter and agent.adapter not in self.fine_tuning:
-                message = unknown_name_message(
-                    "entry of fine_tuning", agent.adapter, self.fine_tuning
-                )
+                what = "entry of fine_tuning"
+                message = unknown_name_message(what, agent.adapter, self.fine_tuning)
                 raise FieldError(f"agents.{name}.adapter", message)
         return self
 
@@ -106,7 +99,7 @@ class AgentReport:
 
 def load_study(config: Mapping[str, Any]) -> LoadedStudy:
     """Read and check an agent study. A list under `agents` selects among those defined."""
-    path, documents = load_documents(config, _is_path)
+    path, documents = loading.load_documents(config, _is_path)
     merged: dict[str, Any] = {}
     selected: list[str] | None = None
     for document in documents:
@@ -118,7 +111,7 @@ def load_study(config: Mapping[str, Any]) -> LoadedStudy:
         elif isinstance(agents, dict):
             content["agents"] = {name: _with_folder(agents[name], document) for name in agents}
             selected = selected and [*selected, *agents]
-        merged = merge_settings(merged, content)
+        merged = loading.merge_settings(merged, content)
     try:
         study = AgentStudy.model_validate(merged)
         if unknown := sorted(set(selected or ()) - set(study.agents)):
@@ -141,5 +134,5 @@ def _with_folder(agent: Any, document: Document) -> Any:
 
 def _is_path(keys: tuple[str, ...], value: str) -> bool:
     if keys[-1] == "study":
-        return looks_like_a_path(value)
+        return loading.looks_like_a_path(value)
     return keys[-1] in PATH_KEYS or (keys[-1] == "questions" and keys[0] != "views")

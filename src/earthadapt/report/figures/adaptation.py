@@ -8,25 +8,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cbook import boxplot_stats
 
+from earthadapt.report import style
 from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import report_item
-from earthadapt.report.style import (
-    GREY,
-    INK,
-    CaptionedFigure,
-    add_legend,
-    create_panels,
-    dodge,
-    encoder_entries,
-    encoder_style,
-    is_narrow,
-    label_rows,
-    legend_entry,
-    marker_size,
-    method_style,
-    panels_by_task_and_split,
-    wrap_name,
-)
+from earthadapt.report.style import GREY, INK, CaptionedFigure
 from earthadapt.tiles.splits import SPATIAL_CV
 
 MIN_ENCODERS_FOR_A_BOX = 5
@@ -57,9 +42,9 @@ def _draw_gains(content: Content, relative: bool) -> CaptionedFigure:
     lines = [row.count("\n") + 1 for row in rows]
     adjacent_lines = max(map(sum, pairwise([0, *lines])))  # of two names that must not collide
     row_height = max(0.065 * adjacent_lines + 0.08, 0.22 + 0.04 * gains["encoder"].nunique())
-    figure, axes = panels_by_task_and_split(
-        content, max(1.2, 0.25 + row_height * len(rows)), sharex=not is_narrow(content), sharey=True
-    )
+    height = max(1.2, 0.25 + row_height * len(rows))
+    is_wide = not style.is_narrow(content)
+    figure, axes = style.panels_by_task_and_split(content, height, sharex=is_wide, sharey=True)
     for (task, split), panel in axes.items():
         panel.axvline(0, color=INK, linewidth=0.7)
         for y, (method, baseline) in enumerate(compared):
@@ -70,20 +55,20 @@ def _draw_gains(content: Content, relative: bool) -> CaptionedFigure:
                 test, below = tests.iloc[0], y + INTERVAL_OFFSET
                 panel.plot([test["ci_low"], test["ci_high"]], [below, below], color=INK)
                 panel.plot(test["mean_gain"], below, marker="|", markersize=6, color=INK)
-        label_rows(panel, rows)
+        style.label_rows(panel, rows)
         if split == content.splits[-1]:
             metric = content.metric_name(task)
             panel.set_xlabel("Relative gain (%)" if relative else f"Gain in {metric}")
-    legend = encoder_entries(content, gains["encoder"].unique())
+    legend = style.encoder_entries(content, gains["encoder"].unique())
     if not relative:
-        legend.append(legend_entry("Mean, 95% interval", marker="+", markersize=8))
-    add_legend(figure, legend)
+        legend.append(style.legend_entry("Mean, 95% interval", marker="+", markersize=8))
+    style.add_legend(figure, legend)
     return CaptionedFigure(figure, _gains_caption(content, baselines, relative))
 
 
 def _row_name(content: Content, method: str, baseline: str, usual: str) -> str:
-    name = wrap_name(content.names.method(method))
-    over = wrap_name(f"(over {content.names.phrase(baseline)})", 25)
+    name = style.wrap_name(content.names.method(method))
+    over = style.wrap_name(f"(over {content.names.phrase(baseline)})", 25)
     return name if baseline == usual else f"{name}\n{over}"
 
 
@@ -106,9 +91,9 @@ def _draw_row(content: Content, panel: Axes, y: int, gains: pd.DataFrame) -> Non
             whiskerprops={"color": GREY, "linewidth": 0.7},
             capprops={"color": GREY, "linewidth": 0.7},
         )
-    for offset, (encoder, values) in zip(dodge(groups.ngroups, 0.5), groups, strict=True):
-        style = encoder_style(content, str(encoder)) | marker_size(groups.ngroups, 2.2)
-        panel.plot(values, [y + offset] * len(values), linestyle="none", zorder=3, **style)
+    for offset, (encoder, values) in zip(style.dodge(groups.ngroups, 0.5), groups, strict=True):
+        look = style.encoder_style(content, str(encoder)) | style.marker_size(groups.ngroups, 2.2)
+        panel.plot(values, [y + offset] * len(values), linestyle="none", zorder=3, **look)
 
 
 def _gains_caption(content: Content, baselines: list[str], relative: bool) -> str:
@@ -147,19 +132,18 @@ def draw_cost(content: Content) -> CaptionedFigure:
         for run, start in content.settings.adapted_pairs
         for split in records[run].splits
     )
-    styles = {m: method_style(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
-    figure, axes = create_panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
+    looks = {m: style.method_style(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
+    figure, axes = style.create_panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
     for panel, split in zip(axes[0], content.splits, strict=True):
         panel.axhline(0, color=INK, linewidth=0.7)
         for method, runs in select(pairs, split=split).groupby("method", sort=False):
             error = runs["gain"].sem() if len(runs) > 1 else 0
-            panel.errorbar(runs["seconds"].median(), runs["gain"].mean(), error, **styles[method])
+            panel.errorbar(runs["seconds"].median(), runs["gain"].mean(), error, **looks[method])
         panel.set(title=content.names.split(split), xlabel="Seconds a run")
     longest = pairs.groupby("method")["seconds"].median().max()
     axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
-    add_legend(
-        figure, [legend_entry(content.names.method(m), **style) for m, style in styles.items()], 7
-    )
+    legend = [style.legend_entry(content.names.method(m), **look) for m, look in looks.items()]
+    style.add_legend(figure, legend, 7)
     return CaptionedFigure(
         figure,
         "Gain over the joint training that each method starts from, against the median wall time "
@@ -185,21 +169,21 @@ def draw_leave_one_out(content: Content) -> CaptionedFigure:
             changes.append({**run._asdict(), "split": split, "row": row, "value": change})
     means = summarise(pd.DataFrame(changes), ["task", "split", "encoder", "row"])
     rows, encoders = list(means["row"].unique()), list(means["encoder"].unique())
-    offsets = dict(zip(encoders, dodge(len(encoders)), strict=True))
-    labels = [wrap_name(row, 32) for row in rows]
+    offsets = dict(zip(encoders, style.dodge(len(encoders)), strict=True))
+    labels = [style.wrap_name(row, 32) for row in rows]
     row_height = max(1.1, 0.17 * len(rows) * max(label.count("\n") + 1 for label in labels))
-    figure, axes = panels_by_task_and_split(content, row_height, sharey=True)
+    figure, axes = style.panels_by_task_and_split(content, row_height, sharey=True)
     for (task, split), panel in axes.items():
         panel.axvline(0, color=INK, linewidth=0.7)
         for encoder, marks in select(means, task=task, split=split).groupby("encoder", sort=False):
             y = marks["row"].map(rows.index) + offsets[str(encoder)]
-            style = encoder_style(content, str(encoder)) | marker_size(len(rows))
-            panel.errorbar(marks["mean"], y, xerr=marks["sem"].fillna(0), linestyle="none", **style)
-        label_rows(panel, labels)
+            look = style.encoder_style(content, str(encoder)) | style.marker_size(len(rows))
+            panel.errorbar(marks["mean"], y, xerr=marks["sem"].fillna(0), linestyle="none", **look)
+        style.label_rows(panel, labels)
         panel.ticklabel_format(axis="x", scilimits=(-3, 3))
         if split == content.splits[-1]:
             panel.set_xlabel(f"Change in {content.metric_name(task)}", labelpad=11)
-    add_legend(figure, encoder_entries(content, encoders))
+    style.add_legend(figure, style.encoder_entries(content, encoders))
     return CaptionedFigure(
         figure,
         f"Change in the score of {', '.join(methods)} when a modality is left out of the "

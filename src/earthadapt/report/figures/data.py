@@ -17,18 +17,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from earthadapt.report import style
 from earthadapt.report.content import Content
 from earthadapt.report.items import report_item
-from earthadapt.report.style import (
-    PAGE_WIDTH,
-    CaptionedFigure,
-    Style,
-    add_legend,
-    create_panels,
-    legend_entry,
-    split_colours,
-    wrap_name,
-)
+from earthadapt.report.style import PAGE_WIDTH, CaptionedFigure, Style
 from earthadapt.tiles.regions import read_continents
 from earthadapt.tiles.splits import RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL, Splits
 
@@ -51,9 +43,8 @@ def draw_split_map(content: Content) -> CaptionedFigure:
         if np.isnan(splits.lon).all():
             unplaced.append(task)
         else:
-            parts = (
-                splits.lon[r].tobytes() + splits.lat[r].tobytes() for r in splits.rows.values()
-            )
+            lon, lat = splits.lon, splits.lat
+            parts = (lon[rows].tobytes() + lat[rows].tobytes() for rows in splits.rows.values())
             tasks_by_layout.setdefault(b"|".join(parts), []).append(task)
     unplaced_note = f"The tiles of {names.tasks(unplaced)} have no positions." if unplaced else ""
     if not tasks_by_layout:
@@ -63,7 +54,7 @@ def draw_split_map(content: Content) -> CaptionedFigure:
 
     columns = 1 if len(tasks_by_layout) <= 2 else 2
     rows = ceil(len(tasks_by_layout) / columns)
-    figure, axes = create_panels(rows, columns, (MAP_HEIGHT / columns + 0.45) * rows)
+    figure, axes = style.create_panels(rows, columns, (MAP_HEIGHT / columns + 0.45) * rows)
     for spare in axes.flat[len(tasks_by_layout) :]:
         spare.remove()
     every_split = [name for splits in splits_of.values() for name in splits.rows]
@@ -78,9 +69,8 @@ def draw_split_map(content: Content) -> CaptionedFigure:
         colours |= {name: colour for name, (_, colour) in groups.items()}
         counts.append(f"{names.tasks(tasks)}: {_describe_sizes(content, splits)}")
     titles = {n: n.capitalize() if n.startswith("fold ") else names.split(n) for n in colours}
-    add_legend(
-        figure, [legend_entry(titles[n], marker="s", color=c) for n, c in colours.items()], 6
-    )
+    legend = [style.legend_entry(titles[name], marker="s", color=c) for name, c in colours.items()]
+    style.add_legend(figure, legend, 6)
     forest = names.phrase("forest")
     fold_note = f"Apart from {forest}, no method learns from a tile that overlaps its test fold."
     sentences = [
@@ -101,7 +91,7 @@ def split_groups(
 
     `every_split` names the splits of all panels, so that a shift has one colour in all of them.
     """
-    colours = split_colours([*every_split, *splits.rows])
+    colours = style.split_colours([*every_split, *splits.rows])
     groups = {}
     for name, rows in splits.shown.items():
         if name == SPATIAL_CV and splits.folds is not None:
@@ -153,11 +143,10 @@ def draw_locations(
     inches_per_degree = min(np.array([PAGE_WIDTH - 0.6, MAP_HEIGHT - 0.3]) / (high - low))
     min_size = 1.2 if len(points) > 1000 else 3.5
     size = np.clip(0.95 * 72 * scale * inches_per_degree * spacing, min_size, MAX_MARKER_SIZE)
+    is_crowded = len(points) > 5000
     for indices, colour in groups.values():
         x, y = points[indices].T
-        panel.scatter(
-            x, y, size**2, colour, marker="s", linewidths=0, rasterized=len(points) > 5000
-        )
+        panel.scatter(x, y, size**2, colour, marker="s", linewidths=0, rasterized=is_crowded)
     rings = shapely.get_rings(shapely.get_parts(list(read_continents(continents).values())))
     offsets = (0, 360) if crosses_date_line else (0,)
     lines = [shapely.get_coordinates(ring) + np.array([x, 0]) for ring in rings for x in offsets]
@@ -186,24 +175,23 @@ def draw_labels(content: Content) -> CaptionedFigure:
             drawers.append((task, title, partial(_histogram, labels[:, 0])))
     columns = min(len(drawers), MAX_COLUMNS)
     rows = ceil(len(drawers) / columns)
-    figure, axes = create_panels(rows, columns, 1.9 * rows)
+    figure, axes = style.create_panels(rows, columns, 1.9 * rows)
     present = (name for splits in content.results.splits.values() for name in splits.shown)
-    styles: dict[str, Style] = {
+    looks: dict[str, Style] = {
         name: {"color": colour, "linestyle": "-", "linewidth": 3 if name == TRAIN else 1.1}
-        for name, colour in split_colours(present).items()
+        for name, colour in style.split_colours(present).items()
         if name not in (VAL, TUNING)
     }
     for panel, (task, title, draw) in zip(axes.flat, drawers, strict=False):
         shown = content.results.splits[task].shown
-        draw(panel, [(indices, styles[name]) for name, indices in shown.items() if name in styles])
+        draw(panel, [(indices, looks[name]) for name, indices in shown.items() if name in looks])
         unit = "Area" if content.metrics[task] == "miou" else "Tiles"
         panel.set(xlabel=title, ylabel=f"{unit} of the split (%)")
-        panel.set_title(wrap_name(content.names.task(task), 72 // columns))
+        panel.set_title(style.wrap_name(content.names.task(task), 72 // columns))
     for spare in axes.flat[len(drawers) :]:
         spare.remove()
-    add_legend(
-        figure, [legend_entry(content.names.split(name), **style) for name, style in styles.items()]
-    )
+    legend = [style.legend_entry(content.names.split(name), **looks[name]) for name in looks]
+    style.add_legend(figure, legend)
     return CaptionedFigure(figure, "Labels of the training tiles and of each test split.")
 
 
@@ -215,15 +203,15 @@ def _histogram(values: np.ndarray, panel: Axes, lines: Lines) -> None:
     if (known % 1 == 0).all() and np.ptp(known) <= 2 * HISTOGRAM_BINS:
         edges = np.arange(known.min(), known.max() + 2) - 0.5
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    for indices, style in lines:
-        options = {"stat": "percent", "element": "step", "fill": False} | style
+    for indices, look in lines:
+        options = {"stat": "percent", "element": "step", "fill": False} | look
         sns.histplot(x=values[indices], bins=edges, ax=panel, **options)
 
 
 def _frequencies(labels: np.ndarray, panel: Axes, lines: Lines) -> None:
     order = np.argsort(-np.nansum(labels, axis=0), kind="stable")
-    for indices, style in lines:
+    for indices, look in lines:
         shares = 100 * np.nanmean(labels[indices], axis=0)[order]
-        panel.stairs(shares, np.arange(len(order) + 1) + 0.5, baseline=None, **style)
+        panel.stairs(shares, np.arange(len(order) + 1) + 0.5, baseline=None, **look)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     panel.set_ylim(0, 1.05 * panel.get_ylim()[1])

@@ -109,9 +109,8 @@ def _to_rgb(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
         low, high = np.percentile(known if len(known) else [0, 1], [0.5, 99.5])
         span = high - low
         if has_three_bands:  # one snowy tile would turn all the others black
-            top = np.percentile(
-                np.where(np.isnan(observed), low, observed), 99.5, (1, 2, 3), keepdims=True
-            )
+            filled = np.where(np.isnan(observed), low, observed)
+            top = np.percentile(filled, 99.5, (1, 2, 3), keepdims=True)
             span = np.minimum(span, MAX_HEADROOM * (top - low))
     scaled = np.clip((values - low) / np.where(span > 0, span, 1), 0, 1)
     if has_three_bands:

@@ -19,19 +19,10 @@ from matplotlib.ticker import MaxNLocator
 from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, score
 from earthadapt.evaluation.records import Columns, Record
 from earthadapt.evaluation.settings import NO_ENCODER, Run
+from earthadapt.report import style
 from earthadapt.report.content import Content
 from earthadapt.report.items import report_item
-from earthadapt.report.style import (
-    INK,
-    CaptionedFigure,
-    add_legend,
-    dodge,
-    is_narrow,
-    label_axes,
-    legend_entry,
-    method_style,
-    panels_by_task_and_split,
-)
+from earthadapt.report.style import INK, CaptionedFigure
 
 CLASS_GROUP_ENDS = (0, 0.4, 0.6, 0.8, 1)  # as shares of the classes, commonest first
 Y_LABELS = {"r2": "Residual", "miou": "IoU"}
@@ -56,20 +47,20 @@ def draw_residuals(content: Content) -> CaptionedFigure:
     own = (run for run in content.settings.runs if run.task in content.settings.own_tasks)
     runs = runs + [run for run in own if run._replace(method="") in slots and run.method != "mean"]
     methods = list(dict.fromkeys(run.method for run in runs))
+    looks = [style.method_style(index) for index in range(len(methods))]
     figure, axes = _labelled_panels(content)
     for (task, split), panel in axes.items():
         summarise = _moments_by_label if content.metrics[task] == "r2" else _moments_by_class
         for index, records in _records_by_method(content, runs, methods, task, split):
             bins = summarise(content, task, split, records)
-            x = np.arange(len(bins)) + dodge(len(methods), 0.7)[index]
-            panel.errorbar(x, bins["mean"], bins["std"], linestyle="none", **method_style(index))
+            x = np.arange(len(bins)) + style.dodge(len(methods), 0.7)[index]
+            panel.errorbar(x, bins["mean"], bins["std"], linestyle="none", **looks[index])
             _name_bins(panel, list(bins.index))
         panel.axhline(0, color=INK, linewidth=0.7)
         panel.grid(False, axis="x")
     names = map(content.names.method, methods)
-    add_legend(
-        figure, [legend_entry(name, **method_style(index)) for index, name in enumerate(names)]
-    )
+    legend = [style.legend_entry(name, **look) for name, look in zip(names, looks, strict=True)]
+    style.add_legend(figure, legend)
     return CaptionedFigure(
         figure,
         "Prediction minus label, in bins of the label: mean and standard deviation. A task with "
@@ -87,7 +78,7 @@ def draw_residual_boxes(content: Content) -> CaptionedFigure:
     """Draw a box of each method's residuals in each bin, over the bin's share of the labels."""
     runs = _adaptation_runs(content)
     methods = list(dict.fromkeys(run.method for run in runs))
-    colours = [method_style(index)["color"] for index in range(len(methods))]
+    colours = [style.method_style(index)["color"] for index in range(len(methods))]
     figure, axes = _labelled_panels(content)
     for (task, split), panel in axes.items():
         is_regression = content.metrics[task] == "r2"
@@ -98,7 +89,7 @@ def draw_residual_boxes(content: Content) -> CaptionedFigure:
                     bins = _boxes_by_label(content, task, split, records)
                 else:
                     bins = _boxes_by_class(split, records)
-                offset = dodge(len(methods), 0.8)[index]
+                offset = style.dodge(len(methods), 0.8)[index]
                 _draw_boxes(panel, list(bins.values()), offset, 0.7 / len(methods), colours[index])
         _draw_shares(panel, list(bins.values()))
         _name_bins(panel, list(bins))
@@ -106,7 +97,7 @@ def draw_residual_boxes(content: Content) -> CaptionedFigure:
         panel.grid(False)
     names = map(content.names.method, methods)
     legend = [Patch(color=colour, label=name) for name, colour in zip(names, colours, strict=True)]
-    add_legend(figure, [*legend, Patch(color=BAR_COLOUR, label="Share of the labels")])
+    style.add_legend(figure, [*legend, Patch(color=BAR_COLOUR, label="Share of the labels")])
     return CaptionedFigure(
         figure,
         "Prediction minus label, in bins of the label that include their upper edge: median, "
@@ -136,12 +127,13 @@ def _describe_pooling(runs: list[Run]) -> str:
 
 
 def _labelled_panels(content: Content) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    figure, axes = panels_by_task_and_split(content, row_height=2 if is_narrow(content) else 1.7)
+    is_narrow = style.is_narrow(content)
+    figure, axes = style.panels_by_task_and_split(content, row_height=2 if is_narrow else 1.7)
     for (task, split), panel in axes.items():
         metric = content.metrics[task]
-        x, y = "Label" if metric == "r2" else "Classes", Y_LABELS.get(metric, "Average precision")
-        label_axes(content, panel, task, split, x, y)
-        if is_narrow(content):
+        x = "Label" if metric == "r2" else "Classes"
+        style.label_axes(content, panel, task, split, x, Y_LABELS.get(metric, "Average precision"))
+        if is_narrow:
             panel.tick_params(axis="x", labelrotation=55, labelrotation_mode="xtick")
     figure.align_xlabels()
     return figure, axes

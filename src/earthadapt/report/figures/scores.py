@@ -11,31 +11,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
 from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.report import findings
+from earthadapt.report import findings, style
 from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import Subjects, format_number, report_item
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.style import (
-    GREY,
-    INK,
-    SPLIT_COLOURS,
-    CaptionedFigure,
-    Style,
-    add_legend,
-    create_panels,
-    dodge,
-    encoder_entries,
-    encoder_style,
-    is_narrow,
-    label_axes,
-    label_rows,
-    legend_entry,
-    marker_size,
-    panels_by_task,
-    panels_by_task_and_split,
-    wrap_name,
-)
+from earthadapt.report.style import GREY, INK, SPLIT_COLOURS, CaptionedFigure, Style
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST
 
 UNADAPTED = "jt"
@@ -78,7 +59,7 @@ def draw_summary(content: Content) -> CaptionedFigure:
     ttt = max(("ttt_geo", "ttt"), key=lambda method: (runs["method"] == method).sum())
     shown = findings.shared_runs(runs, (UNADAPTED, ttt, "assimilate", "trees"))
     methods = list(shown["method"].unique())
-    figure, ((panel,),) = create_panels(1, 1, 1.2 + 0.6 * len(methods))
+    figure, ((panel,),) = style.create_panels(1, 1, 1.2 + 0.6 * len(methods))
     if not methods:
         panel.set_axis_off()
         panel.text(0.5, 0.5, "No run has a score on both test sets.", ha="center", va="center")
@@ -94,12 +75,13 @@ def draw_summary(content: Content) -> CaptionedFigure:
         "home": f"{at_home} in the training regions",
         "target": f"{names.region}, held out from training",
     }
-    legend = [Patch(color=BAR_COLOURS[bar], label=wrap_name(labels[bar], 42)) for bar in labels]
+    legend = [Patch(color=c, label=style.wrap_name(labels[b], 42)) for b, c in BAR_COLOURS.items()]
     figure.legend(handles=legend, loc="outside upper center", ncols=2, frameon=False, fontsize=9.5)
     metrics = findings.describe_metrics(content, shown)
     scope = f"Mean over {findings.describe_scope(shown)}, with {findings.describe_budget(content)}."
     plain_scope = scope.replace(" encoder", " network").replace(" seed", " random seed")
-    figure.supxlabel(f"{wrap_name(metrics, 115)}\n{plain_scope}", fontsize=7.5, color=SOFT_INK)
+    footnote = f"{style.wrap_name(metrics, 115)}\n{plain_scope}"
+    figure.supxlabel(footnote, fontsize=7.5, color=SOFT_INK)
     panel.set_title(" Score (higher is better)", loc="left", fontsize=9, fontweight="normal")
 
     sentences = [
@@ -151,7 +133,7 @@ def _label_row(panel: Axes, row: int, title: str, note: str) -> None:
         "ha": "right",
     }
     alignment = "bottom" if note else "center"
-    panel.annotate(wrap_name(title, 24), va=alignment, size=10, weight="bold", **anchor)
+    panel.annotate(style.wrap_name(title, 24), va=alignment, size=10, weight="bold", **anchor)
     panel.annotate(note, va="top", size=8, color=SOFT_INK, **anchor)
 
 
@@ -163,17 +145,16 @@ def _label_row(panel: Axes, row: int, title: str, note: str) -> None:
 )
 def draw_budgets(content: Content, method: str | None = None) -> CaptionedFigure:
     """Draw MMEarth-Bench's Figure 4: a line for each encoder of `method`, and for each baseline."""
-    is_baseline = content.scores["encoder"] == NO_ENCODER
-    scores = content.scores.assign(
-        line=content.scores["encoder"].mask(is_baseline, content.scores["method"])
-    )
+    scores = content.scores
+    is_baseline = scores["encoder"] == NO_ENCODER
+    scores = scores.assign(line=scores["encoder"].mask(is_baseline, scores["method"]))
     encoders = scores.loc[~is_baseline & (scores["method"] == method), "encoder"].unique()
-    styles = {encoder: _line_style(content, encoder) for encoder in encoders}
+    looks = {encoder: _line_style(content, encoder) for encoder in encoders}
     baselines = zip(scores.loc[is_baseline, "method"].unique(), cycle("x*+1"), cycle((GREY, INK)))
-    styles |= {name: {"linestyle": DOTTED, "marker": m, "color": c} for name, m, c in baselines}
+    looks |= {name: {"linestyle": DOTTED, "marker": m, "color": c} for name, m, c in baselines}
     subject = content.names.phrase(method) if method else "the baselines"
     return CaptionedFigure(
-        _draw_lines(content, scores[is_baseline | (scores["method"] == method)], styles),
+        _draw_lines(content, scores[is_baseline | (scores["method"] == method)], looks),
         f"Score of {subject} against label budget. Baselines are dotted. Smaller "
         "budgets nest in larger ones and train for as many epochs. Each panel has its own scale. "
         + content.describe_seeds("with its standard error"),
@@ -189,10 +170,10 @@ def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
 def draw_multimodal(content: Content, method: str) -> CaptionedFigure:
     """Draw MMEarth-Bench's Figure 6: each encoder against itself on fewer modalities."""
     runs = [run for fewer, every in content.settings.twin_pairs(method) for run in (every, fewer)]
-    styles = {run.encoder: _line_style(content, run.encoder) for run in runs}
+    looks = {run.encoder: _line_style(content, run.encoder) for run in runs}
     scores = content.scores_of(runs)
     return CaptionedFigure(
-        _draw_lines(content, scores.assign(line=scores["encoder"]), styles, legend_rows=2),
+        _draw_lines(content, scores.assign(line=scores["encoder"]), looks, legend_rows=2),
         f"Multimodal input (solid) against the same encoder on fewer modalities (dashed), with "
         f"{content.names.phrase(method)}. Each panel has its own scale. "
         + content.describe_seeds("with its standard error"),
@@ -200,35 +181,35 @@ def draw_multimodal(content: Content, method: str) -> CaptionedFigure:
 
 
 def _line_style(content: Content, encoder: str) -> Style:
+    look = style.encoder_style(content, encoder)
     if content.settings.encoders[encoder]:  # it is another encoder on fewer modalities
-        return encoder_style(content, encoder) | {"linestyle": DASHED, "markerfacecolor": "white"}
-    return encoder_style(content, encoder) | {"linestyle": "-"}
+        return look | {"linestyle": DASHED, "markerfacecolor": "white"}
+    return look | {"linestyle": "-"}
 
 
 def _draw_lines(
-    content: Content, scores: pd.DataFrame, styles: Mapping[str, Style], legend_rows: int = 1
+    content: Content, scores: pd.DataFrame, looks: Mapping[str, Style], legend_rows: int = 1
 ) -> Figure:
     """Draw score against budget, with a line for each value of the column `line`."""
-    means = summarise(scores, ["task", "split", "line", "budget"]).sort_values(
-        "budget", kind="stable"
-    )
-    figure, axes = panels_by_task_and_split(content, row_height=1.8, sharex=True)
-    sizes: Style = {"linewidth": 0.9, "markersize": 3.2} if is_narrow(content) else {}
+    means = summarise(scores, ["task", "split", "line", "budget"])
+    means = means.sort_values("budget", kind="stable")
+    figure, axes = style.panels_by_task_and_split(content, row_height=1.8, sharex=True)
+    sizes: Style = {"linewidth": 0.9, "markersize": 3.2} if style.is_narrow(content) else {}
     for (task, split), panel in axes.items():
         for name, line in select(means, task=task, split=split).groupby("line", sort=False):
-            style = styles[str(name)] | sizes
-            panel.errorbar(line["budget"], line["mean"], line["sem"].fillna(0), **style)
+            look = looks[str(name)] | sizes
+            panel.errorbar(line["budget"], line["mean"], line["sem"].fillna(0), **look)
         panel.set(xscale="log", xlim=(content.budgets[0] / 1.2, content.budgets[-1] * 1.2))
         panel.set_xticks(content.budgets, map(str, content.budgets))
         panel.xaxis.set_minor_locator(NullLocator())
-        panel.tick_params(axis="x", labelrotation=90 if is_narrow(content) else 0)
-        label_axes(content, panel, task, split, "Labels (%)", content.metric_name(task))
+        panel.tick_params(axis="x", labelrotation=90 if style.is_narrow(content) else 0)
+        style.label_axes(content, panel, task, split, "Labels (%)", content.metric_name(task))
     names, encoders = content.names, set(scores["encoder"])
     legend = [
-        legend_entry(names.encoder(line) if line in encoders else names.method(line), **style)
-        for line, style in styles.items()
+        style.legend_entry(names.encoder(line) if line in encoders else names.method(line), **look)
+        for line, look in looks.items()
     ]
-    add_legend(figure, legend, min(5, ceil(len(legend) / legend_rows)))
+    style.add_legend(figure, legend, min(5, ceil(len(legend) / legend_rows)))
     return figure
 
 
@@ -241,7 +222,7 @@ def draw_random_vs_geographic(content: Content) -> CaptionedFigure:
     """Draw the scores on both test splits, with a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders
     rows = scores.assign(row=scores["method"].map(content.names.method))
-    offsets = dict(zip(encoders, dodge(len(encoders), 0.8), strict=True))
+    offsets = dict(zip(encoders, style.dodge(len(encoders), 0.8), strict=True))
     return _draw_gaps(content, rows, "Every method", offsets, max(0.3, 0.2 + 0.05 * len(encoders)))
 
 
@@ -267,29 +248,25 @@ def _draw_gaps(
     offsets: Mapping[str, float],
     row_height: float,
 ) -> CaptionedFigure:
-    """Join each encoder's scores on the test splits. `offsets` part the encoders within a `row`."""
+    """Join each encoder's scores on the test splits. `offsets` separate those of one `row`."""
     means = summarise(scores, ["task", "row", "encoder", "split"])
     rows = list(means["row"].unique())
-    fills = {
-        s: {} if s == GEOGRAPHIC_TEST else {"markerfacecolor": "white"} for s in content.splits
-    }
-    figure, axes = panels_by_task(content, 1, 0.8 + row_height * len(rows), sharey=True)
+    hollow = {"markerfacecolor": "white"}
+    fills = {split: {} if split == GEOGRAPHIC_TEST else hollow for split in content.splits}
+    figure, axes = style.panels_by_task(content, 1, 0.8 + row_height * len(rows), sharey=True)
     for panel, task in zip(axes[0], content.tasks, strict=True):
         for (row, name), pair in select(means, task=task).groupby(["row", "encoder"], sort=False):
             score = pair.set_index("split")["mean"]
             y = rows.index(row) + offsets.get(str(name), 0)
-            style = encoder_style(content, str(name)) | marker_size(len(offsets))
-            panel.plot(score, [y] * len(score), color=style["color"], alpha=0.5)
+            look = style.encoder_style(content, str(name)) | style.marker_size(len(offsets))
+            panel.plot(score, [y] * len(score), color=look["color"], alpha=0.5)
             for split, fill in fills.items():
                 if split in score:
-                    panel.plot(score[split], y, **style | fill)
+                    panel.plot(score[split], y, **look | fill)
         panel.set(xlabel=content.metric_name(task))
-        label_rows(panel, [wrap_name(row) for row in rows])
-    legend = [
-        legend_entry(content.names.split(split), marker="o", **fill)
-        for split, fill in fills.items()
-    ]
-    add_legend(figure, legend + encoder_entries(content, offsets), 4)
+        style.label_rows(panel, [style.wrap_name(row) for row in rows])
+    legend = [style.legend_entry(content.names.split(s), marker="o", **fills[s]) for s in fills]
+    style.add_legend(figure, legend + style.encoder_entries(content, offsets), 4)
     gap = " The line between them is the generalisation gap." if GEOGRAPHIC_TEST in fills else ""
     return CaptionedFigure(
         figure,
@@ -309,17 +286,18 @@ def draw_published(content: Content) -> CaptionedFigure:
     means = content.all_scores.groupby(fields)[["value"]].mean()
     means["published"] = published.groupby(fields)["value"].mean().reindex(means.index)
     pairs = means.dropna().reset_index()
-    figure, axes = panels_by_task_and_split(content, row_height=1.4)
+    figure, axes = style.panels_by_task_and_split(content, row_height=1.4)
     for (task, split), panel in axes.items():
         points = select(pairs, task=task, split=split)
         for encoder, marks in points.groupby("encoder"):
-            style = encoder_style(content, str(encoder))
-            panel.plot(marks["published"], marks["value"], linestyle="none", markersize=3, **style)
+            look = style.encoder_style(content, str(encoder))
+            panel.plot(marks["published"], marks["value"], linestyle="none", markersize=3, **look)
         middle = points["value"].mean() if len(points) else 0
         panel.axline((middle, middle), slope=1, color=GREY, linewidth=0.7, zorder=1)
-        label_axes(content, panel, task, split, "Published", f"{content.metric_name(task)} here")
+        metric = content.metric_name(task)
+        style.label_axes(content, panel, task, split, "Published", f"{metric} here")
     shown = [name for name in content.encoders if name in set(pairs["encoder"])]
-    add_legend(figure, encoder_entries(content, shown))
+    style.add_legend(figure, style.encoder_entries(content, shown))
     differences = (pairs["value"] - pairs["published"]).astype(float)
     summary = (
         f"Over {len(pairs):,} scores, ours are {differences.mean():+.3f} from them on average, "

@@ -11,24 +11,11 @@ from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.results import MIN_LINE_POINTS, REFITS, fit_line, line_band
 from earthadapt.evaluation.settings import NO_ENCODER
+from earthadapt.report import style
 from earthadapt.report.content import METRIC_NAMES, Content, select
 from earthadapt.report.items import format_number, report_item
 from earthadapt.report.settings import ReportSettings
-from earthadapt.report.style import (
-    GREY,
-    INK,
-    CaptionedFigure,
-    add_legend,
-    create_panels,
-    dodge,
-    encoder_entries,
-    encoder_style,
-    label_rows,
-    legend_entry,
-    marker_size,
-    method_style,
-    wrap_name,
-)
+from earthadapt.report.style import GREY, INK, CaptionedFigure
 
 MAX_COLUMNS = 5
 
@@ -45,26 +32,25 @@ def draw_gaps(content: Content) -> CaptionedFigure:
     methods = list(gaps["method"].unique())
     # The adaptation methods come first, so that they have the colours of the other figures.
     order = list(dict.fromkeys([*content.adaptation_methods, *methods]))
-    styles = {method: method_style(order.index(method)) for method in methods}
+    looks = {method: style.method_style(order.index(method)) for method in methods}
     kinds = gaps.groupby("shift", sort=False)
     sizes = kinds["task"].nunique().tolist() or [1]
     height = 0.3 + 0.45 * len(sizes) + (0.1 + 0.07 * len(methods)) * sum(sizes)
-    figure, axes = create_panels(len(sizes), 1, height, height_ratios=sizes)
+    figure, axes = style.create_panels(len(sizes), 1, height, height_ratios=sizes)
     for panel, (kind, rows) in zip(axes[:, 0], kinds, strict=False):
         tasks = list(rows["task"].unique())
-        for offset, method in zip(dodge(len(methods), 0.8), methods, strict=True):
-            bars, style = select(rows, method=method), styles[method]
+        for offset, method in zip(style.dodge(len(methods), 0.8), methods, strict=True):
+            bars, look = select(rows, method=method), looks[method]
             y = bars["task"].map(tasks.index).to_numpy(float) + offset
-            panel.barh(y, bars["mean"], 0.7 / len(methods), color=style["color"], alpha=0.35, lw=0)
-            panel.errorbar(bars["mean"], y, xerr=bars["std"].fillna(0), linestyle="none", **style)
+            panel.barh(y, bars["mean"], 0.7 / len(methods), color=look["color"], alpha=0.35, lw=0)
+            panel.errorbar(bars["mean"], y, xerr=bars["std"].fillna(0), linestyle="none", **look)
         panel.axvline(0, color=INK, linewidth=0.7)
         panel.use_sticky_edges = False
         panel.set_title(str(kind).capitalize(), loc="left")
-        label_rows(panel, [wrap_name(content.names.gap(task), 32) for task in tasks])
+        style.label_rows(panel, [style.wrap_name(content.names.gap(task), 32) for task in tasks])
     axes[-1, 0].set_xlabel("Gap: score in distribution minus score under the shift")
-    add_legend(
-        figure, [legend_entry(content.names.method(m), **style) for m, style in styles.items()], 7
-    )
+    legend = [style.legend_entry(content.names.method(m), **look) for m, look in looks.items()]
+    style.add_legend(figure, legend, 7)
     return CaptionedFigure(
         figure,
         "The gap of each task under each shift with all labels: mean and standard deviation over "
@@ -97,9 +83,10 @@ def draw_robustness(content: Content) -> CaptionedFigure:
     table = table[table["method"].isin(_methods_with_a_line(content.settings))]
     kinds, methods = list(table["shift"].unique()), list(table["method"].unique())
     rows_per_kind = ceil(len(methods) / MAX_COLUMNS)
-    rows, columns = rows_per_kind * len(kinds), ceil(len(methods) / rows_per_kind)
+    rows = rows_per_kind * len(kinds)
+    columns = ceil(len(methods) / rows_per_kind)
     height = (1.65 if columns > 3 else 2.2) * rows + 0.15 + 0.3 * rows_per_kind
-    figure, axes = create_panels(rows, columns, height)
+    figure, axes = style.create_panels(rows, columns, height)
     by_kind = axes.reshape(len(kinds), -1)
     for (row, kind), (index, method) in product(enumerate(kinds), enumerate(methods)):
         panel, points = by_kind[row, index], select(table, shift=kind).dropna(subset="gap")
@@ -110,17 +97,17 @@ def draw_robustness(content: Content) -> CaptionedFigure:
         panel.set_ylabel(f"OOD, {kind}" if is_leftmost else "")
         panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5]))
         if row == 0 or rows_per_kind > 1:
-            title = wrap_name(content.names.method(method), 95 // columns)
+            title = style.wrap_name(content.names.method(method), 95 // columns)
             panel.set_title(title, fontsize=7 if columns > 3 else None)
     for spare in by_kind[:, len(methods) :].flat:
         spare.remove()
     for panel in axes[-1]:
         panel.set_xlabel("ID")
     lines = [
-        legend_entry("Fitted line", linestyle="-"),
-        legend_entry("No gap", linestyle=":", color=GREY),
+        style.legend_entry("Fitted line", linestyle="-"),
+        style.legend_entry("No gap", linestyle=":", color=GREY),
     ]
-    add_legend(figure, encoder_entries(content, table["encoder"].unique()) + lines)
+    style.add_legend(figure, style.encoder_entries(content, table["encoder"].unique()) + lines)
     return CaptionedFigure(
         figure,
         "Score under a shift (OOD) against score in distribution (ID) with all labels: a point for "
@@ -150,8 +137,8 @@ def _draw_points(content: Content, panel: Axes, points: pd.DataFrame) -> None:
         box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
         panel.text(0.04, 0.98, equation, transform=panel.transAxes, va="top", size=6.5, bbox=box)
     for encoder, marks in points.groupby("encoder", sort=False):
-        style = encoder_style(content, str(encoder)) | marker_size(len(content.encoders))
-        panel.plot(marks["id"], marks["ood"], linestyle="none", zorder=4, **style)
+        look = style.encoder_style(content, str(encoder)) | style.marker_size(len(content.encoders))
+        panel.plot(marks["id"], marks["ood"], linestyle="none", zorder=4, **look)
 
 
 def _describe_metrics(content: Content) -> str:

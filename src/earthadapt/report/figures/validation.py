@@ -9,20 +9,12 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.ticker import SymmetricalLogLocator
 
 from earthadapt.evaluation.evaluate import error_increases_by_fold
+from earthadapt.report import style
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.figures.data import draw_locations
 from earthadapt.report.items import report_item
-from earthadapt.report.style import (
-    COLOURS,
-    GREY,
-    INK,
-    CaptionedFigure,
-    add_legend,
-    create_panels,
-    label_rows,
-    legend_entry,
-)
+from earthadapt.report.style import COLOURS, GREY, INK, CaptionedFigure
 from earthadapt.tiles.splits import SPATIAL_CV
 
 MAX_SHOWN_CLASSES = 20
@@ -41,7 +33,7 @@ def draw_observed(content: Content, task: str) -> CaptionedFigure:
     answer, name = Answer(content, task), content.names.task(task)
     tested = [split for split in answer.splits.test_splits if split not in content.settings.shifts]
     tested.sort(key=lambda split: split != answer.split)
-    figure, axes = create_panels(1, len(tested), 3.3, sharex=True, sharey=True)
+    figure, axes = style.create_panels(1, len(tested), 3.3, sharex=True, sharey=True)
     pairs = [answer.pairs(answer.best, split) for split in tested]
     low, high = np.min(np.hstack(pairs)), np.max(np.hstack(pairs))
     units = f" ({answer.label.units})" if answer.label.units else ""
@@ -87,7 +79,7 @@ def draw_confusion(content: Content, task: str) -> CaptionedFigure:
     shown = np.sort(np.argsort(-observed, kind="stable")[:MAX_SHOWN_CLASSES])
     counts = answer.confusion().to_numpy()[np.ix_(shown, shown)]
     names = [name[:MAX_CLASS_NAME_LENGTH] for name in classes.index[shown]]
-    figure, ((panel,),) = create_panels(1, 1, 1.7 + 0.3 * len(shown))
+    figure, ((panel,),) = style.create_panels(1, 1, 1.7 + 0.3 * len(shown))
     shares = counts / observed[shown, None].clip(min=1)
     panel.imshow(shares, "Blues", vmin=0, vmax=1, aspect=0.65)
     for (row, column), count in np.ndenumerate(counts):
@@ -123,17 +115,14 @@ def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     answer = Answer(content, task)
     columns, label = answer.columns(answer.best), answer.label
     rows = columns["row"]
-    figure, ((panel,),) = create_panels(1, 1, 3.4)
+    figure, ((panel,),) = style.create_panels(1, 1, 3.4)
     groups: dict[str, tuple[np.ndarray, Any]]
     if label.categorical:
         is_right = np.equal(*answer.pairs(answer.best))
-        groups = {
-            "Right class": (rows[is_right], "#BBBBBB"),
-            "Wrong": (rows[~is_right], COLOURS[1]),
-        }
-        add_legend(
-            figure, [legend_entry(name, marker="s", color=c) for name, (_, c) in groups.items()]
-        )
+        right, wrong = rows[is_right], rows[~is_right]
+        groups = {"Right class": (right, "#BBBBBB"), "Wrong": (wrong, COLOURS[1])}
+        legend = [style.legend_entry(name, marker="s", color=c) for name, (_, c) in groups.items()]
+        style.add_legend(figure, legend)
     else:
         residuals = (columns["label"] - columns["prediction"])[:, 0]
         norm = CenteredNorm(halfrange=np.percentile(np.abs(residuals), 98) or 1)
@@ -163,12 +152,11 @@ def draw_importance(content: Content, task: str) -> CaptionedFigure:
     """Draw the permutation importance of each layer, and of the most important single bands."""
     run = next(run for run in content.settings.shuffling_runs if run.task == task)
     folds = content.results.records[run].summaries[SPATIAL_CV]["importance"]
-    sizes, label = [fold["tiles"] for fold in folds], content.summaries[task].label
+    sizes = [fold["tiles"] for fold in folds]
+    label = content.summaries[task].label
     error = 1 if label.categorical else np.average([fold["error"] for fold in folds], weights=sizes)
-    # By (layer, band), where a whole layer has no band.
-    rises = {
-        name: 100 * np.array(r) / (error or 1) for name, r in error_increases_by_fold(folds).items()
-    }
+    increases = error_increases_by_fold(folds)  # by (layer, band); a whole layer has no band
+    rises = {name: 100 * np.array(by_fold) / (error or 1) for name, by_fold in increases.items()}
     means = {name: np.average(by_fold, weights=sizes) for name, by_fold in rises.items()}
     ordered = sorted(means, key=lambda name: -means[name])
     groups: dict[str, list[tuple[str, str]]] = {
@@ -177,7 +165,7 @@ def draw_importance(content: Content, task: str) -> CaptionedFigure:
     }
     groups = {title: names for title, names in groups.items() if names}
     lines = max(map(len, groups.values()))
-    figure, axes = create_panels(1, len(groups), 0.9 + 0.2 * lines)
+    figure, axes = style.create_panels(1, len(groups), 0.9 + 0.2 * lines)
     for panel, (title, names) in zip(axes.flat, groups.items(), strict=True):
         panel.barh(range(len(names)), [means[name] for name in names], 0.7, color=COLOURS[5])
         for row, name in enumerate(names):
@@ -186,7 +174,7 @@ def draw_importance(content: Content, task: str) -> CaptionedFigure:
         rows = (
             ": ".join(filter(None, [content.names.readable(layer), band])) for layer, band in names
         )
-        label_rows(panel, [row[-MAX_LAYER_NAME_LENGTH:] for row in rows])
+        style.label_rows(panel, [row[-MAX_LAYER_NAME_LENGTH:] for row in rows])
         panel.set_ylim(lines - 0.4, -0.6)
         loss = "Fall in accuracy (points)" if label.categorical else "Rise in squared error (%)"
         panel.set(title=title, xlabel=loss)

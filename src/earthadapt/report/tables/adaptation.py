@@ -2,15 +2,9 @@
 
 import pandas as pd
 
+from earthadapt.report import items
 from earthadapt.report.content import Content, rank_methods, select, summarise
-from earthadapt.report.items import (
-    Subjects,
-    Table,
-    arrange_cells,
-    arrange_means,
-    format_number,
-    report_item,
-)
+from earthadapt.report.items import Subjects, Table, format_number, report_item
 from earthadapt.report.settings import ReportSettings
 
 MAX_METHODS_PER_GROUP = 3  # with more, tasks become rows and not groups of columns
@@ -23,7 +17,7 @@ def adaptation_ranks(content: Content) -> Table:
     """Tabulate MMEarth-Bench's Table 5."""
     scores = content.scores_of(content.adaptation_runs)
     ranks = content.names.apply_to(rank_methods(select(scores, budget=scores["budget"].max())))
-    return arrange_means(
+    return items.arrange_means(
         ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         "Mean rank of joint training and of the methods that adapt it (1 is best), with the "
@@ -35,7 +29,7 @@ def adaptation_ranks(content: Content) -> Table:
 @report_item("relative_gains", when=lambda settings: settings.has_tests)
 def relative_gains(content: Content) -> Table:
     gains = content.gains
-    return arrange_means(
+    return items.arrange_means(
         content.names.apply_to(gains).assign(
             value=100 * gains["relative"],
             group=gains["split"].map(content.names.split),
@@ -62,7 +56,7 @@ def steps(content: Content) -> Table:
     texts = pd.DataFrame(choices).groupby(["encoder", "task", "method"], sort=False)["text"]
     cells = content.names.apply_to(texts.agg(", ".join).reset_index())
     tasks_are_rows = cells["method"].nunique() > MAX_METHODS_PER_GROUP
-    return arrange_cells(
+    return items.arrange_cells(
         cells.assign(group="" if tasks_are_rows else cells["task"], column=cells["method"]),
         ["task", "encoder"] if tasks_are_rows else ["encoder"],
         "The number of adaptation steps that each run chose, for each seed in turn.",
@@ -72,7 +66,7 @@ def steps(content: Content) -> Table:
 @report_item("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
     scores = content.names.apply_to(_reconstruction_scores(content))
-    return arrange_means(
+    return items.arrange_means(
         scores.assign(group=scores["split"], column=scores["method"]),
         ["modality"],
         "Reconstruction of the test tiles, after joint training and after adaptation to those same "
@@ -96,10 +90,9 @@ def reconstruction_by_encoder(content: Content, task: str, method: str) -> Table
     names = content.names
     scores = names.apply_to(select(_reconstruction_scores(content), task=task, method=method))
     cells = summarise(scores, ["split", "modality", "encoder"])
-    return arrange_cells(
-        cells.assign(
-            group="", column=cells["encoder"], text=[format_number(m, 4) for m in cells["mean"]]
-        ),
+    texts = [format_number(mean, 4) for mean in cells["mean"]]
+    return items.arrange_cells(
+        cells.assign(group="", column=cells["encoder"], text=texts),
         ["split", "modality"],
         f"Reconstruction of the test tiles of {names.task(task)} with {names.phrase(method)}, "
         "scored as by the paper's authors. Mean over seeds.",

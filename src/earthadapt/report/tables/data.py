@@ -7,16 +7,10 @@ import numpy as np
 
 from earthadapt.evaluation.metrics import macro_f1, score
 from earthadapt.labels.ledger import read_ledger
+from earthadapt.report import items
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
-from earthadapt.report.items import (
-    ABSENT,
-    Table,
-    format_measurement,
-    format_number,
-    report_item,
-    ungrouped,
-)
+from earthadapt.report.items import ABSENT, Table, format_measurement, format_number, report_item
 from earthadapt.tiles.splits import TRAIN
 from earthadapt.tiles.summary import STATISTICS
 
@@ -32,15 +26,14 @@ def splits(content: Content) -> Table:
         for split, indices in task_splits.shown.items():
             tiles = f"{len(indices):,}"
             if split == TRAIN:
-                tiles = " / ".join(
-                    f"{len(task_splits.training_rows(b)):,}" for b in content.budgets
-                )
+                by_budget = map(task_splits.training_rows, content.budgets)
+                tiles = " / ".join(f"{len(training):,}" for training in by_budget)
             overlap = format_number(100 * summary.overlap.get(split, nan), 1)
             statistics = list(map(format_measurement, summary.labels_by_split[split]))
             if summary.label.categorical:
                 statistics = [ABSENT] * len(STATISTICS)
             rows.append([names.task(task), names.split(split), tiles, overlap, *statistics])
-    columns = ungrouped("Task", "Split", "Tiles", "Overlapping (%)")
+    columns = items.ungrouped("Task", "Split", "Tiles", "Overlapping (%)")
     budgets = " / ".join(f"{budget}%" for budget in content.budgets)
     return Table(
         columns + [("Label", name) for name in STATISTICS],
@@ -64,9 +57,8 @@ def modalities(content: Content) -> Table:
                 for band, values in zip(modality.bands, summary.bands[modality.name], strict=True):
                     by_row.setdefault(band, {})[task] = list(map(format_measurement, values[:2]))
             if any(np.any(s.missing.get(modality.name, 0)) for s in content.summaries.values()):
-                for title, share in zip(
-                    MISSING_TITLES, summary.missing[modality.name], strict=True
-                ):
+                shares = summary.missing[modality.name]
+                for title, share in zip(MISSING_TITLES, shares, strict=True):
                     by_row.setdefault(title, {})[task] = [format_number(100 * share, 1), ""]
     names, tasks = content.names, list(content.summaries)
     rows = [
@@ -76,7 +68,7 @@ def modalities(content: Content) -> Table:
     ]
     columns = [(names.task(task), name) for task in tasks for name in STATISTICS[:2]]
     return Table(
-        ungrouped("Modality", "Band") + columns,
+        items.ungrouped("Modality", "Band") + columns,
         rows,
         2,
         "Each band over all of a task's tiles, in the units of its source. A modality with gaps "
@@ -95,7 +87,7 @@ def ledger(content: Content) -> Table:
         if not counts:
             rows.append([name, "all whole", ABSENT, ABSENT])
     return Table(
-        ungrouped("Task", "Outcome", "Cause", "Points"),
+        items.ungrouped("Task", "Outcome", "Cause", "Points"),
         rows,
         3,
         "Points that were dropped or failed, and are in no split; tiles that lack a modality; and "
@@ -124,7 +116,7 @@ def methods(content: Content, task: str) -> Table:
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
     return Table(
-        ungrouped("Method", content.metric_name(task), *titles, "Learnt from"),
+        items.ungrouped("Method", content.metric_name(task), *titles, "Learnt from"),
         rows,
         1,
         f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
@@ -143,19 +135,12 @@ def methods(content: Content, task: str) -> Table:
 def accuracy(content: Content, task: str) -> Table:
     answer = Answer(content, task)
     rows = [
-        [
-            name,
-            f"{observed:,}",
-            f"{predicted:,}",
-            format_number(users, 0),
-            format_number(producers, 0),
-        ]
-        for name, observed, predicted, users, producers in answer.accuracy_by_class().itertuples()
+        [name, f"{observed:,}", f"{predicted:,}", *(format_number(a, 0) for a in accuracies)]
+        for name, observed, predicted, *accuracies in answer.accuracy_by_class().itertuples()
     ]
+    titles = "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
     return Table(
-        ungrouped(
-            "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
-        ),
+        items.ungrouped(*titles),
         rows,
         1,
         f"The classes of {content.names.task(task)}, by {answer.best_name} in {answer.tested_on}. "

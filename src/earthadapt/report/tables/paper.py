@@ -9,15 +9,9 @@ import pandas as pd
 
 from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, SCRATCH_MARGIN, power_warnings
 from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.report import items
 from earthadapt.report.content import Content, select
-from earthadapt.report.items import (
-    ABSENT,
-    Table,
-    arrange_cells,
-    format_number,
-    report_item,
-    ungrouped,
-)
+from earthadapt.report.items import ABSENT, Table, format_number, report_item
 from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.runtime.locations import claims_file
 from earthadapt.tiles.splits import SPATIAL_CV
@@ -31,9 +25,8 @@ def claims_table(content: Content) -> Table | None:
     rows = []
     for claim, split, estimate, low, high, verdict in claims.itertuples(index=False):
         interval = ABSENT if pd.isna(low) else f"{format_number(low)} to {format_number(high)}"
-        rows.append(
-            [CLAIMS[claim], content.names.split(split), verdict, format_number(estimate), interval]
-        )
+        tested_on = content.names.split(split)
+        rows.append([CLAIMS[claim], tested_on, verdict, format_number(estimate), interval])
     scope = (
         "This study has other data than the paper. It tests the claims there, and not the paper."
     )
@@ -51,7 +44,7 @@ def claims_table(content: Content) -> Table | None:
         "its whole interval lies above 0, and contradicted if it lies below. Training from "
         f"scratch counts as competing if it is less than {SCRATCH_MARGIN} behind."
     )
-    columns = ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
+    columns = items.ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
     return Table(columns, rows, text_columns=3, caption=caption)
 
 
@@ -62,6 +55,7 @@ def _has_several_encoders(settings: ReportSettings) -> bool:
 
 @report_item("encoder_ranking", when=_has_several_encoders)
 def encoder_ranking(content: Content) -> Table:
+    """Tabulate each encoder's rank after fine-tuning, and its agreement with the published one."""
     names, ties_by_name = content.names, content.settings.options.ties_by_name
     scores = select(content.scores, method=RANKED_METHOD, budget=FULL_BUDGET)
     ranks, comparisons = [], []
@@ -80,7 +74,7 @@ def encoder_ranking(content: Content) -> Table:
     if comparisons:
         caption += " Tau compares this order with the published one, on the encoders in both."
     cells = pd.DataFrame(ranks + comparisons, columns=["encoder", "group", "column", "text"])
-    return arrange_cells(cells, ["encoder"], caption)
+    return items.arrange_cells(cells, ["encoder"], caption)
 
 
 def encoder_order(
@@ -117,7 +111,7 @@ def _agreement(
 
 def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
     r"""Yield the key and the value of each `\result{key}` that the manuscript can use."""
-    settings, tests, names = content.settings, content.tests, content.names
+    settings, names = content.settings, content.names
     yield "study", settings.study
     yield "description", settings.description
     yield "hold-out", names.region if settings.hold_out else f"the folds of {names.validation}"
@@ -138,11 +132,10 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
             yield f"best/{_split_key(split)}", names.encoder(order[0])
         if agreement := _agreement(content, fine_tuned, split, ALL_TASKS):
             yield f"tau/{_split_key(split)}", format_number(agreement[0], 2)
+    tests = content.tests
     for (method, baseline, split), rows in tests.groupby(["method", "baseline", "split"]):
-        yield (
-            f"gain/{method}/{baseline}/{_split_key(split)}",
-            format_number(rows["mean_gain"].mean()),
-        )
+        gain = rows["mean_gain"].mean()
+        yield f"gain/{method}/{baseline}/{_split_key(split)}", format_number(gain)
     if len(tests):
         yield "tests", len(tests)
         yield "significant", (tests["p_holm"] < ALPHA).sum()

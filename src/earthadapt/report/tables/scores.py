@@ -11,16 +11,9 @@ from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
 from earthadapt.evaluation.metrics import interquartile_mean, score_group
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.report import items
 from earthadapt.report.content import Content, rank_methods, select
-from earthadapt.report.items import (
-    Subjects,
-    Table,
-    arrange_cells,
-    arrange_means,
-    format_number,
-    report_item,
-    ungrouped,
-)
+from earthadapt.report.items import Subjects, Table, format_number, report_item
 from earthadapt.report.settings import ReportSettings
 
 MIN_TILES_PER_GROUP = 20
@@ -29,7 +22,7 @@ MIN_TILES_PER_GROUP = 20
 @report_item("scores")
 def scores(content: Content) -> Table:
     table, names = content.at_top_budget, content.names
-    return arrange_means(
+    return items.arrange_means(
         names.apply_to(table).assign(
             group=[f"{names.task(task)} ({content.metric_name(task)})" for task in table["task"]],
             column=table["split"].map(names.split),
@@ -43,7 +36,8 @@ def scores(content: Content) -> Table:
 @report_item("tests", when=lambda settings: settings.has_tests, title="Tests of the gains")
 def tests(content: Content) -> Table:
     """Tabulate tests.csv, beside the mean scores of the tested method and of the baselines."""
-    names, scores = content.names, select(content.all_scores, budget=FULL_BUDGET)
+    names = content.names
+    scores = select(content.all_scores, budget=FULL_BUDGET)
     baselines = list(select(scores, encoder=NO_ENCODER)["method"].unique())
     means = scores.groupby(["task", "split", "method"])["value"].mean()
     rows = []
@@ -53,11 +47,9 @@ def tests(content: Content) -> Table:
         row += [str(test["n"]), format_number(test["mean_gain"])]
         row += [f"[{format_number(test['ci_low'])}, {format_number(test['ci_high'])}]"]
         row += [f"{test['p']:.2g}", f"{test['p_holm']:.2g}"]
-        row += [
-            format_number(means.get((task, split, name), nan), 2) for name in (method, *baselines)
-        ]
+        row += [format_number(means.get((task, split, m), nan), 2) for m in (method, *baselines)]
         rows.append(row)
-    columns = ungrouped("Task", "Split", "Comparison", "n")
+    columns = items.ungrouped("Task", "Split", "Comparison", "n")
     columns += [("Gain", title) for title in ("Mean", "95% interval", "p", "Holm")]
     columns += [("Mean score", title) for title in ("Method", *map(names.method, baselines))]
     caption = (
@@ -79,13 +71,11 @@ def interquartile_means(content: Content) -> Table:
             by_task = [values.to_numpy() for _, values in runs.groupby("task")["value"]]
             if len(by_task) == scores["task"].nunique():
                 mean, low, high = interquartile_mean(by_task, content.settings.bootstrap)
-                interval = (
-                    f" [{format_number(low)}, {format_number(high)}]" if not isnan(low) else ""
-                )
-                cells.append(
-                    (method, "", content.names.split(str(split)), format_number(mean) + interval)
-                )
-    return arrange_cells(
+                text = format_number(mean)
+                if not isnan(low):
+                    text += f" [{format_number(low)}, {format_number(high)}]"
+                cells.append((method, "", content.names.split(str(split)), text))
+    return items.arrange_cells(
         content.names.apply_to(pd.DataFrame(cells, columns=["method", "group", "column", "text"])),
         ["method"],
         "The interquartile mean of each task's main metric, over tasks, encoders and seeds. The "
@@ -101,7 +91,7 @@ def mean_ranks(content: Content) -> Table:
         for encoder in content.encoders or [NO_ENCODER]
     ]
     ranks = content.names.apply_to(rank_methods(pd.concat(with_baselines, ignore_index=True)))
-    return arrange_means(
+    return items.arrange_means(
         ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         f"Mean rank of each method with {content.budgets[-1]}% of the labels. An encoder's methods "
@@ -130,7 +120,7 @@ def intervals(content: Content) -> Table:
         for names, width, inside, outside in table.groupby(fields, sort=False).mean().itertuples()
     ]
     regions = "Training region", content.names.region if content.settings.hold_out else "Elsewhere"
-    columns = ungrouped("Task", "Method", "Encoder", "Mean half-width")
+    columns = items.ungrouped("Task", "Method", "Encoder", "Mean half-width")
     return Table(
         columns + [("Coverage (%)", region) for region in regions],
         rows,
@@ -150,7 +140,8 @@ def intervals(content: Content) -> Table:
 )
 def groups(content: Content, task: str) -> Table:
     """Tabulate each method's score within the classes of the modality `report.group_by`."""
-    names, summary, splits = content.names, content.summaries[task], content.results.splits[task]
+    names = content.names
+    summary, splits = content.summaries[task], content.results.splits[task]
     modality = next(m for m in summary.modalities if m.name == content.settings.options.group_by)
     assert summary.groups is not None
     is_error = content.metrics[task] == "r2"  # a regression's groups are scored by RMSE
@@ -181,9 +172,8 @@ def groups(content: Content, task: str) -> Table:
     )
     if content.metrics[task] == "map":
         caption += " Only the classes that occur in a group count there."
-    return arrange_cells(
-        pd.DataFrame(cells, columns=[*index, "group", "column", "text"]), index, caption
-    )
+    table = pd.DataFrame(cells, columns=[*index, "group", "column", "text"])
+    return items.arrange_cells(table, index, caption)
 
 
 def _group_masks(classes: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -215,7 +205,7 @@ def classes(content: Content, task: str) -> Table:
                 row = names.split(split), class_names[code], f"{len(hits):,}"
                 cells.append((*row, "Recall", title, hits.mean()))
     index = ["split", "class", "tiles"]
-    return arrange_means(
+    return items.arrange_means(
         pd.DataFrame(cells, columns=[*index, "group", "column", "value"]),
         index,
         f"The share of each class's tiles in {names.task(task)} that were given that class. "
@@ -235,7 +225,7 @@ def budgets(content: Content, task: str) -> Table:
     scores = select(content.scores_with_shifts, task=task).sort_values("budget", kind="stable")
     order = content.scores[["method", "encoder"]].drop_duplicates()
     table = content.names.apply_to(order.merge(scores))
-    return arrange_means(
+    return items.arrange_means(
         table.assign(group=table["split"], column=table["budget"].astype(str) + "%"),
         ["method", "encoder"],
         f"{content.metric_name(task)} on {content.names.task(task)} by label budget. "
@@ -259,7 +249,7 @@ def seeds(content: Content, method: str, task: str) -> Table:
     beside = (scores["encoder"] == NO_ENCODER) & scores["budget"].isin(scores["budget"][of_method])
     scores = scores[of_method | beside].sort_values(["split", "budget"], ascending=[False, True])
     table = names.apply_to(scores)
-    return arrange_means(
+    return items.arrange_means(
         table.assign(
             group=table["split"] + ", " + table["budget"].astype(str) + "%",
             column=table["seed"].astype(str),

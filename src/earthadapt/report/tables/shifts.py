@@ -24,14 +24,9 @@ def effective_robustness(content: Content) -> Table:
             means = 100 * by_kind.mean().unstack("shift").reindex(columns=kinds)
             means["mean"] = means.mean(axis=1)
             means = means.sort_values("mean", ascending=False, kind="stable")
-            rows += [
-                [
-                    names.method(str(method)),
-                    names.encoder(encoder),
-                    *(format_number(v, 1) for v in values),
-                ]
-                for encoder, *values in means.itertuples()
-            ]
+            for encoder, *values in means.itertuples():
+                texts = [format_number(value, 1) for value in values]
+                rows.append([names.method(str(method)), names.encoder(encoder), *texts])
     return Table(
         ungrouped("Method", "Encoder", *map(str.capitalize, kinds), "Mean"),
         rows,
@@ -52,12 +47,8 @@ def recovery(content: Content) -> Table:
     table = content.names.apply_to(gap_recovery(content))
     cells = []
     for shift, task, method, gap, gain, share in table.itertuples(index=False):
-        texts = {
-            "Gap": format_number(gap),
-            "Gain": format_number(gain),
-            "%": format_number(share, 0),
-        }
-        cells += [(shift, task, method, column, text) for column, text in texts.items()]
+        for column, value, digits in (("Gap", gap, 3), ("Gain", gain, 3), ("%", share, 0)):
+            cells.append((shift, task, method, column, format_number(value, digits)))
     return arrange_cells(
         pd.DataFrame(cells, columns=["shift", "task", "group", "column", "text"]),
         ["shift", "task"],
@@ -68,7 +59,7 @@ def recovery(content: Content) -> Table:
 
 
 def gap_recovery(content: Content) -> pd.DataFrame:
-    """Return the columns `shift`, `task`, `method`, `gap`, `gain` and `share`, in percent.
+    """Return the columns `shift`, `task`, `method`, `gap`, `gain` and `share` (in percent).
 
     `gap` is that of the run that adaptation starts from. Means are over the encoders with both.
     """
