@@ -24,7 +24,7 @@ from earthadapt.runtime.errors import unknown_name_message
 from earthadapt.tiles.modality import MISSING_CLASS, Modality
 
 MAX_GRID_SIDE = 32  # a tile's means are taken on a grid of at most so many pixels a side
-PIXELS_PER_TILE = 64  # that are sampled from a map of labels
+PIXELS_PER_TILE = 64  # sampled from each map of labels
 SHARE_EXPONENT = 0.25  # class shares also enter as this power, since a small one often matters most
 MIN_STD = 0.1  # keeps a covariate that hardly varies, such as a rare class, from being blown up
 MAX_LANDMARKS = 256
@@ -145,9 +145,9 @@ class Assimilation:
     def _sample(self, batch: Labelled, generator: torch.Generator) -> list[Tensor]:
         """Return what the regressions need of a batch's labelled tiles, on the CPU.
 
-        That is their covariates, (tiles, covariates); those of some labelled pixels, and their
-        outputs and labels, each (tiles, pixels, ...); and their regions. A tile with one label
-        counts as one pixel without covariates.
+        There are five tensors: the tiles' covariates, (tiles, covariates); the covariates, outputs
+        and labels of some labelled pixels, each (tiles, pixels, ...); and the tiles' regions. A
+        tile with one label counts as one pixel without covariates.
         """
         features, targets, outputs, labels, regions = batch
         regions = torch.as_tensor(regions)
@@ -224,7 +224,7 @@ def _tile_means(pairs: Pairs) -> Pairs:
 def _comparable_values(
     modality: Modality, target: Tensor, output: Tensor, select: SelectPixels
 ) -> tuple[Tensor, Tensor]:
-    """Return both as (B, C, pixels), with NaN where the target is missing.
+    """Return the target and the output as (B, C, pixels), with NaN where the target is missing.
 
     Classes become one-hot vectors, and logits become probabilities.
     """

@@ -25,13 +25,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from earthadapt.adaptation.fast_backward import (
-    HALF_PRECISION,
-    NORM_EPSILON,
-    at_least_float32,
-    batched_direction,
-    fast_layers,
-)
+from earthadapt.adaptation import fast_backward
+from earthadapt.adaptation.fast_backward import HALF_PRECISION, NORM_EPSILON, at_least_float32
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.runtime.errors import UserError
 
@@ -69,7 +64,7 @@ def adapted(
     rounding = torch.Generator().manual_seed(0)
     with restored_afterwards(encoder, decoder):
         # Callers often predict with gradients turned off.
-        with torch.inference_mode(False), torch.enable_grad(), fast_layers(encoder):
+        with torch.inference_mode(False), torch.enable_grad(), fast_backward.fast_layers(encoder):
             targets = _clone_tensors(dict(targets))
             with decoder.check_classes_once(targets if steps else {}), _reusable_graphs():
                 for _ in range(steps):
@@ -96,7 +91,9 @@ def take_step(
     if not parameters:
         return
     batched = features.is_cuda if batched is None else batched
-    direction = batched_direction(encoder, parameters, features, losses) if batched else None
+    direction = None
+    if batched:
+        direction = fast_backward.batched_direction(encoder, parameters, features, losses)
     if direction is None:
         mean_losses = [loss.nanmean() for loss in losses.values() if not loss.isnan().all()]
         if not mean_losses:
@@ -140,7 +137,7 @@ def task_loss_by_step(
     with (
         restored_afterwards(encoder, decoder),
         torch.enable_grad(),
-        fast_layers(encoder),
+        fast_backward.fast_layers(encoder),
         decoder.check_classes_once(targets),
         _reusable_graphs(),
     ):

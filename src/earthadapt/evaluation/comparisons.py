@@ -14,13 +14,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.metrics import (
-    block_weights,
-    main_metric,
-    percentile_interval,
-    score,
-    task_metrics,
-)
+from earthadapt.evaluation import metrics
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Roles, Run, paired_runs
 from earthadapt.methods.registry import FULL_BUDGET
@@ -66,12 +60,13 @@ class ResampledScores:
     def _compute_scores(self, run: Run, split: str) -> np.ndarray:
         record = self._results.records[run]
         columns = record.splits[split]
-        metric = task_metrics(record.task_kind)[main_metric(record.task_kind)]
+        metric = metrics.task_metrics(record.task_kind)[metrics.main_metric(record.task_kind)]
+        observed = metrics.score(metric, columns)
         blocks = self._blocks(run.task, split)
         if blocks.max() == 0:  # one block resamples to itself, which would look like certainty
-            return np.array([score(metric, columns), *[np.nan] * self._bootstrap.resamples])
-        weights = block_weights(blocks, self._bootstrap.resamples, self._bootstrap.seed)
-        return np.concatenate([[score(metric, columns)], *(metric(columns, w) for w in weights)])
+            return np.array([observed, *[np.nan] * self._bootstrap.resamples])
+        weights = metrics.block_weights(blocks, self._bootstrap.resamples, self._bootstrap.seed)
+        return np.concatenate([[observed], *(metric(columns, w) for w in weights)])
 
 
 def compare(
@@ -93,7 +88,7 @@ def compare(
             _require_same_checkpoints(results, pairs)
             gains = np.array([scores.of(a, split) - scores.of(b, split) for a, b in pairs])
             observed = gains[:, 0]
-            low, high = percentile_interval(gains[:, 1:].mean(axis=0))
+            low, high = metrics.percentile_interval(gains[:, 1:].mean(axis=0))
             rows.append((*test, len(pairs), observed.mean(), wilcoxon_p(observed), low, high))
         progress(done, len(tests))
     table = pd.DataFrame(rows, columns=[name for name in TEST_COLUMNS if name != "p_holm"])
@@ -180,11 +175,9 @@ def judge_claims(
     rows = []
     for claim, split in sorted(differences, key=lambda key: list(CLAIMS).index(key[0])):
         generator = np.random.default_rng(bootstrap.seed)
-        by_task = [
-            mean_over_seeds(by_seed, generator) for by_seed in differences[claim, split].values()
-        ]
-        mean = np.mean(by_task, axis=0)
-        low, high = percentile_interval(mean[1:])
+        by_task = differences[claim, split].values()
+        mean = np.mean([mean_over_seeds(by_seed, generator) for by_seed in by_task], axis=0)
+        low, high = metrics.percentile_interval(mean[1:])
         threshold = -SCRATCH_MARGIN if claim == "scratch_competes" else 0
         rows.append((claim, split, mean[0], low, high, verdict(low, high, threshold)))
     return pd.DataFrame(rows, columns=CLAIM_COLUMNS)

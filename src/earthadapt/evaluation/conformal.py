@@ -53,6 +53,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit(cls, validated: Errors, bounds: tuple[float, float]) -> Self:
+        """Fit the half-widths to cross-validated errors."""
         offset = SPREAD_OFFSET * float(validated.spreads.mean()) or 1
         scaled = np.abs(validated.errors) / (validated.spreads + offset)
         count = np.clip(len(scaled) // MIN_TILES_PER_BIN, 1, MAX_BINS)

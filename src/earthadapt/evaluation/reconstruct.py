@@ -11,13 +11,13 @@ from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
-# Unless the study names them.
+# How many are drawn, unless the study names them.
 MAX_MODALITIES = 3
 MAX_BANDS = 3
 
 
 def make_examples(job: Job, settings: Examples) -> None:
-    """Write `ExampleTiles`. With folds, the checkpoint is the refit, which has learnt from them."""
+    """Write `ExampleTiles`. With folds, the checkpoint is the refit, trained on these tiles."""
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
     count = settings.tiles_per_split
     rows = np.concatenate([_evenly_spaced(splits.rows[name], count) for name in splits.test_splits])

@@ -59,7 +59,7 @@ class Record:
 def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:
     """Return a record's columns. Both arrays are (tiles, outputs) or (tiles, outputs, H, W).
 
-    The first are stored as they are. Maps are reduced to the sums that their metrics need.
+    A tile task's values are stored as they are. Maps are reduced to the sums that metrics need.
     """
     if labels.ndim == 2:
         return {"label": labels, "prediction": predictions.astype(np.float32)}
@@ -145,11 +145,9 @@ class ExampleTiles:
 
     def write(self, path: Path) -> None:
         header = {"modalities": [modality.to_json() for modality in self.modalities]}
-        arrays = (
-            {"rows": self.rows}
-            | {f"observed.{name}": values for name, values in self.observed.items()}
-            | {f"reconstructed.{name}": values for name, values in self.reconstructed.items()}
-        )
+        arrays = {"rows": self.rows}
+        arrays |= {f"observed.{name}": values for name, values in self.observed.items()}
+        arrays |= {f"reconstructed.{name}": values for name, values in self.reconstructed.items()}
         write_archive(path, EXAMPLES_FORMAT, EXAMPLES_FORMAT_VERSION, header, arrays)
 
     @classmethod

@@ -36,6 +36,7 @@ class Results:
 
     @classmethod
     def read(cls, runs: Sequence[Run], inputs: Mapping[str, Path]) -> Self:
+        """Read the runs' records, splits and shifts from a job's input files."""
         paths = {run: inputs[f"record {run.slot}"] for run in runs}
         tasks = dict.fromkeys(run.task for run in runs)
         labels: dict[tuple[str, str], np.ndarray] = {}

@@ -17,14 +17,8 @@ from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles, Run
 from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
 from earthadapt.labels.point_set import Points
+from earthadapt.runtime import locations
 from earthadapt.runtime.job import Job
-from earthadapt.runtime.locations import (
-    claims_file,
-    predictions_file,
-    robustness_file,
-    scores_file,
-    tests_file,
-)
 from earthadapt.runtime.text import escape_cell
 from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV
@@ -39,20 +33,25 @@ def write_scores(
     gaps: Sequence[Gap],
     roles: Roles,
 ) -> None:
-    """Write the study's tables. One that it does not have is removed, lest an old one remain."""
+    """Write the study's tables. An earlier run's table that no longer applies is deleted."""
     results = Results.read(runs, job.inputs)
     resampled = ResampledScores(results, bootstrap)
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
-    tables = {scores_file(study): results.scores(), tests_file(study): tests}
-    tables[claims_file(study)] = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
+    scores = results.scores()
+    claims = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
+    tables = {
+        locations.scores_file(study): scores,
+        locations.tests_file(study): tests,
+        locations.claims_file(study): claims,
+    }
     if any(role.startswith("points ") for role in job.inputs):
-        tables[predictions_file(study)] = _predictions_table(results, job.inputs)
+        tables[locations.predictions_file(study)] = _predictions_table(results, job.inputs)
     else:
-        predictions_file(study).unlink(missing_ok=True)
+        locations.predictions_file(study).unlink(missing_ok=True)
     if gaps:
-        tables[robustness_file(study)] = robustness(tables[scores_file(study)], gaps)
+        tables[locations.robustness_file(study)] = robustness(scores, gaps)
     else:
-        robustness_file(study).unlink(missing_ok=True)
+        locations.robustness_file(study).unlink(missing_ok=True)
     for destination, table in tables.items():
         digits = "%.12g" if "lon" in table else "%.9g"
         table.to_csv(job.staged(destination), index=False, float_format=digits, lineterminator="\n")
@@ -93,14 +92,13 @@ def _predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataF
             rows = record.splits[split]["row"]
             names = {name: getattr(run, name) for name in ("task", "method", "encoder", "seed")}
             observed, predicted = observed_and_predicted(record.splits[split], label)
+            folds = splits.folds if split == SPATIAL_CV else None
             columns = {
                 "split": split,
                 "row": points[run.task].ids[rows],
                 "lon": splits.lon[rows],
                 "lat": splits.lat[rows],
-                "fold": splits.folds + 1
-                if split == SPATIAL_CV and splits.folds is not None
-                else "",
+                "fold": "" if folds is None else folds + 1,
                 "observed": _as_text(observed, label, digits=6 if label.encodes else 7),
                 "predicted": _as_text(predicted, label, digits=7),
             }

@@ -35,9 +35,8 @@ class Assimilate:
         kind = TASK_KINDS[data.task_kind]
         class_link = "softmax" if kind.has_one_class else "sigmoid"
         link = "identity" if kind.is_regression else class_link
-        used = {m.name for m in non_location_modalities(data.modalities) if not m.encodes} - set(
-            encoder.inputs
-        )
+        used = {m.name for m in non_location_modalities(data.modalities) if not m.encodes}
+        used -= set(encoder.inputs)
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
             for inputs, targets, labels, regions in chain(data.train, data.val)
@@ -51,6 +50,7 @@ class Assimilate:
 
 
 def predictor(settings: AssimilationSettings, context: Context) -> Predictor:
+    """Fit the correction to the labelled tiles, and apply it to each batch."""
     trained = TrainedModel(context.job)
     data = labelled_data(trained, context, settings.batch_size)
     method = Assimilate(trained.encoder, trained.head, trained.decoder, data)

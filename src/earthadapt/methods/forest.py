@@ -24,16 +24,9 @@ from sklearn.linear_model import Ridge
 # pickle, which runs code when read. So the nodes are stored as arrays, and trees rebuilt from them.
 from sklearn.tree._tree import Tree
 
-from earthadapt.methods import features
+from earthadapt.methods import features, interface
 from earthadapt.methods.features import Column, ForestFeatures, Samples, shape_like_labels
-from earthadapt.methods.interface import (
-    Arrays,
-    Context,
-    Explained,
-    Predictions,
-    Predictor,
-    Shuffled,
-)
+from earthadapt.methods.interface import Arrays, Context, Predictions, Predictor
 from earthadapt.methods.settings import ForestSettings
 from earthadapt.tiles.subset import Tiles
 
@@ -52,6 +45,7 @@ MAX_SHUFFLED_BANDS = 40  # with more, only whole layers are shuffled
 
 
 def predictor(settings: ForestSettings, context: Context) -> Predictor:
+    """Fit the ensemble, or read it from the cache. Only a tile task can be explained."""
     data = context.data
     arrays = context.cached_fit("forest", lambda: _fit(settings, context))
     extractor = ForestFeatures(data.train, arrays)
@@ -70,15 +64,15 @@ def predictor(settings: ForestSettings, context: Context) -> Predictor:
         for indices, table in point_tables(tiles):
             yield indices, shape_like_labels(ensemble.predict(table)[0], data)
 
-    def explain(tiles: Tiles) -> Explained:
+    def explain(tiles: Tiles) -> interface.Explained:
         batches = []
         for _, table in point_tables(tiles):
             values, spread = ensemble.predict(table)
             weighted = _weight_features(table, arrays["moments"], ensemble.importances)
             batches.append((shape_like_labels(values, data), spread, weighted))
-        return Explained(*map(np.concatenate, zip(*batches, strict=True)))
+        return interface.Explained(*map(np.concatenate, zip(*batches, strict=True)))
 
-    def shuffled(tiles: Tiles) -> Iterator[Shuffled]:
+    def shuffled(tiles: Tiles) -> Iterator[interface.Shuffled]:
         table = np.concatenate([table for _, table in point_tables(tiles)])
         generator = np.random.default_rng(context.seed)
         repeats = ceil(MIN_SHUFFLED_ROWS / len(table))
@@ -88,7 +82,7 @@ def predictor(settings: ForestSettings, context: Context) -> Predictor:
             permuted = table[indices]
             permuted[:, columns] = table[:, columns][donors]
             values = shape_like_labels(ensemble.predict(permuted)[0], data)
-            yield Shuffled(layer, band, indices, values)
+            yield interface.Shuffled(layer, band, indices, values)
 
     if data.label.per_pixel:
         return Predictor(predict_maps)
@@ -145,9 +139,10 @@ def fit_ensemble(
 def _fit_members(
     table: np.ndarray, labels: np.ndarray, is_local: np.ndarray, trees: int, seed: int
 ) -> Arrays:
+    """Fit the two forests and the ridge regression, and return their arrays."""
     labels = labels.astype(np.float64)
     centre = labels.mean(axis=0)
-    scale = labels.std() or 1  # a tree takes an impurity below 1e-16 for none
+    scale = labels.std() or 1  # a tree treats an impurity below 1e-16 as 0
     has_classes = labels.shape[1] > 1
     options: dict[str, Any] = {
         "n_estimators": trees,

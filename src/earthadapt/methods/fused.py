@@ -35,6 +35,7 @@ MIN_PROBABILITY = 1e-6
 
 
 def predictor(settings: FusedSettings, context: Context) -> Predictor:
+    """Fit the trees, and choose the network's share. A refit takes the median of its folds'."""
     fusion = _Fusion(settings, context)
     share: float | None = median_over_folds(context.job, "encoder_share")
     if share is None:
@@ -120,7 +121,7 @@ class _Fusion:
         return lambda rows: self._to_logits(model(rows))
 
     def _to_logits(self, values: np.ndarray) -> np.ndarray:
-        """In a mean of probabilities, the least sure member would decide among the rare classes."""
+        """Convert probabilities, whose mean would let the least sure member rank rare classes."""
         values = values.astype(np.float64)
         if not self._has_classes:
             return values

@@ -24,6 +24,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import METHOD_ARGUMENTS, load_plugin
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.folds import distribute_blocks
+from earthadapt.tiles.geography import unit_vectors
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.subset import LabelledTiles, Tiles
@@ -32,6 +33,7 @@ REGIONS = 6  # into which the labelled tiles are divided
 
 
 def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
+    """Load the user's function or class, and call it on each batch of test tiles."""
     method = load_plugin(settings.kind, METHOD_ARGUMENTS, settings.options)
     label = context.data.label
     trained = TrainedModel(context.job)
@@ -69,6 +71,8 @@ def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
 
 
 class LabelledBatch(NamedTuple):
+    """What `TrainedModel.load` returns for some tiles, with their labels and regions."""
+
     inputs: Batch
     targets: Batch
     labels: Tensor
@@ -103,6 +107,7 @@ class LabelledData(NamedTuple):
 
 
 def labelled_data(model: TrainedModel, context: Context, batch_size: int) -> LabelledData:
+    """Return the training and validation tiles in batches, with a region for each tile."""
     data = context.data
     train_regions, val_regions = np.split(_assign_regions(context), [len(data.train)])
     train = LabelledBatches(model, data.train, train_regions, batch_size, context.job)
@@ -125,9 +130,8 @@ def _assign_regions(context: Context) -> np.ndarray:
 
 
 def _compact_regions(lon: np.ndarray, lat: np.ndarray, count: int) -> np.ndarray:
-    """Number `count` equally large regions on the sphere. The remainder joins the last."""
-    lon, lat = np.radians(np.stack([lon, lat], axis=1, dtype=np.float64)).T
-    vectors = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1)
+    """Return each point's region, of `count` equally large ones. The remainder joins the last."""
+    vectors = unit_vectors(lon.astype(np.float64), lat.astype(np.float64))
     regions = np.zeros(len(lon), dtype=np.int64)
     parts = _bisect(vectors, np.arange(len(lon)), size=max(1, len(lon) // count))
     for number, indices in enumerate(parts):

@@ -27,6 +27,7 @@ Model = Callable[[np.ndarray], np.ndarray]  # from (rows, features) to (rows, ou
 
 
 def predictor(settings: TreeSettings, context: Context) -> Predictor:
+    """Fit the trees to the training tiles, or read them from the cache."""
     data = context.data
     modalities = features.non_location_modalities(data.train.modalities)
     batch_size = features.tiles_per_batch(data.train)
@@ -103,6 +104,7 @@ def _fit_one(table: np.ndarray, labels: np.ndarray, model: Any) -> tuple[float, 
 
 
 def _model_from_arrays(arrays: Arrays) -> Model:
+    """Return the function that predicts with the arrays of `_fit_arrays`."""
     outputs, sizes = arrays["trees"].T
     # No feature is categorical, so these arguments of scikit-learn's are empty.
     bitsets, bitset_indices = np.zeros((0, 8), np.uint32), np.zeros(0, np.uint32)

@@ -36,6 +36,7 @@ def input_predictor(settings: TttInputSettings, context: Context) -> Predictor:
 def _build_predictor(
     settings: TttSettings, context: Context, batching: str, only_inputs: bool = False
 ) -> Predictor:
+    """Choose the number of steps, and return the predictor that takes them on each batch."""
     job = context.job
     step_size = settings.step_size
     joint = JointModel(context)

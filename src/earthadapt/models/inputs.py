@@ -102,7 +102,8 @@ def unit_range(settings: RgbSettings, spec: ModelSpec) -> UnitRange:
     """Return the scaling that an RGB encoder's setting `full_scale` asks for."""
     if settings.full_scale != "training":
         return UnitRange(None if settings.full_scale == "tile" else float(settings.full_scale))
-    moments, bands = spec.statistics[settings.input], Bands(spec, settings.input, settings.bands)
+    moments = spec.statistics[settings.input]
+    bands = Bands(spec, settings.input, settings.bands)
     return UnitRange(float((moments.mean + 3 * moments.std)[bands.indices].max()))
 
 

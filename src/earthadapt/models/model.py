@@ -23,6 +23,7 @@ from torch.nn import functional
 
 from earthadapt.models.decoder import ModalityDecoder, upsample
 from earthadapt.models.encoders.base import Encoder, Weights, weight_paths
+from earthadapt.models.encoders.loading import strip_prefix
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import ReconstructionTargets
 from earthadapt.models.registry import encoder_kind
@@ -94,11 +95,7 @@ class Checkpoint:
 
     def part(self, prefix: str) -> dict[str, Tensor]:
         """Return the state dict of `encoder`, `head` or `decoder`. It is empty if not stored."""
-        return {
-            name.removeprefix(f"{prefix}."): tensor
-            for name, tensor in self.tensors.items()
-            if name.startswith(f"{prefix}.")
-        }
+        return strip_prefix(self.tensors, f"{prefix}.")
 
     def model(self, weights: Weights) -> TaskModel:
         """Rebuild the model, in eval mode. A probe's encoder comes from `weights` or the seed."""
@@ -138,9 +135,8 @@ class Checkpoint:
         spec = ModelSpec.from_json(json.loads(metadata["spec"]))
         checkpoint = cls(spec, tensors, json.loads(metadata["notes"]))
         if metadata.get("digest", checkpoint.digest) != checkpoint.digest:
-            raise unreadable_error(
-                path, "checkpoint", "its weights are not those that were written"
-            )
+            cause = "its weights are not those that were written"
+            raise unreadable_error(path, "checkpoint", cause)
         return checkpoint
 
 
@@ -191,6 +187,7 @@ class Head(nn.Module):
         return self.predict(features)
 
     def predict(self, features: Tensor) -> Tensor:
+        """Return the probabilities of classes, or a regression's prediction."""
         return self.from_logits(self.logits(features))
 
     def logits(self, features: Tensor) -> Tensor:
@@ -246,14 +243,14 @@ class SingleLabelHead(Head):
 
 
 def _build_head(spec: ModelSpec, width: int) -> Head:
-    outputs, kind = spec.label.channels, TASK_KINDS[spec.task_kind]
+    outputs = spec.label.channels
+    kind = TASK_KINDS[spec.task_kind]
     if kind.is_class_map:
         return SingleLabelHead(SegmentationLayers(width, outputs, spec.tile_size))
-    layers = (
-        PixelLayers(width, spec.tile_size)
-        if spec.label.per_pixel
-        else TileLayers(width, outputs, spec.head_norm)
-    )
+    if spec.label.per_pixel:
+        layers: nn.Module = PixelLayers(width, spec.tile_size)
+    else:
+        layers = TileLayers(width, outputs, spec.head_norm)
     if kind.has_one_class:
         return SingleLabelHead(layers)
     if kind.has_several_classes:

@@ -20,6 +20,8 @@ from earthadapt.runtime.importing import is_import_path
 
 @dataclass(frozen=True)
 class EncoderKind:
+    """What the planner knows of a kind of encoder."""
+
     settings: type[EncoderSettings]
     build: str  # the import path of `build(settings, spec, weights) -> Encoder`
 

@@ -16,7 +16,7 @@ import shapely
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job, numbered_inputs
-from earthadapt.tiles.geography import EARTH, KM_PER_DEGREE
+from earthadapt.tiles.geography import EARTH, KM_PER_DEGREE, unit_vectors
 from earthadapt.tiles.regions import overlaps_any
 from earthadapt.tiles.settings import MAX_FOLDS, SplitSettings
 
@@ -68,15 +68,12 @@ def assign_folds(
         snapped = snap_to_group(lon, groups), snap_to_group(lat, groups)
         metres = np.quantile(EARTH.inv(lon, lat, *snapped)[2], 0.75)
         if np.isnan(lon).any() or metres > 1000 * _block_side_km(*snapped, shapes, settings):
-            return FoldLayout(
-                blocks, distribute_blocks(blocks, settings.folds, settings.seed), None
-            )
+            return _layout(blocks, settings, km=None)
         lon, lat = snapped
     if area is not None:
         return _match_to_area(lon, lat, shapes, settings, area)
     km = _block_side_km(lon, lat, shapes, settings)
-    blocks = assign_blocks(lon, lat, km)
-    return FoldLayout(blocks, distribute_blocks(blocks, settings.folds, settings.seed), km)
+    return _layout(assign_blocks(lon, lat, km), settings, km)
 
 
 def split_train_val(
@@ -169,8 +166,8 @@ def knndm_scores(plots: np.ndarray, area: np.ndarray, layouts: Iterable[np.ndarr
     from scipy.spatial import KDTree
     from scipy.stats import wasserstein_distance
 
-    xyz = _unit_vectors(*plots)
-    map_distances = KDTree(xyz).query(_unit_vectors(*area))[0]
+    xyz = unit_vectors(*plots)
+    map_distances = KDTree(xyz).query(unit_vectors(*area))[0]
     scores = []
     for folds in layouts:
         fold_distances = [
@@ -180,9 +177,9 @@ def knndm_scores(plots: np.ndarray, area: np.ndarray, layouts: Iterable[np.ndarr
     return scores
 
 
-def _unit_vectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    lon, lat = np.radians(lon), np.radians(lat)
-    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1)
+def _layout(blocks: np.ndarray, settings: SplitSettings, km: float | None) -> FoldLayout:
+    assert settings.folds
+    return FoldLayout(blocks, distribute_blocks(blocks, settings.folds, settings.seed), km)
 
 
 def _block_side_km(
@@ -193,7 +190,8 @@ def _block_side_km(
     if settings.block_km:
         return settings.block_km
     tile_km = KM_PER_DEGREE * float(np.median(np.ptp(shapely.bounds(shapes)[:, 1::2], axis=1)))
-    km, min_km = 5000.0, MIN_BLOCK_IN_TILES * tile_km
+    km = 5000.0
+    min_km = MIN_BLOCK_IN_TILES * tile_km
     while km > min_km and assign_blocks(lon, lat, km).max() + 1 < BLOCKS_PER_FOLD * settings.folds:
         km *= 0.8
     return max(km, min_km)
@@ -226,18 +224,15 @@ def _match_to_area(
         blocks = assign_blocks(lon, lat, km)
         sizes = np.bincount(blocks)
         if len(sizes) >= settings.folds and sizes.max() <= MAX_BLOCK_SHARE * len(blocks):
-            layouts.append(
-                FoldLayout(blocks, distribute_blocks(blocks, settings.folds, settings.seed), km)
-            )
+            layouts.append(_layout(blocks, settings, km))
         if len(sizes) == max_blocks:
             break
     scores = knndm_scores(np.stack([lon, lat]), area, (layout.folds for layout in layouts))
     for layout in (layouts[index] for index in np.argsort(scores, kind="stable")):
         with suppress(UserError):  # a fold has too few training tiles
             for fold in range(settings.folds):
-                split_train_val(
-                    shapes, layout.blocks, layout.folds == fold, settings.val_percent, 0
-                )
+                is_test = layout.folds == fold
+                split_train_val(shapes, layout.blocks, is_test, settings.val_percent, seed=0)
             return layout
     raise _too_few_error("no size of block leaves each fold tiles to learn from")
 

@@ -52,6 +52,12 @@ def unwrap_longitude(lon: np.ndarray, reference: float | np.ndarray) -> np.ndarr
     return lon + 360 * np.round((reference - lon) / 360)
 
 
+def unit_vectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    """Return the points on the unit sphere, of shape (points, 3)."""
+    lon, lat = np.radians(lon), np.radians(lat)
+    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1)
+
+
 def days_since_1970(dates: Any) -> np.ndarray:
     """Convert dates, or their ISO text, to numbers. A missing one gives NaN."""
     return (np.array(dates, "datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")

@@ -14,13 +14,7 @@ import numpy as np
 from affine import Affine
 from numpy.lib.stride_tricks import sliding_window_view
 
-from earthadapt.tiles.geography import (
-    encode_location,
-    is_geographic,
-    transformer_from_wgs84,
-    unwrap_longitude,
-    wrap_longitude,
-)
+from earthadapt.tiles import geography
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
 from earthadapt.tiles.writer import Placement
@@ -95,11 +89,10 @@ def point_pixels(
     pixels = np.full((len(lon), 2), size // 2)
     for crs in set(crs_of_tile) - {""}:
         in_crs = crs_of_tile == crs
-        x, y = np.array(
-            transformer_from_wgs84(crs).transform(lon[in_crs].tolist(), lat[in_crs].tolist())
-        )
+        transformer = geography.transformer_from_wgs84(crs)
+        x, y = np.array(transformer.transform(lon[in_crs].tolist(), lat[in_crs].tolist()))
         width, _, left, _, height, top = transforms[in_crs].T
-        x = unwrap_longitude(x, left) if is_geographic(crs) else x
+        x = geography.unwrap_longitude(x, left) if geography.is_geographic(crs) else x
         offsets = np.nan_to_num([(y - top) / height, (x - left) / width], nan=size // 2).T
         pixels[in_crs] = np.floor(offsets + EDGE_TOLERANCE).clip(0, size - 1)
     return pixels
@@ -140,14 +133,13 @@ class Cells:
     @cached_property
     def placement(self) -> Placement:
         x, y = self.transform @ ((self.indices[:, ::-1].T + 0.5) * self.stride)
-        lon, lat = transformer_from_wgs84(self.crs).transform(
-            x.tolist(), y.tolist(), direction="INVERSE"
-        )
+        transformer = geography.transformer_from_wgs84(self.crs)
+        lon, lat = transformer.transform(x.tolist(), y.tolist(), direction="INVERSE")
         transforms = np.tile(self.transform[:6], (len(self.indices), 1))
         corners = self.indices[:, ::-1].T * self.stride + self.offset
         transforms[:, 2], transforms[:, 5] = self.transform @ corners
         days = None if self.day is None else np.full(len(x), self.day)
-        centres = wrap_longitude(np.array(lon)), np.array(lat)
+        centres = geography.wrap_longitude(np.array(lon)), np.array(lat)
         return Placement(self.tile_size, *centres, [self.crs] * len(x), transforms, days)
 
 
@@ -179,6 +171,7 @@ class MemoryStore:
         return np.array(self.cells.placement.crs, dtype=object), self.cells.placement.transforms
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Return a modality or a coordinate, shaped as by `TileStore.read`."""
         if name in self.by_cell:
             return self.by_cell[name][rows]
         if name in self.windows:
@@ -187,7 +180,7 @@ class MemoryStore:
             tiles = np.moveaxis(views, 0, 2)[top, left]
             return tiles[:, 0] if self.modalities[name].categorical else tiles
         if name == LOCATION:
-            return encode_location(self.lon[rows], self.lat[rows]).astype("f4")
+            return geography.encode_location(self.lon[rows], self.lat[rows]).astype("f4")
         if name == "date":
             return np.full(len(rows), self.cells.day, "f4")
         return {"lon": self.lon, "lat": self.lat}[name][rows].astype("f4")

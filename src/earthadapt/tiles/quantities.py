@@ -57,12 +57,9 @@ def detect_raster_fill_values(sample: np.ndarray) -> list[float]:
     if not len(others):
         return [fill for fill in FILL_VALUES + POSSIBLE_FILL_VALUES if abs(fill) > 255]
     low, high = others[0], others[-1]
-    # One that the sample lacks may be a rare real value, unless it is far from all the others.
-    fills = [
-        f
-        for f in detect_fill_values(sample)
-        if matches_any(distinct, f).any() or f < 2 * low - high
-    ]
+    # A fill value that the sample lacks may be a rare real value, unless it is far from all others.
+    candidates = detect_fill_values(sample)
+    fills = [f for f in candidates if matches_any(distinct, f).any() or f < 2 * low - high]
     for fill in POSSIBLE_FILL_VALUES:
         gap = max(low - fill, fill - high)
         is_apart = len(others) >= MIN_DISTINCT_VALUES or gap > high - low

@@ -72,6 +72,7 @@ def read_region(
 
 
 def read_outline(file: Path, continent: str | None, setting: str) -> shapely.Geometry:
+    """Return the named continent of the continents' file, or else the region in `file`."""
     return read_continents(file)[continent] if continent else read_region(file, setting)
 
 
@@ -86,6 +87,7 @@ def tile_boxes(store: TileStore) -> np.ndarray:
 
 
 def tile_outlines(store: TileStore) -> np.ndarray:
+    """Return each tile's outline in WGS 84, or None if it has no CRS."""
     return outlines_from_grids(*store.grids(), store.tile_size)
 
 

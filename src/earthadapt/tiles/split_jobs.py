@@ -121,9 +121,8 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
     is_test = task_splits.folds == fold
     seed = settings.seed + fold
     shapes = regions.tile_outlines(store)[pool]
-    train, val = folds.split_train_val(
-        shapes, task_splits.blocks, is_test, settings.val_percent, seed
-    )
+    blocks = task_splits.blocks
+    train, val = folds.split_train_val(shapes, blocks, is_test, settings.val_percent, seed)
     rows = {TRAIN: pool[train], VAL: pool[val], SPATIAL_CV: pool[is_test]}
     if TUNING in task_splits.rows:
         rows[TUNING] = task_splits.rows[TUNING]

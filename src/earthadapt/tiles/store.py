@@ -99,7 +99,7 @@ class TileStore:
 
     @property
     def source_bands(self) -> dict[str, list[str]] | None:
-        """Each layer's bands as its files name them, if it was cut from rasters since 0.3.0."""
+        """Each layer's bands as its rasters name them. Other stores, and old ones, have None."""
         return json.loads(getattr(self._file, "source_bands", "null"))
 
     def digest(self) -> str:
@@ -205,7 +205,8 @@ class PredefinedSplits:
 
     @classmethod
     def read(cls, file: netCDF4.Dataset) -> Self:
-        split, names = file["split"][:], file["split"].flag_meanings.split()
+        split = file["split"][:]
+        names = file["split"].flag_meanings.split()
         rows = {name: np.flatnonzero(split == code) for code, name in enumerate(names)}
         moments = {
             name: np.stack([file[f"{name}_mean"][:], file[f"{name}_std"][:]], axis=1)
@@ -238,7 +239,8 @@ class _Handle:
         return self._file
 
     def _open(self) -> None:
-        self._process, self._file = os.getpid(), netCDF4.Dataset(self._path)
+        self._process = os.getpid()
+        self._file = netCDF4.Dataset(self._path)
         self._close = finalize(self, self._file.close)
         self._file.set_auto_mask(False)
         for variable in self._file.variables.values():

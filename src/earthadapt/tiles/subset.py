@@ -50,6 +50,7 @@ class Tiles:
         return self.part(np.arange(0, len(self), max(1, ceil(len(self) / count))))
 
     def part(self, indices: np.ndarray) -> "Tiles":
+        """Return the tiles at these indices."""
         return Tiles(self._store, self.rows[indices])
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
@@ -120,6 +121,7 @@ class TrainingData:
 
     @classmethod
     def of(cls, store: TileStore, splits: Splits, budget: int) -> Self:
+        """Return `budget` percent of the training tiles, and all validation tiles."""
         train = LabelledTiles(store, splits.training_rows(budget))
         val = LabelledTiles(store, splits.rows[VAL])
         return cls(store.task_kind, store.label, train, val, splits.statistics(budget))
@@ -172,8 +174,11 @@ class ViewedStore:
     ) -> None:
         self.modalities, self.label = trained.modalities, trained.label
         self.lon, self.lat = tested.lon, tested.lat
-        self.tile_size, self.grids = tested.tile_size, tested.grids
-        self._store, self._view, self._statistics = tested, view, statistics
+        self.tile_size = tested.tile_size
+        self.grids = tested.grids
+        self._store = tested
+        self._view = view
+        self._statistics = statistics
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         if name not in self.modalities:
@@ -223,7 +228,8 @@ class ViewedStore:
         for index, origin in enumerate(origins):
             if origin is None:
                 continue
-            name, band = origin[0], self._store.modalities[origin[0]].bands.index(origin[1])
+            name, band_name = origin
+            band = self._store.modalities[name].bands.index(band_name)
             values[:, index] = layers[name][:, band]
             if self._view.rescale and modality.name in trained and name in tested:
                 z_scores = (values[:, index] - tested[name].mean[band]) / tested[name].std[band]

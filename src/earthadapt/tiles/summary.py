@@ -187,7 +187,8 @@ def measure_variable(store: TileStore, name: str) -> tuple[np.ndarray, np.ndarra
     read = store.read_labels if name == LABEL else partial(_read_as_float, store, name)
     table = _tile_table(read, len(store))
     modality = store.label if name == LABEL else store.modalities[name]
-    counts, pixels = table[..., 0], store.tile_size**2 if modality.per_pixel else 1
+    counts = table[..., 0]
+    pixels = store.tile_size**2 if modality.per_pixel else 1
     shares = np.array([np.mean(~counts.any(axis=1)), 1 - counts.mean() / pixels])
     return shares, _pool_table(table)
 

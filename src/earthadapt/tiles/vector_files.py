@@ -7,15 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import pandas as pd
 import pyogrio
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import ARCHIVES, NAME_THE_ENCODING, decode, note_encoding, unpacked
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 PARQUET = (".parquet", ".geoparquet")
 # An archive's main files are those of the first group that it has. The last are often mere notes.
@@ -58,7 +55,7 @@ def translate_ogr_errors(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: not a readable vector file ({cause}).{parts}") from error
 
 
-def read_layer(path: Path, layer: str, encoding: str | None) -> "pd.DataFrame":
+def read_layer(path: Path, layer: str, encoding: str | None) -> pd.DataFrame:
     """Return one layer as a data frame. `encoding` applies to shapefiles, and else is detected."""
     tables = _sidecars(path, ".dbf")
     if not tables or path.suffix.lower() not in (".shp", ".dbf"):
@@ -81,7 +78,7 @@ def read_layer(path: Path, layer: str, encoding: str | None) -> "pd.DataFrame":
     return frame
 
 
-def _all_text(frame: "pd.DataFrame") -> str:
+def _all_text(frame: pd.DataFrame) -> str:
     cells = frame.select_dtypes(["object", "string"]).to_numpy().ravel()
     return " ".join(str(text) for text in (*frame.columns, *cells))
 

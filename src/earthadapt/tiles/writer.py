@@ -14,16 +14,9 @@ from pathlib import Path
 import netCDF4
 import numpy as np
 
+from earthadapt.tiles import store
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.store import (
-    CHUNK_CACHE_BYTES,
-    FORMAT_VERSION,
-    LABEL,
-    normalise_nan,
-    tile_checksums,
-    write_checksums,
-    write_trailer,
-)
+from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 SCALARS_PER_CHUNK = 1024
@@ -41,11 +34,11 @@ class Placement:
     date: np.ndarray | None = None  # days since 1970
 
     def of(self, rows: np.ndarray) -> "Placement":
+        """Return the placement of the tiles at these rows."""
+        lon, lat = self.lon[rows], self.lat[rows]
         crs = [self.crs[row] for row in rows]
         date = None if self.date is None else self.date[rows]
-        return Placement(
-            self.tile_size, self.lon[rows], self.lat[rows], crs, self.transforms[rows], date
-        )
+        return Placement(self.tile_size, lon, lat, crs, self.transforms[rows], date)
 
 
 class StoreWriter:
@@ -65,8 +58,8 @@ class StoreWriter:
         rows = slice(start, start + len(values))
         if variable.dtype.kind == "i":
             values = np.where(np.isnan(values), np.iinfo(variable.dtype).min, values)
-        values = normalise_nan(values.astype(variable.dtype, copy=False))
-        self.checksums[name][rows] = tile_checksums(values, self.checksums[name][rows])
+        values = store.normalise_nan(values.astype(variable.dtype, copy=False))
+        self.checksums[name][rows] = store.tile_checksums(values, self.checksums[name][rows])
         if band is None:
             variable[rows] = values.reshape(len(values), *variable.shape[1:])
         else:
@@ -84,7 +77,7 @@ def open_store_writer(
 ) -> Iterator[StoreWriter]:
     """Create a store and yield its writer. Every tile must be written exactly once."""
     with netCDF4.Dataset(path, "w") as file:
-        file.format_version = FORMAT_VERSION
+        file.format_version = store.FORMAT_VERSION
         file.task_kind = task_kind
         file.modalities = " ".join(modality.name for modality in modalities)
         _write_placement(file, placement)
@@ -92,8 +85,8 @@ def open_store_writer(
         variables[LABEL] = _add_variable(file, label, TASK_KINDS[task_kind].has_several_classes)
         writer = StoreWriter(file, variables)
         yield writer
-        write_checksums(file, writer.checksums)
-    write_trailer(path)
+        store.write_checksums(file, writer.checksums)
+    store.write_trailer(path)
     # Tiles that were never written would read as missing data.
     if incomplete := [name for name, count in writer.unwritten.items() if count]:
         raise RuntimeError(f"not every tile of {', '.join(incomplete)} was written once")
@@ -162,7 +155,7 @@ def _add_variable(
         chunksizes=chunks,
         fill_value=np.iinfo(int_type).min if modality.categorical else np.nan,
     )
-    variable.set_var_chunk_cache(size=CHUNK_CACHE_BYTES)
+    variable.set_var_chunk_cache(size=store.CHUNK_CACHE_BYTES)
     variable.coordinates = "lon lat"
     if modality.categorical:
         variable.flag_values = np.array(modality.codes, dtype=int_type)

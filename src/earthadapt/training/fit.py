@@ -120,7 +120,9 @@ class TrainingRun:
 
         If an earlier attempt at this job saved its state, training resumes from there.
         """
-        job, training, spec = self.job, self.training, self.model.spec
+        job = self.job
+        training = self.training
+        spec = self.model.spec
         # The refit after cross-validation stops at the median of the folds' best epochs.
         fixed_epoch = median_over_folds(job, "checkpoint", "best_epoch")
         if training.keep == "last":
@@ -211,9 +213,8 @@ class _JointTraining(_FineTuning):
         features = self.features(micro_batch)
         losses = self.decoder.losses(features, self.targets(micro_batch))
         weight = self.reconstruction_weight * batch_fraction(self._count_losses, micro_batch, batch)
-        return self.task_loss(features, micro_batch, batch) + weight * mean_reconstruction_loss(
-            losses
-        )
+        task_loss = self.task_loss(features, micro_batch, batch)
+        return task_loss + weight * mean_reconstruction_loss(losses)
 
     def _count_losses(self, batch: Batch) -> Tensor:
         """Count the (tile, modality) pairs that have data, and so have a reconstruction loss."""

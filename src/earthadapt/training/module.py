@@ -253,7 +253,7 @@ def _single_tile_batch_norm(network: nn.Module) -> Iterator[None]:
 
 
 def _validation_metric(spec: ModelSpec) -> tuple[str, Metric]:
-    """Return the task's main metric, after the name of its column in the learning curve."""
+    """Return the name of a column in the learning curve, and the task's main metric for it."""
     metric = TASK_KINDS[spec.task_kind].main_metric
     if metric == "map":
         return "val_map", MultilabelAveragePrecision(spec.label.channels)

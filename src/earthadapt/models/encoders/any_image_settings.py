@@ -37,10 +37,8 @@ class ResizedSettings(PretrainedSettings):
 
     def needs(self) -> list[RequiredInput]:
         bands = tuple(self.wavelengths)
-        with_wavelengths = RequiredInput(
-            "input", self.input, "continuous per-pixel", bands, "wavelengths"
-        )
-        return [*super().needs(), with_wavelengths]
+        named = RequiredInput("input", self.input, "continuous per-pixel", bands, "wavelengths")
+        return [*super().needs(), named]
 
     @model_validator(mode="after")
     def _check_size_and_wavelengths(self) -> Self:
@@ -75,10 +73,9 @@ class CromaSettings(ResizedSettings):
     size: PositiveInt = 120
 
     def published(self) -> PublishedWeights:
+        file = "CROMA_base-0238d814.pt"
         revision = "387883f08af79d777167519c57cd826eda89a16f"
-        return PublishedWeights(
-            "torchgeo/croma", "CROMA_base-0238d814.pt", revision, "CC BY 4.0", megabytes=777
-        )
+        return PublishedWeights("torchgeo/croma", file, revision, "CC BY 4.0", megabytes=777)
 
 
 class ClaySettings(ResizedSettings):

@@ -40,9 +40,8 @@ def matching_weights(wavelengths: np.ndarray, network_bands: Sequence[str]) -> n
     round-robin, and several that meet in one network band are averaged.
     """
     if np.isfinite(wavelengths).all():
-        return np.eye(len(wavelengths))[
-            wavelength_distances(wavelengths, network_bands).argmin(axis=1)
-        ]
+        nearest = wavelength_distances(wavelengths, network_bands).argmin(axis=1)
+        return np.eye(len(wavelengths))[nearest]
     weights = np.zeros((len(network_bands), len(wavelengths)))
     steps = np.arange(max(weights.shape))
     weights[steps % len(network_bands), steps % len(wavelengths)] = 1

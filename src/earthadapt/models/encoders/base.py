@@ -42,7 +42,9 @@ class ImageEncoder(Encoder):
     def __init__(self, bands: Bands, normalise: nn.Module, network: Any, width: int) -> None:
         super().__init__()
         self.inputs, self.width = (bands.modality,), width
-        self.bands, self.normalise, self.network = bands, normalise, network
+        self.bands = bands
+        self.normalise = normalise
+        self.network = network
 
     def forward(self, batch: Batch) -> Tensor:
         image = self.normalise(self.bands(batch))
@@ -128,6 +130,7 @@ class WavelengthEncoder(_ResizedEncoder):
 
 
 def band_wavelengths(settings: ResizedSettings, spec: ModelSpec, required: bool) -> np.ndarray:
+    """Return the wavelengths of the encoder's bands, as `look_up_wavelengths` does."""
     bands = settings.bands or spec.modalities[settings.input].bands
     return look_up_wavelengths(bands, settings.wavelengths, required)
 

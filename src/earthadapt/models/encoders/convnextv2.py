@@ -15,13 +15,9 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import Tensor, nn
 from torch.nn import functional
 
+from earthadapt.models.encoders import loading
 from earthadapt.models.encoders.base import Encoder, ImageEncoder, Weights
-from earthadapt.models.encoders.loading import (
-    StateDict,
-    load_pretrained,
-    rename_tensors,
-    strip_prefix,
-)
+from earthadapt.models.encoders.loading import StateDict, load_pretrained
 from earthadapt.models.encoders.sentinel_settings import (
     ConvNextSettings,
     MpmaeSettings,
@@ -129,8 +125,9 @@ def build_mpmae(settings: MpmaeSettings, spec: ModelSpec, weights: Weights) -> E
 
 def _sparse_to_dense(state: StateDict) -> StateDict:
     """Convert the tensors of MP-MAE's sparse encoder to the names and shapes of a dense one."""
+    sparse = loading.rename_tensors(loading.strip_prefix(state, "encoder."), MPMAE_NAMES)
     dense = {}
-    for name, tensor in rename_tensors(strip_prefix(state, "encoder."), MPMAE_NAMES).items():
+    for name, tensor in sparse.items():
         if name.endswith("kernel"):
             # It is (taps, in, out), or (taps, channels) if depthwise. Among taps, rows run fastest.
             kernel = tensor[:, None] if tensor.ndim == 2 else tensor

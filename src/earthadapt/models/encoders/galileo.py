@@ -13,16 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from earthadapt.models.encoders import base
 from earthadapt.models.encoders.any_image_settings import GalileoImageSettings
 from earthadapt.models.encoders.band_matching import wavelength_distances
-from earthadapt.models.encoders.base import (
-    Encoder,
-    FixedBandEncoder,
-    Weights,
-    band_wavelengths,
-    tokens_to_map,
-    two_sigma_range,
-)
+from earthadapt.models.encoders.base import Encoder, FixedBandEncoder, Weights
 from earthadapt.models.encoders.loading import load_pretrained, rename_tensors
 from earthadapt.models.encoders.sentinel_settings import GalileoSettings
 from earthadapt.models.inputs import Bands, Batch, RadarPass, register_constants
@@ -156,7 +150,8 @@ class _Galileo(Encoder):
 
     def _land_cover(self, classes: Tensor) -> dict[str, Tensor]:
         """Return a one-hot map of each class, and under NAME_static its fraction of the tile."""
-        names, space = _library().DW_BANDS, self.assemble.space
+        names = _library().DW_BANDS
+        space = self.assemble.space
         one_hot = functional.one_hot(classes.clamp(min=0), len(names))
         one_hot = torch.where(classes[..., None] < 0, torch.nan, one_hot)
         maps = dict(zip(names, one_hot.unbind(-1), strict=True))
@@ -172,7 +167,7 @@ class _GalileoImage(FixedBandEncoder):
     def __init__(self, settings: GalileoImageSettings, spec: ModelSpec, weights: Weights) -> None:
         network = _build_network(settings.variant, weights)
         assemble = _Inputs(fallback_scaling=False)
-        wavelengths = band_wavelengths(settings, spec, required=False)
+        wavelengths = base.band_wavelengths(settings, spec, required=False)
         self.band_names = _bands_to_fill(assemble.space_time, wavelengths)
         super().__init__(settings, spec, network, network.embedding_size, self.band_names)
         self.assemble = assemble
@@ -184,8 +179,9 @@ class _GalileoImage(FixedBandEncoder):
 
     def prepare(self, z_scores: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Return the network's four inputs and their masks."""
-        scaling, bands = self.assemble.space_time, {}
-        scaled = two_sigma_range(z_scores.float())
+        scaling = self.assemble.space_time
+        bands = {}
+        scaled = base.two_sigma_range(z_scores.float())
         for name, band in zip(self.band_names, scaled.unbind(1), strict=True):
             index = scaling.bands.index(name)
             bands[name] = band * scaling.divisor[index] + scaling.shift[index]  # in source units
@@ -217,7 +213,7 @@ def _encode(
 ) -> Tensor:
     """Run the network, and average the unmasked tokens of each patch."""
     tokens_and_masks = network(*inputs, *masks, months, patch_size=PATCH_SIZE)[:8]
-    return tokens_to_map(network.apply_mask_and_average_tokens_per_patch(*tokens_and_masks))
+    return base.tokens_to_map(network.apply_mask_and_average_tokens_per_patch(*tokens_and_masks))
 
 
 def _library() -> Any:

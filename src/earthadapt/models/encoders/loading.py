@@ -47,7 +47,8 @@ def load_pretrained(
     """
     if not (path := weights.get("weights")):
         return
-    state, expected = convert(read_weights(path)), network.state_dict()
+    state = convert(read_weights(path))
+    expected = network.state_dict()
     shapes = {name: value.shape for name, value in state.items() if isinstance(value, Tensor)}
     extra = [name for name in state if name not in expected]
     if unused is not None:

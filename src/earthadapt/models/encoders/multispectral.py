@@ -14,6 +14,7 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
+from earthadapt.models.encoders import base, loading
 from earthadapt.models.encoders.any_image_settings import (
     ClaySettings,
     CromaSettings,
@@ -21,21 +22,8 @@ from earthadapt.models.encoders.any_image_settings import (
     PrithviSettings,
     TerraFmSettings,
 )
-from earthadapt.models.encoders.base import (
-    Encoder,
-    FixedBandEncoder,
-    WavelengthEncoder,
-    Weights,
-    tokens_to_map,
-    two_sigma_range,
-)
-from earthadapt.models.encoders.loading import (
-    StateDict,
-    import_terratorch_backbone,
-    load_pretrained,
-    rename_tensors,
-    strip_prefix,
-)
+from earthadapt.models.encoders.base import Encoder, FixedBandEncoder, WavelengthEncoder, Weights
+from earthadapt.models.encoders.loading import StateDict, load_pretrained
 from earthadapt.models.spec import ModelSpec
 from earthadapt.tiles.modality import TWELVE_BANDS, wavelength_of
 
@@ -53,12 +41,13 @@ class _Clay(WavelengthEncoder):
     def feature_map(self, z_scores: Tensor, wavelengths: Tensor) -> Tensor:
         unknown = z_scores.new_zeros(len(z_scores), 4)
         cube = {"pixels": z_scores, "waves": wavelengths, "gsd": self.resolution}
-        return tokens_to_map(self.network(cube | {"time": unknown, "latlon": unknown})[-1][:, 1:])
+        tokens = self.network(cube | {"time": unknown, "latlon": unknown})[-1]
+        return base.tokens_to_map(tokens[:, 1:])
 
 
 def build_clay(settings: ClaySettings, spec: ModelSpec, weights: Weights) -> Encoder:
     """Build Clay v1: a ViT-B/8 that is given the wavelengths and the ground resolution."""
-    library = import_terratorch_backbone("clay_v1.modules")
+    library = loading.import_terratorch_backbone("clay_v1.modules")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "enable_nested_tensor")  # about a path that is not used
         network = library.EmbeddingEncoder(
@@ -70,7 +59,7 @@ def build_clay(settings: ClaySettings, spec: ModelSpec, weights: Weights) -> Enc
             dim_head=64,
             mlp_ratio=4,
         )
-    convert = partial(strip_prefix, prefix="model.encoder.")
+    convert = partial(loading.strip_prefix, prefix="model.encoder.")
     load_pretrained(network, weights, "Clay v1 base", convert, unused=None)
     return _Clay(settings, spec, network)
 
@@ -79,8 +68,8 @@ class _Croma(FixedBandEncoder):
     attention_bias: Tensor
 
     def feature_map(self, z_scores: Tensor) -> Tensor:
-        image = two_sigma_range(z_scores).clamp(0, 1)
-        return tokens_to_map(self.network(image, self.attention_bias))
+        image = base.two_sigma_range(z_scores).clamp(0, 1)
+        return base.tokens_to_map(self.network(image, self.attention_bias))
 
 
 def build_croma(settings: CromaSettings, spec: ModelSpec, weights: Weights) -> Encoder:
@@ -112,7 +101,7 @@ class _Dofa(WavelengthEncoder):
         tokens = tokens + network.pos_embed
         for block in network.blocks:
             tokens = block(tokens)
-        return tokens_to_map(tokens[:, 1:])
+        return base.tokens_to_map(tokens[:, 1:])
 
 
 def build_dofa(settings: DofaSettings, spec: ModelSpec, weights: Weights) -> Encoder:
@@ -129,18 +118,18 @@ def build_dofa(settings: DofaSettings, spec: ModelSpec, weights: Weights) -> Enc
 
 class _Prithvi(FixedBandEncoder):
     def feature_map(self, z_scores: Tensor) -> Tensor:
-        return tokens_to_map(self.network.forward_features(z_scores)[-1][:, 1:])
+        return base.tokens_to_map(self.network.forward_features(z_scores)[-1][:, 1:])
 
 
 def build_prithvi(settings: PrithviSettings, spec: ModelSpec, weights: Weights) -> Encoder:
     """Build Prithvi-EO-2.0 300M: a ViT-L/16 for six bands, here at one time step."""
-    network = import_terratorch_backbone("prithvi_mae").PrithviViT(
+    network = loading.import_terratorch_backbone("prithvi_mae").PrithviViT(
         img_size=settings.size, in_chans=len(PRITHVI_BANDS), embed_dim=1024, depth=24, num_heads=16
     )
 
     def convert(state: StateDict) -> StateDict:
         # The position embedding is computed, not learnt, and the file's is for four time steps.
-        return strip_prefix(state, "encoder.") | {"pos_embed": network.pos_embed}
+        return loading.strip_prefix(state, "encoder.") | {"pos_embed": network.pos_embed}
 
     load_pretrained(network, weights, "Prithvi-EO-2.0 300M", convert, unused=None)
     return _Prithvi(settings, spec, network, network.embed_dim, PRITHVI_BANDS)
@@ -165,7 +154,7 @@ class _TerraFmStem(nn.Module):
 
 class _TerraFm(FixedBandEncoder):
     def feature_map(self, z_scores: Tensor) -> Tensor:
-        return super().feature_map(two_sigma_range(z_scores))
+        return super().feature_map(base.two_sigma_range(z_scores))
 
 
 def build_terrafm(settings: TerraFmSettings, spec: ModelSpec, weights: Weights) -> Encoder:
@@ -177,7 +166,7 @@ def build_terrafm(settings: TerraFmSettings, spec: ModelSpec, weights: Weights) 
     names |= {rf"projection\.{n}": f"projection.{i}" for i, n in enumerate(TERRAFM_PROJECTION)}
     stems = [f"patch_embed.conv2d_{name}." for name in TERRAFM_SENSORS]
     stems += [f"patch_embed.{name}_embed" for name in TERRAFM_SENSORS]
-    convert = partial(rename_tensors, patterns=names)
+    convert = partial(loading.rename_tensors, patterns=names)
     load_pretrained(network, weights, "TerraFM-B", convert, unused=tuple(stems))
     _resize_position_embedding(network, settings.size // settings.stride)
     return _TerraFm(settings, spec, network, network.embed_dim, TWELVE_BANDS)

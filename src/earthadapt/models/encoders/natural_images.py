@@ -12,14 +12,10 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
+from earthadapt.models.encoders import loading
 from earthadapt.models.encoders.any_image_settings import ClipSettings, ResNetSettings, VitSettings
 from earthadapt.models.encoders.base import Encoder, FixedBandEncoder, Weights
-from earthadapt.models.encoders.loading import (
-    StateDict,
-    load_pretrained,
-    rename_tensors,
-    strip_prefix,
-)
+from earthadapt.models.encoders.loading import StateDict, load_pretrained
 from earthadapt.models.spec import ModelSpec
 from earthadapt.tiles.modality import RGB
 
@@ -85,7 +81,8 @@ def build_vit_b(settings: VitSettings, spec: ModelSpec, weights: Weights) -> Enc
     from_google = settings.pretrained and settings.publisher == "google"
     norm = partial(nn.LayerNorm, eps=1e-12 if from_google else 1e-6)
     network: Any = timm.create_model("vit_base_patch16_224", num_classes=0, norm_layer=norm)
-    convert = _from_google if from_google else partial(rename_tensors, patterns=TORCHVISION_NAMES)
+    from_torchvision = partial(loading.rename_tensors, patterns=TORCHVISION_NAMES)
+    convert = _from_google if from_google else from_torchvision
     load_pretrained(network, weights, f"ViT-B/16 from the publisher {settings.publisher}", convert)
     network.set_input_size(img_size=(settings.size, settings.size))
     encoder_class = _GoogleVit if from_google else FixedBandEncoder
@@ -103,7 +100,7 @@ class _GoogleVit(FixedBandEncoder):
 
 def _from_google(state: StateDict) -> StateDict:
     """Rename, and fuse query, key and value. Unequal ones stay apart, so loading refuses them."""
-    state = rename_tensors(state, GOOGLE_NAMES)
+    state = loading.rename_tensors(state, GOOGLE_NAMES)
     for query in [name for name in state if ".query." in name]:
         names = [query.replace("query", part) for part in ("query", "key", "value")]
         parts = [state[name] for name in names if isinstance(state.get(name), Tensor)]
@@ -121,7 +118,7 @@ def build_clip(settings: ClipSettings, spec: ModelSpec, weights: Weights) -> Enc
 
 
 def _from_open_clip(state: StateDict) -> StateDict:
-    state = rename_tensors(strip_prefix(state, "visual."), OPEN_CLIP_NAMES)
+    state = loading.rename_tensors(loading.strip_prefix(state, "visual."), OPEN_CLIP_NAMES)
     for name, leading_axes in (("cls_token", (None, None)), ("pos_embed", (None,))):
         if isinstance(state.get(name), Tensor):
             state[name] = state[name][leading_axes]

@@ -44,9 +44,10 @@ class _PluginEncoder(Encoder):
             for name in self.inputs
         }
         create = load_plugin(settings.kind, ENCODER_ARGUMENTS, settings.options)
-        self.network = create(
-            (len(settings.bands) or channels[self.input]) if self.input else channels
-        )
+        if self.input:
+            self.network = create(len(settings.bands) or channels[self.input])
+        else:
+            self.network = create(channels)
         if not isinstance(self.network, nn.Module):
             raise UserError(f"kind: {settings.kind} must return a torch.nn.Module.")
 

@@ -27,6 +27,7 @@ PRETRAINING_FULL_SCALE = 10_000
 
 
 def build(settings: PrestoSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    """Build Presto for the columns of a table, and load its weights."""
     encoder = _Presto(settings, spec)
     load_pretrained(encoder.network, weights, "Presto", partial(strip_prefix, prefix="encoder."))
     return encoder

@@ -150,6 +150,7 @@ class _CopernicusFm(Encoder):
 
 
 def build_copernicus_fm(settings: CopernicusSettings, spec: ModelSpec, weights: Weights) -> Encoder:
+    """Build Copernicus-FM. `weights` may also hold the embedding of the elevation's name."""
     encoder = _CopernicusFm(settings, spec)
     load_pretrained(encoder.network, weights, "Copernicus-FM")
     if path := weights.get("embeddings"):

@@ -194,11 +194,9 @@ class MultisensorSettings(OpticalSettings):
         return super().needs() + ([] if self.sentinel2_only else self._needs_beside_sentinel2())
 
     def _needs_beside_sentinel2(self) -> list[RequiredInput]:
-        polarisations = tuple(band for pair in self.radar_passes for band in pair)
+        bands = tuple(band for pair in self.radar_passes for band in pair)
         return [
-            RequiredInput(
-                "radar", self.radar, "continuous per-pixel", polarisations, "radar_passes"
-            ),
+            RequiredInput("radar", self.radar, "continuous per-pixel", bands, "radar_passes"),
             RequiredInput("terrain", self.terrain, "continuous per-pixel", ("elevation",)),
         ]
 
@@ -209,9 +207,8 @@ def terramind_weights(size: str) -> PublishedWeights:
         "tiny": ("2b5ac0a3ed7dd7e922ccfd595b56607f342df343", 212),
     }[size]
     repository = f"ibm-esa-geospatial/TerraMind-1.0-{size}"
-    return PublishedWeights(
-        repository, f"TerraMind_v1_{size}.pt", revision, "Apache 2.0", megabytes
-    )
+    file = f"TerraMind_v1_{size}.pt"
+    return PublishedWeights(repository, file, revision, "Apache 2.0", megabytes)
 
 
 class TerraMindSettings(MultisensorSettings):
@@ -263,13 +260,10 @@ class CopernicusSettings(MultisensorSettings):
 
 
 def galileo_weights(size: str) -> PublishedWeights:
-    return PublishedWeights(
-        "nasaharvest/galileo",
-        f"models/{size}/encoder.pt",
-        "f039dd5dde966a931baeda47eb680fa89b253e4e",
-        "MIT",
-        megabytes={"base": 346, "tiny": 22, "nano": 4}[size],
-    )
+    file = f"models/{size}/encoder.pt"
+    revision = "f039dd5dde966a931baeda47eb680fa89b253e4e"
+    megabytes = {"base": 346, "tiny": 22, "nano": 4}[size]
+    return PublishedWeights("nasaharvest/galileo", file, revision, "MIT", megabytes)
 
 
 class GalileoSettings(MultisensorSettings):
@@ -298,13 +292,12 @@ class GalileoSettings(MultisensorSettings):
         return galileo_weights(self.size)
 
     def _needs_beside_sentinel2(self) -> list[RequiredInput]:
-        climate = {"temperature": self.temperature, "precipitation": self.precipitation}
+        temperature, temperature_band = self.temperature
+        precipitation, rain_band = self.precipitation
         return [
             *super()._needs_beside_sentinel2(),
             RequiredInput("terrain", self.terrain, "continuous per-pixel", ("slope",)),
             RequiredInput("land_cover", self.land_cover, "categorical per-pixel"),
-            *(
-                RequiredInput(f, name, "continuous per-tile", (band,))
-                for f, (name, band) in climate.items()
-            ),
+            RequiredInput("temperature", temperature, "continuous per-tile", (temperature_band,)),
+            RequiredInput("precipitation", precipitation, "continuous per-tile", (rain_band,)),
         ]

@@ -21,6 +21,10 @@ from earthadapt.runtime.settings import (
 )
 
 PretrainingGroup = Literal["none", "unimodal", "multimodal"]
+# "any" accepts every modality. The empty form also accepts `lon`, `lat` and `date`.
+InputForm = Literal[
+    "continuous per-pixel", "continuous per-tile", "categorical per-pixel", "per-tile", "any", ""
+]
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
@@ -32,15 +36,7 @@ class RequiredInput(NamedTuple):
 
     field: str
     modality: str
-    # The empty form also accepts `lon`, `lat` and `date`.
-    form: Literal[
-        "continuous per-pixel",
-        "continuous per-tile",
-        "categorical per-pixel",
-        "per-tile",
-        "any",
-        "",
-    ]
+    form: InputForm
     bands: tuple[str, ...] = ()
     bands_field: str = ""
 
@@ -126,10 +122,8 @@ class CnnSettings(ImageSettings):
     values are added after the first layer."""
 
     def needs(self) -> list[RequiredInput]:
-        return [
-            *super().needs(),
-            *(RequiredInput("further_inputs", n, "any") for n in self.further_inputs),
-        ]
+        further = [RequiredInput("further_inputs", name, "any") for name in self.further_inputs]
+        return super().needs() + further
 
     @model_validator(mode="after")
     def _check_strides(self) -> Self:

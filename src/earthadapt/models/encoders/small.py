@@ -82,7 +82,8 @@ class _Mlp(Encoder):
 
     def __init__(self, settings: MlpSettings, spec: ModelSpec) -> None:
         super().__init__()
-        self.inputs, self.width = tuple(dict.fromkeys(settings.inputs)), settings.widths[-1]
+        self.inputs = tuple(dict.fromkeys(settings.inputs))
+        self.width = settings.widths[-1]
         self.modalities = [spec.modalities[name] for name in self.inputs]
         self.scale = ReconstructionTargets(spec, self.inputs)
         flags = sum(m.channels for m in self.modalities if not m.categorical)
