@@ -137,5 +137,5 @@ def test_jt_predicts_the_same_at_new_places_without_its_decoder(tiny, monkeypatc
         return np.concatenate([values for _, values in batches])
 
     with_decoder = predictions(is_scored=True)
-    monkeypatch.delattr(Reconstruction, "restored")
+    monkeypatch.delattr(Reconstruction, "from_checkpoint")
     np.testing.assert_array_equal(predictions(is_scored=False), with_decoder)

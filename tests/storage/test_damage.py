@@ -171,7 +171,7 @@ def test_no_job_reads_a_large_store_for_its_checksum(released, monkeypatch):
     monkeypatch.setattr(manifests, "LARGE_STORE_BYTES", 1000)
     read = []
     monkeypatch.setattr(
-        input_files, "hash_of", lambda p, kind: read.append(p) or hash_file(p, kind)
+        input_files, "hash_file", lambda p, kind: read.append(p) or hash_file(p, kind)
     )
     plan = plan_of(seeds=[2])
     build(record_of(plan, "mean"))

@@ -20,7 +20,7 @@ from tests.support.tiny import build, plan_of, tiles_of
 def batches(tiny, monkeypatch):
     """Tiles that are too large to stay in memory, with a disk to keep them on."""
     for module in ("tiles.subset", "training.data"):
-        monkeypatch.setattr(f"earthadapt.{module}.KEEP_IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(f"earthadapt.{module}.MAX_CACHED_BYTES", 0)
     monkeypatch.setattr(data.psutil, "disk_partitions", lambda all: [])
     store = TileStore(build(tiles_of(plan_of())))
     return TileDataset(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "lon"])

@@ -57,7 +57,7 @@ def test_after_a_sigterm_no_batch_is_learnt_twice(changes, monkeypatch, after_ba
         for process in (*(child.pid for child in active_children()), os.getpid()):
             os.kill(process, signal.SIGTERM)
 
-    monkeypatch.setattr("earthadapt.training.data.KEEP_IN_MEMORY_BYTES", 0)  # so tiles are cached
+    monkeypatch.setattr("earthadapt.training.data.MAX_CACHED_BYTES", 0)  # so tiles are cached
     changes |= {"machine": {"workers": workers}}
     steps = stopped_and_resumed(changes, monkeypatch, as_slurm_does, after_batches)
     assert steps == 3 * BATCHES_PER_EPOCH
