@@ -76,6 +76,7 @@ def class_names(
 
 
 def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the distinct names, without "", in the order that gives the classes their codes."""
     return tuple(sorted(set(names) - {""}, key=str.casefold))
 
 
@@ -129,9 +130,8 @@ def read_days(table: LabelTable, name: str) -> np.ndarray:
     dates = pd.to_datetime(pd.DataFrame(parts), errors="coerce")
     if len(invalid := text[(text != "").to_numpy() & dates.isna().to_numpy()]):
         row, cell = invalid.index[0], invalid.iloc[0]
-        raise table.row_error(
-            row, f"date: {cell[:40]!r} is not a year, or a day such as 2021-06-30."
-        )
+        cause = f"date: {cell[:40]!r} is not a year, or a day such as 2021-06-30."
+        raise table.row_error(row, cause)
     return days_since_1970(dates.to_numpy())
 
 

@@ -37,8 +37,7 @@ def read_delimited(
     path: Path, settings: TablePoints, remedy: str = NAME_THE_ENCODING
 ) -> LabelTable:
     """Read a text file. `remedy` is the advice to give if its encoding is in doubt."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. Drop unused columns.")
+    check_file_size(path, "Drop unused columns")
     text, encoding = decode(path.read_bytes(), path, settings.encoding, remedy)
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n")
     if "\x00" in text.partition("\n")[0] or text.count("\x00") > 1 + len(text) // 1000:
@@ -86,14 +85,18 @@ def read_workbook(path: Path, settings: TablePoints) -> LabelTable:
     return _build_table(path, header, rows, sheet=fitting[0])
 
 
+def check_file_size(path: Path, remedy: str) -> None:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. {remedy}.")
+
+
 def select_sheets(path: Path, names: Sequence[str], settings: TablePoints) -> Sequence[str]:
     """Return the sheet, layer or archive member that `settings.sheet` names, or else all."""
     if settings.sheet is None:
         return names
     if not (indices := match_columns(settings.sheet, names)):
-        raise UserError(
-            f"{path}: sheet: {unknown_name_message('sheet or layer', settings.sheet, names)}"
-        )
+        cause = unknown_name_message("sheet or layer", settings.sheet, names)
+        raise UserError(f"{path}: sheet: {cause}")
     return [names[indices[0]]]
 
 

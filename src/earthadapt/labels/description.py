@@ -14,6 +14,7 @@ import pandas as pd
 from earthadapt.labels.columns import MAX_UNNAMED_CODES, holds_codes, holds_names
 from earthadapt.labels.files import read_table
 from earthadapt.labels.positions import GEOMETRY, LAT, LON, PositionReader, has_positions
+from earthadapt.labels.reader import read_points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import (
     LabelTable,
@@ -73,15 +74,21 @@ def holds_classes(table: LabelTable, settings: TablePoints) -> str:
     return "perhaps" if verdict == "no" and are_few_and_whole and has_names else verdict
 
 
-def refuse_undeclared_classes(table: LabelTable, settings: TablePoints) -> None:
-    """Refuse labels that look like class codes, unless the study sets `classes` either way."""
+def check_label_file(settings: TablePoints) -> LabelTable:
+    """Read a label file as its job will, so that a faulty one is refused early. Return its table.
+
+    Labels that look like class codes are refused too, unless the study sets `classes` either way.
+    """
+    table = read_table(settings)
+    read_points(settings, table)
     if "classes" in settings.model_fields_set or holds_names(table.column(settings.value, "value")):
-        return
+        return table
     if holds_classes(table, settings) == "yes":
         raise UserError(
             f"{table.path}: value: {settings.value!r} looks like codes of classes. Set "
             "points.classes to true, or to false if they are quantities."
         )
+    return table
 
 
 def inherit_read_settings(options: TablePoints, plots: TablePoints) -> TablePoints:

@@ -18,15 +18,7 @@ from pyproj.exceptions import CRSError
 
 from earthadapt.labels import delimited
 from earthadapt.labels.positions import from_geojson, split_multipart_rows
-from earthadapt.labels.settings import (
-    GRANULES,
-    JSON,
-    MAX_FILE_BYTES,
-    TEXT,
-    VECTORS,
-    WORKBOOKS,
-    TablePoints,
-)
+from earthadapt.labels.settings import GRANULES, JSON, TEXT, VECTORS, WORKBOOKS, TablePoints
 from earthadapt.labels.table import LabelTable, check_row_count, match_columns
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import NAME_THE_ENCODING, read_text
@@ -60,9 +52,7 @@ def _read_best_member(files: list[Path], settings: TablePoints) -> LabelTable:
     names = delimited.select_sheets(settings.file, [file.stem for file in files], settings)
     no_sheet = settings.model_copy(update={"sheet": None})
     tables = [(file.stem, _read_by_suffix(file, no_sheet)) for file in files if file.stem in names]
-    labelled = [
-        (name, table) for name, table in tables if match_columns(settings.value, table.columns)
-    ]
+    labelled = [(n, table) for n, table in tables if match_columns(settings.value, table.columns)]
     candidates = labelled or tables
     if len(candidates) > 1:
         raise delimited.ambiguous_sheet_error(settings.file, (name for name, _ in candidates))
@@ -92,8 +82,7 @@ def _read_by_suffix(path: Path, settings: TablePoints) -> LabelTable:
 
 def _read_geojson(path: Path, encoding: str | None) -> LabelTable | None:
     """Read GeoJSON, or a JSON list of records. Return None for a dialect that is left to GDAL."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path}: the limit is {MAX_FILE_BYTES:,} bytes. Save it as a GeoPackage.")
+    delimited.check_file_size(path, "Save it as a GeoPackage")
     try:
         content = _parse_json(read_text(path, encoding, NAME_THE_ENCODING))
         root = content if isinstance(content, dict) else {"features": content}

@@ -23,10 +23,9 @@ class LedgerEntry(NamedTuple):
 
 
 def write_ledger(path: Path, entries: Iterable[LedgerEntry]) -> None:
+    rows = [LedgerEntry._fields, *sorted(entries, key=lambda entry: entry.id)]
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [LedgerEntry._fields, *sorted(entries, key=lambda entry: entry.id)]
-        )
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 def read_ledger(path: Path) -> list[LedgerEntry]:

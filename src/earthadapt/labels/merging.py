@@ -7,6 +7,7 @@ are numbered by the group and region that keep them in one fold. Polygons are sa
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import ceil, sqrt
 from statistics import mode
 
@@ -21,13 +22,7 @@ from earthadapt.labels.positions import PositionReader
 from earthadapt.labels.settings import MAX_POINTS, PLACE, TablePoints
 from earthadapt.labels.table import LabelTable, NumberParser, cell_texts, match_columns, option
 from earthadapt.runtime.errors import UserError
-from earthadapt.tiles.geography import (
-    is_geographic,
-    transformer,
-    unwrap_longitude,
-    utm_crs,
-    wrap_longitude,
-)
+from earthadapt.tiles import geography
 from earthadapt.tiles.settings import UTM, WGS84, TileGrid
 
 POSITION_DECIMALS = 6  # of a degree: positions within about 10 cm are one
@@ -192,11 +187,11 @@ def sample_polygon_pixels(
         lon, lat = points.lon[index], points.lat[index]
         sample = np.empty((0, 2))
         if shapely.get_dimensions(shape) == 2 and not shape.is_empty:
-            target = utm_crs(lon, lat) if grid.crs == UTM else grid.crs
+            target = geography.utm_crs(lon, lat) if grid.crs == UTM else grid.crs
             centres = _pixel_centres(_project(shape, crs or WGS84, target, lon), grid)
             drawn = np.random.default_rng(row).permutation(len(centres))[: settings.pixels]
             x, y = centres[np.sort(drawn)].T.tolist()
-            sample = np.transpose(transformer(target).transform(x, y))
+            sample = np.transpose(geography.transformer(target).transform(x, y))
         if not len(sample) and index in ledger:  # other polygons have taken all its pixels
             ledger[index] = ledger[index]._replace(outcome=DROPPED)
         elif not len(sample):
@@ -211,7 +206,7 @@ def sample_polygon_pixels(
     lon, lat = np.concatenate(samples).T
     owners = np.repeat(np.arange(len(points)), [len(sample) for sample in samples])
     entries = (*points.ledger, *ledger.values())
-    return replace(points.only(owners), lon=wrap_longitude(lon), lat=lat, ledger=entries)
+    return replace(points.only(owners), lon=geography.wrap_longitude(lon), lat=lat, ledger=entries)
 
 
 def _remove_overlaps(
@@ -241,11 +236,11 @@ def _remove_overlaps(
 
 
 def _project(shape: shapely.Geometry, crs: str, target: str, lon: float) -> shapely.Geometry:
-    moved = shapely.transform(shape, transformer(crs, target).transform, interleaved=False)
-    if is_geographic(target):
-        moved = shapely.transform(
-            moved, lambda x, y: (unwrap_longitude(x, lon), y), interleaved=False
-        )
+    """Return a shape in the CRS `target`. In degrees, it lies within 180° of `lon`."""
+    transform = partial(shapely.transform, interleaved=False)
+    moved = transform(shape, geography.transformer(crs, target).transform)
+    if geography.is_geographic(target):
+        moved = transform(moved, lambda x, y: (geography.unwrap_longitude(x, lon), y))
     return shapely.make_valid(moved)
 
 

@@ -24,7 +24,7 @@ from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 Index = int | np.integer
-KEPT = -1
+KEPT = -1  # what `resolve_overlaps` gives for a point that stays
 # Of the points in a cell half a tile wide, at most one can stay. Only this many compete, which
 # bounds the neighbours of a point, and so the work, however the points are crowded.
 MAX_POINTS_PER_CELL = 8
@@ -70,16 +70,13 @@ class Points:
         return [self.entry(row, outcome, *reason) for row in rows]
 
     def shots_of(self, row: int) -> np.ndarray:
+        """Return the shots around the point at the index `row`."""
         owners, point_id = self.shots["id"], self.ids[row]
         return self.shots[bisect_left(owners, point_id) : bisect_right(owners, point_id)]
 
     def label(self, task_kind: str) -> StoredModality:
         """Return the description of the labels, for a tile store."""
-        kind, names = TASK_KINDS[task_kind], self.classes or (LABEL,)
-        codes = tuple(range(len(names))) if kind.has_one_class else ()
-        return StoredModality(
-            LABEL, len(names), kind.per_pixel, bool(codes), names, codes, self.units, self.scale
-        )
+        return describe_label(task_kind, self.classes, self.units, self.scale)
 
     def only(self, rows: np.ndarray) -> Self:
         """Return the points that a mask or indices select, with the whole ledger and all shots."""
@@ -119,6 +116,17 @@ class Points:
             scale=header["scale"],
             ledger=tuple(LedgerEntry(*entry) for entry in header["ledger"]),
         )
+
+
+def describe_label(
+    task_kind: str, classes: tuple[str, ...], units: str = "", scale: str = ""
+) -> StoredModality:
+    """Return a label as a tile store describes it. Its `classes`, if any, are coded from 0."""
+    kind, names = TASK_KINDS[task_kind], classes or (LABEL,)
+    codes = tuple(range(len(names))) if kind.has_one_class else ()
+    return StoredModality(
+        LABEL, len(names), kind.per_pixel, bool(codes), names, codes, units, scale
+    )
 
 
 def resolve_overlaps(lon: np.ndarray, lat: np.ndarray, side: float) -> np.ndarray:

@@ -160,9 +160,8 @@ class PositionReader:
         """Return the geometries of some rows, if they have any, and the CRS that is declared."""
         shapes, file_crs = (None, None) if self.columns else (table.shapes, table.crs)
         if len(self.columns) == 1:
-            shapes, file_crs = _parse_geometries(
-                table, cell_texts(self.columns[0][table.cells.index])
-            )
+            cells = cell_texts(self.columns[0][table.cells.index])
+            shapes, file_crs = _parse_geometries(table, cells)
         return shapes, self._settings.crs or file_crs
 
     def _find_columns(self) -> list[pd.Series]:
@@ -383,7 +382,8 @@ def _separate_parts(
 
     Polygons that touch, as across the date line, are one part.
     """
-    first, extra, owners = shapes.copy(), [], []
+    first = shapes.copy()
+    extra, owners = [], []
     for index in np.flatnonzero(shapely.get_num_geometries(shapes) > 1):
         shape = shapes[index]
         if shapely.get_dimensions(shape) == 2:

@@ -26,6 +26,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.text import NAME_THE_ENCODING, decode
 from earthadapt.tiles.regions import intersects_region, read_region
+from earthadapt.tiles.settings import WGS84
 
 # Each property's code in the file names, and its units.
 PROPERTIES = {
@@ -34,7 +35,7 @@ PROPERTIES = {
     "pH": ("phaq", ""),
 }
 MAX_DEPTH_CM = 5
-PRECISE = "Circa 100 m"
+PRECISE = "Circa 100 m"  # the only positional uncertainty that is accepted
 NUMERIC_COLUMNS = ["profile_id", "longitude", "latitude", "upper_depth", "lower_depth", "value_avg"]
 UNCERTAINTY = "positional_uncertainty"
 NAME_COLUMNS = ("sci_name", "binomial")
@@ -221,4 +222,4 @@ def _read_ranges(path: Path) -> geopandas.GeoDataFrame:
             "IUCN's shapefile, with its .dbf, .shx and .prj beside it."
         )
     named = table[[column, "geometry"]].dropna()
-    return named.rename(columns={column: "name"}).to_crs("EPSG:4326")
+    return named.rename(columns={column: "name"}).to_crs(WGS84)

@@ -62,7 +62,8 @@ def make_points(
     """
     table = read_table(settings)
     points = read_points(settings, table)
-    points = merging.sample_polygon_pixels(points, table, settings, grid) if grid else points
+    if grid:
+        points = merging.sample_polygon_pixels(points, table, settings, grid)
     points.without_overlaps(side).finish(job, settings.file)
 
 
@@ -109,11 +110,7 @@ def read_points(settings: TablePoints, table: LabelTable | None = None) -> Point
     points = merging.merge_repeated_rows(points, settings.merge, period)
     if not len(points):
         example = next((f", as in row {e.id}: {e.detail}" for e in points.ledger if e.detail), "")
-        summary = (
-            summarise_ledger(points.ledger) + example
-            if points.ledger
-            else "none is below the header"
-        )
+        summary = (summarise_ledger(points.ledger) + example) or "none is below the header"
         has_text = not settings.classes and any(e.cause == "unusable value" for e in points.ledger)
         remedy = f" If the values are classes, set {option('classes')}." if has_text else ""
         raise UserError(f"{table.path}: no row is usable: {summary}.{remedy}")

@@ -84,10 +84,8 @@ class LabelTable:
         """Return the column that matches `name`. An error names the `setting` that asked for it."""
         indices = self.column_indices(name) if name else []
         if not indices:
-            known = list(filter(None, self.columns))
-            raise UserError(
-                f"{self.path}: {setting}: {unknown_name_message('column', name, known)}"
-            )
+            cause = unknown_name_message("column", name, filter(None, self.columns))
+            raise UserError(f"{self.path}: {setting}: {cause}")
         first, *others = (self.cells.iloc[:, index] for index in indices)
         if not all(first.equals(other) for other in others):
             names = " and ".join(repr(self.columns[index]) for index in indices)
@@ -103,6 +101,7 @@ class LabelTable:
         return {name: without_units(name) for name in self.columns}
 
     def only(self, mask: np.ndarray) -> Self:
+        """Return the rows that a mask selects. They keep their numbers."""
         shapes = None if self.shapes is None else self.shapes[mask]
         return replace(self, cells=self.cells[mask], shapes=shapes)
 
@@ -195,7 +194,9 @@ class NumberParser:
     def __init__(
         self, table: LabelTable, decimal: str | None, positions: Iterable[pd.Series]
     ) -> None:
-        self._table, self._decimal, self._positions = table, decimal, positions
+        self._table = table
+        self._decimal = decimal
+        self._positions = positions
 
     @cached_property
     def evident_marks(self) -> set[str]:
@@ -216,9 +217,8 @@ class NumberParser:
         """
         values = self.with_fill_values(column, degrees)
         if (values <= max(FILL_VALUES)).any():
-            values[
-                matches_any(values, detect_fill_values(values)) & ~matches_any(values, valid)
-            ] = np.nan
+            is_fill = matches_any(values, detect_fill_values(values))
+            values[is_fill & ~matches_any(values, valid)] = np.nan
         values[np.abs(values) > MAX_MAGNITUDE] = np.nan
         return values
 

@@ -23,12 +23,14 @@ GEDI_POSITION = "lon_lowestmode"
 
 
 def is_vector_file(path: Path) -> bool:
+    """Whether GDAL opens the file as a vector format other than CSV."""
     with suppress(UserError), translate_ogr_errors(path):
         return pyogrio.read_info(path, layer=0)["driver"] != "CSV"
     return False
 
 
 def read_vector(path: Path, settings: TablePoints) -> LabelTable:
+    """Read one layer of a vector file through GDAL."""
     with translate_ogr_errors(path):
         layer = _choose_layer(path, settings)
         check_row_count(path, pyogrio.read_info(path, layer=layer)["features"])
@@ -42,15 +44,15 @@ def _choose_layer(path: Path, settings: TablePoints) -> str:
     info = {n: pyogrio.read_info(path, layer=n, force_feature_count=True) for n in names}
     filled = [name for name in names if info[name]["features"]] or names
     spatial = [name for name in filled if info[name]["geometry_type"]] or filled
-    fitting = [
-        n for n in spatial if match_columns(settings.value, list(info[n]["fields"]))
-    ] or spatial
+    labelled = [n for n in spatial if match_columns(settings.value, list(info[n]["fields"]))]
+    fitting = labelled or spatial
     if len(fitting) != 1:
         raise ambiguous_sheet_error(path, fitting)
     return fitting[0]
 
 
 def read_parquet(path: Path) -> LabelTable:
+    """Read a Parquet file, with its geometries if it is GeoParquet."""
     try:
         metadata = parquet.read_metadata(path)
         check_row_count(path, metadata.num_rows)

@@ -1,7 +1,7 @@
 """The jobs that download one file each: from a URL, a Python package index or Hugging Face.
 
-`interface.download` writes their recipes. HTTP downloads resume where they stopped, and the job
-that fetches a published data set uses `download` and `verify_download` too.
+`interface.download_recipe` gives their recipes. HTTP downloads resume where they stopped, and the
+job that fetches a published data set uses `download` and `verify_download` too.
 """
 
 import re

@@ -14,18 +14,18 @@ from pydantic import Field
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.settings import Caption, Settings, TrainingChanges
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.settings import SplitSettings
+from earthadapt.tiles.settings import RESERVED_NAMES, SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 if TYPE_CHECKING:
     from earthadapt.labels.settings import TablePoints
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-ASSUMED_CLASS_COUNT = 10  # assumed for a class map whose classes are known only once tiles are cut
+ASSUMED_CLASS_COUNT = 10  # for a class map whose classes are known only once tiles are cut
 DOWNLOAD_RECIPE = 1  # stands for the code in a download's key: raising it repeats every download
 
 
@@ -132,9 +132,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
     """
 
     settings_class: ClassVar[type[SourceSettings]]
-    predefined_budgets: ClassVar[
-        tuple[int, ...]
-    ] = ()  # the only budgets that predefined splits offer
+    predefined_budgets: ClassVar[tuple[int, ...]] = ()  # the only ones that its splits offer
 
     def __init__(self, name: str, task: TaskT, settings: SettingsT, connection: Connection) -> None:
         self.name = name
@@ -166,6 +164,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
     @property
     def label_bounds(self) -> tuple[float, float] | None:
+        """The least and greatest possible label, if the study states them."""
         return self.points_file.bounds if self.points_file else None
 
     @property
@@ -179,7 +178,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
     def splits(self, requested: SplitSettings) -> SplitSettings:
         """Return this task's split settings, given those that the study requests."""
-        return requested
+        return requested.for_own_points() if self.points_file else requested
 
     def predefined_split_names(self) -> tuple[str, ...]:
         """Return the names of the splits that come with the tiles."""
@@ -191,6 +190,10 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
     def class_names(self) -> tuple[str, ...]:
         """Return the label's classes, if they are known before any job has run."""
+        if self.points_file and self.points_file.classes:
+            from earthadapt.labels.reader import read_points
+
+            return read_points(self.points_file).classes
         return ()
 
     def expected_modalities(self) -> list[StoredModality]:
@@ -199,6 +202,10 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
     def expected_tiles(self) -> int | None:
         """Return about how many tiles the store will have, if that is known."""
+        if self.points_file:
+            from earthadapt.labels.reader import read_points
+
+            return len(read_points(self.points_file))
         return self.published_tile_count()
 
     def published_tile_count(self) -> int | None:
@@ -241,6 +248,13 @@ class Source(ABC, Generic[SettingsT, TaskT]):
     def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
         """Return the extractor that cuts tiles at new locations, for `predict`."""
         raise UserError(f"{self.name} comes from a published data set, which has no other tiles.")
+
+
+def refuse_reserved_names(field: str, names: Collection[str], *also_reserved: str) -> None:
+    """Raise a FieldError under `field` for a modality's name that the tile store uses itself."""
+    for name in names:
+        if name in (*RESERVED_NAMES, *also_reserved) or name.endswith("_band"):
+            raise FieldError(f"{field}.{name}", "the tile store uses this name. Rename it.")
 
 
 def _expected_modality(name: str, layer: DescribedModality) -> StoredModality:

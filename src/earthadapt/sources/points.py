@@ -8,7 +8,7 @@ from earthadapt.keys.artifact import Artifact, missing_artifacts
 from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
 from earthadapt.sources.interface import SettingsT, Source, TaskSettings, download_recipe
 from earthadapt.sources.release.settings import LABELS
-from earthadapt.tiles.settings import SplitSettings, TileGrid
+from earthadapt.tiles.settings import TileGrid
 
 
 class PointTask(TaskSettings):
@@ -37,24 +37,10 @@ class PointSource(Source[SettingsT, PointTask]):
     def points_file(self) -> TablePoints | None:
         return self.task.points if isinstance(self.task.points, TablePoints) else None
 
-    def splits(self, requested: SplitSettings) -> SplitSettings:
-        return requested.for_own_points() if self.points_file else requested
-
-    def class_names(self) -> tuple[str, ...]:
-        from earthadapt.labels.reader import read_points
-
-        return (
-            read_points(self.points_file).classes
-            if self.points_file and self.points_file.classes
-            else ()
-        )
-
     def expected_tiles(self) -> int | None:
-        from earthadapt.labels.reader import read_points
-
         points = self.task.points
         if isinstance(points, TablePoints):
-            return len(read_points(points).lon)
+            return super().expected_tiles()
         if isinstance(points, WosisPoints):
             return LABELS[f"soil_{points.property}"].tiles
         if isinstance(points, GediPoints):
@@ -64,13 +50,9 @@ class PointSource(Source[SettingsT, PointTask]):
     def check_files(self) -> None:
         due = missing_artifacts([self.tiles()])
         if self.points_file and any(artifact.stage is stages.POINTS for artifact in due):
-            from earthadapt.labels.description import refuse_undeclared_classes
-            from earthadapt.labels.files import read_table
-            from earthadapt.labels.reader import read_points
+            from earthadapt.labels.description import check_label_file
 
-            table = read_table(self.points_file)
-            read_points(self.points_file, table)
-            refuse_undeclared_classes(table, self.points_file)
+            check_label_file(self.points_file)
 
     def listed_points(self, side: int | None, grid: TileGrid | None = None) -> Artifact:
         """Return the recipe of the points in the user's file, or in WoSIS.
@@ -82,9 +64,8 @@ class PointSource(Source[SettingsT, PointTask]):
         settings: dict[str, Any] = {"settings": points, "side": side}
         if isinstance(points, WosisPoints):
             function = "earthadapt.labels.published:make_wosis_points"
-            request, terms = {"url": points.url}, points.credit
             file = points.file or download_recipe(
-                "wosis", ".zip", "fetch_url", request, licence=terms
+                "wosis", ".zip", "fetch_url", {"url": points.url}, licence=points.credit
             )
             return Artifact(stages.POINTS, self.name, function, settings, {"file": file})
         assert isinstance(points, TablePoints)

@@ -60,9 +60,8 @@ def _download_once(job: Job, name: str, url: str, checksum: str | None = None) -
         partial = job.scratch / f"{PurePosixPath(name).name}.partial"
         download(job, url, partial)
         if checksum:
-            verify_download(
-                partial, url, checksum, "get the data set yourself, and give a `folder`"
-            )
+            remedy = "get the data set yourself, and give a `folder`"
+            verify_download(partial, url, checksum, remedy)
         move_into_place(partial, finished)
     return finished
 

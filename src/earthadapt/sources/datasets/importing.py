@@ -16,6 +16,7 @@ from affine import Affine
 from PIL import Image
 
 from earthadapt.keys.input_files import FolderCopy
+from earthadapt.labels.point_set import describe_label
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job
@@ -29,10 +30,8 @@ from earthadapt.sources.datasets.chips import (
 )
 from earthadapt.sources.interface import FixedModality
 from earthadapt.tiles.geography import transformer
-from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import RANDOM_TEST
 from earthadapt.tiles.store import LABEL, PredefinedSplits
-from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.tiles.writer import Placement, open_store_writer
 
 
@@ -128,15 +127,7 @@ class _LabelEncoder:
         # The task's class index for each code, or NaN. The last entry is for codes of no class.
         indices = [names.index(name) if name else np.nan for _, name in classes]
         self._index_by_code = np.array([*indices, np.nan], dtype=np.float32)
-        exclusive = TASK_KINDS[kind].has_one_class
-        self.stored = StoredModality(
-            LABEL,
-            len(names),
-            per_pixel=TASK_KINDS[kind].per_pixel,
-            categorical=exclusive,
-            bands=tuple(names),
-            codes=tuple(range(len(names))) if exclusive else (),
-        )
+        self.stored = describe_label(kind, tuple(names))
 
     def encode(self, chip: Chip) -> tuple[np.ndarray, bool, Footprint | None]:
         """Return the chip's label, whether it has a kept class, and its footprint.

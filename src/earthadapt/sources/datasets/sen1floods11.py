@@ -25,7 +25,8 @@ LISTS = {
 }
 EVENTS = "Sen1Floods11_Metadata.geojson"
 CHIP_NAMES = {"Cambodia": "Mekong"}  # the prefix of an event's chips, where it differs
-LAYERS = OPTICAL, RADAR, MASK = "S2Hand", "S1Hand", "LabelHand"
+MASK = "LabelHand"
+LAYERS = ("S2Hand", "S1Hand", MASK)  # optical, radar and mask
 
 
 def chips(folder: Path) -> list[Chip]:
@@ -52,6 +53,7 @@ def read_chip_names(listing: Path) -> list[str]:
 
 
 def file_of(name: str, layer: str) -> str:
+    """Return the GeoTIFF of one layer of a chip, relative to the data set's folder."""
     return f"data/flood_events/HandLabeled/{layer}/{name}_{layer}.tif"
 
 

@@ -97,6 +97,7 @@ class DatasetSettings(SourceSettings):
 
 
 def _as_mapping(value: object) -> object:
+    """Turn a list of classes to keep into a mapping from each to itself."""
     names = as_list(value)
     return {str(name): str(name) for name in names} if isinstance(names, list | tuple) else value
 
@@ -150,6 +151,7 @@ class DatasetTask(TaskSettings):
 
     @property
     def reader_options(self) -> dict[str, Any]:
+        """The keyword arguments of the data set's reader."""
         return {}
 
     def check(self) -> None:

@@ -11,14 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from earthadapt.labels.ledger import (
-    DROPPED,
-    FAILED,
-    INCOMPLETE,
-    read_ledger,
-    summarise_ledger,
-    write_ledger,
-)
+from earthadapt.labels import ledger
+from earthadapt.labels.ledger import DROPPED, FAILED, INCOMPLETE
 from earthadapt.labels.point_set import Points
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
@@ -53,11 +47,12 @@ def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> Non
             tiles += 1
         entries += [points.entry(row, INCOMPLETE, *missing) for missing in header.missing.items()]
     failed = [entry for entry in entries if entry.outcome == FAILED]
+    summary = ledger.summarise_ledger(entries)
     draft = LOGS / job.label / "so_far.csv"
     draft.unlink(missing_ok=True)
     if len(failed) > source.allow_failures or not tiles:
         with atomic_write(draft) as partial:
-            write_ledger(partial, entries)
+            ledger.write_ledger(partial, entries)
         if failed:
             raise UserError(
                 f"{len(failed):,} of {len(points):,} tiles failed, such as point {failed[0].id} "
@@ -65,11 +60,11 @@ def make_ledger(job: Job, source: EarthEngineSettings, recipe: int | str) -> Non
                 "the source's allow_failures to build the store without them."
             )
         raise UserError(
-            f"no point has a tile: {summarise_ledger(entries)}; {draft} lists them. Check the "
-            "positions, or give the source another `year` or more `months`."
+            f"no point has a tile: {summary}; {draft} lists them. Check the positions, or give the "
+            "source another `year` or more `months`."
         )
-    write_ledger(job.output, entries)
-    job.log.info("; ".join(filter(None, [f"{tiles:,} tiles", summarise_ledger(entries)])))
+    ledger.write_ledger(job.output, entries)
+    job.log.info("; ".join(filter(None, [f"{tiles:,} tiles", summary])))
 
 
 def make_store(
@@ -82,13 +77,14 @@ def make_store(
 
     `layers` repeats the source's modalities, so that their descriptions and order enter the key.
     """
-    points, ledger = Points.read(job.inputs["points"]), job.inputs["ledger"]
-    lost = [entry.id for entry in read_ledger(ledger) if entry.outcome in (DROPPED, FAILED)]
+    points = Points.read(job.inputs["points"])
+    path = job.inputs["ledger"]
+    lost = [entry.id for entry in ledger.read_ledger(path) if entry.outcome in (DROPPED, FAILED)]
     points = points.only(~np.isin(points.ids, lost))
     requests = tile_requests(points, source)
     headers = [read_tile(request.path, with_values=False)[0] for request in requests]
     if any(header.dropped for header in headers):
-        raise UserError(f"{ledger}: Earth Engine now answers otherwise. Delete it and run again.")
+        raise UserError(f"{path}: Earth Engine now answers otherwise. Delete it and run again.")
     biomes = json.loads(job.inputs["ecoregions"].read_bytes())
     write_tiles(job, job.output, points, source, headers, biomes, task_kind)
 

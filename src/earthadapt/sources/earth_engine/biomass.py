@@ -95,6 +95,7 @@ class GediQueries(NamedTuple):
         return ee.List([area, self.tables(outline)])
 
     def tables(self, area: ee.Geometry) -> ee.List:
+        """Return the ids of the year's tables that cross an area."""
         start, end = whole_year(self.year)
         # The index holds its times as ISO text.
         in_year = ee.Filter.And(
@@ -112,6 +113,7 @@ class GediQueries(NamedTuple):
         return ranked.limit(count, RANDOM_FIELD).select([RANDOM_FIELD]).toList(count)
 
     def shots_in(self, tables: Sequence[str], area: ee.Geometry) -> ee.List:
+        """Return the good shots in an area, with the fields of their labels."""
         return self._good_shots(tables, area).select(LABEL_FIELDS).toList(MAX_SHOTS)
 
     def _good_shots(self, tables: Sequence[str], area: ee.Geometry) -> ee.FeatureCollection:

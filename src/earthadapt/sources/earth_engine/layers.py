@@ -32,7 +32,8 @@ MAX_PIXELS = 1e10
 ARGUMENT = "_MAPPING_VAR_0_0"  # the client's own name for the argument of an unnested function
 TIME, INDEX = "system:time_start", "system:index"
 # The bands that screen a scene: Sen2Cor's and s2cloudless's cloud probability, and no data.
-SCREENS = SEN2COR, CLOUDLESS, SCENE_CLASS = "MSK_CLDPRB", "probability", "SCL"
+SEN2COR, CLOUDLESS, SCENE_CLASS = "MSK_CLDPRB", "probability", "SCL"
+SCREENS = (SEN2COR, CLOUDLESS, SCENE_CLASS)
 
 # Replies have no mask, and would give masked pixels as 0, which is water or sea level.
 NO_DATA = -9999
@@ -67,13 +68,11 @@ def survey_scenes(service: Service, request: TileRequest) -> Survey:
 
 def clearest_scene(scenes: Iterable[Scene]) -> Scene | None:
     """Among the scenes that pass every screen, return the fullest, and of those the earliest."""
-    clear = [
-        scene
-        for scene in scenes
-        if all(
-            share is not None and share < MAX_FAILING_SHARE for share in scene["shares"].values()
-        )
-    ]
+
+    def passes(share: float | None) -> bool:
+        return share is not None and share < MAX_FAILING_SHARE
+
+    clear = [scene for scene in scenes if all(map(passes, scene["shares"].values()))]
     return min(clear, key=lambda s: (s["shares"][SCENE_CLASS], s["time"], s["index"]), default=None)
 
 
@@ -165,9 +164,7 @@ def _covering(scenes: ee.ImageCollection, area: ee.Geometry) -> ee.ImageCollecti
 def _padded_square(request: TileRequest) -> ee.Geometry:
     """Return the tile with a margin. It is in UTM, so that it stays small on the date line."""
     crs = utm_crs(request.lon, request.lat)
-    x, y = (
-        round(value) for value in transformer_from_wgs84(crs).transform(request.lon, request.lat)
-    )
+    x, y = map(round, transformer_from_wgs84(crs).transform(request.lon, request.lat))
     half = request.source.tile_size * PIXEL_METRES // 2 + MARGIN_METRES
     return ee.Geometry.Rectangle([x - half, y - half, x + half, y + half], crs, False)
 

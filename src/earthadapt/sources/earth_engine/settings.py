@@ -10,9 +10,9 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.locations import DOWNLOADS
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
-from earthadapt.sources.interface import FixedModality, SourceSettings
+from earthadapt.sources.interface import FixedModality, SourceSettings, refuse_reserved_names
 from earthadapt.sources.release.settings import MODALITIES, TILE_SIZE
-from earthadapt.tiles.settings import MAX_TILE_SIZE, RESERVED_NAMES
+from earthadapt.tiles.settings import MAX_TILE_SIZE
 
 # A tile's file name depends on this stage's revision, so a new revision fetches every tile again.
 FETCH_TILES = "earthadapt.sources.earth_engine.fetching:fetch_shard"
@@ -142,10 +142,7 @@ class EarthEngineSettings(SourceSettings):
 
     @model_validator(mode="after")
     def _check_names_and_size(self) -> Self:
-        reserved = (*MODALITIES, *RESERVED_NAMES, *NAMES_IN_THE_STORE)
-        for name in self.layers:
-            if name in reserved or name.endswith("_band"):
-                raise FieldError(f"layers.{name}", "the tile store uses this name. Rename it.")
+        refuse_reserved_names("layers", self.layers, *MODALITIES, *NAMES_IN_THE_STORE)
         if self.tile_size % 2:
             raise FieldError("tile_size", "a tile reaches as far each way. Give an even number.")
         return self
@@ -168,6 +165,7 @@ class EarthEngineSettings(SourceSettings):
 
 
 def month_start(day: date, months_later: int = 0) -> date:
+    """Return the first day of the month of `day`, or of one that many months later."""
     year, month = divmod(12 * day.year + day.month - 1 + months_later, 12)
     return date(year, month + 1, 1)
 
@@ -187,6 +185,7 @@ def months_up_to(day: date, count: int) -> Window:
 
 
 def month_windows(year: int, months: Iterable[int]) -> tuple[Window, ...]:
+    """Return the windows that cover these months of a year, where 1 is January."""
     return _merge_windows(months_up_to(date(year, month, 1), 1) for month in months)
 
 

@@ -124,6 +124,7 @@ class TileRequest:
         return _path_of([revision, self.lon, self.lat, self.windows, self.source.tile_size, assets])
 
     def layer_path(self, layer: settings.CatalogueLayer) -> Path:
+        """Return the file of one of the study's extra layers at this tile."""
         window = layer.window(self.source.year)
         return _path_of([self.path.name, layer.asset, layer.bands, layer.reducer, window])
 
@@ -138,6 +139,7 @@ class TileRequest:
 
     @property
     def requests_left(self) -> int:
+        """About how many requests its missing files will take."""
         missing_layers = sum(not path.exists() for path in self.paths[1:])
         return missing_layers + (0 if self.path.exists() else REQUESTS_PER_TILE)
 
@@ -161,6 +163,7 @@ def class_indices(pixels: np.ndarray, codes: Iterable[int]) -> np.ndarray:
 
 
 def tile_requests(points: Points, source: EarthEngineSettings) -> list[TileRequest]:
+    """Return the request of each point's tile, in the points' order."""
     return [
         TileRequest.at(points.lon[row], points.lat[row], source, points.shots_of(row))
         for row in range(len(points))

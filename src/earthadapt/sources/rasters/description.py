@@ -20,16 +20,9 @@ from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.sources.rasters.atlas_catalogue import AtlasLayer
 from earthadapt.sources.rasters.files import BandStack, RasterFile, open_files, read_band_names
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterLayer
+from earthadapt.tiles import quantities
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.quantities import (
-    FILL_VALUES,
-    angle_period,
-    detect_angle_period,
-    detect_raster_fill_values,
-    is_zero_an_outlier,
-    matches_any,
-    split_words,
-)
+from earthadapt.tiles.quantities import FILL_VALUES, is_zero_an_outlier, matches_any, split_words
 
 SAMPLED_VALUES = 4_000_000
 SAMPLED_SITES = 16
@@ -42,7 +35,7 @@ class TrainedLayer(NamedTuple):
     """What a fitted model knows of one of its layers."""
 
     modality: StoredModality
-    # The bands' names in the files that it learnt from. A store before 0.3.0 does not give them.
+    # The bands' names in the files that it learnt from. A store from before 0.3.0 has none.
     source_bands: Sequence[str] | None
     matches_by_name: bool
 
@@ -52,8 +45,9 @@ class LayerFile(RasterFile):
 
     def __init__(self, file: RasterFile, bands: list[int]) -> None:
         self.file, self.bands = file, bands
-        self.path, self.origin, self.crs = file.path, file.origin, file.crs
-        self.transform, self.height, self.width = file.transform, file.height, file.width
+        self.path, self.origin = file.path, file.origin
+        self.crs, self.transform = file.crs, file.transform
+        self.height, self.width = file.height, file.width
         self.descriptions = [file.descriptions[band] for band in bands]
         self.fill_values: list[list[float]] = [[] for _ in bands]
         self.periods: list[float | None] = [None] * len(bands)  # 360 or 2π, for angles
@@ -105,14 +99,14 @@ class LayerDescription:
         exit_stack: ExitStack,
         training: TrainedLayer | None = None,
     ) -> None:
-        self._name, self._settings, self._training = name, settings, training
+        self._name, self._settings = name, settings
+        self._training = training
         modality = settings if isinstance(settings, ModalityLayer) else None
         self.is_series = bool(modality and modality.timeline)
         self.band_names = list(modality.bands) if modality and modality.bands else [name]
         self.expected_bands = len(modality.timeline or self.band_names) if modality else 1
-        self.files = open_files(
-            paths, name, settings.variable or name, exit_stack, self.expected_bands
-        )
+        variable = settings.variable or name
+        self.files = open_files(paths, name, variable, exit_stack, self.expected_bands)
         self.origin = self.files[0].origin
         self.categorical = settings.is_class_map
         # A model from before 0.3.0 learnt without products' offsets, and with 0 as a value.
@@ -202,12 +196,12 @@ class LayerDescription:
         band_fills = [[f for f in fills if f not in settings.valid] for fills in band_fills]
         bands = list(zip(samples or [np.empty(0)], band_fills, strict=True))
         # `missing` applies to all bands, so a fill value that is real in one is not reported.
-        present = {
-            fill for sample, fills in bands for fill in fills if matches_any(sample, fill).any()
-        }
-        real = {
-            f for sample, fills in bands for f in present - {*fills} if matches_any(sample, f).any()
-        }
+        present: set[float] = set()
+        real: set[float] = set()
+        for sample, fills in bands:
+            present.update(fill for fill in fills if matches_any(sample, fill).any())
+        for sample, fills in bands:
+            real.update(fill for fill in present - set(fills) if matches_any(sample, fill).any())
         self.detected_fills = sorted(present - real - set(settings.missing))
         valid_samples = [sample[~matches_any(sample, fills)] for sample, fills in bands]
         periods = self._find_angles(modality, valid_samples)
@@ -222,14 +216,13 @@ class LayerDescription:
     def _find_fills(self, samples: list[np.ndarray]) -> list[list[float]]:
         """Return each band's fill values. 0 is one if it is an outlier in all of several bands."""
         samples = [sample[~matches_any(sample, self._settings.missing)] for sample in samples]
-        band_fills = [detect_raster_fill_values(sample) for sample in samples]
+        band_fills = [quantities.detect_raster_fill_values(sample) for sample in samples]
         declares_nodata = any(file.declares_nodata for file in self.files)
         if declares_nodata or 0 in self._settings.valid or self._is_legacy:
             return band_fills
         bands = zip(samples, band_fills, strict=True)
-        if not all(
-            is_zero_an_outlier(sample[~matches_any(sample, fills)]) for sample, fills in bands
-        ):
+        valid_samples = (sample[~matches_any(sample, fills)] for sample, fills in bands)
+        if not all(map(is_zero_an_outlier, valid_samples)):
             return band_fills
         if len(samples) == 1 and not self._training:
             raise UserError(
@@ -257,9 +250,9 @@ class LayerDescription:
             if stated is None:
                 titles = [name, file.descriptions[index] or ""]
                 titles += [file.path.stem] if file.file.band_count == 1 else []
-                periods[band] = detect_angle_period(" ".join(titles), values)
+                periods[band] = quantities.detect_angle_period(" ".join(titles), values)
             elif name in stated:
-                periods[band] = angle_period(values)
+                periods[band] = quantities.angle_period(values)
         self.angles = list(compress(self.band_names, periods))
         return periods
 

@@ -40,12 +40,12 @@ class RasterExtractor:
     is_remote = False
 
     def __init__(self, source: RasterSettings, request: ExtractionRequest) -> None:
-        replacements, inputs, exit_stack = request.replacements, request.inputs, request.exit_stack
+        replacements, inputs = request.replacements, request.inputs
         if unknown := sorted(set(replacements) - set(source.modalities)):
-            raise UserError(
-                f"--layer: {unknown_name_message('layer', unknown[0], source.modalities)}"
-            )
-        self.grid, self._modalities = source.grid, request.trained.modalities
+            cause = unknown_name_message("layer", unknown[0], source.modalities)
+            raise UserError(f"--layer: {cause}")
+        self.grid = source.grid
+        self._modalities = request.trained.modalities
         files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
         request.require_files([path for paths in files.values() for path in paths])
         source_bands = request.trained.source_bands
@@ -57,6 +57,7 @@ class RasterExtractor:
             bands = None if source_bands is None else source_bands.get(name, [])
             return TrainedLayer(self._modalities[name], bands, by_name)
 
+        exit_stack = request.exit_stack
         self._layers = {
             name: Layer(name, source.modalities[name], paths, None, exit_stack, training_of(name))
             for name, paths in files.items()
@@ -73,7 +74,8 @@ class RasterExtractor:
         self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
     ) -> np.ndarray:
         placement = replace(tiles_around(self.grid, lon, lat), date=days)
-        points, modalities = unlabelled_points(lon, lat), [*self._modalities.values()]
+        points = unlabelled_points(lon, lat)
+        modalities = list(self._modalities.values())
         self._empty += write_tiles(
             path, placement, self._layers, modalities, points, UNLABELLED_TASK_KIND
         )
@@ -141,7 +143,8 @@ def _read_cells(
     is_dense = prod(cells.window_shape) <= MAX_READ_OVERHEAD * tile_pixels
     offset, centre = cells.offset, cells.centre_pixel
     window = PixelWindow(cells.crs, cells.transform, offset, offset, *cells.window_shape)
-    windows, by_cell, empty = {}, {}, Counter[str]()
+    windows, by_cell = {}, {}
+    empty: Counter[str] = Counter()
     for name, modality in modalities.items():
         if name == LOCATION:
             continue
@@ -176,7 +179,8 @@ def _summarise_tiles(layer: Layer, window: PixelWindow, cells: Cells) -> np.ndar
     if layer.modality.categorical:
         return _commonest_codes(layer.read_window(window, None)[0], cells)
     file = layer.raster.first_file
-    crs, is_rotated = file.crs.to_wkt(), file.transform.b or file.transform.d
+    crs = file.crs.to_wkt()
+    is_rotated = file.transform.b or file.transform.d
     if is_rotated or not (is_same_crs(cells.crs, crs) and layer.raster.averages_aligned_files):
         return None
     to_file = ~file.transform @ cells.transform

@@ -8,11 +8,11 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import rasterio
@@ -31,7 +31,6 @@ MAX_OPEN_FILES = 32
 # Many files write float32's least value, and round it to -3.4e38 in their tag.
 MAX_MAGNITUDE = np.float32(1e30)
 HDF4_SIGNATURE = b"\x0e\x03\x13\x01"
-Part = TypeVar("Part")
 MIN_SITE_IOU = 0.8  # files whose bounds overlap more than this cover the same site
 GRIDDED = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
 IN_ARCHIVES = (*GRIDDED, ".tif", ".tiff", ".jp2", ".img", ".asc", ".bil", ".hgt", ".vrt", ".grd")
@@ -84,6 +83,7 @@ class OpenFiles:
         self._files: OrderedDict[str, Any] = OrderedDict()
 
     def get(self, address: str, opener: Callable[[str], Any] = rasterio.open) -> Any:
+        """Return the open handle of `address`. It may be closed by a later call."""
         if address not in self._files:
             with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
                 self._files[address] = opener(address)
@@ -103,11 +103,12 @@ class GdalFile(RasterFile):
     def __init__(
         self, path: Path, address: str, origin: str, variable: str, files: OpenFiles
     ) -> None:
-        self.path, self.origin, self._files = path, origin, files
+        self.path, self.origin = path, origin
+        self._files = files
         try:
             if not (source := files.get(address)).count:
                 parts = {name.rpartition(":")[2].strip("/"): name for name in source.subdatasets}
-                address = choose_raster(parts, variable, origin)
+                address = parts[choose_raster(parts, variable, origin)]
                 source = files.get(address)
         except RasterioError as error:
             if _is_hdf4(path):
@@ -117,7 +118,8 @@ class GdalFile(RasterFile):
                     "`gdal_translate LAYER layer.tif` saves one."
                 ) from error
             raise UserError(f"{origin}: not a raster that GDAL reads ({error})") from error
-        self._address, self.crs, self.transform = address, source.crs, source.transform
+        self._address = address
+        self.crs, self.transform = source.crs, source.transform
         self.height, self.width = source.shape
         if not self.crs or self.transform.is_identity or not is_earth_crs(self.crs.to_wkt()):
             raise UserError(
@@ -211,7 +213,7 @@ def open_files(
     exit_stack: ExitStack,
     bands: int | None = None,
 ) -> list[RasterFile]:
-    """Open a layer's files, until `opened` closes. Of several rasters in one, take `variable`.
+    """Open a layer's files, until `exit_stack` closes. Of several rasters in one, take `variable`.
 
     An alpha band that holds data counts as a band, unless the layer has all its `bands` without it.
     """
@@ -231,9 +233,7 @@ def _open_file(
 ) -> RasterFile:
     address = str(path.absolute())
     if path.suffix.lower() in ARCHIVES:
-        rasters = {
-            name: name for name in archive_members(path) if name.lower().endswith(IN_ARCHIVES)
-        }
+        rasters = [name for name in archive_members(path) if name.lower().endswith(IN_ARCHIVES)]
         # Without a member, GDAL takes an archive's only file, or a product that it knows.
         member = choose_raster(rasters, variable, origin) if rasters else ""
         if member.lower().endswith(GRIDDED):  # the NetCDF library cannot look into archives
@@ -252,24 +252,25 @@ def _open_file(
     return GdalFile(path, address, origin, variable, handles)
 
 
-def choose_raster(parts: Mapping[str, Part], name: str, origin: str) -> Part:
-    """Return a file's only raster, or the one with this name, whatever its case and punctuation."""
-    if not parts:
+def choose_raster(rasters: Collection[str], name: str, origin: str) -> str:
+    """Return the name of a file's only raster, or of the one that matches `name` loosely."""
+    names = list(dict.fromkeys(rasters))  # an archive may list a name twice
+    if not names:
         raise UserError(f"{origin}: the file holds no raster.")
-    if len(parts) == 1 or name in parts:
-        return parts.get(name, next(iter(parts.values())))
+    if len(names) == 1 or name in names:
+        return name if name in names else names[0]
 
     def normalise(text: str) -> str:
         return re.sub(r"[\W_]", "", text.casefold())
 
     # A layer's name begins with a letter, so `t_2t` stands for `2t`.
     for key in map(normalise, (name, name.partition("_")[2])):
-        matched = [n for n in parts if key in map(normalise, (n, Path(n).name, Path(n).stem))]
+        matched = [n for n in names if key in map(normalise, (n, Path(n).name, Path(n).stem))]
         if len(matched) == 1:
-            return parts[matched[0]]
+            return matched[0]
     raise UserError(
         f"{origin}: the file holds several rasters. Name the layer after one of them, or give its "
-        f"`variable`: {', '.join(list(parts)[:20])}."
+        f"`variable`: {', '.join(names[:20])}."
     )
 
 

@@ -96,7 +96,9 @@ class RasterLabels:
     def __init__(
         self, task: RasterTask, path: Path, lattice: Lattice, exit_stack: ExitStack
     ) -> None:
-        self._kind, self._settings, self._lattice = TASK_KINDS[task.kind], task.label, lattice
+        self._kind = TASK_KINDS[task.kind]
+        self._settings = task.label
+        self._lattice = lattice
         self._codes = sorted(task.label.classes)
         names = tuple(task.label.classes[code] for code in self._codes) or (LABEL,)
         first_codes: dict[str, int] = {}

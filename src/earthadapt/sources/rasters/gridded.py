@@ -49,14 +49,15 @@ class GriddedFile(RasterFile):
         }
         if not variables:
             raise NoCfGrid
-        self._name = choose_raster({name: name for name in variables}, variable_name, origin)
+        self._name = choose_raster(variables, variable_name, origin)
         variable = variables[self._name]
         self._x, self._y = _dimension(variable, X), _dimension(variable, Y)
         self.height, self.width = variable.sizes[self._y], variable.sizes[self._x]
         self.descriptions = [None] * (prod(variable.shape) // (self.height * self.width))
         self.declares_nodata = any(n in variable.attrs for n in ("_FillValue", "missing_value"))
         crs = self._crs_of(variable)
-        (left, x_step), (top, y_step) = (self._axis(variable[d], crs) for d in (self._x, self._y))
+        left, x_step = self._axis(variable[self._x], crs)
+        top, y_step = self._axis(variable[self._y], crs)
         self.crs = CRS.from_wkt(crs.to_wkt())
         self.transform = Affine(x_step, 0, left, 0, y_step, top)
 
@@ -122,11 +123,12 @@ def _open(address: str, origin: str) -> Any:
 
 
 def _dimension(variable: xarray.DataArray, words: tuple[str, ...]) -> str:
-    """Return the dimension with coordinates that these words describe, or nothing."""
+    """Return the dimension with coordinates that these words describe, or ""."""
     indexed = (name for name in variable.dims if name in variable.coords)
     return next((str(name) for name in indexed if _words(variable[name]) & set(words)), "")
 
 
 def _words(axis: xarray.DataArray) -> set[str]:
+    """Return what an axis is called, by its name and its attributes, in lower case."""
     attributes = (axis.attrs.get(name, "") for name in ("standard_name", "units", "axis"))
     return {str(word).lower() for word in (axis.name, *attributes)}

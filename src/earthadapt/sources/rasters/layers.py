@@ -53,10 +53,9 @@ class Layer:
         exit_stack: ExitStack,
         training: TrainedLayer | None = None,
     ) -> None:
-        self.description = description = LayerDescription(
-            name, settings, paths, exit_stack, training
-        )
-        codes, categorical = tuple(sorted(settings.classes)), description.categorical
+        description = LayerDescription(name, settings, paths, exit_stack, training)
+        self.description = description
+        categorical = description.categorical
         if description.band_count != description.expected_bands:
             remedy = "A class map has one." if categorical else "Name every band under `bands`."
             remedy = "The timeline needs a date for each." if settings.timeline else remedy
@@ -64,6 +63,7 @@ class Layer:
                 f"{description.origin}: the raster has {description.band_count} bands, and the "
                 f"study describes {description.expected_bands}. {remedy}"
             )
+        codes = tuple(sorted(settings.classes))
         bands = tuple(settings.classes[code] for code in codes) or description.stored_bands
         self.modality = StoredModality(
             name, len(bands), settings.per_pixel, categorical, bands, codes, settings.units
@@ -125,6 +125,7 @@ class Layer:
         return self._mask_unknown(values) if self.modality.categorical else values
 
     def _mask_unknown(self, values: np.ndarray) -> np.ndarray:
+        """Refuse codes of no class; or, for a fitted model, note them and make them NaN."""
         unlisted = ~np.isin(values, self.modality.codes) & ~np.isnan(values)
         if self.unknown_codes is not None:
             self.unknown_codes.update(int(code) for code in np.unique(values[unlisted]))
@@ -203,7 +204,8 @@ class Raster:
         exit_stack.enter_context(rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES))
         self._files = [file for part in description.parts for file in part]
         self.first_file = self._files[0]
-        self.origin, self._resampling, self._lattice = description.origin, resampling, lattice
+        self.origin = description.origin
+        self._resampling, self._lattice = resampling, lattice
         self.band_count = sum(part[0].band_count for part in description.parts)
         self._parts = [_Patchwork(build_mosaics(part)) for part in description.parts]
         block_bytes = 8 * self.band_count * BLOCK_HEIGHT * BLOCK_WIDTH

@@ -28,7 +28,7 @@ from earthadapt.tiles.summary import Coverage, min_counts
 from earthadapt.tiles.writer import Placement, open_store_writer
 
 MAX_STORE_BYTES = 10**12
-CURVE_BITS = 20
+CURVE_BITS = 20  # per coordinate, of the Z-order curve
 
 
 def make_store(job: Job, source: RasterSettings, task_kind: str) -> None:
@@ -75,9 +75,8 @@ def write_tiles(
     """
     empty: Counter[str] = Counter()
     rasters = [modality for modality in modalities if modality.name != LOCATION]
-    with open_store_writer(
-        path, task_kind, placement, modalities, points.label(task_kind)
-    ) as store:
+    label = points.label(task_kind)
+    with open_store_writer(path, task_kind, placement, modalities, label) as store:
         store.file.source_bands = json.dumps(source_bands_of(layers))
         store.file.createVariable("id", "i8", ("tile",))[:] = points.ids
         # Per-tile values are small, so they are gathered here and written at the end.
@@ -123,7 +122,8 @@ def make_ledger(job: Job, own_plots: bool = False) -> None:
 
     With `own_plots`, it also lists as dropped the points at which too few layers have a value.
     """
-    points, store = Points.read(job.inputs["listed points"]), TileStore(job.inputs["tiles"])
+    points = Points.read(job.inputs["listed points"])
+    store = TileStore(job.inputs["tiles"])
     entries = list(points.ledger)
     for indices in make_batches(np.arange(len(store)), store.tile_size):
         for name, modality in store.modalities.items():

@@ -40,7 +40,8 @@ def band_of(file: Path) -> str | None:
 
 def offset_of(file: Path) -> float:
     """Return what the product's metadata adds to the numbers in a band's file."""
-    metadata, number = _metadata_of(file), str(BANDS.index(str(band_of(file))))
+    metadata = _metadata_of(file)
+    number = str(BANDS.index(str(band_of(file))))
     try:
         entries = ElementTree.parse(str(metadata)).iter()
         offsets = (e for e in entries if e.tag in OFFSET_TAGS and e.get("band_id") == number)

@@ -23,11 +23,11 @@ from earthadapt.runtime.settings import (
     is_data,
 )
 from earthadapt.runtime.text import read_text
-from earthadapt.sources.interface import SourceSettings, TaskSettings
+from earthadapt.sources.interface import SourceSettings, TaskSettings, refuse_reserved_names
 from earthadapt.sources.rasters import sentinel2
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.tiles.modality import StoredModality
-from earthadapt.tiles.settings import LOCATION, RESERVED_NAMES, TileGrid
+from earthadapt.tiles.settings import LOCATION, TileGrid
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
 ATLAS_PREFIX = "atlas:"
@@ -296,9 +296,7 @@ class RasterSettings(SourceSettings):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        for name in self.modalities:
-            if name in RESERVED_NAMES or name.endswith("_band"):
-                raise FieldError(f"modalities.{name}", "the tile store uses this name. Rename it.")
+        refuse_reserved_names("modalities", self.modalities)
         for index, rule in enumerate(self.keep):
             self.check_selection(rule, f"keep.{index}")
         return self
@@ -315,9 +313,8 @@ class RasterSettings(SourceSettings):
             raise FieldError(f"{field}.modality", message)
         codes = maps[selection.modality].classes
         if unknown := sorted(set(selection.classes) - set(codes)):
-            raise FieldError(
-                f"{field}.classes", unknown_name_message("class", unknown[0], map(str, codes))
-            )
+            message = unknown_name_message("class", unknown[0], map(str, codes))
+            raise FieldError(f"{field}.classes", message)
 
 
 class RasterTask(TaskSettings):

@@ -16,7 +16,12 @@ from earthadapt.labels.settings import POINT_ID
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.provenance import without_credentials
 from earthadapt.runtime.settings import prefix_field_errors
-from earthadapt.sources.interface import Source, TaskSettings, download_recipe
+from earthadapt.sources.interface import (
+    Source,
+    TaskSettings,
+    download_recipe,
+    refuse_reserved_names,
+)
 from earthadapt.sources.points import PointSource, PointTask, ledger_recipe
 from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.sources.rasters.settings import (
@@ -70,6 +75,7 @@ class RasterSource(Source[RasterSettings, Any]):
             for name, layer in self.settings.modalities.items():
                 if layer.local_files:
                     Layer(name, layer, layer.local_files, None, exit_stack)
+        super().check_files()  # for `RastersAtPoints`, this is `PointSource`'s check of the labels
 
     def fits_store(self, path: Path) -> bool:
         from earthadapt.tiles.store import TileStore
@@ -159,16 +165,10 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
 
     def check_task(self) -> None:
         super().check_task()
-        if POINT_ID in self.modalities:
-            field = f"sources.{self.task.source}.modalities.{POINT_ID}"
-            raise FieldError(field, "the tile store uses this name. Rename it.")
+        refuse_reserved_names(f"sources.{self.task.source}.modalities", self.modalities, POINT_ID)
         if self.task.points.kind in ("gedi", "iucn"):
             message = "this needs a source of kind earth_engine."
             raise FieldError(f"tasks.{self.name}.points.kind", message)
-
-    def check_files(self) -> None:
-        RasterSource.check_files(self)
-        PointSource.check_files(self)
 
 
 def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:

@@ -132,7 +132,8 @@ def resample(mosaic: Mosaic, target: PixelWindow, resampling: str, on_grid: bool
 
     `on_grid` says that the target is a block of a `Lattice`, and not a tile around a point.
     """
-    first, same_crs = mosaic.first, is_same_crs(target.crs, mosaic.crs)
+    first = mosaic.first
+    same_crs = is_same_crs(target.crs, mosaic.crs)
     shape = target.height, target.width
     x, y = target.samples_in(mosaic.crs)
     if not (finite := np.isfinite(x) & np.isfinite(y)).any():
@@ -242,6 +243,7 @@ def _warp(
     resampling: str,
     factors: np.ndarray,
 ) -> np.ndarray:
+    """Warp (band, y, x) values onto the target's pixels. `_scale_factors` gives the `factors`."""
     with (
         warnings.catch_warnings(action="ignore"),  # rasterio warns of a writable array
         MemoryDataset(values, transform=transform) as source,

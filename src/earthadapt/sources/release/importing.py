@@ -13,17 +13,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from earthadapt.labels.point_set import describe_label
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import hash_file
 from earthadapt.runtime.job import Job
 from earthadapt.sources.interface import FixedModality
-from earthadapt.sources.release.settings import (
-    BUDGETS,
-    NO_DATA,
-    TILES_IN_AFRICA,
-    ReleasedLabel,
-    published_split_sizes,
-)
+from earthadapt.sources.release import settings
+from earthadapt.sources.release.settings import BUDGETS, NO_DATA, TILES_IN_AFRICA, ReleasedLabel
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, TRAIN, VAL
@@ -46,9 +42,7 @@ def import_task(
     kind = TASK_KINDS[label.kind]
     classes = _read_classes(job.inputs["classes"]) if kind.has_several_classes else ()
     modalities = [layer.as_stored(name) for name, layer in layers]
-    stored_label = StoredModality(
-        LABEL, len(classes) or 1, kind.per_pixel, bands=classes or (LABEL,), units=label.units
-    )
+    stored_label = describe_label(label.kind, classes, label.units)
     with _open_hdf5(job.inputs["tiles"]) as hdf5:
         file = ReleasedFile(job.inputs["tiles"], hdf5, modalities)
         if classes:
@@ -89,7 +83,7 @@ def _compare_split_sizes(
     origin = "the published sizes" if is_published else "the authors' rule"
     differences = [
         f"{name} has {sizes[name]:,} tiles, not {expected:,}"
-        for name, expected in published_split_sizes(tiles, in_africa).items()
+        for name, expected in settings.published_split_sizes(tiles, in_africa).items()
         if sizes[name] != expected
     ]
     if differences:
@@ -183,7 +177,8 @@ class ReleasedFile:
         except ValueError as error:
             raise _damaged(self.path, f"sentinel2_date: {error}") from error
         lon, lat = self.read("geolocation").T
-        crs, transforms = list(self.read("crs")), self.read("transform")[:, :6]
+        crs = list(self.read("crs"))
+        transforms = self.read("transform")[:, :6]
         return Placement(self.pixels[0], lon, lat, crs, transforms, days)
 
 
@@ -264,9 +259,8 @@ def _read_splits(path: Path, tiles: int, layers: Mapping[str, FixedModality]) ->
             raise _damaged(path, f"{key}: expected a list of rows")
         for row in listed:
             if type(row) is not int or not 0 <= row < tiles:
-                raise _damaged(
-                    path, f"{key}: index {row!r:.40} is out of range for {tiles:,} tiles"
-                )
+                cause = f"{key}: index {row!r:.40} is out of range for {tiles:,} tiles"
+                raise _damaged(path, cause)
         if len(set(listed)) < len(listed):
             raise _damaged(path, f"{key}: a row is listed twice")
         return np.sort(listed)
@@ -287,9 +281,8 @@ def _read_splits(path: Path, tiles: int, layers: Mapping[str, FixedModality]) ->
     for one, other in combinations(rows, 2):
         if len(shared := np.intersect1d(rows[one], rows[other])):
             raise _damaged(path, f"row {shared[0]} is in both {one} and {other}")
-    first_budget = np.select(
-        [np.isin(rows[TRAIN], training[budget]) for budget in BUDGETS], BUDGETS
-    )
+    is_in_budget = [np.isin(rows[TRAIN], training[budget]) for budget in BUDGETS]
+    first_budget = np.select(is_in_budget, BUDGETS)
     moments = {  # (budget, mean or std, band)
         name: np.array([[statistic(name, b, "means"), statistic(name, b, "stds")] for b in BUDGETS])
         for name, layer in layers.items()

@@ -4,7 +4,7 @@
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -160,9 +160,8 @@ def published_split_sizes(tiles: int, in_africa: int) -> dict[str, int]:
 
 def local_files(folder: Path, task: str) -> dict[str, Path]:
     """Return a task's files in a local copy, by role. Raise ValueError if one is missing."""
-    paths = {
-        role: folder / name for role, name in released_files(_require_known_task(task)).items()
-    }
+    _require_known_task(task)
+    paths = {role: folder / name for role, name in released_files(task).items()}
     for role, path in paths.items():
         if role != NO_DATA and not path.is_file():
             raise ValueError(f"there is no file {path}. Give the folder that holds {task}/.")
@@ -185,14 +184,8 @@ class ReleaseSettings(SourceSettings):
     folder: Path | None = None
     """Files that you have already, in place of the download. It holds `biomass/biomass.h5`, and so
     on. They are keyed by content, so their keys differ from those of a download."""
-
-    @property
-    def modalities(self) -> dict[str, FixedModality]:
-        return MODALITIES
-
-    @property
-    def tile_size(self) -> int:
-        return TILE_SIZE
+    modalities: ClassVar[dict[str, FixedModality]] = MODALITIES
+    tile_size: ClassVar[int] = TILE_SIZE
 
 
 class ReleasedTask(TaskSettings):

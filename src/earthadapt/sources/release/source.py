@@ -9,17 +9,8 @@ from earthadapt.keys.artifact import Artifact, Inputs
 from earthadapt.runtime.errors import FieldError
 from earthadapt.sources.earth_engine.settings import EarthEngineSettings
 from earthadapt.sources.interface import Source, download_recipe
-from earthadapt.sources.release.settings import (
-    BUDGETS,
-    BYTES_PER_TILE,
-    LABELS,
-    MAX_STORE_TO_RELEASE_RATIO,
-    MODALITIES,
-    ReleasedTask,
-    ReleaseSettings,
-    local_files,
-    released_files,
-)
+from earthadapt.sources.release import settings as release
+from earthadapt.sources.release.settings import LABELS, ReleasedTask, ReleaseSettings
 
 if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
@@ -29,7 +20,7 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
     """Imports a task's tiles, splits and band statistics from the released files."""
 
     settings_class = ReleaseSettings
-    predefined_budgets = BUDGETS
+    predefined_budgets = release.BUDGETS
 
     @classmethod
     def read_task(cls, entry: Mapping[str, Any], settings: ReleaseSettings) -> ReleasedTask:
@@ -37,16 +28,17 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
 
     def tiles(self) -> Artifact:
         task, folder = self.task.id, self.settings.folder
-        files = local_files(folder, task) if folder else {}
-        size = files["tiles"].stat().st_size if files else LABELS[task].tiles * BYTES_PER_TILE
+        files = release.local_files(folder, task) if folder else {}
+        typical_size = LABELS[task].tiles * release.BYTES_PER_TILE
+        size = files["tiles"].stat().st_size if files else typical_size
         return Artifact(
             stages.TILES,
             self.name,
             "earthadapt.sources.release.importing:import_task",
             # The layers are a list, because their order is the store's.
-            {"task": task, "label": LABELS[task], "layers": [*MODALITIES.items()]},
+            {"task": task, "label": LABELS[task], "layers": [*release.MODALITIES.items()]},
             files or self._downloads(size),
-            expected_bytes=round(MAX_STORE_TO_RELEASE_RATIO * size),
+            expected_bytes=round(release.MAX_STORE_TO_RELEASE_RATIO * size),
             reuse_from="tiles/*",
         )
 
@@ -62,7 +54,7 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
                 expected_bytes=size if role == "tiles" else 0,
                 licence=terms if role == "tiles" else "",
             )
-            for role, name in released_files(self.task.id).items()
+            for role, name in release.released_files(self.task.id).items()
         }
 
     def published_tile_count(self) -> int:
@@ -74,7 +66,7 @@ class ReleaseSource(Source[ReleaseSettings, ReleasedTask]):
     def check_selected(self, other_tasks: Sequence[str]) -> None:
         try:
             if self.settings.folder:
-                local_files(self.settings.folder, self.task.id)
+                release.local_files(self.settings.folder, self.task.id)
         except ValueError as error:
             raise FieldError(f"sources.{self.task.source}.folder", str(error)) from error
 

@@ -77,6 +77,7 @@ class _ColumnReader:
         self.remarks: list[str] = []
 
     def describe(self, name: str, group: ColumnGroup) -> StoredModality:
+        """Return a modality as the store describes it, with the classes that the rows hold."""
         if not group.categorical:
             bands = group.bands
             return StoredModality(name, len(bands), per_pixel=False, bands=bands, units=group.units)
@@ -149,9 +150,8 @@ def _write_store(
     transforms[:, 2], transforms[:, 5] = points.lon - side / 2, points.lat + side / 2
     crs = np.where(np.isnan(points.lon), "", WGS84).tolist()
     placement = Placement(1, points.lon, points.lat, crs, transforms, points.days)
-    with open_store_writer(
-        path, task_kind, placement, list(values), points.label(task_kind)
-    ) as store:
+    label = points.label(task_kind)
+    with open_store_writer(path, task_kind, placement, list(values), label) as store:
         store.file.createVariable(POINT_ID, "i8", ("tile",))[:] = points.ids
         store.put(LABEL, 0, points.labels)
         for modality, array in values.items():
@@ -173,14 +173,14 @@ class TableExtractor:
         if any(request.replacements.values()):
             raise UserError("--layer: this study reads a table's columns, and no rasters.")
         if unknown := sorted(set(request.replacements) - set(source.modalities)):
-            raise UserError(
-                f"--without: {unknown_name_message('modality', unknown[0], source.modalities)}"
-            )
+            cause = unknown_name_message("modality", unknown[0], source.modalities)
+            raise UserError(f"--without: {cause}")
         self._groups = {n: g for n, g in source.modalities.items() if n not in request.replacements}
         if not self._groups:
             raise UserError("--without: no modality is left to predict from.")
-        self._reading, self._modalities = request.points_settings, request.trained.modalities
-        self._trained, self._plots = request.trained, plots
+        self._reading = request.points_settings
+        self._trained = request.trained
+        self._plots = plots
         self._remarks: list[str] = []
 
     def cut(
@@ -192,7 +192,7 @@ class TableExtractor:
         assert len(points) == len(lon)
         self._check_same_columns(table)
         reader, values = _ColumnReader(table, self._reading, points), {}
-        for name, modality in self._modalities.items():
+        for name, modality in self._trained.modalities.items():
             if name in self._groups:
                 trained = self._trained.read(name, np.arange(len(self._trained)))
                 values[modality] = reader.values(modality, self._groups[name], trained)

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from operator import not_
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
 from earthadapt.labels.settings import MAX_COLUMNS, MAX_POINTS, TablePoints, read_points_entry
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Caption, Name, Names, Settings
-from earthadapt.sources.interface import SourceSettings, TaskSettings
-from earthadapt.tiles.settings import RESERVED_NAMES, TileGrid
+from earthadapt.sources.interface import SourceSettings, TaskSettings, refuse_reserved_names
+from earthadapt.tiles.settings import TileGrid
 
 PRESTO = (
     "https://raw.githubusercontent.com/nasaharvest/presto/13173d028f035abcbcc3b13829314323a5c15d02"
@@ -105,6 +105,8 @@ class ColumnGroup(Settings):
     """The units of the values, for the report. Give them only if all its columns share them."""
     credit: Caption = ""
     """Whom to credit for the columns in the report."""
+    classes: ClassVar[tuple[str, ...]] = ()  # they are found in the file
+    per_pixel: ClassVar[bool] = False
 
     @property
     def all_columns(self) -> tuple[str, ...]:
@@ -114,14 +116,6 @@ class ColumnGroup(Settings):
     @property
     def bands(self) -> tuple[str, ...]:
         return self._by_step(self.names or self.columns)
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return ()  # they are found in the file
-
-    @property
-    def per_pixel(self) -> bool:
-        return False
 
     @property
     def is_class_map(self) -> bool:
@@ -150,16 +144,11 @@ class TableSettings(SourceSettings):
     """The kind of source."""
     modalities: Annotated[dict[Name, ColumnGroup], Field(min_length=1)]
     """Groups of columns, by name. Together they may have up to 10,000 columns."""
-
-    @property
-    def tile_size(self) -> int:
-        return 1
+    tile_size: ClassVar[int] = 1
 
     @model_validator(mode="after")
     def _check_modalities(self) -> Self:
-        for name in self.modalities:
-            if name in (*RESERVED_NAMES, "id") or name.endswith("_band"):
-                raise FieldError(f"modalities.{name}", "the tile store uses this name. Rename it.")
+        refuse_reserved_names("modalities", self.modalities, "id")
         count = sum(len(group.all_columns) for group in self.modalities.values())
         if count > MAX_COLUMNS:
             message = f"they have {count:,} columns, and the limit is {MAX_COLUMNS:,}."
@@ -183,6 +172,7 @@ class PublishedRows(Settings):
 
     @property
     def reading(self) -> TablePoints:
+        """The settings by which the table that is made from the files is read."""
         return TablePoints.model_construct(file=Path(self.kind), **self.data.reading)
 
 

@@ -16,9 +16,7 @@ from earthadapt.tiles.settings import SplitSettings
 if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
-DOWNLOAD_REMEDY = (
-    "fetch the files yourself, check them, and name their folder under `points.folder`"
-)
+REMEDY = "fetch the files yourself, check them, and name their folder under `points.folder`"
 
 
 class TableSource(Source[TableSettings, TableTask]):
@@ -40,7 +38,8 @@ class TableSource(Source[TableSettings, TableTask]):
         return self.task.reading
 
     def tiles(self) -> Artifact:
-        reading, function = self.points_file, "earthadapt.labels.reader:make_points"
+        reading = self.points_file
+        function = "earthadapt.labels.reader:make_points"
         settings = {"settings": reading, "side": None}
         points = Artifact(stages.POINTS, self.name, function, settings, {"file": reading.file})
         return self._store("earthadapt.sources.table.rows:make_store", {"reading": reading}, points)
@@ -53,24 +52,11 @@ class TableSource(Source[TableSettings, TableTask]):
     def ledger(self, tiles: Artifact) -> Artifact:
         return ledger_recipe(tiles, own_plots=True)
 
-    def splits(self, asked: SplitSettings) -> SplitSettings:
-        return asked.for_own_points()
-
     def has_positions(self) -> bool:
         return self.points_file.positions
 
     def has_dates(self) -> bool:
         return bool(self.points_file.date)
-
-    def class_names(self) -> tuple[str, ...]:
-        from earthadapt.labels.reader import read_points
-
-        return read_points(self.points_file).classes if self.points_file.classes else ()
-
-    def expected_tiles(self) -> int | None:
-        from earthadapt.labels.reader import read_points
-
-        return len(read_points(self.points_file))
 
     def check_task(self) -> None:
         if self.points_file.pixels:
@@ -79,22 +65,17 @@ class TableSource(Source[TableSettings, TableTask]):
 
     def check_files(self) -> None:
         if missing_artifacts([self.tiles()]):
-            from earthadapt.labels.description import refuse_undeclared_classes
-            from earthadapt.labels.files import read_table
-            from earthadapt.labels.reader import read_points
+            from earthadapt.labels.description import check_label_file
             from earthadapt.sources.table.rows import check_columns
 
-            table = read_table(self.points_file)
-            read_points(self.points_file, table)
-            refuse_undeclared_classes(table, self.points_file)
-            check_columns(self.settings, self.points_file, table)
+            check_columns(self.settings, self.points_file, check_label_file(self.points_file))
 
-    def settings_for_new_points(self, given: TablePoints) -> TablePoints:
+    def settings_for_new_points(self, options: TablePoints) -> TablePoints:
         """Return how `predict` reads a file: as the plots were read, but positions are optional."""
         from earthadapt.labels.files import read_table
         from earthadapt.labels.positions import has_positions
 
-        reading = super().settings_for_new_points(given)
+        reading = super().settings_for_new_points(options)
         is_placed = self.points_file.positions and has_positions(read_table(reading), reading)
         return reading.model_copy(update={"positions": is_placed})
 
@@ -107,14 +88,12 @@ class TableSource(Source[TableSettings, TableTask]):
 class PublishedTable(TableSource):
     """A task on one of the published sets of field labels, whose files are downloaded."""
 
+    is_a_benchmark = True
+
     @property
     def _rows(self) -> PublishedRows:
         assert isinstance(self.task.points, PublishedRows)
         return self.task.points
-
-    @property
-    def is_a_benchmark(self) -> bool:
-        return True
 
     def tiles(self) -> Artifact:
         module = "earthadapt.sources.table.field_data"
@@ -132,14 +111,14 @@ class PublishedTable(TableSource):
                 data.suffix,
                 "fetch_url",
                 {"url": data.url.format(name)},
-                options={"sha256": sha256, "remedy": DOWNLOAD_REMEDY},
+                options={"sha256": sha256, "remedy": REMEDY},
                 licence=self.task.credit,
             )
             for name, sha256 in data.checksums.items()
         }
 
-    def splits(self, asked: SplitSettings) -> SplitSettings:
-        return asked.model_copy(update={"folds": self._rows.data.regions}).for_own_points()
+    def splits(self, requested: SplitSettings) -> SplitSettings:
+        return requested.model_copy(update={"folds": self._rows.data.regions}).for_own_points()
 
     def class_names(self) -> tuple[str, ...]:
         return self._rows.data.classes
