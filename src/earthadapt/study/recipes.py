@@ -6,11 +6,10 @@ job later calls the artifact's function. Under cross-validation, the chain from 
 once for each fold, and once more with `fold=None` for the refit on all tiles.
 """
 
-# ruff: noqa: B019 (runs must share their artifacts, and a process makes few plans)
-
-from functools import cache
+from collections.abc import Callable, Hashable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
@@ -28,6 +27,20 @@ from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
 
 WEIGHT_CHECK_RECIPE = 1
 WEIGHTS_REMEDY = "fetch the file yourself, check it, and give it to the encoder under `weights`"
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _built_once(method: Method) -> Method:
+    """Cache a method's results in its instance. `functools.cache` would keep every plan alive."""
+
+    @wraps(method)
+    def cached(self: "Recipes", *arguments: Hashable) -> Any:
+        key = (method, *arguments)
+        if key not in self._built:
+            self._built[key] = method(self, *arguments)
+        return self._built[key]
+
+    return cast(Method, cached)
 
 
 class Recipes:
@@ -36,13 +49,14 @@ class Recipes:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._study = grid.study
+        self._built: dict[Hashable, Any] = {}
 
-    @cache
+    @_built_once
     def tiles(self, task: str) -> Artifact:
         """Return the task's tile store, whose recipe comes from its source."""
         return self._study.source_of(task).tiles()
 
-    @cache
+    @_built_once
     def splits(self, task: str) -> Artifact:
         """Return the division of the task's tiles into training, validation and test sets."""
         settings = self._study.splits_of(task)
@@ -72,7 +86,7 @@ class Recipes:
             reuse_from="splits/*",
         )
 
-    @cache
+    @_built_once
     def fold_splits(self, task: str, fold: int) -> Artifact:
         """Return the splits of one fold of cross-validation."""
         return Artifact(
@@ -85,7 +99,7 @@ class Recipes:
             reuse_from="splits/*",
         )
 
-    @cache
+    @_built_once
     def checkpoint(self, run: Run, fold: int | None) -> Artifact:
         """Return the trained model of a run, which the `train` function of its method makes."""
         encoder, method = self._study.encoders[run.encoder], self._study.methods[run.method]
@@ -112,7 +126,7 @@ class Recipes:
             reuse_from=_reuse_glob("checkpoints", run),
         )
 
-    @cache
+    @_built_once
     def record(self, run: Run, fold: int | None) -> Artifact:
         """Return a run's results on every test tile, which its method's `predictor` gives."""
         method = self._study.methods[run.method]
@@ -144,7 +158,7 @@ class Recipes:
             reuse_from=_reuse_glob("records", run),
         )
 
-    @cache
+    @_built_once
     def weights(self, encoder: str) -> Inputs:
         """Return an encoder's pretrained weights by role, as downloads or as the user's files."""
         files = self._study.encoders[encoder].weight_files()
@@ -163,7 +177,7 @@ class Recipes:
             options={"tile_size": source.tile_size, "modalities": source.expected_modalities()},
         )
 
-    @cache
+    @_built_once
     def shifts(self, task: str) -> Artifact | None:
         """Return the task's test sets that alter tiles or use another store, if it has any."""
         of_task = self._study.shifts_of(task)
@@ -175,7 +189,7 @@ class Recipes:
         function = "earthadapt.tiles.shifts:make_shifted"
         return Artifact(stages.SHIFTS, task, function, {"recipes": recipes}, inputs)
 
-    @cache
+    @_built_once
     def summary(self, task: str) -> Artifact:
         """Return the statistics of the task's tiles, for the report."""
         folds = {f"fold {fold}": self.fold_splits(task, fold) for fold in self.folds(task)}
@@ -188,7 +202,7 @@ class Recipes:
             corrections=("each fold's training tiles are counted",) if folds else (),
         )
 
-    @cache
+    @_built_once
     def examples(self, run: Run) -> Artifact:
         """Return a few tiles with a run's reconstructions of them, for the report."""
         return Artifact(
