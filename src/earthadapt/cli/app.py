@@ -36,6 +36,8 @@ from earthadapt.study.plan import Plan
 from earthadapt.workflow import jobs, launcher
 from earthadapt.workflow.planning import AGENT_PLAN
 
+PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
 app = typer.Typer(
     help="Measure and narrow the geographic generalisation gap of Earth-observation models.",
     add_completion=False,
@@ -48,7 +50,7 @@ for function in (init, own_data.labels, own_data.tiles, own_data.inspect, predic
     command()(function)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings=PASS_ARGUMENTS_ON)
 def run() -> None:
     """Run a study in the current folder. Arguments go to Snakemake: --config study=NAME_OR_PATH.
 
@@ -241,10 +243,10 @@ def publish(
     ] = False,
     also: Annotated[
         list[str] | None,
-        typer.Option(metavar="STUDY", help="One more study for the record. Repeat it for more."),
+        typer.Option(metavar="STUDY", help="One more study to publish. Repeat it for more."),
     ] = None,
 ) -> None:
-    """Replace the record in published/, and data.dvc, with a finished study's."""
+    """Replace the results in published/, and data.dvc, with a finished study's."""
     plans = [load_any_plan(config), *(load_any_plan([f"study={name}"]) for name in also or ())]
     if check:
         for warning in sharing.check(*plans):
@@ -274,9 +276,8 @@ def revise(
 ) -> None:
     """After editing earthadapt's code, record it, so that only the named stages run again."""
     if not check:
-        typer.echo(
-            "\n".join(revisions.update_revisions(changed or [])) or "No stage has been edited."
-        )
+        messages = revisions.update_revisions(changed or [])
+        typer.echo("\n".join(messages) or "No stage has been edited.")
     elif edited := revisions.outdated():
         typer.echo("\n".join(edited))
         raise UserError(
@@ -285,10 +286,7 @@ def revise(
         )
 
 
-@app.command(
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-    add_help_option=False,
-)
+@app.command(context_settings=PASS_ARGUMENTS_ON, add_help_option=False)
 def agents(context: typer.Context) -> None:
     """Score agents' stored answers."""
     load("earthadapt.agents.commands:app")(context.args, prog_name="earthadapt agents")

@@ -14,24 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from earthadapt.cli import point_options
 from earthadapt.cli.options import Config, load_plan
-from earthadapt.cli.point_options import (
-    POSITION_OPTIONS,
-    VALUE_OPTIONS,
-    Categorical,
-    File,
-    LayerOptions,
-    Layers,
-    NoData,
-    PlainNumbers,
-    ValidData,
-    Value,
-    log_skipped_rows,
-    parse_layers,
-    table_settings,
-    validate_options,
-    with_reading_options,
-)
+from earthadapt.cli.point_options import File, LayerOptions, Value, table_settings, validate_options
 from earthadapt.keys.input_files import InputWatch, input_files
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
@@ -45,7 +30,7 @@ from earthadapt.runtime.text import escape_cell
 from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.source import raster_inputs
 from earthadapt.storage.last_run import plan_with_results
-from earthadapt.storage.manifests import verify_checksums
+from earthadapt.storage.manifests import verify_checksum
 from earthadapt.storage.sharing import has_private_plots, keep_out_of_git
 from earthadapt.tiles.settings import UTM
 
@@ -64,7 +49,7 @@ RASTER_FLAGS = {
 }
 
 
-@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
+@point_options.with_reading_options(point_options.LABEL_OPTIONS)
 def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     """Print a file's points as they are understood: lon,lat,value in WGS 84.
 
@@ -82,21 +67,21 @@ def labels(file: File, value: Value, *, reading: dict[str, Any]) -> None:
     for lon, lat, label in zip(points.lon, points.lat, points.labels, strict=True):
         cell = names[int(label)] if names else f"{label:.15g}"
         writer.writerow([f"{lon:.15g}", f"{lat:.15g}", cell])
-    log_skipped_rows(file, len(points), points.ledger)
+    point_options.log_skipped_rows(file, len(points), points.ledger)
 
 
-@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
+@point_options.with_reading_options(point_options.LABEL_OPTIONS)
 def tiles(
     file: File,
     value: Value,
-    layer: Layers,
+    layer: point_options.Layers,
     size: Annotated[int, typer.Option(metavar="PIXELS", help="The side of a tile.")],
     resolution: Annotated[float, typer.Option(metavar="METRES", help="The side of a pixel.")],
     out: Annotated[Path, typer.Option(metavar="FILE.nc", help="The tile store to write.")],
-    categorical: Categorical = None,
-    numbers: PlainNumbers = None,
-    no_data: NoData = None,
-    valid_data: ValidData = None,
+    categorical: point_options.Categorical = None,
+    numbers: point_options.PlainNumbers = None,
+    no_data: point_options.NoData = None,
+    valid_data: point_options.ValidData = None,
     *,
     reading: dict[str, Any],
 ) -> None:
@@ -111,17 +96,14 @@ def tiles(
     options = LayerOptions.of(categorical, numbers, no_data, valid_data)
     modalities = infer_layer_settings(layer or (), options, [value], grid)
     grid |= infer_utm_origin(modalities, grid)
-    source = validate_options(
-        RasterSettings, {"grid": grid, "modalities": modalities}, **RASTER_FLAGS
-    )
+    source = _raster_settings(grid, modalities)
     inputs = {role: Path(str(path)) for role, path in raster_inputs(source.modalities).items()}
     refuse_input_as_output(out, [file, *inputs.values()])
     watch = InputWatch([file, *inputs.values()])
-    settings, table = infer_label_settings(
-        file, value, reading | plain_number_settings(value, options)
-    )
+    reading = reading | plain_number_settings(value, options)
+    settings, table = infer_label_settings(file, value, reading)
     points = read_points(settings, table)
-    log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
+    point_options.log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
     with atomic_output(out) as partial:
         job = Job.of_command("tiles", inputs, partial)
         cut_points(job, points, source, settings.task_kind)
@@ -167,7 +149,9 @@ def inspect(
         raise UserError("the study has no tile store yet. Run it, or name a store's file.")
     for name, (path, splits) in stores.items():
         folder = out or (Path() if path.resolve().is_relative_to(DATA.resolve()) else path.parent)
-        verify_checksums(filter(None, [path, splits]))
+        verify_checksum(path)
+        if splits:
+            verify_checksum(splits)
         pictures = [folder / f"{name}_map.png", folder / f"{name}_tiles.png"]
         require_replaceable(pictures)
         contents = inspection.Inspection(path, splits)
@@ -211,7 +195,8 @@ def infer_layer_settings(
     from earthadapt.sources.rasters.description import LayerDescription
     from earthadapt.sources.rasters.files import BandStack, open_files
 
-    layers: dict[str, Any] = {n: {"raster": files} for n, files in parse_layers(entries).items()}
+    files_by_layer = point_options.parse_layers(entries)
+    layers: dict[str, Any] = {name: {"raster": files} for name, files in files_by_layer.items()}
     for flag, names, settings in (
         ("--categorical", options.categorical, {"categorical": True}),
         ("--numbers", set(options.numbers) - set(values), {"categorical": False, "angles": []}),
@@ -224,27 +209,22 @@ def infer_layer_settings(
     if POINT_ID in layers:
         raise UserError(f"--layer {POINT_ID}: the tile store uses this name. Rename it.")
     # A mistake in the grid or in a layer's name is reported before any in the layers' files.
-    placeholders = {name: {"raster": __file__} for name in layers}
-    validate_options(RasterSettings, {"grid": grid, "modalities": placeholders}, **RASTER_FLAGS)
-    source = validate_options(RasterSettings, {"grid": grid, "modalities": layers}, **RASTER_FLAGS)
+    _raster_settings(grid, {name: {"raster": __file__} for name in layers})
+    source = _raster_settings(grid, layers)
     with ExitStack() as exit_stack:
         for name, layer in source.modalities.items():
-            if not layer.local_files:
+            if not (files := layer.local_files):
                 raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
             entry = layers[name]
-            entry["raster"] = [str(file) for file in layer.local_files]
+            entry["raster"] = [str(file) for file in files]
             if layer.valid:
                 entry["valid"] = list(layer.valid)
             count = 1 if layer.categorical else None
-            stack = BandStack.of(
-                open_files(layer.local_files, name, name, exit_stack, count), count
-            )
+            stack = BandStack.of(open_files(files, name, name, exit_stack, count), count)
             _log_layout(name, stack)
             if len(stack.band_names) > 1 and not layer.categorical:
                 entry["bands"] = stack.band_names
-            description = LayerDescription(
-                name, ModalityLayer(**entry), layer.local_files, exit_stack
-            )
+            description = LayerDescription(name, ModalityLayer(**entry), files, exit_stack)
             entry |= description.as_settings()
             for decision in description.notes():
                 logger.note(decision)
@@ -263,6 +243,10 @@ def infer_utm_origin(layers: dict[str, dict[str, Any]], grid: dict[str, Any]) ->
             if corner := utm_pixel_offset(file, source.grid.resolution):
                 return {"origin": list(corner)} if any(corner) else {}
     return {}
+
+
+def _raster_settings(grid: dict[str, Any], layers: dict[str, Any]) -> RasterSettings:
+    return validate_options(RasterSettings, {"grid": grid, "modalities": layers}, **RASTER_FLAGS)
 
 
 def _log_layout(name: str, stack: "BandStack") -> None:

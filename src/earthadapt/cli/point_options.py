@@ -50,7 +50,7 @@ POSITION_OPTIONS = {
         'Keep only such rows, as in "flag == 1". Repeat it for more.',
     ),
 }
-VALUE_OPTIONS = {
+LABEL_OPTIONS = POSITION_OPTIONS | {
     "missing": (list[str], "VALUE", "One more value that means no data."),
     "valid": (list[str], "VALUE", "A real value that usually means no data, such as -9999 or NA."),
     "date": (str, "COLUMN", "The column of each row's day or year. Other dates are not merged."),
@@ -126,9 +126,8 @@ class LayerOptions(NamedTuple):
         for setting, (flag, entries) in flags.items():
             for name, _, value in (entry.partition("=") for entry in entries):
                 if name not in layers:
-                    raise UserError(
-                        f"{flag}: {unknown_name_message(noun, name, layers)} Give NAME=VALUE."
-                    )
+                    message = unknown_name_message(noun, name, layers)
+                    raise UserError(f"{flag}: {message} Give NAME=VALUE.")
                 layers[name].setdefault(setting, []).append(value)
 
 

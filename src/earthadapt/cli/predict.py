@@ -15,16 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from earthadapt.cli import point_options
 from earthadapt.cli.options import Config, confirm, load_plan
 from earthadapt.cli.own_data import MAX_LISTED_ROWS, atomic_output, refuse_input_as_output
-from earthadapt.cli.point_options import (
-    POSITION_OPTIONS,
-    log_skipped_rows,
-    parse_layers,
-    table_settings,
-    validate_options,
-    with_reading_options,
-)
+from earthadapt.cli.point_options import log_skipped_rows, parse_layers, table_settings
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import remove_partials, write_text
@@ -63,7 +57,7 @@ def _map_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Maps")
 
 
-@with_reading_options(POSITION_OPTIONS)
+@point_options.with_reading_options(point_options.POSITION_OPTIONS)
 def predict(
     out: Annotated[
         Path,
@@ -234,9 +228,10 @@ class Request:
 
         replacements: dict[str, tuple[Path, ...]] = dict.fromkeys(self.without, ())
         for name, patterns in parse_layers(self.layers).items():
-            layer = validate_options(RasterLayer, {"raster": patterns}, raster=f"--layer {name}")
+            flag = f"--layer {name}"
+            layer = point_options.validate_options(RasterLayer, {"raster": patterns}, raster=flag)
             if not layer.local_files:
-                raise UserError(f"--layer {name}: give files. Atlas layers go in a study.")
+                raise UserError(f"{flag}: give files. Atlas layers go in a study.")
             replacements[name] = layer.local_files
         return load_model(self.plan, self.wanted, replacements, self.as_given)
 
@@ -294,9 +289,8 @@ class Request:
         reading = self.reading | {"classes": True, "valid": model.label.bands}
         if is_data(Path(self.places or "")):
             reading = {name: reading[name] for name in reading if name not in BOUNDARY_OPTIONS}
-        points = read_points(
-            model.source.settings_for_new_points(table_settings(file, column, reading))
-        )
+        settings = table_settings(file, column, reading)
+        points = read_points(model.source.settings_for_new_points(settings))
         log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)
         return match_sample(points, file, model)
 

@@ -149,9 +149,8 @@ def with_upstream(
     reached = dict.fromkeys(filter(follow, artifacts))
     waiting = list(reached)
     while waiting:
-        new = [
-            source for source in waiting.pop().upstream if source not in reached and follow(source)
-        ]
+        sources = waiting.pop().upstream
+        new = [source for source in sources if source not in reached and follow(source)]
         reached |= dict.fromkeys(new)
         waiting += new
     return list(reached)

@@ -21,18 +21,9 @@ from earthadapt.runtime.locations import PACKAGE
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SIGNATURES = (ast.arg, ast.FunctionDef, ast.AsyncFunctionDef)
+_ERRORS = ("UserError", "FieldError", "FatalError", "RuntimeError", "TypeError", "ValueError")
 # The arguments of these calls are only shown to the user, so they do not count.
-_MESSAGES = (
-    "UserError",
-    "FieldError",
-    "FatalError",
-    "RuntimeError",
-    "TypeError",
-    "ValueError",
-    "info",
-    "note",
-    "warning",
-)
+_MESSAGES = (*_ERRORS, "info", "note", "warning")
 _IMPORTS = (ast.Import, ast.ImportFrom)
 # A recipe names the kinds that it uses, so registering another one is no change to its logic.
 REGISTRIES = ("ENCODER_KINDS", "METHOD_KINDS", "PLUGIN_ENCODER", "PLUGIN_METHOD")
@@ -135,7 +126,7 @@ class Logic:
         kind, fields = _without_docstring(node)
         if isinstance(node, ast.ClassDef):
             self._in_classes.update(node.body)
-            fields["body"] = [child for child in fields["body"] if not _describes_a_field(child)]
+            fields["body"] = [child for child in fields["body"] if not _is_docstring(child)]
         elif isinstance(node, _SIGNATURES):
             self._add_annotation(fields.pop("annotation", None) or fields.pop("returns", None))
         elif isinstance(node, ast.AnnAssign) and node not in self._in_classes:
@@ -158,7 +149,7 @@ class Logic:
                 self._add_annotation(child)
 
 
-def _describes_a_field(statement: ast.stmt) -> bool:
+def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
@@ -202,7 +193,8 @@ class _Module:
     """A parsed module: its top-level statements by the names that they define, and its imports."""
 
     def __init__(self, source: bytes, package: str) -> None:
-        self.tree, self._package = ast.parse(source), package
+        self.tree = ast.parse(source)
+        self._package = package
         self.statements: dict[str, list[ast.stmt]] = defaultdict(list)
         for statement in self.tree.body:
             for name in _names_defined_by(statement):
@@ -322,8 +314,7 @@ def _may_register_itself(statement: ast.stmt) -> TypeGuard[ast.FunctionDef | ast
 def _does_nothing(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If):
         return all(map(_does_nothing, (*statement.body, *statement.orelse)))
-    is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-    return is_text or isinstance(statement, ast.Import | ast.ImportFrom)
+    return _is_docstring(statement) or isinstance(statement, _IMPORTS)
 
 
 def _statements_in(node: ast.AST) -> Iterator[ast.AST]:

@@ -46,6 +46,7 @@ VECTOR_PARTS = {
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:
+    """Return the hash of a file's bytes. That of a large file is cached."""
     try:
         if path.stat().st_size <= CACHE_ABOVE_BYTES:
             return hash_file(path, algorithm)
@@ -62,9 +63,8 @@ def cached_by_file(
     signature = [
         (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in states.items()
     ]
-    cache_file = (
-        SCRATCH / "checksums" / sha256_of_text(ascii((str(path.resolve()), signature, cache_key)))
-    )
+    digest = sha256_of_text(ascii((str(path.resolve()), signature, cache_key)))
+    cache_file = SCRATCH / "checksums" / digest
     if cache_file.is_file():
         return cache_file.read_text("utf-8")
     if sum(state.st_size for state in states.values()) > ANNOUNCE_ABOVE_BYTES:
@@ -116,9 +116,8 @@ class FolderCopy:
 def pass_checksums_to_jobs(checksums: Iterable[tuple[FolderCopy, str | None]]) -> None:
     """Pass the checksums of folders to the jobs that this process starts."""
     known = {copy.identity: checksum for copy, checksum in checksums if checksum}
-    os.environ[CHECKSUMS_VARIABLE] = json.dumps(
-        json.loads(os.environ.get(CHECKSUMS_VARIABLE, "{}")) | known
-    )
+    earlier = json.loads(os.environ.get(CHECKSUMS_VARIABLE, "{}"))
+    os.environ[CHECKSUMS_VARIABLE] = json.dumps(earlier | known)
 
 
 def _files_of(entry: Path) -> Iterator[Path]:
@@ -135,6 +134,7 @@ def _digest(content: object) -> str:
 
 
 def input_checksums(path: Path) -> list[str]:
+    """Return what stands for an input in a recipe: the checksum of each of its files."""
     return [checksum(file) for file in input_files(path)]
 
 
@@ -163,7 +163,7 @@ class InputWatch:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._files = {path: input_files(path) for path in paths}
         self._states = {file: _file_state(file) for files in self._files.values() for file in files}
-        self.checksums = {path: [*map(checksum, files)] for path, files in self._files.items()}
+        self.checksums = {path: list(map(checksum, files)) for path, files in self._files.items()}
 
     def require_unchanged(self, with_new_parts: bool = True) -> None:
         """Raise InputChanged if a file has changed or, which is slower to see, gained a sidecar."""
@@ -268,6 +268,5 @@ def _list_parts(path: Path) -> str:
             return json.dumps(raster.files)
     except rasterio.RasterioIOError:
         parts = (path.with_suffix(suffix) for suffix in VECTOR_PARTS.get(path.suffix.lower(), ()))
-        return json.dumps(
-            [name for name in map(_existing_spelling, map(str, parts)) if Path(name).is_file()]
-        )
+        names = (_existing_spelling(str(part)) for part in parts)
+        return json.dumps([name for name in names if Path(name).is_file()])

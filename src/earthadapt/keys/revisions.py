@@ -16,15 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import earthadapt
-from earthadapt.keys.code_hash import (
-    definitions_used_by,
-    file_of,
-    forget_sources,
-    logic_hash,
-    read_source,
-    sha256_of_text,
-    source_digest,
-)
+from earthadapt.keys import code_hash
+from earthadapt.keys.code_hash import logic_hash, read_source, sha256_of_text, source_digest
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.importing import Plugin
@@ -75,7 +68,7 @@ def first_code_digest(import_paths: tuple[str, ...]) -> str:
 def stages_of(import_paths: tuple[str, ...], plugins: tuple[Plugin, ...]) -> tuple[str, ...]:
     """Return the named stages, and the modules of earthadapt that the plug-ins import."""
     borrowed = (name for plugin in plugins for name in plugin_code(plugin).borrowed)
-    return (*import_paths, *sorted(name for name in borrowed if file_of(name).is_file()))
+    return (*import_paths, *sorted(name for name in borrowed if code_hash.file_of(name).is_file()))
 
 
 def plugin_files(plugins: tuple[Plugin, ...]) -> dict[str, Path]:
@@ -90,7 +83,7 @@ def clear_code_caches() -> None:
     """Forget all that was read from the source, so that a later edit is noticed."""
     code_digest.cache_clear()
     stages_of.cache_clear()
-    forget_sources()
+    code_hash.forget_sources()
 
 
 def _digest_of(parts: dict[str, str]) -> str:
@@ -143,12 +136,11 @@ def update_revisions(changed_stages: Iterable[str]) -> list[str]:
             messages.append(f"{path}: added")
     for path, stage in table.items():
         _require_code(path)
-        table[path] = stage._replace(
-            revision=stage.revision + (path in raised), hash=logic_hash(path)
-        )
+        revision = stage.revision + 1 if path in raised else stage.revision
+        table[path] = stage._replace(revision=revision, hash=logic_hash(path))
         if table[path] != stage:
             verb = "is now at" if path in raised else "stays at"
-            messages.append(f"{path} {verb} revision {table[path].revision}")
+            messages.append(f"{path} {verb} revision {revision}")
     with atomic_write(TABLE) as partial, partial.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Revision._fields, *sorted(table.values())])
     stages.cache_clear()
@@ -188,10 +180,11 @@ def _full_path(name: str) -> str:
 
 
 def _require_code(path: str) -> None:
-    if not definitions_used_by(path):
+    if not code_hash.definitions_used_by(path):
+        file = code_hash.file_of(path.partition(":")[0])
         raise UserError(
-            f"{path} is not in {file_of(path.partition(':')[0])}. If it has only moved, give its "
-            f"new path. Otherwise, edit its line in {TABLE}."
+            f"{path} is not in {file}. If it has only moved, give its new path. Otherwise, edit "
+            f"its line in {TABLE}."
         )
 
 
@@ -213,11 +206,10 @@ def _first_modules() -> dict[str, list[str]]:
 
 
 def plugin_code(plugin: Plugin) -> PluginCode:
-    """Find a plug-in's files without importing it, by following imports in its package and
-    folder.
-    """
+    """Find a plug-in's files, by following the imports in its package and folder as text."""
     entry = plugin.import_path.partition(":")[0]
-    code, seen, waiting = PluginCode({}, set()), set(), [entry]
+    code = PluginCode({}, set())
+    seen, waiting = set(), [entry]
     while waiting:
         module = waiting.pop()
         if module in seen:
@@ -240,12 +232,9 @@ def plugin_code(plugin: Plugin) -> PluginCode:
 
 
 def _mentioned_names(code: PluginCode) -> list[str]:
-    """Return the public names that a plug-in uses. Only those count, so a new one changes no
-    key.
-    """
-    nodes = (
-        node for file in code.files.values() for node in ast.walk(ast.parse(file.read_bytes()))
-    )
+    """Return the public names that a plug-in uses, so that adding a name changes no key."""
+    trees = (ast.parse(file.read_bytes()) for file in code.files.values())
+    nodes = (node for tree in trees for node in ast.walk(tree))
     used = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
     return [name for name in earthadapt._HOMES if name in used]
 

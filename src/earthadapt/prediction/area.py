@@ -24,15 +24,8 @@ from earthadapt.labels.vectors import table_from_frame
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.locations import CONTINENT_OUTLINES
 from earthadapt.sources.extraction import TileExtractor
-from earthadapt.tiles.geography import (
-    METRES_PER_EQUATORIAL_DEGREE,
-    is_geographic,
-    transformer,
-    transformer_from_wgs84,
-    unwrap_longitude,
-    utm_crs,
-    wrap_longitude,
-)
+from earthadapt.tiles import geography
+from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE, utm_crs
 from earthadapt.tiles.memory import Cells
 from earthadapt.tiles.regions import Layers, NoPolygonError, read_continents, read_region
 from earthadapt.tiles.settings import UTM, WGS84, Bounds, TileGrid
@@ -130,10 +123,9 @@ class Area:
         """Return the longitudes and latitudes of the centres of (tiles, 2) rows and columns."""
         rows, columns = (tiles.T + 0.5) * self.span
         x, y = self.transform @ (columns, rows)
-        lon, lat = transformer_from_wgs84(self.crs).transform(
-            x.tolist(), y.tolist(), direction="INVERSE"
-        )
-        return wrap_longitude(np.array(lon)), np.array(lat)
+        from_degrees = geography.transformer_from_wgs84(self.crs)
+        lon, lat = from_degrees.transform(x.tolist(), y.tolist(), direction="INVERSE")
+        return geography.wrap_longitude(np.array(lon)), np.array(lat)
 
     def source_pixels(
         self, tile: np.ndarray, crs: str, transform: Sequence[float], size: int
@@ -148,9 +140,9 @@ class Area:
         steps = ((self.stride - used) // 2 + np.arange(used) + 0.5) / self.coarseness
         x, y = self.transform @ np.meshgrid(left + steps, top + steps)
         if crs != self.crs:
-            x, y = transformer(self.crs, crs).transform(x, y)
-        if is_geographic(crs):
-            x = unwrap_longitude(x, transform[2])
+            x, y = geography.transformer(self.crs, crs).transform(x, y)
+        if geography.is_geographic(crs):
+            x = geography.unwrap_longitude(x, transform[2])
         pixels = np.floor(~Affine(*transform) @ (x, y)).astype(int).clip(0, size - 1)
         columns, rows = pixels.reshape(2, self.span, used // self.span, self.span, -1)
         return rows, columns
@@ -190,9 +182,8 @@ def project_boundary(boundary: shapely.Geometry, grid: TileGrid) -> tuple[str, s
         return crs, boundary
     west, south, east, north = boundary.bounds
     densified = shapely.segmentize(boundary, max(east - west, north - south) / 200)
-    return crs, shapely.transform(
-        densified, transformer_from_wgs84(crs).transform, interleaved=False
-    )
+    from_degrees = geography.transformer_from_wgs84(crs)
+    return crs, shapely.transform(densified, from_degrees.transform, interleaved=False)
 
 
 def _utm_zone(bounds: Bounds) -> str:

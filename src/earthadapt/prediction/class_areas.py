@@ -21,13 +21,7 @@ from earthadapt.prediction.model import Model, log
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.text import escape_cell
-from earthadapt.tiles.geography import (
-    EARTH,
-    is_geographic,
-    transformer,
-    transformer_from_wgs84,
-    unwrap_longitude,
-)
+from earthadapt.tiles import geography
 
 Z_95 = 1.96
 MAX_SHARE_OF_TRAINING_PLOTS = 0.1  # by chance, a sample of pixels meets a few training pixels
@@ -44,13 +38,7 @@ class ReferenceSample(NamedTuple):
 def match_sample(points: Points, file: Path, model: Model) -> ReferenceSample:
     """Match the classes of --sample to the model's, and refuse a sample of its training plots."""
     plots = model.data.train
-    sampled = zip(
-        points.lon.round(POSITION_DECIMALS), points.lat.round(POSITION_DECIMALS), strict=True
-    )
-    trained = zip(
-        plots.lon.round(POSITION_DECIMALS), plots.lat.round(POSITION_DECIMALS), strict=True
-    )
-    shared = len(set(sampled) & set(trained))
+    shared = len(_locations(points.lon, points.lat) & _locations(plots.lon, plots.lat))
     if shared > MAX_SHARE_OF_TRAINING_PLOTS * len(points):
         raise UserError(
             f"{file}: {shared:,} of its {len(points):,} points are training plots, which the map "
@@ -66,6 +54,10 @@ def match_sample(points: Points, file: Path, model: Model) -> ReferenceSample:
     return ReferenceSample(points, indices[points.labels.astype(int)], extra)
 
 
+def _locations(lon: np.ndarray, lat: np.ndarray) -> set[tuple[float, float]]:
+    return set(zip(lon.round(POSITION_DECIMALS), lat.round(POSITION_DECIMALS), strict=True))
+
+
 def write_areas(geotiff: Path, names: Sequence[str], sample: ReferenceSample | None) -> None:
     """Write a CSV of each class's mapped area and, with a sample, its estimated true area."""
     if sample and sample.extra_classes:
@@ -74,9 +66,8 @@ def write_areas(geotiff: Path, names: Sequence[str], sample: ReferenceSample | N
         names = [*names, *sample.extra_classes]
     with rasterio.open(geotiff) as raster:
         pixels, km2 = _measure_classes(raster, len(names))
-        table = pd.DataFrame(
-            {"class": map(escape_cell, names), "pixels": pixels, "mapped_km2": km2}
-        )
+        columns = {"class": map(escape_cell, names), "pixels": pixels, "mapped_km2": km2}
+        table = pd.DataFrame(columns)
         if sample:
             counts = _confusion_matrix(raster, sample, len(names))
             on_map, total = counts.sum(), len(sample.truth)
@@ -137,15 +128,15 @@ def _measure_classes(raster: Any, class_count: int) -> tuple[np.ndarray, np.ndar
 
 def _pixel_km2(raster: Any, rows: np.ndarray, column: float) -> np.ndarray:
     """Return the ground area of a pixel in each row, from its two midlines and their angle."""
-    to_degrees = transformer(raster.crs.to_wkt())
+    to_degrees = geography.transformer(raster.crs.to_wkt())
 
     def lon_lat(right: float, down: float) -> Any:
         x, y = raster.transform @ (np.full(len(rows), column + right), rows + down)
         return to_degrees.transform(x.tolist(), y.tolist())
 
     # A geodesic gives its forward azimuth, its back azimuth and its length.
-    east, west, width = np.array(EARTH.inv(*lon_lat(0, 0.5), *lon_lat(1, 0.5)))
-    south, north, height = np.array(EARTH.inv(*lon_lat(0.5, 0), *lon_lat(0.5, 1)))
+    east, west, width = np.array(geography.EARTH.inv(*lon_lat(0, 0.5), *lon_lat(1, 0.5)))
+    south, north, height = np.array(geography.EARTH.inv(*lon_lat(0.5, 0), *lon_lat(0.5, 1)))
     angles = np.radians([east - south, west - north])
     return np.nan_to_num(width * height * np.abs(np.sin(angles)).mean(axis=0)) / 1e6
 
@@ -153,8 +144,10 @@ def _pixel_km2(raster: Any, rows: np.ndarray, column: float) -> np.ndarray:
 def _confusion_matrix(raster: Any, sample: ReferenceSample, class_count: int) -> np.ndarray:
     """Return the (mapped, true) counts of the sampled points that lie on a mapped pixel."""
     crs, points = raster.crs.to_wkt(), sample.points
-    x, y = np.array(transformer_from_wgs84(crs).transform(points.lon.tolist(), points.lat.tolist()))
-    x = unwrap_longitude(x, np.mean(raster.bounds[::2])) if is_geographic(crs) else x
+    from_degrees = geography.transformer_from_wgs84(crs)
+    x, y = np.array(from_degrees.transform(points.lon.tolist(), points.lat.tolist()))
+    if geography.is_geographic(crs):
+        x = geography.unwrap_longitude(x, np.mean(raster.bounds[::2]))
     counts = np.zeros((class_count, class_count), dtype=int)
     for truth, column, row in zip(sample.truth, *np.floor(~raster.transform @ (x, y)), strict=True):
         if 0 <= row < raster.height and 0 <= column < raster.width:

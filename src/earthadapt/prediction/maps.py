@@ -53,7 +53,8 @@ class MapJob:
     """One map. `chunks` gives the number of tiles in each chunk that overlaps the area."""
 
     def __init__(self, window: SlidingWindow) -> None:
-        self._window, self.model, self._area = window, window.model, window.area
+        self._window = window
+        self.model, self._area = window.model, window.area
         self.cache = ChunkCache(CHUNK_CACHES / self._cache_key())
         self.chunks = window.count_tiles()
         if not self.chunks:
@@ -136,9 +137,8 @@ class MapJob:
                 done += count
                 failure = error or failure
                 seconds_left = (perf_counter() - started) * (total - done) / done
-                self.model.job.progress(
-                    done, total, "tile", f"{format_duration(seconds_left)} left"
-                )
+                outlook = f"{format_duration(seconds_left)} left"
+                self.model.job.progress(done, total, "tile", outlook)
         if failure:
             raise UserError(f"the map is not complete: in one chunk, {failure}")
 

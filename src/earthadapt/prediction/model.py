@@ -35,7 +35,7 @@ from earthadapt.runtime.job import Job, format_duration, numbered_inputs
 from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
-from earthadapt.storage.manifests import verify_checksums
+from earthadapt.storage.manifests import verify_checksum
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import TRAIN, VAL, Splits
 from earthadapt.tiles.store import TileStore
@@ -74,9 +74,8 @@ class Model:
         self.label = self.store.label
         self.source = plan.grid.study.source_of(run.task)
         record = Record.read(self.artifact.path)
-        self.interval = calibrate_interval(
-            record, self._splits, self.label, self.source.label_bounds
-        )
+        bounds = self.source.label_bounds
+        self.interval = calibrate_interval(record, self._splits, self.label, bounds)
         self.is_baseline = run.encoder == NO_ENCODER
         paths = self.tiles.input_paths
         trained = {name: numbered_inputs(paths, name) for name in self.source.modalities}
@@ -121,7 +120,8 @@ class Model:
 
     def open_extractor(self, stack: ExitStack, points: TablePoints | None) -> TileExtractor:
         """Return the source's extractor for a file of `points`, or for a map if that is None."""
-        require, inputs = partial(require_files, self.plan), self.tiles.input_paths
+        require = partial(require_files, self.plan)
+        inputs = self.tiles.input_paths
         request = ExtractionRequest(
             self.job, self.store, inputs, self.replacements, require, stack, points, self.as_given
         )
@@ -277,7 +277,7 @@ class _SummaryFeatures:
                 self._scales.append(np.where(varies, std, 1) * np.sqrt(summary.shape[1]))
 
     def __call__(self, tiles: Tiles) -> np.ndarray:
-        """Return (tiles, features). A missing value takes the mean, and adds to a last feature."""
+        """Return (tiles, features): the summaries, then how much of each modality is missing."""
         scaled, missing = [], []
         for modality, mean, scale in zip(self._modalities, self._means, self._scales, strict=True):
             summary = tile_summaries(tiles, modality)
@@ -306,4 +306,5 @@ def require_files(plan: Plan, paths: Sequence[Path]) -> None:
         targets = [] if plan.earlier_keys else missing  # only today's keys can be made
         command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
         raise UserError(f"{missing[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
-    verify_checksums(paths)
+    for path in paths:
+        verify_checksum(path)

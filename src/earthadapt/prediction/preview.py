@@ -61,7 +61,8 @@ def draw_preview(geotiff: Path) -> None:
         indexes = [raster.descriptions.index(name) + 1 for name in names]
         bands = dict(zip(names, raster.read(indexes, out_shape=(len(names), *shape)), strict=True))
         west, south, east, north = raster.bounds
-        tags, units, crs = raster.tags(), raster.units[0], raster.crs
+        tags, units = raster.tags(), raster.units[0]
+        crs = raster.crs
     classes = json.loads(tags.get("classes", "[]"))
     contents = _panel_contents(bands, tags, classes, units or "")
     extent = np.array([west, east, south, north]) / (1 if crs.is_geographic else 1000)

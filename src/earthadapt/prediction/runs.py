@@ -101,7 +101,8 @@ def _choose_run(plan: Plan, filters: dict[str, Any]) -> Run:
     record = Record.read(plan.records[best].path)
     splits = plan.records[best].input_paths["splits"]
     verify_checksum(splits)
-    metric, validation = main_metric(record.task_kind), Splits.read(splits).cv_description
+    metric = main_metric(record.task_kind)
+    validation = Splits.read(splits).cv_description
     log.info(f"using {describe_run(best)}: {metric} {best_score:.3f} in {validation}")
     if baseline is not None and not best_score > baseline:
         subject = "this run does not beat" if filters["method"] else "no method beats"
@@ -224,7 +225,8 @@ def _require_same_trees(model: Model) -> None:
     scored = model.artifact.inputs.get("fold 0", model.artifact)
     assert isinstance(scored, Artifact)
     record = Record.read(scored.path if scored.path.exists() else model.artifact.path)
-    recorded, installed = record.provenance["versions"].get("scikit-learn"), version("scikit-learn")
+    recorded = record.provenance["versions"].get("scikit-learn")
+    installed = version("scikit-learn")
     if recorded in (None, installed):
         return
     require_files(model.plan, [scored.path, *scored.input_paths.values()])

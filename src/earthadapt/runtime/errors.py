@@ -1,7 +1,7 @@
 """Errors that reach the user as one message and exit status 2."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -45,3 +45,12 @@ class FieldError(ValueError):
     def __init__(self, field: object, message: str) -> None:
         super().__init__(message)
         self.location = tuple(str(field).split("."))
+
+
+def require_known(
+    field: str, what: str, names: Iterable[str] | None, valid: Collection[str]
+) -> None:
+    """Raise a `FieldError` for the first of `names` that is not among the `valid` ones."""
+    for name in names or ():
+        if name not in valid:
+            raise FieldError(field, unknown_name_message(what, name, valid))

@@ -28,9 +28,7 @@ def hash_file(path: Path, algorithm: str = "sha256") -> str:
 
 @contextmanager
 def translate_disk_errors(folder: Path) -> Iterator[None]:
-    """Turn any error into a `UserError` if the disk is full. HDF5 and torch report that
-    obscurely.
-    """
+    """Turn any error into a `UserError` if the disk is full, which HDF5 and torch do not say."""
     try:
         yield
     except Exception as error:

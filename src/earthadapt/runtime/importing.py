@@ -81,7 +81,7 @@ def is_import_path(kind: str) -> bool:
 
 
 def allow_plugin(plugin: Plugin) -> None:
-    """Permit `with_options` to import this plug-in, which the study names."""
+    """Permit `load_plugin` to import this plug-in, which the study names."""
     _allowed_plugins.add(plugin.import_path)
     # Last, so that a file beside the study cannot stand in for a library.
     if (folder := str(plugin.folder.resolve())) not in sys.path:

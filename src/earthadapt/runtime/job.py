@@ -120,7 +120,8 @@ class FailureStreak:
 
     def __init__(self) -> None:
         file_name = os.environ.get(FATAL_FILE_VARIABLE)
-        self._file, self._own_count = file_name and Path(file_name).with_suffix(self.SUFFIX), 0
+        self._file = Path(file_name).with_suffix(self.SUFFIX) if file_name else None
+        self._own_count = 0  # outside a workflow run, there is no file
 
     def after(self, failed: bool) -> int:
         """Record one outcome, and return the number of consecutive failures."""

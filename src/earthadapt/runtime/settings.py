@@ -87,7 +87,7 @@ def existing_file(path: Path) -> Path:
 
 Name = Annotated[str, AfterValidator(_check_name)]
 ExistingFile = Annotated[Path, AfterValidator(existing_file)]
-# Where something lies is no part of a key; its content is.
+# A file's content is part of a key, and its path is not.
 OptionalFile = Annotated[ExistingFile | None, Field(exclude=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]

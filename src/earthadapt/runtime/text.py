@@ -20,20 +20,14 @@ from charset_normalizer import from_bytes
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.logs import logger
 
-# Among more, small files are misjudged. Any other single-byte encoding passes for cp1252.
+# With more candidates, small files are misjudged. Other one-byte encodings pass for cp1252.
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 NAME_THE_ENCODING = "name its encoding with --encoding (in a study, points.encoding)"
 SAVE_AS_UTF8 = "save it as UTF-8"
 ARCHIVES = (".zip", ".gz")
 MAX_UNPACKED_BYTES = 4_000_000_000
-ARCHIVE_ERRORS = (
-    BadZipFile,
-    gzip.BadGzipFile,
-    EOFError,
-    zlib.error,
-    NotImplementedError,
-    RuntimeError,
-)
+# zipfile raises a kind of RuntimeError for a password or an unknown compression.
+ARCHIVE_ERRORS = (BadZipFile, gzip.BadGzipFile, EOFError, zlib.error, RuntimeError)
 
 
 def read_text(path: Path, encoding: str | None = None, remedy: str = SAVE_AS_UTF8) -> str:

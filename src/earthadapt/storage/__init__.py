@@ -1,1 +1,1 @@
-"""Looking after data/: DVC tracking, pruning and the published record."""
+"""Looking after data/: manifests, reuse, DVC tracking, pruning and the published results."""

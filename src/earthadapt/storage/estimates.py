@@ -45,6 +45,7 @@ class TaskSizes:
         self.assumed: list[str] = []  # the tasks whose number of tiles is not known
 
     def of(self, task: str, fold: int | None) -> Sizes:
+        """Return the sizes in one fold of cross-validation, or outside it if `fold` is None."""
         unfolded, settings = self._unfolded(task), self._study.splits_of(task)
         if fold is None or not settings.folds:
             return unfolded
@@ -65,7 +66,8 @@ class TaskSizes:
         return Sizes(sizes[TRAIN], sizes[VAL], test + altered * sizes[VAL])
 
     def _expected(self, task: str) -> Sizes:
-        settings, tiles = self._study.splits_of(task), self._study.source_of(task).expected_tiles()
+        settings = self._study.splits_of(task)
+        tiles = self._study.source_of(task).expected_tiles()
         if not tiles:
             self.assumed.append(task)
         total = tiles or ASSUMED_TILES
@@ -90,7 +92,8 @@ def space_to_finish(plan: BasePlan) -> tuple[dict[str, float], int]:
         if artifact.path.exists():
             finished[_size_group_key(artifact)].append(artifact.path.stat().st_size)
     dropped = set(plan.temporary_checkpoints)
-    downloads, kept, temporary, unknown = 0.0, 0.0, 0.0, 0
+    downloads = kept = temporary = 0.0
+    unknown = 0
     for artifact in missing_artifacts(plan.report_inputs):
         similar_sizes = finished.get(_size_group_key(artifact))
         size = fmean(similar_sizes) if similar_sizes else artifact.expected_bytes
@@ -115,8 +118,7 @@ def _size_group_key(artifact: Artifact) -> tuple[object, ...]:
 
 
 def require_space(downloads: Iterable[tuple[float, float, float]]) -> None:
-    """Raise a `UserError` if a disk is too small for some downloads and the tiles made from
-    them.
+    """Raise a `UserError` if a disk is too small for some downloads and their tiles.
 
     Each download is three numbers of bytes: its size, the part already here, and its tiles.
     """
@@ -167,10 +169,7 @@ class EtaEstimator:
 
     def note(self, artifact: Artifact, seconds: float) -> None:
         """Add the time of a finished job."""
-        for group_key in (
-            *self._specific_group_keys(artifact),
-            *self._general_group_keys(artifact),
-        ):
+        for group_key in self._all_group_keys(artifact):
             self._seconds[group_key] += seconds
             self._workloads[group_key] += self._workload(artifact)
 
@@ -180,15 +179,12 @@ class EtaEstimator:
 
     def rough_seconds_of(self, artifact: Artifact) -> float | None:
         """As `seconds_of`, and failing that from any job of the same stage."""
-        group_keys = (*self._specific_group_keys(artifact), *self._general_group_keys(artifact))
-        return self._estimate(artifact, group_keys)
+        return self._estimate(artifact, self._all_group_keys(artifact))
 
     def _estimate(self, artifact: Artifact, group_keys: Iterable[Hashable]) -> float | None:
         for group_key in group_keys:
-            if self._workloads.get(group_key):
-                return (
-                    self._workload(artifact) * self._seconds[group_key] / self._workloads[group_key]
-                )
+            if workload := self._workloads.get(group_key):
+                return self._workload(artifact) * self._seconds[group_key] / workload
         return None
 
     def _specific_group_keys(self, artifact: Artifact) -> Iterator[Hashable]:
@@ -199,7 +195,8 @@ class EtaEstimator:
             yield artifact.stage, run.encoder, run.method
             yield artifact.stage, run.encoder, artifact.settings.get("predictor", artifact.function)
 
-    def _general_group_keys(self, artifact: Artifact) -> Iterator[Hashable]:
+    def _all_group_keys(self, artifact: Artifact) -> Iterator[Hashable]:
+        yield from self._specific_group_keys(artifact)
         if run := self._runs.get(artifact):
             yield artifact.stage, run.method
         yield artifact.stage

@@ -166,10 +166,9 @@ def _without_removed_methods(
         return entry | {"methods": [name for name in names if name not in removed]}
 
     families = {name: strip(family) for name, family in settings["comparisons"].items()}
+    methods = {name: entry for name, entry in settings["methods"].items() if name not in removed}
     return settings | {
-        "methods": {
-            name: entry for name, entry in settings["methods"].items() if name not in removed
-        },
+        "methods": methods,
         "encoders": {name: strip(encoder) for name, encoder in settings["encoders"].items()},
         "comparisons": {
             name: family

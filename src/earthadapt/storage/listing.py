@@ -13,7 +13,7 @@ from pathlib import Path
 from earthadapt.runtime.locations import DATA
 
 POINTER = Path("data.dvc")
-PUBLISHED = Path("published")  # the folder of the published record, and the name of its remote
+PUBLISHED = Path("published")  # the folder of the published results, and their remote's name
 Listing = dict[Path, str]  # each file's MD5
 
 

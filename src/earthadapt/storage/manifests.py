@@ -11,7 +11,7 @@ import json
 import re
 import shlex
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -29,8 +29,7 @@ from earthadapt.storage.listing import cached_copy, listed_files
 
 FORMAT, FORMAT_VERSION = "manifest", 1
 SUFFIX = ".json"
-# These parts of provenance stay out of a digest. The rest is what a method chose, such as its
-# steps.
+# These parts of provenance stay out of a digest. The rest, such as the chosen steps, are results.
 UNDIGESTED_FIELDS = ("key", "recipe", "commit", "versions", "device", "seconds")
 # A larger store checks each tile as it is read, and no job reads all of it for a checksum.
 LARGE_STORE_BYTES = 64_000_000
@@ -225,12 +224,6 @@ def verify_checksum(path: Path) -> Manifest | None:
     return manifest if manifest and manifest.md5 == md5 else None
 
 
-def verify_checksums(paths: Iterable[Path]) -> None:
-    """Verify several artifacts, for a command that reads them outside a job."""
-    for path in paths:
-        verify_checksum(path)
-
-
 def is_damaged(path: Path, md5: str, manifest: Manifest | None) -> bool:
     """Whether a file's MD5 contradicts both its manifest and DVC's listing."""
     if manifest and manifest.md5 == md5:
@@ -262,7 +255,7 @@ def damage_error(path: Path) -> UserError:
 
 def _verify_download(path: Path) -> None:
     checksum_file = Path(f"{path}.sha256")
-    if checksum_file.is_file() and not checksum_file.read_bytes().startswith(
-        checksum(path).encode()
-    ):
+    if not checksum_file.is_file():
+        return
+    if not checksum_file.read_bytes().startswith(checksum(path).encode()):
         raise damage_error(path)

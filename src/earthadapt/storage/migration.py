@@ -20,16 +20,10 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import lock_folder
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.provenance import redacted
+from earthadapt.storage import manifests
 from earthadapt.storage.last_run import LastRun, read_last_run, write_last_run
 from earthadapt.storage.listing import listed_files
-from earthadapt.storage.manifests import (
-    Manifest,
-    digest_of_file,
-    is_damaged,
-    manifest_file,
-    manifest_of,
-    provenance_in,
-)
+from earthadapt.storage.manifests import Manifest, manifest_file, manifest_of
 from earthadapt.storage.references import references_in, references_of
 from earthadapt.storage.tracking import snapshot
 from earthadapt.study.grid import Grid
@@ -41,17 +35,18 @@ UNREFERENCED_STAGES = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.PO
 
 def migrate(plan: BasePlan) -> None:
     """Write the missing manifests of all studies in this folder, and this study's last run."""
-    claimed = references_in(Path())
-    bare = [path for path in claimed if path.is_file() and not manifest_file(path).exists()]
+    referenced = references_in(Path())
+    # Bare artifacts are those without a manifest.
+    bare = [path for path in referenced if path.is_file() and not manifest_file(path).exists()]
     if bare:
-        listed = listed_files()  # a manifest that DVC lists has only not been pulled
+        listed = listed_files()  # if DVC lists a manifest, it exists and was just not pulled
         bare = [path for path in bare if manifest_file(path) not in listed]
     keys = _find_last_keys(plan) if isinstance(plan, Plan) and not read_last_run(plan.grid) else {}
     if not (bare or keys) or not os.access(DATA, os.W_OK):
         return
     # A run in progress has done this, and a snapshot's errors are reported when a run ends.
     with suppress(UserError), lock_folder():
-        by_key = {path.stem: path for path in claimed}
+        by_key = {path.stem: path for path in referenced}
         for path in bare:
             _write_manifest(path, by_key)
         if isinstance(plan, Plan) and not read_last_run(plan.grid):
@@ -59,21 +54,21 @@ def migrate(plan: BasePlan) -> None:
         snapshot()  # `dvc pull` refuses to run while data/ holds files that it has not cached
 
 
-def _write_manifest(path: Path, claimed_by_key: Mapping[str, Path]) -> None:
+def _write_manifest(path: Path, referenced_by_key: Mapping[str, Path]) -> None:
     """Write an artifact's manifest from its provenance, and that of a checkpoint that was dropped.
 
     A damaged file gets none, and is refused when it is read.
     """
     md5 = checksum(path, "md5")
-    if is_damaged(path, md5, None):
+    if manifests.is_damaged(path, md5, None):
         return
     with suppress(UserError):
-        provenance = provenance_in(path)
+        provenance = manifests.provenance_in(path)
         weights = provenance.get("checkpoint", {})
         input_digests = {"checkpoint": weights["digest"]} if weights else {}
         recipe = redacted(provenance.get("recipe", {}))
-        Manifest(recipe, digest_of_file(path), md5, input_digests).write(path)
-        checkpoint = claimed_by_key.get(weights.get("key"))
+        Manifest(recipe, manifests.digest_of_file(path), md5, input_digests).write(path)
+        checkpoint = referenced_by_key.get(weights.get("key"))
         if checkpoint and not checkpoint.exists() and not manifest_file(checkpoint).exists():
             listed_md5 = listed_files().get(checkpoint, "")
             Manifest(redacted(weights["recipe"]), weights["digest"], listed_md5).write(checkpoint)
@@ -97,15 +92,13 @@ def _write_last_run(plan: Plan) -> None:
 
 def _find_last_keys(plan: Plan) -> dict[str, str]:
     """Return, by slot, the keys of the newest records that share their inputs, and the inputs'."""
-    claimed = (path for path in references_of(plan.grid.study.name) if path.is_file())
+    referenced = (path for path in references_of(plan.grid.study.name) if path.is_file())
     by_folder = defaultdict(list)
-    for path in sorted(claimed, key=lambda path: -path.stat().st_mtime_ns):
+    for path in sorted(referenced, key=lambda path: -path.stat().st_mtime_ns):
         if not manifest_of(path).code:
             by_folder[path.parent].append(path)
     keys: dict[str, str] = {}
-    stored = [
-        (record, path) for record in plan.records.values() for path in by_folder[record.folder]
-    ]
+    stored = [(record, path) for record in plan.evaluations for path in by_folder[record.folder]]
     for record, path in sorted(stored, key=lambda pair: -pair[1].stat().st_mtime_ns):
         record_keys = _keys_of_record(record, path)
         if all(keys.get(slot, key) == key for slot, key in record_keys.items()):

@@ -31,9 +31,8 @@ class Reasons:
         self._keys = earlier_keys(plan)
         self._with_earlier_keys = with_keys(self._keys)
         earlier = earlier_plan(plan) if missing_artifacts(plan.evaluations) else None
-        self._earlier = (
-            {artifact.slot: artifact for artifact in earlier.artifacts} if earlier else {}
-        )
+        artifacts = earlier.artifacts if earlier else []
+        self._earlier = {artifact.slot: artifact for artifact in artifacts}
         self._changes = cache(self._all_changes)
 
     def of(self, record: Artifact) -> list[str]:
@@ -87,9 +86,7 @@ def _changes_without_a_recipe(earlier: Artifact, stage: str) -> Iterator[str]:
 
 
 def _code_changes(artifact: Artifact, old_revisions: Mapping[str, int | str]) -> Iterator[str]:
-    """Yield the changed stages. Without `old_revisions`, each is taken to have been at its
-    first.
-    """
+    """Yield a phrase for each changed stage. Empty `old_revisions` stand for release 0.1.0."""
     present_paths = {path_in_keys(stage): stage for stage in stages_of(*artifact.code)}
     for name, revision in code_of(artifact).items():
         stage = present_paths.get(name, name)

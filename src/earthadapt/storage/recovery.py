@@ -19,15 +19,8 @@ from earthadapt.keys.stages import TRACKED
 from earthadapt.runtime.files import add_lines, atomic_write, write_text
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.logs import logger
-from earthadapt.storage.listing import (
-    PUBLISHED,
-    Listing,
-    cache_folder,
-    cached_copy,
-    ever_listed,
-    listed_files,
-    uses_dvc,
-)
+from earthadapt.storage import listing
+from earthadapt.storage.listing import PUBLISHED, Listing, cached_copy, ever_listed
 from earthadapt.storage.manifests import artifact_of, is_artifact
 from earthadapt.storage.references import SHARED_REFERENCES, references_in
 
@@ -59,8 +52,9 @@ class Inventory(NamedTuple):
             content = json.loads(INVENTORY.read_bytes())
             files = {Path(path): md5 for path, md5 in dict(content["files"]).items()}
             return cls(files, content["listing"])
-        claimed, listed = references_in(Path()), ever_listed(cache_folder())
-        return cls({path: md5 for path, md5 in listed.items() if artifact_of(path) in claimed})
+        referenced = references_in(Path())
+        listed = ever_listed(listing.cache_folder())
+        return cls({path: md5 for path, md5 in listed.items() if artifact_of(path) in referenced})
 
     def write(self) -> None:
         files = {path.as_posix(): md5 for path, md5 in self.files.items()}
@@ -68,13 +62,13 @@ class Inventory(NamedTuple):
 
 
 def displaced_artifacts() -> Listing:
-    """Return the cached artifacts that DVC has deleted, or replaced with the published record's.
+    """Return the cached artifacts that DVC has deleted, or replaced with published ones.
 
     If data.dvc lists a missing file and its folder is there, the user has deleted it on purpose.
     """
     inventory, published = Inventory.read().files, ever_listed(PUBLISHED)
     missing = [path for path in inventory if not path.exists()]
-    listed = listed_files() if missing else {}
+    listed = listing.listed_files() if missing else {}
     deleted = [path for path in missing if path not in listed or not path.parent.exists()]
     replaced = [
         path
@@ -107,12 +101,11 @@ def guard_user_files() -> None:
     Until they are hidden, DVC refuses to delete them. Afterwards it deletes them only with the
     whole folder, and then the links bring them back. It cannot delete a folder that is a link.
     """
-    if not uses_dvc() or DATA.is_symlink():
+    if not listing.uses_dvc() or DATA.is_symlink():
         return
     linked = {DATA / link.relative_to(USER_FILE_LINKS): link for link in _files_in(USER_FILE_LINKS)}
-    lost = (
-        [] if USER_FILES_MARKER.exists() else [path for path in linked if not os.path.lexists(path)]
-    )
+    was_deleted = not USER_FILES_MARKER.exists()
+    lost = [path for path in linked if was_deleted and not os.path.lexists(path)]
     with suppress(OSError):  # where nothing can be written, DVC cannot delete either
         for path in lost:
             _link(linked[path], path)
@@ -129,14 +122,13 @@ def guard_user_files() -> None:
 
 
 def hide_user_files() -> None:
+    """Add the rules to .dvcignore that leave DVC only the artifacts under data/."""
     add_lines(Path(".dvcignore"), IGNORE_RULES)
 
 
 def _is_user_file(path: Path) -> bool:
-    is_ours = (
-        path == USER_FILES_MARKER or path.parent == SHARED_REFERENCES or path.suffix == ".partial"
-    )
-    return not (is_ours or is_artifact(artifact_of(path)))
+    is_bookkeeping = path == USER_FILES_MARKER or path.parent == SHARED_REFERENCES
+    return not (is_bookkeeping or path.suffix == ".partial" or is_artifact(artifact_of(path)))
 
 
 def _link(file: Path, link: Path) -> None:

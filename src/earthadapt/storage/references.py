@@ -9,16 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from earthadapt.keys.code_hash import sha256_of_text
+from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.runtime.locations import (
-    DATA,
-    DEFAULT_STUDY,
-    RESULTS,
-    SHIPPED_STUDIES,
-    WHOLE_DEFAULT_STUDY,
-    private_folder,
-)
+from earthadapt.runtime.locations import DATA, RESULTS, SHIPPED_STUDIES
 from earthadapt.runtime.provenance import is_outside, public_path
 from earthadapt.study.plan import StudyWithFile
 
@@ -73,14 +67,9 @@ def _share_references() -> None:
         return
     references, shared_file = references_in(Path()), _shared_file()
     # A copy of a project inherits these, so the first to write here cannot tell whose they are.
-    if not SHARED_REFERENCES.exists() and (
-        existing := [path for path in references if path.exists()]
-    ):
-        _write(
-            SHARED_REFERENCES / "unknown.txt",
-            "# any project that used this folder earlier",
-            existing,
-        )
+    if not SHARED_REFERENCES.exists() and (existing := list(filter(Path.exists, references))):
+        heading = "# any project that used this folder earlier"
+        _write(SHARED_REFERENCES / "unknown.txt", heading, existing)
     if not shared_file.exists() or _read_references(shared_file) != references:
         _write(shared_file, f"# project: {Path.cwd()}", references)
 
@@ -103,13 +92,13 @@ def require_own_name(grid: StudyWithFile) -> None:
 
 def _owning_file(grid: StudyWithFile) -> Path:
     """Return the study's file. The default study writes under the name of the whole one."""
-    if grid.file.resolve() == SHIPPED_STUDIES / f"{DEFAULT_STUDY}.yaml":
-        return SHIPPED_STUDIES / f"{WHOLE_DEFAULT_STUDY}.yaml"
+    if grid.file.resolve() == SHIPPED_STUDIES / f"{locations.DEFAULT_STUDY}.yaml":
+        return SHIPPED_STUDIES / f"{locations.WHOLE_DEFAULT_STUDY}.yaml"
     return grid.file
 
 
 def _private_owner_file(study: str) -> Path:
-    return private_folder(study) / "owner.txt"
+    return locations.private_folder(study) / "owner.txt"
 
 
 def _shared_file() -> Path:

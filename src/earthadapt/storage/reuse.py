@@ -16,15 +16,8 @@ from earthadapt.keys.input_files import cached_by_file, checksum
 from earthadapt.keys.revisions import path_in_keys, plugin_digests, revision_of, stages_of
 from earthadapt.runtime.locations import DATA
 from earthadapt.runtime.provenance import redacted
-from earthadapt.storage.manifests import (
-    Manifest,
-    artifact_of,
-    digest_of_file,
-    is_artifact,
-    manifest_file,
-    manifest_of,
-    verify_checksum,
-)
+from earthadapt.storage import manifests
+from earthadapt.storage.manifests import Manifest, digest_of_file, verify_checksum
 
 
 def reuse_artifact(artifact: Artifact, output: Path) -> tuple[Path, Manifest] | None:
@@ -41,8 +34,7 @@ def reuse_artifact(artifact: Artifact, output: Path) -> tuple[Path, Manifest] | 
 
 
 def digest_if_unneeded(checkpoint: Artifact, readers: Sequence[Artifact]) -> str | None:
-    """Return the digest of an equal checkpoint that was dropped, if this one need not be
-    trained.
+    """Return the digest of an equal checkpoint that was dropped, if training can be skipped.
 
     That is so only if all of its `readers` can be reused too.
     """
@@ -56,12 +48,12 @@ def digest_if_unneeded(checkpoint: Artifact, readers: Sequence[Artifact]) -> str
 
 def manifest_for(artifact: Artifact, digest: str, md5: str) -> Manifest:
     """Return the manifest of an artifact that has just been made or reused."""
-    manifests = {
+    verified = {
         role: verify_checksum(source.path)
         for role, source in artifact.inputs.items()
         if isinstance(source, Artifact) and source.stage.is_tracked
     }
-    digests = {role: manifest.digest for role, manifest in manifests.items() if manifest}
+    digests = {role: manifest.digest for role, manifest in verified.items() if manifest}
     return Manifest(redacted(artifact.recipe), digest, md5, digests, code_of(artifact))
 
 
@@ -73,12 +65,12 @@ def code_of(artifact: Artifact) -> dict[str, int | str]:
 
 def _candidates(artifact: Artifact) -> Iterator[tuple[Path, Manifest]]:
     # A manifest without its file means that the user deleted the file to have it made again.
-    if not artifact.reuse_from or manifest_file(artifact.path).exists():
+    if not artifact.reuse_from or manifests.manifest_file(artifact.path).exists():
         return
     files = DATA.glob(f"{artifact.reuse_from}/*{artifact.suffix}*")
-    for path in sorted(set(map(artifact_of, files))):
-        if is_artifact(path):
-            yield path, manifest_of(path)
+    for path in sorted(set(map(manifests.artifact_of, files))):
+        if manifests.is_artifact(path):
+            yield path, manifests.manifest_of(path)
 
 
 def _find_cache_hit(artifact: Artifact, known_digests: Mapping[Path, str]) -> Path | None:
@@ -105,9 +97,9 @@ def _has_same_recipe(
         if not (isinstance(source, Artifact) and source.stage.is_tracked):
             return False
         other_digest = other_digest or _digest_with_key(source, other_key)
-        if not other_digest or other_digest != (
-            known_digests.get(source.path) or _digest_of(source.path)
-        ):
+        if not other_digest:
+            return False
+        if other_digest != (known_digests.get(source.path) or _digest_of(source.path)):
             return False
     return True
 

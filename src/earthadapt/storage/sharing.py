@@ -1,6 +1,6 @@
-"""What a project shares through git: the published record, and never a user's plots by default.
+"""What a project shares through git: the published results, and by default no user's plots.
 
-The published record is a small DVC remote in published/, from which a clone can draw every figure.
+The published results are a small DVC remote in published/, from which a clone draws every figure.
 Plot positions are often confidential, and users commit results/ and paper/. So a study of the
 user's own file gets .gitignore rules there, until it sets `report.share_plots`.
 """
@@ -8,19 +8,10 @@ user's own file gets .gitignore rules there, until it sets `report.share_plots`.
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import add_lines, hash_file, write_text
-from earthadapt.runtime.locations import (
-    DATA,
-    LOGS,
-    PAPER,
-    RESULTS,
-    SCRATCH,
-    git_root,
-    ledger_file,
-    page_file,
-    predictions_file,
-)
+from earthadapt.runtime.locations import DATA, LOGS, PAPER, RESULTS, SCRATCH, ledger_file, page_file
 from earthadapt.storage.listing import POINTER, PUBLISHED, stored_files, uses_dvc
 from earthadapt.storage.manifests import manifest_file, verify_checksum
 from earthadapt.storage.references import write_references
@@ -43,7 +34,7 @@ def has_private_plots(plan: BasePlan) -> bool:
 def keep_plots_out_of_git(plan: BasePlan) -> None:
     """Write or withdraw the rules for a study's folders, before anything is written there."""
     name = plan.grid.study.name
-    private = (predictions_file(name), ledger_file(name, "*"), page_file(name))
+    private = (locations.predictions_file(name), ledger_file(name, "*"), page_file(name))
     rules = {
         RESULTS / name: [HEADING, *(f"/{file.name}" for file in private)],
         PAPER / name: [HEADING, "/figures/", "/manuscript.*"],
@@ -59,7 +50,7 @@ def keep_plots_out_of_git(plan: BasePlan) -> None:
 
 def keep_out_of_git(picture: Path) -> None:
     """Have git ignore a file that lies among the user's own, if they are in a repository."""
-    if git_root(picture.parent):
+    if locations.git_root(picture.parent):
         escaped = "".join(f"\\{letter}" if letter in "\\*?[" else letter for letter in picture.name)
         add_lines(picture.parent / GITIGNORE, [f"/{escaped}"])
 
@@ -79,7 +70,7 @@ def publish(*plans: BasePlan) -> str:
         raise UserError("this folder has no .dvc/. Publish from the root of a clone.")
     if private := [plan.grid.file for plan in plans if has_private_plots(plan)]:
         raise UserError(
-            f"{private[0]}: its record gives the position and value of each of your plots, and git "
+            f"{private[0]}: its results give the position and value of each of your plots, and git "
             f"tracks {PUBLISHED}/. To publish them, set `report: {{share_plots: true}}`."
         )
     if missing := [path for path in files if not path.exists()]:
@@ -115,7 +106,7 @@ def check(*plans: BasePlan) -> list[str]:
     if not stale:
         return []
     return [
-        f"the published record is stale: {len(stale)} of {len(files)} keys have "
+        f"the published results are stale: {len(stale)} of {len(files)} keys have "
         "changed, so `dvc pull` leaves work to do. Run the study, then `earthadapt publish`."
     ]
 

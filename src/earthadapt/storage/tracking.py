@@ -20,36 +20,13 @@ from earthadapt.keys.input_files import checksum
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write, lock_folder, translate_disk_errors, write_text
 from earthadapt.runtime.locations import DATA, git_root
-from earthadapt.storage.listing import (
-    POINTER,
-    PUBLISHED,
-    Listing,
-    cached_copy,
-    hashes_in,
-    joined_listings,
-    listing_hashes,
-    stored_copy,
-    stored_files,
-    uses_dvc,
-)
-from earthadapt.storage.manifests import (
-    Manifest,
-    artifact_of,
-    damage_error,
-    is_artifact,
-    is_damaged,
-    manifest_file,
-)
-from earthadapt.storage.recovery import (
-    Inventory,
-    displaced_artifacts,
-    guard_user_files,
-    hide_user_files,
-    restore_artifacts,
-)
+from earthadapt.storage import listing, manifests, recovery
+from earthadapt.storage.listing import POINTER, PUBLISHED, Listing, cached_copy, stored_copy
+from earthadapt.storage.manifests import Manifest, artifact_of, is_artifact
+from earthadapt.storage.recovery import Inventory
 
 # published/ is not the default remote, so `dvc push` never writes to it. While data.dvc lists just
-# the published record, it names that remote itself, so that `dvc pull` finds it.
+# the published results, it names that remote itself, so that `dvc pull` finds it.
 PUBLISHED_REMOTE = {"remote": PUBLISHED.name, "push": False}
 # Git's markers, and all between them that is not our side.
 CONFLICT = re.compile(r"^<{7}.*?\n|^[=|]{7}.*?^>{7}.*?\n", re.MULTILINE | re.DOTALL)
@@ -88,7 +65,7 @@ def start_tracking() -> None:
 
 def recover() -> None:
     """Undo what DVC has done to data/, or `dvc add` to data.dvc, since the last snapshot."""
-    if uses_dvc() and (displaced_artifacts() or _listings_before_dvc_add()):
+    if listing.uses_dvc() and (recovery.displaced_artifacts() or _listings_before_dvc_add()):
         # A run in progress does this as it ends, and then also reports a snapshot's errors.
         with suppress(UserError, OSError), lock_folder():
             snapshot()
@@ -100,17 +77,17 @@ def snapshot() -> str:
     `dvc add data` would drop all that was not pulled, and adding files one by one writes a whole
     listing for each.
     """
-    if not uses_dvc():
+    if not listing.uses_dvc():
         return f"{DATA}/ is not versioned. `earthadapt snapshot --init` would start that."
-    guard_user_files()
-    restore_artifacts()
-    if not (DATA.is_dir() and any(DATA.iterdir())) and len(listing_hashes()) < 2:
+    recovery.guard_user_files()
+    recovery.restore_artifacts()
+    if not (DATA.is_dir() and any(DATA.iterdir())) and len(listing.listing_hashes()) < 2:
         return f"{DATA}/ holds nothing to track."
-    hide_user_files()
+    recovery.hide_user_files()
     with _locked_repository() as repository:
         _turn_off_analytics(repository, "local")
         present = _present_files(repository)
-        listed = joined_listings(_listings_before_dvc_add()) | tracked_files(repository)
+        listed = listing.joined_listings(_listings_before_dvc_add()) | tracked_files(repository)
         # A user's file that is listed and absent stays listed, so that it can still be pulled.
         listed = {
             path: md5
@@ -121,7 +98,7 @@ def snapshot() -> str:
         errors = {
             path: error for path in changed if (error := _damage_error_of(path, changed[path]))
         }
-        withheld = {*errors, *map(manifest_file, errors)}
+        withheld = {*errors, *map(manifests.manifest_file, errors)}
         intact = {path: md5 for path, md5 in present.items() if path not in withheld}
         # With these in the cache, DVC needs no remote, and a push takes them along.
         unfetched = {md5: stored_copy(PUBLISHED, md5) for md5 in listed.values()}
@@ -145,14 +122,14 @@ def _turn_off_analytics(repository: Any, level: str) -> None:
 
 def _listings_before_dvc_add() -> list[str]:
     """If the user has run `dvc add`, return the cached listings that data.dvc had before."""
-    last, current = Inventory.read().listing, listing_hashes()
+    last, current = Inventory.read().listing, listing.listing_hashes()
     if len(current) != 1 or current == [last]:
         return []
     committed = ""
     if git_root(Path()):
         command = ["git", "show", f"HEAD:./{POINTER}"]
         committed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    known = [*filter(None, [last]), *hashes_in(committed)]
+    known = [*filter(None, [last]), *listing.hashes_in(committed)]
     return [] if current[0] in known else [md5 for md5 in known if cached_copy(md5).is_file()]
 
 
@@ -180,7 +157,7 @@ def _advice_on_pushing(repository: Any, listed: Listing, changed: Listing) -> st
 
 def untrack(deleted: Sequence[Path]) -> None:
     """Drop deleted files from data.dvc and the inventory, so that nothing brings them back."""
-    if deleted and listing_hashes():
+    if deleted and listing.listing_hashes():
         with _locked_repository() as repository:
             listed, inventory = dict(tracked_files(repository)), Inventory.read().files
             for path in deleted:
@@ -190,16 +167,17 @@ def untrack(deleted: Sequence[Path]) -> None:
 
 
 def replace_published_files(files: Listing) -> None:
-    """Make these files all that the published record holds, and all that data.dvc lists."""
+    """Make these files the published results, and all that data.dvc lists."""
     with _locked_repository() as repository:
         _copy_to_cache(repository, {md5: path for path, md5 in files.items()})
         hashes = [*files.values(), _cache_listing(repository, files)]
-        # In this order, data.dvc never lists an object that the record lacks.
+        # In this order, data.dvc never lists an object that published/ lacks.
         for md5 in hashes:
             with atomic_write(stored_copy(PUBLISHED, md5)) as partial:
                 shutil.copyfile(cached_copy(md5), partial)
         _write_listing(repository, files, Inventory.read().files | files)
-    for path in set(stored_files(PUBLISHED)) - {stored_copy(PUBLISHED, md5) for md5 in hashes}:
+    current = {stored_copy(PUBLISHED, md5) for md5 in hashes}
+    for path in set(listing.stored_files(PUBLISHED)) - current:
         path.unlink()
 
 
@@ -207,7 +185,7 @@ def tracked_files(repository: Any) -> Listing:
     """Return all that data.dvc lists, on both sides of a conflict. Listings are fetched."""
     from dvc_data.hashfile.hash_info import HashInfo
 
-    for md5 in listing_hashes():
+    for md5 in listing.listing_hashes():
         if not cached_copy(md5).is_file():
             remote = PUBLISHED.name if stored_copy(PUBLISHED, md5).is_file() else None
             with suppress(Exception):  # each kind of remote fails in its own way
@@ -217,7 +195,7 @@ def tracked_files(repository: Any) -> Listing:
                 f"{POINTER}: its listing {md5} is in neither DVC's cache nor the default remote. "
                 "Whoever committed it must `dvc push`. Then run `earthadapt snapshot`."
             )
-    return joined_listings(listing_hashes())
+    return listing.joined_listings(listing.listing_hashes())
 
 
 @contextmanager
@@ -261,7 +239,9 @@ def _damage_error_of(path: Path, md5: str) -> UserError | None:
         manifest = Manifest.read(described)
     except UserError as error:
         return error if path != described else None
-    return damage_error(path) if path == described and is_damaged(path, md5, manifest) else None
+    if path == described and manifests.is_damaged(path, md5, manifest):
+        return manifests.damage_error(path)
+    return None
 
 
 def _copy_to_cache(repository: Any, files: Mapping[str, Path]) -> None:
@@ -290,7 +270,7 @@ def _cache_listing(repository: Any, files: Listing) -> str:
 
 def _write_listing(repository: Any, files: Listing, inventory: Listing) -> None:
     """Write a listing, data.dvc and the inventory, in an order that is safe to interrupt."""
-    listing = _cache_listing(repository, files)
+    listing_md5 = _cache_listing(repository, files)
     yaml, text = YAML(), StringIO()
     before = POINTER.read_text("utf-8") if POINTER.exists() else ""
     if before:
@@ -299,13 +279,13 @@ def _write_listing(repository: Any, files: Listing, inventory: Listing) -> None:
         pointer = {"outs": [{"md5": "", "size": 0, "nfiles": 0, "hash": "md5", "path": str(DATA)}]}
         repository.scm_context.ignore(str(DATA.absolute()))
     out = pointer["outs"][0]
-    if listing_hashes() != [listing]:
-        out.update(md5=listing, nfiles=len(files))
+    if listing.listing_hashes() != [listing_md5]:
+        out.update(md5=listing_md5, nfiles=len(files))
         try:
             out["size"] = sum(cached_copy(md5).stat().st_size for md5 in files.values())
         except FileNotFoundError:  # some files were not pulled, and DVC does without the size
             out.pop("size", None)
-    if stored_copy(PUBLISHED, listing).is_file():
+    if stored_copy(PUBLISHED, listing_md5).is_file():
         out.update(PUBLISHED_REMOTE)
     elif out.get("remote") == PUBLISHED.name:
         for field in PUBLISHED_REMOTE:
@@ -313,4 +293,4 @@ def _write_listing(repository: Any, files: Listing, inventory: Listing) -> None:
     yaml.dump(pointer, text)
     if text.getvalue() != before:
         write_text(POINTER, text.getvalue())
-    Inventory(inventory, listing).write()
+    Inventory(inventory, listing_md5).write()

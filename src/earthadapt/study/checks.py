@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from earthadapt.methods.settings import TttSettings
 from earthadapt.models.encoders.settings import RequiredInput
-from earthadapt.runtime.errors import FieldError, unknown_name_message
+from earthadapt.runtime.errors import FieldError, require_known, unknown_name_message
 from earthadapt.runtime.settings import prefix_field_errors
 from earthadapt.sources.interface import DescribedModality
 from earthadapt.study.schema import Study
@@ -43,23 +43,18 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
                 f"it batches tiles by place, and those of {unplaced[0]} have none. Use ttt.",
             )
         without = set(method.without if isinstance(method, TttSettings) else ())
-        if unknown := sorted(without - set(modalities)):
-            message = unknown_name_message("modality", unknown[0], modalities)
-            raise FieldError(f"methods.{name}.without", message)
+        require_known(f"methods.{name}.without", "modality", sorted(without), modalities)
         if without == set(modalities):
             raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
     maps = [name for name, layer in layers.items() if layer.per_pixel]
-    if unknown := sorted(set(study.examples.modalities) - set(maps)):
-        message = unknown_name_message("per-pixel modality", unknown[0], maps)
-        raise FieldError("examples.modalities", message)
+    shown = sorted(study.examples.modalities)
+    require_known("examples.modalities", "per-pixel modality", shown, maps)
     for name, bands in study.examples.bands.items():
-        _check_need(
-            "examples", RequiredInput("bands", name, "continuous per-pixel", bands), layers, []
-        )
+        need = RequiredInput("bands", name, "continuous per-pixel", bands)
+        _check_need("examples", need, layers, [])
     class_maps = [name for name, layer in layers.items() if layer.is_class_map]
-    if (group_by := study.report.group_by) and group_by not in class_maps:
-        message = unknown_name_message("categorical modality", group_by, class_maps)
-        raise FieldError("report.group_by", message)
+    if group_by := study.report.group_by:
+        require_known("report.group_by", "categorical modality", [group_by], class_maps)
     source.check_selected([name for name in study.tasks if name != task])
     _check_splits(study, task)
 
@@ -69,15 +64,11 @@ def _check_need(owner: str, need: RequiredInput, layers: Layers, modalities: lis
     of_that_form = [name for name, layer in layers.items() if _form(layer).endswith(need.form)]
     of_any_form = {"any": modalities, "": [*modalities, *COORDINATES]}
     allowed = of_any_form.get(need.form, of_that_form)
-    if need.modality not in allowed:
-        what = "modality" if need.form in of_any_form else f"{need.form} modality"
-        raise FieldError(
-            f"{owner}.{need.field}", unknown_name_message(what, need.modality, allowed)
-        )
-    for band in need.bands:
-        if band not in (bands := _bands(layers, need.modality)):
-            field = need.bands_field or need.field
-            raise FieldError(f"{owner}.{field}", unknown_name_message("band", band, bands))
+    what = "modality" if need.form in of_any_form else f"{need.form} modality"
+    require_known(f"{owner}.{need.field}", what, [need.modality], allowed)
+    if need.bands:
+        field = f"{owner}.{need.bands_field or need.field}"
+        require_known(field, "band", need.bands, _bands(layers, need.modality))
 
 
 def _form(layer: DescribedModality) -> str:
@@ -105,12 +96,8 @@ def _check_splits(study: Study, task: str) -> None:
         raise FieldError(f"splits.{next(iter(splits.regions))}", message)
     if splits.prescribed and not source.predefined_split_names():
         raise FieldError("splits.prescribed", f"the source of {task} has no splits of its own.")
-    if (
-        splits.prescribed
-        and source.predefined_budgets
-        and set(study.budgets) - set(source.predefined_budgets)
-    ):
-        budgets = list(source.predefined_budgets)
+    budgets = list(source.predefined_budgets)
+    if splits.prescribed and budgets and set(study.budgets) - set(budgets):
         message = f"the released splits have {budgets}. Or set splits.prescribed: false."
         raise FieldError("budgets", message)
 
@@ -121,10 +108,8 @@ def check_shifts(study: Study, task: str, encoders: Iterable[str]) -> None:
     needed = {need.modality for name in encoders for need in study.encoders[name].needs()}
     for name, shift in study.shifts_of(task).items():
         with prefix_field_errors(f"shifts.{name}"):
-            if shift.metric and shift.metric not in metrics:
-                raise FieldError(
-                    "metric", unknown_name_message(f"metric of {task}", shift.metric, metrics)
-                )
+            if shift.metric:
+                require_known("metric", f"metric of {task}", [shift.metric], metrics)
             _check_selection(study, task, shift)
             _check_coarsening(study, task, shift)
             if shift.test_on:
@@ -138,13 +123,9 @@ def resolve_stand_ins(study: Study, task: str, shift: Shift) -> StandIns:
     tested = _continuous_layers(study, shift.test_on or task)
     stand_ins: StandIns = {}
     for modality, pairs in shift.bands.items():
-        if modality not in trained:
-            raise FieldError(
-                "bands", unknown_name_message("continuous modality", modality, trained)
-            )
+        require_known("bands", "continuous modality", [modality], trained)
         bands, per_pixel = _bands(trained, modality), trained[modality].per_pixel
-        if unknown := sorted(pairs.keys() - set(bands)):
-            raise FieldError(f"bands.{modality}", unknown_name_message("band", unknown[0], bands))
+        require_known(f"bands.{modality}", "band", sorted(pairs), bands)
         alike = {name: layer for name, layer in tested.items() if layer.per_pixel == per_pixel}
         stand_ins[modality] = {band: _find_band(pairs[band], modality, alike) for band in pairs}
     return stand_ins
@@ -218,8 +199,8 @@ def _check_other_task(study: Study, task: str, other: str, shift: Shift) -> None
     splits = study.source_of(other).predefined_split_names()
     if shift.split and not splits:
         raise FieldError("split", f"{other} prescribes none. Select by region or dates instead.")
-    if shift.split and shift.split not in splits:
-        raise FieldError("split", unknown_name_message("split", shift.split, splits))
+    if shift.split:
+        require_known("split", "split", [shift.split], splits)
 
 
 def _check_selection(study: Study, task: str, shift: Shift) -> None:
@@ -239,9 +220,7 @@ def _check_coarsening(study: Study, task: str, shift: Shift) -> None:
     maps = [name for name, layer in _continuous_layers(study, task).items() if layer.per_pixel]
     size = study.source_of(task).tile_size
     for modality, factor in shift.coarsen.items():
-        if modality not in maps:
-            message = unknown_name_message("continuous per-pixel modality", modality, maps)
-            raise FieldError("coarsen", message)
+        require_known("coarsen", "continuous per-pixel modality", [modality], maps)
         if size % factor:
             raise FieldError(f"coarsen.{modality}", f"give a divisor of the tiles' {size} px.")
 

@@ -12,7 +12,7 @@ from typing import Any
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.methods.settings import AdaptationSettings
-from earthadapt.runtime.errors import FieldError, unknown_name_message
+from earthadapt.runtime.errors import FieldError, require_known
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.checks import check_shifts, check_task
 from earthadapt.study.schema import Study
@@ -31,7 +31,8 @@ class Grid:
     def __init__(
         self, settings: dict[str, Any], selected: dict[str, list[str]], file: Path
     ) -> None:
-        self.settings, self.selected, self.file = settings, selected, file
+        self.settings, self.selected = settings, selected
+        self.file = file
         self.study = study = Study.model_validate(settings)
         self.tasks = _select("tasks", study.tasks, selected)
         if "tasks" not in selected:
@@ -62,11 +63,7 @@ class Grid:
 
     def notes(self) -> list[str]:
         """Return messages about methods that do not run, or are not reported, as one may expect."""
-        notes = (
-            self._note_on_budgets(),
-            self._note_on_tasks_and_seeds(),
-            self._note_on_ablations(),
-        )
+        notes = self._note_on_budgets(), self._note_on_tasks_and_seeds(), self._note_on_ablations()
         return [note for note in notes if note]
 
     def is_baseline(self, method: str) -> bool:
@@ -177,9 +174,5 @@ def _select(
 ) -> list[str]:
     """Return the selected names of a section, by default all, in the order of their definition."""
     names = selected.get(section, list(defined))
-    for name in names:
-        if name not in defined:
-            raise FieldError(
-                section, unknown_name_message(section.removesuffix("s"), name, defined)
-            )
+    require_known(section, section.removesuffix("s"), names, defined)
     return [name for name in defined if name in names]

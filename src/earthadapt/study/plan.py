@@ -30,16 +30,8 @@ from earthadapt.methods.settings import (
     TttSettings,
 )
 from earthadapt.report.settings import Ablation, ReportSettings
+from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.locations import (
-    CONTINENT_OUTLINES,
-    PAGE_TEMPLATE,
-    claims_file,
-    predictions_file,
-    robustness_file,
-    scores_file,
-    tests_file,
-)
 from earthadapt.runtime.settings import paths_in
 from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
@@ -170,7 +162,9 @@ class Plan(BasePlan):
     def __init__(
         self, grid: Grid, finished_only: bool = False, keys: Mapping[str, str] = {}, note: str = ""
     ) -> None:
-        self.grid, self.earlier_keys, self._note = grid, keys, note
+        self.grid = grid
+        self.earlier_keys = keys
+        self._note = note
         self.recipes = recipes = Recipes(grid)
         self.tiles = recipes.tiles
         rekey = with_keys(keys)
@@ -188,9 +182,9 @@ class Plan(BasePlan):
         runs = [run for run in grid.runs if run.task in tasks and is_usable(self.records[run])]
         if not runs:
             raise UserError(f"{grid.file}: no run has finished. Run the study, or `dvc pull`.")
-        tasks = list(dict.fromkeys(run.task for run in runs))
-        examples = [run for run in grid.example_runs if run.task in tasks]
-        self._runs, self._tasks, self._examples = runs, tasks, examples
+        self._runs = runs
+        self._tasks = tasks = list(dict.fromkeys(run.task for run in runs))
+        self._examples = examples = [run for run in grid.example_runs if run.task in tasks]
 
         # The inputs of both the scores and the report.
         self._results = {f"record {run.slot}": self.records[run] for run in runs}
@@ -212,9 +206,10 @@ class Plan(BasePlan):
     @cached_property
     def scores(self) -> Artifact:
         study, gaps = self.grid.study, self.report_settings.gaps
-        files = [scores_file(study.name), tests_file(study.name), claims_file(study.name)]
-        files += [predictions_file(study.name)] if self._own_plots else []
-        files += [robustness_file(study.name)] if gaps else []
+        files = [locations.scores_file(study.name), locations.tests_file(study.name)]
+        files += [locations.claims_file(study.name)]
+        files += [locations.predictions_file(study.name)] if self._own_plots else []
+        files += [locations.robustness_file(study.name)] if gaps else []
         return Artifact(
             stages.SENTINEL,
             f"{study.name}/scores",
@@ -235,7 +230,7 @@ class Plan(BasePlan):
     def report(self) -> Artifact:
         from earthadapt.report.build import report_paths  # slow, and other jobs do without
 
-        files = {"continents": CONTINENT_OUTLINES, "template": PAGE_TEMPLATE}
+        files = {"continents": locations.CONTINENT_OUTLINES, "template": locations.PAGE_TEMPLATE}
         if published_scores := self.grid.study.report.published_scores:
             files["published scores"] = published_scores
         return Artifact(
@@ -286,7 +281,8 @@ class Plan(BasePlan):
     @cached_property
     def report_settings(self) -> ReportSettings:
         """All that the report is told of the study. It is part of the report's key."""
-        study, tasks, runs = self.grid.study, self._tasks, self._runs
+        study = self.grid.study
+        tasks, runs = self._tasks, self._runs
         reported = dict.fromkeys(runs)
         methods = {run.method: study.methods[run.method] for run in self.grid.runs}
         sources = {task: study.source_of(task) for task in study.with_test_tasks(tasks)}

@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -36,7 +36,7 @@ from earthadapt.methods.settings import (
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.registry import ENCODER_KINDS, encoder_kind
 from earthadapt.report.settings import ALL_TASKS, TEST_SPLITS, ReportOptions
-from earthadapt.runtime.errors import FieldError, UserError, unknown_name_message
+from earthadapt.runtime.errors import FieldError, UserError, require_known, unknown_name_message
 from earthadapt.runtime.importing import is_import_path
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
 from earthadapt.runtime.settings import Name, PluginSettings, Settings, as_mapping, first_error
@@ -143,13 +143,13 @@ def _by_kind(what: str, kinds: Mapping[str, Any], look_up: Callable[[str], Any])
 
 def _parse_source(entry: Any) -> Settings:
     kind = str(as_mapping(entry).get("kind", "rasters"))
-    if kind not in SOURCE_KINDS:
-        raise FieldError("kind", unknown_name_message("source kind", kind, SOURCE_KINDS))
+    require_known("kind", "source kind", [kind], SOURCE_KINDS)
     return SOURCE_KINDS[kind].settings_class.model_validate(entry)
 
 
 def _parse_task(entry: Any, info: ValidationInfo) -> Settings:
-    sources, name = (info.data or {}).get("sources", {}), as_mapping(entry).get("source")
+    sources = (info.data or {}).get("sources", {})
+    name = as_mapping(entry).get("source")
     if name is None:
         raise FieldError("source", "is required. Add it.")
     if str(name) not in sources:
@@ -251,7 +251,8 @@ class Study(Settings):
 
     def gaps_of(self, task: str) -> list[Gap]:
         """Return a task's pairs of in-distribution and shifted test sets, the hold-out's first."""
-        main, inside = self.source_of(task).task_kind.main_metric, self.in_distribution_split(task)
+        main = self.source_of(task).task_kind.main_metric
+        inside = self.in_distribution_split(task)
         shifts = [("geographic_test", "geographic", main)] if self.splits_of(task).hold_out else []
         shifts += [(name, s.kind, s.metric or main) for name, s in self.shifts_of(task).items()]
         counts = Counter(kind for _, kind, _ in shifts)
@@ -289,21 +290,22 @@ class Study(Settings):
 
     def _check_references(self) -> None:
         for name, encoder in self.encoders.items():
-            _require(f"encoders.{name}.methods", "method", encoder.methods, self.methods)
+            require_known(f"encoders.{name}.methods", "method", encoder.methods, self.methods)
             if encoder.twin_of:
                 others = [other for other in self.encoders if other != name]
-                _require(f"encoders.{name}.twin_of", "encoder", [encoder.twin_of], others)
+                require_known(f"encoders.{name}.twin_of", "encoder", [encoder.twin_of], others)
         for name, method in self.methods.items():
-            _require(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
-            _require(f"methods.{name}.tasks", "task", method.tasks, self.tasks)
+            require_known(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
+            require_known(f"methods.{name}.tasks", "task", method.tasks, self.tasks)
         # A study that extends the paper's may drop a task, and still inherit its entries here.
         tasks = dict.fromkeys([*self.tasks, *LABELS])
-        _require("report.label_bins", "task", self.report.label_bins, tasks)
+        require_known("report.label_bins", "task", self.report.label_bins, tasks)
         for task, by_split in self.report.label_bins.items():
-            _require(f"report.label_bins.{task}", "split", by_split, TEST_SPLITS)
-        _require("report.published_ranking", "split", self.report.published_ranking, TEST_SPLITS)
-        for split, by_task in self.report.published_ranking.items():
-            _require(f"report.published_ranking.{split}", "task", by_task, [*tasks, ALL_TASKS])
+            require_known(f"report.label_bins.{task}", "split", by_split, TEST_SPLITS)
+        ranking = self.report.published_ranking
+        require_known("report.published_ranking", "split", ranking, TEST_SPLITS)
+        for split, by_task in ranking.items():
+            require_known(f"report.published_ranking.{split}", "task", by_task, [*tasks, ALL_TASKS])
         if NO_ENCODER in self.encoders:
             raise FieldError(f"encoders.{NO_ENCODER}", "baselines use this name. Rename it.")
 
@@ -331,9 +333,9 @@ class Study(Settings):
         for name, shift in self.shifts.items():
             if name in ("train", "val", "tuning", *TEST_SPLITS):
                 raise FieldError(f"shifts.{name}", "a split has this name. Rename it.")
-            _require(f"shifts.{name}.tasks", "task", shift.tasks, self.tasks)
+            require_known(f"shifts.{name}.tasks", "task", shift.tasks, self.tasks)
             if shift.test_on:
-                _require(f"shifts.{name}.test_on", "task", [shift.test_on], self.tasks)
+                require_known(f"shifts.{name}.test_on", "task", [shift.test_on], self.tasks)
                 if not shift.tasks and shift.test_on not in self.test_only:
                     message = f"is required, because {shift.test_on} is trained too."
                     raise FieldError(f"shifts.{name}.tasks", message)
@@ -347,16 +349,9 @@ class Study(Settings):
         for name, method in self.methods.items():
             field = f"methods.{name}.starts_from"
             if isinstance(method, AdaptationSettings) and isinstance(method, PluginSettings):
-                _require(field, "trained method", [method.starts_from], trained)
+                require_known(field, "trained method", [method.starts_from], trained)
             elif isinstance(method, AdaptationSettings):
-                _require(field, "jointly trained method", [method.starts_from], joint)
+                require_known(field, "jointly trained method", [method.starts_from], joint)
         for family, comparison in self.comparisons.items():
             names = (*comparison.methods, comparison.baseline)
-            _require(f"comparisons.{family}", "method", names, self.methods)
-
-
-def _require(field: str, what: str, names: Iterable[str] | None, defined: Collection[str]) -> None:
-    """Raise a `FieldError` for the first of `names` that is not defined."""
-    for name in names or ():
-        if name not in defined:
-            raise FieldError(field, unknown_name_message(what, name, defined))
+            require_known(f"comparisons.{family}", "method", names, self.methods)

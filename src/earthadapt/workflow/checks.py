@@ -86,22 +86,17 @@ def _check_classes(grid: Grid, task: str, name: str, shift: Shift) -> None:
     """Refuse classes that cannot be matched. A job checks those that come with a download."""
     if not shift.test_on:
         return
-    trained_classes, tested_classes = (
-        grid.study.source_of(task_name).class_names() for task_name in (task, shift.test_on)
-    )
-    if trained_classes and tested_classes:
+    trained = grid.study.source_of(task).class_names()
+    tested = grid.study.source_of(shift.test_on).class_names()
+    if trained and tested:
         try:
-            map_classes(
-                trained_classes, tested_classes, shift.classes, grid.study.tasks[task].kind, name
-            )
+            map_classes(trained, tested, shift.classes, grid.study.tasks[task].kind, name)
         except UserError as error:
             raise UserError(f"{grid.file}: {error}") from error
 
 
 def discard_incomplete_files(plan: Plan) -> None:
-    """Delete what a source left incomplete, such as a shard with failed tiles, to have it
-    remade.
-    """
+    """Delete what a source left incomplete, such as a shard with failed tiles, to remake it."""
     study = plan.grid.study
     to_be_made = {artifact.path for artifact in missing_artifacts(plan.report_inputs)}
     sources = map(study.source_of, study.with_test_tasks(plan.grid.tasks))
@@ -128,11 +123,8 @@ def require_data(plan: Plan, outputs: set[Path], check_libraries: bool = True) -
         tasks_by_source[study.tasks[task].source].append(task)
     missing_files = []
     for tasks in tasks_by_source.values():
-        due = [
-            artifact
-            for artifact in with_upstream(map(plan.tiles, tasks))
-            if artifact.path in outputs
-        ]
+        needed = with_upstream(map(plan.tiles, tasks))
+        due = [artifact for artifact in needed if artifact.path in outputs]
         if missing := study.source_of(tasks[0]).before_jobs(due, check_libraries):
             missing_files.append(missing)
     if not missing_files:
@@ -160,8 +152,8 @@ def announce_downloads(plan: Plan, outputs: set[Path]) -> None:
         url = download.settings.get("url")
         size = (url and remote_size(url)) or download.expected_bytes or 0
         partial = scratch_of(download) / PARTIAL_DOWNLOAD
-        becomes_tiles = download.suffix == ".h5"
+        tiles = MAX_STORE_TO_RELEASE_RATIO * size if download.suffix == ".h5" else 0
         downloaded = partial.stat().st_size if partial.exists() else 0
-        needs.append((size, downloaded, MAX_STORE_TO_RELEASE_RATIO * size * becomes_tiles))
+        needs.append((size, downloaded, tiles))
     if needs:
         require_space(needs)

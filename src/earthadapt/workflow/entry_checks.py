@@ -4,7 +4,6 @@ Planning never imports torch, so a timm model or a plug-in is tried in a subproc
 that subprocess is this module, run as a program.
 """
 
-import hashlib
 import json
 import subprocess
 import sys
@@ -15,20 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from earthadapt.evaluation.settings import Run
+from earthadapt.keys.code_hash import sha256_of_text
 from earthadapt.keys.revisions import code_digest
 from earthadapt.methods.settings import FineTuningSettings
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.settings import TimmSettings
+from earthadapt.runtime import importing
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError
 from earthadapt.runtime.files import write_text
-from earthadapt.runtime.importing import (
-    ENCODER_ARGUMENTS,
-    METHOD_ARGUMENTS,
-    OBJECTIVE_ARGUMENTS,
-    Plugin,
-    allow_plugin,
-    load_plugin,
-)
+from earthadapt.runtime.importing import ENCODER_ARGUMENTS, METHOD_ARGUMENTS, OBJECTIVE_ARGUMENTS
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.sources.interface import Source
@@ -81,15 +75,13 @@ def _check_plugin(settings: PluginSettings, arguments: tuple[str, ...]) -> str |
         "arguments": arguments,
         "options": settings.model_dump(mode="json")["options"],
     }
-    return _run_check(
-        "earthadapt.workflow.entry_checks", request, code_digest((), (settings.plugin,))
-    )
+    return _run_check(__name__, request, code_digest((), (settings.plugin,)))
 
 
 def _run_check(module: str, request: dict[str, Any], version: str) -> str | None:
     """Run a module as a program, and return its error message or None. A success is cached."""
     text = json.dumps(request)
-    passed = SCRATCH / "checked" / hashlib.sha256((version + text).encode()).hexdigest()
+    passed = SCRATCH / "checked" / sha256_of_text(version + text)
     if not passed.exists():
         command = [sys.executable, "-P", "-m", module, text]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
@@ -103,10 +95,10 @@ def _run_check(module: str, request: dict[str, Any], version: str) -> str | None
 def _try_plugin(
     kind: str, folder: str, arguments: list[str], options: dict[str, Any]
 ) -> str | None:
-    allow_plugin(Plugin(kind, Path(folder)))
+    importing.allow_plugin(importing.Plugin(kind, Path(folder)))
     try:
         with redirect_stdout(sys.stderr):
-            load_plugin(kind, arguments, options)
+            importing.load_plugin(kind, arguments, options)
     except UserError as error:
         return str(error)
     except Exception as error:  # the user's module runs as it is imported

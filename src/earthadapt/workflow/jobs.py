@@ -5,7 +5,6 @@ artifact or calls the recipe's function, writes the manifest, and moves the resu
 output that exists is always complete.
 """
 
-import hashlib
 import json
 import shutil
 import sys
@@ -17,7 +16,7 @@ from filelock import FileLock
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
-from earthadapt.keys.code_hash import definitions_used_by
+from earthadapt.keys.code_hash import definitions_used_by, sha256_of_text
 from earthadapt.keys.input_files import InputChanged, InputWatch, input_files
 from earthadapt.keys.revisions import clear_code_caches, code_digest, plugin_files, stages_of
 from earthadapt.runtime.errors import UserError
@@ -49,9 +48,8 @@ def main() -> None:
             plan = plan_study(json.loads(config_json))
             artifact = plan.find(Path(output))
         user_files = [path for path in artifact.inputs.values() if isinstance(path, Path)]
-        redact_output(
-            [*plan.named_paths, *(file for path in user_files for file in input_files(path))]
-        )
+        parts = [file for path in user_files for file in input_files(path)]
+        redact_output([*plan.named_paths, *parts])
         make(artifact, plan.pending_readers_of(artifact))
 
 
@@ -127,9 +125,7 @@ def _reuse(artifact: Artifact, job: Job, last_readers: Sequence[Artifact]) -> Ma
     """Write the job's output without computing it, if that is possible, and return its manifest."""
     if reused := reuse.reuse_artifact(artifact, job.output):
         cache_hit, manifest = reused
-        job.log.info(
-            f"taken over from {cache_hit}, which has the same code, settings and input values"
-        )
+        job.log.info(f"reused from {cache_hit}, which has the same code, settings and input values")
         return manifest
     if last_readers and (digest := reuse.digest_if_unneeded(artifact, last_readers)):
         job.log.info("not trained: it was scored with the same code, settings and input values")
@@ -199,7 +195,7 @@ def _checksums(paths: list[Path]) -> str:
 
 def scratch_of(artifact: Artifact) -> Path:
     """Return a job's folder, which exists from the first attempt until one succeeds."""
-    return JOBS / hashlib.sha256(artifact.path.as_posix().encode()).hexdigest()[:16]
+    return JOBS / sha256_of_text(artifact.path.as_posix())[:16]
 
 
 def lock_of(artifact: Artifact) -> FileLock:

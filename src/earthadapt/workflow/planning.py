@@ -1,7 +1,7 @@
 """From Snakemake's `--config` values to the plan of a study, or of an agent study.
 
-Commands and the Snakefile call `recovered_plan`, which also puts the folder in order. Jobs call
-`any_plan`, which only plans.
+Commands and the Snakefile call `plan_and_recover`, which also puts the folder in order. Jobs call
+`plan_study`, which only plans.
 """
 
 from collections.abc import Mapping

@@ -125,10 +125,10 @@ class ProgressDisplay(logging.Handler):
 
     def _render(self) -> Group:
         done = self._total - len(self._unfinished)
-        elapsed, left = format_duration(monotonic() - self._start_time), self._seconds_left()
-        outlook = (
-            "time left not known yet" if left is None else f"about {format_duration(left)} left"
-        )
+        elapsed = format_duration(monotonic() - self._start_time)
+        outlook = "time left not known yet"
+        if (left := self._seconds_left()) is not None:
+            outlook = f"about {format_duration(left)} left"
         heading = Table.grid(padding=(0, 1))
         heading.add_row(
             Text(self._name, style="bold"),
@@ -137,9 +137,8 @@ class ProgressDisplay(logging.Handler):
         )
         labels = [label_of(self._unfinished[job]) for job in self._running_since][:MAX_JOBS_SHOWN]
         lines = (f"  {label}  {self._last_messages.get(label, '')}" for label in labels)
-        return Group(
-            heading, *(Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines)
-        )
+        rows = (Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines)
+        return Group(heading, *rows)
 
     def _seconds_left(self) -> float | None:
         """Return the time left, or None until more than half of the jobs have an estimate."""

@@ -51,7 +51,8 @@ def representative_runs(grid: Grid) -> dict[Run, Run]:
     by_task: dict[Hashable, Run] = {}
     representatives = {}
     for run in sorted(grid.runs, key=lambda run: -run.budget):
-        kind, source = _cost_key(grid, run), grid.study.tasks[run.task].source
+        kind = _cost_key(grid, run)
+        source = grid.study.tasks[run.task].source
         same_task = by_task.setdefault((run.task, kind), run)
         same_encoder = by_source.setdefault((source, run.encoder, kind), run)
         representatives[run] = same_task if same_task.encoder == run.encoder else same_encoder
@@ -72,7 +73,9 @@ class Rehearsal:
     """The trials of one study, which work in `folder`. `config` lets each load the study again."""
 
     def __init__(self, plan: Plan, config: Mapping[str, Any], folder: Path) -> None:
-        self._plan, self._config, self._folder = plan, config, folder
+        self._plan = plan
+        self._config = config
+        self._folder = folder
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._threads = ceil(cores / (plan.grid.study.machine.runs_at_once or cores))
         self.runs_at_once = cores // self._threads
@@ -170,7 +173,8 @@ def costs_by_encoder(plan: Plan, outcomes: Outcomes, sizes: TaskSizes) -> dict[s
     """Scale what each trial took to the tiles and epochs of all the jobs that it represents."""
     representatives = representative_runs(plan.grid)
     costs = {run.encoder: Cost() for run in plan.grid.runs}
-    missing, temporary = set(missing_artifacts(plan.evaluations)), set(plan.temporary_checkpoints)
+    missing = set(missing_artifacts(plan.evaluations))
+    temporary = set(plan.temporary_checkpoints)
     for artifact, run in plan.jobs_of_runs.items():
         if not (tried := representatives.get(run)):
             # This checkpoint is made only for the method that adapts it.

@@ -81,7 +81,9 @@ class Trial:
     """Runs shortened jobs on the store `tiles`. Their outputs and outcomes go in `folder`."""
 
     def __init__(self, recipes: Recipes, tiles: Path, splits: Path, folder: Path) -> None:
-        self._recipes, self._tiles, self._splits, self._folder = recipes, tiles, splits, folder
+        self._recipes = recipes
+        self._tiles, self._splits = tiles, splits
+        self._folder = folder
         self._start_up = time() - psutil.Process().create_time()  # every real job pays this too
 
     def run(self, runs: Sequence[Run]) -> None:
@@ -106,7 +108,8 @@ class Trial:
         scratch.mkdir()
         # This stays the job's last outcome if the process dies.
         self._write(Outcome(outcome.stage, method, "it was killed, perhaps for lack of memory."))
-        logger, collector = logging.getLogger("earthadapt"), BufferingHandler(capacity=sys.maxsize)
+        logger = logging.getLogger("earthadapt")
+        collector = BufferingHandler(capacity=sys.maxsize)
         collector.setLevel(logging.WARNING)
         logger.addHandler(collector)
         try:

@@ -12,39 +12,12 @@ from typing import Annotated, Any
 import typer
 from ruamel.yaml import YAML
 
-from earthadapt.cli.init.points import (
-    Plots,
-    fit_grid,
-    read_plots,
-    require_some_held_out,
-    require_unswapped,
-)
-from earthadapt.cli.init.sources import (
-    TABLE_SOURCE,
-    draft_atlas,
-    draft_columns,
-    draft_earth_engine,
-    draft_rasters,
-    infer_table_reading,
-    offer_columns,
-    study_path,
-    usable_name,
-)
+from earthadapt.cli import point_options
+from earthadapt.cli.init import points, sources
+from earthadapt.cli.init.points import Plots, fit_grid, read_plots
+from earthadapt.cli.init.sources import TABLE_SOURCE, draft_rasters, study_path, usable_name
 from earthadapt.cli.own_data import atomic_output, plain_number_settings
-from earthadapt.cli.point_options import (
-    POSITION_OPTIONS,
-    VALUE_OPTIONS,
-    Categorical,
-    File,
-    LayerOptions,
-    Layers,
-    NoData,
-    PlainNumbers,
-    ValidData,
-    table_settings,
-    validate_options,
-    with_reading_options,
-)
+from earthadapt.cli.point_options import LayerOptions, table_settings, validate_options
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SHIPPED_STUDIES
 from earthadapt.runtime.logs import logger
@@ -57,14 +30,14 @@ NETWORK_TRAINING = {"epochs": 20, "warmup_epochs": 2, "peak_rate": 0.003}
 HEADING = "# A study of your plots. docs/settings.md has every setting.\n"
 
 
-@with_reading_options(POSITION_OPTIONS | VALUE_OPTIONS)
+@point_options.with_reading_options(point_options.LABEL_OPTIONS)
 def init(
-    file: File,
+    file: point_options.File,
     value: Annotated[
         list[str],
         typer.Option(metavar="COLUMN", help="The column of the labels. Repeat it for more tasks."),
     ],
-    layer: Layers = None,
+    layer: point_options.Layers = None,
     columns: Annotated[
         list[str] | None,
         typer.Option(
@@ -74,10 +47,10 @@ def init(
             "a date or an identifier. Repeat it for more modalities.",
         ),
     ] = None,
-    categorical: Categorical = None,
-    numbers: PlainNumbers = None,
-    no_data: NoData = None,
-    valid_data: ValidData = None,
+    categorical: point_options.Categorical = None,
+    numbers: point_options.PlainNumbers = None,
+    no_data: point_options.NoData = None,
+    valid_data: point_options.ValidData = None,
     earth_engine: Annotated[
         int | None,
         typer.Option(
@@ -168,7 +141,7 @@ def init(
     table = read_table(table_settings(file, value[0], reading))
     if columns:
         # Rows at one place may differ in their columns, as those of two dates do.
-        reading = infer_table_reading(file, value[0], {"merge": "keep"} | reading, table)
+        reading = sources.infer_table_reading(file, value[0], {"merge": "keep"} | reading, table)
     tasks = []
     for name in value:
         sheet = table if table.column_indices(name) else None  # else another sheet may have it
@@ -176,21 +149,21 @@ def init(
     image: str | None
     if columns:
         row_settings = table_settings(file, value[0], tasks[0].reading)
-        study = draft_columns(columns, options, table, row_settings, value)
+        study = sources.draft_columns(columns, options, table, row_settings, value)
         grid, image = ROW_GRID, TABLE_SOURCE
     elif layer:
         study, grid, image = draft_rasters(layer, options, value, size, resolution, out.parent)
         tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
         tasks = [plots.drop_uncovered(study["sources"]["local"], out.parent) for plots in tasks]
     elif earth_engine:
-        study, grid, image = draft_earth_engine(earth_engine, size)
+        study, grid, image = sources.draft_earth_engine(earth_engine, size)
     else:
-        study, grid, image = draft_atlas(size)
-        offer_columns(tasks[0].table, value)
+        study, grid, image = sources.draft_atlas(size)
+        sources.offer_columns(tasks[0].table, value)
         tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
     if not (columns or layer or "lon" in reading):
         for plots in tasks:
-            require_unswapped(plots.points)
+            points.require_unswapped(plots.points)
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
     if network and not image:
@@ -198,9 +171,8 @@ def init(
     count = min(len(set(plots.points.ids)) for plots in tasks)
     has_network = image and (count >= PLOTS_FOR_A_NETWORK if network is None else network)
     splits: dict[str, Any] = {"folds": min(plots.count_folds() for plots in tasks)}
-    regions = {
-        name: region for name, region in [("hold_out", hold_out), ("map_area", map_area)] if region
-    }
+    region_options = {"hold_out": hold_out, "map_area": map_area}
+    regions = {name: region for name, region in region_options.items() if region}
     files = {name: Path(region) for name, region in regions.items() if Path(region).is_file()}
     settings = validate_options(SplitSettings, splits | regions | files)
     fitted = grid
@@ -230,12 +202,12 @@ def init(
         "seeds": [41],
     }
     if has_network:
-        encoder: dict[str, Any] = (
-            {"inputs": list(source["modalities"])} if columns else {"input": image}
-        )
-        kind = "mlp" if columns else "cnn"
-        study["encoders"] = {kind: {"kind": kind} | encoder}
-        study["methods"] += ["ft"] if columns else ["jt", "ttt_geo", "assimilate"]
+        if columns:
+            study["encoders"] = {"mlp": {"kind": "mlp", "inputs": list(source["modalities"])}}
+            study["methods"] += ["ft"]
+        else:
+            study["encoders"] = {"cnn": {"kind": "cnn", "input": image}}
+            study["methods"] += ["jt", "ttt_geo", "assimilate"]
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:
         logger.note(f"with {count:,} plots, the study has no network. --network adds one.")
@@ -277,4 +249,4 @@ def _write_study(out: Path, study: dict[str, Any], tasks: list[Plots]) -> None:
             raise UserError(str(error).removeprefix(f"{partial}: ")) from error
         for name, plots in zip(written.tasks, tasks, strict=True):
             if region := written.splits_of(name).hold_out:
-                require_some_held_out(plots.points, region)
+                points.require_some_held_out(plots.points, region)

@@ -12,10 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from earthadapt.cli.own_data import MAX_LISTED_ROWS, infer_label_settings
-from earthadapt.cli.point_options import (
-    log_skipped_rows,
-    table_settings,
-)
+from earthadapt.cli.point_options import log_skipped_rows, table_settings
 from earthadapt.labels.ledger import summarise_ledger
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
@@ -170,9 +167,8 @@ def _merge_settings(points: "Points", table: "LabelTable", settings: TablePoints
 
     repeats = [points.ids[rows] for rows in merging.repeated_rows(points)]
     # Polygons around one centre, such as a pond in a field, are different ground.
-    if not repeats or (
-        table.shapes is not None and (shapely.get_dimensions(table.shapes) == 2).any()
-    ):
+    has_polygons = table.shapes is not None and (shapely.get_dimensions(table.shapes) == 2).any()
+    if not repeats or has_polygons:
         return {}
     rule = "commonest" if settings.classes else "mean"
     roles, date_columns = ColumnRoles(table, settings), []
@@ -228,9 +224,8 @@ def require_some_held_out(points: "Points", region: str | Path) -> None:
 
     from earthadapt.tiles.regions import intersects_region
 
-    inside = intersects_region(
-        shapely.points(points.lon, points.lat), _outline(region, "--hold-out")
-    )
+    outline = _outline(region, "--hold-out")
+    inside = intersects_region(shapely.points(points.lon, points.lat), outline)
     if inside.all() or not inside.any():
         raise UserError(
             f"--hold-out: {'every' if inside.any() else 'no'} plot lies in {region}. Choose a "

@@ -12,11 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from earthadapt.cli.own_data import RASTER_FLAGS, infer_layer_settings, infer_utm_origin
-from earthadapt.cli.point_options import (
-    LayerOptions,
-    table_settings,
-    validate_options,
-)
+from earthadapt.cli.point_options import LayerOptions, table_settings, validate_options
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
@@ -46,9 +42,8 @@ def draft_atlas(size: int | None) -> Draft:
     """Draft a source of the atlas's global layers."""
     (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), is_path_setting)
     changes = {"tile_size": size} if size else {}
-    grid = validate_options(
-        TileGrid, shipped.content["sources"]["atlas"]["grid"] | changes, **RASTER_FLAGS
-    )
+    shipped_grid = shipped.content["sources"]["atlas"]["grid"]
+    grid = validate_options(TileGrid, shipped_grid | changes, **RASTER_FLAGS)
     source = {"grid": changes} if changes else {}
     description = "over the atlas: global layers at about 7 km a pixel."
     return {"extends": ATLAS, "description": description, "sources": {"atlas": source}}, grid, "rgb"
@@ -76,11 +71,8 @@ def draft_rasters(
     """Draft a source whose tiles take the first continuous layer's pixels, unless those vary."""
     from earthadapt.sources.rasters.files import open_files
 
-    grid: dict[str, Any] = {
-        "crs": UTM,
-        "resolution": metres or 1,
-        "tile_size": size or DEFAULT_TILE_SIZE,
-    }
+    size = size or DEFAULT_TILE_SIZE
+    grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size}
     layers = infer_layer_settings(entries, options, values, grid)
     image = next((name for name, layer in layers.items() if not layer.get("categorical")), None)
     name = image or next(iter(layers))
@@ -100,9 +92,7 @@ def draft_rasters(
 
 
 def _native_grid(files: list["RasterFile"]) -> dict[str, Any]:
-    """Return the grid settings of a layer's own pixels, or just their size if they have no one
-    grid.
-    """
+    """Return the grid of a layer's own pixels, or just their size if its files share none."""
     from earthadapt.sources.rasters.files import BandStack
     from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE
 
@@ -168,6 +158,7 @@ def infer_table_reading(
 
 
 def offer_columns(table: "LabelTable", values: list[str]) -> None:
+    """Suggest --columns if the file has many columns besides its labels and two coordinates."""
     if (count := len(table.columns) - len(values) - 2) >= MIN_COLUMNS_TO_OFFER:
         logger.note(f"the file has {count} more columns. If some are covariates, see --columns.")
 
@@ -198,11 +189,8 @@ def draft_columns(
         if numbers := [column for column in columns if column not in classes]:
             modalities[name] = {"columns": numbers}
         for column in classes:
-            modality = (
-                name
-                if len(columns) == 1 and name != DEFAULT_MODALITY
-                else usable_name(column, "class")
-            )
+            keeps_name = len(columns) == 1 and name != DEFAULT_MODALITY
+            modality = name if keeps_name else usable_name(column, "class")
             while modality in (*modalities, *RESERVED_NAMES, POINT_ID) or (
                 modality in chosen and modality != name
             ):
@@ -224,10 +212,8 @@ def _columns_named(names: list[str], chosen: dict[str, list[str]], flag: str) ->
     columns_chosen = [column for columns in chosen.values() for column in columns]
     found = set[str]()
     for name in names:
-        if not (
-            matches := chosen.get(name)
-            or [columns_chosen[index] for index in match_columns(name, columns_chosen)]
-        ):
+        by_column = [columns_chosen[index] for index in match_columns(name, columns_chosen)]
+        if not (matches := chosen.get(name) or by_column):
             raise UserError(f"{flag}: {unknown_name_message('column', name, columns_chosen)}")
         found.update(matches)
     return found
