@@ -112,8 +112,11 @@ def test_tiles_are_cut_and_splits_are_named_as_they_were_in_that_run():
     [{"sources": {"local": {"grid": {"tile_size": 6}}}}, {"splits": {"folds": 2, "seed": 1}}],
 )
 def test_a_first_release_run_is_not_read_by_settings_that_do_not_fit_it(changes):
+    original = Path("plots.yaml").read_text()
     change_study(**changes)
     assert "have not finished" in refusal("predict", "new.csv", "--out=now.csv", PLOTS)
+    Path("plots.yaml").write_text(original)
+    assert EARLIER in assert_predicts_as_then("trees")
 
 
 def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
@@ -196,6 +199,12 @@ def test_the_migration_adds_manifests_and_a_last_run_once_and_changes_no_artifac
     ]
     earthadapt("status", PLOTS)
     assert contents() == migrated
+
+
+def test_a_first_command_on_a_part_of_the_study_loses_none_of_its_other_runs():
+    earthadapt("status", PLOTS, "--config=methods=[mean]")
+    assert "Nothing is superseded" in earthadapt("prune", "--yes", PLOTS)[0]
+    assert EARLIER in assert_predicts_as_then("ttt")
 
 
 def test_a_last_run_with_removed_methods_still_gives_its_others():

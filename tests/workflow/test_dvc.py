@@ -94,7 +94,7 @@ def test_publishing_replaces_the_record_and_the_check_tells_stale_from_broken(pu
         "methods: [ft, jt, ttt_geo]",
         "methods: {ft: null, lp: null, ttt: {budgets: [5]}, trees: {iterations: 7}}",
     )
-    assert "warning: the published record is stale" in published.earthadapt("publish", "--check")
+    assert "warning: the published results are stale" in published.earthadapt("publish", "--check")
     assert "Run the study, then publish" in published.earthadapt("publish", status=2)
     published.run(options=["records"])
     assert published.files("published") == first

@@ -38,6 +38,7 @@ class LastRun(NamedTuple):
     settings: dict[str, Any]  # the whole study, as its file would give it
     selected: dict[str, list[str]]  # the names of the tasks, encoders and methods that ran
     keys: dict[str, str]  # by slot
+    migrated: bool = False  # whether migration.py inferred it from files of release 0.1.0
 
 
 def save_last_run(plan: Plan) -> None:
@@ -61,8 +62,14 @@ def write_last_run(grid: Grid, run: LastRun) -> None:
     shared = redacted(settings)
     if shared != settings:
         write_text(_private_file_of(grid), json.dumps(settings))
-    run = LastRun(shared, run.selected, dict(sorted(run.keys.items())))
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **run._asdict()}
+    content: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    content |= {
+        "settings": shared,
+        "selected": run.selected,
+        "keys": dict(sorted(run.keys.items())),
+    }
+    if run.migrated:
+        content["migrated"] = True
     text = json.dumps(content, indent=1) + "\n"
     file = _file_of(grid)
     if not file.exists() or file.read_bytes() != text.encode():
@@ -75,7 +82,8 @@ def read_last_run(grid: Grid) -> LastRun | None:
     try:
         content = json.loads(file.read_bytes())
         require_known_format(file, FORMAT, content["format_version"], FORMAT_VERSION)
-        return TypeAdapter(LastRun).validate_python([content[name] for name in LastRun._fields])
+        fields = {name: content[name] for name in LastRun._fields if name in content}
+        return TypeAdapter(LastRun).validate_python(fields)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 

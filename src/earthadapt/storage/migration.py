@@ -18,7 +18,7 @@ from earthadapt.keys.input_files import checksum
 from earthadapt.keys.revisions import first_code_digest
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import lock_folder
-from earthadapt.runtime.locations import DATA
+from earthadapt.runtime.locations import RESULTS
 from earthadapt.runtime.provenance import redacted
 from earthadapt.storage import manifests
 from earthadapt.storage.last_run import LastRun, read_last_run, write_last_run
@@ -34,35 +34,42 @@ UNREFERENCED_STAGES = (stages.SUMMARY, stages.EXAMPLES, stages.LEDGER, stages.PO
 
 
 def migrate(plan: BasePlan) -> None:
-    """Write the missing manifests of all studies in this folder, and this study's last run."""
+    """Write the missing manifests of all studies in this folder, and this study's last run.
+
+    That run is inferred from the study's present settings. So it is inferred again by each command,
+    until the study has finished and saved a run of its own.
+    """
+    _write_manifests()
+    if isinstance(plan, Plan):
+        last_run = read_last_run(plan.grid)
+        if not last_run or (last_run.migrated and os.access(RESULTS, os.W_OK)):
+            _write_last_run(plan)
+
+
+def _write_manifests() -> None:
+    """Give a manifest to each artifact without one. A damaged one is refused when it is read."""
     referenced = references_in(Path())
-    # Bare artifacts are those without a manifest.
-    bare = [path for path in referenced if path.is_file() and not manifest_file(path).exists()]
-    if bare:
-        listed = listed_files()  # if DVC lists a manifest, it exists and was just not pulled
-        bare = [path for path in bare if manifest_file(path) not in listed]
-    keys = _find_last_keys(plan) if isinstance(plan, Plan) and not read_last_run(plan.grid) else {}
-    if not (bare or keys) or not os.access(DATA, os.W_OK):
+    bare = [
+        path
+        for path in referenced
+        if path.is_file() and not manifest_file(path).exists()
+        if manifest_file(path) not in listed_files()  # else it has only not been pulled
+        if not manifests.is_damaged(path, checksum(path, "md5"), None)
+    ]
+    if not bare:
         return
     # A run in progress has done this, and a snapshot's errors are reported when a run ends.
     with suppress(UserError), lock_folder():
         by_key = {path.stem: path for path in referenced}
         for path in bare:
             _write_manifest(path, by_key)
-        if isinstance(plan, Plan) and not read_last_run(plan.grid):
-            _write_last_run(plan)
         snapshot()  # `dvc pull` refuses to run while data/ holds files that it has not cached
 
 
 def _write_manifest(path: Path, referenced_by_key: Mapping[str, Path]) -> None:
-    """Write an artifact's manifest from its provenance, and that of a checkpoint that was dropped.
-
-    A damaged file gets none, and is refused when it is read.
-    """
+    """Write an artifact's manifest from its provenance, and that of its dropped checkpoint."""
     md5 = checksum(path, "md5")
-    if manifests.is_damaged(path, md5, None):
-        return
-    with suppress(UserError):
+    with suppress(UserError):  # the file cannot be parsed
         provenance = manifests.provenance_in(path)
         weights = provenance.get("checkpoint", {})
         input_digests = {"checkpoint": weights["digest"]} if weights else {}
@@ -87,7 +94,7 @@ def _write_last_run(plan: Plan) -> None:
             _restore_recipe(artifact)
         records = {run.task: record for run, record in earlier.records.items()}
         tasks = [task for task, record in records.items() if _fits(earlier.grid, task, record)]
-    write_last_run(plan.grid, LastRun(settings, selected | {"tasks": tasks}, keys))
+    write_last_run(plan.grid, LastRun(settings, selected | {"tasks": tasks}, keys, migrated=True))
 
 
 def _find_last_keys(plan: Plan) -> dict[str, str]:
