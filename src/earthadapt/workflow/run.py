@@ -93,27 +93,25 @@ class WorkflowRun:
                 if not workflow.dryrun:
                     keep_plots_out_of_git(self.plan)
                     if not missing_artifacts(self.plan.evaluations):
-                        self._remember()
+                        self._write_references()
+                        self._save_last_run()
             methods = workflow.deployment_settings.deployment_method
             self._uses_conda = any(str(method).lower() == "conda" for method in methods)
             self.environment = _conda_environment_file() if self._uses_conda else CONDA_ENVIRONMENT
             python = _conda_python() if self._uses_conda else [sys.executable]
         # Each job plans again, and so refuses a key that edits have since made wrong. With -P, no
         # file in the current folder stands in for a library.
-        forked = fork_server.__name__
-        self.command, self.forked_command, self.command_with_torch = (
-            _untracked(
-                shlex.join([*python, "-P", "-m", *program, jobs.__name__, json.dumps(config)])
-            )
-            for program in ([], [forked], [forked, fork_server.WITH_TORCH])
-        )
+        direct = [*python, "-P", "-m"]
+        forked = [*direct, fork_server.__name__]
+        job = [jobs.__name__, json.dumps(config)]
+        self.command = _untracked(shlex.join([*direct, *job]))
+        self.forked_command = _untracked(shlex.join([*forked, *job]))
+        self.command_with_torch = _untracked(shlex.join([*forked, fork_server.WITH_TORCH, *job]))
         self.dropped_keys = self._dropped_keys()
         self.hosted_keys = "|".join(artifact.key for artifact in self.plan.hosted) or "(?!)"
 
     def _dropped_keys(self) -> str:
-        """Return a regular expression for the keys of checkpoints to delete, sparing other
-        studies'.
-        """
+        """Return a pattern for the keys of the checkpoints to delete, sparing other studies'."""
         referenced = references_of_others(self.plan.grid.study.name)
         paths = (artifact.path for artifact in self.plan.temporary_checkpoints)
         keys = [path.stem for path in paths if not (path in referenced and path.exists())]
@@ -127,6 +125,7 @@ class WorkflowRun:
         return ceil((self._workflow.resource_settings.cores or 1) / runs) if runs and local else 1
 
     def results(self, wildcards: Any) -> list[str]:
+        """The input function of the rule `all`: all that the report is made from."""
         return [str(artifact.path) for artifact in self.plan.report_inputs]
 
     def weight_checks(self, wildcards: Any) -> list[str]:
@@ -167,12 +166,10 @@ class WorkflowRun:
         """Lock the folder, check what the jobs need, and start the display and the fork server."""
         with _exit_on_user_error():
             self._lock = lock_folder().lock
-            grid = self.plan.grid
-            outputs = {
-                Path(file) for job in self._workflow.dag.needrun_jobs() for file in job.output
-            }
+            pending = self._workflow.dag.needrun_jobs()
+            outputs = {Path(file) for job in pending for file in job.output}
             notes = self._checks.before_starting_jobs(outputs, not self._uses_conda)
-            write_references(grid, references_of(grid.study.name) | self.plan.data_files)
+            self._write_references()
         for note in notes:
             logger.note(note)
         # Snakemake logs the inputs and the command of a job that fails.
@@ -220,14 +217,18 @@ class WorkflowRun:
         if self._fork_server:
             self._fork_server.communicate()
         with _exit_on_user_error():
-            self._remember()
+            self._save_last_run()
             logger.info(snapshot())
             self._lock.release()
             raise_fatal_error()
         if succeeded and self._writes_report:
             logger.info(_closing_lines(self.plan.grid.study.name))
 
-    def _remember(self) -> None:
+    def _write_references(self) -> None:
+        grid = self.plan.grid
+        write_references(grid, references_of(grid.study.name) | self.plan.data_files)
+
+    def _save_last_run(self) -> None:
         if isinstance(self.plan, Plan):
             save_last_run(self.plan)
 
