@@ -21,6 +21,7 @@ from tests.support.guard import sitecustomize
 from tests.support.project import Project
 from tests.support.recording import Recording
 from tests.support.released import finish, unpack
+from tests.support.reports import skip_rendering
 from tests.support.stand_in.service import standing_in
 from tests.support.stand_in.world import World
 from tests.support.tiny import write_tiny_study
@@ -38,6 +39,12 @@ def pytest_addoption(parser):
 @pytest.fixture
 def recording(request):
     return Recording(may_write=request.config.getoption("--record-results"))
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """For a test that writes a report in its own process, and looks at none of its pictures."""
+    skip_rendering(monkeypatch)
 
 
 @pytest.fixture

@@ -77,6 +77,7 @@ def test_a_cube_dated_files_and_a_table_are_indexed_by_sensor_and_date():
     assert archive.read(archive.entries[0]).transform.c == -8
 
 
+@pytest.mark.slow
 def test_a_rescaled_view_differs_in_that_band_and_period_alone():
     original = build_archive()
     view = build_archive(sensor="photo", dates=["2021-02-27", 2021], rescale={"nir": 2})
@@ -93,6 +94,7 @@ def test_a_rescaled_view_differs_in_that_band_and_period_alone():
         assert len({member.date_time for member in packed.infolist()}) == 1
 
 
+@pytest.mark.slow
 def test_scenes_are_removed_whole_by_sensor_or_at_random():
     original = set(build_archive().entries)
     assert {
@@ -107,6 +109,7 @@ def test_scenes_are_removed_whole_by_sensor_or_at_random():
     assert first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -63,6 +63,7 @@ def gym_at(url, prompt_file=None, **rules):
     return ServedGym(questions, Rules(**rules), settings.server)
 
 
+@pytest.mark.slow
 def test_the_gold_calls_score_1_though_the_server_names_its_files_anew(server):
     plan = plan_for(f"{server.url}/execute")
     server.status = 503

@@ -81,6 +81,7 @@ def valid_arguments(name):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_the_environment_passes_gymnasiums_checker(site):
     with EOGym.open(site.archive.folder.with_suffix(".zip"), GOLD) as gym:

@@ -207,6 +207,7 @@ def test_an_answer_may_take_the_values_that_the_benchmark_offers():
     assert [schema.type for schema in offered["count"].anyOf] == ["integer", "string"]
 
 
+@pytest.mark.slow
 def test_status_and_report_take_a_study_whose_agents_have_not_all_finished():
     plan_for(["first"], {"script": "scripts:dying"}, settings="closed_book")
     study = json.loads(Path("s.yaml").read_text())
@@ -330,7 +331,7 @@ def test_a_mistake_is_refused_while_planning(agent, record, message):
 @pytest.mark.slow
 def test_an_ordinary_study_does_not_load_the_agents():
     code = (
-        "import sys, earthadapt.cli.app, earthadapt.workflow.run as w; w.plan_study({}).report.path;"
+        "import sys, earthadapt.cli.app, earthadapt.workflow.run as w; w.plan_study({}).report;"
         "sys.exit('earthadapt.agents' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

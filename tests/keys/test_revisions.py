@@ -222,6 +222,7 @@ def test_an_edit_reruns_until_it_is_revised_and_a_raised_revision_for_good(relea
     assert code.value_of(ALL_KEYS) not in (before, while_edited)
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_a_plug_ins_size_and_time_is_what_runs(released, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     code, file = OwnCode(released), Path("own.py")

@@ -33,7 +33,7 @@ from tests.support.tables import field_plan, write_field_files, write_rows, writ
 from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles_of
 
 # These only word or show a message, or import a public name. The hash leaves them out.
-NOT_HASHED = {"summarise_ledger", "_StderrHandler", "__getattr__"}
+NOT_HASHED = {"_describe_sizes", "summarise_ledger", "_StderrHandler", "__getattr__"}
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +151,7 @@ def test_the_release(tiny, recording):
     recording.check_artifacts("release", *(splits_of(plan, task) for task in tasks))
 
 
+@pytest.mark.slow
 def test_published_data_sets(tiny, recording, monkeypatch):
     monkeypatch.setenv(input_files.CHECKSUMS_VARIABLE, "{}")
     mini_datasets.write_all(tiny / "files")
@@ -160,6 +161,7 @@ def test_published_data_sets(tiny, recording, monkeypatch):
     recording.check_artifacts("data_sets", *(Recipes(grid).tiles(by_source[n]) for n in tasks))
 
 
+@pytest.mark.slow
 def test_earth_engine(world, server, recording):
     site = world.site(10, 40).whole()
     site.optical("2020-02-10")
@@ -216,6 +218,7 @@ def judge(question, tools):
 """
 
 
+@pytest.mark.slow
 def test_a_judge_and_a_trained_detector(tiny, recording, loopback_only, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("recorded_judge.py").write_text(JUDGE)
@@ -277,6 +280,7 @@ def test_tables_and_assimilate(tiny, recording, monkeypatch):
     recording.check_artifacts("tables", *records, *published)
 
 
+@pytest.mark.slow
 def test_forest_on_groups_of_plots(tiny, recording):
     write_plots(tiny, count=60)
     points = {"value": "SOC", "log": True, "group": "land use"}

@@ -66,6 +66,7 @@ def at_centres(bands, transform, *options):
     return pixels, pd.read_csv("out.csv")[list(bands)]
 
 
+@pytest.mark.slow
 def test_plots_on_no_data_are_named_and_left_out(study):
     plots, plan, stderr = study
     assert f"{plots['on_no_data'].sum()} of the 150 points lie outside the layers" in stderr
@@ -168,6 +169,7 @@ def test_predicted_points_keep_their_own_columns(study):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_the_report_opens_with_the_answer_and_predictions_are_listed(study):
     plots, plan, _ = study
     build(plan.report)

@@ -78,6 +78,7 @@ def predictions(*options, file="plots.csv"):
     return pd.read_csv("out.csv")["prediction"].to_numpy()
 
 
+@pytest.mark.slow
 def test_bands_are_matched_by_name_in_one_file_or_several(scene):
     expected = predictions(GREEN)
     write_bands("new.tif", {"NIR": NIR, "Red": RED})

@@ -43,6 +43,7 @@ def escaped():
     return {character: escape(character) for character in map(chr, range(0x20000))}
 
 
+@pytest.mark.slow
 def test_every_character_becomes_ascii(escaped):
     assert "".join(escaped.values()).isascii()
 

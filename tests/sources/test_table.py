@@ -108,6 +108,7 @@ def test_init_takes_covariates_and_no_label_position_or_name():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_rows_without_positions_go_from_init_to_a_report_and_predictions(rows):
     rows.drop(columns=["lon", "lat"]).to_csv("rows.csv", index=False)
     _, stderr = earthadapt("init", "rows.csv", "--value", "yield", "--columns", "*")

@@ -83,6 +83,7 @@ def test_zeroing_any_block_gives_a_message_or_the_right_values(tiny, kind, monke
     assert refused > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [True, False], ids=["first release", "with manifests"])
 def test_damage_to_any_kind_of_artifact_is_noticed(released, is_old):
     if not is_old:

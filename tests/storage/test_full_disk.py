@@ -66,6 +66,7 @@ def test_on_a_really_full_disk(tiny, disk, stage, changes, spare_kilobytes):
     assert output.endswith("recovered\n")
 
 
+@pytest.mark.slow
 def test_a_snapshot_that_fills_the_disk_leaves_data_dvc_as_it_was(tmp_path, disk):
     tool = f"{shlex.quote(sys.executable)} -m"
     first, second = (f"data/tiles/a/{name * 12}.nc" for name in "ab")

@@ -86,6 +86,7 @@ def test_a_plug_ins_options_reach_no_manifest_or_note(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_git_ignores_the_plots_until_the_study_shares_them(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     unpack(tmp_path, "0.2.0")

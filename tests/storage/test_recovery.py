@@ -18,6 +18,7 @@ from earthadapt.workflow.planning import plan_study
 from tests.support.commands import earthadapt
 from tests.support.project import GIT, REPOSITORY, Project
 from tests.support.released import finish, unpack
+from tests.support.reports import skip_rendering
 from tests.support.tiny import plan_of
 
 TINY = "--config=study=tiny.yaml"
@@ -59,7 +60,9 @@ def repository(tmp_path_factory):
             shutil.copy(REPOSITORY / file, file)
         git("init", "--quiet")
         run()
-        earthadapt("report", TINY)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            skip_rendering(monkeypatch)
+            earthadapt("report", TINY)
         earthadapt("publish", TINY)
         git("add", "--all")
         git("commit", "--quiet", "--message", "Publish")
@@ -224,6 +227,7 @@ def test_publishing_leaves_other_files_in_its_folder(trained):
     assert Path("published/README.md").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("original", ["has a link", "has a link, and is idle", "holds the folder"])
 def test_prune_in_a_copy_spares_the_originals_files(tmp_path, monkeypatch, original):
     first, second = tmp_path / "first", tmp_path / "second"

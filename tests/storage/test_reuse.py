@@ -101,6 +101,7 @@ def test_a_harmless_edit_trains_and_evaluates_nothing(name):
     assert finish(study) == []
 
 
+@pytest.mark.slow
 def test_a_second_harmless_edit_needs_only_the_files_of_the_first():
     finish("plots.yaml")
     save_as_a_workbook()
@@ -126,6 +127,7 @@ def test_new_units_reach_the_store_and_the_summary():
     assert Summary.read(plan.report.input_paths["summary plots"]).label.units == "second"
 
 
+@pytest.mark.slow
 def test_one_changed_pixel_or_a_new_band_name_trains_again():
     trained = {"checkpoints/ft", "checkpoints/jt", "records/trees", "records/ttt_geo"}
     image = read_raster("rasters/image.tif")

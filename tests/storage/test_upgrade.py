@@ -13,7 +13,7 @@ from tests.support.commands import earthadapt, refusal
 from tests.support.released import ARCHIVES, PLOTS, RESCORED, OwnCode, finish, unpack
 from tests.support.tiny import plan_of, read_raster, write_raster
 
-pytestmark = pytest.mark.usefixtures("released")
+pytestmark = pytest.mark.usefixtures("released", "blank_figures")
 EARLIER = "from the study's last finished run"
 
 

@@ -2,14 +2,12 @@
 
 import re
 from pathlib import Path
-from unittest.mock import patch
 
 import geopandas
 import numpy as np
 import pandas as pd
 import pytest
 import shapely
-from matplotlib.figure import Figure
 
 from earthadapt.evaluation.evaluate import read_training_data
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
@@ -38,20 +36,20 @@ def folds_of(plan):
 
 
 def words_of_the_report(plan):
-    """Return the text of the report's page. Its figures are saved blank, which is far quicker."""
-    save = Figure.savefig
-    with patch.object(Figure, "savefig", lambda _, file, **__: save(Figure((1, 1)), file)):
-        build(plan.report)
+    """Return the text of the report's page."""
+    build(plan.report)
     page = Path("results/plots/report.html").read_text("utf-8")
     return re.sub(r"<(script|style|svg).*?</\1>|<[^>]*>", " ", page, flags=re.S)
 
 
+@pytest.mark.slow
 def test_small_groups_lie_inside_spatial_blocks():
     write_clusters(["lon", "lat", "plot_id"])
     plan, _ = finished("--value=v", "--columns=rain", "--group=plot_id", folds=5)
     assert not np.ptp(folds_of(plan).reshape(20, 8), axis=1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("columns", "kind"), [(["plot_id"], "grouped"), ([], "random")])
 def test_without_positions_nothing_is_called_spatial(columns, kind):
     write_clusters(columns)
@@ -62,6 +60,7 @@ def test_without_positions_nothing_is_called_spatial(columns, kind):
     assert not re.findall(r".{30}[Ss]patial(?!_cv).{30}", words)
 
 
+@pytest.mark.slow
 def test_all_methods_without_a_network_learn_from_the_same_plots_and_the_report_counts_them():
     plots = write_scene()
     geopandas.GeoSeries([shapely.box(*BOUNDS)], crs=CRS).to_file("area.gpkg")

@@ -57,6 +57,7 @@ def clone(server, tmp_path, monkeypatch):
     return project
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_from_points_to_a_report(world, server, clone):
     sites = [world.site(*location).whole() for location in LOCATIONS]
     layers = [(n, *location, 0, 5, 4 + n / 4) for n, location in enumerate([*LOCATIONS, (60, 10)])]

@@ -26,6 +26,7 @@ def test_the_protocol():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_every_shift_is_scored_and_reported(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = {"extends": "earthshift", **mini_datasets.write_all(tmp_path / "files")}
