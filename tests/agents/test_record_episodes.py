@@ -331,7 +331,8 @@ def test_a_mistake_is_refused_while_planning(agent, record, message):
 @pytest.mark.slow
 def test_an_ordinary_study_does_not_load_the_agents():
     code = (
-        "import sys, earthadapt.cli.app, earthadapt.workflow.run as w; w.plan_study({}).report;"
+        "import sys, earthadapt.cli.app, earthadapt.workflow.run as w;"
+        "w.plan_study({}).report.path;"
         "sys.exit('earthadapt.agents' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

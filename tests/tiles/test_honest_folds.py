@@ -14,6 +14,8 @@ from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from tests.support.scenes import BOUNDS, CRS, LAYERS, finished, write_scene
 from tests.support.tiny import build, record_of, splits_of
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
