@@ -76,6 +76,6 @@ sources:
         units: K
         credit: ITU-R Recommendation P.1510-1, from ECMWF ERA-Interim
 
-# Only layers whose terms allow it are drawn, and stored in the published record.
+# Only layers whose terms allow it are drawn, and stored in the published results.
 examples:
   modalities: [rgb, land_cover]

@@ -57,7 +57,7 @@ def tiny(tmp_path, monkeypatch):
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """The current folder, as the first release left it after two studies."""
+    """The current folder, as release 0.1.0 left it after two studies."""
     unpack(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -65,7 +65,7 @@ def released(tmp_path, monkeypatch):
 
 @pytest.fixture
 def upgraded(released):
-    """That folder, after this release has taken over the results of the tiny study."""
+    """That folder, after this release has reused the results of the tiny study."""
     finish("tiny.yaml")
     return released
 

@@ -107,7 +107,7 @@ def test_a_job_predict_and_inspect_refuse_an_old_file_that_dvc_knows(released):
     assert f"{checkpoint} is damaged" in refusal(*predict)
     with pytest.raises(UserError, match=f"{checkpoint} is damaged"):
         finish("plots.yaml", methods={"ttt": {"max_steps": 1}})
-    # Nor is it taken over, which would give it a manifest that vouches for it.
+    # Nor is it reused, which would give it a manifest that vouches for it.
     with pytest.raises(UserError, match=f"{checkpoint} is damaged"):
         finish("plots.yaml", tasks={"plots": {"points": {"units": "other"}}})
     zero(tiles_of(plan).path, 0, 1)
@@ -164,7 +164,7 @@ def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
     assert "2 files new or changed" in snapshot()
     Path("data.dvc").write_text(pointer)
     assert verify_checksum(record.path)
-    manifest_file(record.path).unlink()  # as the first release left it
+    manifest_file(record.path).unlink()  # as release 0.1.0 left it
     assert verify_checksum(record.path) is None
 
 

@@ -1,4 +1,4 @@
-"""DVC tracking, pruning and the published record."""
+"""DVC tracking, pruning and the published results."""
 
 import re
 import shutil
