@@ -49,11 +49,11 @@ def every_function_that_runs_is_hashed(monkeypatch):
 
         def traced(*arguments, **settings):
             function = load(artifact.function)
-            sys.settrace(note_call), threading.settrace(note_call)
+            sys.setprofile(note_call), threading.setprofile(note_call)
             try:
                 function(*arguments, **settings)
             finally:
-                sys.settrace(None), threading.settrace(None)
+                sys.setprofile(None), threading.setprofile(None)
 
         monkeypatch.setattr(jobs, "load", lambda p: traced if p == artifact.function else load(p))
         manifest = work(artifact, job)
