@@ -33,12 +33,13 @@ TIMED = {
         "storage.reuse.manifest_for",
         "storage.manifests.Manifest.write",
     ],
-    "writing a store's checksums": [
-        f"tiles.writer.{name}"
-        for name in ("tile_checksums", "normalise_nan", "write_checksums", "write_trailer")
-    ],
-    "checking a store as it is read": [
-        f"tiles.store.{name}" for name in ("tile_checksums", "_read_checksums", "_verify_trailer")
+    "writing and verifying the checksums of stores": [
+        "tiles.store.tile_checksums",
+        "tiles.store.normalise_nan",
+        "tiles.store.write_checksums",
+        "tiles.store.write_trailer",
+        "tiles.store._read_checksums",
+        "tiles.store._verify_trailer",
     ],
 }
 

@@ -31,7 +31,7 @@ agents:
     benchmarks: earthrecord
   guessing:
     script: earthadapt.agents.record.example_scripts:closed_book
-    description: It never opens the archive, and says that nothing changed.
+    description: It never opens the record, and says that nothing changed.
     benchmarks: earthrecord
   tool_user:
     script: earthadapt.agents.gym.example_script:solve
