@@ -120,6 +120,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["choice", "year", "month", "set", "num"]), JSON, JSON)
 def test_any_answer_scores_from_0_to_1(kind, truth, value):
     assert 0 <= field_score(ReferenceField(**field(kind, truth)), value) <= 1

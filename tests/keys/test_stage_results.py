@@ -182,6 +182,7 @@ def test_earth_engine(world, server, recording):
         recording.check_artifacts(f"earth_engine_{name}", last)
 
 
+@pytest.mark.slow
 def test_further_layers_of_earth_engine(world, server, recording):
     world.site(10, 40).whole()
     layers = {"spread": {"asset": ASSETS.canopy_height_std, "bands": "b1"}}

@@ -125,6 +125,7 @@ def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatc
     assert rows_read == {row for name in ("train", "val") for row in splits.rows[name]}
 
 
+@pytest.mark.slow
 def test_ttt_input_is_ttt_geo_without_the_other_modalities():
     steps = {"min_steps": 2, "step_size": 0.1}
     others = {"kind": "ttt_geo", "without": ["cover", "rain", "location"]}
@@ -136,6 +137,7 @@ def test_ttt_input_is_ttt_geo_without_the_other_modalities():
     assert errors[0] == errors[1] != errors[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["image", "rain"])
 def test_fused_does_without_a_modality_that_training_always_had(lost):
     plan = plan_of(tasks=OTHER_TASKS, methods=["fused"])

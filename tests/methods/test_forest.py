@@ -28,6 +28,7 @@ def test_sums_equal_those_of_each_square(seed):
     np.testing.assert_allclose(Patches(values, margin, stride).sums(radius).T, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
 def test_a_sharp_rule_of_the_pixel_is_not_blurred_by_the_other_members(unit):
     generator = np.random.default_rng(0)
@@ -58,6 +59,7 @@ def test_it_learns_from_every_plot_outside_the_fold_and_finds_the_band_that_matt
     assert np.min(increases["image", "band1"]) > 10 * np.abs(increases["image", "band2"]).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["height", *OTHER_TASKS])
 def test_it_beats_the_mean_on_every_kind_of_grid_task(tiny, task):
     plan = plan_of(tasks=OTHER_TASKS, methods={"forest": {"trees": 10, "pixels_per_tile": 8}})

@@ -31,6 +31,7 @@ from tests.support.tiny import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mean", "trees", "lp", "ft", "ttt", "ttt_geo"])
 def test_training_and_prediction_never_read_test_labels(tiny, monkeypatch, method):
     plan = plan_of(methods=[method])

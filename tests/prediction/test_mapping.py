@@ -77,6 +77,7 @@ def test_plots_on_no_data_are_named_and_left_out(study):
     assert (ledger["id"] - 2).tolist() == plots.index[plots["on_no_data"]].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "metres"), [("forest", 10), ("forest", 20), ("forest", 170), ("trees", 30)]
 )

@@ -138,6 +138,7 @@ def test_a_sample_is_read_by_its_options_and_may_have_a_class_that_the_map_lacks
     assert areas["lake"] / areas.sum() == pytest.approx(np.mean(cover == "lake"), abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

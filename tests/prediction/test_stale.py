@@ -167,6 +167,7 @@ def test_the_last_run_does_not_answer_for_another_label(changes, message):
     assert message in refusal(*POINTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_nor_for_the_same_column_in_other_units(release, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("released"))
@@ -186,6 +187,7 @@ def test_nor_for_another_raster_of_labels():
     assert "its label is no longer" in refusal(*command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_it_reads_a_changed_layer_only_if_that_is_named(release, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("released"))

@@ -105,6 +105,7 @@ def test_baselines_alone_without_a_held_out_region(tiny):
     assert not scores.draw_summary.when(content.settings)
 
 
+@pytest.mark.slow
 def test_undefined_scores_are_left_out_and_metrics_may_differ(tiny):
     def score_of(run, split):
         is_undefined = run.task == "c" or (run.task, run.method) == ("b", "assimilate")

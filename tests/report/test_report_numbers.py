@@ -109,6 +109,7 @@ def test_binned_residuals_add_up_to_the_pixels():
     assert table[table[:, 0] >= 200, 1:].sum(axis=0) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_reconstruction_scores_equal_scikit_learns_and_follow_what_is_left_out(tiny):
     only = {"kind": "ttt", "min_steps": 5, "step_size": 0.03}
     methods = {
@@ -175,6 +176,7 @@ def test_an_invalid_file_of_published_scores_is_named(tmp_path, text, message):
         read_published_scores(tmp_path / "p.csv", RUNS)
 
 
+@pytest.mark.slow
 def test_many_methods_on_many_tasks_give_each_method_a_row(tiny):
     tasks = {f"task_{number}": OTHER_TASKS["mean_height"] for number in range(3)}
     methods = {name: {} for name in ("ttt", "assimilate", "ttt_input", "fused")}

@@ -38,6 +38,7 @@ def test_the_worked_example():
     assert table["effective_robustness"].tolist() == pytest.approx([-0.025, 0.05, -0.025])
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32), st.integers(3, 8))
 def test_each_kind_and_method_has_its_own_line(seed, count):
     inside, *outsides = np.random.default_rng(seed).random((4, count))

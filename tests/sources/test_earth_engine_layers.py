@@ -41,6 +41,7 @@ def test_a_season_of_scenes_takes_one_reduction(world, server):
     assert server.count(VALUE) == 2  # one is for the ecoregions' names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", [51, 55, 59])
 def test_a_scene_of_the_next_zone_is_judged_on_its_own_pixels(world, server, edge):
     site = world.site(12.01, 45, crs="EPSG:32632").ground()

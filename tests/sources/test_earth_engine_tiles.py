@@ -169,6 +169,7 @@ def test_january_follows_december_and_a_year_has_twelve_months_and_its_last_day(
     assert (tile.DynamicWorld == 5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("years", "total"), [((2019, 2020), 1.2), ((2020,), np.nan)])
 def test_a_tenth_of_a_metre_a_month_gives_a_whole_year_or_none(world, server, years, total):
     world.climate(rain=lambda year, month: 0.1, years=years)

@@ -44,6 +44,7 @@ def test_bigearthnet():
     assert ((store.lat > 36) & (store.lat < 68) & (store.lon > -11) & (store.lon < 32)).all()
 
 
+@pytest.mark.slow
 def test_sen1floods11():
     """The sample is one chip, so it stands in each split under another event's name."""
     sample, names = SAMPLES / "sen1floods11", ["Spain_7370579", "Mekong_1", "Sri-Lanka_1"]

@@ -56,6 +56,7 @@ def record_values(path):
     return columns, record.provenance, record.summaries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["store", "middle of a large store", "checkpoint", "record"])
 def test_zeroing_any_block_gives_a_message_or_the_right_values(tiny, kind, monkeypatch):
     """Each is read away from its manifest, so only the checks within the file are at work."""
@@ -99,6 +100,7 @@ def test_damage_to_any_kind_of_artifact_is_noticed(released, is_old):
             verify_checksum(path)
 
 
+@pytest.mark.slow
 def test_a_job_predict_and_inspect_refuse_an_old_file_that_dvc_knows(released):
     plan = plan_then("plots.yaml")
     checkpoint = checkpoint_of(plan, "jt").path

@@ -142,6 +142,7 @@ def test_a_record_of_ones_own_is_not_lost_to_the_published_one(trained):
     assert hash_file(record) == own
 
 
+@pytest.mark.slow
 def test_a_file_that_the_user_deletes_or_prunes_stays_deleted(trained):
     run(methods={"trees": {"iterations": 2}})
     pruned = earthadapt("prune", "--yes", TINY)[0].splitlines()[0]

@@ -118,6 +118,7 @@ def test_a_second_harmless_edit_needs_only_the_files_of_the_first():
     assert finish("plots.yaml") == []
 
 
+@pytest.mark.slow
 def test_new_units_reach_the_store_and_the_summary():
     finish("plots.yaml", tasks={"plots": {"points": {"units": "first"}}})
     changes = {"tasks": {"plots": {"points": {"units": "second"}}}}

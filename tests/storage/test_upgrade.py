@@ -100,6 +100,7 @@ def test_predict_and_report_use_the_last_finished_run_after_an_edit(has_run_sinc
     assert "no run has finished" in refusal("report", "--current", PLOTS)
 
 
+@pytest.mark.slow
 def test_tiles_are_cut_and_splits_are_named_as_they_were_in_that_run():
     upgrade()
     source = {"grid": {"tile_size": 6}, "modalities": {"rain": None}}
@@ -119,6 +120,7 @@ def test_a_first_release_run_is_not_read_by_settings_that_do_not_fit_it(changes)
     assert EARLIER in assert_predicts_as_then("trees")
 
 
+@pytest.mark.slow
 def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
     upgrade()
     few_trees = {"trees": {"iterations": 2}}
@@ -133,6 +135,7 @@ def test_the_last_run_is_the_one_that_finished_last_and_not_the_newest_files():
     assert EARLIER not in assert_predicts_as_then("jt")
 
 
+@pytest.mark.slow
 def test_a_stored_run_cannot_name_code_to_run():
     upgrade()
     Path("strange.py").write_text("open('ran', 'w')")
@@ -151,6 +154,7 @@ def reasons(*changes):
     return [line.strip() for line in printed.partition("waiting:\n")[2].splitlines()[:-4]]
 
 
+@pytest.mark.slow
 def test_status_names_the_setting_or_input_that_has_changed():
     assert any("cut_tiles is at revision" in reason for reason in reasons())
     upgrade("tiny.yaml")

@@ -90,6 +90,7 @@ def test_plots_off_every_layer_are_in_no_split(tiny):
     assert sorted(Record.read(record.path).splits["spatial_cv"]["row"]) == list(range(120))
 
 
+@pytest.mark.slow
 def test_a_refit_takes_its_epoch_and_steps_from_the_folds_whose_predictions_it_pools(tiny):
     write_plots(tiny)
     write_study(tiny, {"value": "land use", "classes": True}, splits={"folds": 3})

@@ -209,6 +209,7 @@ def test_another_source_comes_with_the_trained_bands_and_classes(tiny):
     assert (view.read("cover", rows) == -1).all()
 
 
+@pytest.mark.slow
 def test_a_model_is_tested_and_adapted_on_another_source(tiny):
     plan = plan_of(**with_other_source(rescale=True), methods=["ttt_geo"], training={"epochs": 12})
     build(plan.scores)

@@ -26,6 +26,7 @@ def batches(tiny, monkeypatch):
     return TileDataset(LabelledTiles(store, np.arange(3, 40)), [*store.modalities, "lon"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_from_the_second_epoch_on_equal_tiles_come_from_the_cache(batches, monkeypatch, workers):
     epochs = [0]

@@ -119,6 +119,7 @@ def test_the_best_epoch_is_kept_and_the_curve_is_logged(tiny):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
