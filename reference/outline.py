@@ -16,6 +16,7 @@ from earthadapt.models.encoders.sentinel_settings import MultisensorSettings
 from earthadapt.models.registry import ENCODER_KINDS
 from earthadapt.report.settings import ReportOptions
 from earthadapt.runtime.settings import PluginSettings, Settings
+from earthadapt.sources.chips.settings import ChipPoints, ChipTask, PublishedChips
 from earthadapt.sources.datasets.source import DatasetTask, FieldsTask
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.earth_engine.settings import Assets, CatalogueLayer
@@ -61,11 +62,17 @@ TASKS = (
     Section("Task with a label raster", rasters.RasterTask),
     Section("Task with points", PointTask),
     Section("Task on a table", TableTask),
+    Section("Task on chips", ChipTask),
     Section("Task of the release", ReleasedTask),
     Section("Task of a data set", DatasetTask),
     Section("Task of Fields of The World", FieldsTask),
 )
-POINTS = (*_by_kind("Points", POINT_KINDS), Section("Published field labels", PublishedRows))
+POINTS = (
+    *_by_kind("Points", POINT_KINDS),
+    Section("Published field labels", PublishedRows),
+    Section("Your own chips", ChipPoints),
+    Section("Published chips", PublishedChips),
+)
 ENCODERS = (
     *_by_kind("Encoder", {name: kind.settings for name, kind in ENCODER_KINDS.items()}),
     Section("Your own encoder", encoders.PluginEncoderSettings),

@@ -89,7 +89,7 @@ class FolderCopy:
 
     @property
     def identity(self) -> str:
-        return _digest([self.folder.resolve().as_posix(), *self.needs])[:16]
+        return _digest([self.folder.resolve().as_posix(), repr(self)])[:16]
 
     def checksum(self) -> str | None:
         """Return the checksum that the run passed to this job, or else compute it."""
@@ -101,16 +101,19 @@ class FolderCopy:
         if self.missing:
             return None
         try:
-            entries = (self.folder / name for name in (*self.needs, *self.may_hold))
-            files = list(dict.fromkeys(file for entry in entries for file in _files_of(entry)))
+            files = self.files()
             return cached_by_file(self.folder, "checksum", partial(self._read, files), files)
         except OSError as error:
             raise UserError(
                 f"{error.filename}: {error.strerror}. Make it readable, or remove it."
             ) from error
 
+    def files(self) -> list[Path]:
+        entries = (self.folder / name for name in (*self.needs, *self.may_hold))
+        return list(dict.fromkeys(file for entry in entries for file in _files_of(entry)))
+
     def _read(self, files: list[Path]) -> str:
-        return _digest([(f.relative_to(self.folder).as_posix(), hash_file(f)) for f in files])
+        return _digest([(os.path.relpath(file, self.folder), hash_file(file)) for file in files])
 
 
 def pass_checksums_to_jobs(checksums: Iterable[tuple[FolderCopy, str | None]]) -> None:

@@ -7,6 +7,7 @@ Every job plans the study again, so a source's module imports slow libraries ins
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,6 +15,7 @@ from pydantic import Field
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.input_files import FolderCopy
 from earthadapt.runtime.errors import FieldError, UserError
 from earthadapt.runtime.settings import Caption, Settings, TrainingChanges
 from earthadapt.sources.earth_engine.connection import Connection
@@ -22,7 +24,9 @@ from earthadapt.tiles.settings import RESERVED_NAMES, SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 if TYPE_CHECKING:
+    from earthadapt.labels.point_set import Points
     from earthadapt.labels.settings import TablePoints
+    from earthadapt.labels.table import LabelTable
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 ASSUMED_CLASS_COUNT = 10  # for a class map whose classes are known only once tiles are cut
@@ -90,6 +94,16 @@ class SourceSettings(Settings):
         @property
         def tile_size(self) -> int: ...
 
+    @cached_property
+    def checksums(self) -> dict[FolderCopy, str | None]:
+        """The cache behind `checksum_of`, since many tasks share a source."""
+        return {}
+
+    def checksum_of(self, copy: FolderCopy) -> str | None:
+        if copy not in self.checksums:
+            self.checksums[copy] = copy.checksum()
+        return self.checksums[copy]
+
 
 class TaskSettings(Settings):
     """Every task takes these keys. Its source decides which others it takes.
@@ -139,7 +153,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         self.task = task
         self.settings = settings
         self.connection = connection
-        self.modalities = settings.modalities
+        self.modalities: Mapping[str, DescribedModality] = settings.modalities
         self.tile_size = settings.tile_size
         self.task_kind = TASK_KINDS[task.kind]
 
@@ -172,6 +186,14 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         """Whether the report compares methods, rather than assessing a map of the user's points."""
         return not self.points_file
 
+    def read_points(self, settings: "TablePoints") -> tuple["Points", "LabelTable"]:
+        """Return the points of the task's own file, or of one to predict at, and their table."""
+        from earthadapt.labels.files import read_table
+        from earthadapt.labels.reader import read_points
+
+        table = read_table(settings)
+        return read_points(settings, table), table
+
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
         return None
@@ -191,9 +213,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
     def class_names(self) -> tuple[str, ...]:
         """Return the label's classes, if they are known before any job has run."""
         if self.points_file and self.points_file.classes:
-            from earthadapt.labels.reader import read_points
-
-            return read_points(self.points_file).classes
+            return self.read_points(self.points_file)[0].classes
         return ()
 
     def expected_modalities(self) -> list[StoredModality]:
@@ -203,9 +223,7 @@ class Source(ABC, Generic[SettingsT, TaskT]):
     def expected_tiles(self) -> int | None:
         """Return about how many tiles the store will have, if that is known."""
         if self.points_file:
-            from earthadapt.labels.reader import read_points
-
-            return len(read_points(self.points_file))
+            return len(self.read_points(self.points_file)[0])
         return self.published_tile_count()
 
     def published_tile_count(self) -> int | None:

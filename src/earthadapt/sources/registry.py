@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from earthadapt.sources.chips.source import ChipSource
 from earthadapt.sources.datasets.source import DatasetSource
 from earthadapt.sources.earth_engine.source import EarthEngineSource
 from earthadapt.sources.interface import Source, SourceSettings, TaskSettings
@@ -16,6 +17,7 @@ SOURCE_KINDS: dict[str, type[Source[Any, Any]]] = {
     "earth_engine": EarthEngineSource,
     "dataset": DatasetSource,
     "table": TableSource,
+    "chips": ChipSource,  # type: ignore[type-abstract]
 }
 
 

@@ -19,7 +19,9 @@ from PIL import Image
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
+from earthadapt.tiles.writer import Placement
 
 SEED = 42
 OFFICIAL_SPLITS = {"train": TRAIN, "val": VAL, "test": RANDOM_TEST}
@@ -58,6 +60,21 @@ class Chip:
     mask: Callable[[], Mask] | None = None
     footprint: Footprint | None = None
     date: float = nan  # days since 1970
+
+
+def place_chips(footprints: Sequence[Footprint | None], size: int) -> Placement:
+    """Return the grids and centres of chips with `size` pixels a side, or NaN for no footprint."""
+    transforms = np.full((len(footprints), 6), np.nan)
+    chip_crs = np.full(len(footprints), "", dtype=object)
+    for row, footprint in enumerate(footprints):
+        if footprint:
+            scale = Affine.scale(footprint.width / size, footprint.height / size)
+            transforms[row], chip_crs[row] = (footprint.transform @ scale)[:6], footprint.crs
+    x, y = (transforms.reshape(-1, 2, 3) @ [size / 2, size / 2, 1]).T
+    for crs in set(chip_crs) - {""}:
+        rows = chip_crs == crs
+        x[rows], y[rows] = transformer(crs).transform(x[rows].tolist(), y[rows].tolist())
+    return Placement(size, x, y, list(chip_crs), transforms)
 
 
 def sample_indices(count: int, share: float) -> set[int]:

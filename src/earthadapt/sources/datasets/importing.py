@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from affine import Affine
 from PIL import Image
 
 from earthadapt.keys.input_files import FolderCopy
@@ -27,12 +26,12 @@ from earthadapt.sources.datasets.chips import (
     Footprint,
     blame_file,
     damage_error,
+    place_chips,
 )
 from earthadapt.sources.interface import FixedModality
-from earthadapt.tiles.geography import transformer
 from earthadapt.tiles.splits import RANDOM_TEST
 from earthadapt.tiles.store import LABEL, PredefinedSplits
-from earthadapt.tiles.writer import Placement, open_store_writer
+from earthadapt.tiles.writer import open_store_writer
 
 
 def import_chips(
@@ -81,7 +80,9 @@ def import_chips(
     if count > 1:
         raise damage_error(folder, f"its lists of splits name {commonest} more than once")
     modalities = [layer.as_stored(name) for name, layer in layers]
-    placement = _placement(chips, tile_size)
+    placement = place_chips([chip.footprint for chip in chips], tile_size)
+    if not np.isnan(dates := np.array([chip.date for chip in chips])).all():
+        placement = replace(placement, date=dates)
     with open_store_writer(job.output, kind, placement, modalities, labels.stored) as store:
         PredefinedSplits.of(rows, np.random.default_rng(SEED)).write(store.file)
         names = np.array([chip.name for chip in chips], dtype=object)
@@ -152,23 +153,6 @@ class _LabelEncoder:
             return int(name_or_code)
         message = unknown_name_message("class", name_or_code, self._published)
         raise UserError(f"{self._folder}: {chip.name}: {message}")
-
-
-def _placement(chips: Sequence[Chip], size: int) -> Placement:
-    """Return the resized chips' grids and centres, which are NaN for a chip with no footprint."""
-    transforms = np.full((len(chips), 6), np.nan)
-    chip_crs = np.full(len(chips), "", dtype=object)
-    for row, chip in enumerate(chips):
-        if footprint := chip.footprint:
-            scale = Affine.scale(footprint.width / size, footprint.height / size)
-            transforms[row], chip_crs[row] = (footprint.transform @ scale)[:6], footprint.crs
-    x, y = (transforms.reshape(-1, 2, 3) @ [size / 2, size / 2, 1]).T
-    for crs in set(chip_crs) - {""}:
-        rows = chip_crs == crs
-        x[rows], y[rows] = transformer(crs).transform(x[rows].tolist(), y[rows].tolist())
-    dates = np.array([chip.date for chip in chips])
-    has_dates = not np.isnan(dates).all()
-    return Placement(size, x, y, list(chip_crs), transforms, dates if has_dates else None)
 
 
 def _resize_image(values: np.ndarray, size: int) -> np.ndarray:

@@ -4,7 +4,7 @@ Files that the workflow downloads are keyed by their request, and a user's own c
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -84,16 +84,6 @@ class DatasetSettings(SourceSettings):
         """Return the local files of one country; or, with "", of a data set that has none."""
         needs = tuple(name.format(country=country) for name in self.data_set.needs)
         return FolderCopy(self.root / country, needs, self.data_set.may_hold)
-
-    @cached_property
-    def checksums(self) -> dict[FolderCopy, str | None]:
-        """The cache behind `checksum_of`, since many tasks share a source."""
-        return {}
-
-    def checksum_of(self, copy: FolderCopy) -> str | None:
-        if copy not in self.checksums:
-            self.checksums[copy] = copy.checksum()
-        return self.checksums[copy]
 
 
 def _as_mapping(value: object) -> object:

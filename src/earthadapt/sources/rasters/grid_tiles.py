@@ -34,7 +34,7 @@ def cut_tiles(job: Job, source: RasterSettings, task: RasterTask) -> None:
     """Write the tile store of a task on a grid."""
     lattice = Lattice.of(source.grid)
     with ExitStack() as exit_stack:
-        layers = open_layers(source, job.inputs, lattice, exit_stack)
+        layers = open_layers(source.modalities, job.inputs, lattice, exit_stack)
         labels = RasterLabels(task, job.inputs[LABEL], lattice, exit_stack)
         cells = _select_cells(source, lattice, layers)
         batches = make_batches(cells, lattice.tile_size)

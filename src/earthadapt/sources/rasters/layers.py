@@ -23,7 +23,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import numbered_inputs
 from earthadapt.sources.rasters.description import LayerDescription, TrainedLayer
 from earthadapt.sources.rasters.lattice import Lattice
-from earthadapt.sources.rasters.settings import MAX_CLASS_CODE, ModalityLayer, RasterSettings
+from earthadapt.sources.rasters.settings import MAX_CLASS_CODE, ModalityLayer
 from earthadapt.sources.rasters.warping import Mosaic, PixelWindow, build_mosaics, resample
 from earthadapt.tiles.geography import days_since_1970, is_geographic
 from earthadapt.tiles.modality import StoredModality
@@ -144,15 +144,15 @@ class Layer:
 
 
 def open_layers(
-    source: RasterSettings,
+    layers: Mapping[str, ModalityLayer],
     inputs: Mapping[str, Path],
     lattice: Lattice | None,
     exit_stack: ExitStack,
 ) -> dict[str, Layer]:
-    """Open the source's layers, sorted by name, since the study's order is no part of the key."""
+    """Open a source's layers, sorted by name, since the study's order is no part of the key."""
     return {
-        name: Layer(name, source.modalities[name], paths, lattice, exit_stack)
-        for name in sorted(source.modalities)
+        name: Layer(name, layers[name], paths, lattice, exit_stack)
+        for name in sorted(layers)
         if (paths := numbered_inputs(inputs, name))
     }
 

@@ -40,7 +40,7 @@ def cut_points(job: Job, points: Points, source: RasterSettings, task_kind: str)
     """Write a tile around each point as the job's output, and note what is missing."""
     placement = replace(tiles_around(source.grid, points.lon, points.lat), date=points.days)
     with ExitStack() as exit_stack:
-        layers = open_layers(source, job.inputs, None, exit_stack)
+        layers = open_layers(source.modalities, job.inputs, None, exit_stack)
         _check_store_size(placement, [layer.modality for layer in layers.values()])
         for layer in layers.values():
             layer.find_classes(map(placement.of, _spatial_batches(placement)))

@@ -27,6 +27,7 @@ from earthadapt.sources.rasters.atlas_catalogue import ATLAS, AtlasLayer
 from earthadapt.sources.rasters.settings import (
     LOCATION_MODALITY,
     Download,
+    ModalityLayer,
     RasterLayer,
     RasterSettings,
     RasterTask,
@@ -68,13 +69,7 @@ class RasterSource(Source[RasterSettings, Any]):
             raise FieldError(f"tasks.{self.name}", message)
 
     def check_files(self) -> None:
-        from earthadapt.sources.rasters.layers import Layer
-
-        # Opening a layer reads its header, and refuses one that does not fit the study.
-        with ExitStack() as exit_stack:
-            for name, layer in self.settings.modalities.items():
-                if layer.local_files:
-                    Layer(name, layer, layer.local_files, None, exit_stack)
+        check_layers(self.settings.modalities)
         super().check_files()  # for `RastersAtPoints`, this is `PointSource`'s check of the labels
 
     def fits_store(self, path: Path) -> bool:
@@ -169,6 +164,16 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
         if self.task.points.kind in ("gedi", "iucn"):
             message = "this needs a source of kind earth_engine."
             raise FieldError(f"tasks.{self.name}.points.kind", message)
+
+
+def check_layers(layers: Mapping[str, ModalityLayer]) -> None:
+    """Open the layers' own files, which reads their headers and refuses any that do not fit."""
+    from earthadapt.sources.rasters.layers import Layer
+
+    with ExitStack() as exit_stack:
+        for name, layer in layers.items():
+            if layer.local_files:
+                Layer(name, layer, layer.local_files, None, exit_stack)
 
 
 def raster_inputs(layers: Mapping[str, RasterLayer]) -> Inputs:

@@ -45,8 +45,8 @@ def write_training_rows(
 ) -> None:
     """Write the table's rows that became the job's points as its output."""
     points = Points.read(job.inputs["listed points"])
-    check_columns(source, reading, table)
-    reader = _ColumnReader(table, reading, points)
+    check_columns(source.modalities, reading, table)
+    reader = ColumnReader(table, reading, points)
     modalities = [reader.describe(name, group) for name, group in source.modalities.items()]
     values = {m: reader.values(m, source.modalities[m.name]) for m in modalities}
     _write_store(job.output, points, values, reading.task_kind)
@@ -54,10 +54,12 @@ def write_training_rows(
         job.log.note(remark)
 
 
-def check_columns(source: TableSettings, reading: TablePoints, table: LabelTable) -> None:
+def check_columns(
+    groups: Mapping[str, ColumnGroup], reading: TablePoints, table: LabelTable
+) -> None:
     """Refuse a modality whose column is absent, or is the label's."""
     label_indices = table.column_indices(reading.value)
-    for name, group in source.modalities.items():
+    for name, group in groups.items():
         for column in group.all_columns:
             table.column(column, f"modalities.{name}")
             if table.column_indices(column) == label_indices:
@@ -67,7 +69,7 @@ def check_columns(source: TableSettings, reading: TablePoints, table: LabelTable
                 )
 
 
-class _ColumnReader:
+class ColumnReader:
     """Reads modalities from the rows of some points. `remarks` lists the cells it cannot use."""
 
     def __init__(self, table: LabelTable, reading: TablePoints, points: Points) -> None:
@@ -191,7 +193,7 @@ class TableExtractor:
         points = replace(read_points(self._reading, table), days=days)
         assert len(points) == len(lon)
         self._check_same_columns(table)
-        reader, values = _ColumnReader(table, self._reading, points), {}
+        reader, values = ColumnReader(table, self._reading, points), {}
         for name, modality in self._trained.modalities.items():
             if name in self._groups:
                 trained = self._trained.read(name, np.arange(len(self._trained)))

@@ -68,7 +68,8 @@ class TableSource(Source[TableSettings, TableTask]):
             from earthadapt.labels.description import check_label_file
             from earthadapt.sources.table.rows import check_columns
 
-            check_columns(self.settings, self.points_file, check_label_file(self.points_file))
+            table = check_label_file(self.points_file)
+            check_columns(self.settings.modalities, self.points_file, table)
 
     def settings_for_new_points(self, options: TablePoints) -> TablePoints:
         """Return how `predict` reads a file: as the plots were read, but positions are optional."""
