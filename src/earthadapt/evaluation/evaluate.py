@@ -1,7 +1,7 @@
 """The job that fits one method, predicts every test set, and writes the run's `Record`.
 
 Under spatial cross-validation, each fold is such a job. A last one refits on all the tiles, and
-takes its cross-validated results from the folds' records.
+takes its cross-validated results from the folds' records. Regions in turn are folds too.
 """
 
 from collections import defaultdict
@@ -70,28 +70,26 @@ def make_record(
 
 
 def read_training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
-    """Return the labelled tiles that a method learns from.
-
-    Under cross-validation, a baseline needs no validation tiles, so it gets all outside the fold.
-    """
+    """Return the labelled tiles that a method learns from."""
     store, splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
-    if "checkpoint" in inputs or SPATIAL_CV not in splits.rows:
+    if "checkpoint" in inputs:
         return TrainingData.of(store, splits, budget)
     all_splits = Splits.read(inputs["whole splits"]) if "whole splits" in inputs else splits
-    return TrainingData.from_untested_tiles(store, splits, all_splits, budget)
+    return TrainingData.for_baseline(store, splits, all_splits, budget)
 
 
 def test_sets(
     inputs: Mapping[str, Path], store: TileStore, splits: Splits, statistics: Statistics
 ) -> dict[str, TestSet]:
     """Return a run's test sets by name. A fold gets only those that are tested by folds."""
+    by_folds = splits.tested_by_folds
     sets = {
-        name: TestSet(store, splits.rows[name], name == SPATIAL_CV) for name in splits.test_splits
+        name: TestSet(store, splits.rows[name], name == by_folds) for name in splits.test_splits
     }
     for name, shift in read_shifted_sets(inputs.get("shifts")).items():
         if shift.split in splits.rows:
             view = ViewedStore(store, store, shift.view, (statistics, statistics))
-            sets[name] = TestSet(view, splits.rows[shift.split], shift.split == SPATIAL_CV)
+            sets[name] = TestSet(view, splits.rows[shift.split], shift.split == by_folds)
         elif other := inputs.get(f"tiles {name}"):
             view = ViewedStore(store, TileStore(other), shift.view, (statistics, shift.statistics))
             sets[name] = TestSet(view, shift.rows, by_folds=False)

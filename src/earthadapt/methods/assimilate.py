@@ -3,6 +3,7 @@
 The algorithm is in `adaptation.assimilation`. It is fitted to the training and validation tiles.
 """
 
+from collections.abc import Mapping
 from itertools import chain
 
 import torch
@@ -17,6 +18,7 @@ from earthadapt.methods.settings import AssimilationSettings
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.encoders.base import Encoder
 from earthadapt.models.model import Head
+from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
@@ -32,11 +34,8 @@ class Assimilate:
         self, encoder: Encoder, head: Head, decoder: ModalityDecoder, data: LabelledData
     ) -> None:
         self.encoder, self.head = encoder, head
-        kind = TASK_KINDS[data.task_kind]
-        class_link = "softmax" if kind.has_one_class else "sigmoid"
-        link = "identity" if kind.is_regression else class_link
-        used = {m.name for m in non_location_modalities(data.modalities) if not m.encodes}
-        used -= set(encoder.inputs)
+        link = link_of(data.task_kind)
+        used = {m.name for m in usable_modalities(data.modalities)} - set(encoder.inputs)
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
             for inputs, targets, labels, regions in chain(data.train, data.val)
@@ -47,6 +46,18 @@ class Assimilate:
     def predict(self, inputs: Batch, targets: Batch) -> Tensor:
         features = self.encoder(inputs)
         return self.head.from_logits(self.correct(features, targets, self.head.logits(features)))
+
+
+def link_of(task_kind: str) -> str:
+    """Return the name of the function from a head's outputs to its predictions."""
+    kind = TASK_KINDS[task_kind]
+    class_link = "softmax" if kind.has_one_class else "sigmoid"
+    return "identity" if kind.is_regression else class_link
+
+
+def usable_modalities(modalities: Mapping[str, StoredModality]) -> list[StoredModality]:
+    """Return the modalities that tell neither a tile's location nor its date."""
+    return [m for m in non_location_modalities(modalities) if not m.encodes]
 
 
 def predictor(settings: AssimilationSettings, context: Context) -> Predictor:

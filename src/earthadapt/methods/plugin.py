@@ -109,20 +109,21 @@ class LabelledData(NamedTuple):
 def labelled_data(model: TrainedModel, context: Context, batch_size: int) -> LabelledData:
     """Return the training and validation tiles in batches, with a region for each tile."""
     data = context.data
-    train_regions, val_regions = np.split(_assign_regions(context), [len(data.train)])
+    train_regions, val_regions = np.split(
+        assign_regions(context, data.train, data.val), [len(data.train)]
+    )
     train = LabelledBatches(model, data.train, train_regions, batch_size, context.job)
     val = LabelledBatches(model, data.val, val_regions, batch_size, context.job)
     return LabelledData(train, val, data.task_kind, data.train.modalities)
 
 
-def _assign_regions(context: Context) -> np.ndarray:
-    """Return the region of each training and validation tile: by position, or else by group."""
-    train, val = context.data.train, context.data.val
-    lon, lat = np.concatenate([[train.lon, train.lat], [val.lon, val.lat]], axis=1)
+def assign_regions(context: Context, *parts: Tiles) -> np.ndarray:
+    """Return the region of each labelled tile in `parts`: by position, or else by group."""
+    lon, lat = np.concatenate([[tiles.lon, tiles.lat] for tiles in parts], axis=1)
     if np.isfinite([lon, lat]).all():
         return _compact_regions(lon, lat, REGIONS)
     splits = Splits.read(context.job.inputs.get("whole splits", context.job.inputs["splits"]))
-    groups = np.concatenate([train.rows, val.rows])  # without blocks, each tile is its own group
+    groups = np.concatenate([tiles.rows for tiles in parts])  # without blocks, a tile is a group
     if splits.blocks is not None:
         groups = splits.blocks[np.searchsorted(splits.rows[SPATIAL_CV], groups)]
     groups = np.unique(groups, return_inverse=True)[1]

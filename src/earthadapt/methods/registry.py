@@ -48,6 +48,9 @@ METHOD_KINDS = {
     "forest": MethodKind(
         ForestSettings, "earthadapt.methods.forest:predictor", baseline=True, on_request=True
     ),
+    "ridge": MethodKind(
+        MethodSettings, "earthadapt.methods.ridge:predictor", baseline=True, on_request=True
+    ),
     "lp": MethodKind(
         TrainedSettings, _UNADAPTED, "earthadapt.training.probe:train_probe", stores_encoder=False
     ),

@@ -41,14 +41,14 @@ Batching = Literal["random", "geographic"]
 
 
 class MethodSettings(Settings):
-    """Every method takes these keys."""
+    """Every method takes these keys. The baselines `mean` and `ridge` take no others."""
 
     kind: str
     """One of the kinds of method, or `module:function` for your own. An entry that is named after a
     kind needs none."""
     budgets: Annotated[Budgets | None, Field(exclude=True)] = None
-    """Limit it to these of the study's budgets. By default `mean`, `trees`, `forest`, `lp` and `ft`
-    run at all of them, and every other kind at 100 alone."""
+    """Limit it to these of the study's budgets. By default the baselines, `lp` and `ft` run at all
+    of them, and every other kind at 100 alone."""
     encoders: Annotated[Names | None, Field(exclude=True)] = None
     """Limit it to these of the study's encoders."""
     tasks: Annotated[Names | None, Field(exclude=True)] = None

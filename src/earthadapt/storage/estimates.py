@@ -47,8 +47,12 @@ class TaskSizes:
     def of(self, task: str, fold: int | None) -> Sizes:
         """Return the sizes in one fold of cross-validation, or outside it if `fold` is None."""
         unfolded, settings = self._unfolded(task), self._study.splits_of(task)
-        if fold is None or not settings.folds:
+        if fold is None:
             return unfolded
+        if not settings.folds:  # a region in turn, taken to be as large as any other
+            share = 1 / settings.fold_count
+            train, val = (1 - share) * unfolded.train, (1 - share) * unfolded.val
+            return Sizes(train, val, share * sum(unfolded))
         test = unfolded.train / settings.folds
         val = (unfolded.train - test) * settings.val_percent / 100
         return Sizes(unfolded.train - test - val, val, test)
@@ -57,11 +61,11 @@ class TaskSizes:
         file = self._recipes.splits(task).path
         if not file.exists():
             return self._expected(task)
-        from earthadapt.tiles.splits import SPATIAL_CV, TRAIN, VAL, Splits
+        from earthadapt.tiles.splits import TRAIN, VAL, Splits
 
         splits = Splits.read(file)
         sizes = {name: len(rows) for name, rows in splits.rows.items()}
-        test = sum(sizes[name] for name in splits.test_splits if name != SPATIAL_CV)
+        test = sum(sizes[name] for name in splits.test_splits if name != splits.tested_by_folds)
         altered = sum(shift.alters for shift in self._study.shifts_of(task).values())
         return Sizes(sizes[TRAIN], sizes[VAL], test + altered * sizes[VAL])
 
@@ -71,7 +75,7 @@ class TaskSizes:
         if not tiles:
             self.assumed.append(task)
         total = tiles or ASSUMED_TILES
-        held_out = SHARE_HELD_OUT * total if settings.hold_out else 0
+        held_out = SHARE_HELD_OUT * total if settings.hold_out and not settings.in_turn else 0
         remaining = total - held_out
         val = remaining * settings.val_percent / 100
         shifted = len(self._study.shifts_of(task)) * val

@@ -33,15 +33,8 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
                 f"takes multiples of {encoder.patch_size} px, and the tiles of {task} have "
                 f"{source.tile_size}. Change tile_size.",
             )
-    tested = study.with_test_tasks([task])
-    unplaced = [name for name in tested if not study.source_of(name).has_positions()]
     for name in methods:
         method = study.methods[name]
-        if method.needs_positions and unplaced and encoders:
-            raise FieldError(
-                f"methods.{name}",
-                f"it batches tiles by place, and those of {unplaced[0]} have none. Use ttt.",
-            )
         without = set(method.without if isinstance(method, TttSettings) else ())
         require_known(f"methods.{name}.without", "modality", sorted(without), modalities)
         if without == set(modalities):

@@ -11,7 +11,7 @@ from typing import Any
 
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.methods.registry import FULL_BUDGET
-from earthadapt.methods.settings import AdaptationSettings
+from earthadapt.methods.settings import AdaptationSettings, AssimilationSettings
 from earthadapt.runtime.errors import FieldError, require_known
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.checks import check_shifts, check_task
@@ -25,7 +25,8 @@ class Grid:
     """A validated study, and the `runs` of its selected `tasks`, `encoders` and `methods`.
 
     `settings` are the merged files, and `selected` holds the lists of names that they give. The
-    baselines always run, and so does any method that a selected one starts from.
+    baselines always run, and so does any method that a selected one starts from. `left_out` has a
+    sentence for each method that has nothing to read in some task.
     """
 
     def __init__(
@@ -49,11 +50,17 @@ class Grid:
         for task in self.tasks:
             check_task(study, task, self.encoders, self.methods_of(task))
             check_shifts(study, task, self.encoders)
-        self.runs = [
-            Run(task, encoder, method, budget, seed)
+        reasons = {
+            (task, encoder, method): self._reason_to_leave_out(task, encoder, method)
             for task in self.tasks
             for method in self.methods_of(task)
             for encoder in self.encoders_of(method)
+        }
+        self.left_out = list(dict.fromkeys(filter(None, reasons.values())))
+        self.runs = [
+            Run(task, encoder, method, budget, seed)
+            for (task, encoder, method), reason in reasons.items()
+            if not reason
             for budget, seed in product(self.budgets_of(method), self.seeds_of(method))
         ]
         if (note := self._note_on_budgets()) and all(self.is_baseline(r.method) for r in self.runs):
@@ -64,7 +71,7 @@ class Grid:
     def notes(self) -> list[str]:
         """Return messages about methods that do not run, or are not reported, as one may expect."""
         notes = self._note_on_budgets(), self._note_on_tasks_and_seeds(), self._note_on_ablations()
-        return [note for note in notes if note]
+        return [note for note in notes if note] + self.left_out
 
     def is_baseline(self, method: str) -> bool:
         return self.study.kind_of(method).baseline
@@ -134,11 +141,30 @@ class Grid:
             if run.encoder in first or isinstance(self.study.encoders[run.encoder], PluginSettings)
         ]
 
+    def _reason_to_leave_out(self, task: str, encoder: str, method: str) -> str:
+        """Return why a method has nothing to read in this task, or an empty text."""
+        study, settings = self.study, self.study.methods[method]
+        if settings.needs_positions:
+            for tested in study.with_test_tasks([task]):
+                if not study.source_of(tested).has_positions():
+                    return (
+                        f"{method} is left out of {task}: it batches tiles by place, and those of "
+                        f"{tested} have none."
+                    )
+        if isinstance(settings, AssimilationSettings):
+            layers = {m.name for m in study.source_of(task).expected_modalities() if not m.encodes}
+            if layers <= {need.modality for need in study.encoders[encoder].needs()}:
+                return (
+                    f"{method} is left out of {task} on {encoder}: it adds the modalities that the "
+                    "encoder does not read, and there are none."
+                )
+        return ""
+
     def _check_size(self) -> None:
         """Refuse a huge grid before its runs are listed. Each fold counts as a run."""
         size = 0
         for task in self.tasks:
-            fits = 1 + (self.study.splits_of(task).folds or 0)
+            fits = 1 + self.study.splits_of(task).fold_count
             for method in self.methods_of(task):
                 axes = self.encoders_of(method), self.budgets_of(method), self.seeds_of(method)
                 size += fits * prod(len(axis) for axis in axes)

@@ -65,6 +65,8 @@ def is_path_setting(keys: tuple[str, ...], value: str) -> bool:
         return False
     if keys[0] == "tasks" and keys[2:3] == ("points",):
         return keys[3:] in (("file",), ("region",), ("folder",))
+    if keys[:2] == ("splits", "hold_out") and key:  # one region, or one of several by name
+        return looks_like_a_path(value)
     if keys[0] == "shifts":
         return keys[2:] == ("region",) and looks_like_a_path(value)
     if keys[0] in ("sources", "tasks") and len(keys) == 3:

@@ -14,7 +14,8 @@ from typing import Any, TypeVar, cast
 from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, with_upstream
-from earthadapt.methods.settings import AssimilationSettings, TrainedSettings
+from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.methods.settings import AdaptationSettings, AssimilationSettings, TrainedSettings
 from earthadapt.models.encoders.settings import PublishedWeights
 from earthadapt.models.registry import encoder_kind
 from earthadapt.runtime.importing import Plugin
@@ -23,9 +24,11 @@ from earthadapt.runtime.settings import PluginSettings, plugins_of
 from earthadapt.sources.interface import download_recipe
 from earthadapt.study.checks import resolve_stand_ins
 from earthadapt.study.grid import Grid
+from earthadapt.tiles.settings import CONTINENTS, COUNTRY_OUTLINES
 from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
 
 WEIGHT_CHECK_RECIPE = 1
+BUDGETED_VALIDATION = "the budget limits the validation tiles too"
 WEIGHTS_REMEDY = "fetch the file yourself, check it, and give it to the encoder under `weights`"
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -88,15 +91,18 @@ class Recipes:
 
     @_built_once
     def fold_splits(self, task: str, fold: int) -> Artifact:
-        """Return the splits of one fold of cross-validation."""
+        """Return the splits of one fold of cross-validation, or of one region in turn."""
+        splits, inputs = self._study.splits_of(task), self._data_inputs(task)
+        function = "earthadapt.tiles.split_jobs:make_fold"
+        settings: dict[str, Any] = {"settings": splits, "fold": fold}
+        if splits.in_turn:
+            name, region = sorted(splits.in_turn.items())[fold]
+            function = "earthadapt.tiles.split_jobs:make_region_fold"
+            named = region if isinstance(region, str) else None
+            settings = {"name": name, "region": named, "seed": splits.seed}
+            inputs["region"] = _region_file(region)
         return Artifact(
-            stages.SPLITS,
-            task,
-            "earthadapt.tiles.split_jobs:make_fold",
-            settings={"settings": self._study.splits_of(task), "fold": fold},
-            inputs=self._data_inputs(task),
-            fold=fold,
-            reuse_from="splits/*",
+            stages.SPLITS, task, function, settings, inputs, fold=fold, reuse_from="splits/*"
         )
 
     @_built_once
@@ -108,16 +114,25 @@ class Recipes:
         training = self._study.training_of(run.task, run.encoder, method)
         settings = {"encoder": encoder, "training": training} | method.training_options
         inputs = self._data_inputs(run.task, fold) | self.weights(run.encoder)
+        splits = self._study.splits_of(run.task)
+        if splits.folds:  # no tile is left to validate the refit on
+            inputs |= self._fold_records(run, fold)
+        corrections = encoder.corrections_in_bfloat16 if training.precision == "bfloat16" else ()
+        # On the released splits, all validation tiles choose the epoch, as in the paper.
+        as_published = splits.prescribed and self._study.source_of(run.task).predefined_budgets
+        if run.budget < FULL_BUDGET and not as_published:
+            corrections += (BUDGETED_VALIDATION,)
         million_parameters = encoder.millions_of_parameters() if kind.stores_encoder else 0.1
         return Artifact(
             stages.CHECKPOINT,
             run.slot,
             kind.train,
             settings=settings | {"budget": run.budget, "seed": run.seed},
-            inputs=inputs | self._fold_records(run, fold),
+            inputs=inputs,
             also_uses=self._encoder_builder(run),
             plugins=self._plugins(run),
-            corrections=encoder.corrections_in_bfloat16 if training.precision == "bfloat16" else (),
+            corrections=corrections,
+            options={"whole_validation": bool(as_published)},  # the key of the splits covers it
             # A shift that cannot be made stops the study before training, and changes no model.
             unkeyed_inputs=self._shifts_input(run.task),
             workers=self._study.machine.workers,
@@ -146,6 +161,11 @@ class Recipes:
             inputs |= self._model_inputs(trained_run, fold)
             if self._study.kind_of(trained_run.method).trains_decoder:
                 settings |= self._report_extras(run)
+        corrections = []
+        if not trained_run and not self._study.splits_of(run.task).folds:
+            corrections.append("baselines learn from the validation tiles too")
+        if isinstance(method, AdaptationSettings) and run.budget < FULL_BUDGET:
+            corrections.append(BUDGETED_VALIDATION)
         return Artifact(
             stages.RECORD,
             run.slot,
@@ -154,6 +174,7 @@ class Recipes:
             inputs=inputs | self._fold_records(run, fold),
             also_uses=(predictor, *(self._encoder_builder(run) if trained_run else ())),
             plugins=self._plugins(run),
+            corrections=tuple(corrections),
             fold=fold,
             reuse_from=_reuse_glob("records", run),
         )
@@ -226,7 +247,7 @@ class Recipes:
         return self._study.source_of(task).ledger(self.tiles(task))
 
     def folds(self, task: str) -> range:
-        return range(self._study.splits_of(task).folds or 0)
+        return range(self._study.splits_of(task).fold_count)
 
     def _data_inputs(self, task: str, fold: int | None = None) -> Inputs:
         splits = self.splits(task) if fold is None else self.fold_splits(task, fold)
@@ -284,7 +305,9 @@ def _selection(shift: Shift) -> Selection:
 
 
 def _region_file(region: str | Path) -> Path:
-    return region if isinstance(region, Path) else CONTINENT_OUTLINES
+    if isinstance(region, Path):
+        return region
+    return CONTINENT_OUTLINES if region in CONTINENTS else COUNTRY_OUTLINES
 
 
 def _region_inputs(shifts: dict[str, Shift]) -> Inputs:

@@ -19,8 +19,8 @@ from earthadapt.runtime.job import Job, numbered_inputs
 from earthadapt.tiles.geography import EARTH, KM_PER_DEGREE, unit_vectors
 from earthadapt.tiles.regions import overlaps_any
 from earthadapt.tiles.settings import MAX_FOLDS, SplitSettings
+from earthadapt.tiles.splits import MIN_TILES
 
-MIN_TILES = 2  # in a split, since R² is undefined on one
 BLOCKS_PER_FOLD = 4
 MIN_BLOCK_IN_TILES = 2
 CANDIDATE_SIDES_KM = (5000 * 0.8 ** np.arange(70)).tolist()  # down to a metre

@@ -19,11 +19,12 @@ from shapely.affinity import translate
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles import geography
 from earthadapt.tiles.geography import transformer, unwrap_longitude
-from earthadapt.tiles.settings import WGS84
+from earthadapt.tiles.settings import CONTINENTS, COUNTRY_OUTLINES, COUNTRY_SEPARATOR, WGS84
 from earthadapt.tiles.store import TileStore
 
 SEGMENTS_PER_SIDE = 2000  # a straight edge bends in another CRS, so it is cut into pieces first
 MAX_DATE_LINE_SPAN = 60  # degrees; a larger box is taken to go around the world
+MAX_OFFSHORE_DEGREES = 0.5  # a tile at sea belongs to the nearest country within this distance
 # A tile's corners and mid-edges, as shares of its side. The inset keeps abutting tiles apart.
 INSET = 1e-4
 OUTLINE_X = np.array([INSET, 0.5, 1 - INSET, 1 - INSET, 1 - INSET, 0.5, INSET, INSET])
@@ -38,6 +39,11 @@ class NoPolygonError(UserError):
 def read_continents(path: Path) -> dict[str, shapely.Geometry]:
     features = json.loads(path.read_bytes())["features"]
     return {f["properties"]["continent"]: shapely.geometry.shape(f["geometry"]) for f in features}
+
+
+def read_countries() -> dict[str, shapely.Geometry]:
+    features = json.loads(COUNTRY_OUTLINES.read_bytes())["features"]
+    return {f["properties"]["country"]: shapely.geometry.shape(f["geometry"]) for f in features}
 
 
 def read_region(
@@ -71,9 +77,14 @@ def read_region(
     return region
 
 
-def read_outline(file: Path, continent: str | None, setting: str) -> shapely.Geometry:
-    """Return the named continent of the continents' file, or else the region in `file`."""
-    return read_continents(file)[continent] if continent else read_region(file, setting)
+def read_outline(file: Path, name: str | None, setting: str) -> shapely.Geometry:
+    """Return the named continent of `file`, the named countries, or else the region in `file`."""
+    if name is None:
+        return read_region(file, setting)
+    if name in CONTINENTS:
+        return read_continents(file)[name]
+    countries = read_countries()
+    return shapely.union_all([countries[country] for country in name.split(COUNTRY_SEPARATOR)])
 
 
 def tile_boxes(store: TileStore) -> np.ndarray:
@@ -110,16 +121,40 @@ def outlines_from_grids(systems: ArrayLike, transforms: np.ndarray, size: int) -
 
 
 def locate(
-    boxes: np.ndarray, file: Path, continent: str | None, setting: str
+    boxes: np.ndarray, file: Path, name: str | None, setting: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks of the boxes inside and outside a region. One on two continents is neither."""
-    if continent is None:
+    """Return masks of the boxes inside and outside a region, which is given as for `read_outline`.
+
+    A box that also touches another continent, or another country, is neither.
+    """
+    if name is None:
         inside = intersects_region(boxes, read_region(file, setting))
         return inside, ~inside
-    continents = read_continents(file)
-    inside = intersects_region(boxes, continents.pop(continent))
-    on_another = intersects_region(boxes, shapely.union_all(list(continents.values())))
+    if name in CONTINENTS:
+        continents = read_continents(file)
+        inside = intersects_region(boxes, continents.pop(name))
+        on_another = intersects_region(boxes, shapely.union_all(list(continents.values())))
+    else:
+        box, country = _countries_of(boxes)
+        is_named = np.isin(country, name.split(COUNTRY_SEPARATOR))
+        inside = np.isin(np.arange(len(boxes)), box[is_named])
+        on_another = np.isin(np.arange(len(boxes)), box[~is_named])
     return inside & ~on_another, ~inside
+
+
+def _countries_of(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs of a box's index and a country: all that it touches, or else the nearest."""
+    countries = read_countries()
+    parts, owner = shapely.get_parts(list(countries.values()), return_index=True)
+    west = shapely.transform(parts, lambda xy: np.add(xy, (-360, 0)))
+    east = shapely.transform(parts, lambda xy: np.add(xy, (360, 0)))
+    land = np.concatenate([parts, west, east])
+    # Land is the query, so that each outline is prepared once for all its boxes.
+    part, box = shapely.STRtree(boxes).query(land, "intersects")
+    at_sea = np.setdiff1d(np.arange(len(boxes)), box)
+    near, coast = shapely.STRtree(land).query_nearest(boxes[at_sea], MAX_OFFSHORE_DEGREES)
+    names = np.tile(np.array(list(countries))[owner], 3)
+    return np.concatenate([box, at_sea[near]]), names[np.concatenate([part, coast])]
 
 
 def intersects_region(boxes: np.ndarray, region: shapely.Geometry) -> np.ndarray:

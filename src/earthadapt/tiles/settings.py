@@ -1,5 +1,8 @@
 """The settings `grid` and `splits` of a study, and the names that tile stores reserve."""
 
+import json
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,6 +12,8 @@ from earthadapt.runtime.errors import FieldError, unknown_name_message
 from earthadapt.runtime.settings import Settings, existing_file
 
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
+COUNTRY_OUTLINES = Path(__file__).with_name("countries.geojson")
+COUNTRY_SEPARATOR = ", "  # a region of several countries is held as one text
 WGS84 = "EPSG:4326"
 UTM = "utm"  # each tile in the zone of its point
 LOCATION = "location"
@@ -25,16 +30,60 @@ Bounds = tuple[float, float, float, float]
 
 
 def _parse_region(value: Any) -> str | Path | None:
+    """Return a file, a continent's name, or the usual names of some countries as one text."""
     if str(value).lower() == "none":
         return None
     if isinstance(value, Path):
         return existing_file(value)
     for continent in CONTINENTS:
-        if continent.lower() == str(value).lower().replace("_", " "):
+        if _spelling(continent) == _spelling(value):
             return continent
-    raise ValueError(
-        f"{unknown_name_message('continent', value, CONTINENTS)} A polygon file works too."
-    )
+    names = value if isinstance(value, list | tuple) else str(value).split(",")
+    countries = _country_names()
+    if not names:
+        raise ValueError("the list is empty. Name a country, or give none.")
+    for name in names:
+        if _spelling(name) in map(_spelling, CONTINENTS):
+            raise ValueError(f"{name} is a continent, and a list takes countries alone.")
+        if _spelling(name) not in countries:
+            known = dict.fromkeys([*CONTINENTS, *countries.values()])
+            message = unknown_name_message("continent or country", str(name).strip(), known)
+            raise ValueError(f"{message} A polygon file works too.")
+    return COUNTRY_SEPARATOR.join(sorted({countries[_spelling(name)] for name in names}))
+
+
+def _parse_hold_out(value: Any) -> str | Path | dict[str, str | Path] | None:
+    if not isinstance(value, Mapping):
+        return _parse_region(value)
+    regions = {}
+    for name, entry in value.items():
+        try:
+            if region := _parse_region(entry):
+                regions[str(name)] = region
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+    if not 2 <= len(regions) <= MAX_FOLDS or "" in regions:
+        raise ValueError(f"name 2 to {MAX_FOLDS} regions to hold out in turn, or give one alone.")
+    return regions
+
+
+def _spelling(name: object) -> str:
+    return str(name).replace("_", " ").strip().casefold()
+
+
+@cache
+def _country_names() -> dict[str, str]:
+    """Return each country's usual name, by the `_spelling` of its names and ISO codes."""
+    features = json.loads(COUNTRY_OUTLINES.read_bytes())["features"]
+    return {
+        _spelling(name): names["country"]
+        for names in (feature["properties"] for feature in features)
+        for name in (names["country"], *names["also"])
+    }
+
+
+def _parts(region: str | Path) -> list[str] | list[Path]:
+    return region.split(COUNTRY_SEPARATOR) if isinstance(region, str) else [region]
 
 
 def _check_crs(text: str) -> str:
@@ -56,6 +105,9 @@ def _check_crs_or_utm(text: str) -> str:
 
 Crs = Annotated[str, AfterValidator(_check_crs)]
 Region = Annotated[str | Path | None, PlainValidator(_parse_region), Field(exclude=True)]
+HoldOut = Annotated[
+    str | Path | dict[str, str | Path] | None, PlainValidator(_parse_hold_out), Field(exclude=True)
+]
 
 
 class TileGrid(Settings):
@@ -122,18 +174,19 @@ class TileGrid(Settings):
 
 
 class SplitSettings(Settings):
-    """How each task's tiles are divided. A region is a continent, `none`, or a file that OGR reads,
-    in any CRS. The polygons of all the file's layers count, and may cross the date line or surround
-    a pole. The continents are Africa, Antarctica, Asia, Europe, North America, Oceania and South
-    America."""
+    """How each task's tiles are divided. A region is a continent, a country, a list of countries,
+    `none`, or a file that OGR reads, in any CRS. The polygons of all the file's layers count, and
+    may cross the date line or surround a pole. The continents are Africa, Antarctica, Asia, Europe,
+    North America, Oceania and South America. A country goes by its English name or ISO code."""
 
     prescribed: bool = False
     """Use the splits and band statistics that come with the source, such as the release's. The
     other keys here must then keep their defaults. A source of kind `dataset` always uses its
     own."""
-    hold_out: Region = "Africa"
+    hold_out: HoldOut = "Africa"
     """The region of the geographic test. No model trains on a tile whose bounding box touches it.
-    For a task from your own points, the default is `none`."""
+    Several regions by name, as in `{north: [Sweden, Finland], south: Italy}`, are each held out in
+    turn, by a model of their own. For a task from your own points, the default is `none`."""
     tune_on: Region = None
     """Another region that no model trains on and that is not scored. It is left free for tuning a
     method by hand."""
@@ -159,12 +212,34 @@ class SplitSettings(Settings):
     training tile overlaps a test tile."""
 
     @property
+    def in_turn(self) -> dict[str, str | Path]:
+        """The regions that are each held out in turn, by name."""
+        return self.hold_out if isinstance(self.hold_out, dict) else {}
+
+    @property
     def regions(self) -> dict[str, str | Path]:
-        return {name: region for name in REGIONS if (region := getattr(self, name))}
+        """Every region by its setting, such as `tune_on`, or `hold_out.north` for one in turn."""
+        single = {key: getattr(self, key) for key in REGIONS}
+        regions = {key: region for key, region in single.items() if isinstance(region, str | Path)}
+        return regions | {f"hold_out.{name}": region for name, region in self.in_turn.items()}
+
+    @property
+    def hold_out_name(self) -> str:
+        """What the report calls the geographic test's region. It is empty if there is none."""
+        if isinstance(self.hold_out, str):
+            return " and ".join(self.hold_out.rsplit(COUNTRY_SEPARATOR, 1))
+        if isinstance(self.hold_out, Path):
+            return self.hold_out.stem
+        return "held-out regions" if self.hold_out else ""
+
+    @property
+    def fold_count(self) -> int:
+        """How many models a run fits beside its last one: one for each fold or region in turn."""
+        return self.folds or len(self.in_turn)
 
     def for_own_points(self) -> Self:
         """Return splits for the user's plots: folds, and no hold-out unless one is named."""
-        folds = DEFAULT_FOLDS if self.folds is None else self.folds
+        folds = DEFAULT_FOLDS if self.folds is None and not self.in_turn else self.folds
         region = self.hold_out if "hold_out" in self.model_fields_set else None
         return self.model_copy(update={"folds": folds, "hold_out": region})
 
@@ -172,8 +247,13 @@ class SplitSettings(Settings):
     def _check_consistency(self) -> Self:
         if self.train_percent + self.val_percent >= 100:
             raise ValueError("train_percent and val_percent must add up to less than 100.")
-        if len(set(self.regions.values())) < len(self.regions):
-            raise ValueError(f"{', '.join(self.regions)} must each name another region.")
+        owners: dict[str | Path, str] = {}
+        for key, region in self.regions.items():
+            for part in _parts(region):
+                if owners.setdefault(part, key) != key:
+                    raise ValueError(f"{owners[part]}, {key} must each name another region.")
+        if self.in_turn and self.folds:
+            raise FieldError("folds", "the regions of hold_out take their place. Remove this key.")
         if self.map_area and (self.block_km or self.folds == 0):
             raise FieldError(
                 "map_area", "it sets the blocks of folds. Remove block_km or folds: 0."

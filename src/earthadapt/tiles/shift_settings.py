@@ -57,7 +57,7 @@ class Shift(Settings):
     """The metric of `robustness.csv`; by default the task's main one. It may be any of the task's
     metrics but `rmse`."""
     region: Region = None
-    """Select the tiles in a continent or a polygon file, as for `splits.hold_out`. Selected tiles
+    """Select the tiles in a continent, some countries or a polygon file, as under `splits`. They
     are held out, so a new selection trains every model again."""
     dates: Period | None = None
     """Select the tiles of a year, or between a first and a last day or year, as in

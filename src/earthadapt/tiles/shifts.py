@@ -15,11 +15,10 @@ import numpy as np
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive, write_archive
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.folds import MIN_TILES
 from earthadapt.tiles.geography import days_since_1970
 from earthadapt.tiles.regions import locate, overlaps_any, tile_boxes, tile_outlines
 from earthadapt.tiles.shift_settings import Selection, ShiftRecipe, map_classes
-from earthadapt.tiles.splits import TRAIN, Moments, Splits, pool_moments, read_moments
+from earthadapt.tiles.splits import MIN_TILES, TRAIN, Moments, Splits, pool_moments, read_moments
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import BandView, Tiles, ViewedStore
 from earthadapt.tiles.summary import has_values

@@ -2,7 +2,8 @@
 
 `make_splits` first holds out regions and the tiles that shifts select. It divides the remaining
 *pool* into training, validation and a random test, or else into folds, for each of which
-`make_fold` then runs. `copy_splits` takes the splits that a source has defined.
+`make_fold` then runs. Regions that are held out in turn stay in the pool, and `make_region_fold`
+takes out one at a time. `copy_splits` takes the splits that a source has defined.
 """
 
 from collections.abc import Mapping
@@ -15,13 +16,13 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.formats import read_archive
 from earthadapt.runtime.job import Job
 from earthadapt.tiles import folds, regions
-from earthadapt.tiles.folds import MIN_TILES
 from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Selection
 from earthadapt.tiles.shifts import select_tiles, too_few_tiles_error
 from earthadapt.tiles.splits import (
     ALL_BUDGETS,
     GEOGRAPHIC_TEST,
+    MIN_TILES,
     RANDOM_TEST,
     SPATIAL_CV,
     TRAIN,
@@ -50,7 +51,7 @@ def make_splits(
     """Divide a task's tiles into splits.
 
     A region's file is the job's input of that setting's name, and `continents` names the continent
-    to take from it, if any. `own_plots` says that the tiles lie around the user's points.
+    or countries to take from it. `own_plots` says that the tiles lie around the user's points.
     """
     store = TileStore(job.inputs["tiles"])
     tiles = Tiles(store, np.arange(len(store)))
@@ -100,6 +101,12 @@ def make_splits(
         )
 
     splits = build_splits(store, rows, joins_at_budget)
+    if settings.in_turn:
+        names = _assign_regions(job, store, pool, settings, continents)
+        splits = replace(
+            splits, rows=rows | {GEOGRAPHIC_TEST: np.flatnonzero(names)}, regions=names
+        )
+        sizes += "; in turn: " + ", ".join(f"{n} {np.sum(names == n):,}" for n in settings.in_turn)
     if settings.folds:
         area = None
         if file := job.inputs.get("map_area"):
@@ -132,6 +139,30 @@ def make_fold(job: Job, settings: SplitSettings, fold: int) -> None:
         f"fold {fold + 1}: {is_test.sum():,} to test, {len(train):,} to train, {len(val):,} to "
         f"validate; {np.sum(~is_test) - len(train) - len(val):,} overlap a test tile and are unused"
     )
+
+
+def make_region_fold(job: Job, name: str, region: str | None, seed: int) -> None:
+    """Write the splits that hold out the region `name`: the task's, without what touches it.
+
+    `region` names its continent or countries, unless the input `region` is the user's own file.
+    """
+    store, task_splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
+    assert task_splits.regions is not None
+    setting = f"splits.hold_out.{name}"
+    test = np.flatnonzero(task_splits.regions == name)
+    _, is_apart = regions.locate(regions.tile_boxes(store), job.inputs["region"], region, setting)
+    shapes = regions.tile_outlines(store)
+    is_apart &= ~regions.overlaps_any(shapes, shapes[test])
+    rows = {key: task_splits.rows[key][is_apart[task_splits.rows[key]]] for key in (TRAIN, VAL)}
+    rows[GEOGRAPHIC_TEST] = test
+    if min(map(len, rows.values())) < MIN_TILES:
+        raise UserError(
+            f"{setting}: holding it out leaves too few labelled tiles ({_describe_sizes(rows)}). "
+            "Choose a smaller region."
+        )
+    ranks = np.random.default_rng(seed).permutation(len(rows[TRAIN]))
+    build_splits(store, rows, smallest_budgets(ranks)).write(job.output)
+    job.log.info(f"{name}: {_describe_sizes(rows)}")
 
 
 def copy_splits(job: Job) -> None:
@@ -217,6 +248,31 @@ def _hold_out_regions(
         remaining &= outside
         remaining[remaining] = ~regions.overlaps_any(shapes[remaining], shapes[in_region[key]])
     return np.flatnonzero(remaining), dict(sorted(in_region.items()))
+
+
+def _assign_regions(
+    job: Job,
+    store: TileStore,
+    pool: np.ndarray,
+    settings: SplitSettings,
+    continents: Mapping[str, str],
+) -> np.ndarray:
+    """Return each row's region among those in turn. It is "" for a tile in none, or in two."""
+    boxes = regions.tile_boxes(store)[pool]
+    keys = [f"hold_out.{name}" for name in settings.in_turn]
+    inside = np.array(
+        [regions.locate(boxes, job.inputs[k], continents.get(k), f"splits.{k}")[0] for k in keys]
+    )
+    inside &= inside.sum(axis=0) == 1
+    names = np.full(len(store), "", dtype=object)
+    for name, mask in zip(settings.in_turn, inside, strict=True):
+        if mask.sum() < MIN_TILES:
+            raise UserError(
+                f"splits.hold_out.{name}: {mask.sum()} labelled tiles lie in this region and no "
+                "other, which is too few to score. Widen it, or leave it out."
+            )
+        names[pool[mask]] = name
+    return names.astype(str)
 
 
 def _hold_out_shifts(

@@ -20,6 +20,7 @@ RANDOM_TEST, GEOGRAPHIC_TEST = "random_test", "geographic_test"
 TUNING = "tuning"  # the region `splits.tune_on`, which is neither trained on nor scored
 SPATIAL_CV = "spatial_cv"  # every training tile, each tested in one fold
 ALL_BUDGETS = range(1, 101)  # all are stored, so that asking for another changes no existing key
+MIN_TILES = 2  # in a split, since R² is undefined on one
 MAX_TILES_PER_READ = 64
 MAX_VALUES_PER_READ = 8_000_000
 Reader = Callable[[np.ndarray], np.ndarray]  # from rows of a store to their values
@@ -46,6 +47,8 @@ class Splits:
     blocks: np.ndarray | None = None
     folds: np.ndarray | None = None
     block_km: float | None = None
+    # With regions in turn, each row's region or "". A single fold's splits have none.
+    regions: np.ndarray | None = None
 
     @property
     def shown(self) -> dict[str, np.ndarray]:
@@ -69,8 +72,23 @@ class Splits:
     def test_splits(self) -> list[str]:
         return [name for name in self.rows if name not in (TRAIN, VAL, TUNING)]
 
+    @property
+    def tested_by_folds(self) -> str | None:
+        """The test split whose tiles the last model learns from, so that folds must predict it."""
+        if self.regions is not None:
+            return GEOGRAPHIC_TEST
+        return None if self.folds is None else SPATIAL_CV
+
     def training_rows(self, budget: int) -> np.ndarray:
         return self.rows[TRAIN][self.joins_at_budget <= budget]
+
+    def validation_rows(self, budget: int) -> np.ndarray:
+        """Return the budget's share of the validation rows, which are labels like any other."""
+        rows = self.rows[VAL]
+        if self.folds is not None and budget < max(ALL_BUDGETS):  # they are training rows too
+            return self.training_rows(budget)[: len(rows)]
+        count = max(MIN_TILES, round(budget * len(rows) / 100))
+        return rows[np.random.default_rng(0).permutation(len(rows)) < count]
 
     def statistics(self, budget: int) -> dict[str, Moments]:
         """Return the moments of each continuous modality and the label, over the budget's tiles."""
@@ -86,7 +104,8 @@ class Splits:
         arrays |= {f"rows.{name}": rows for name, rows in self.rows.items()}
         arrays |= {f"moments.{name}": table for name, table in self.moments.items()}
         folds = {} if self.folds is None else {"blocks": self.blocks, "folds": self.folds}
-        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | folds)
+        regions = {} if self.regions is None else {"regions": self.regions}
+        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | folds | regions)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -100,6 +119,7 @@ class Splits:
             blocks=arrays.get("blocks"),
             folds=arrays.get("folds"),
             block_km=header.get("block_km"),
+            regions=arrays.get("regions"),
         )
 
 

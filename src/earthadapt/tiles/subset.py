@@ -110,7 +110,7 @@ class LabelledTiles(Tiles):
 
 @dataclass(frozen=True)
 class TrainingData:
-    """What a method may learn from: a budget's tiles, their statistics, and validation tiles."""
+    """What a method may learn from: a budget's training and validation tiles, and statistics."""
 
     task_kind: str
     label: StoredModality
@@ -120,26 +120,33 @@ class TrainingData:
     blocks: np.ndarray | None = None  # of the training tiles, in cross-validation
 
     @classmethod
-    def of(cls, store: TileStore, splits: Splits, budget: int) -> Self:
-        """Return `budget` percent of the training tiles, and all validation tiles."""
+    def of(
+        cls, store: TileStore, splits: Splits, budget: int, whole_validation: bool = False
+    ) -> Self:
+        """Return `budget` percent of the training tiles and, by default, of the validation ones."""
         train = LabelledTiles(store, splits.training_rows(budget))
-        val = LabelledTiles(store, splits.rows[VAL])
+        val = LabelledTiles(
+            store, splits.rows[VAL] if whole_validation else splits.validation_rows(budget)
+        )
         return cls(store.task_kind, store.label, train, val, splits.statistics(budget))
 
     @classmethod
-    def from_untested_tiles(
+    def for_baseline(
         cls, store: TileStore, splits: Splits, task_splits: Splits, budget: int
     ) -> Self:
-        """Return data for a baseline under cross-validation: all tiles that are not tested.
+        """Return data whose `train` holds the validation tiles too, since a baseline needs none.
 
-        They include a fold's validation tiles, and those that overlap its test tiles. `splits` are
-        a fold's, or for the refit the same as `task_splits`.
+        Under cross-validation it holds all tiles outside the fold, even those that overlap it.
+        `splits` are a fold's, or else the same as `task_splits`.
         """
         data = cls.of(store, splits, budget)
         rows = task_splits.training_rows(budget)
-        if splits.folds is None:  # a single fold
+        if SPATIAL_CV not in splits.rows:
+            rows = np.union1d(data.train.rows, data.val.rows)
+        elif splits.folds is None:  # a single fold
             rows = np.setdiff1d(rows, splits.rows[SPATIAL_CV])
             rows = rows if len(rows) else splits.training_rows(budget)
+        if splits.folds is None:
             label_moments = pool_moments(read_moments(store.read_labels, rows))
             data = replace(data, statistics=data.statistics | {LABEL: label_moments})
         if task_splits.blocks is not None:

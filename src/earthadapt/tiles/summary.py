@@ -19,7 +19,6 @@ from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.regions import overlaps_any, tile_outlines
 from earthadapt.tiles.splits import (
     ALL_BUDGETS,
-    SPATIAL_CV,
     TRAIN,
     Reader,
     Splits,
@@ -207,7 +206,7 @@ def _overlap_shares(store: TileStore, task_splits: Splits, folds: list[Splits]) 
     for splits in (task_splits, *folds):
         training_shapes = shapes[splits.rows[TRAIN]]
         for name in splits.test_splits:
-            if name != SPATIAL_CV or splits.folds is None:  # the refit is not tested on it
+            if name != splits.tested_by_folds:
                 masks[name].append(overlaps_any(shapes[splits.rows[name]], training_shapes))
     return {name: float(np.concatenate(masks[name]).mean()) for name in task_splits.test_splits}
 

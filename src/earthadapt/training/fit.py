@@ -52,12 +52,13 @@ def fine_tune(
     budget: int,
     seed: int,
     objective: PluginSettings | None = None,
+    whole_validation: bool = False,
 ) -> None:
     """Train the encoder and the task head on `budget` percent of the training tiles (`ft`).
 
     `objective` names a loss function of the user's, which replaces the task loss.
     """
-    run = TrainingRun(job, encoder, training, budget, seed)
+    run = TrainingRun(job, encoder, training, budget, seed, whole_validation)
     if objective:
         _fit_plugin(run, objective, decoder=None)
     else:
@@ -72,9 +73,10 @@ def train_jointly(
     seed: int,
     objective: PluginSettings | None = None,
     reconstruction_weight: float = 1,
+    whole_validation: bool = False,
 ) -> None:
     """Train as `fine_tune` does, while a decoder learns to reconstruct every modality (`jt`)."""
-    run = TrainingRun(job, encoder, training, budget, seed)
+    run = TrainingRun(job, encoder, training, budget, seed, whole_validation)
     if objective:
         _fit_plugin(run, objective, Reconstruction(run.model).decoder)
     else:
@@ -83,16 +85,26 @@ def train_jointly(
 
 
 class TrainingRun:
-    """One run's `data`, `device` and untrained `model`, and the loop that trains the model."""
+    """One run's `data`, `device` and untrained `model`, and the loop that trains the model.
+
+    With `whole_validation`, all validation tiles choose the epoch at any budget, as in the paper.
+    """
 
     def __init__(
-        self, job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int
+        self,
+        job: Job,
+        encoder: EncoderSettings,
+        training: Training,
+        budget: int,
+        seed: int,
+        whole_validation: bool = False,
     ) -> None:
         self.job = job
         self.training = training
         self.device = prepare_device()
         store = TileStore(job.inputs["tiles"])
-        self.data = TrainingData.of(store, Splits.read(job.inputs["splits"]), budget)
+        splits = Splits.read(job.inputs["splits"])
+        self.data = TrainingData.of(store, splits, budget, whole_validation)
         spec = ModelSpec(
             encoder=encoder,
             task_kind=store.task_kind,

@@ -27,10 +27,15 @@ FEATURES = "features"  # their key in a batch
 
 
 def train_probe(
-    job: Job, encoder: EncoderSettings, training: Training, budget: int, seed: int
+    job: Job,
+    encoder: EncoderSettings,
+    training: Training,
+    budget: int,
+    seed: int,
+    whole_validation: bool = False,
 ) -> None:
     """Train the task head on `budget` percent of the training tiles."""
-    run = TrainingRun(job, encoder, training, budget, seed)
+    run = TrainingRun(job, encoder, training, budget, seed, whole_validation)
     frozen = run.model.encoder.to(run.device).eval()
     splits = {"train_features": run.data.train, "val_features": run.data.val}  # by cache file
     for file in splits:

@@ -192,19 +192,19 @@ class WorkflowRun:
             return ProgressDisplay(self.plan, self._workflow) if is_wanted(self._workflow) else None
 
     def _code_of_jobs(self, outputs: set[Path]) -> tuple[list[str], list[str]]:
-        """Return the modules that these jobs import, torch aside, and all stages in their keys."""
+        """Return the modules of those jobs that run no network, and all stages in their keys."""
         if not isinstance(self.plan, Plan):
             return [], []
         artifacts = [*reversed(self.plan.artifacts), self.plan.scores, self.plan.report]
         keyed_by_code = [artifact for artifact in artifacts if not artifact.recipe_number]
-        without_torch = (
+        without_network = (
             artifact
             for artifact in keyed_by_code
             if artifact.path in outputs and artifact.stage not in (CHECKPOINT, EXAMPLES, LAYER)
             if "checkpoint" not in artifact.inputs
         )
         modules = [
-            path.partition(":")[0] for artifact in without_torch for path in artifact.code[0]
+            path.partition(":")[0] for artifact in without_network for path in artifact.code[0]
         ]
         modules += ["seaborn"] if self.plan.report.path in outputs else []
         stages = (path for artifact in keyed_by_code for path in artifact.code[0])

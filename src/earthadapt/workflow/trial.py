@@ -187,7 +187,7 @@ def _shortened_settings(artifact: Artifact) -> tuple[dict[str, Any], int]:
 
 
 def _cuda() -> Any:
-    """Return `torch.cuda` if a job has used the GPU. The baselines never import torch."""
+    """Return `torch.cuda` if a job has used the GPU. Most baselines never import torch."""
     torch = sys.modules.get("torch")
     return torch.cuda if torch and torch.cuda.is_initialized() else None
 
@@ -232,4 +232,6 @@ def _write_small_splits(original: Path, train: int, other: int, path: Path) -> N
     counts = {TRAIN: train, VAL: other, TUNING: other, RANDOM_TEST: other}
     rows = {name: np.sort(np.resize(splits.rows[TRAIN], count)) for name, count in counts.items()}
     every_budget = np.ones(train, np.uint8)
-    replace(splits, rows=rows, joins_at_budget=every_budget, blocks=None, folds=None).write(path)
+    replace(
+        splits, rows=rows, joins_at_budget=every_budget, blocks=None, folds=None, regions=None
+    ).write(path)
