@@ -38,11 +38,20 @@ encoders:
     kind: cnn
     input: image
     strides: [2, 2, 2, 2]
+  # Fine-tuning and adapting it would take hours on a CPU.
+  resnet18:
+    kind: timm
+    model: resnet18.a1_in1k
+    revision: 491b427b45c94c7fb0e78b5474cc919aff584bbf
+    input: image
+    full_scale: 255
+    methods: [lp]
 
 methods:
   ridge: {}
   lp:
     training: {peak_rate: 3.0e-2}
+  # As in the paper: batches of 8, and validation chooses from 1 to 5 steps of 0.01.
   ttt: {min_steps: 1}
   ttt_geo: {min_steps: 1}
   assimilate: {}

@@ -63,8 +63,7 @@ def _build_predictor(
             job.progress(len(losses), len(batches), "validation batch")
         return choose_step_count(losses, settings.min_steps)
 
-    is_fixed = settings.min_steps == settings.max_steps
-    steps = settings.max_steps if is_fixed else median_over_folds(job, "steps")
+    steps = median_over_folds(job, "steps")
     if steps is None:
         steps = validate_step_count()
         job.log.info(f"validation chose {steps} of {settings.max_steps} steps")
