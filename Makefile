@@ -24,6 +24,7 @@ figures: $(VENV)/.installed
 	$(BIN)/dvc pull
 	$(BIN)/snakemake --cores all
 	$(BIN)/snakemake --cores all --config study=atlas_full
+	$(BIN)/snakemake --cores all --config study=eurosat
 
 install: $(VENV)/.installed
 
@@ -71,6 +72,7 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.earth_engine
 	$(BIN)/python -m benchmarks.overlaps
 	$(BIN)/python -m benchmarks.point_tiles
+	$(BIN)/python -m benchmarks.chips
 	$(BIN)/python -m benchmarks.maps
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.import_memory

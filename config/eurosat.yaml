@@ -64,6 +64,11 @@ training:
   warmup_epochs: 1
   peak_rate: 3.0e-3
 
+comparisons:
+  assimilate: {methods: [assimilate], baseline: jt}
+  control: {methods: [assimilate], baseline: ridge}
+  batching: {methods: [ttt_geo], baseline: ttt}
+
 bootstrap: {block_degrees: 1}
 
 report:

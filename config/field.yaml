@@ -52,6 +52,7 @@ encoders:
 
 methods:
   forest: {most_seeds: 1}
+  ridge: {}
   lp:
     training: {epochs: 20, peak_rate: 1.0e-2}
   ttt: {min_steps: 1, batch_size: 32}
@@ -60,6 +61,10 @@ methods:
 
 budgets: [100]
 seeds: [41, 42, 43]
+
+comparisons:
+  assimilate: {methods: [assimilate], baseline: jt}
+  control: {methods: [assimilate], baseline: ridge}
 
 report:
   names: {fuel_moisture: Live fuel moisture, cropland: Cropland, scratch: Small MLP, presto: Presto}

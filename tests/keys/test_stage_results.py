@@ -114,6 +114,13 @@ def test_plots_with_folds(tiny, recording):
     recording.check_artifacts("plots", plan.scores, *plan.report_inputs)
 
 
+@pytest.mark.slow
+def test_ridge_in_regions_in_turn(tiny, recording):
+    splits = {"hold_out": {"south": ["Algeria", "Libya"], "north": ["France", "Germany", "Poland"]}}
+    plan = plan_of(methods=["ridge"], splits=splits, budgets=[50])
+    recording.check_artifacts("in_turn", record_of(plan, "ridge"))
+
+
 PLUG_INS = """
 import torch
 import earthadapt

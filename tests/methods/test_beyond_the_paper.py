@@ -62,7 +62,8 @@ def predicted(predictor, tiles):
 def test_they_run_only_where_they_are_named():
     assert set(ADDED) & set(load_grid({}).methods) == {"assimilate"}
     assert set(ADDED) <= set(load_grid({"study": "atlas_full"}).methods)
-    assert load_grid({"study": "atlas_full", "methods": ["ft"]}).methods == ["mean", "trees", "ft"]
+    selected = load_grid({"study": "atlas_full", "methods": ["ft"]}).methods
+    assert selected == ["mean", "trees", "ft", "ridge"]
     study = plan_of(methods={"fused": {"max_encoder_share": 0.5}}).grid.study
     assert study.methods["fused"].max_encoder_share == 0.5
     assert "fused" in study.comparisons

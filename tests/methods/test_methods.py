@@ -111,7 +111,8 @@ def test_trees_use_every_modality_but_location(tiny):
 def test_the_mean_baseline_predicts_its_budgets_mean(tiny):
     plan = plan_of(tasks=OTHER_TASKS, budgets=[50])
     record = Record.read(build(record_of(plan, "mean", "mean_height")))
-    rows = Splits.read(splits_of(plan, "mean_height").path).training_rows(50)
+    splits = Splits.read(splits_of(plan, "mean_height").path)
+    rows = np.union1d(splits.training_rows(50), splits.validation_rows(50))
     mean = TileStore(tiles_of(plan, "mean_height").path).read_labels(rows).mean()
     np.testing.assert_allclose(record.splits["random_test"]["prediction"], mean, rtol=1e-6)
 

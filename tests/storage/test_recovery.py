@@ -130,10 +130,10 @@ def test_the_next_command_brings_back_what_a_pull_took_and_says_so(trained):
 
 
 def test_a_record_of_ones_own_is_not_lost_to_the_published_one(trained):
-    record = next(r.path for run, r in plan_of().records.items() if run.method == "mean")
+    record = next(r.path for run, r in plan_of().records.items() if run.method == "ft")
     published = hash_file(record)
     record.unlink()
-    assert run() == ["records/mean"]
+    assert run() == ["records/ft"]
     own = hash_file(record)
     git("restore", "data.dvc")
     dvc("pull")

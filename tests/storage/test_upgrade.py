@@ -10,7 +10,7 @@ from earthadapt.storage.last_run import save_last_run
 from earthadapt.storage.listing import listed_files
 from earthadapt.storage.manifests import digest_of_file, is_artifact, manifest_file, verify_checksum
 from tests.support.commands import earthadapt, refusal
-from tests.support.released import ARCHIVES, PLOTS, RESCORED, OwnCode, finish, unpack
+from tests.support.released import ARCHIVES, BASELINES, PLOTS, RESCORED, OwnCode, finish, unpack
 from tests.support.tiny import plan_of, read_raster, write_raster
 
 pytestmark = pytest.mark.usefixtures("released", "blank_figures")
@@ -55,11 +55,12 @@ def test_nothing_is_trained_and_predictions_are_the_same(release, tmp_path_facto
         earthadapt("predict", "new.csv", "--out=now.csv", "--method=forest", PLOTS)
         now, then = (pd.read_csv(f"{name}.csv") for name in ("now", "predicted_forest"))
         assert now["prediction"].tolist() == pytest.approx(then["prediction"].tolist(), rel=0.1)
-    assert finish("tiny.yaml") == []
+    assert finish("tiny.yaml") == BASELINES
     assert set(finish("plots.yaml")) <= RESCORED
     for method in methods - {"forest"}:
         assert EARLIER not in assert_predicts_as_then(method)
-    for study, runs in {"tiny": "seed > 0", "plots": "encoder != 'none'"}.items():
+    runs = "encoder != 'none'"
+    for study in ("tiny", "plots"):
         then = pd.read_csv(f"results/{study}/scores.csv").query(runs)
         earthadapt("report", f"--config=study={study}.yaml")
         pd.testing.assert_frame_equal(pd.read_csv(f"results/{study}/scores.csv").query(runs), then)

@@ -43,9 +43,10 @@ class Recording:
             values = [
                 value for path in artifact.exports or [artifact.path] for value in _read(path)
             ]
-            self.check(scenario, artifact.slot, stages, values)
+            corrections = {text for source in upstream for text in source.corrections}
+            self.check(scenario, artifact.slot, stages, values, corrections)
 
-    def check(self, scenario, name, stages, values):
+    def check(self, scenario, name, stages, values, corrections=()):
         """`values` are arrays and texts."""
         file = FOLDER / f"{scenario}.json"
         table = json.loads(file.read_text()) if file.exists() else {}
@@ -60,6 +61,7 @@ class Recording:
         raised = {
             stage: number for stage, number in now.items() if number != revisions.FIRST_REVISION
         }
+        raised |= dict.fromkeys(sorted(corrections), "corrected")
         numbers = [number for value in values for number in _summary(value)]
         recorded = table.get("results", {}).get(name)
         if recorded and recorded["raised"] == raised:

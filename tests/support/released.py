@@ -22,7 +22,8 @@ ARCHIVES = {
     "0.2.0": FIRST_FORMATS / "finished_folder_0.2.0.zip",
 }
 PLOTS = "--config=study=plots.yaml"
-# Since 0.3.0, these learn from other plots in cross-validation, or order their features.
+# Since 0.3.0, these learn from more labels, or order their features.
+BASELINES = ["records/mean", "records/trees"]
 RESCORED = {"records/mean", "records/trees", "records/forest"}
 
 

@@ -20,7 +20,7 @@ from earthadapt.study.plan import BasePlan, Plan
 
 GITIGNORE = ".gitignore"
 HEADING = "# These give positions or values of plots. `report: {share_plots: true}` shares them."
-MAX_PUBLISHED_BYTES = 15_000_000
+MAX_PUBLISHED_BYTES = 25_000_000
 
 
 def has_private_plots(plan: BasePlan) -> bool:

@@ -188,8 +188,8 @@ class Study(Settings):
     kinds run once a study names them, as in `methods: [fused]`. A list of names selects, but the
     baselines always run, and so does any method that a selected one starts from."""
     budgets: Budgets = (5, 50, 100)
-    """The shares of the training labels to train with, in whole percent. A smaller budget's tiles
-    are among a larger one's."""
+    """The shares of the training and validation labels to learn from, in whole percent. A smaller
+    budget's tiles are among a larger one's."""
     seeds: Seeds = (41, 42, 43)
     """Each run is repeated with each seed. Seeds set the initial weights, the order of batches and
     dropout. They do not change the splits."""
