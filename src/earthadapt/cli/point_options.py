@@ -17,6 +17,7 @@ from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
 from earthadapt.runtime.settings import Settings, first_error, is_data
+from earthadapt.sources.chips.settings import ChipPoints
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 Command = Callable[..., None]
@@ -73,6 +74,11 @@ LABEL_OPTIONS = POSITION_OPTIONS | {
     "classes": (bool, "", "The values are classes, even if they look like numbers."),
     "log": (bool, "", "Model log10(1 + value)."),
 }
+CHIP_OPTIONS = {
+    "chips": (str, "COLUMN", "The file is an index of chips, and this column names their files."),
+    "folder": (str, "PATH", "The folder or archive of those files, if it is not the index's."),
+}
+SPLIT_OPTION = {"split": (str, "COLUMN", "The column that puts each chip in train, val or test.")}
 File = Annotated[Path, typer.Argument(help="A table, workbook, vector file or GEDI L4A granule.")]
 Value = Annotated[str, typer.Option(metavar="COLUMN", help="The column of the labels.")]
 Layers = Annotated[
@@ -174,10 +180,15 @@ def validate_options(
 
 
 def table_settings(file: Path, value: str, reading: dict[str, Any]) -> TablePoints:
-    """Return the settings for reading a file of points whose labels are in the column `value`."""
-    if not is_data(file):
+    """Return the settings for reading a file of points whose labels are in the column `value`.
+
+    The entry `chips` says that it is an index of chips or, if that is None, the chips themselves.
+    """
+    has_chips = "chips" in reading
+    if not (is_data(file) or (has_chips and file.is_dir())):
         raise UserError(f"there is no file {file}. Check the path.")
-    return validate_options(TablePoints, {"file": file, "value": value} | reading)
+    settings: type[TablePoints] = ChipPoints if has_chips else TablePoints
+    return validate_options(settings, {"file": file, "value": value} | reading)
 
 
 def parse_layers(entries: Iterable[str]) -> dict[str, list[str]]:

@@ -57,7 +57,7 @@ def _map_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Maps")
 
 
-@point_options.with_reading_options(point_options.POSITION_OPTIONS)
+@point_options.with_reading_options(point_options.POSITION_OPTIONS | point_options.CHIP_OPTIONS)
 def predict(
     out: Annotated[
         Path,
@@ -68,8 +68,9 @@ def predict(
     places: Annotated[
         str | None,
         typer.Argument(
-            help="A file of points. For a map: a boundary file, a continent, or nothing, which "
-            "maps where the layers have data."
+            help="A file of points. For a study of chips: a folder, archive, index or one chip. "
+            "For a map: a boundary file, a continent, or nothing, which maps where the layers "
+            "have data."
         ),
     ] = None,
     config: Config = None,
@@ -156,7 +157,7 @@ def predict(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Predict with a finished study's best method, at points or over an area.
+    """Predict with a finished study's best method, at points, on chips or over an area.
 
     It takes a run at the largest budget, and warns if that does not beat `mean`,
     or the best single value for all plots.
@@ -191,12 +192,16 @@ def predict(
         else:
             from earthadapt.prediction.points import estimate_cost, predict_points, write_table
 
+            has_masks = model.reads_chips and model.label.per_pixel
+            masks = out.with_name(f"{out.stem}_masks") if has_masks else None
+            if masks and masks.exists():
+                raise UserError(f"{masks} exists. Delete it, or name another file with --out.")
             points, table = request.read_points(model, extractor)
             log_skipped_rows(table.path, len(points), points.ledger, MAX_LISTED_ROWS)
             model.check_new_layers(extractor, points)
             if not _should_proceed(model, estimate_cost(model, extractor, points), dry_run, yes):
                 return
-            write_table(predict_points(model, extractor, points), table, out)
+            write_table(predict_points(model, extractor, points, masks), table, out)
         for remark in (*extractor.remarks(), model.describe_calibration()):
             log.info(remark)
     typer.echo(out)
@@ -243,6 +248,8 @@ class Request:
 
     def open_extractor(self, model: "Model", stack: ExitStack, is_map: bool) -> "TileExtractor":
         """Return the extractor that cuts new tiles as the model's training tiles were cut."""
+        if not model.reads_chips and point_options.CHIP_OPTIONS.keys() & self.reading:
+            raise UserError("--chips and --folder are for a study of chips. Leave them out.")
         layers = model.source.modalities
         if unknown := sorted(set(self.as_given) - set(layers)):
             raise UserError(f"--as-given: {unknown_name_message('layer', unknown[0], layers)}")
@@ -300,24 +307,23 @@ class Request:
         """Return the points to predict at, with their days if needed, and their file's table."""
         import numpy as np
 
-        from earthadapt.labels.files import read_table
-        from earthadapt.labels.reader import read_points
         from earthadapt.labels.table import match_columns
 
         settings = self._point_settings(model)
-        table = read_table(settings)
+        points, table = model.source.read_points(settings)
         if self._day is not None:
-            points = read_points(settings, table)
             return replace(points, days=np.full(len(points), self._day)), table
         column = self.date
         if extractor.needs_dates and not column:
             column = model.source.points_file.date if model.source.points_file else None
             if not (column and match_columns(column, table.columns)):
                 raise UserError(f"{NEEDS_A_DATE}, or name a column of such days.")
-        return read_points(settings.model_copy(update={"date": column}), table), table
+        dated = settings.model_copy(update={"date": column})
+        return model.source.read_points(dated) if column else (points, table)
 
     def _point_settings(self, model: "Model") -> TablePoints:
-        settings = table_settings(Path(self.places or ""), "", self.reading)
+        reading = {"chips": None} | self.reading if model.reads_chips else self.reading
+        settings = table_settings(Path(self.places or ""), "", reading)
         return model.source.settings_for_new_points(settings)
 
     @property

@@ -74,12 +74,12 @@ def holds_classes(table: LabelTable, settings: TablePoints) -> str:
     return "perhaps" if verdict == "no" and are_few_and_whole and has_names else verdict
 
 
-def check_label_file(settings: TablePoints) -> LabelTable:
+def check_label_file(settings: TablePoints, table: LabelTable | None = None) -> LabelTable:
     """Read a label file as its job will, so that a faulty one is refused early. Return its table.
 
     Labels that look like class codes are refused too, unless the study sets `classes` either way.
     """
-    table = read_table(settings)
+    table = table or read_table(settings)
     read_points(settings, table)
     if "classes" in settings.model_fields_set or holds_names(table.column(settings.value, "value")):
         return table

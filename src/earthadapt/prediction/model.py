@@ -34,6 +34,7 @@ from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job, format_duration, numbered_inputs
 from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
+from earthadapt.sources.chips.source import ChipSource
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
 from earthadapt.storage.manifests import verify_checksum
 from earthadapt.study.plan import Plan
@@ -73,6 +74,7 @@ class Model:
         self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
         self.label = self.store.label
         self.source = plan.grid.study.source_of(run.task)
+        self.reads_chips = isinstance(self.source, ChipSource)
         record = Record.read(self.artifact.path)
         bounds = self.source.label_bounds
         self.interval = calibrate_interval(record, self._splits, self.label, bounds)
@@ -130,7 +132,8 @@ class Model:
     def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
         """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
         names = [n for n, files in self.replacements.items() if files and n not in self.as_given]
-        self.schema.check_layers(extractor, names, points)
+        if extractor.bands:  # other extractors cannot cut at the plots, and are checked later
+            self.schema.check_layers(extractor, names, points)
 
     def predict(self, tiles: Tiles) -> np.ndarray:
         """Return predictions that are shaped like labels, in the tiles' order."""

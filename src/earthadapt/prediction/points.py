@@ -2,9 +2,12 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
+import rasterio
+from affine import Affine
 
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.table import LabelTable, cell_texts
@@ -28,10 +31,13 @@ def estimate_cost(model: Model, extractor: TileExtractor, points: Points) -> Cos
     return Cost(len(points), 0, len(points) * seconds, extractor.requests(points.lon, points.lat))
 
 
-def predict_points(model: Model, extractor: TileExtractor, points: Points) -> pd.DataFrame:
+def predict_points(
+    model: Model, extractor: TileExtractor, points: Points, masks: Path | None = None
+) -> pd.DataFrame:
     """Return a row for each point, with the model's outputs, or NaN where layers are missing.
 
     All points are predicted in one go, so that the batches are those that evaluation would make.
+    With a folder for `masks`, each tile's pixels go there, and its row has their mean.
     """
     assessed = np.full((model.label.channels + 2, len(points)), np.nan)
     SCRATCH.mkdir(exist_ok=True)
@@ -41,7 +47,7 @@ def predict_points(model: Model, extractor: TileExtractor, points: Points) -> pd
             raise UserError(f"no point has a tile: {'; '.join(extractor.remarks())}.")
         store = TileStore(Path(folder, "tiles.nc"))
         all_tiles = Tiles(store, np.arange(len(rows)))
-        if not extractor.bands:  # a table brings new values for every modality
+        if not extractor.bands:  # a table or a chip brings new values for every modality
             model.schema.check_ranges(all_tiles, set(model.source.modalities) - set(model.as_given))
         covered = model.coverage.at_points(all_tiles)
         if not covered.any():
@@ -51,7 +57,9 @@ def predict_points(model: Model, extractor: TileExtractor, points: Points) -> pd
             )
         usable = np.flatnonzero(covered if model.source.points_file else has_values(all_tiles))
         tiles, predictions = all_tiles.part(usable), None
-        if not model.predictor.explain:
+        if masks:
+            predictions = _write_masks(model, store, tiles, masks)
+        elif not model.predictor.explain:
             pixels = np.zeros((len(rows), 2), dtype=int)
             if model.label.per_pixel:
                 lon, lat = points.lon[rows], points.lat[rows]
@@ -84,6 +92,28 @@ def _predict_at_pixels(model: Model, tiles: Tiles, pixels: np.ndarray) -> np.nda
         done += len(indices)
         model.job.progress(done, len(tiles), "point")
     return predictions
+
+
+def _write_masks(model: Model, store: TileStore, tiles: Tiles, folder: Path) -> np.ndarray:
+    """Write each chip's prediction as `<row>.tif`, and return the means, of (tiles, channels)."""
+    means = np.empty((len(tiles), model.label.channels))
+    (systems, transforms), ids, size = store.grids(), store.ids(), store.tile_size
+    codes = np.array(model.label.bands if model.label.categorical else (), dtype=np.int32)
+    folder.mkdir()
+    for indices, values in model.predictor.predict(tiles):
+        means[indices] = values.mean(axis=(2, 3))
+        masks = codes[values.argmax(axis=1)] if len(codes) else values[:, 0].astype(np.float32)
+        for row, mask in zip(tiles.rows[indices], masks, strict=True):
+            crs = systems[row] or None
+            transform = Affine(*transforms[row]) if crs else None
+            layout = size, size, 1, crs, transform, mask.dtype
+            with (
+                catch_warnings(action="ignore"),  # of a chip without a position
+                rasterio.open(folder / f"{ids[row]}.tif", "w", "GTiff", *layout) as file,
+            ):
+                file.write(mask, 1)
+    log.info(f"each chip's pixels are in {folder}/, under the number of its row")
+    return means
 
 
 def write_table(predictions: pd.DataFrame, input_table: LabelTable, out: Path) -> None:

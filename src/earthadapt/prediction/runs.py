@@ -24,7 +24,6 @@ from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, key_of, with_upstream
 from earthadapt.keys.input_files import cached_by_file
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.reader import read_points
 from earthadapt.methods.settings import ForestSettings, TreeSettings
 from earthadapt.prediction.model import Model, log, require_files
 from earthadapt.runtime.errors import UserError, unknown_name_message
@@ -39,7 +38,8 @@ from earthadapt.tiles.task_kinds import TASK_KINDS
 BASELINE = "mean"
 # These say how a file of points is saved and split, and not what its label means.
 FORMAT_SETTINGS = (
-    "decimal", "encoding", "group", "header", "lat", "lon", "regions", "separator", "sheet",
+    "chips", "decimal", "encoding", "group", "header", "lat", "lon", "regions", "separator",
+    "sheet", "split",
 )  # fmt: skip
 
 
@@ -162,14 +162,15 @@ def _has_same_label(model: Model, current: Plan) -> bool:
     if "label" in model.tiles.inputs:
         label_raster = current.tiles(task).recipe["inputs"]["label"]
         return _learnt_inputs(model.tiles).get("label") == [label_raster]
-    if not (plots := study.source_of(task).points_file):
+    source = study.source_of(task)
+    if not (plots := source.points_file) or model.label.per_pixel:
         return True
     stored = next(step for step in with_upstream([model.tiles]) if step.stage is stages.POINTS)
     if stored.key == current.recipes.points(task).key:
         return True
     require_files(model.plan, [stored.path])
     old = _labels_by_location(Points.read(stored.path))
-    new = _labels_by_location(read_points(plots))
+    new = _labels_by_location(source.read_points(plots)[0])
     agree = [label in new[lon_lat] for lon_lat in old.keys() & new.keys() for label in old[lon_lat]]
     # A few corrected values leave the label the same. New units change most of them.
     return 2 * sum(agree) >= len(agree)

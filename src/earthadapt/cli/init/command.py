@@ -1,4 +1,4 @@
-"""`earthadapt init`: writing a first study for a file of the user's plots.
+"""`earthadapt init`: writing a first study for a file of the user's plots, or for chips (chips.py).
 
 It reads the plots (points.py), drafts a source for them (sources.py), chooses folds and tiles on
 which they can be validated, and writes the study only once it loads without an error.
@@ -7,7 +7,7 @@ which they can be validated, and writes the study only once it loads without an 
 import shlex
 from io import StringIO
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from ruamel.yaml import YAML
@@ -21,22 +21,35 @@ from earthadapt.cli.point_options import LayerOptions, table_settings, validate_
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.locations import SHIPPED_STUDIES
 from earthadapt.runtime.logs import logger
+from earthadapt.runtime.settings import is_data
+from earthadapt.sources.chips.settings import ARCHIVE_ENDINGS, CLASS, IMAGE
 from earthadapt.sources.table.settings import ROW_GRID
 from earthadapt.study.loading import load_grid
 from earthadapt.tiles.settings import SplitSettings, TileGrid
+
+if TYPE_CHECKING:
+    from earthadapt.labels.table import LabelTable
 
 PLOTS_FOR_A_NETWORK = 10_000
 NETWORK_TRAINING = {"epochs": 20, "warmup_epochs": 2, "peak_rate": 0.003}
 HEADING = "# A study of your plots. docs/settings.md has every setting.\n"
 
 
-@point_options.with_reading_options(point_options.LABEL_OPTIONS)
+@point_options.with_reading_options(
+    point_options.LABEL_OPTIONS | point_options.CHIP_OPTIONS | point_options.SPLIT_OPTION
+)
 def init(
-    file: point_options.File,
-    value: Annotated[
-        list[str],
-        typer.Option(metavar="COLUMN", help="The column of the labels. Repeat it for more tasks."),
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="A table, workbook, vector file or GEDI L4A granule; or a folder or archive of "
+            "chips, with a folder for each class."
+        ),
     ],
+    value: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column of the labels. Repeat it for more tasks."),
+    ] = None,
     layer: point_options.Layers = None,
     columns: Annotated[
         list[str] | None,
@@ -70,13 +83,15 @@ def init(
         typer.Option(
             metavar="METRES",
             help="With --layer: the side of a pixel, and tiles then lie in UTM. By default, "
-            "they take the CRS and pixels of the first continuous layer.",
+            "they take the CRS and pixels of the first continuous layer. For chips that are no "
+            "GeoTIFFs: the side of their pixels.",
         ),
     ] = None,
     hold_out: Annotated[
         str | None,
         typer.Option(
-            metavar="REGION", help="Add a geographic test in this continent or polygon file."
+            metavar="REGION",
+            help="Add a geographic test in this continent, country or polygon file.",
         ),
     ] = None,
     map_area: Annotated[
@@ -98,7 +113,7 @@ def init(
         bool | None,
         typer.Option(
             help="Train a small network too: a CNN on the first continuous layer, or an MLP on "
-            f"--columns. It is the default from {PLOTS_FOR_A_NETWORK:,} plots on."
+            f"--columns. It is the default for chips, and from {PLOTS_FOR_A_NETWORK:,} plots on."
         ),
     ] = None,
     out: Annotated[
@@ -110,23 +125,35 @@ def init(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Write a short study of a file's plots, over its columns, rasters or global layers.
+    """Write a short study of chips, or of a file's plots over columns, rasters or global layers.
 
     The study runs `forest`, `trees` and `mean`, with a task for each --value.
     Without --layer, --columns or --earth-engine, it learns from the atlas. The
-    command says what it chose.
+    command says what it chose. A study of chips runs a small CNN in place of `forest`.
     """
     out = out or Path(f"{usable_name(file.stem, 'plots')}.yaml")
     if out.exists():
         raise UserError(f"{out} exists. Delete it, or name another file with --out.")
-    if columns and (layer or earth_engine or size or resolution or pixels or map_area):
+    if not file.exists():
+        raise UserError(f"there is no file {file}. Check the path.")
+    has_chips = "chips" in reading or (file.is_dir() and not is_data(file))
+    has_chips |= not value and file.name.lower().endswith(ARCHIVE_ENDINGS)
+    if not (value := value or ([CLASS] if has_chips and "chips" not in reading else [])):
+        raise UserError("--value: name the column that holds the labels.")
+    if not has_chips and {"folder", "split"} & reading.keys():
+        raise UserError("--folder and --split are for an index of chips. Give --chips too.")
+    if has_chips:
+        if earth_engine or size or pixels:
+            raise UserError("chips are tiles. Leave out --earth-engine, --size and --pixels.")
+    elif columns and (layer or earth_engine or size or resolution or pixels or map_area):
         raise UserError(
             "--columns: a row is all that the model sees, so leave out --layer, --earth-engine, "
             "--size, --resolution, --pixels and --map-area."
         )
     has_two_sources = layer and earth_engine
+    resamples = resolution and not has_chips
     has_options_of_layers_only = not (layer or columns) and (
-        resolution or categorical or no_data or valid_data or set(numbers or ()) - set(value)
+        resamples or categorical or no_data or valid_data or set(numbers or ()) - set(value)
     )
     if has_two_sources or has_options_of_layers_only:
         raise UserError(
@@ -135,19 +162,19 @@ def init(
         )
     if len({usable_name(name, "value").casefold() for name in value}) < len(value):
         raise UserError("--value: two of the columns would give their tasks one name.")
-    from earthadapt.labels.files import read_table
-
     options = LayerOptions.of(categorical, numbers, no_data, valid_data)
-    table = read_table(table_settings(file, value[0], reading))
-    if columns:
-        # Rows at one place may differ in their columns, as those of two dates do.
-        reading = sources.infer_table_reading(file, value[0], {"merge": "keep"} | reading, table)
-    tasks = []
-    for name in value:
-        sheet = table if table.column_indices(name) else None  # else another sheet may have it
-        tasks.append(read_plots(file, name, reading | plain_number_settings(name, options), sheet))
+    if has_chips:
+        from earthadapt.cli.init import chips
+
+        own_split = not (hold_out or map_area)
+        tasks, index = chips.read_chips(file, value, reading, options, own_split, out.parent)
+    else:
+        tasks, table = _read_tasks(file, value, reading, options, bool(columns))
     image: str | None
-    if columns:
+    if has_chips:
+        study = chips.draft_chips(index, tasks, columns, layer, options, resolution, out.parent)
+        grid, image = ROW_GRID, IMAGE
+    elif columns:
         row_settings = table_settings(file, value[0], tasks[0].reading)
         study = sources.draft_columns(columns, options, table, row_settings, value)
         grid, image = ROW_GRID, TABLE_SOURCE
@@ -161,7 +188,7 @@ def init(
         study, grid, image = sources.draft_atlas(size)
         sources.offer_columns(tasks[0].table, value)
         tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
-    if not (columns or layer or "lon" in reading):
+    if not (has_chips or columns or layer or "lon" in reading):
         for plots in tasks:
             points.require_unswapped(plots.points)
     if earth_engine and pixels:
@@ -169,14 +196,17 @@ def init(
     if network and not image:
         raise UserError("--network: it needs a continuous layer, and all are categorical.")
     count = min(len(set(plots.points.ids)) for plots in tasks)
-    has_network = image and (count >= PLOTS_FOR_A_NETWORK if network is None else network)
-    splits: dict[str, Any] = {"folds": min(plots.count_folds() for plots in tasks)}
+    suits_a_network = has_chips or count >= PLOTS_FOR_A_NETWORK
+    has_network = image and (suits_a_network if network is None else network)
+    splits: dict[str, Any] = {}
+    if "split" not in tasks[0].reading:
+        splits["folds"] = min(plots.count_folds() for plots in tasks)
     region_options = {"hold_out": hold_out, "map_area": map_area}
     regions = {name: region for name, region in region_options.items() if region}
     files = {name: Path(region) for name, region in regions.items() if Path(region).is_file()}
     settings = validate_options(SplitSettings, splits | regions | files)
     fitted = grid
-    for plots in () if columns else tasks:
+    for plots in () if columns or has_chips else tasks:
         may_refine = not (resolution or earth_engine or plots.reading.get("pixels"))
         fitted = fit_grid(fitted, plots.points, settings, not size, may_refine, bool(has_network))
     ((source_name, source),) = study["sources"].items()
@@ -197,17 +227,21 @@ def init(
         "splits": splits
         | regions
         | {name: study_path(out.parent, path) for name, path in files.items()},
-        "methods": ["forest"],
+        "methods": ["trees" if has_chips else "forest"],
         "budgets": [100],
         "seeds": [41],
     }
     if has_network:
-        if columns:
+        if columns and not has_chips:
             study["encoders"] = {"mlp": {"kind": "mlp", "inputs": list(source["modalities"])}}
             study["methods"] += ["ft"]
         else:
             study["encoders"] = {"cnn": {"kind": "cnn", "input": image}}
-            study["methods"] += ["jt", "ttt_geo", "assimilate"]
+            # Adaptation and `assimilate` work from the layers that the encoder does not read.
+            is_alone = len(source.get("modalities", ())) + has_chips == 1
+            ttt = "ttt_geo" if tasks[0].reading.get("positions", True) else "ttt"
+            further = ["jt", ttt] if is_alone else ["jt", ttt, "assimilate"]
+            study["methods"] += ["ft"] if is_alone and has_chips else further
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:
         logger.note(f"with {count:,} plots, the study has no network. --network adds one.")
@@ -216,6 +250,23 @@ def init(
     _write_study(out, {name: section for name, section in study.items() if section}, tasks)
     typer.echo(out)
     logger.note(f"next: earthadapt run --config {shlex.quote(f'study={out}')}")
+
+
+def _read_tasks(
+    file: Path, values: list[str], reading: dict[str, Any], options: LayerOptions, as_rows: bool
+) -> tuple[list[Plots], "LabelTable"]:
+    """Return the plots of each label column, and the file's table. `as_rows` is for --columns."""
+    from earthadapt.labels.files import read_table
+
+    table = read_table(table_settings(file, values[0], reading))
+    if as_rows:
+        # Rows at one place may differ in their columns, as those of two dates do.
+        reading = sources.infer_table_reading(file, values[0], {"merge": "keep"} | reading, table)
+    tasks = []
+    for name in values:
+        sheet = table if table.column_indices(name) else None  # else another sheet may have it
+        tasks.append(read_plots(file, name, reading | plain_number_settings(name, options), sheet))
+    return tasks, table
 
 
 def _grid_changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:
@@ -248,5 +299,5 @@ def _write_study(out: Path, study: dict[str, Any], tasks: list[Plots]) -> None:
         except UserError as error:
             raise UserError(str(error).removeprefix(f"{partial}: ")) from error
         for name, plots in zip(written.tasks, tasks, strict=True):
-            if region := written.splits_of(name).hold_out:
+            if region := written.splits_of(name).regions.get("hold_out"):
                 points.require_some_held_out(plots.points, region)

@@ -52,7 +52,8 @@ class Plots:
         from earthadapt.labels.description import describe_table
 
         settings = table_settings(self.table.path, self.value, self.reading)
-        return self.reading | describe_table(settings, self.table)
+        stated = {name: setting for name, setting in self.reading.items() if setting is not None}
+        return stated | describe_table(settings, self.table)
 
     def sample_polygons(self, grid: TileGrid, pixels: int | None) -> "Plots":
         """Replace polygons by their pixels, if that is asked for or they mostly hold several."""

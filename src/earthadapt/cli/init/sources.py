@@ -16,6 +16,7 @@ from earthadapt.cli.point_options import LayerOptions, table_settings, validate_
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
+from earthadapt.sources.chips.settings import is_image
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.sources.table.settings import TableSettings
@@ -158,7 +159,12 @@ def infer_table_reading(
 
 
 def offer_columns(table: "LabelTable", values: list[str]) -> None:
-    """Suggest --columns if the file has many columns besides its labels and two coordinates."""
+    """Suggest --columns if the file has many columns besides its labels and two coordinates.
+
+    Suggest --chips if a column names images.
+    """
+    if images := [name for name, cell in table.cells.iloc[0].items() if is_image(str(cell))]:
+        logger.note(f"{images[0]!r} names images. To learn from those, give it to --chips.")
     if (count := len(table.columns) - len(values) - 2) >= MIN_COLUMNS_TO_OFFER:
         logger.note(f"the file has {count} more columns. If some are covariates, see --columns.")
 

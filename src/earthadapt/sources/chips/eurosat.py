@@ -74,7 +74,7 @@ def _members(root: Path) -> dict[str, str]:
 
 def _read_variables(paths: list[Path]) -> pd.DataFrame:
     """Return the rows of all chips, by `<class>/<file>`."""
-    rows = pd.concat(pd.read_csv(path, float_precision="round_trip") for path in paths)
+    rows = pd.concat(map(pd.read_csv, paths))
     cells = rows.set_index(rows["image_path"].str.partition("/")[2])[list(COLUMNS)]
     cells = cells.rename(columns=COLUMNS)
     for name in cells.columns.drop(["lon", "lat", CLASS]):

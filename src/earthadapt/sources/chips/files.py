@@ -17,12 +17,11 @@ from rasterio.errors import RasterioError
 
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import MAX_UNPACKED_BYTES, archive_members, unpacked
+from earthadapt.sources.chips.settings import ARCHIVE_ENDINGS, is_image
 from earthadapt.sources.datasets.chips import Footprint
 from earthadapt.tiles.geography import is_earth_crs
 from earthadapt.tiles.settings import MAX_TILE_SIZE
 
-IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
-TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 COLOURS = ("red", "green", "blue", "alpha")
 MAX_BANDS = 1000
 READ_ERRORS = (OSError, ValueError, EOFError, RasterioError, PIL.Image.DecompressionBombError)
@@ -37,12 +36,13 @@ class Image(NamedTuple):
     footprint: Footprint | None = None
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
 def is_archive(path: Path) -> bool:
-    return path.is_file() and path.name.lower().endswith((".zip", *TAR_ENDINGS))
+    return path.is_file() and path.name.lower().endswith(ARCHIVE_ENDINGS)
+
+
+def holds_chips(path: Path) -> bool:
+    """Whether it is a folder, an archive or one image, and not an index."""
+    return path.is_dir() or is_archive(path) or is_image(path.name)
 
 
 def list_images(root: Path) -> list[str]:
@@ -153,7 +153,8 @@ def _read_raster(path: Path, driver: str, is_mask: bool) -> Image:
             return Image(values, meanings if set(meanings) <= set(COLOURS) else ())
         names = raster.descriptions
         is_named = all(names) and len(set(names)) == len(names)
-        colours = meanings if meanings in (COLOURS, COLOURS[:3]) else ()
+        # GDAL calls any fourth band of 8 bits alpha, although it is usually near infrared.
+        colours = meanings if meanings == COLOURS[:3] else ()
         crs = raster.crs.to_string() if raster.crs else ""
         is_placed = crs and is_earth_crs(crs) and not raster.transform.is_identity
         footprint = Footprint(crs, raster.transform, *raster.shape) if is_placed else None
@@ -177,11 +178,6 @@ def pixels_of(image: Image, path: Path, bands: Sequence[str] = ()) -> np.ndarray
     """Return float32 with NaN for no data. If the file names its bands, they are put as `bands`."""
     values = image.values
     if bands and image.bands:
-        if set(bands) != set(image.bands):
-            raise UserError(
-                f"{path}: its bands are {', '.join(image.bands)}, and those of the other chips "
-                f"{', '.join(bands)}. Give all chips the same bands."
-            )
         values = values[[image.bands.index(band) for band in bands]]
     if values.dtype.kind not in "biuf":
         raise UserError(f"{path}: it holds {values.dtype}, and a chip must hold real numbers.")

@@ -5,15 +5,16 @@ does the same with new ones.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from earthadapt.keys.input_files import InputChanged
 from earthadapt.labels.point_set import Points
-from earthadapt.labels.settings import POINT_ID
+from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.sources.chips import files
@@ -21,9 +22,11 @@ from earthadapt.sources.chips.index import ChipIndex, read_mask
 from earthadapt.sources.chips.settings import CHIP, IMAGE, ChipPoints, ChipSettings
 from earthadapt.sources.chips.source import ChipFiles
 from earthadapt.sources.datasets.chips import SEED, place_chips
+from earthadapt.sources.extraction import UNLABELLED_TASK_KIND, ExtractionRequest
+from earthadapt.sources.rasters.extraction import open_trained_layers
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.sources.rasters.layers import Layer, make_batches, open_layers, source_bands_of
-from earthadapt.sources.table.rows import ColumnReader, check_columns
+from earthadapt.sources.table.rows import ColumnReader, RowExtractor, check_columns
 from earthadapt.tiles.settings import UTM, TileGrid
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
 from earthadapt.tiles.store import LABEL, PredefinedSplits
@@ -50,7 +53,9 @@ def _require_unchanged(reading: ChipPoints, checksum: str) -> None:
         raise InputChanged(reading.file)
 
 
-def check_chips(source: ChipSettings, index: ChipIndex, points: Points) -> Placement:
+def place_and_check(
+    source: ChipSettings, index: ChipIndex, points: Points, layers: Collection[str]
+) -> Placement:
     """Return where the chips lie, and refuse them if they are not as the source describes them."""
     size, shape = source.tile_size, index.survey.shape
     if tuple(shape) != (expected := (len(source.bands), size, size)):
@@ -63,10 +68,10 @@ def check_chips(source: ChipSettings, index: ChipIndex, points: Points) -> Place
     own = place_chips(index.footprints(points.ids) if is_placed else [None] * len(points), size)
     crs, transforms = np.array(own.crs, dtype=object), own.transforms
     plain = np.flatnonzero(crs == "")
-    if source.layers and len(plain) and not (is_placed and source.resolution):
+    if layers and len(plain) and not (is_placed and source.resolution):
         raise UserError(
             f"{index.root / index.names[points.ids[plain[0]]]}: it is no GeoTIFF, so the layer "
-            f"{min(source.layers)} needs its position in the index, and the source's `resolution`."
+            f"{min(layers)} needs its position in the index, and the source's `resolution`."
         )
     if is_placed and len(plain):
         grid = TileGrid(
@@ -80,7 +85,7 @@ def check_chips(source: ChipSettings, index: ChipIndex, points: Points) -> Place
 def write_training_chips(job: Job, source: ChipSettings, index: ChipIndex, points: Points) -> None:
     """Write the chips that became these points as the job's output."""
     reading, groups = index.reading, source.column_groups
-    placement = check_chips(source, index, points)
+    placement = place_and_check(source, index, points, source.layers)
     check_columns(groups, reading, index.table)
     reader = ColumnReader(index.table, reading, points)
     # Sorted, since the study's order is no part of the key.
@@ -165,3 +170,55 @@ def _own_splits(names: np.ndarray, points: Points) -> PredefinedSplits:
     if small := [split for split, members in rows.items() if len(members) < 2]:
         raise UserError(f"points.split: it leaves fewer than 2 chips in {small[0]}. Add some.")
     return PredefinedSplits.of(rows, generator)
+
+
+class ChipExtractor(RowExtractor):
+    """The `TileExtractor` of the source `chips`: it takes the chips that `predict` was given."""
+
+    def __init__(
+        self, source: ChipSettings, plots: TablePoints | None, request: ExtractionRequest
+    ) -> None:
+        super().__init__(source.column_groups, plots, request)
+        for name, paths in request.replacements.items():
+            if name == IMAGE or (paths and name not in source.layers):
+                raise UserError(f"{name}: it comes with the chips, so no option replaces it.")
+        self._source, self._job = source, request.job
+        self._is_as_given = IMAGE in request.as_given
+        self._layers = open_trained_layers(source.layers, request)
+        self.needs_dates = any(source.layers[name].timeline for name in self._layers)
+
+    def cut(
+        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Write a tile for each of the chips that `predict` has read `lon` and `lat` from."""
+        assert isinstance(self._reading, ChipPoints)
+        index = ChipIndex(self._reading)
+        points = replace(index.points(), days=days)
+        if len(points) != len(lon):
+            raise UserError(f"{self._reading.file}: some chips have no date. Give each one.")
+        if self._groups and not self._reading.chips:
+            raise UserError(
+                f"{self._reading.file}: the model learnt from columns too. Give an index that has "
+                f"them, or {' '.join(f'--without {name}' for name in self._groups)}."
+            )
+        placement = place_and_check(self._source, index, points, self._layers)
+        values, bands = self._read_columns(index.table, points), self._band_order(index)
+        kind, modalities = UNLABELLED_TASK_KIND, list(self._trained.modalities.values())
+        with open_store_writer(path, kind, placement, modalities, points.label(kind)) as store:
+            _fill_store(self._job, store, index, points, placement, values, self._layers, bands)
+        return np.arange(len(points))
+
+    def _band_order(self, index: ChipIndex) -> Sequence[str]:
+        """Return the new files' names for the model's bands, or none to take them in order."""
+        named, trained = index.survey.bands, (self._trained.source_bands or {})[IMAGE]
+        if self._is_as_given or not named:
+            return ()
+        for bands in (trained, self._source.bands):
+            if set(named) == set(bands):
+                return bands
+        if trained:
+            raise UserError(
+                f"{index.root / index.names.iloc[0]}: its bands are {', '.join(named)}, and those "
+                f"of training {', '.join(trained)}. If they are the same, give --as-given {IMAGE}."
+            )
+        return named

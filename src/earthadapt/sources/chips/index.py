@@ -5,6 +5,7 @@ refuse one that is damaged or unlike the others, and what is found is cached.
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,8 +19,10 @@ import shapely
 from affine import Affine
 
 from earthadapt.keys.input_files import cached_by_file, input_files
+from earthadapt.keys.revisions import code_digest
 from earthadapt.labels.columns import first_failed_condition
 from earthadapt.labels.files import read_table
+from earthadapt.labels.ledger import DROPPED
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.positions import has_positions
 from earthadapt.labels.reader import read_points
@@ -27,7 +30,7 @@ from earthadapt.labels.settings import MAX_CLASSES
 from earthadapt.labels.table import LabelTable, NumberParser, cell_texts, option, parse_codes
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.chips import files
-from earthadapt.sources.chips.settings import CHIP, CLASS, SPLIT, ChipPoints
+from earthadapt.sources.chips.settings import CHIP, CLASS, IMAGE_SUFFIXES, SPLIT, ChipPoints
 from earthadapt.sources.datasets.chips import Footprint, place_chips
 from earthadapt.tiles.quantities import matches_any, split_words
 from earthadapt.tiles.splits import RANDOM_TEST, TRAIN, VAL
@@ -37,7 +40,10 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
     **dict.fromkeys(("test", "testing"), RANDOM_TEST),
 }
-MASK_WORDS = {"mask", "masks", "label", "labels", "annotation", "annotations", "gt"}
+MASK_FOLDER = re.compile(
+    r"(?i)(.*[\W_])?(mask|label|annotation|target|gt|ground.?truth)s?([\W_]\D*)?"
+)
+POINTS_STAGE = "earthadapt.sources.chips.importing:make_points"  # its revision covers a survey
 WRITE_AN_INDEX = "give an index of the chips, with --chips and --value (in a study, points.chips)"
 
 
@@ -60,10 +66,10 @@ class ChipIndex:
 
     def __init__(self, reading: ChipPoints, cells: LabelTable | None = None) -> None:
         self.reading, file = reading, reading.file
-        holds_chips = file.is_dir() or files.is_archive(file)
-        self.root = reading.folder or (file if holds_chips else file.parent)
-        if reading.chips and file.is_dir():
-            raise UserError(f"{file}: {option('chips')} names a column, so give the index's file.")
+        is_container = file.is_dir() or files.is_archive(file)
+        self.root = reading.folder or (file if is_container else file.parent)
+        if reading.chips and is_container and file.suffix.lower() != ".zip":
+            raise UserError(f"{file}: give the index's own file, and this as {option('folder')}.")
         self.cells = cells = cells or (read_table(reading) if reading.chips else _list(reading))
         numbers = NumberParser(cells, reading.decimal, ())
         is_used = first_failed_condition(cells, reading.where, numbers) == ""
@@ -80,16 +86,17 @@ class ChipIndex:
 
     def _locate(self, names: pd.Series) -> pd.Series:
         """Return the files that an index names, also by the end of a path, or without a suffix."""
-        names = names.str.replace("\\", "/").str.removeprefix("./") if self.reading.chips else names
-        is_there = [(self.root / name).is_file() for name in names]
-        if not self.reading.chips or all(is_there):
+        if not self.reading.chips:
+            return names
+        names = names.str.replace("\\", "/").str.removeprefix("./")
+        if all(is_there := [(self.root / name).is_file() for name in names]):
             return names
         by_ending = defaultdict(list)
         for path in map(PurePosixPath, files.list_images(self.root)):
             for form in (path, path.with_suffix("")):
                 for start in range(len(form.parts)):
                     by_ending["/".join(form.parts[start:])].append(str(path))
-        found = []
+        found: list[str] = []
         for (row, name), is_exact in zip(names.items(), is_there, strict=True):
             paths = [name] if is_exact or name in by_ending[name] else by_ending[name]
             if len(paths) != 1:
@@ -105,26 +112,34 @@ class ChipIndex:
     def files(self) -> list[Path]:
         """The files that the chips and their labels are read from."""
         index = input_files(self.reading.file) if self.reading.chips else []
+        if not self.root.is_dir():
+            return [*index, self.root]
         chips = [self.root / name for name in (*self.names, *self.masks)]
-        return [*index, *chips] if self.root.is_dir() else [*index, self.root]
+        if absent := [chip for chip in chips if not chip.is_file()]:
+            raise UserError(f"{absent[0]}: it is a link to nothing. Mend it, or remove it.")
+        return [*index, *chips]
 
     @cached_property
     def survey(self) -> Survey:
-        key = "chips", list(self.names), list(self.masks)
+        key = code_digest((POINTS_STAGE,), ()), list(self.names), list(self.masks)
         text = cached_by_file(self.root, key, lambda: json.dumps(self._survey()), self.files)
         return Survey(*json.loads(text))
 
     def _survey(self) -> Survey:
-        grids, kinds, is_rounded = [], [], False
+        grids, kinds, is_rounded = [], {}, False
         bands: tuple[str, ...] = ()
+        band_names = {}
         codes: set[float] | None = set()
         with files.open_folder(self.root) as folder:
             for row, name in self.names.items():
                 image = files.read_image(folder / name)
-                files.pixels_of(image, folder / name, bands := bands or image.bands)
+                files.pixels_of(image, folder / name)  # refuses values that no tile can hold
+                if image.bands:
+                    bands = bands or image.bands
+                    band_names[name] = f"the bands {', '.join(sorted(image.bands))}"
                 is_rounded |= image.values.dtype == np.float64
                 depth = " of 8 bits" if image.values.dtype == np.uint8 else ""
-                kinds.append(files.describe_shape(*image.values.shape) + depth)
+                kinds[name] = files.describe_shape(*image.values.shape) + depth
                 place = image.footprint
                 grids.append([place.crs, *place.transform[:6]] if place else [])
                 if row in self.masks:
@@ -133,13 +148,8 @@ class ChipIndex:
                         codes.update(np.unique(mask[~np.isnan(mask)]).tolist())
                         are_codes = len(codes) <= MAX_CLASSES and all(c % 1 == 0 for c in codes)
                         codes = codes if are_codes else None
-        usual = Counter(kinds).most_common(1)[0][0]
-        for name, kind in zip(self.names, kinds, strict=True):
-            if kind != usual:
-                raise UserError(
-                    f"{self.root / name}: it has {kind}, and most chips have {usual}. Chips are "
-                    "never resized or converted: make it like the others, or leave it out."
-                )
+            _require_alike(folder, kinds)
+            _require_alike(folder, band_names)
         found = None if codes is None else sorted(map(int, codes))
         return Survey(image.values.shape, bands, grids, found, is_rounded)
 
@@ -175,7 +185,7 @@ class ChipIndex:
         unlabelled = reading.model_copy(update={"value": ""})
         points = read_points(unlabelled if reading.masks else reading, self.table)
         has_file = np.isin(points.ids, self.names.index)
-        ledger = (*points.ledger, *points.entries(np.flatnonzero(~has_file), "dropped", "no file"))
+        ledger = (*points.ledger, *points.entries(np.flatnonzero(~has_file), DROPPED, "no file"))
         points = replace(points.only(has_file), ledger=ledger)
         if not (reading.masks and reading.classes):
             return points
@@ -197,6 +207,17 @@ class ChipIndex:
         if TRAIN not in set(names) or names.nunique() < 2:
             raise UserError(f"{self.reading.file}: split: it needs train, and val or test.")
         return names.to_numpy()
+
+
+def _require_alike(folder: Path, descriptions: dict[str, str]) -> None:
+    """Refuse the first chip whose description, which is given by its name, is not the commonest."""
+    for usual, count in Counter(descriptions.values()).most_common(1):
+        if odd := [name for name, text in descriptions.items() if text != usual]:
+            raise UserError(
+                f"{folder / odd[0]}: it has {descriptions[odd[0]]}, and most chips have {usual} "
+                f"({count:,} of {len(descriptions):,}). Chips are never resized or converted: make "
+                "it like the others, or leave it out."
+            )
 
 
 def read_mask(path: Path, size: int, missing: Sequence[str] = ()) -> np.ndarray:
@@ -222,11 +243,11 @@ def _list(reading: ChipPoints) -> LabelTable:
     path = reading.file
     if path.is_dir() and Path.cwd().is_relative_to(path.resolve()):
         raise UserError(f"{path}: figures would be taken for chips. Work outside this folder.")
-    if not (path.is_dir() or files.is_archive(path) or files.is_image(path.name)):
+    if not files.holds_chips(path):
         raise UserError(f"{path}: name its column of the chips' files, with {option('chips')}.")
     names = files.list_images(path) if path.is_dir() or files.is_archive(path) else [path.name]
     if not names:
-        raise UserError(f"{path}: it holds no file that ends in {', '.join(files.IMAGE_SUFFIXES)}.")
+        raise UserError(f"{path}: it holds no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
     cells = pd.DataFrame({CHIP: names}, range(1, len(names) + 1))
     return LabelTable(
         path, cells.join(_read_folders(path, cells[CHIP])) if reading.value else cells
@@ -245,7 +266,7 @@ def _read_folders(root: Path, names: pd.Series) -> pd.DataFrame:
     levels = [chips.str[level] for level in range(depth) if chips.str[level].nunique() > 1]
     splits = [level for level in levels if all(map(split_named, level.unique()))]
     classes = [level for level in levels if not any(level is split for split in splits)]
-    if len(classes) != 1 or any(MASK_WORDS.intersection(split_words(n)) for n in set(classes[0])):
+    if len(classes) != 1 or any(map(MASK_FOLDER.fullmatch, set(classes[0]))):
         raise UserError(
             f"{root}: the folders of chips such as {names[chips.index[-1]]} do not name one class "
             f"for each. Put each class in a folder of its own, or {WRITE_AN_INDEX}."

@@ -22,7 +22,13 @@ from earthadapt.tiles.task_kinds import TaskKindName
 
 IMAGE = "image"
 CHIP, CLASS, SPLIT = "chip", "class", "split"  # the columns of a folder that is read as a table
+IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
+ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 FileOrFolder = Annotated[Path, AfterValidator(lambda p: p if p.is_dir() else existing_file(p))]
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _read_modality_entry(entry: Any) -> Settings:

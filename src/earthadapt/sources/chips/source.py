@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.artifact import Artifact, missing_artifacts
 from earthadapt.keys.input_files import FolderCopy, pass_checksums_to_jobs
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import FieldError
@@ -25,6 +25,7 @@ from earthadapt.tiles.settings import SplitSettings
 if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
     from earthadapt.labels.table import LabelTable
+    from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
 
 EUROSAT_CHIPS = "https://github.com/TheAamirNasir/EuroSAT-LULC-Dataset/archive/b098c3133c1f1df36bb65838567f2a2b007f59a6.zip"
 EUROSAT_INDEX = "https://raw.githubusercontent.com/pappoja/eurosat/1ff67976484da5f6427362c5887fa9016a18dfed/data/csv_data"
@@ -51,7 +52,8 @@ class ChipFiles(FolderCopy):
 
     @classmethod
     def of(cls, reading: ChipPoints) -> Self:
-        return cls(reading.file.parent, (), reading=reading)
+        file = reading.file
+        return cls(file if file.is_dir() else file.parent, (), reading=reading)
 
     def files(self) -> list[Path]:
         from earthadapt.sources.chips.index import ChipIndex
@@ -88,6 +90,34 @@ class ChipSource(Source[ChipSettings, ChipTask]):
 
     def check_files(self) -> None:
         check_layers(self.settings.layers)
+
+    def read_points(self, settings: TablePoints) -> tuple["Points", "LabelTable"]:
+        from earthadapt.sources.chips.index import ChipIndex
+
+        assert isinstance(settings, ChipPoints)
+        index = ChipIndex(settings)
+        return index.points(), index.table
+
+    def settings_for_new_points(self, options: TablePoints) -> TablePoints:
+        """Return how `predict` reads chips: an index as in training, and positions if there are."""
+        from earthadapt.labels.positions import has_positions
+        from earthadapt.sources.chips.files import holds_chips
+        from earthadapt.sources.chips.index import ChipIndex
+
+        assert isinstance(options, ChipPoints)
+        own, reading = self.task.points, options
+        if isinstance(own, ChipPoints) and own.chips and not holds_chips(options.file):
+            folder = options.folder or (own.folder if options.file.samefile(own.file) else None)
+            inherited = {"chips": options.chips or own.chips, "folder": folder}
+            layout = dict(super().settings_for_new_points(options))
+            reading = options.model_copy(update=layout | inherited)
+        is_placed = has_positions(ChipIndex(reading).table, reading)
+        return reading.model_copy(update={"positions": is_placed})
+
+    def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.chips.importing import ChipExtractor
+
+        return ChipExtractor(self.settings, self.points_file, request)
 
 
 class OwnChips(ChipSource):
@@ -132,15 +162,20 @@ class OwnChips(ChipSource):
     def has_positions(self) -> bool:
         return self.points_file.positions
 
-    def read_points(self, settings: TablePoints) -> tuple["Points", "LabelTable"]:
-        from earthadapt.sources.chips.index import ChipIndex
-
-        assert isinstance(settings, ChipPoints)
-        index = ChipIndex(settings)
-        return index.points(), index.table
-
     def check_files(self) -> None:
         super().check_files()
+        if missing_artifacts([self.tiles()]):
+            from earthadapt.labels.description import check_label_file
+            from earthadapt.sources.chips.importing import place_and_check
+            from earthadapt.sources.chips.index import ChipIndex
+            from earthadapt.sources.table.rows import check_columns
+
+            index, reading = ChipIndex(self.points_file), self.points_file
+            points = index.points()
+            place_and_check(self.settings, index, points, self.settings.layers)
+            check_columns(self.settings.column_groups, reading, index.table)
+            if not reading.masks:
+                check_label_file(reading, index.table)
 
     def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> None:
         pass_checksums_to_jobs(self.settings.checksums.items())

@@ -23,7 +23,7 @@ from earthadapt.sources.rasters.description import TrainedLayer
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.sources.rasters.layers import MAX_READ_OVERHEAD, Layer, make_batches, union_bounds
 from earthadapt.sources.rasters.point_tiles import write_tiles
-from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.settings import ModalityLayer, RasterSettings
 from earthadapt.sources.rasters.warping import VALUES_PER_READ, PixelWindow, area_mean
 from earthadapt.tiles.geography import is_same_crs
 from earthadapt.tiles.memory import Cells, MemoryStore
@@ -40,29 +40,12 @@ class RasterExtractor:
     is_remote = False
 
     def __init__(self, source: RasterSettings, request: ExtractionRequest) -> None:
-        replacements, inputs = request.replacements, request.inputs
-        if unknown := sorted(set(replacements) - set(source.modalities)):
+        if unknown := sorted(set(request.replacements) - set(source.modalities)):
             cause = unknown_name_message("layer", unknown[0], source.modalities)
             raise UserError(f"--layer: {cause}")
         self.grid = source.grid
         self._modalities = request.trained.modalities
-        files = {n: replacements.get(n, numbered_inputs(inputs, n)) for n in source.modalities}
-        request.require_files([path for paths in files.values() for path in paths])
-        source_bands = request.trained.source_bands
-
-        def training_of(name: str) -> TrainedLayer:
-            # A store without `source_bands` took the bands of the study's own files in their order.
-            by_name = name in replacements or source_bands is not None
-            by_name &= name not in request.as_given
-            bands = None if source_bands is None else source_bands.get(name, [])
-            return TrainedLayer(self._modalities[name], bands, by_name)
-
-        exit_stack = request.exit_stack
-        self._layers = {
-            name: Layer(name, source.modalities[name], paths, None, exit_stack, training_of(name))
-            for name, paths in files.items()
-            if paths
-        }
+        self._layers = open_trained_layers(source.modalities, request)
         if not self._layers:
             raise UserError("--without: no layer is left to predict from.")
         self.bands = sum(layer.raster.band_count for layer in self._layers.values())
@@ -132,6 +115,28 @@ class RasterExtractor:
             if (codes := layer.unknown_codes)
         )
         return [*absent, *unknown]
+
+
+def open_trained_layers(
+    layers: Mapping[str, ModalityLayer], request: ExtractionRequest
+) -> dict[str, Layer]:
+    """Open a model's layers, or the files that replace them, to be read as in training."""
+    replacements, source_bands = request.replacements, request.trained.source_bands
+    files = {name: replacements.get(name, numbered_inputs(request.inputs, name)) for name in layers}
+    request.require_files([path for paths in files.values() for path in paths])
+
+    def training_of(name: str) -> TrainedLayer:
+        # A store without `source_bands` took the bands of the study's own files in their order.
+        by_name = name in replacements or source_bands is not None
+        by_name &= name not in request.as_given
+        bands = None if source_bands is None else source_bands.get(name, [])
+        return TrainedLayer(request.trained.modalities[name], bands, by_name)
+
+    return {
+        name: Layer(name, layers[name], paths, None, request.exit_stack, training_of(name))
+        for name, paths in files.items()
+        if paths
+    }
 
 
 def _read_cells(

@@ -30,8 +30,8 @@ from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, open_store_writer
 
 NO_MAP = (
-    "this study learnt from a table's columns, so it has no layers to map. Give a table with the "
-    "same columns, and end --out in .csv or .parquet."
+    "this study learnt from a table's columns or from chips, so it has no layers to map. Give more "
+    "of those, and end --out in .csv or .parquet."
 )
 
 
@@ -160,50 +160,40 @@ def _write_store(
             store.put(modality.name, 0, array)
 
 
-class TableExtractor:
-    """The `TileExtractor` of a table: it takes tiles from the rows that `predict` was given."""
+class RowExtractor:
+    """What extractors share that take their tiles from the rows which `predict` was given."""
 
     grid = ROW_GRID
     bands = 0
     is_remote = needs_dates = False
 
     def __init__(
-        self, source: TableSettings, plots: TablePoints, request: ExtractionRequest
+        self,
+        groups: Mapping[str, ColumnGroup],
+        plots: TablePoints | None,
+        request: ExtractionRequest,
     ) -> None:
         if request.points_settings is None:
             raise UserError(NO_MAP)
-        if any(request.replacements.values()):
-            raise UserError("--layer: this study reads a table's columns, and no rasters.")
-        if unknown := sorted(set(request.replacements) - set(source.modalities)):
-            cause = unknown_name_message("modality", unknown[0], source.modalities)
+        if unknown := sorted(set(request.replacements) - set(request.trained.modalities)):
+            cause = unknown_name_message("modality", unknown[0], request.trained.modalities)
             raise UserError(f"--without: {cause}")
-        self._groups = {n: g for n, g in source.modalities.items() if n not in request.replacements}
-        if not self._groups:
-            raise UserError("--without: no modality is left to predict from.")
+        self._groups = {name: g for name, g in groups.items() if name not in request.replacements}
         self._reading = request.points_settings
         self._trained = request.trained
         self._plots = plots
         self._remarks: list[str] = []
 
-    def cut(
-        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Write a tile for each row of the file that `predict` has read `lon` and `lat` from."""
-        table = read_table(self._reading)
-        points = replace(read_points(self._reading, table), days=days)
-        assert len(points) == len(lon)
+    def _read_columns(self, table: LabelTable, points: Points) -> dict[str, np.ndarray]:
+        """Return the values of the modalities that are columns, but for those left out."""
         self._check_same_columns(table)
-        reader, values = ColumnReader(table, self._reading, points), {}
-        for name, modality in self._trained.modalities.items():
-            if name in self._groups:
-                trained = self._trained.read(name, np.arange(len(self._trained)))
-                values[modality] = reader.values(modality, self._groups[name], trained)
-            else:
-                bands = () if modality.categorical else (modality.channels,)
-                values[modality] = np.full((len(points), *bands), np.nan)
-        _write_store(path, points, values, UNLABELLED_TASK_KIND)
+        reader = ColumnReader(table, self._reading, points)
         self._remarks = reader.remarks
-        return np.arange(len(points))
+        rows, modalities = np.arange(len(self._trained)), self._trained.modalities
+        return {
+            name: reader.values(modalities[name], group, self._trained.read(name, rows))
+            for name, group in self._groups.items()
+        }
 
     def _check_same_columns(self, table: LabelTable) -> None:
         """Refuse a column that only resembles the one that training read."""
@@ -211,7 +201,7 @@ class TableExtractor:
         matched = {name: str(table.column(name, "modalities").name) for name in names}
         if inexact := {name: column for name, column in matched.items() if name != column}:
             plots = self._plots
-            header = read_table(plots).columns if plots.file.is_file() else list(matched)
+            header = read_table(plots).columns if plots and plots.file.is_file() else list(matched)
             for name, column in inexact.items():
                 trained = [header[index] for index in match_columns(name, header)] or [name]
                 is_spelt_alike = spelling(column) in map(spelling, [name, *trained])
@@ -237,3 +227,30 @@ class TableExtractor:
 
     def remarks(self) -> list[str]:
         return self._remarks
+
+
+class TableExtractor(RowExtractor):
+    """The `TileExtractor` of a table."""
+
+    def __init__(
+        self, source: TableSettings, plots: TablePoints, request: ExtractionRequest
+    ) -> None:
+        if any(request.replacements.values()):
+            raise UserError("--layer: this study reads a table's columns, and no rasters.")
+        super().__init__(source.modalities, plots, request)
+        if not self._groups:
+            raise UserError("--without: no modality is left to predict from.")
+
+    def cut(
+        self, lon: np.ndarray, lat: np.ndarray, path: Path, days: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Write a tile for each row of the file that `predict` has read `lon` and `lat` from."""
+        table = read_table(self._reading)
+        points = replace(read_points(self._reading, table), days=days)
+        assert len(points) == len(lon)
+        columns, values = self._read_columns(table, points), {}
+        for name, modality in self._trained.modalities.items():
+            bands = () if modality.categorical else (modality.channels,)
+            values[modality] = columns.get(name, np.full((len(points), *bands), np.nan))
+        _write_store(path, points, values, UNLABELLED_TASK_KIND)
+        return np.arange(len(points))
