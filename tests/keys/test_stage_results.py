@@ -21,6 +21,7 @@ from tests.agents.test_record_episodes import needs_sandbox
 from tests.sources.test_datasets import grid_of
 from tests.sources.test_release import plan_for as release_plan
 from tests.support import mini_datasets, tool_server
+from tests.support.chips import eurosat_plan, write_chip_study, write_chips, write_eurosat
 from tests.support.earth_engine import plan_for
 from tests.support.gym import SOLVER, question, recipes_of, write_questions
 from tests.support.label_surveys import write_ranges, write_wosis
@@ -34,6 +35,8 @@ from tests.support.tiny import OTHER_TASKS, plan_of, record_of, splits_of, tiles
 
 # These only word or show a message, or import a public name. The hash leaves them out.
 NOT_HASHED = {"_describe_sizes", "summarise_ledger", "_StderrHandler", "__getattr__"}
+# And these write the file in which `cached_by_file` keeps a result.
+NOT_HASHED |= {"write_text", "atomic_write", "translate_disk_errors", "_flush"}
 
 
 @pytest.fixture(autouse=True)
@@ -279,6 +282,18 @@ def test_tables_and_assimilate(tiny, recording, monkeypatch):
     field = field_plan("fuel", "crops")
     published = (tiles_of(field, task) for task in field.grid.tasks)
     recording.check_artifacts("tables", *records, *published)
+
+
+@pytest.mark.slow
+def test_chips(tiny, recording, monkeypatch):
+    write_chips()[0].to_csv("index.csv", index=False)
+    points = {"file": "index.csv", "chips": "path", "value": "label", "classes": True}
+    plan = write_chip_study(
+        points | {"split": "split"}, {"modalities": {"rain": {"columns": "rain"}}}
+    )
+    recording.check_artifacts("chips", tiles_of(plan))
+    write_eurosat(monkeypatch)
+    recording.check_artifacts("eurosat", tiles_of(eurosat_plan(folder="published")))
 
 
 @pytest.mark.slow
