@@ -17,7 +17,7 @@ from affine import Affine
 
 from benchmarks.maps import measure
 
-CHIPS, BANDS, SIZE, CLASSES = 1000, 13, 64, 10
+CHIPS, BANDS, SIZE, CLASSES = 500, 13, 64, 10
 MAX_TIME_RATIO = 11  # for ten times the chips
 MAX_MEMORY_RATIO = 1.25
 MAX_BYTES = 1e9

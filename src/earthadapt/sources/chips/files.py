@@ -181,7 +181,9 @@ def pixels_of(image: Image, path: Path, bands: Sequence[str] = ()) -> np.ndarray
         values = values[[image.bands.index(band) for band in bands]]
     if values.dtype.kind not in "biuf":
         raise UserError(f"{path}: it holds {values.dtype}, and a chip must hold real numbers.")
-    is_missing = ~np.isfinite(values) | (values == image.no_data)
+    is_missing = ~np.isfinite(values)
+    if image.no_data is not None:
+        is_missing |= values == image.no_data
     with np.errstate(over="ignore", invalid="ignore"):
         pixels = values.astype(np.float32)
         is_lost = (
