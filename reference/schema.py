@@ -13,15 +13,16 @@ from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.methods.settings import TrainedSettings
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.runtime.settings import Settings, as_list
+from earthadapt.sources.chips.settings import ChipPoints, ChipSettings, ChipTask, PublishedChips
 from earthadapt.sources.datasets.catalogue import DATA_SETS
 from earthadapt.sources.datasets.source import DatasetSettings, DatasetTask
 from earthadapt.sources.interface import TaskSettings
 from earthadapt.sources.points import PointTask
 from earthadapt.sources.rasters.settings import Download, ModalityLayer, RasterLayer, RasterTask
 from earthadapt.sources.release.settings import LABELS, ReleasedTask
-from earthadapt.sources.table.settings import PublishedRows, TableTask
+from earthadapt.sources.table.settings import ColumnGroup, PublishedRows, TableTask
 from earthadapt.study.schema import Study
-from earthadapt.tiles.settings import REGIONS, SplitSettings
+from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Shift
 from earthadapt.tiles.task_kinds import TASK_KINDS
 from earthadapt.training.settings import Training
@@ -65,7 +66,9 @@ def _enum(names: Iterable[str | None]) -> Schema:
     return {"enum": list(names)}
 
 
-REGION = TEXT | {"title": "region"}
+REGION = _any_of(
+    TEXT | {"title": "region"}, {"type": "array", "items": TEXT | {"title": "country"}}
+)
 PERIOD = _one_or_list({"type": ["string", "integer"], "title": "year or day"}, maxItems=2)
 TIMELINE = _any_of(PATH, {"type": "array", "items": DAY})
 # What a file may write for the fields whose validators, and not their annotations, decide that.
@@ -80,6 +83,8 @@ WRITTEN_AS: dict[tuple[Model, str], Schema] = {
     (TrainedSettings, "training"): _ref(Training),
     (PointTask, "points"): _any_of(*map(_ref, POINT_KINDS.values())),
     (TableTask, "points"): _any_of(_ref(TablePoints), _ref(PublishedRows)),
+    (ChipTask, "points"): _any_of(_ref(ChipPoints), _ref(PublishedChips)),
+    (ChipSettings, "modalities"): _by_name(_any_of(_ref(ColumnGroup), _ref(ModalityLayer))),
     (RasterTask, "kind"): _enum(kind for kind in TASK_KINDS if kind != "single_label"),
     (RasterLayer, "raster"): _any_of(_one_or_list(PATH), _ref(Download)),
     (RasterLayer, "missing"): _one_or_list({"type": "number"}),
@@ -87,7 +92,8 @@ WRITTEN_AS: dict[tuple[Model, str], Schema] = {
     (ReleasedTask, "id"): _enum(LABELS),
     (DatasetSettings, "name"): _enum(DATA_SETS),
     (DatasetTask, "classes"): _any_of(_one_or_list(TEXT), _by_name(TEXT)),
-    **{(SplitSettings, name): REGION for name in (*REGIONS, "map_area")},
+    **{(SplitSettings, name): REGION for name in ("tune_on", "leave_out", "map_area")},
+    (SplitSettings, "hold_out"): _any_of(*REGION["anyOf"], _by_name(REGION)),
     (Shift, "region"): REGION,
     (Shift, "dates"): PERIOD,
     (Series, "timeline"): TIMELINE,

@@ -19,6 +19,7 @@ from earthadapt.keys.input_files import CHECKSUMS_VARIABLE
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.chips import source
 from earthadapt.sources.chips.files import pixels_of, read_image
+from earthadapt.storage.sharing import has_private_plots
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.regions import tile_outlines
@@ -347,6 +348,7 @@ def test_masks_become_labels_and_predictions_become_masks():
     assert (store.task_kind, store.label.bands) == ("segmentation", ("3", "7"))
     assert np.isnan(labels[:, :, 0]).all()
     assert np.array_equal(labels[:, 1, 1:], masks[:, 0, 1:] == 7)
+    assert has_private_plots(plan)
     build(plan.scores)
     asking = "--config", "study=study.yaml", "--method", "trees", "--out", "out.csv"
     assert "--without covariates" in refusal("predict", "chips", *asking)

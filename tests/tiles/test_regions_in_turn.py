@@ -8,7 +8,7 @@ import shapely
 from earthadapt.evaluation.records import Record
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.regions import locate, read_outline
-from earthadapt.tiles.settings import COUNTRY_OUTLINES, SplitSettings
+from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.summary import Summary
 from tests.support.tiny import build, checkpoint_of, plan_of, record_of, splits_of
@@ -29,7 +29,7 @@ IN_TURN = {"hold_out": {"west": "west.gpkg", "east": "east.gpkg", "Maghreb": ["D
 def places_in(region):
     lon, lat = np.transpose(list(PLACES.values()))
     boxes = shapely.box(lon - 0.003, lat - 0.003, lon + 0.003, lat + 0.003)
-    inside, outside = locate(boxes, COUNTRY_OUTLINES, SplitSettings(hold_out=region).hold_out, "")
+    inside, outside = locate(boxes, SplitSettings(hold_out=region).hold_out, "")
     assert (inside != outside).all()
     return np.array(list(PLACES))[inside].tolist()
 
@@ -50,15 +50,15 @@ def test_a_country_holds_its_islands_and_coastal_waters():
 
 def test_a_tile_on_a_border_is_neither_tested_nor_trained_on():
     box = np.array([shapely.box(-7.5, 39, -6.5, 40)])
-    assert not np.any(locate(box, COUNTRY_OUTLINES, "Spain", ""))
-    assert locate(box, COUNTRY_OUTLINES, "Portugal, Spain", "")[0].all()
+    assert not np.any(locate(box, "Spain", ""))
+    assert locate(box, "Portugal, Spain", "")[0].all()
 
 
 @pytest.mark.parametrize("region", [["spain", "PRT"], "Portugal,ES", ["Spain", "Portugal", "ESP"]])
 def test_countries_go_by_any_of_their_names_in_any_order(region):
     settings = SplitSettings(hold_out=region)
     assert settings.hold_out_name == "Portugal and Spain"
-    outline = read_outline(COUNTRY_OUTLINES, settings.hold_out, "")
+    outline = read_outline(settings.hold_out, "")
     assert shapely.contains_xy(outline, *PLACES["Madrid"])
     assert not shapely.contains_xy(outline, *PLACES["Toulouse"])
 

@@ -21,14 +21,13 @@ from earthadapt.labels.delimited import select_sheets
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import NumberParser
 from earthadapt.labels.vectors import table_from_frame
-from earthadapt.runtime.errors import UserError, unknown_name_message
-from earthadapt.runtime.locations import CONTINENT_OUTLINES
+from earthadapt.runtime.errors import UserError
 from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles import geography
 from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE, utm_crs
 from earthadapt.tiles.memory import Cells
-from earthadapt.tiles.regions import Layers, NoPolygonError, read_continents, read_region
-from earthadapt.tiles.settings import UTM, WGS84, Bounds, TileGrid
+from earthadapt.tiles.regions import Layers, NoPolygonError, read_outline, read_region
+from earthadapt.tiles.settings import UTM, WGS84, Bounds, TileGrid, parse_names
 
 MAX_PIXELS = 2_000_000_000  # within the area's bounds
 MAX_FETCHED_TILES = 5_000_000
@@ -149,15 +148,12 @@ class Area:
 
 
 def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
-    """Return, in degrees, the polygons of `settings.file`, or else the continent of this name."""
+    """Return, in degrees, the polygons of `settings.file`, or else the region of this name."""
     if settings is None:
-        continents = read_continents(CONTINENT_OUTLINES)
-        for continent, outline in continents.items():
-            if continent.lower() == name.lower().replace("_", " "):
-                return outline
-        raise UserError(
-            f"there is no file {name}; {unknown_name_message('continent', name, continents)}"
-        )
+        try:
+            return read_outline(parse_names(name), "boundary")
+        except ValueError as error:
+            raise UserError(f"there is no file {name}; {error}") from error
 
     def select(layers: Layers) -> Layers:
         selected = {}

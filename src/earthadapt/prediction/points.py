@@ -58,7 +58,10 @@ def predict_points(
         usable = np.flatnonzero(covered if model.source.points_file else has_values(all_tiles))
         tiles, predictions = all_tiles.part(usable), None
         if masks:
-            predictions = _write_masks(model, store, tiles, masks)
+            with TemporaryDirectory(dir=masks.parent, prefix=".") as staging:
+                predictions = _write_masks(model, store, tiles, Path(staging, masks.name))
+                Path(staging, masks.name).rename(masks)
+            log.info(f"each chip's pixels are in {masks}/, under the number of its row")
         elif not model.predictor.explain:
             pixels = np.zeros((len(rows), 2), dtype=int)
             if model.label.per_pixel:
@@ -112,7 +115,6 @@ def _write_masks(model: Model, store: TileStore, tiles: Tiles, folder: Path) -> 
                 rasterio.open(folder / f"{ids[row]}.tif", "w", "GTiff", *layout) as file,
             ):
                 file.write(mask, 1)
-    log.info(f"each chip's pixels are in {folder}/, under the number of its row")
     return means
 
 

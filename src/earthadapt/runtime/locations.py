@@ -21,6 +21,7 @@ SHIPPED_STUDIES = WORKFLOW / "config"
 DEFAULT_STUDY, WHOLE_DEFAULT_STUDY = "atlas_quick", "atlas"
 CONDA_ENVIRONMENT = WORKFLOW / "envs" / "environment.yaml"
 CONTINENT_OUTLINES = PACKAGE / "tiles" / "continents.geojson"
+COUNTRY_OUTLINES = PACKAGE / "tiles" / "countries.geojson"
 PAGE_TEMPLATE = PACKAGE / "report" / "page.html.jinja"
 FIGURE_SUFFIXES = (".pdf", ".png")
 

@@ -194,6 +194,11 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         table = read_table(settings)
         return read_points(settings, table), table
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its results give the positions and values of the user's own plots or chips."""
+        return not self.is_a_benchmark
+
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
         return None

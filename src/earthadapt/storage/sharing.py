@@ -28,7 +28,7 @@ def has_private_plots(plan: BasePlan) -> bool:
     if not isinstance(plan, Plan) or plan.grid.study.report.share_plots:
         return False
     study = plan.grid.study
-    return any(not study.source_of(task).is_a_benchmark for task in study.tasks)
+    return any(study.source_of(task).is_private for task in study.tasks)
 
 
 def keep_plots_out_of_git(plan: BasePlan) -> None:

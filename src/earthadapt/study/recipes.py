@@ -19,12 +19,12 @@ from earthadapt.methods.settings import AdaptationSettings, AssimilationSettings
 from earthadapt.models.encoders.settings import PublishedWeights
 from earthadapt.models.registry import encoder_kind
 from earthadapt.runtime.importing import Plugin
-from earthadapt.runtime.locations import CONTINENT_OUTLINES
+from earthadapt.runtime.locations import CONTINENT_OUTLINES, COUNTRY_OUTLINES
 from earthadapt.runtime.settings import PluginSettings, plugins_of
 from earthadapt.sources.interface import download_recipe
 from earthadapt.study.checks import resolve_stand_ins
 from earthadapt.study.grid import Grid
-from earthadapt.tiles.settings import CONTINENTS, COUNTRY_OUTLINES
+from earthadapt.tiles.settings import CONTINENTS
 from earthadapt.tiles.shift_settings import Selection, Shift, ShiftRecipe
 
 WEIGHT_CHECK_RECIPE = 1

@@ -17,9 +17,10 @@ from pyproj import CRS
 from shapely.affinity import translate
 
 from earthadapt.runtime.errors import UserError
+from earthadapt.runtime.locations import CONTINENT_OUTLINES, COUNTRY_OUTLINES
 from earthadapt.tiles import geography
 from earthadapt.tiles.geography import transformer, unwrap_longitude
-from earthadapt.tiles.settings import CONTINENTS, COUNTRY_OUTLINES, COUNTRY_SEPARATOR, WGS84
+from earthadapt.tiles.settings import CONTINENTS, COUNTRY_SEPARATOR, WGS84
 from earthadapt.tiles.store import TileStore
 
 SEGMENTS_PER_SIDE = 2000  # a straight edge bends in another CRS, so it is cut into pieces first
@@ -41,7 +42,7 @@ def read_continents(path: Path) -> dict[str, shapely.Geometry]:
     return {f["properties"]["continent"]: shapely.geometry.shape(f["geometry"]) for f in features}
 
 
-def read_countries() -> dict[str, shapely.Geometry]:
+def _read_countries() -> dict[str, shapely.Geometry]:
     features = json.loads(COUNTRY_OUTLINES.read_bytes())["features"]
     return {f["properties"]["country"]: shapely.geometry.shape(f["geometry"]) for f in features}
 
@@ -77,14 +78,14 @@ def read_region(
     return region
 
 
-def read_outline(file: Path, name: str | None, setting: str) -> shapely.Geometry:
-    """Return the named continent of `file`, the named countries, or else the region in `file`."""
-    if name is None:
-        return read_region(file, setting)
-    if name in CONTINENTS:
-        return read_continents(file)[name]
-    countries = read_countries()
-    return shapely.union_all([countries[country] for country in name.split(COUNTRY_SEPARATOR)])
+def read_outline(region: str | Path, setting: str) -> shapely.Geometry:
+    """Return the outline of a continent, of some countries, or of the polygons in a file."""
+    if isinstance(region, Path):
+        return read_region(region, setting)
+    if region in CONTINENTS:
+        return read_continents(CONTINENT_OUTLINES)[region]
+    countries = _read_countries()
+    return shapely.union_all([countries[name] for name in region.split(COUNTRY_SEPARATOR)])
 
 
 def tile_boxes(store: TileStore) -> np.ndarray:
@@ -120,23 +121,21 @@ def outlines_from_grids(systems: ArrayLike, transforms: np.ndarray, size: int) -
     return shapes
 
 
-def locate(
-    boxes: np.ndarray, file: Path, name: str | None, setting: str
-) -> tuple[np.ndarray, np.ndarray]:
+def locate(boxes: np.ndarray, region: str | Path, setting: str) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the boxes inside and outside a region, which is given as for `read_outline`.
 
     A box that also touches another continent, or another country, is neither.
     """
-    if name is None:
-        inside = intersects_region(boxes, read_region(file, setting))
+    if isinstance(region, Path):
+        inside = intersects_region(boxes, read_region(region, setting))
         return inside, ~inside
-    if name in CONTINENTS:
-        continents = read_continents(file)
-        inside = intersects_region(boxes, continents.pop(name))
+    if region in CONTINENTS:
+        continents = read_continents(CONTINENT_OUTLINES)
+        inside = intersects_region(boxes, continents.pop(region))
         on_another = intersects_region(boxes, shapely.union_all(list(continents.values())))
     else:
         box, country = _countries_of(boxes)
-        is_named = np.isin(country, name.split(COUNTRY_SEPARATOR))
+        is_named = np.isin(country, region.split(COUNTRY_SEPARATOR))
         inside = np.isin(np.arange(len(boxes)), box[is_named])
         on_another = np.isin(np.arange(len(boxes)), box[~is_named])
     return inside & ~on_another, ~inside
@@ -144,7 +143,7 @@ def locate(
 
 def _countries_of(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return pairs of a box's index and a country: all that it touches, or else the nearest."""
-    countries = read_countries()
+    countries = _read_countries()
     parts, owner = shapely.get_parts(list(countries.values()), return_index=True)
     west = shapely.transform(parts, lambda xy: np.add(xy, (-360, 0)))
     east = shapely.transform(parts, lambda xy: np.add(xy, (360, 0)))

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, PlainValidator, PositiveFloat, model_validator
 
 from earthadapt.runtime.errors import FieldError, unknown_name_message
+from earthadapt.runtime.locations import COUNTRY_OUTLINES
 from earthadapt.runtime.settings import Settings, existing_file
 
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
-COUNTRY_OUTLINES = Path(__file__).with_name("countries.geojson")
 COUNTRY_SEPARATOR = ", "  # a region of several countries is held as one text
 WGS84 = "EPSG:4326"
 UTM = "utm"  # each tile in the zone of its point
@@ -30,11 +30,13 @@ Bounds = tuple[float, float, float, float]
 
 
 def _parse_region(value: Any) -> str | Path | None:
-    """Return a file, a continent's name, or the usual names of some countries as one text."""
     if str(value).lower() == "none":
         return None
-    if isinstance(value, Path):
-        return existing_file(value)
+    return existing_file(value) if isinstance(value, Path) else parse_names(value)
+
+
+def parse_names(value: Any) -> str:
+    """Return a continent's name, or the usual names of some countries as one text."""
     for continent in CONTINENTS:
         if _spelling(continent) == _spelling(value):
             return continent

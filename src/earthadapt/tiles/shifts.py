@@ -80,7 +80,7 @@ def select_tiles(
         setting = f"shifts.{shift}.region"
         if "" in store.grids()[0]:
             raise UserError(f"{setting}: some tiles have no position. Remove this setting.")
-        inside, outside = locate(tile_boxes(store), file, selection.continent, setting)
+        inside, outside = locate(tile_boxes(store), selection.continent or file, setting)
     if selection.dates:
         first, last = days_since_1970(selection.dates)
         in_period = (first <= store.date) & (store.date < last + 1)

@@ -50,8 +50,8 @@ def make_splits(
 ) -> None:
     """Divide a task's tiles into splits.
 
-    A region's file is the job's input of that setting's name, and `continents` names the continent
-    or countries to take from it. `own_plots` says that the tiles lie around the user's points.
+    A region is the continent or countries that `continents` gives under its setting, or else the
+    job's input of that name. `own_plots` says that the tiles lie around the user's points.
     """
     store = TileStore(job.inputs["tiles"])
     tiles = Tiles(store, np.arange(len(store)))
@@ -110,7 +110,7 @@ def make_splits(
     if settings.folds:
         area = None
         if file := job.inputs.get("map_area"):
-            outline = regions.read_outline(file, continents.get("map_area"), "splits.map_area")
+            outline = regions.read_outline(continents.get("map_area", file), "splits.map_area")
             area = folds.sample_locations(outline)
         layout = folds.assign_folds(lon, lat, shapes[pool], settings, groups, area, region_names)
         splits = replace(splits, **layout._asdict())
@@ -150,7 +150,7 @@ def make_region_fold(job: Job, name: str, region: str | None, seed: int) -> None
     assert task_splits.regions is not None
     setting = f"splits.hold_out.{name}"
     test = np.flatnonzero(task_splits.regions == name)
-    _, is_apart = regions.locate(regions.tile_boxes(store), job.inputs["region"], region, setting)
+    _, is_apart = regions.locate(regions.tile_boxes(store), region or job.inputs["region"], setting)
     shapes = regions.tile_outlines(store)
     is_apart &= ~regions.overlaps_any(shapes, shapes[test])
     rows = {key: task_splits.rows[key][is_apart[task_splits.rows[key]]] for key in (TRAIN, VAL)}
@@ -242,8 +242,8 @@ def _hold_out_regions(
     remaining = usable.copy()
     in_region = {}
     for key in keys:
-        file, continent = job.inputs[key], continents.get(key)
-        inside, outside = regions.locate(boxes, file, continent, f"splits.{key}")
+        region = continents.get(key, job.inputs[key])
+        inside, outside = regions.locate(boxes, region, f"splits.{key}")
         in_region[key] = np.flatnonzero(remaining & inside)
         remaining &= outside
         remaining[remaining] = ~regions.overlaps_any(shapes[remaining], shapes[in_region[key]])
@@ -261,7 +261,7 @@ def _assign_regions(
     boxes = regions.tile_boxes(store)[pool]
     keys = [f"hold_out.{name}" for name in settings.in_turn]
     inside = np.array(
-        [regions.locate(boxes, job.inputs[k], continents.get(k), f"splits.{k}")[0] for k in keys]
+        [regions.locate(boxes, continents.get(k, job.inputs[k]), f"splits.{k}")[0] for k in keys]
     )
     inside &= inside.sum(axis=0) == 1
     names = np.full(len(store), "", dtype=object)

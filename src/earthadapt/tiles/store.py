@@ -112,6 +112,11 @@ class TileStore:
             return _compute_digest(file, {name: _compute_checksums(file[name]) for name in names})
 
     @property
+    def holds_chips(self) -> bool:
+        """Whether its tiles are whole image files, which the variable `chip` names."""
+        return "chip" in self._file.variables and "chip" not in self.modalities
+
+    @property
     def has_predefined_splits(self) -> bool:
         return "joins_at_budget" in self._file.variables
 

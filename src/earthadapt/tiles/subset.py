@@ -31,6 +31,7 @@ class Tiles:
         self.rows = rows
         self.modalities = store.modalities
         self.tile_size = store.tile_size
+        self.are_chips: bool = getattr(store, "holds_chips", False)
         self._store = store
         self._cache: dict[str, np.ndarray] = {}
 

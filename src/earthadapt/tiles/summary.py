@@ -59,7 +59,9 @@ class Coverage:
         self._required = min_counts(self._count_at_points(plots.subsample(MAX_SAMPLED_PLOTS)))
 
     def at_points(self, tiles: Tiles) -> np.ndarray:
-        """Return whether the pixel under each tile's point is covered."""
+        """Return whether the pixel under each tile's point is covered. A chip needs any value."""
+        if tiles.are_chips:
+            return has_values(tiles)
         return np.all(self._count_at_points(tiles) >= self._required, axis=0)
 
     def of_pixels(self, tiles: Tiles, index: int) -> np.ndarray:

@@ -97,7 +97,8 @@ def init(
     map_area: Annotated[
         str | None,
         typer.Option(
-            metavar="REGION", help="Match the folds to a map of this continent or polygon file."
+            metavar="REGION",
+            help="Match the folds to a map of this region, given as for --hold-out.",
         ),
     ] = None,
     pixels: Annotated[

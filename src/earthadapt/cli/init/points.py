@@ -22,8 +22,6 @@ from earthadapt.sources.rasters.settings import RasterSettings
 from earthadapt.tiles.settings import DEFAULT_FOLDS, MAX_FOLDS, SplitSettings, TileGrid
 
 if TYPE_CHECKING:
-    import shapely
-
     from earthadapt.labels.point_set import Points
     from earthadapt.labels.table import LabelTable
 
@@ -223,9 +221,9 @@ def require_some_held_out(points: "Points", region: str | Path) -> None:
     """Raise a `UserError` unless the region holds some of the plots, and not all."""
     import shapely
 
-    from earthadapt.tiles.regions import intersects_region
+    from earthadapt.tiles.regions import intersects_region, read_outline
 
-    outline = _outline(region, "--hold-out")
+    outline = read_outline(region, "--hold-out")
     inside = intersects_region(shapely.points(points.lon, points.lat), outline)
     if inside.all() or not inside.any():
         raise UserError(
@@ -273,11 +271,11 @@ def fit_grid(
     """
     from earthadapt.sources.rasters.lattice import tiles_around
     from earthadapt.tiles import folds
-    from earthadapt.tiles.regions import outlines_from_grids
+    from earthadapt.tiles.regions import outlines_from_grids, read_outline
 
     area = None
     if settings.map_area:
-        area = folds.sample_locations(_outline(settings.map_area, "--map-area"))
+        area = folds.sample_locations(read_outline(settings.map_area, "--map-area"))
     lon = folds.snap_to_group(points.lon, points.ids)
     lat = folds.snap_to_group(points.lat, points.ids)
     last_error = None
@@ -312,11 +310,3 @@ def _candidate_grids(grid: TileGrid, may_shrink: bool, may_refine: bool) -> Iter
         yield (grid := grid.model_copy(update={"tile_size": grid.tile_size // 2}))
     for _ in range(MAX_PIXEL_HALVINGS if may_refine else 0):
         yield (grid := grid.model_copy(update={"resolution": grid.resolution / 2}))
-
-
-def _outline(region: str | Path, option: str) -> "shapely.Geometry":
-    from earthadapt.tiles.regions import read_outline
-
-    if isinstance(region, Path):
-        return read_outline(region, None, option)
-    return read_outline(CONTINENT_OUTLINES, region, option)

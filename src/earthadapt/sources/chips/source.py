@@ -123,6 +123,8 @@ class ChipSource(Source[ChipSettings, ChipTask]):
 class OwnChips(ChipSource):
     """A task on the user's own chips."""
 
+    is_private = True
+
     @property
     def points_file(self) -> ChipPoints:
         assert isinstance(self.task.points, ChipPoints)
