@@ -23,7 +23,7 @@ rule report:
         scores=upstream_of(REPORT, SENTINEL),
         records=upstream_of(REPORT, RECORD),
         splits=upstream_of(REPORT, SPLITS, SHIFTS),
-        about_the_tiles=upstream_of(REPORT, SUMMARY, LEDGER, EXAMPLES),
+        about_the_tiles=upstream_of(REPORT, SUMMARY, POINTS, LEDGER, EXAMPLES),
     output:
         artifact=str(REPORT.path),
         figures=[

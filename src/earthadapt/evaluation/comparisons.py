@@ -2,21 +2,20 @@
 
 `compare` makes tests.csv: each method against its baseline, by a Wilcoxon test over pairs of runs
 with Holm's correction. `judge_claims` makes claims.csv: each of the paper's hypotheses, as a
-difference between the mean scores of two groups of runs. Both take their 95% intervals from a
-spatial block bootstrap of the test tiles (`ResampledScores`).
+difference between the mean scores of two groups of runs. Both take their 95% intervals from
+`bootstrap`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation import metrics
+from earthadapt.evaluation.bootstrap import ResampledScores, estimate
 from earthadapt.evaluation.results import Results
-from earthadapt.evaluation.settings import Bootstrap, Comparison, Roles, Run, paired_runs
+from earthadapt.evaluation.settings import Comparison, Roles, Run, paired_runs
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import UserError
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV
@@ -26,7 +25,7 @@ TEST_COLUMNS = [
     "family", "task", "split", "method", "baseline",
     "n", "mean_gain", "p", "p_holm", "ci_low", "ci_high",
 ]  # fmt: skip
-CLAIM_COLUMNS = ["claim", "split", "estimate", "ci_low", "ci_high", "verdict"]
+CLAIM_COLUMNS = ["claim", "split", "estimate", "ci_low", "ci_high", "verdict", "seeds"]
 CLAIMS = {
     "scores_fall": "Scores fall in the held-out region",
     "pretraining_helps": "Pretraining helps with few labels",
@@ -37,36 +36,8 @@ CLAIMS = {
 }
 SCRATCH_MARGIN = 0.05  # how far behind training from scratch may be, and still compete
 TOLERANCE = 1e-6  # two runs that do the same can differ by this much
-MIN_BLOCKS = 5  # fewer have so few distinct resamples that an interval would look too certain
 
 Group = list[tuple[Run, str]]  # runs, each with the split that it is scored on
-
-
-class ResampledScores:
-    """The block bootstrap of each run's main metric.
-
-    `of(run, split)` has shape (1 + resamples,): the observed score, and then each resample's. All
-    runs of a task get the same resamples, so their differences are paired.
-    """
-
-    def __init__(self, results: Results, bootstrap: Bootstrap) -> None:
-        self._results, self._bootstrap = results, bootstrap
-        self._blocks = cache(partial(results.blocks, degrees=bootstrap.block_degrees))
-        self.of = cache(self._compute_scores)
-
-    def count_blocks(self, task: str, split: str) -> int:
-        return int(self._blocks(task, split).max()) + 1
-
-    def _compute_scores(self, run: Run, split: str) -> np.ndarray:
-        record = self._results.records[run]
-        columns = record.splits[split]
-        metric = metrics.task_metrics(record.task_kind)[metrics.main_metric(record.task_kind)]
-        observed = metrics.score(metric, columns)
-        blocks = self._blocks(run.task, split)
-        if blocks.max() == 0:  # one block resamples to itself, which would look like certainty
-            return np.array([observed, *[np.nan] * self._bootstrap.resamples])
-        weights = metrics.block_weights(blocks, self._bootstrap.resamples, self._bootstrap.seed)
-        return np.concatenate([[observed], *(metric(columns, w) for w in weights)])
 
 
 def compare(
@@ -86,10 +57,9 @@ def compare(
         _, task, split, method, baseline = test
         if pairs := paired_runs(results.records, task, method, baseline):
             _require_same_checkpoints(results, pairs)
-            gains = np.array([scores.of(a, split) - scores.of(b, split) for a, b in pairs])
-            observed = gains[:, 0]
-            low, high = metrics.percentile_interval(gains[:, 1:].mean(axis=0))
-            rows.append((*test, len(pairs), observed.mean(), wilcoxon_p(observed), low, high))
+            gains = np.array([scores.of(a, split)[0] - scores.of(b, split)[0] for a, b in pairs])
+            mean, low, high, _ = scores.gain(pairs, split)
+            rows.append((*test, len(pairs), mean, wilcoxon_p(gains), low, high))
         progress(done, len(tests))
     table = pd.DataFrame(rows, columns=[name for name in TEST_COLUMNS if name != "p_holm"])
     table["p_holm"] = table.groupby("family")["p"].transform(holm) if rows else []
@@ -153,33 +123,26 @@ def judge_claims(
     test_sets: Callable[[str], Sequence[str]],
     roles: Roles,
     scores: ResampledScores,
-    bootstrap: Bootstrap,
 ) -> pd.DataFrame:
     """Return the rows of claims.csv. An estimate above 0 is a difference in the claim's favour.
 
-    A difference is taken for each task and seed, and averaged over the seeds and then the tasks.
+    Each run is compared with the other group's mean in the same task and seed.
     """
     by_task_and_seed = defaultdict(list)
     for run in runs:
         by_task_and_seed[run.task, run.seed].append(run)
-    differences: dict[tuple[str, str], dict[str, list[np.ndarray]]] = defaultdict(dict)
+    differences: dict[tuple[str, str], dict[Run, np.ndarray]] = defaultdict(dict)
     for (task, _), own_runs in by_task_and_seed.items():
         splits = [s for s in (RANDOM_TEST, SPATIAL_CV, GEOGRAPHIC_TEST) if s in test_sets(task)]
         for claim, split, higher, lower in _contrasts(own_runs, roles, splits):
             if higher and lower:
-                means = [np.mean([scores.of(*s) for s in side], axis=0) for side in (higher, lower)]
-                difference = means[0] - means[1]
-                if any(scores.count_blocks(task, s) < MIN_BLOCKS for _, s in higher + lower):
-                    difference[1:] = np.nan
-                differences[claim, split].setdefault(task, []).append(difference)
+                other = np.mean([scores.of(*scored) for scored in lower], axis=0)
+                differences[claim, split] |= {run: scores.of(run, s) - other for run, s in higher}
     rows = []
     for claim, split in sorted(differences, key=lambda key: list(CLAIMS).index(key[0])):
-        generator = np.random.default_rng(bootstrap.seed)
-        by_task = differences[claim, split].values()
-        mean = np.mean([mean_over_seeds(by_seed, generator) for by_seed in by_task], axis=0)
-        low, high = metrics.percentile_interval(mean[1:])
+        mean, low, high, seeds = estimate(differences[claim, split], scores.bootstrap)
         threshold = -SCRATCH_MARGIN if claim == "scratch_competes" else 0
-        rows.append((claim, split, mean[0], low, high, verdict(low, high, threshold)))
+        rows.append((claim, split, mean, low, high, verdict(low, high, threshold), seeds))
     return pd.DataFrame(rows, columns=CLAIM_COLUMNS)
 
 
@@ -207,7 +170,7 @@ def _contrasts(
         return list(pairs), list(pairs.values())
 
     if GEOGRAPHIC_TEST in splits:
-        trained = select([roles.fine_tuning], FULL_BUDGET) or select(roles.trained, FULL_BUDGET)
+        trained = select([roles.fine_tuning] if roles.fine_tuning else roles.trained, FULL_BUDGET)
         inside, held_out = ([(run, split) for run in trained] for split in splits)
         yield "scores_fall", GEOGRAPHIC_TEST, inside, held_out
     lowest = min((run.budget for run in runs if run.method == roles.fine_tuning), default=0)
@@ -229,11 +192,3 @@ def verdict(low: float, high: float, threshold: float) -> str:
     if low > threshold + TOLERANCE:
         return "supported"
     return "contradicted" if high < threshold - TOLERANCE else "undecided"
-
-
-def mean_over_seeds(by_seed: list[np.ndarray], generator: np.random.Generator) -> np.ndarray:
-    """Average arrays of shape (1 + resamples,) over seeds. Each resample redraws the seeds too."""
-    values = np.array(by_seed)
-    drawn = generator.integers(len(values), size=values.shape)
-    drawn[:, 0] = np.arange(len(values))  # the observed value has every seed once
-    return np.take_along_axis(values, drawn, axis=0).mean(axis=0)

@@ -5,13 +5,12 @@ often each tile counts. The result has shape (resamples,), so a score and its bo
 code. They are written in NumPy, because the report starts without torch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from math import nan
 
 import numpy as np
 
 from earthadapt.evaluation.records import Columns, class_counts, regression_sums
-from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 THRESHOLD = 0.5  # of a multi-label probability
@@ -157,23 +156,6 @@ def percentile_interval(values: np.ndarray) -> tuple[float, float]:
     defined = values[np.isfinite(values)]
     low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
     return float(low), float(high)
-
-
-def interquartile_mean(
-    scores_by_task: Sequence[np.ndarray], bootstrap: Bootstrap
-) -> tuple[float, float, float]:
-    """Return the interquartile mean of all runs' scores, and the ends of its 95% interval.
-
-    The interval resamples the runs within each task, and is NaN if no task has several.
-    """
-    from scipy.stats import trim_mean
-
-    observed = float(trim_mean(np.concatenate(scores_by_task), 0.25))
-    if all(len(runs) == 1 for runs in scores_by_task):
-        return observed, nan, nan
-    generator = np.random.default_rng(bootstrap.seed)
-    drawn = [generator.choice(runs, (bootstrap.resamples, len(runs))) for runs in scores_by_task]
-    return observed, *percentile_interval(trim_mean(np.hstack(drawn), 0.25, axis=1))
 
 
 def score_group(task_kind: str, columns: Columns, members: np.ndarray) -> float:

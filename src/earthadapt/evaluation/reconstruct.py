@@ -8,7 +8,7 @@ from earthadapt.evaluation.settings import Examples
 from earthadapt.methods.networks import TrainedModel
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.splits import Splits
-from earthadapt.tiles.store import TileStore
+from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import Tiles
 
 # How many are drawn, unless the study names them.
@@ -24,7 +24,8 @@ def make_examples(job: Job, settings: Examples) -> None:
     trained = TrainedModel(job)
     with torch.no_grad():
         inputs = trained.load_inputs(Tiles(store, rows), np.arange(len(rows)))
-        outputs = trained.decoder(trained.encoder(inputs))
+        features = trained.encoder(inputs)
+        outputs, predictions = trained.decoder(features), trained.head.predict(features)
 
     maps = [name for name, modality in store.modalities.items() if modality.per_pixel]
     observed, reconstructed = {}, {}
@@ -40,6 +41,9 @@ def make_examples(job: Job, settings: Examples) -> None:
             observed[name] = truth[:, shown]
             reconstructed[name] = in_source_units[:, shown].astype(np.float32)
     modalities = [store.modalities[name] for name in observed]
+    if store.label.per_pixel:  # a record holds a whole tile's label and prediction, but no map
+        modalities.append(store.label)
+        observed[LABEL], reconstructed[LABEL] = store.read_labels(rows), predictions.cpu().numpy()
     ExampleTiles(rows, modalities, observed, reconstructed).write(job.output)
 
 

@@ -136,6 +136,7 @@ class ExampleTiles:
     """A few test tiles with their reconstructions, stored so that the figure needs no model.
 
     A modality is (tiles, up to 3 bands, H, W) in source units, or (tiles, H, W) of class indices.
+    A label that is a map comes last, as (tiles, outputs, H, W) with the network's prediction.
     """
 
     rows: np.ndarray

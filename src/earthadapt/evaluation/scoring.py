@@ -1,22 +1,20 @@
 """The job that writes a study's tables of results, from the records of all its runs.
 
-It writes scores.csv, tests.csv and claims.csv. A study with labelled points also gets
-predictions.csv, and one with shifts gets robustness.csv.
+It writes scores.csv, tests.csv and claims.csv. A study with the user's own points also gets
+predictions.csv, one with regions regions.csv, and one with shifts robustness.csv.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.comparisons import ResampledScores, compare, judge_claims, power_warnings
+from earthadapt.evaluation.bootstrap import ResampledScores
+from earthadapt.evaluation.comparisons import compare, judge_claims, power_warnings
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles, Run
-from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
-from earthadapt.labels.point_set import Points
 from earthadapt.runtime import locations
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.text import escape_cell
@@ -32,27 +30,31 @@ def write_scores(
     bootstrap: Bootstrap,
     gaps: Sequence[Gap],
     roles: Roles,
+    own_tasks: Sequence[str],
 ) -> None:
     """Write the study's tables. An earlier run's table that no longer applies is deleted."""
     results = Results.read(runs, job.inputs)
     resampled = ResampledScores(results, bootstrap)
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
-    scores = results.scores()
-    claims = judge_claims(runs, results.test_sets, roles, resampled, bootstrap)
+    scores, regions = results.scores(), results.scores_by_region()
+    claims = judge_claims(runs, results.test_sets, roles, resampled)
     tables = {
         locations.scores_file(study): scores,
         locations.tests_file(study): tests,
         locations.claims_file(study): claims,
+        locations.regions_file(study): regions.assign(region=regions["region"].map(escape_cell)),
+        locations.predictions_file(study): _predictions_table(results, own_tasks),
+        locations.robustness_file(study): robustness(scores, gaps),
     }
-    if any(role.startswith("points ") for role in job.inputs):
-        tables[locations.predictions_file(study)] = _predictions_table(results, job.inputs)
-    else:
-        locations.predictions_file(study).unlink(missing_ok=True)
-    if gaps:
-        tables[locations.robustness_file(study)] = robustness(scores, gaps)
-    else:
-        locations.robustness_file(study).unlink(missing_ok=True)
+    applies = {
+        locations.regions_file(study): results.regions,
+        locations.predictions_file(study): own_tasks,
+        locations.robustness_file(study): gaps,
+    }
     for destination, table in tables.items():
+        if not applies.get(destination, True):
+            destination.unlink(missing_ok=True)
+            continue
         digits = "%.12g" if "lon" in table else "%.9g"
         table.to_csv(job.staged(destination), index=False, float_format=digits, lineterminator="\n")
     for sentence in power_warnings(tests):
@@ -73,18 +75,14 @@ def observed_and_predicted(columns: Columns, label: StoredModality) -> list[np.n
     return [to_label_units(values[:, 0], label) for values in pair]
 
 
-def _predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataFrame:
+def _predictions_table(results: Results, tasks: Sequence[str]) -> pd.DataFrame:
     """Return the rows of predictions.csv: every tested point, by each method's largest budget."""
     by_budget = sorted(results.records, key=lambda run: run.budget)
     largest = set({run._replace(budget=0): run for run in by_budget}.values())
-    points = {
-        task: _read_tiled_points(task, len(splits.lon), inputs)
-        for task, splits in results.splits.items()
-        if f"points {task}" in inputs
-    }
+    points = results.points
     parts = []
     for run, record in results.records.items():
-        if run.task not in points or run not in largest:
+        if run.task not in tasks or run not in largest:
             continue
         splits = results.splits[run.task]
         label = points[run.task].label(record.task_kind)
@@ -103,17 +101,7 @@ def _predictions_table(results: Results, inputs: Mapping[str, Path]) -> pd.DataF
                 "predicted": _as_text(predicted, label, digits=7),
             }
             parts.append(pd.DataFrame(names | columns).astype({"fold": str}))
-    return pd.concat(parts)
-
-
-def _read_tiled_points(task: str, tiles: int, inputs: Mapping[str, Path]) -> Points:
-    """Return the points that got a tile, in the store's order, without opening the large store."""
-    points = Points.read(inputs[f"points {task}"])
-    if len(points) == tiles:
-        return points
-    ledger = read_ledger(inputs[f"ledger {task}"])
-    lost = [entry.id for entry in ledger if entry.outcome in (DROPPED, FAILED)]
-    return points.only(~np.isin(points.ids, lost))
+    return pd.concat(parts) if parts else pd.DataFrame()
 
 
 def _as_text(values: np.ndarray, label: StoredModality, digits: int) -> list[str]:

@@ -60,11 +60,12 @@ class Comparison(Settings):
 
 
 class Bootstrap(Settings):
-    """The intervals in `tests.csv`, which resample square blocks of test tiles."""
+    """The intervals of scores and gains, which resample square blocks of test tiles and seeds."""
 
     block_degrees: Annotated[float, Field(ge=1e-6, le=180)] = 10
     """The side of a block, in degrees. Under spatial cross-validation, the folds' own blocks are
-    used."""
+    used. Tiles in fewer than 5 blocks get no interval, and the report then names a side that gives
+    one."""
     resamples: Annotated[int, Field(ge=100, le=100_000)] = 1000
     """How often the blocks are resampled."""
     seed: Annotated[int, Field(ge=0)] = 0

@@ -5,16 +5,15 @@ The findings, and the figures and tables on such a task, all get their numbers f
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 import pandas as pd
 
+from earthadapt.evaluation.bootstrap import estimate
 from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
-from earthadapt.evaluation.metrics import block_weights, percentile_interval, task_metrics
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.scoring import observed_and_predicted
-from earthadapt.evaluation.settings import NO_ENCODER, Run
+from earthadapt.evaluation.settings import Run
 from earthadapt.report.content import Content, select
 from earthadapt.report.items import format_measurement, format_number
 from earthadapt.tiles.modality import StoredModality
@@ -25,7 +24,10 @@ BASELINE = "mean"
 
 @dataclass(frozen=True)
 class Answer:
-    """The runs of one task, compared on its test split in the training regions."""
+    """The runs of one task, compared on its test split in the training regions.
+
+    A `Run` here stands for all its seeds, and every number is a mean over them.
+    """
 
     content: Content
     task: str
@@ -65,33 +67,37 @@ class Answer:
     def best_name(self) -> str:
         return self.content.names.run(self.best)
 
-    def columns(self, run: Run, split: str = "") -> Columns:
-        return self.content.results.records[run].splits[split or self.split]
+    def seeds(self, run: Run) -> list[Run]:
+        return [other for other in self.content.settings.runs if other[:-1] == run[:-1]]
 
-    def pairs(self, run: Run, split: str = "") -> list[np.ndarray]:
-        """Return the observed and the predicted values in the label's units, or the classes."""
-        return observed_and_predicted(self.columns(run, split), self.label)
+    def describe_best(self) -> str:
+        count = len(self.seeds(self.best))
+        seeds = "one seed" if count == 1 else f"{count} seeds"
+        return f"{self.best_name} in {self.tested_on}, with {seeds}"
+
+    def columns(self, run: Run, split: str = "") -> list[Columns]:
+        """Return the columns of each seed."""
+        return [self.content.results.columns(seed, split or self.split) for seed in self.seeds(run)]
+
+    def pairs(self, run: Run, split: str = "") -> np.ndarray:
+        """Return (2, seeds, points): observed and predicted, in the label's units or as classes."""
+        by_seed = [observed_and_predicted(part, self.label) for part in self.columns(run, split)]
+        return np.stack(by_seed, axis=1)
+
+    def score(self, run: Run, split: str = "") -> float:
+        return self.content.mean_score(self.seeds(run), split or self.split)
 
     def errors(self, run: Run, split: str = "") -> tuple[float, float]:
         """Return the mean absolute error and the RMSE, in the label's units."""
         errors = np.subtract(*self.pairs(run, split))
-        return np.abs(errors).mean(), np.sqrt(np.mean(errors**2))
-
-    def training_points(self, run: Run) -> float:
-        """Return how many points a run learnt from, as a mean over any folds. NaN is unknown."""
-        rows, folds = self.splits.training_rows(run.budget), self.splits.folds
-        if folds is None:
-            return len(rows)
-        if run.encoder == NO_ENCODER:
-            return len(rows) * (1 - 1 / len(np.unique(folds)))
-        sizes = self.content.summaries[self.task].fold_sizes
-        return np.nan if sizes is None else float(sizes[:, run.budget - 1].mean())
+        return np.abs(errors).mean(), np.sqrt(np.mean(errors**2, axis=1)).mean()
 
     def confusion(self) -> pd.DataFrame:
         """Return the best run's counts, with observed classes as rows and predicted as columns."""
-        counts = np.zeros((self.label.channels,) * 2, dtype=int)
+        counts = np.zeros((self.label.channels,) * 2)
         np.add.at(counts, tuple(self.pairs(self.best)), 1)
-        return pd.DataFrame(counts, list(self.label.bands), list(self.label.bands))
+        classes = list(self.label.bands)
+        return pd.DataFrame(counts / len(self.seeds(self.best)), classes, classes)
 
     def accuracy_by_class(self) -> pd.DataFrame:
         """Return each class's counts, and its user's and producer's accuracy in percent."""
@@ -109,19 +115,23 @@ class Answer:
             opening += f" The closest is {self.best_name}."
         error = self._describe_error(self.split)
         sentences = [opening, f"It {error}.", self._compare_with_constant()]
-        record = self.content.results.records[self.best]
-        bounds = self.content.settings.bounds[self.task]
-        interval = calibrate_interval(record, self.splits, self.label, bounds)
-        if interval and np.isfinite(interval.coverage_inside):
-            covered = f"{interval.coverage_inside:.0%} of the validated labels"
+        records, bounds = self.content.results.records, self.content.settings.bounds[self.task]
+        intervals = (
+            calibrate_interval(records[run], self.splits, self.label, bounds)
+            for run in self.seeds(self.best)
+        )
+        if shares := [i.coverage_inside for i in intervals if i and np.isfinite(i.coverage_inside)]:
+            covered = f"{np.mean(shares):.0%} of the validated labels"
             sentences.append(f"Its {COVERAGE_PERCENT}% interval holds {covered}.")
         if GEOGRAPHIC_TEST in self.splits.rows:
             error = self._describe_error(GEOGRAPHIC_TEST)
-            sentences.append(f"In {self.content.names.region}, which was held out, it {error}.")
+            sentences.append(
+                f"In {self.content.names.region}, where it was not trained, it {error}."
+            )
         return sentences
 
     def _describe_error(self, split: str) -> str:
-        score = self.content.score(self.best, split)
+        score = self.score(self.best, split)
         if self.label.categorical:
             return f"gives {score:.0%} of the points their class"
         errors = map(format_measurement, self.errors(self.best, split))
@@ -132,26 +142,18 @@ class Answer:
 
     def _compare_with_constant(self) -> str:
         """Compare with one value for all points, which is harder to beat than the folds' means."""
-        content, best = self.content, self.columns(self.best)
-        labels = best["label"]
-        kind = content.results.records[self.best].task_kind
+        content, best = self.content, self.columns(self.best)[0]
+        labels, resampled = best["label"], content.resampled
         constant = best | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
-        metric = task_metrics(kind)[content.metrics[self.task]]
-        bootstrap = content.settings.bootstrap
-        blocks = content.results.blocks(self.task, self.split, bootstrap.block_degrees)
-        if not blocks.any():  # all in one block, which every resample would repeat
-            blocks = np.arange(len(blocks))
-        resampled = block_weights(blocks, bootstrap.resamples, bootstrap.seed)
-        weights = chain([np.ones((1, len(blocks)))], resampled)
-        gains = np.concatenate([metric(best, part) - metric(constant, part) for part in weights])
-        gain = gains[0]  # of the tiles as they are; the rest are of resamples
-        low, high = percentile_interval(gains[1:])
+        start = resampled.resample(constant, self.best, self.split)
+        gains = {run: resampled.of(run, self.split) - start for run in self.seeds(self.best)}
+        gain, low, high, _ = estimate(gains, resampled.bootstrap)
         # The constant's own error is left out, since the table's `mean` has a different one.
         rival = "the commonest class" if self.label.categorical else "one value for all points"
+        interval = f"a 95% interval from {format_number(low, 2)} to {format_number(high, 2)}"
         margin = (
             f"the gain in {'accuracy' if self.label.categorical else 'R²'} is "
-            f"{format_number(gain, 2)}, with a 95% interval from "
-            f"{format_number(low, 2)} to {format_number(high, 2)}"
+            f"{format_number(gain, 2)}, with {'no interval' if np.isnan(low) else interval}"
         )
         if not gain > 0 or self.runs[0] != self.best:
             return f"It does not beat {rival}, so do not rely on its differences between places."

@@ -9,7 +9,7 @@ from earthadapt.report import writing
 from earthadapt.report.content import Content
 from earthadapt.report.figures import adaptation as adaptation_figures
 from earthadapt.report.figures import data as data_figures
-from earthadapt.report.figures import examples, residuals, validation
+from earthadapt.report.figures import examples, regions, residuals, validation
 from earthadapt.report.figures import scores as score_figures
 from earthadapt.report.figures import shifts as shift_figures
 from earthadapt.report.findings import compute_findings, format_findings
@@ -24,6 +24,7 @@ from earthadapt.runtime.locations import ledger_file, macros_file, report_files,
 # only inside their functions.
 FIGURES: tuple[ReportItem[CaptionedFigure], ...] = (
     score_figures.draw_summary,
+    regions.draw_regions,
     validation.draw_observed,
     validation.draw_confusion,
     validation.draw_importance,
@@ -49,10 +50,12 @@ TABLES: tuple[ReportItem[Table], ...] = (
     data.methods,
     data.accuracy,
     scores.scores,
+    shifts.region_scores,
+    shifts.region_gains,
+    data.label_counts,
     scores.tests,
     shifts.effective_robustness,
     shifts.recovery,
-    scores.interquartile_means,
     scores.mean_ranks,
     adaptation.adaptation_ranks,
     adaptation.relative_gains,
@@ -116,6 +119,7 @@ def write_report(job: Job, settings: ReportSettings) -> None:
         findings=findings,
         names=content.names,
         identifiers=content.names.identifiers(content.scores_with_shifts["split"].unique()),
+        tested_on=content.describe_splits(),
         claims=paper.claims_table(content),
         warnings=power_warnings(content.tests) if settings.is_a_benchmark else [],
     )

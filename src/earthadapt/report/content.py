@@ -4,22 +4,33 @@
 Its `names` turn the identifiers of methods, tasks, encoders and splits into readable names.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import nan
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 
+from earthadapt.evaluation.bootstrap import MIN_BLOCKS, ResampledScores, Tested
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import NO_ENCODER, Run, paired_runs
-from earthadapt.report.settings import ReportSettings
+from earthadapt.report.settings import SEVERAL_REGIONS, ReportSettings
+from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.locations import tests_file
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL
+from earthadapt.tiles.splits import (
+    GEOGRAPHIC_TEST,
+    RANDOM_TEST,
+    SPATIAL_CV,
+    TRAIN,
+    TUNING,
+    VAL,
+    Splits,
+)
 from earthadapt.tiles.summary import Summary
 
 # Each built-in method's name as a title, and within a sentence.
@@ -27,6 +38,7 @@ METHOD_NAMES = {
     "mean": ("Mean label", "the mean label"),
     "trees": ("Boosted trees", "boosted trees"),
     "forest": ("Forest ensemble", "the forest ensemble"),
+    "ridge": ("Ridge regression", "ridge regression"),
     "lp": ("Linear probing", "linear probing"),
     "ft": ("Fine-tuning", "fine-tuning"),
     "jt": ("Joint training", "joint training"),
@@ -35,7 +47,7 @@ METHOD_NAMES = {
         "Test-time training, geographic batches",
         "test-time training with geographic batches",
     ),
-    "assimilate": ("Assimilation (ours)", "assimilation"),
+    "assimilate": ("Assimilation", "assimilation"),
     "ttt_input": ("Test-time training, input only", "test-time training on the input only"),
     "fused": ("Fusion of trees and encoder", "the fusion of trees and encoder"),
 }
@@ -53,6 +65,13 @@ METRIC_NAMES = {
     "f1": "macro F1",
     "f1_micro": "micro F1",
 }
+
+
+class Line(NamedTuple):
+    """A method on one of the `encoder_groups`, for which the group's first encoder stands."""
+
+    method: str
+    encoder: str
 
 
 class Names:
@@ -75,6 +94,11 @@ class Names:
         self._encoders = _disambiguate({name: self.readable(name) for name in settings.encoders})
         self.region = self.readable(settings.hold_out) or "the held-out region"
         held_out = f"{self.region} (held out)" if settings.hold_out else "Held-out region"
+        if settings.hold_out == SEVERAL_REGIONS:
+            self.region, held_out = f"the {SEVERAL_REGIONS}", SEVERAL_REGIONS.capitalize()
+        self._groups = {group[0]: group for group in settings.encoder_groups}
+        others = {name for group in settings.encoder_groups[1:] for name in group}
+        self._in_other_groups = {run.method for run in runs if run.encoder in others}
         splits = SPLIT_NAMES | {SPATIAL_CV: validation.capitalize(), GEOGRAPHIC_TEST: held_out}
         self._splits = _disambiguate(splits | {s: self.readable(s) for s in settings.shifts})
 
@@ -120,6 +144,19 @@ class Names:
     def run(self, run: Run, in_a_sentence: bool = True) -> str:
         method = self.phrase(run.method) if in_a_sentence else self.method(run.method)
         return method if run.encoder == NO_ENCODER else f"{method} on {self.encoder(run.encoder)}"
+
+    def group(self, encoder: str) -> str:
+        """Return the name of the group of encoders that this one is the first of."""
+        if encoder == NO_ENCODER:
+            return "No network"
+        first, *others = map(self.encoder, self._groups[encoder])
+        return join_words([first, f"{len(others)} more"] if len(others) > 1 else [first, *others])
+
+    def line(self, line: Line, in_a_sentence: bool = False) -> str:
+        """Return a method's name. Its encoders are named, unless only the fullest group has it."""
+        method = self.phrase(line.method) if in_a_sentence else self.method(line.method)
+        is_plain = line.encoder == NO_ENCODER or line.method not in self._in_other_groups
+        return method if is_plain else f"{method} on {self.group(line.encoder)}"
 
     def split(self, split: str) -> str:
         return self._splits.get(split) or self.readable(split)
@@ -188,7 +225,17 @@ class Content:
             keep_default_na=False,  # a method may well be called "null"
             na_values={name: [""] for name in ("mean_gain", "p", "p_holm", "ci_low", "ci_high")},
         )
-        return cls(settings, Results.read(settings.runs, inputs), tests, inputs)
+        results = Results.read(settings.runs, inputs)
+        known = [name for regions in results.regions.values() for name in regions]
+        for name in settings.options.development if settings.has_every_task else ():
+            if name not in known:
+                message = unknown_name_message("region", name, known)
+                raise UserError(f"report.development: {message}")
+        return cls(settings, results, tests, inputs)
+
+    @cached_property
+    def resampled(self) -> ResampledScores:
+        return ResampledScores(self.results, self.settings.bootstrap)
 
     @cached_property
     def names(self) -> Names:
@@ -226,13 +273,13 @@ class Content:
         return sorted(self.scores["budget"].unique())
 
     @cached_property
-    def _scores_of_every_metric(self) -> pd.DataFrame:
+    def scores_of_every_metric(self) -> pd.DataFrame:
         return self.results.scores()
 
     @cached_property
     def all_scores(self) -> pd.DataFrame:
         """The score of every run on every test set."""
-        scores = self._scores_of_every_metric
+        scores = self.scores_of_every_metric
         return scores[scores["metric"] == scores["task"].map(self.metrics)]
 
     @cached_property
@@ -252,7 +299,7 @@ class Content:
     @cached_property
     def robustness(self) -> pd.DataFrame:
         """The rows of robustness.csv, without ablations."""
-        return self._without_ablations(robustness(self._scores_of_every_metric, self.settings.gaps))
+        return self._without_ablations(robustness(self.scores_of_every_metric, self.settings.gaps))
 
     def _without_ablations(self, table: pd.DataFrame) -> pd.DataFrame:
         return table[~table["method"].isin({run.method for run, _ in self.settings.ablated_pairs})]
@@ -279,9 +326,54 @@ class Content:
         paired = {run for pair in self.settings.adapted_pairs for run in pair}
         return [run for run in self.settings.runs if run in paired]
 
-    @property
-    def adaptation_methods(self) -> list[str]:
-        return list(dict.fromkeys(run.method for run in self.adaptation_runs))
+    @cached_property
+    def start_of(self) -> dict[Run, Run]:
+        """For each run that adapts, the one that it starts from."""
+        return dict(self.settings.adapted_pairs)
+
+    def adapted_pairs(self, runs: Iterable[Run]) -> list[tuple[Run, Run]]:
+        return [(run, self.start_of[run]) for run in runs if run in self.start_of]
+
+    @cached_property
+    def _first_of_group(self) -> dict[str, str]:
+        """For each encoder, the first of its group. The baselines follow the fullest group."""
+        groups = self.settings.encoder_groups
+        ordered = [*groups[:1], [NO_ENCODER], *groups[1:]]
+        return {name: group[0] for group in ordered for name in group}
+
+    def line_of(self, method: str, encoder: str) -> Line:
+        return Line(method, self._first_of_group[encoder])
+
+    def by_line(self, runs: Iterable[Run]) -> dict[Line, list[Run]]:
+        """Group runs by line, in an order that puts `assimilate` just before `ridge`."""
+        lines = defaultdict(list)
+        for run in runs:
+            lines[self.line_of(run.method, run.encoder)].append(run)
+        encoders, places = list(self._first_of_group), {"assimilate": 1, "ridge": -1}
+
+        def place(line: Line) -> tuple[int, int]:
+            return encoders.index(line.encoder), places.get(self.settings.kinds[line.method], 0)
+
+        return {line: lines[line] for line in sorted(lines, key=place)}
+
+    def line_names(self, table: pd.DataFrame) -> list[str]:
+        """Return the name of each row's line, from its `method` and `encoder`."""
+        return list(map(self.names.line, map(self.line_of, table["method"], table["encoder"])))
+
+    def lines(self, tasks: Sequence[str], *splits: str) -> dict[Line, list[Run]]:
+        """Return the tasks' runs at the largest budget that have a score on all these test sets."""
+        rows = self.at_top_budget[list(Run._fields)].drop_duplicates()
+        return self.by_line(
+            run
+            for run in map(Run._make, rows.itertuples(index=False))
+            if run.task in tasks
+            and all(np.isfinite(self._score_lookup.get((*run, split), nan)) for split in splits)
+        )
+
+    def mean_score(self, runs: Sequence[Run], split: str) -> float:
+        """Average within each task first, so that a task with fewer runs weighs as much."""
+        scores = pd.Series([self.score(run, split) for run in runs], [run.task for run in runs])
+        return float(scores.groupby(level=0).mean().mean())
 
     @cached_property
     def gains(self) -> pd.DataFrame:
@@ -302,6 +394,50 @@ class Content:
         """Return the task's test split in the regions that its models were trained on."""
         return SPATIAL_CV if SPATIAL_CV in self.results.splits[task].rows else RANDOM_TEST
 
+    def target_split(self, task: str) -> str:
+        """Return the task's test split in held-out regions, or else its only one."""
+        is_held_out = GEOGRAPHIC_TEST in self.results.splits[task].rows
+        return GEOGRAPHIC_TEST if is_held_out else self.home_split(task)
+
+    def region_split(self, task: str) -> str:
+        """Return the test split in which each of the task's regions is held out in turn."""
+        return SPATIAL_CV if self.results.splits[task].regions is None else GEOGRAPHIC_TEST
+
+    def region_sets(self, task: str) -> dict[tuple[str, ...], str]:
+        """Return the titles of each region, of the development ones and the others, and of all.
+
+        The keys are the regions that are pooled, where none stands for all.
+        """
+        regions, looked_at = self.results.regions[task], self.settings.options.development
+        development = tuple(name for name in regions if name in looked_at)
+        others = tuple(name for name in regions if name not in looked_at)
+        pools = {development: "Development regions", others: "Other regions"}
+        singles: dict[tuple[str, ...], str] = {(name,): name for name in development + others}
+        partial = {pool: title for pool, title in pools.items() if 1 < len(pool) < len(regions)}
+        return singles | partial | {(): "All regions"}
+
+    def is_development(self, task: str, regions: tuple[str, ...]) -> bool:
+        return set(regions or self.results.regions[task]) <= set(self.settings.options.development)
+
+    def count_labels(self, task: str, split: str, budget: int) -> tuple[float, float, float]:
+        """Return a network's training and validation tiles, and a baseline's tiles, as counts.
+
+        They are those of the models that predict `split`, as means over any folds. NaN is unknown.
+        """
+        whole = self.results.splits[task]
+        parts = [whole]
+        if split == whole.tested_by_folds:
+            paths = (path for role, path in self.inputs.items() if role.startswith(f"fold {task} "))
+            parts = list(map(Splits.read, paths))
+        counts = []
+        for part in parts:
+            train, val = part.training_rows(budget), part.validation_rows(budget)
+            baseline = np.union1d(train, val)
+            if split == SPATIAL_CV:
+                baseline = np.setdiff1d(whole.training_rows(budget), part.rows[SPATIAL_CV])
+            counts.append((len(train), len(val), len(baseline)))
+        return tuple(np.mean(counts, axis=0)) if counts else (nan, nan, nan)
+
     def metric_name(self, task: str) -> str:
         return METRIC_NAMES[self.metrics[task]]
 
@@ -310,15 +446,76 @@ class Content:
         words = {
             RANDOM_TEST: "random test tiles",
             SPATIAL_CV: f"the folds of {self.names.validation}",
-            GEOGRAPHIC_TEST: f"held-out tiles in {self.names.region}",
+            GEOGRAPHIC_TEST: f"the tiles of {self.names.region}",
         }
         return " and on ".join(words.get(split) or self.names.split(split) for split in self.splits)
 
+    @cached_property
+    def seed_counts(self) -> pd.Series:
+        return self.scores.groupby(["task", "encoder", "method", "budget"])["seed"].nunique()
+
     def describe_seeds(self, spread: str) -> str:
         """Return a caption's sentence on the seeds. `spread` says how their spread is shown."""
-        count = self.scores["seed"].nunique()
-        amount = f"up to {count}" if self.settings.missing else count
-        return "One seed." if count == 1 else f"Mean of {amount} seeds, {spread}."
+        low, high = self.seed_counts.min(), self.seed_counts.max()
+        amount = high if low == high else f"{low} to {high}"
+        return "One seed." if high == 1 else f"Mean of {amount} seeds, {spread}."
+
+    def describe_fitting(self) -> str:
+        others = "assimilation and the" if self.settings.of_kind("assimilate") else "the"
+        return (
+            "A network is fitted to the training tiles and makes its choices on the validation "
+            f"tiles, while {others} baselines are fitted to both."
+        )
+
+    def describe_regions(self, task: str) -> str:
+        """Return a caption's sentences on the scores by region."""
+        sentences = [
+            f"{self.metric_name(task)} on {self.names.task(task)} in each region, by models that "
+            "did not learn from that region. A score of several regions pools their tiles."
+        ]
+        if self.metrics[task] in ("r2", "map"):
+            sentences.append("It depends on a region's labels, so compare within a region only.")
+        if any(self.is_development(task, (name,)) for name in self.results.regions[task]):
+            sentences.append("Settings were chosen with the development regions' scores in view.")
+        return " ".join(sentences)
+
+    def describe_absent_intervals(self, tested: Iterable[Tested]) -> str:
+        """Say which of these test sets have no interval, why, and what would give them one."""
+        absent = [case for case in tested if not self.resampled.has_interval(case)]
+        places = dict.fromkeys(
+            f"in {self.region_sets(task)[tuple(regions)]}"
+            if regions
+            else self.names.on_split(split)
+            for task, split, *regions in absent
+        )
+        if not places:
+            return ""
+        tasks = dict.fromkeys(case[0] for case in absent)
+        subject = f" for {self.names.tasks(tasks)}" if len(tasks) < len(self.tasks) else ""
+        return (
+            f"There is no interval{subject} {join_words(list(places), 'or')}, because the tiles "
+            f"fill fewer than {MIN_BLOCKS} blocks, where unequal blocks count as fewer. It takes "
+            f"{join_words(self.resampled.remedies(absent))}."
+        )
+
+    def describe_intervals(self, tested: Sequence[Tested] = ()) -> str:
+        """Return a caption's sentences on the intervals of these test sets, by default of all."""
+        tested = tested or self.test_sets
+        degrees = self.settings.bootstrap.block_degrees
+        blocks = dict.fromkeys(self.results.blocks(degrees, *case).description for case in tested)
+        text = f"95% intervals resample {join_words(list(blocks), 'or')}, and the seeds."
+        if self.seed_counts.min() == 1:
+            text += " With one seed, they leave out the chance in training."
+        return f"{text} {self.describe_absent_intervals(tested)}".strip()
+
+    @property
+    def test_sets(self) -> list[Tested]:
+        return [(task, split) for task in self.tasks for split in self.results.test_sets(task)]
+
+
+def join_words(items: Sequence[str], conjunction: str = "and") -> str:
+    *first, last = items
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def summarise(scores: pd.DataFrame, by: list[str]) -> pd.DataFrame:
@@ -334,8 +531,12 @@ def select(table: pd.DataFrame, **values: object) -> pd.DataFrame:
 def rank_methods(scores: pd.DataFrame) -> pd.DataFrame:
     """Replace `value` by the method's rank (1 is best) within its encoder, task, split and seed.
 
-    A group that lacks one of its encoder's methods is left out.
+    If an encoder's methods differ in seeds, their means over seeds are ranked. A group that lacks
+    one of its encoder's methods is left out.
     """
+    by_method = scores.groupby(["encoder", "task", "split", "method"], sort=False, as_index=False)
+    if by_method["seed"].nunique().groupby("encoder")["seed"].nunique().max() > 1:
+        scores = by_method.agg({"value": "mean"}).assign(seed=0)
     groups = scores.groupby(["encoder", "task", "split", "seed"])["value"]
     sizes = groups.transform("size")
     is_complete = sizes == sizes.groupby(scores["encoder"]).transform("max")

@@ -1,26 +1,22 @@
 """What a study found, in sentences: the opening of its page, and summary.txt.
 
 A task from the user's file gets an `Answer`. A benchmark's tasks get an `_Overview` together: how
-far the score falls, what adaptation gains, and which method is best. The figure `summary` uses the
-helpers at the end too, so that it averages as the sentences do.
+far the score falls, what adaptation gains, and which method is best. The limits come last.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from math import isnan
+from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
-
-from earthadapt.evaluation.comparisons import MIN_BLOCKS, ResampledScores, mean_over_seeds
-from earthadapt.evaluation.metrics import percentile_interval
+from earthadapt.evaluation.bootstrap import Estimate
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.answer import Answer
-from earthadapt.report.content import METHOD_NAMES, Content
-from earthadapt.report.items import format_number
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST
+from earthadapt.report.content import METHOD_NAMES, Content, Line, join_words
+from earthadapt.report.items import format_number, format_signed
 
 METRICS_IN_WORDS = {
     "r2": "the share of variance explained (R²)",
@@ -42,20 +38,40 @@ class Finding(NamedTuple):
 
 
 def compute_findings(content: Content) -> list[Finding]:
-    """Return the answer for each of the user's own tasks, and overviews of the others."""
+    """Return the answer for each of the user's own tasks, overviews of the others, and limits."""
     names, own_tasks = content.names, content.settings.own_tasks
     findings = [Finding(names.task(t), Answer(content, t).sentences(), t) for t in own_tasks]
-    tasks_by_splits: dict[tuple[str, str], list[str]] = {}
-    for task in content.tasks:
-        if task not in own_tasks:
-            home = target = content.home_split(task)
-            if GEOGRAPHIC_TEST in content.results.splits[task].rows:
-                target = GEOGRAPHIC_TEST
-            tasks_by_splits.setdefault((home, target), []).append(task)
-    for splits, tasks in tasks_by_splits.items():
+    for tasks in group_tasks(content, [task for task in content.tasks if task not in own_tasks]):
         title = "" if tasks == content.tasks else names.tasks(tasks)
+        splits = content.home_split(tasks[0]), content.target_split(tasks[0])
         findings.append(Finding(title, _Overview(content, tasks, *splits).sentences()))
-    return findings
+    limits = list(filter(None, _describe_limits(content)))
+    return [*findings, Finding("Limits", limits)] if limits else findings
+
+
+def group_tasks(content: Content, tasks: Iterable[str]) -> list[list[str]]:
+    """Group the tasks that have one metric and the same test splits. One with regions is alone."""
+    groups: dict[tuple, list[str]] = {}
+    for task in tasks:
+        shared = content.metrics[task], content.home_split(task), content.target_split(task)
+        groups.setdefault((task,) if task in content.results.regions else shared, []).append(task)
+    return list(groups.values())
+
+
+def _describe_limits(content: Content) -> Iterator[str]:
+    settings, seeds = content.settings, content.seed_counts
+    if seeds.min() == 1:
+        scope = "The study has" if seeds.max() == 1 else "Some methods have"
+        yield f"{scope} one seed, so another may give other scores, intervals and verdicts."
+    yield content.describe_absent_intervals(content.test_sets)
+    if content.encoders and settings.of_kind("trees", "forest", "ridge", "assimilate"):
+        yield f"{content.describe_fitting()} The table of label counts has the numbers."
+    if settings.of_kind("assimilate") and not settings.of_kind("ridge"):
+        yield (
+            "Assimilation reads layers that the encoder does not, and the study lacks its control, "
+            "the method ridge. So its gain may come from those layers alone."
+        )
+    yield from settings.left_out
 
 
 def format_findings(findings: Iterable[Finding], missing_runs: int = 0) -> str:
@@ -71,7 +87,7 @@ def format_findings(findings: Iterable[Finding], missing_runs: int = 0) -> str:
 
 @dataclass(frozen=True)
 class _Overview:
-    """The sentences on tasks that have the same test splits.
+    """The sentences on tasks that have the same metric and test splits.
 
     `home` is the split in the training regions. `target` is the held-out region, or else `home`.
     """
@@ -82,247 +98,204 @@ class _Overview:
     target: str
 
     def sentences(self) -> list[str]:
-        if self.runs.empty:
+        if not self.lines:
             return [f"No run has a score {self.content.names.on_split(self.target)}."]
-        sentences = [
-            self._describe_fall(),
-            *map(self._describe_gain, self.adaptations),
-            self._describe_best(),
-            self._describe_baselines(),
-            *self._describe_shifts(),
-            self._describe_score(),
-        ]
-        if unscored := [task for task in self.tasks if task not in set(self.runs["task"])]:
+        sentences = []
+        for reference in self.references:
+            sentences.append(self._describe_fall(reference))
+            sentences += map(self._describe_gain, self._adaptations(reference.encoder))
+        sentences += [self._describe_best(), self._describe_baselines(), *self._describe_shifts()]
+        sentences.append(self._describe_score())
+        if unscored := [task for task in self.tasks if task not in self.scored_tasks]:
             sentences.append(f"Left out for want of a score: {self.content.names.tasks(unscored)}.")
         return [sentence for sentence in sentences if sentence]
 
     @cached_property
-    def runs(self) -> pd.DataFrame:
-        return scores_side_by_side(self.content, self.tasks, self.home, self.target)
+    def lines(self) -> dict[Line, list[Run]]:
+        return self.content.lines(self.tasks, self.home, self.target)
 
     @cached_property
-    def by_method(self) -> dict[str, pd.DataFrame]:
-        return {str(method): runs for method, runs in self.runs.groupby("method", sort=False)}
+    def scored_tasks(self) -> set[str]:
+        return {run.task for runs in self.lines.values() for run in runs}
 
     @cached_property
-    def reference(self) -> str:
-        """The method whose fall is described: the one that adaptation starts from, if any."""
+    def references(self) -> list[Line]:
+        """For each group of encoders, the line whose fall is described: where adaptation starts."""
         settings = self.content.settings
-        preferred = (*settings.starting_points.values(), "jt", "ft", *settings.trained, "trees")
-        return next(method for method in (*preferred, *self.by_method) if method in self.by_method)
+        methods = [*settings.starting_points.values(), "jt", "ft", *settings.trained, "trees"]
+        methods += [line.method for line in self.lines]
+        groups = [line.encoder for line in self.lines if line.encoder != NO_ENCODER] or [NO_ENCODER]
+        return [
+            next(Line(method, group) for method in methods if (method, group) in self.lines)
+            for group in dict.fromkeys(groups)
+        ]
 
     @cached_property
-    def adaptations(self) -> list[str]:
-        """The main adaptation methods and the user's own, or else any others."""
-        starts = self.content.settings.starting_points
-        paired = [m for m in self.by_method if m in starts and len(self._paired_runs(m))]
-        main = [m for m in paired if m in MAIN_ADAPTATIONS or m not in METHOD_NAMES]
-        return (main or paired)[:MAX_ADAPTATIONS]
+    def ranking(self) -> list[Line]:
+        """The lines that have every task, best first."""
+        lines = self.lines.items()
+        complete = [line for line, runs in lines if {r.task for r in runs} == self.scored_tasks]
+        return sorted(complete, key=self._score, reverse=True)
 
-    @cached_property
-    def ranking(self) -> list[str]:
-        """The methods that have every task, best first."""
-        tasks = self.runs["task"].nunique()
-        complete = [m for m, runs in self.by_method.items() if runs["task"].nunique() == tasks]
-        return sorted(complete, key=lambda method: -self._score(method))
+    def _adaptations(self, encoder: str) -> list[Line]:
+        """Return a group's main adaptation methods and the user's own, or else any others."""
+        paired = [line for line in self.lines if line.encoder == encoder and self._pairs(line)]
+        others = METHOD_NAMES.keys() - MAIN_ADAPTATIONS
+        return ([line for line in paired if line.method not in others] or paired)[:MAX_ADAPTATIONS]
 
-    @cached_property
-    def resampled(self) -> ResampledScores:
-        return ResampledScores(self.content.results, self.content.settings.bootstrap)
+    def _pairs(self, line: Line) -> list[tuple[Run, Run]]:
+        return self.content.adapted_pairs(self.lines[line])
 
-    def _describe_fall(self) -> str:
-        names, runs = self.content.names, self.by_method[self.reference]
-        home, target = round(mean_score(runs, "home"), 2), round(mean_score(runs, "target"), 2)
-        opening = f"With {names.phrase(self.reference)}, the score"
+    def _describe_fall(self, line: Line) -> str:
+        content, names, runs = self.content, self.content.names, self.lines[line]
+        home, target = (round(content.mean_score(runs, s), 2) for s in (self.home, self.target))
+        scope = self._scope_if_unusual(runs)
+        opening = f"With {names.line(line, True)}{scope and f' ({scope})'}, the score"
         at_home = f"{format_number(home, 2)} {names.on_split(self.home)}"
         if self.home == self.target:
             return f"{opening} is {at_home}."
-        at_target = f"{format_number(target, 2)} {names.on_split(self.target)}, which was held out"
+        at_target = f"{format_number(target, 2)} {names.on_split(self.target)}"
+        at_target += ", where it was not trained"
         if home == target:
             return f"{opening} is {at_home}, and also {at_target}."
         return f"{opening} {'falls' if target < home else 'rises'} from {at_home} to {at_target}."
 
-    def _describe_gain(self, method: str) -> str:
-        names, start = self.content.names, self.content.settings.starting_points[method]
-        runs = self._paired_runs(method)
-        gain, low, high = self._gain_with_interval(runs, start)
-        if round(gain, 3) == 0:
+    def _describe_gain(self, line: Line) -> str:
+        content, names, pairs = self.content, self.content.names, self._pairs(line)
+        gain = content.resampled.gain(pairs, self.target)
+        if round(gain.value, 3) == 0:
             change = "scores the same as"
-        elif gain > 0:
-            change = f"gains {format_number(gain)} over"
+        elif gain.value > 0:
+            change = f"gains {format_number(gain.value)} over"
         else:
-            change = f"loses {format_number(-gain)} against"
-        sentence = f"{names.capitalised_phrase(method)} {change} {names.phrase(start)}"
-        sentence += f" {names.on_split(self.target)}"
-        interval = "" if isnan(low) else f"95% interval {_signed(low)} to {_signed(high)}"
-        if notes := "; ".join(filter(None, [interval, self._scope_if_unusual(runs)])):
-            sentence += f" ({notes})"
-        may_be_chance = low <= 0 <= high and round(gain, 3) != 0
-        return f"{sentence}, which may be chance." if may_be_chance else f"{sentence}."
+            change = f"loses {format_number(-gain.value)} against"
+        start = names.line(line._replace(method=pairs[0][1].method), True)
+        sentence = f"{names.capitalised_phrase(line.method)} {change} {start}"
+        scope = self._scope_if_unusual([run for run, _ in pairs])
+        sentences = [f"{sentence} {names.on_split(self.target)}{_qualify(gain, scope)}."]
+        if self.home != self.target:
+            at_home = format_signed(content.resampled.gain(pairs, self.home).value)
+            sentences.append(f"The change {names.on_split(self.home)} is {at_home}.")
+        if self.tasks[0] in content.results.regions:
+            sentences += self._describe_regions(pairs)
+        if content.settings.kinds[line.method] == "assimilate":
+            sentences += [
+                f"It scores {format_number(self._score(line), 2)}, beside its control with no "
+                f"network, {self._name_with_score(control)}."
+                for control in self.lines
+                if content.settings.kinds[control.method] == "ridge"
+            ]
+        return " ".join(sentences)
 
-    def _paired_runs(self, method: str) -> pd.DataFrame:
-        """Return those runs of an adaptation method whose starting point has a score too."""
-        shared = shared_runs(self.runs, (self.content.settings.starting_points[method], method))
-        return shared[shared["method"] == method]
-
-    def _gain_with_interval(self, runs: pd.DataFrame, start: str) -> tuple[float, float, float]:
-        """Return the mean gain and its 95% interval over blocks and seeds, as for the claims."""
-        generator = np.random.default_rng(self.content.settings.bootstrap.seed)
-        by_task = []
-        for task, task_runs in runs.groupby("task", sort=False):
-            by_seed = [self._gains(seed_runs, start) for _, seed_runs in task_runs.groupby("seed")]
-            by_task.append(mean_over_seeds(by_seed, generator))
-            if self.resampled.count_blocks(str(task), self.target) < MIN_BLOCKS:
-                by_task[-1][1:] = np.nan
-        gains = np.mean(by_task, axis=0)
-        return float(gains[0]), *percentile_interval(gains[1:])
-
-    def _gains(self, runs: pd.DataFrame, start: str) -> np.ndarray:
-        """Return the mean gain over `start`, of shape (1 + resamples,), the observed one first."""
-        rows = runs.assign(budget=self.content.budgets[-1])[list(Run._fields)]
-        gains = [
-            self.resampled.of(run, self.target)
-            - self.resampled.of(run._replace(method=start), self.target)
-            for run in map(Run._make, rows.itertuples(index=False))
-        ]
-        return np.mean(gains, axis=0)
+    def _describe_regions(self, pairs: list[tuple[Run, Run]]) -> Iterator[str]:
+        content, task = self.content, self.tasks[0]
+        split, regions = content.region_split(task), content.results.regions[task]
+        gains = [content.resampled.gain(pairs, split, name).value for name in regions]
+        if defined := [gain for gain in gains if not isnan(gain)]:
+            yield (
+                f"It gains in {sum(round(gain, 3) > 0 for gain in defined)} of {len(defined)} "
+                f"regions, where the change runs from {format_signed(min(defined))} to "
+                f"{format_signed(max(defined))}."
+            )
+        others = [name for name in regions if not content.is_development(task, (name,))]
+        if 0 < len(others) < len(regions):
+            gain = content.resampled.gain(pairs, split, *others)
+            change = f"{format_signed(gain.value)}{_qualify(gain)}"
+            yield f"Outside the development regions, it is {change}."
 
     def _describe_best(self) -> str:
         if len(self.ranking) < 2:
             return ""
         best, second = self.ranking[:2]
-        among = "" if len(self.ranking) == len(self.by_method) else ", of those with every task,"
+        among = "" if len(self.ranking) == len(self.lines) else ", of those with every task,"
         is_level = round(self._score(best), 2) == round(self._score(second), 2)
+        rivals = product(self.lines[best], self.lines[second])
+        pairs = [(a, b) for a, b in rivals if (a.task, a.seed) == (b.task, b.seed)]
+        may_be_chance = self.content.resampled.gain(pairs, self.target).low <= 0 and not is_level
         return (
             f"The best method {self.content.names.on_split(self.target)}{among} is "
             f"{self._name_with_score(best)}, {'level with' if is_level else 'followed by'} "
-            f"{self._name_with_score(second)}."
+            f"{self._name_with_score(second)}.{' That order may be chance.' * may_be_chance}"
         )
 
     def _describe_baselines(self) -> str:
-        """Give the scores of the baselines that no earlier sentence mentions."""
-        mentioned = [self.reference, *(self.ranking[:2] if len(self.ranking) > 1 else [])]
-        baselines = [method for method, runs in self.by_method.items() if _is_baseline(runs)]
-        rest = sorted((m for m in baselines if m not in mentioned), key=self._score, reverse=True)
+        """Give the scores of the baselines that are not the reference or among the best two."""
+        mentioned = [*self.references, *(self.ranking[:2] if len(self.ranking) > 1 else [])]
+        baselines = [line for line in self.lines if line.encoder == NO_ENCODER]
+        rest = sorted((b for b in baselines if b not in mentioned), key=self._score, reverse=True)
         if not rest:
             return ""
         other = "other " if len(rest) < len(baselines) else ""
         subject = "baselines there are" if len(rest) > 1 else "baseline there is"
-        return f"The {other}{subject} {_join([self._name_with_score(m) for m in rest])}."
+        return f"The {other}{subject} {join_words(list(map(self._name_with_score, rest)))}."
 
     def _describe_shifts(self) -> list[str]:
-        """Describe the named shifts under which the reference method's score falls most."""
-        names = self.content.names
+        """Describe the named shifts under which the first reference's score falls most."""
+        content, names, reference = self.content, self.content.names, self.references[0]
         changes = []
-        for shift in self.content.settings.shifts:
-            runs = scores_side_by_side(self.content, self.tasks, self.home, shift)
-            runs = runs[runs["method"] == self.reference]
-            if runs.empty:
+        for shift in content.settings.shifts:
+            if not (runs := content.lines(self.tasks, self.home, shift).get(reference)):
                 continue
-            home, shifted = mean_score(runs, "home"), mean_score(runs, "target")
-            tasks = runs["task"].unique()
-            has_every_task = len(tasks) == self.runs["task"].nunique()
+            home, shifted = content.mean_score(runs, self.home), content.mean_score(runs, shift)
+            tasks = dict.fromkeys(run.task for run in runs)
+            has_every_task = len(tasks) == len(self.scored_tasks)
             note = self._scope_if_unusual(runs) if has_every_task else f"on {names.tasks(tasks)}"
             sentence = (
-                f"The score of {names.phrase(self.reference)} goes from "
+                f"The score of {names.line(reference, True)} goes from "
                 f"{format_number(home, 2)} to {format_number(shifted, 2)} {names.on_split(shift)}"
             )
             changes.append((shifted - home, f"{sentence} ({note})." if note else f"{sentence}."))
         sentences = [sentence for _, sentence in sorted(changes)[:MAX_SHIFTS]]
-        closing = f"None of the study's {len(changes)} named shifts costs more than these."
+        closing = f"None of the {len(changes)} named shifts costs more than these."
         return [*sentences, closing] if len(changes) > MAX_SHIFTS else sentences
 
     def _describe_score(self) -> str:
-        runs = self.by_method[self.reference]
-        return (
-            f"{describe_metrics(self.content, runs)} It is a mean over {describe_scope(runs)}, "
-            f"with {describe_budget(self.content)}."
-        )
+        metric = METRICS_IN_WORDS[self.content.metrics[self.tasks[0]]]
+        scope = _describe_scope(self.lines[self.references[0]])
+        sentence = f"It is a mean over {scope}, with {describe_budget(self.content)}."
+        if len(self.references) > 1:
+            group = self.content.names.group(self.references[0].encoder)
+            sentence += f" A method whose encoder is not named uses {group}."
+        return f"The score is {metric}, and 1 is perfect. {sentence}"
 
-    def _score(self, method: str) -> float:
-        return mean_score(self.by_method[method], "target")
+    def _score(self, line: Line) -> float:
+        return self.content.mean_score(self.lines[line], self.target)
 
-    def _name_with_score(self, method: str) -> str:
-        details = format_number(self._score(method), 2)
-        if scope := self._scope_if_unusual(self.by_method[method]):
-            details += f", {scope}"
-        return f"{self.content.names.phrase(method)} ({details})"
+    def _name_with_score(self, line: Line) -> str:
+        details = format_number(self._score(line), 2), self._scope_if_unusual(self.lines[line])
+        return f"{self.content.names.line(line, True)} ({', '.join(filter(None, details))})"
 
-    def _scope_if_unusual(self, runs: pd.DataFrame) -> str:
-        """Say what a mean of `runs` is over, unless the reference method has the same runs."""
-        usual, fields = self.by_method[self.reference], _matching_fields(runs)
-        if set(runs[fields].itertuples(index=False)) == set(usual[fields].itertuples(index=False)):
+    def _scope_if_unusual(self, runs: Sequence[Run]) -> str:
+        """Say what a mean of `runs` is over, unless they match those of the first reference."""
+        usual = self.lines[self.references[0]]
+        same_group = runs[0].encoder in {run.encoder for run in usual}
+        cell = attrgetter("task", "seed", "encoder") if same_group else attrgetter("task", "seed")
+        if set(map(cell, runs)) == set(map(cell, usual)):
             return ""
-        scope = describe_scope(runs)
-        return f"over {scope}" if scope != describe_scope(usual) else "over other runs"
+        scope, seeds = _describe_scope(runs), {run.seed for run in runs}
+        if set(map(cell, runs)) == {cell(run) for run in usual if run.seed in seeds}:
+            return _plural(len(seeds), "seed")
+        return f"over {scope}" if scope != _describe_scope(usual) else "over other runs"
 
 
-def scores_side_by_side(
-    content: Content, tasks: Iterable[str], home: str, target: str
-) -> pd.DataFrame:
-    """Return a row for each run at the largest budget that has a finite score on both splits.
-
-    The columns are `task`, `encoder`, `method` and `seed`, and the scores `home` and `target`.
-    """
-    fields = ["task", "encoder", "method", "seed"]
-    scores = content.scores_with_shifts
-    scores = scores[scores["task"].isin(list(tasks)) & (scores["budget"] == content.budgets[-1])]
-    runs = scores[fields].drop_duplicates()
-    for column, split in (("home", home), ("target", target)):
-        finite = scores[(scores["split"] == split) & np.isfinite(scores["value"])]
-        runs = runs.merge(finite[[*fields, "value"]].rename(columns={"value": column}))
-    return runs
+def _qualify(gain: Estimate, scope: str = "") -> str:
+    """Return the words that follow a gain: its interval, its scope, and if it may be chance."""
+    interval = f"95% interval {format_signed(gain.low)} to {format_signed(gain.high)}"
+    notes = "; ".join(filter(None, ["no interval" if isnan(gain.low) else interval, scope]))
+    may_be_chance = gain.low <= 0 <= gain.high and round(gain.value, 3) != 0
+    return f" ({notes}), which may be chance" if may_be_chance else f" ({notes})"
 
 
-def mean_score(runs: pd.DataFrame, column: str) -> float:
-    """Average a column within each task first, so that a task with fewer runs weighs as much."""
-    return float(runs.groupby("task")[column].mean().mean())
-
-
-def shared_runs(runs: pd.DataFrame, methods: Sequence[str]) -> pd.DataFrame:
-    """Return the methods' runs on the tasks, encoders and seeds that they all have.
-
-    The first method must use an encoder. A later one that shares no run is left out.
-    """
-    shared = runs.loc[runs["method"] == methods[0], ["task", "encoder", "seed"]]
-    included = []
-    for method in methods:
-        method_runs = runs[runs["method"] == method]
-        if len(narrowed := shared.merge(method_runs[_matching_fields(method_runs)])):
-            shared = narrowed
-            included.append(method_runs)
-    matched = [part.merge(shared[_matching_fields(part)].drop_duplicates()) for part in included]
-    return pd.concat(matched) if matched else runs.head(0)
-
-
-def _matching_fields(runs: pd.DataFrame) -> list[str]:
-    """Return the columns on which a method's runs are matched with another's."""
-    return ["task", "seed"] if _is_baseline(runs) else ["task", "encoder", "seed"]
-
-
-def _is_baseline(runs: pd.DataFrame) -> bool:
-    return bool((runs["encoder"] == NO_ENCODER).all())
-
-
-def describe_scope(runs: pd.DataFrame) -> str:
+def _describe_scope(runs: Sequence[Run]) -> str:
     """Say what a mean is over, such as "4 tasks, 2 encoders and 1 seed"."""
-    encoders = set(runs["encoder"]) - {NO_ENCODER}
     counts = {
-        "task": runs["task"].nunique(),
-        "encoder": len(encoders),
-        "seed": runs["seed"].nunique(),
+        "task": len({run.task for run in runs}),
+        "encoder": len({run.encoder for run in runs} - {NO_ENCODER}),
+        "seed": len({run.seed for run in runs}),
     }
-    words = _join([_plural(count, noun) for noun, count in counts.items() if count])
-    cells = runs.loc[runs["encoder"].isin(encoders or [NO_ENCODER]), list(counts)].drop_duplicates()
-    is_full_grid = len(cells) == counts["task"] * max(1, len(encoders)) * counts["seed"]
-    return words if is_full_grid else f"{_plural(len(cells), 'run')} on {words}"
-
-
-def describe_metrics(content: Content, runs: pd.DataFrame) -> str:
-    """Return a sentence that says what the runs' score is."""
-    metrics = list(dict.fromkeys(METRICS_IN_WORDS[content.metrics[task]] for task in runs["task"]))
-    by_task = ", by task" if len(metrics) > 1 else ""
-    return f"The score is {_join(metrics, 'or')}{by_task}, and 1 is perfect."
+    words = join_words([_plural(count, noun) for noun, count in counts.items() if count])
+    is_full_grid = len(runs) == counts["task"] * max(1, counts["encoder"]) * counts["seed"]
+    return words if is_full_grid else f"{_plural(len(runs), 'run')} on {words}"
 
 
 def describe_budget(content: Content) -> str:
@@ -332,12 +305,3 @@ def describe_budget(content: Content) -> str:
 
 def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def _join(items: Sequence[str], conjunction: str = "and") -> str:
-    *first, last = items
-    return f"{', '.join(first)} {conjunction} {last}" if first else last
-
-
-def _signed(value: float) -> str:
-    return f"+{format_number(value)}" if round(value, 3) > 0 else format_number(value)

@@ -122,6 +122,14 @@ def format_number(value: float, digits: int = 3) -> str:
     return ABSENT if isnan(value) else f"{value:z.{digits}f}".replace("-", "\N{MINUS SIGN}")
 
 
+def format_signed(value: float) -> str:
+    return f"+{format_number(value)}" if round(value, 3) > 0 else format_number(value)
+
+
+def format_interval(low: float, high: float) -> str:
+    return ABSENT if isnan(low) else f"[{format_number(low)}, {format_number(high)}]"
+
+
 def format_measurement(value: float) -> str:
     """Format a value with three significant digits, or as a whole number from 100 upwards."""
     text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"

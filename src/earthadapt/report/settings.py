@@ -4,7 +4,7 @@
 job knows of the study. `study.plan` builds it, and it decides which figures and tables there are.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,10 +15,11 @@ from pydantic import AfterValidator, Field
 from earthadapt.evaluation.settings import NO_ENCODER, Bootstrap, Gap, Run
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.methods.settings import Seeds
-from earthadapt.runtime.settings import OptionalFile, Settings
+from earthadapt.runtime.settings import Names, OptionalFile, Settings
 
 RANKED_METHOD = "ft"
 ALL_TASKS = "all"
+SEVERAL_REGIONS = "held-out regions"
 TEST_SPLITS = ("random_test", "geographic_test", "spatial_cv")
 MIN_COMPARED_ENCODERS = 3  # with fewer, a figure or table that compares them says nothing
 
@@ -47,6 +48,9 @@ class ReportOptions(Settings):
     group_by: str | None = None
     """A categorical modality, such as `biome`. The report then gives the scores in each of its
     classes."""
+    development: Names = ()
+    """The regions whose scores you looked at while choosing settings, from `splits.hold_out` or
+    `points.regions`. The report marks them, and scores them apart from the others."""
     published_scores: OptionalFile = None
     """A CSV file of up to 10 MB, with the columns `task,encoder,method,split,value` and optionally
     `budget`. The study's scores are drawn against these."""
@@ -80,11 +84,16 @@ class ReportSettings:
     study: str
     description: str
     hold_out: str  # empty if there is none
+    with_regions: list[str]  # the tasks whose regions are each held out in turn
+    has_every_task: bool  # of those that the study defines
+    left_out: list[str]  # sentences on the methods that have nothing to read
     tasks: dict[str, str]  # with their descriptions
     credits: list[tuple[str, str]]
     # Each encoder's `twin_of`. It has all that the study defines, so that an encoder keeps its
     # colour in a slice of the grid.
     encoders: dict[str, str | None]
+    kinds: dict[str, str]  # of the methods
+    changes: dict[str, str]  # each method's settings that are not at their defaults, in words
     trained: list[str]  # the methods that train a network
     starting_points: dict[str, str]  # for each adaptation method, the method whose model it adapts
     ablations: dict[str, Ablation]
@@ -107,7 +116,7 @@ class ReportSettings:
     shifts: dict[str, str]  # those that the study names, with their descriptions
     own_tasks: list[str]  # whose labels are from the user's file
     unplaced: list[str]  # the tasks without positions
-    shuffling_runs: list[Run]  # one for each task whose layers' importance is measured
+    with_folds: list[str]  # the tasks under cross-validation
 
     @property
     def is_a_benchmark(self) -> bool:
@@ -125,6 +134,30 @@ class ReportSettings:
     @property
     def has_budgets(self) -> bool:
         return len({run.budget for run in self.runs}) > 1
+
+    @property
+    def encoder_groups(self) -> list[list[str]]:
+        """The encoders that have the same runs at the largest budget. The fullest group is first.
+
+        A mean over encoders stays within a group, so that it compares methods and not encoders.
+        """
+        top = max(run.budget for run in self.runs)
+        cells: dict[str, set] = {name: set() for name in self.encoders}
+        for run in (*self.runs, *self.missing):
+            if run.budget == top and run.encoder in cells and run.method not in self.ablations:
+                cells[run.encoder].add((run.task, run.method, run.seed))
+        groups = defaultdict(list)
+        for name in dict.fromkeys(run.encoder for run in self.runs if run.encoder in cells):
+            groups[frozenset(cells[name])].append(name)
+        return [groups[key] for key in sorted(groups, key=len, reverse=True)]
+
+    @property
+    def region_subjects(self) -> list[tuple[str, ...]]:
+        """The tasks with regions, as subjects of a report item. A lone task is not named."""
+        return [(task,) if len(self.tasks) > 1 else () for task in self.with_regions]
+
+    def of_kind(self, *kinds: str) -> list[Run]:
+        return [run for run in self.runs if self.kinds[run.method] in kinds]
 
     def own_tasks_with(self, classes: bool) -> list[tuple[str]]:
         """Return the user's tasks with classes, or those without, as subjects of a report item."""

@@ -22,7 +22,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.report.content import Content
+from earthadapt.report.content import Content, Line
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL
 
 INK = "#222222"
@@ -44,6 +44,11 @@ SPLIT_COLOURS = {
 }
 SHIFT_COLOURS = ("#EE7733", "#33BBEE", "#AA3377", "#66AA55", "#997700")
 METHOD_COLOURS = (GREY, "#DDAA33", "#222255", "#BB5566", "#225522", "#6699CC", "#EE7733", "#000000")
+KIND_COLOURS = {
+    "mean": "#BBBBBB", "trees": "#117733", "forest": "#999933", "ridge": "#CC79A7",
+    "lp": "#56B4E9", "ft": "#0072B2", "jt": "#000000", "ttt": "#E69F00", "ttt_geo": "#D55E00",
+    "assimilate": "#882255", "ttt_input": "#8C6D31", "fused": "#44AA99",
+}  # fmt: skip
 MAX_LARGE_MARKERS = 5
 MAX_WIDE_PANELS = 3
 
@@ -113,6 +118,22 @@ def method_style(index: int) -> Style:
     colour = METHOD_COLOURS[index % len(METHOD_COLOURS)]
     marker = MARKERS[index % len(MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 3.2, "linewidth": 0.9}
+
+
+def line_styles(content: Content) -> dict[Line, Style]:
+    """Return a colour of its own for each line of the study. A kind's first has the kind's."""
+    lines, unused = content.by_line(content.settings.runs), dict(KIND_COLOURS)
+    colours = {line: unused.pop(content.settings.kinds[line.method], "") for line in lines}
+    others = [line for line in lines if not colours[line]]
+    colours |= dict(zip(others, distinct_colours(len(others)), strict=True))
+    return {line: method_style(i) | {"color": colours[line]} for i, line in enumerate(lines)}
+
+
+def distinct_colours(count: int, preferred: Sequence[str] = ()) -> Sequence[str]:
+    """Return the preferred colours if they are enough, or else evenly spaced hues."""
+    import seaborn as sns
+
+    return preferred[:count] if count <= len(preferred) else sns.husl_palette(count).as_hex()
 
 
 def marker_size(count: int, small: float = 3) -> Style:

@@ -50,6 +50,10 @@ def claims_file(study: str) -> Path:
     return RESULTS / study / "claims.csv"
 
 
+def regions_file(study: str) -> Path:
+    return RESULTS / study / "regions.csv"
+
+
 def robustness_file(study: str) -> Path:
     return RESULTS / study / "robustness.csv"
 

@@ -5,6 +5,7 @@ All other artifacts are reached through the inputs of these. The Snakefile asks 
 rule's inputs, and a job plans again to `find` the artifact that it is to make.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
@@ -25,11 +26,11 @@ from earthadapt.keys.artifact import (
 from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.methods.settings import (
     AdaptationSettings,
-    ForestSettings,
+    MethodSettings,
     TrainedSettings,
     TttSettings,
 )
-from earthadapt.report.settings import Ablation, ReportSettings
+from earthadapt.report.settings import SEVERAL_REGIONS, Ablation, ReportSettings
 from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import paths_in
@@ -190,18 +191,26 @@ class Plan(BasePlan):
         self._results = {f"record {run.slot}": self.records[run] for run in runs}
         self._results |= usable({f"splits {task}": recipes.splits(task) for task in tasks})
         self._results |= usable({f"shifts {task}": recipes.shifts(task) for task in tasks})
+        # Points name the regions, and the scores list a prediction for each of the user's own.
+        self._own_plots, self._with_regions = [], []
+        for task in tasks:
+            source, ledger = grid.study.source_of(task), recipes.ledger(task)
+            has_regions, is_own = _has_point_regions(grid, task), not source.is_a_benchmark
+            needed = ledger and (has_regions or is_own)
+            if needed and is_usable(ledger) and is_usable(points := recipes.points(task)):
+                self._results |= usable({f"points {task}": points, f"ledger {task}": ledger})
+                self._own_plots += [task] if is_own else []
+            if grid.study.splits_of(task).in_turn or (
+                has_regions and f"points {task}" in self._results
+            ):
+                self._with_regions.append(task)
         # Further inputs of the report.
         self._extras = usable({f"examples {run.slot}": recipes.examples(run) for run in examples})
         self._extras |= usable({f"summary {task}": recipes.summary(task) for task in tasks})
         self._extras |= usable({f"ledger {task}": recipes.ledger(task) for task in tasks})
-        # Further inputs of the scores, which list a prediction for each of the user's own plots.
-        self._own_plots: dict[str, Artifact] = {}
-        for task in tasks:
-            ledger = self._extras.get(f"ledger {task}")
-            is_own = not grid.study.source_of(task).is_a_benchmark
-            if ledger and is_own and is_usable(points := recipes.points(task)):
-                self._own_plots |= {f"points {task}": rekey(points), f"ledger {task}": ledger}
-        self.report_inputs = [*(self._results | self._extras | self._own_plots).values()]
+        folds = [(task, fold) for task in tasks for fold in recipes.folds(task)]
+        self._extras |= usable({f"fold {t} {n}": recipes.fold_splits(t, n) for t, n in folds})
+        self.report_inputs = [*(self._results | self._extras).values()]
 
     @cached_property
     def scores(self) -> Artifact:
@@ -209,6 +218,7 @@ class Plan(BasePlan):
         files = [locations.scores_file(study.name), locations.tests_file(study.name)]
         files += [locations.claims_file(study.name)]
         files += [locations.predictions_file(study.name)] if self._own_plots else []
+        files += [locations.regions_file(study.name)] if self._with_regions else []
         files += [locations.robustness_file(study.name)] if gaps else []
         return Artifact(
             stages.SENTINEL,
@@ -221,8 +231,9 @@ class Plan(BasePlan):
                 "bootstrap": study.bootstrap,
                 "gaps": gaps,
                 "roles": claim_roles(self.grid),
+                "own_tasks": self._own_plots,
             },
-            inputs=self._results | self._own_plots,
+            inputs=self._results,
             exports=tuple(files),
         )
 
@@ -291,7 +302,7 @@ class Plan(BasePlan):
         own_tasks = [task for task in summarised if not sources[task].is_a_benchmark]
         one_class = [task for task in summarised if kinds[task].has_one_class]
         with_folds = [task for task in tasks if study.splits_of(task).folds]
-        hold_out = next(filter(None, (study.splits_of(task).hold_out for task in tasks)), "")
+        hold_outs = {study.splits_of(task).hold_out_name for task in tasks} - {""}
         shifts = {name: shift for task in tasks for name, shift in study.shifts_of(task).items()}
         gaps = [gap for task in tasks for gap in study.gaps_of(task)]
         layers = [pair for source in sources.values() for pair in source.modalities.items()]
@@ -301,13 +312,6 @@ class Plan(BasePlan):
         redefined = {n: n for n in methods if n in METHOD_KINDS and methods[n].kind != n}
         noted = f"{self._note} {study.description}".strip()
 
-        # Permutation importance comes from each task's forest with the largest budget.
-        importance_runs: dict[str, Run] = {}
-        for run in sorted(runs, key=lambda run: -run.budget):
-            is_forest = isinstance(methods[run.method], ForestSettings)
-            if is_forest and run.task in own_tasks and run.task in with_folds:
-                importance_runs.setdefault(run.task, run)
-
         def of_type(settings_class: type) -> dict[str, Any]:
             return {name: m for name, m in methods.items() if isinstance(m, settings_class)}
 
@@ -315,10 +319,15 @@ class Plan(BasePlan):
         return ReportSettings(
             study=study.name,
             description=noted if self._note else study.description,
-            hold_out=hold_out.stem if isinstance(hold_out, Path) else hold_out,
+            hold_out=SEVERAL_REGIONS if len(hold_outs) > 1 else next(iter(hold_outs), ""),
+            with_regions=self._with_regions,
+            has_every_task=len(tasks) == len(study.tasks),
+            left_out=self.grid.left_out,
             tasks={task: study.tasks[task].description for task in tasks},
             credits=[(name, credit) for name, credit in credits.items() if credit],
             encoders={name: encoder.twin_of for name, encoder in study.encoders.items()},
+            kinds={name: method.kind for name, method in methods.items()},
+            changes={name: _changed_settings(method) for name, method in methods.items()},
             trained=list(of_type(TrainedSettings)),
             starting_points={name: method.starts_from for name, method in adapting.items()},
             ablations={
@@ -352,8 +361,20 @@ class Plan(BasePlan):
             },
             own_tasks=own_tasks,
             unplaced=[task for task in tasks if not sources[task].has_positions()],
-            shuffling_runs=list(importance_runs.values()),
+            with_folds=with_folds,
         )
+
+
+def _has_point_regions(grid: Grid, task: str) -> bool:
+    plots = grid.study.source_of(task).points_file
+    return bool(plots and plots.regions)
+
+
+def _changed_settings(method: MethodSettings) -> str:
+    """Return the settings that differ from their defaults, but for a plug-in's free options."""
+    hidden: dict[str, Any] = {"kind": True, "options": True, "objective": {"options"}}
+    changed = method.model_dump(mode="json", exclude_defaults=True, exclude=hidden)
+    return ", ".join(f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in changed.items())
 
 
 def claim_roles(grid: Grid) -> Roles:

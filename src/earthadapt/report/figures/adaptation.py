@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import pairwise
 from math import nan
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cbook import boxplot_stats
@@ -12,7 +13,6 @@ from earthadapt.report import style
 from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import report_item
 from earthadapt.report.style import GREY, INK, CaptionedFigure
-from earthadapt.tiles.splits import SPATIAL_CV
 
 MIN_ENCODERS_FOR_A_BOX = 5
 INTERVAL_OFFSET = 0.38  # below the points, in rows
@@ -105,50 +105,44 @@ def _gains_caption(content: Content, baselines: list[str], relative: bool) -> st
         text += " Boxes are made over the encoders for each seed, and then averaged."
     if relative:
         return f"{text} Here it is a share of what the baseline left to a perfect score."
-    blocks = dict.fromkeys(
-        f"the folds' {splits.block_description}"
-        if name == SPATIAL_CV
-        else f"{content.settings.bootstrap.block_degrees:g}° blocks of tiles"
-        for splits in content.results.splits.values()
-        for name in splits.test_splits
-    )
-    return (
-        f"{text} The interval of the mean is a paired bootstrap over {' or '.join(blocks)}, and "
-        "covers test sampling only."
-    )
+    return f"{text} The mean pools the encoders. {content.describe_intervals()}"
 
 
 @report_item("cost", when=lambda settings: settings.adapted_pairs, title="Gain against time")
 def draw_cost(content: Content) -> CaptionedFigure:
     """Draw each adaptation method's mean gain against its running time."""
-    records, methods = content.results.records, content.adaptation_methods
-    pairs = pd.DataFrame(
-        {
-            "split": split,
-            "method": run.method,
-            "seconds": records[run].provenance.get("seconds", nan),
-            "gain": content.score(run, split) - content.score(start, split),
-        }
-        for run, start in content.settings.adapted_pairs
-        for split in records[run].splits
+    records, looks = content.results.records, style.line_styles(content)
+    lines = content.by_line(content.start_of)
+    metrics = list(dict.fromkeys(content.metric_name(run.task) for run in content.start_of))
+    figure, axes = style.create_panels(
+        len(metrics), len(content.splits), 0.6 + 1.8 * len(metrics), sharex=True, sharey="row"
     )
-    looks = {m: style.method_style(methods.index(m)) | {"markersize": 5} for m in pairs["method"]}
-    figure, axes = style.create_panels(1, len(content.splits), 2.4, sharex=True, sharey=True)
-    for panel, split in zip(axes[0], content.splits, strict=True):
+    for (row, column), panel in np.ndenumerate(axes):
+        metric, split = metrics[row], content.splits[column]
         panel.axhline(0, color=INK, linewidth=0.7)
-        for method, runs in select(pairs, split=split).groupby("method", sort=False):
-            error = runs["gain"].sem() if len(runs) > 1 else 0
-            panel.errorbar(runs["seconds"].median(), runs["gain"].mean(), error, **looks[method])
-        panel.set(title=content.names.split(split), xlabel="Seconds a run")
-    longest = pairs.groupby("method")["seconds"].median().max()
-    axes[0, 0].set(ylabel="Gain in the main metric", xlim=(0, 1.1 * longest if longest > 0 else 1))
-    legend = [style.legend_entry(content.names.method(m), **look) for m, look in looks.items()]
+        tasks = [task for task in content.tasks if content.metric_name(task) == metric]
+        for line, runs in lines.items():
+            pairs = content.adapted_pairs(run for run in runs if run.task in tasks)
+            pairs = [pair for pair in pairs if split in records[pair[0]].splits]
+            seconds = pd.Series([records[run].provenance.get("seconds", nan) for run, _ in pairs])
+            gains = pd.Series([content.score(a, split) - content.score(b, split) for a, b in pairs])
+            error = gains.sem() if len(pairs) > 1 else 0
+            panel.errorbar(seconds.median(), gains.mean(), error, **looks[line] | {"markersize": 5})
+        panel.set(
+            title="" if row else content.names.split(split),
+            ylabel=f"Gain in {metric}",
+            xlabel="Seconds a run",
+        )
+        panel.label_outer()
+    axes[0, 0].set_xlim(left=0)
+    legend = [style.legend_entry(content.names.line(line), **looks[line]) for line in lines]
     style.add_legend(figure, legend, 7)
     return CaptionedFigure(
         figure,
-        "Gain over the joint training that each method starts from, against the median wall time "
-        "of its choices and of all its test splits. Mean and standard error over tasks, encoders "
-        "and seeds. Times are those of the machines that made the records.",
+        "Gain over the model that each method starts from, against the median wall time of its "
+        "choices and of its test splits, without any folds. Tasks and encoders are pooled. Times "
+        "are those of the machines that made the records. "
+        + content.describe_seeds("with the standard error of all runs"),
     )
 
 

@@ -22,9 +22,17 @@ from earthadapt.report.content import Content
 from earthadapt.report.items import report_item
 from earthadapt.report.style import PAGE_WIDTH, CaptionedFigure, Style
 from earthadapt.tiles.regions import read_continents
-from earthadapt.tiles.splits import RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL, Splits
+from earthadapt.tiles.splits import (
+    GEOGRAPHIC_TEST,
+    RANDOM_TEST,
+    SPATIAL_CV,
+    TRAIN,
+    TUNING,
+    VAL,
+    Splits,
+)
 
-FOLD_COLOURS = ("#332288", "#88CCEE", "#117733", "#DDCC77", "#777777", "#44AA99", "#999933")
+FOLD_COLOURS = ("#332288", "#88CCEE", "#117733", "#DDCC77", "#CC6677", "#44AA99", "#999933")
 MAP_HEIGHT = 2.75  # inches
 MAX_MARKER_SIZE = 9  # points
 MAX_COLUMNS = 3
@@ -62,22 +70,23 @@ def draw_split_map(content: Content) -> CaptionedFigure:
     colours: dict[str, str] = {}
     for panel, tasks in zip(axes.flat, tasks_by_layout.values(), strict=False):
         splits = splits_of[tasks[0]]
-        groups = split_groups(splits, every_split)
+        groups = split_groups(splits, every_split, content.results.regions.get(tasks[0], {}))
         outlines = content.inputs["continents"]
         draw_locations(panel, splits.lon, splits.lat, groups, outlines, 1 / columns)
         panel.set_title(fill(names.tasks(tasks), 70 // columns))
         colours |= {name: colour for name, (_, colour) in groups.items()}
         counts.append(f"{names.tasks(tasks)}: {_describe_sizes(content, splits)}")
-    titles = {n: n.capitalize() if n.startswith("fold ") else names.split(n) for n in colours}
+    titles = {n: names.split(n) if n in every_split else n[0].upper() + n[1:] for n in colours}
     legend = [style.legend_entry(titles[name], marker="s", color=c) for name, c in colours.items()]
     style.add_legend(figure, legend, 6)
-    forest = names.phrase("forest")
-    fold_note = f"Apart from {forest}, no method learns from a tile that overlaps its test fold."
+    has_folds = any(splits.folds is not None for splits in splits_of.values())
+    in_turn = "Each region is held out in turn, and its tiles are in the other splits too."
+    has_regions = any(splits.regions is not None for splits in splits_of.values())
     sentences = [
         "The tiles of each split.",
-        f"{names.region} is held out." if content.settings.hold_out else "",
-        "The random test has no spatial buffer." if RANDOM_TEST in colours else "",
-        fold_note if "fold 1" in colours else "",
+        in_turn if has_regions else "",
+        "The random test has no spatial buffer." if RANDOM_TEST in every_split else "",
+        "No network learns from a tile that overlaps its test fold." if has_folds else "",
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
         unplaced_note,
     ]
@@ -85,22 +94,23 @@ def draw_split_map(content: Content) -> CaptionedFigure:
 
 
 def split_groups(
-    splits: Splits, every_split: Iterable[str] = ()
+    splits: Splits, every_split: Iterable[str] = (), regions: Mapping[str, np.ndarray] = {}
 ) -> dict[str, tuple[np.ndarray, str]]:
-    """Return the tile indices and the colour of each split, and of each fold of cross-validation.
+    """Return the tile indices and the colour of each split, and of each fold or region in turn.
 
     `every_split` names the splits of all panels, so that a shift has one colour in all of them.
     """
     colours = style.split_colours([*every_split, *splits.rows])
-    groups = {}
-    for name, rows in splits.shown.items():
-        if name == SPATIAL_CV and splits.folds is not None:
-            for fold in np.unique(splits.folds):
-                colour = FOLD_COLOURS[fold % len(FOLD_COLOURS)]
-                groups[f"fold {fold + 1}"] = rows[splits.folds == fold], colour
-        else:
-            groups[name] = rows, colours[name]
-    return groups
+    groups = {name: (rows, colours[name]) for name, rows in splits.shown.items()}
+    folds = {f"held out: {name}": rows for name, rows in regions.items()}
+    if splits.folds is not None:
+        rows = groups.pop(SPATIAL_CV)[0]
+        folds = folds or {f"fold {n + 1}": rows[splits.folds == n] for n in np.unique(splits.folds)}
+    elif folds:  # they cover the tiles of the other splits
+        pool = [groups.pop(name)[0] for name in (TRAIN, VAL, RANDOM_TEST, GEOGRAPHIC_TEST)]
+        groups["in no region"] = np.concatenate(pool), colours[TRAIN]
+    fold_colours = style.distinct_colours(len(folds), FOLD_COLOURS)
+    return groups | dict(zip(folds, zip(folds.values(), fold_colours, strict=True), strict=True))
 
 
 def _describe_sizes(content: Content, splits: Splits) -> str:

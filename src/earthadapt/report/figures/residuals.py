@@ -20,7 +20,7 @@ from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, scor
 from earthadapt.evaluation.records import Columns, Record
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report import style
-from earthadapt.report.content import Content
+from earthadapt.report.content import Content, Line
 from earthadapt.report.items import report_item
 from earthadapt.report.style import INK, CaptionedFigure
 
@@ -46,19 +46,19 @@ def draw_residuals(content: Content) -> CaptionedFigure:
     slots = {run._replace(encoder=NO_ENCODER, method="") for run in runs}
     own = (run for run in content.settings.runs if run.task in content.settings.own_tasks)
     runs = runs + [run for run in own if run._replace(method="") in slots and run.method != "mean"]
-    methods = list(dict.fromkeys(run.method for run in runs))
-    looks = [style.method_style(index) for index in range(len(methods))]
+    lines, styles = content.by_line(runs), style.line_styles(content)
+    looks = [styles[line] for line in lines]
     figure, axes = _labelled_panels(content)
     for (task, split), panel in axes.items():
         summarise = _moments_by_label if content.metrics[task] == "r2" else _moments_by_class
-        for index, records in _records_by_method(content, runs, methods, task, split):
+        for index, records in _records_by_line(content, lines, task, split):
             bins = summarise(content, task, split, records)
-            x = np.arange(len(bins)) + style.dodge(len(methods), 0.7)[index]
+            x = np.arange(len(bins)) + style.dodge(len(lines), 0.7)[index]
             panel.errorbar(x, bins["mean"], bins["std"], linestyle="none", **looks[index])
             _name_bins(panel, list(bins.index))
         panel.axhline(0, color=INK, linewidth=0.7)
         panel.grid(False, axis="x")
-    names = map(content.names.method, methods)
+    names = map(content.names.line, lines)
     legend = [style.legend_entry(name, **look) for name, look in zip(names, looks, strict=True)]
     style.add_legend(figure, legend)
     return CaptionedFigure(
@@ -77,25 +77,25 @@ def draw_residuals(content: Content) -> CaptionedFigure:
 def draw_residual_boxes(content: Content) -> CaptionedFigure:
     """Draw a box of each method's residuals in each bin, over the bin's share of the labels."""
     runs = _adaptation_runs(content)
-    methods = list(dict.fromkeys(run.method for run in runs))
-    colours = [style.method_style(index)["color"] for index in range(len(methods))]
+    lines, styles = content.by_line(runs), style.line_styles(content)
+    colours = [styles[line]["color"] for line in lines]
     figure, axes = _labelled_panels(content)
     for (task, split), panel in axes.items():
         is_regression = content.metrics[task] == "r2"
         bins = {}
-        for index, records in _records_by_method(content, runs, methods, task, split):
+        for index, records in _records_by_line(content, lines, task, split):
             if records := [record for record in records if _has_single_values(record, split)]:
                 if is_regression:
                     bins = _boxes_by_label(content, task, split, records)
                 else:
                     bins = _boxes_by_class(split, records)
-                offset = style.dodge(len(methods), 0.8)[index]
-                _draw_boxes(panel, list(bins.values()), offset, 0.7 / len(methods), colours[index])
+                offset = style.dodge(len(lines), 0.8)[index]
+                _draw_boxes(panel, list(bins.values()), offset, 0.7 / len(lines), colours[index])
         _draw_shares(panel, list(bins.values()))
         _name_bins(panel, list(bins))
         panel.axhline(0 if is_regression else 1, color=INK, linewidth=0.7, linestyle="--")
         panel.grid(False)
-    names = map(content.names.method, methods)
+    names = map(content.names.line, lines)
     legend = [Patch(color=colour, label=name) for name, colour in zip(names, colours, strict=True)]
     style.add_legend(figure, [*legend, Patch(color=BAR_COLOUR, label="Share of the labels")])
     return CaptionedFigure(
@@ -112,18 +112,19 @@ def _adaptation_runs(content: Content) -> list[Run]:
     return [run for run in content.adaptation_runs if run.seed in seeds] or content.adaptation_runs
 
 
-def _records_by_method(
-    content: Content, runs: list[Run], methods: list[str], task: str, split: str
+def _records_by_line(
+    content: Content, lines: dict[Line, list[Run]], task: str, split: str
 ) -> Iterator[tuple[int, list[Record]]]:
-    """Yield the index and the records of each method that has been scored on a task's split."""
-    for index, method in enumerate(methods):
-        records = [content.results.records[r] for r in runs if (r.task, r.method) == (task, method)]
+    """Yield the index and the records of each line that has been scored on a task's split."""
+    for index, runs in enumerate(lines.values()):
+        records = [content.results.records[run] for run in runs if run.task == task]
         if records and split in records[0].splits:
             yield index, records
 
 
 def _describe_pooling(runs: list[Run]) -> str:
-    return f"Encoders are pooled; seeds: {', '.join(map(str, sorted({r.seed for r in runs})))}."
+    seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
+    return f"A method's encoders are pooled, and those of these seeds that it has: {seeds}."
 
 
 def _labelled_panels(content: Content) -> tuple[Figure, dict[tuple[str, str], Axes]]:

@@ -1,140 +1,108 @@
 """Figures of scores: the main result, by label budget, by test split, and published ones."""
 
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import cycle, groupby
 from math import ceil
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from earthadapt.evaluation.settings import NO_ENCODER
+from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report import findings, style
-from earthadapt.report.content import Content, select, summarise
+from earthadapt.report.content import Content, Line, select, summarise
 from earthadapt.report.items import Subjects, format_number, report_item
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import GREY, INK, SPLIT_COLOURS, CaptionedFigure, Style
-from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST
 
-UNADAPTED = "jt"
-TEST_TIME_TRAINING = (
-    "Test-time training",
-    "the published method: the network\nadapts to the unlabelled test tiles",
-)
-# The title and the explanation of each method in the figure `summary`.
-SUMMARY_ROWS = {
-    UNADAPTED: ("No adaptation", "the neural network as it was trained"),
-    "ttt": TEST_TIME_TRAINING,
-    "ttt_geo": TEST_TIME_TRAINING,
-    "assimilate": (
-        "Assimilation (ours)",
-        "corrects the network's predictions\nwith the other data layers",
-    ),
-    "trees": ("Boosted trees", "no network; they read all\ndata layers as inputs"),
-}
-BAR_COLOURS = {"home": "#B9C0C9", "target": SPLIT_COLOURS[GEOGRAPHIC_TEST]}
-BAR_HEIGHT = 0.34  # in rows
-SOFT_INK = "#555555"
+ROW_HEIGHT = 0.2  # inches, in `draw_scores`
 DOTTED = (0, (1, 1.2))
 DASHED = (0, (3, 1.5))
 
 
 def _held_out_tasks(settings: ReportSettings) -> list[str]:
-    """Return the tasks with a held-out region, if any of them has a run to adapt."""
+    """Return the tasks with one held-out region, if any of them has a run to adapt."""
     tasks = [gap.task for gap in settings.gaps if gap.outside == GEOGRAPHIC_TEST]
-    is_trained = any(run.method == UNADAPTED and run.task in tasks for run in settings.runs)
-    return tasks if is_trained else []
+    tasks = [task for task in tasks if task not in settings.with_regions]
+    return tasks if any(run.task in tasks for run in settings.of_kind("jt")) else []
 
 
 @report_item("summary", when=_held_out_tasks, title="The main result")
 def draw_summary(content: Content) -> CaptionedFigure:
-    """Draw up to four methods' mean scores in the training regions and in the held-out region."""
-    names, tasks = content.names, _held_out_tasks(content.settings)
-    home = content.home_split(tasks[0])
-    runs = findings.scores_side_by_side(content, tasks, home, GEOGRAPHIC_TEST)
-    # Of the paper's two ways of batching, show the one with more runs.
-    ttt = max(("ttt_geo", "ttt"), key=lambda method: (runs["method"] == method).sum())
-    shown = findings.shared_runs(runs, (UNADAPTED, ttt, "assimilate", "trees"))
-    methods = list(shown["method"].unique())
-    figure, ((panel,),) = style.create_panels(1, 1, 1.2 + 0.6 * len(methods))
-    if not methods:
-        panel.set_axis_off()
-        panel.text(0.5, 0.5, "No run has a score on both test sets.", ha="center", va="center")
-        caption = f"No run of {names.phrase(UNADAPTED)} has a score on both test sets."
-        return CaptionedFigure(figure, caption)
-
-    _draw_bars(panel, shown, methods)
-    for row, method in enumerate(methods):
-        texts = SUMMARY_ROWS[method] if names.is_built_in(method) else (names.method(method), "")
-        _label_row(panel, row, *texts)
-    at_home = "Random test tiles" if home == RANDOM_TEST else "Cross-validation"
-    labels = {
-        "home": f"{at_home} in the training regions",
-        "target": f"{names.region}, held out from training",
-    }
-    legend = [Patch(color=c, label=style.wrap_name(labels[b], 42)) for b, c in BAR_COLOURS.items()]
-    figure.legend(handles=legend, loc="outside upper center", ncols=2, frameon=False, fontsize=9.5)
-    metrics = findings.describe_metrics(content, shown)
-    scope = f"Mean over {findings.describe_scope(shown)}, with {findings.describe_budget(content)}."
-    plain_scope = scope.replace(" encoder", " network").replace(" seed", " random seed")
-    footnote = f"{style.wrap_name(metrics, 115)}\n{plain_scope}"
-    figure.supxlabel(footnote, fontsize=7.5, color=SOFT_INK)
-    panel.set_title(" Score (higher is better)", loc="left", fontsize=9, fontweight="normal")
-
-    sentences = [
-        f"Scores {names.on_split(home)} and {names.on_split(GEOGRAPHIC_TEST)}. {metrics} {scope}",
-        f"No adaptation is {names.phrase(UNADAPTED)}." if names.is_built_in(UNADAPTED) else "",
-        f"The paper's method is shown as {names.phrase(ttt)}." if ttt in methods else "",
+    """Draw the mean scores at home and in the held-out region, in a panel for each metric."""
+    groups = findings.group_tasks(content, _held_out_tasks(content.settings))
+    heights = [scores_height(content, tasks) for tasks in groups]
+    figure, axes = style.create_panels(len(groups), 1, sum(heights), height_ratios=heights)
+    figure.set_layout_engine("constrained", h_pad=0.08)
+    for panel, tasks in zip(axes[:, 0], groups, strict=True):
+        draw_scores(content, panel, tasks)
+    tested = [
+        (task, split) for tasks in groups for task in tasks for split in _splits(content, task)
     ]
-    if len(shown) < runs["method"].isin(methods).sum():
-        sentences.append(
-            "Some of these methods have more runs. Only the tasks, encoders and seeds that all of "
-            "them share are counted."
-        )
-    return CaptionedFigure(figure, " ".join(filter(None, sentences)))
+    return CaptionedFigure(
+        figure,
+        f"Scores with {findings.describe_budget(content)}, as means over a panel's tasks and over "
+        "encoders and seeds. The mean label is left out, and so is a method that lacks a task. "
+        + content.describe_intervals(tested),
+    )
 
 
-def _draw_bars(panel: Axes, runs: pd.DataFrame, methods: list[str]) -> None:
-    ends = [0.0]
-    for column, colour in BAR_COLOURS.items():
-        is_target = column == "target"
-        scores = [findings.mean_score(select(runs, method=method), column) for method in methods]
-        rows = [row + (0.5 if is_target else -0.5) * BAR_HEIGHT for row in range(len(methods))]
-        panel.barh(rows, scores, 0.94 * BAR_HEIGHT, color=colour, linewidth=0)
-        for row, score in zip(rows, scores, strict=True):
-            panel.annotate(
-                format_number(score, 2),
-                (max(score, 0), row),
-                (4, 0),
-                textcoords="offset points",
-                va="center_baseline",
-                fontsize=10,
-                fontweight="bold" if is_target else "normal",
-                color=colour if is_target else SOFT_INK,
-            )
-        ends += scores
-    span = max(ends) - min(ends) or 1
-    panel.set(xlim=(min(ends), max(ends) + 0.15 * span), ylim=(len(methods) - 0.5, -0.5))
-    panel.set(xticks=[], yticks=[], frame_on=False)
-    panel.axvline(0, color=INK, linewidth=0.7, clip_on=False)
+def _splits(content: Content, task: str) -> list[str]:
+    return list(dict.fromkeys([content.home_split(task), content.target_split(task)]))
 
 
-def _label_row(panel: Axes, row: int, title: str, note: str) -> None:
-    """Write a row's title left of the panel, with a note below it."""
-    rise = 4.5 * note.count("\n") - 0.5  # points, so that the two are centred on the row
-    anchor: Style = {
-        "xy": (0, row),
-        "xycoords": ("axes fraction", "data"),
-        "xytext": (-8, rise),
-        "textcoords": "offset points",
-        "ha": "right",
+def compared_lines(content: Content, tasks: list[str]) -> dict[Line, list[Run]]:
+    """Return the lines that have every scored task, but for the mean label."""
+    lines = content.lines(tasks, *_splits(content, tasks[0]))
+    scored = {run.task for runs in lines.values() for run in runs}
+    return {
+        line: runs
+        for line, runs in lines.items()
+        if {run.task for run in runs} == scored and content.settings.kinds[line.method] != "mean"
     }
-    alignment = "bottom" if note else "center"
-    panel.annotate(style.wrap_name(title, 24), va=alignment, size=10, weight="bold", **anchor)
-    panel.annotate(note, va="top", size=8, color=SOFT_INK, **anchor)
+
+
+def scores_height(content: Content, tasks: list[str]) -> float:
+    lines = compared_lines(content, tasks)
+    return 0.9 + ROW_HEIGHT * (len(lines) + len({line.encoder for line in lines}))
+
+
+def draw_scores(content: Content, panel: Axes, tasks: list[str]) -> None:
+    """Draw a row for each method under its encoder's name, with the numbers to the right."""
+    names, lines, splits = content.names, compared_lines(content, tasks), _splits(content, tasks[0])
+    rows: list[str | Line] = []
+    for encoder, group in groupby(lines, lambda line: line.encoder):
+        rows += [names.group(encoder), *group]
+
+    def write(text: str, row: float, column: int, colour: str = INK) -> None:
+        place: Style = {"xycoords": panel.get_yaxis_transform(), "textcoords": "offset points"}
+        panel.annotate(
+            text, (1, row), (30 * column + 30, 0), ha="right", va="center", color=colour, **place
+        )
+
+    for column, (split, offset) in enumerate(zip(splits, style.dodge(len(splits)), strict=True)):
+        colour = SPLIT_COLOURS[split]
+        look: Style = {"color": colour, "marker": "o", "markersize": 3.8}
+        look |= {} if split == splits[-1] else {"markerfacecolor": "white"}
+        for line, runs in lines.items():
+            row, mean = rows.index(line), content.resampled.mean(runs, split)
+            panel.hlines(row + offset, mean.low, mean.high, colour, linewidth=1)
+            panel.plot(mean.value, row + offset, **look)
+            write(format_number(mean.value, 2), row, column, colour)
+            if split == splits[-1]:
+                write(str(mean.seeds), row, column + 1)
+        panel.plot([], [], label=style.wrap_name(names.split(split), 32), **look)
+    write("Seeds", 0, len(splits))
+    titles = [names.method(row.method) if isinstance(row, Line) else row for row in rows]
+    style.label_rows(panel, titles or ["No score"])
+    for label, entry in zip(panel.get_yticklabels(), rows, strict=False):
+        label.set_fontweight("normal" if isinstance(entry, Line) else "bold")
+    panel.tick_params(axis="y", length=0)
+    panel.set_xlabel(style.wrap_name(f"{content.metric_name(tasks[0])}: {names.tasks(tasks)}", 60))
+    panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, borderpad=0)
 
 
 @report_item(
@@ -300,8 +268,8 @@ def draw_published(content: Content) -> CaptionedFigure:
     style.add_legend(figure, style.encoder_entries(content, shown))
     differences = (pairs["value"] - pairs["published"]).astype(float)
     summary = (
-        f"Over {len(pairs):,} scores, ours are {differences.mean():+.3f} from them on average, "
-        f"{differences.abs().mean():.3f} in absolute terms, "
+        f"Over {len(pairs):,} scores, this study's are {differences.mean():+.3f} from them on "
+        f"average, {differences.abs().mean():.3f} in absolute terms, "
         f"and {differences.abs().max():.3f} at most."
     )
     return CaptionedFigure(

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from earthadapt.evaluation.bootstrap import MIN_BLOCKS
 from earthadapt.evaluation.results import MIN_LINE_POINTS, REFITS, fit_line, line_band
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.report import style
@@ -27,29 +28,29 @@ MAX_COLUMNS = 5
 )
 def draw_gaps(content: Content) -> CaptionedFigure:
     """Draw a panel for each kind of shift, a row for each task, and a bar for each method."""
-    groups = content.robustness.groupby(["shift", "task", "method"], sort=False)["gap"]
-    gaps = groups.agg(["mean", "std"]).reset_index()
-    methods = list(gaps["method"].unique())
-    # The adaptation methods come first, so that they have the colours of the other figures.
-    order = list(dict.fromkeys([*content.adaptation_methods, *methods]))
-    looks = {method: style.method_style(order.index(method)) for method in methods}
+    table = content.robustness
+    table = table.assign(line=content.line_names(table))
+    gaps = table.groupby(["shift", "task", "line"], sort=False)["gap"].agg(["mean", "std"])
+    gaps = gaps.reset_index()
+    styles = {content.names.line(line): look for line, look in style.line_styles(content).items()}
+    looks = {name: look for name, look in styles.items() if name in set(gaps["line"])}
     kinds = gaps.groupby("shift", sort=False)
     sizes = kinds["task"].nunique().tolist() or [1]
-    height = 0.3 + 0.45 * len(sizes) + (0.1 + 0.07 * len(methods)) * sum(sizes)
+    height = 0.3 + 0.45 * len(sizes) + (0.1 + 0.07 * len(looks)) * sum(sizes)
     figure, axes = style.create_panels(len(sizes), 1, height, height_ratios=sizes)
     for panel, (kind, rows) in zip(axes[:, 0], kinds, strict=False):
         tasks = list(rows["task"].unique())
-        for offset, method in zip(style.dodge(len(methods), 0.8), methods, strict=True):
-            bars, look = select(rows, method=method), looks[method]
+        for offset, (line, look) in zip(style.dodge(len(looks), 0.8), looks.items(), strict=True):
+            bars = select(rows, line=line)
             y = bars["task"].map(tasks.index).to_numpy(float) + offset
-            panel.barh(y, bars["mean"], 0.7 / len(methods), color=look["color"], alpha=0.35, lw=0)
+            panel.barh(y, bars["mean"], 0.7 / len(looks), color=look["color"], alpha=0.35, lw=0)
             panel.errorbar(bars["mean"], y, xerr=bars["std"].fillna(0), linestyle="none", **look)
         panel.axvline(0, color=INK, linewidth=0.7)
         panel.use_sticky_edges = False
         panel.set_title(str(kind).capitalize(), loc="left")
         style.label_rows(panel, [style.wrap_name(content.names.gap(task), 32) for task in tasks])
     axes[-1, 0].set_xlabel("Gap: score in distribution minus score under the shift")
-    legend = [style.legend_entry(content.names.method(m), **look) for m, look in looks.items()]
+    legend = [style.legend_entry(name, **look) for name, look in looks.items()]
     style.add_legend(figure, legend, 7)
     return CaptionedFigure(
         figure,
@@ -112,8 +113,9 @@ def draw_robustness(content: Content) -> CaptionedFigure:
         figure,
         "Score under a shift (OOD) against score in distribution (ID) with all labels: a point for "
         "each task and encoder. The line is fitted by least squares to three points or more, and "
-        f"its 95% band comes from {REFITS:,} refits on resampled points. Methods with fewer points "
-        f"are left out. {_describe_metrics(content)} " + content.describe_seeds("without errors"),
+        f"its 95% band comes from {REFITS:,} refits on resampled points, if there are {MIN_BLOCKS} "
+        f"or more. Methods without a line are left out. {_describe_metrics(content)} "
+        + content.describe_seeds("without errors"),
     )
 
 
@@ -130,7 +132,8 @@ def _draw_points(content: Content, panel: Axes, points: pd.DataFrame) -> None:
     slope, intercept = fit_line(inside, outside)
     if not isnan(slope):
         x = np.linspace(inside.min(), inside.max(), 30)
-        panel.fill_between(x, *line_band(inside, outside, x), color=GREY, alpha=0.2, linewidth=0)
+        if len(inside) >= MIN_BLOCKS:
+            panel.fill_between(x, *line_band(inside, outside, x), color=GREY, alpha=0.2, lw=0)
         panel.plot(x, slope * x + intercept, color=INK, linewidth=0.9)
         sign = "\N{MINUS SIGN}" if intercept < 0 else "+"
         equation = f"{format_number(slope, 2)} ID {sign} {abs(intercept):.2f}"

@@ -14,6 +14,7 @@ from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.figures.data import draw_locations
 from earthadapt.report.items import report_item
+from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import COLOURS, GREY, INK, CaptionedFigure
 from earthadapt.tiles.splits import SPATIAL_CV
 
@@ -34,7 +35,7 @@ def draw_observed(content: Content, task: str) -> CaptionedFigure:
     tested = [split for split in answer.splits.test_splits if split not in content.settings.shifts]
     tested.sort(key=lambda split: split != answer.split)
     figure, axes = style.create_panels(1, len(tested), 3.3, sharex=True, sharey=True)
-    pairs = [answer.pairs(answer.best, split) for split in tested]
+    pairs = [answer.pairs(answer.best, split).reshape(2, -1) for split in tested]
     low, high = np.min(np.hstack(pairs)), np.max(np.hstack(pairs))
     units = f" ({answer.label.units})" if answer.label.units else ""
     for panel, split, (observed, predicted) in zip(axes.flat, tested, pairs, strict=True):
@@ -49,8 +50,9 @@ def draw_observed(content: Content, task: str) -> CaptionedFigure:
     axes[0, 0].set_ylabel(f"Observed {name}{units}")
     return CaptionedFigure(
         figure,
-        f"Observed against predicted {name}, by {answer.best_name}. Each point was predicted "
-        "by a model that did not learn from it. Above the line, the prediction is too low.",
+        f"Observed against predicted {name}, by {answer.best_name}. Each point is drawn once for "
+        "each seed, as predicted by a model that did not learn from it. Above the line, the "
+        "prediction is too low.",
     )
 
 
@@ -84,7 +86,7 @@ def draw_confusion(content: Content, task: str) -> CaptionedFigure:
     panel.imshow(shares, "Blues", vmin=0, vmax=1, aspect=0.65)
     for (row, column), count in np.ndenumerate(counts):
         colour = "white" if shares[row, column] > 0.55 else INK if count else GREY
-        panel.text(column, row, f"{count:,}", color=colour, ha="center", va="center", fontsize=7)
+        panel.text(column, row, f"{count:,.0f}", color=colour, ha="center", va="center", fontsize=7)
     ticks = range(len(shown))
     panel.set_xticks(ticks, names, rotation=40, rotation_mode="xtick")
     panel.set_yticks(ticks, names)
@@ -99,8 +101,8 @@ def draw_confusion(content: Content, task: str) -> CaptionedFigure:
     note = f" Only the {len(shown)} commonest classes are shown."
     return CaptionedFigure(
         figure,
-        f"The confusion matrix of {content.names.task(task)}, by {answer.best_name} in "
-        f"{answer.tested_on}. A cell's shade is its share of the observed class."
+        f"The confusion matrix of {content.names.task(task)}, by {answer.describe_best()}. A "
+        "cell has the mean count of a seed, and its shade is its share of the observed class."
         + (note if len(shown) < len(classes) else ""),
     )
 
@@ -114,17 +116,17 @@ def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     """Draw each point on a map, coloured by its residual or by whether its class is right."""
     answer = Answer(content, task)
     columns, label = answer.columns(answer.best), answer.label
-    rows = columns["row"]
+    rows = columns[0]["row"]
     figure, ((panel,),) = style.create_panels(1, 1, 3.4)
     groups: dict[str, tuple[np.ndarray, Any]]
     if label.categorical:
-        is_right = np.equal(*answer.pairs(answer.best))
+        is_right = np.equal(*answer.pairs(answer.best)).mean(axis=0) > 0.5
         right, wrong = rows[is_right], rows[~is_right]
         groups = {"Right class": (right, "#BBBBBB"), "Wrong": (wrong, COLOURS[1])}
         legend = [style.legend_entry(name, marker="s", color=c) for name, (_, c) in groups.items()]
         style.add_legend(figure, legend)
     else:
-        residuals = (columns["label"] - columns["prediction"])[:, 0]
+        residuals = np.mean([seed["label"] - seed["prediction"] for seed in columns], axis=0)[:, 0]
         norm = CenteredNorm(halfrange=np.percentile(np.abs(residuals), 98) or 1)
         scale = ScalarMappable(norm, "coolwarm")
         order = np.argsort(np.abs(residuals), kind="stable")  # the large ones lie on top
@@ -137,21 +139,28 @@ def draw_residual_map(content: Content, task: str) -> CaptionedFigure:
     draw_locations(panel, lon, lat, groups, content.inputs["continents"])
     return CaptionedFigure(
         figure,
-        f"The errors of {answer.best_name} on {content.names.task(task)} in "
-        f"{answer.tested_on}. Patches of one colour point to something that the layers do not "
-        "show.",
+        f"The errors on {content.names.task(task)} of {answer.describe_best()}: the mean of the "
+        "seeds, or for classes the majority. Patches of one colour point to something that the "
+        "layers do not show.",
     )
+
+
+def _tasks_with_importance(settings: ReportSettings) -> list[tuple[str]]:
+    tasks = {run.task for run in settings.of_kind("forest")} & set(settings.with_folds)
+    return [(task,) for task in settings.own_tasks if task in tasks]
 
 
 @report_item(
     "importance",
-    for_each=lambda settings: [(run.task,) for run in settings.shuffling_runs],
+    for_each=_tasks_with_importance,
     title="Importance of the layers",
 )
 def draw_importance(content: Content, task: str) -> CaptionedFigure:
     """Draw the permutation importance of each layer, and of the most important single bands."""
-    run = next(run for run in content.settings.shuffling_runs if run.task == task)
-    folds = content.results.records[run].summaries[SPATIAL_CV]["importance"]
+    forests = (run for run in content.settings.of_kind("forest") if run.task == task)
+    run = max(forests, key=lambda run: run.budget)
+    records = [content.results.records[seed] for seed in Answer(content, task).seeds(run)]
+    folds = [fold for record in records for fold in record.summaries[SPATIAL_CV]["importance"]]
     sizes = [fold["tiles"] for fold in folds]
     label = content.summaries[task].label
     error = 1 if label.categorical else np.average([fold["error"] for fold in folds], weights=sizes)
@@ -182,6 +191,6 @@ def draw_importance(content: Content, task: str) -> CaptionedFigure:
         figure,
         f"How much worse {content.names.phrase(run.method)} predicts {content.names.task(task)} "
         "when a layer or a band, with its surroundings, is shuffled among the points of a test "
-        "fold. Bars are means, and dots are folds. Layers that repeat each other share their "
-        "importance, and one that varies little within a fold shows little.",
+        "fold. Bars are means, and dots are each seed's folds. Layers that repeat each other share "
+        "their importance, and one that varies little within a fold shows little.",
     )

@@ -21,7 +21,8 @@ def adaptation_ranks(content: Content) -> Table:
         ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         "Mean rank of joint training and of the methods that adapt it (1 is best), with the "
-        "standard error over tasks and seeds. Ties share the better rank.",
+        "standard error over tasks and seeds. If the methods differ in seeds, their means are "
+        "ranked. Ties share the better rank.",
         digits=1,
     )
 
@@ -37,7 +38,7 @@ def relative_gains(content: Content) -> Table:
         ),
         ["encoder"],
         "Relative gain in percent: the gain as a share of what the baseline left to a perfect "
-        "score. Mean and standard error over tasks and seeds.",
+        "score, averaged over the tasks. " + content.describe_seeds("± standard error of all runs"),
         digits=1,
     )
 
@@ -59,19 +60,22 @@ def steps(content: Content) -> Table:
     return items.arrange_cells(
         cells.assign(group="" if tasks_are_rows else cells["task"], column=cells["method"]),
         ["task", "encoder"] if tasks_are_rows else ["encoder"],
-        "The number of adaptation steps that each run chose, for each seed in turn.",
+        "The number of adaptation steps that each run chose, for each seed in turn. Folds and "
+        "regions in turn choose their own, which are not shown.",
     )
 
 
 @report_item("reconstruction", when=lambda settings: settings.adapted_pairs)
 def reconstruction(content: Content) -> Table:
-    scores = content.names.apply_to(_reconstruction_scores(content))
+    scores = _reconstruction_scores(content)
     return items.arrange_means(
-        scores.assign(group=scores["split"], column=scores["method"]),
+        scores.assign(
+            group=scores["split"].map(content.names.split), column=content.line_names(scores)
+        ),
         ["modality"],
         "Reconstruction of the test tiles, after joint training and after adaptation to those same "
         "tiles: R² of a continuous modality's z-scores, or the mean accuracy of the classes that "
-        "occur. Mean and standard error over tasks, encoders and seeds.",
+        "occur. Tasks and encoders are pooled. " + content.describe_seeds("± standard error"),
         digits=2,
     )
 

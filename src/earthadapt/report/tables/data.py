@@ -2,19 +2,22 @@
 
 from collections import Counter
 from math import nan
+from statistics import fmean
 
 import numpy as np
 
 from earthadapt.evaluation.metrics import macro_f1, score
+from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.report import items
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
 from earthadapt.report.items import ABSENT, Table, format_measurement, format_number, report_item
-from earthadapt.tiles.splits import TRAIN
+from earthadapt.tiles.splits import TRAIN, VAL
 from earthadapt.tiles.summary import STATISTICS
 
 MISSING_TITLES = ("tiles without it (%)", "missing values (%)")  # of `Summary.missing`
+IN_TURN = " Regions in turn share their tiles with the other splits, and each has its own models."
 
 
 @report_item("splits", when=lambda settings: settings.summarised, title="Sizes of the splits")
@@ -25,26 +28,50 @@ def splits(content: Content) -> Table:
         task_splits = content.results.splits[task]
         for split, indices in task_splits.shown.items():
             tiles = f"{len(indices):,}"
-            if split == TRAIN:
-                by_budget = map(task_splits.training_rows, content.budgets)
-                tiles = " / ".join(f"{len(training):,}" for training in by_budget)
+            if split in (TRAIN, VAL):
+                rows_at = (
+                    task_splits.training_rows if split == TRAIN else task_splits.validation_rows
+                )
+                tiles = " / ".join(f"{len(rows_at(budget)):,}" for budget in content.budgets)
             overlap = format_number(100 * summary.overlap.get(split, nan), 1)
             statistics = list(map(format_measurement, summary.labels_by_split[split]))
             if summary.label.categorical:
                 statistics = [ABSENT] * len(STATISTICS)
             rows.append([names.task(task), names.split(split), tiles, overlap, *statistics])
     columns = items.ungrouped("Task", "Split", "Tiles", "Overlapping (%)")
-    budgets = " / ".join(f"{budget}%" for budget in content.budgets)
     return Table(
         columns + [("Label", name) for name in STATISTICS],
         rows,
         2,
-        f"Tiles and labels of each split; training tiles at {budgets}. Maps pool their labelled "
-        "pixels, and a multi-label task counts the classes of a tile. A test tile is overlapping "
-        "if it overlaps a tile that its model was trained on, and not if it only abuts one. "
-        f"{names.capitalised_phrase('forest')} is not counted: it learns from all plots outside "
-        "the test.",
+        f"Tiles and labels of each split; training and validation tiles at "
+        f"{_describe_budgets(content)}. Maps pool their labelled pixels, and a multi-label task "
+        "counts the classes of a tile. A test tile is overlapping if it overlaps a tile that its "
+        "network was trained on, and not if it only abuts one."
+        + (IN_TURN if any(s.regions is not None for s in content.results.splits.values()) else ""),
     )
+
+
+@report_item("label_counts")
+def label_counts(content: Content) -> Table:
+    names, rows = content.names, []
+    for task in content.tasks:
+        for split in dict.fromkeys([content.home_split(task), content.target_split(task)]):
+            by_budget = [content.count_labels(task, split, budget) for budget in content.budgets]
+            cells = [" / ".join(f"{n:,.0f}" for n in counts) for counts in np.transpose(by_budget)]
+            rows.append([names.task(task), names.split(split), *cells])
+    of_networks = [("Networks", "Training"), ("Networks", "Validation")]
+    return Table(
+        [*items.ungrouped("Task", "Tested on"), *of_networks, ("", "Baselines")],
+        rows,
+        2,
+        f"The labelled tiles that a model learns from, at {_describe_budgets(content)}, as a mean "
+        f"over any folds. {content.describe_fitting()} In cross-validation, baselines also get the "
+        "tiles that overlap the test fold.",
+    )
+
+
+def _describe_budgets(content: Content) -> str:
+    return " / ".join(f"{budget}%" for budget in content.budgets)
 
 
 @report_item("modalities", when=lambda settings: settings.summarised)
@@ -106,24 +133,26 @@ def methods(content: Content, task: str) -> Table:
     rows = []
     for run in answer.runs:
         if answer.label.categorical:
-            errors = [format_number(score(macro_f1, answer.columns(run)))]
+            errors = [format_number(fmean([score(macro_f1, c) for c in answer.columns(run)]))]
         else:
             errors = list(map(format_measurement, answer.errors(run)))
         name = content.names.run(run, in_a_sentence=False)
-        main = format_number(content.score(run, answer.split))
-        rows.append([name, main, *errors, format_number(answer.training_points(run), 0)])
+        train, val, untested = content.count_labels(task, answer.split, run.budget)
+        learnt = f"{untested:.0f}" if run.encoder == NO_ENCODER else f"{train:.0f} + {val:.0f}"
+        main, seeds = format_number(answer.score(run)), str(len(answer.seeds(run)))
+        rows.append([name, main, *errors, seeds, learnt])
     titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
     return Table(
-        items.ungrouped("Method", content.metric_name(task), *titles, "Learnt from"),
+        items.ungrouped("Method", content.metric_name(task), *titles, "Seeds", "Learnt from"),
         rows,
         1,
-        f"Each method on {content.names.task(task)} in {answer.tested_on}, with its first seed. "
+        f"Each method on {content.names.task(task)} in {answer.tested_on}, averaged over seeds. "
         + ("" if answer.label.categorical else units + scale)
         + "Every point is predicted by a model that did not learn from it, so the mean may do "
         "worse than one value for all points would. The last column counts the points that each "
-        "model learnt from, on average.",
+        "model learnt from, on average: for a network, training plus validation.",
     )
 
 
@@ -135,7 +164,7 @@ def methods(content: Content, task: str) -> Table:
 def accuracy(content: Content, task: str) -> Table:
     answer = Answer(content, task)
     rows = [
-        [name, f"{observed:,}", f"{predicted:,}", *(format_number(a, 0) for a in accuracies)]
+        [name, f"{observed:,.0f}", f"{predicted:,.0f}", *(format_number(a, 0) for a in accuracies)]
         for name, observed, predicted, *accuracies in answer.accuracy_by_class().itertuples()
     ]
     titles = "Class", "Observed", "Predicted", "User's accuracy (%)", "Producer's accuracy (%)"
@@ -143,7 +172,7 @@ def accuracy(content: Content, task: str) -> Table:
         items.ungrouped(*titles),
         rows,
         1,
-        f"The classes of {content.names.task(task)}, by {answer.best_name} in {answer.tested_on}. "
+        f"The classes of {content.names.task(task)}, by {answer.describe_best()}, as means. "
         "User's accuracy is the share of the points given a class that have it. Producer's "
         "accuracy is the share of a class's points that were given it.",
     )

@@ -2,16 +2,17 @@
 beside the published one, and the numbers that paper/manuscript.tex quotes.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
 import pandas as pd
 
 from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, SCRATCH_MARGIN, power_warnings
-from earthadapt.methods.registry import FULL_BUDGET
+from earthadapt.methods.registry import FULL_BUDGET, METHOD_KINDS
 from earthadapt.report import items
-from earthadapt.report.content import Content, select
-from earthadapt.report.items import ABSENT, Table, format_number, report_item
+from earthadapt.report.content import Content, join_words, select
+from earthadapt.report.items import Table, format_number, report_item
 from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.runtime.locations import claims_file
 from earthadapt.tiles.splits import SPATIAL_CV
@@ -23,10 +24,10 @@ def claims_table(content: Content) -> Table | None:
     if claims.empty:
         return None
     rows = []
-    for claim, split, estimate, low, high, verdict in claims.itertuples(index=False):
-        interval = ABSENT if pd.isna(low) else f"{format_number(low)} to {format_number(high)}"
-        tested_on = content.names.split(split)
-        rows.append([CLAIMS[claim], tested_on, verdict, format_number(estimate), interval])
+    for claim, split, estimate, low, high, verdict, seeds in claims.itertuples(index=False):
+        verdict += ", from one seed" if seeds == 1 else ""
+        numbers = format_number(estimate), items.format_interval(low, high), str(seeds)
+        rows.append([CLAIMS[claim], content.names.split(split), verdict, *numbers])
     scope = (
         "This study has other data than the paper. It tests the claims there, and not the paper."
     )
@@ -35,16 +36,14 @@ def claims_table(content: Content) -> Table | None:
         scope = (
             "These claims are tested on the paper's tiles, with this study's tasks and encoders."
         )
-    resampled = "blocks of test tiles and of seeds"
-    if content.scores["seed"].nunique() == 1:
-        resampled = "blocks of test tiles; with one seed, it leaves out the chance in training"
+    metrics = join_words(list(dict.fromkeys(map(content.metric_name, content.tasks))), "or")
     caption = (
-        f"{scope} An estimate is the difference in score in the claim's favour, as a "
-        f"mean over tasks. Its interval comes from resampling {resampled}. A claim is supported if "
-        "its whole interval lies above 0, and contradicted if it lies below. Training from "
-        f"scratch counts as competing if it is less than {SCRATCH_MARGIN} behind."
+        f"{scope} An estimate is the difference in {metrics} in the claim's favour, as a mean over "
+        "tasks and over all runs that the claim is about. A claim is supported if its whole "
+        "interval lies above 0, and contradicted if it lies below. Training from scratch counts "
+        f"as competing if it is less than {SCRATCH_MARGIN} behind. {content.describe_intervals()}"
     )
-    columns = items.ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval")
+    columns = items.ungrouped("Claim", "Tested on", "Verdict", "Estimate", "95% interval", "Seeds")
     return Table(columns, rows, text_columns=3, caption=caption)
 
 
@@ -122,6 +121,9 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
     yield "seeds", ", ".join(map(str, sorted(content.scores["seed"].unique())))
     yield "budgets", ", ".join(f"{budget}%" for budget in content.budgets)
     yield "top-budget", f"{content.budgets[-1]}%"
+    yield "metrics", join_words(list(dict.fromkeys(map(content.metric_name, content.tasks))), "or")
+    yield "intervals", content.describe_intervals()
+    yield from _method_results(content)
     if settings.missing:
         yield "missing", f"{len(settings.missing):,}"
     for (method, split), scores in content.at_top_budget.groupby(["method", "split"])["value"]:
@@ -141,6 +143,26 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
         yield "significant", (tests["p_holm"] < ALPHA).sum()
         yield "alpha", ALPHA
         yield "power", " ".join(power_warnings(tests))
+
+
+def _method_results(content: Content) -> Iterator[tuple[str, str]]:
+    """Yield the names of each kind's methods as `kind/<kind>`, and how they differ from it."""
+    settings, names = content.settings, content.names
+    by_kind, variants = defaultdict(list), []
+    for method in dict.fromkeys(run.method for run in settings.runs):
+        kind, name = settings.kinds[method], names.method(method)
+        by_kind[kind if kind in METHOD_KINDS else "plug-in"].append(name)
+        start = settings.starting_points.get(method, "jt")
+        details = [
+            "" if kind in METHOD_KINDS else f"runs the code {kind}",
+            "" if start == "jt" else f"starts from {names.phrase(start)}",
+            settings.changes[method] and f"has {settings.changes[method]}",
+        ]
+        if any(details):
+            variants.append(f"{name} {join_words(list(filter(None, details)))}.")
+    yield from ((f"kind/{kind}", "; ".join(titles)) for kind, titles in by_kind.items())
+    if variants:
+        yield "variants", " ".join(variants)
 
 
 def _split_key(split: object) -> str:

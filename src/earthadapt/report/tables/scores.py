@@ -1,14 +1,14 @@
 """Tables of scores: by task, budget, seed, class and group, across tasks, and their tests."""
 
 from collections import defaultdict
-from math import isnan, nan
+from math import nan
 
 import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.comparisons import power_warnings
 from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
-from earthadapt.evaluation.metrics import interquartile_mean, score_group
+from earthadapt.evaluation.metrics import score_group
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report import items
@@ -21,13 +21,15 @@ MIN_TILES_PER_GROUP = 20
 
 @report_item("scores")
 def scores(content: Content) -> Table:
-    table, names = content.at_top_budget, content.names
+    names, lines = content.names, content.lines(content.tasks).values()
+    table = pd.DataFrame([run for runs in lines for run in runs]).merge(content.at_top_budget)
+    table["seeds"] = table.groupby(["method", "encoder"])["seed"].transform("nunique").astype(str)
     return items.arrange_means(
         names.apply_to(table).assign(
             group=[f"{names.task(task)} ({content.metric_name(task)})" for task in table["task"]],
             column=table["split"].map(names.split),
         ),
-        ["method", "encoder"],
+        ["method", "encoder", "seeds"],
         f"Scores with {content.budgets[-1]}% of the labels, on {content.describe_splits()}. "
         + content.describe_seeds("± standard error"),
     )
@@ -45,7 +47,7 @@ def tests(content: Content) -> Table:
         task, split, method = test["task"], test["split"], test["method"]
         row = [names.task(task), names.split(split), names.comparison(method, test["baseline"])]
         row += [str(test["n"]), format_number(test["mean_gain"])]
-        row += [f"[{format_number(test['ci_low'])}, {format_number(test['ci_high'])}]"]
+        row += [items.format_interval(test["ci_low"], test["ci_high"])]
         row += [f"{test['p']:.2g}", f"{test['p_holm']:.2g}"]
         row += [format_number(means.get((task, split, m), nan), 2) for m in (method, *baselines)]
         rows.append(row)
@@ -55,32 +57,11 @@ def tests(content: Content) -> Table:
     caption = (
         "Paired gains in each task's main metric, with all labels. p is the one-sided Wilcoxon "
         "signed-rank test over n pairs of an encoder and a seed, taken as independent; Holm's "
-        "correction applies within a family. The interval is a block bootstrap, and covers "
-        "test sampling only."
+        "correction applies within a family. So p describes the seeds on one test set, and says "
+        "nothing of other regions. A row pools the encoders that have both methods, and a mean "
+        f"score is over all of a method's runs. {content.describe_intervals()}"
     )
     return Table(columns, rows, 3, " ".join([caption, *power_warnings(content.tests)]))
-
-
-@report_item(
-    "interquartile_means", when=lambda settings: len(settings.tasks) > 1 and settings.ranks_methods
-)
-def interquartile_means(content: Content) -> Table:
-    cells = []
-    for split, scores in content.at_top_budget.dropna(subset="value").groupby("split", sort=False):
-        for method, runs in scores.groupby("method", sort=False):
-            by_task = [values.to_numpy() for _, values in runs.groupby("task")["value"]]
-            if len(by_task) == scores["task"].nunique():
-                mean, low, high = interquartile_mean(by_task, content.settings.bootstrap)
-                text = format_number(mean)
-                if not isnan(low):
-                    text += f" [{format_number(low)}, {format_number(high)}]"
-                cells.append((method, "", content.names.split(str(split)), text))
-    return items.arrange_cells(
-        content.names.apply_to(pd.DataFrame(cells, columns=["method", "group", "column", "text"])),
-        ["method"],
-        "The interquartile mean of each task's main metric, over tasks, encoders and seeds. The "
-        "95% interval resamples the runs of each task, and so leaves test sampling out.",
-    )
 
 
 @report_item("ranks", when=lambda settings: settings.ranks_methods, title="Mean ranks")
@@ -95,8 +76,8 @@ def mean_ranks(content: Content) -> Table:
         ranks.assign(group=ranks["split"], column=ranks["method"]),
         ["encoder"],
         f"Mean rank of each method with {content.budgets[-1]}% of the labels. An encoder's methods "
-        "and the baselines are ranked for each task and seed; ties share the better rank. The "
-        "spread is the standard error over those ranks.",
+        "and the baselines are ranked for each task and seed, or by their means if they differ in "
+        "seeds. Ties share the better rank. The spread is the standard error over those ranks.",
         digits=1,
     )
 
@@ -148,12 +129,8 @@ def groups(content: Content, task: str) -> Table:
     cells = []
     for split in splits.test_splits:
         masks = _group_masks(summary.groups[splits.rows[split]], modality.bands)
-        for method in select(content.at_top_budget, task=task)["method"].unique():
-            records = [
-                record
-                for run, record in content.results.records.items()
-                if (run.task, run.method, run.budget) == (task, method, content.budgets[-1])
-            ]
+        for line, runs in content.lines([task]).items():
+            records = [content.results.records[run] for run in runs]
             rows = []
             for name, mask in masks.items():
                 by_run = [score_group(r.task_kind, r.splits[split], mask) for r in records]
@@ -161,7 +138,7 @@ def groups(content: Content, task: str) -> Table:
             means = pd.Series([mean for _, _, mean in rows])
             rows.append(("worst group", "", means.max() if is_error else means.min()))
             cells += [
-                (names.split(split), name, tiles, "", names.method(method), format_number(mean))
+                (names.split(split), name, tiles, "", names.line(line), format_number(mean))
                 for name, tiles, mean in rows
             ]
     index = ["split", f"{names.readable(modality.name)} class", "tiles"]
