@@ -26,13 +26,13 @@ FINE_TUNED = {
 JOINT = {"jt": 0.5, "ttt": 0.54, "ttt_geo": 0.54}
 
 
-def judged(runs, score, blocks=5):
+def judged(runs, score, spread=0.005, roles=ROLES):
     def of(run, split):
-        noise = np.random.default_rng(list(f"{run}{split}".encode())).normal(0, 0.005, 200)
+        noise = np.random.default_rng(list(f"{run}{split}".encode())).normal(0, spread, 200)
         return score(run, split) + np.concatenate([[0], noise])
 
-    scores = SimpleNamespace(of=of, count_blocks=lambda *_: blocks)
-    table = judge_claims(runs, lambda _: SPLITS, ROLES, scores, Bootstrap())
+    scores = SimpleNamespace(of=of, bootstrap=Bootstrap())
+    table = judge_claims(runs, lambda _: SPLITS, roles, scores)
     return {(row.claim, row.split): row for row in table.itertuples()}
 
 
@@ -60,14 +60,25 @@ def test_each_claim_gets_its_difference_and_verdict():
     ):
         expected |= {(claim, split): (pytest.approx(estimate), judgement) for split in SPLITS}
     assert {name: (row.estimate, row.verdict) for name, row in rows.items()} == expected
+    assert {row.seeds for row in rows.values()} == {2}
     assert all(row.ci_low < row.estimate < row.ci_high for row in rows.values())
-    assert {row.verdict for row in judged(runs, known_score, blocks=4).values()} == {"undecided"}
+    assert {row.verdict for row in judged(runs, known_score, spread=np.nan).values()} == {
+        "undecided"
+    }
 
 
 def test_only_claims_with_their_runs_are_tested():
     runs = [Run("a", "new", "jt", 100, 1), Run("a", "photo", "ttt", 100, 1)]
-    assert list(judged(runs, known_score)) == [("scores_fall", "geographic_test")]
+    without_ft = ROLES._replace(fine_tuning="")
+    assert list(judged(runs, known_score, roles=without_ft)) == [("scores_fall", "geographic_test")]
     assert not judged([Run("a", "none", "mean", 100, 1)], known_score)
+
+
+def test_a_claim_counts_only_the_seeds_of_its_own_runs():
+    runs = [Run("a", "new", method, 100, seed) for method in ("jt", "ttt") for seed in (1, 2, 3)]
+    rows = judged([Run("a", "new", "ft", 100, 1), *runs], known_score)
+    assert rows["scores_fall", "geographic_test"].seeds == 1
+    assert rows["ttt_helps", "geographic_test"].seeds == 3
 
 
 def test_seeds_that_disagree_leave_a_claim_undecided():

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import r2_score, root_mean_squared_error
 from torchmetrics.functional.classification import multilabel_average_precision
 
+from earthadapt.evaluation.bootstrap import ResampledScores, count_blocks, estimate
 from earthadapt.evaluation.comparisons import (
-    ResampledScores,
     compare,
     holm,
     power_warnings,
@@ -124,7 +124,7 @@ def test_comparison_pairs_runs_and_one_seed_gives_one_interval():
     means = data.scores().query("metric == 'r2'").groupby("method")["value"].mean()
     assert (row["n"], row["p"], row["p_holm"]) == (4, 1 / 16, 1 / 16)
     assert row["mean_gain"] == pytest.approx(means["ttt"] - means["jt"])
-    assert 0 < row["ci_low"] < row["mean_gain"] < row["ci_high"]
+    assert row["ci_low"] < row["mean_gain"] < row["ci_high"]
     assert row.equals(first_row(data))
     assert not row.equals(first_row(data, seed=1))
 
@@ -134,8 +134,53 @@ def test_blocks_widen_the_interval_of_spatially_shared_errors():
     assert blocked["ci_high"] - blocked["ci_low"] > 1.3 * (by_tile["ci_high"] - by_tile["ci_low"])
 
 
-def test_a_single_block_gives_no_interval():
-    assert np.isnan(first_row(results(), block_degrees=180)["ci_low"])
+@pytest.mark.parametrize("degrees", [180, 20, 15])  # one, three and four blocks
+def test_too_few_blocks_give_no_interval_and_a_size_that_gives_one(degrees):
+    data = results()
+    row = first_row(data, block_degrees=degrees)
+    assert np.isnan([row["ci_low"], row["ci_high"]]).all()
+    assert row["mean_gain"] == first_row(data)["mean_gain"]
+    scores = ResampledScores(data, Bootstrap(block_degrees=degrees))
+    assert scores.remedies([("t", "test")]) == ["bootstrap.block_degrees of 5"]
+    assert first_row(data, block_degrees=5)["ci_low"] > 0
+
+
+def test_blocks_count_as_fewer_if_one_holds_most_tiles():
+    assert count_blocks(np.repeat(range(6), 10)) == 6
+    data = results()
+    data.splits["t"].lon[:] = [*[0] * 51, *range(10, 100, 10)]
+    assert count_blocks(data.blocks(10, "t", "test").numbers) == 1
+    assert np.isnan(first_row(data)["ci_low"])
+    assert ResampledScores(data, Bootstrap()).remedies([("t", "test")]) == [
+        "test tiles in more places"
+    ]
+
+
+def test_an_interval_from_five_blocks_covers_the_truth_about_as_often_as_it_says():
+    """Each block has its own accuracy, and their expectation is 0.5."""
+    generator, run, rows = np.random.default_rng(0), Run("t", "e", "ft", 100, 1), np.arange(100)
+    splits = Splits({"test": rows}, np.array([]), {}, rows / 2, np.zeros(100))
+    covered = []
+    for _ in range(400):
+        is_right = generator.random(100) < np.repeat(generator.uniform(0.1, 0.9, 5), 20)
+        columns = {"label": np.eye(2)[rows * 0], "prediction": np.eye(2)[1 - is_right]}
+        record = Record("single_label", {"test": {"row": rows, **columns}}, {})
+        data = Results({run: record}, {}, {"t": splits})
+        mean = ResampledScores(data, Bootstrap(resamples=200)).mean([run], "test")
+        covered.append(mean.low <= 0.5 <= mean.high)
+    assert 0.91 < np.mean(covered) < 0.99  # plain percentiles cover 0.83
+
+
+@given(seeds)
+def test_an_estimate_is_the_mean_of_each_tasks_mean(seed):
+    generator = np.random.default_rng(seed)
+    cells = [Run(t, e, "ft", 100, s) for t in "ab" for e in "xy" for s in (1, 2, 3)]
+    by_run = {run: np.full(101, generator.normal()) for run in cells if generator.random() < 0.7}
+    by_run[Run("a", "z", "ft", 100, 1)] = np.zeros(101)
+    table = pd.DataFrame(list(by_run)).assign(value=[v[0] for v in by_run.values()])
+    mean = estimate(by_run | {Run("c", "x", "ft", 100, 1): np.full(101, np.nan)}, Bootstrap())
+    assert mean.value == pytest.approx(table.groupby("task")["value"].mean().mean())
+    assert mean.seeds == table.groupby("task")["seed"].nunique().min()
 
 
 def test_a_gain_between_different_checkpoints_is_refused():

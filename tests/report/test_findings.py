@@ -6,25 +6,44 @@ from math import nan
 
 import pandas as pd
 import pytest
+from matplotlib.colors import to_hex
 
 from earthadapt.report.content import Names
 from earthadapt.report.figures import scores
-from earthadapt.report.figures.shifts import draw_robustness
+from earthadapt.report.figures.adaptation import draw_gains
+from earthadapt.report.figures.shifts import draw_gaps, draw_robustness
 from earthadapt.report.findings import compute_findings, format_findings
+from earthadapt.report.tables.paper import claims_table
 from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.report.tables.scores import scores as scores_table
-from earthadapt.report.tables.shifts import effective_robustness
+from earthadapt.report.tables.shifts import effective_robustness, gap_recovery
 from tests.support.chosen_scores import content_of, write_records
 from tests.support.tiny import OTHER_TASKS, plan_of
 
 MINUS = "\N{MINUS SIGN}"
 TASK = OTHER_TASKS["mean_height"]
-AT_HOME = {"mean": 0, "trees": 0.9, "ft": 0.6, "jt": 0.7, "ttt_geo": 0.75, "assimilate": 0.8}
-ABROAD = {"mean": -0.2, "trees": 0.45, "ft": 0.2, "jt": 0.3, "ttt_geo": 0.25, "assimilate": 0.5}
+AT_HOME = {
+    "mean": 0,
+    "ridge": 0.8,
+    "trees": 0.9,
+    "ft": 0.6,
+    "jt": 0.7,
+    "ttt_geo": 0.75,
+    "assimilate": 0.8,
+}
+ABROAD = {
+    "mean": -0.2,
+    "ridge": 0.55,
+    "trees": 0.45,
+    "ft": 0.2,
+    "jt": 0.3,
+    "ttt_geo": 0.25,
+    "assimilate": 0.5,
+}
 
 
 def chosen(run, split):
-    return (ABROAD if split == "geographic_test" else AT_HOME)[run.method]
+    return (ABROAD if split == "geographic_test" else AT_HOME).get(run.method, 0)
 
 
 def study(score_of=chosen, **changes):
@@ -37,11 +56,19 @@ def study(score_of=chosen, **changes):
 
 
 def sentences(content):
-    return format_findings(compute_findings(content)).splitlines()
+    return compute_findings(content)[0].sentences
 
 
-def bars(drawn):
-    return [round(bar.get_width(), 3) for bar in drawn.figure.axes[0].patches]
+def limits(content):
+    return format_findings(compute_findings(content)).partition("Limits:")[2]
+
+
+def rows_of(panel):
+    """Return each method's numbers in a panel of the figure `summary`."""
+    rows = [label.get_text() for label in panel.get_yticklabels()]
+    return [
+        (row, *(t.get_text() for t in panel.texts if t.xy[1] == y)) for y, row in enumerate(rows)
+    ]
 
 
 def test_the_fall_the_gains_the_best_and_the_baselines_are_described(tiny):
@@ -49,19 +76,74 @@ def test_the_fall_the_gains_the_best_and_the_baselines_are_described(tiny):
     fall, loss, gain, best, baseline, scope = sentences(content)
     assert fall == (
         "With joint training, the score falls from 0.70 on random test tiles to 0.30 in Africa, "
-        "which was held out."
+        "where it was not trained."
     )
     assert loss.startswith("Test-time training with geographic batches loses 0.050 against joint")
     assert gain.startswith("Assimilation gains 0.200 over joint training in Africa (95% interval")
     # With one task and seed, the interval is the one in tests.csv.
     (test,) = content.tests.query("method == 'assimilate' and split == 'geographic_test'").iloc
-    assert gain.endswith(f"+{test['ci_low']:.3f} to +{test['ci_high']:.3f}).")
+    assert f"+{test['ci_low']:.3f} to +{test['ci_high']:.3f})." in gain
+    assert gain.endswith("The change on random test tiles is +0.100.")
     assert best == (
         "The best method in Africa is assimilation (0.50), followed by boosted trees (0.45)."
     )
     assert baseline == f"The other baseline there is the mean label ({MINUS}0.20)."
     assert scope.endswith("a mean over 1 task, 1 encoder and 1 seed, with all labels.")
-    assert bars(scores.draw_summary(content)) == [0.7, 0.75, 0.8, 0.9, 0.3, 0.25, 0.5, 0.45]
+    assert "The study has one seed" in limits(content)
+    assert "lacks its control" in limits(content)
+    assert {row[2] for row in claims_table(content).rows} <= {
+        f"{verdict}, from one seed" for verdict in ("supported", "contradicted", "undecided")
+    }
+    (panel,) = scores.draw_summary(content).figure.axes
+    assert rows_of(panel)[-3:] == [
+        ("Assimilation", "0.80", "0.50", "1"),
+        ("No network",),
+        ("Boosted trees", "0.90", "0.45", "1"),
+    ]
+    (low, _), (high, _) = panel.collections[-1].get_segments()[0]
+    assert low < 0.45 < high
+
+
+def test_assimilation_stands_beside_its_control(tiny):
+    content = study(methods={"assimilate": {}, "ridge": {}})
+    gain = sentences(content)[2]
+    assert gain.endswith("0.50, beside its control with no network, ridge regression (0.55).")
+    assert "control" not in limits(content)
+    methods = [row[0] for row in scores_table(content).rows]
+    assert methods[methods.index("Assimilation") + 1] == "Ridge regression"
+
+
+def test_an_encoder_with_other_runs_is_never_averaged_in(tiny):
+    content = study(
+        lambda run, split: chosen(run, split) + 0.22 * (run.encoder == "big"),
+        encoders={"big": {"kind": "cnn", "input": "image", "methods": ["jt"]}},
+    )
+    text = " ".join(sentences(content))
+    assert "With joint training on cnn, the score falls from 0.70 " in text
+    assert "With joint training on big, the score falls from 0.92 " in text
+    assert "is joint training on big (0.52), followed by assimilation (0.50)." in text
+    rows = rows_of(scores.draw_summary(content).figure.axes[0])
+    assert rows[-2:] == [("big",), ("Joint training", "0.92", "0.52", "1")]
+
+
+def test_no_two_methods_share_a_colour(tiny):
+    methods = {f"long_{size}": {"kind": "ttt", "step_size": size} for size in range(1, 9)}
+    legend = draw_gaps(study(methods=methods)).figure.legends[0].legend_handles
+    assert len({to_hex(entry.get_color()) for entry in legend}) == len(legend) == 13
+
+
+@pytest.mark.parametrize(
+    ("home", "abroad", "share"), [(0.9, 0.5, 0), (0.8, 0.6, 50), (0.1, 0.3, 0), (0.95, 0.35, -50)]
+)
+def test_recovery_credits_only_the_gain_that_the_random_test_lacks(tiny, home, abroad, share):
+    def score_of(run, split):
+        if run.method == "assimilate":
+            return abroad if split == "geographic_test" else home
+        return chosen(run, split) - 0.3 * (run.seed - 1)  # a seed that assimilation lacks
+
+    content = study(score_of, seeds=[1, 2], methods={"assimilate": {"most_seeds": 1}})
+    row = gap_recovery(content).set_index("line").loc["Assimilation"]
+    assert (row["gap"], row["share"]) == pytest.approx((0.4, share), abs=1e-6)
 
 
 def test_a_method_with_fewer_seeds_is_compared_on_those_seeds(tiny):
@@ -73,12 +155,23 @@ def test_a_method_with_fewer_seeds_is_compared_on_those_seeds(tiny):
     fall, loss, gain, best, *_ = sentences(content)
     assert "from 0.60 on random test tiles to 0.20 in Africa" in fall
     assert "seed" not in loss
-    assert re.match(r"Assimilation gains 0\.200 .*over 1 task, 1 encoder and 1 seed\)", gain)
-    assert "assimilation (0.50, over 1 task, 1 encoder and 1 seed)" in best
-    drawn = scores.draw_summary(content)
-    assert bars(drawn)[4:] == [0.3, 0.25, 0.5, 0.45]
-    assert "1 random seed" in drawn.figure.get_supxlabel()
-    assert "seeds that all of them share" in drawn.caption
+    assert re.match(r"Assimilation gains 0\.200 .*; 1 seed\)", gain)
+    assert "assimilation (0.50, 1 seed)" in best
+    assert "Some methods have one seed" in limits(content)
+    rows = rows_of(scores.draw_summary(content).figure.axes[0])
+    assert {("Joint training", "0.60", "0.20", "2"), ("Assimilation", "0.80", "0.50", "1")} < set(
+        rows
+    )
+    assert "Mean of 1 to 2 seeds" in scores_table(content).caption
+
+
+def test_methods_that_differ_in_seeds_are_ranked_by_their_means(tiny):
+    def score_of(run, split):
+        return {1: 0.4, 2: 0.9}[run.seed] if run.method == "jt" else chosen(run, split)
+
+    table = mean_ranks(study(score_of, seeds=[1, 2], methods={"ft": {"most_seeds": 1}}))
+    ranks = dict(zip(table.columns, table.rows[0], strict=True))
+    assert ranks["Africa (held out)", "Joint training"] == "1.0"
 
 
 def test_a_gain_that_depends_on_the_seed_may_be_chance(tiny):
@@ -87,12 +180,17 @@ def test_a_gain_that_depends_on_the_seed_may_be_chance(tiny):
 
     gain = sentences(study(score_of, seeds=[1, 2]))[2]
     assert gain.startswith("Assimilation gains 0.050")
-    assert gain.endswith("which may be chance.")
+    assert "), which may be chance." in gain
 
 
 def test_too_few_blocks_give_no_interval(tiny):
-    gain = sentences(study(bootstrap={"block_degrees": 90}))[2]
-    assert gain == "Assimilation gains 0.200 over joint training in Africa."
+    content = study(bootstrap={"block_degrees": 90})
+    assert "gains 0.200 over joint training in Africa (no interval)." in sentences(content)[2]
+    assert content.tests["ci_low"].isna().all()
+    assert {row[2] for row in claims_table(content).rows} == {"undecided, from one seed"}
+    for text in (limits(content), claims_table(content).caption, draw_gains(content).caption):
+        assert "no interval on random test tiles or in Africa, because" in text
+        assert "It takes bootstrap.block_degrees of 5." in text
 
 
 def test_baselines_alone_without_a_held_out_region(tiny):
@@ -106,7 +204,7 @@ def test_baselines_alone_without_a_held_out_region(tiny):
 
 
 @pytest.mark.slow
-def test_undefined_scores_are_left_out_and_metrics_may_differ(tiny):
+def test_undefined_scores_are_left_out_and_metrics_are_kept_apart(tiny):
     def score_of(run, split):
         is_undefined = run.task == "c" or (run.task, run.method) == ("b", "assimilate")
         return nan if is_undefined else chosen(run, split)
@@ -116,13 +214,15 @@ def test_undefined_scores_are_left_out_and_metrics_may_differ(tiny):
     assert sentences(content)[-1] == "Left out for want of a score: c."
     assert "nan" not in " ".join(sentences(content))
     content.metrics["b"] = "map"
-    assert "(R²) or mean average precision, by task" in sentences(content)[-2]
+    assert [finding.title for finding in compute_findings(content)] == ["a, c", "b", "Limits"]
+    panels = scores.draw_summary(content).figure.axes
+    assert [panel.get_xlabel() for panel in panels] == ["R²: a, c", "mAP: b"]
 
 
 def test_a_study_without_any_score_says_so(tiny):
     content = study(lambda run, split: nan)
     assert sentences(content) == ["No run has a score in Africa."]
-    assert "No run of joint training has a score" in scores.draw_summary(content).caption
+    assert rows_of(scores.draw_summary(content).figure.axes[0])[0][0] == "No score"
 
 
 def test_the_shifts_that_cost_most_are_described(tiny):

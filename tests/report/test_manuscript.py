@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.report import latex
 from earthadapt.report.items import Table
 from earthadapt.report.latex import escape
+from earthadapt.report.tables.paper import manuscript_results
 from tests.support.chosen_scores import content_of, write_records
 from tests.support.project import REPOSITORY
 from tests.support.tiny import OTHER_TASKS, plan_of
@@ -65,6 +67,34 @@ def test_every_character_compiles_and_is_in_its_font(tmp_path, escaped):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
         assert done.returncode == 0, done.stdout[-1000:]
     assert b"Missing character" not in (tmp_path / "all.log").read_bytes()
+
+
+def test_the_manuscript_has_a_definition_for_each_kind_of_method():
+    text = (REPOSITORY / "paper/manuscript.tex").read_text()
+    assert set(re.findall(r"^\\method{(.*?)}", text, re.M)) == {*METHOD_KINDS, "plug-in"}
+
+
+def test_only_the_studys_methods_are_defined_under_their_own_names(tiny):
+    Path("mine.py").write_text("def adapt(encoder, head, decoder, inputs, targets, word=''): ...")
+    methods = {
+        "ft": {"kind": "lp"},
+        "no_rain": {"kind": "ttt_geo", "without": "rain"},
+        "own": {"kind": "mine:adapt", "starts_from": "ft", "options": {"word": "private"}},
+    }
+    tasks = {"height": None, "mean_height": OTHER_TASKS["mean_height"]}
+    plan = plan_of(tasks=tasks, methods=methods, report={"names": {"jt": "Base"}})
+    results = dict(manuscript_results(content_of(write_records(plan, lambda run, split: 0.5))))
+    assert {key[5:]: names for key, names in results.items() if key.startswith("kind/")} == {
+        "mean": "Mean label",
+        "trees": "Boosted trees",
+        "lp": "ft",
+        "jt": "Base",
+        "ttt_geo": "Test-time training, geographic batches; no rain",
+        "plug-in": "own",
+    }
+    assert results["variants"] == (
+        'no rain has without: ["rain"]. own runs the code mine:adapt and starts from ft.'
+    )
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_tables_and_colours_with_several_seeds_and_encoders(tiny):
     scores = content.at_top_budget.query("split == 'random_test'")
     values = scores.query("method == 'ft' and encoder == 'cnn'")["value"]
     (row,) = (row for row in scores_table(content).rows if row[:2] == ["Fine-tuning", "cnn"])
-    assert row[2] == f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"
+    assert row[2:4] == ["3", f"{values.mean():.3f} ± {values.std() / 3**0.5:.3f}"]
 
     rivals = scores.query("encoder != 'cnn'").pivot(index="seed", columns="method", values="value")
     expected = rivals.rank(axis=1, ascending=False).mean()[scores["method"].unique()]

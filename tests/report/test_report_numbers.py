@@ -69,7 +69,7 @@ def test_tables_figures_and_the_manuscripts_numbers(tiny, without_figures_of_til
     assert change[0].get_xdata() == pytest.approx([-0.03])
     assert "no_rain" not in set(content.scores["method"])
     assert "no rain" not in {title for _, title in mean_ranks(content).columns}
-    assert re.search(r"ours are \+0\.100 .* no run: 1\.", scores.draw_published(content).caption)
+    assert re.search(r"study's are \+0\.100 .* no run: 1\.", scores.draw_published(content).caption)
     panel = residuals.draw_residuals(content).figure.axes[0]
     labels = content.results.records[Run("mean_height", "a", "jt", 100, 1)].splits["random_test"]
     expected = labels["label"].std() * np.mean(np.sqrt([0.5, 0.8, 0.6]))

@@ -102,7 +102,8 @@ def test_the_file_follows_from_the_scores_and_the_report_shows_it(tiny, without_
     content = Content.read(plan.report.settings["settings"], plan.report.input_paths)
     shares = shifts.gap_recovery(content).set_index(["shift", "task"])["share"]
     start, adapted = (table.loc["sensor", "height", method] for method in ("jt", "ttt_geo"))
-    expected = 100 * (adapted["ood"] - start["ood"]) / start["gap"]
+    gains = adapted[["id", "ood"]] - start[["id", "ood"]]
+    expected = 100 * (gains["ood"] - max(gains["id"], 0)) / start["gap"]
     assert shares["sensor", "height"] == pytest.approx(expected, rel=1e-4)
     assert expected != 0
     page = Path("results/tiny/report.html").read_text()

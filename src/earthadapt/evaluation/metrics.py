@@ -148,7 +148,7 @@ def block_weights(blocks: np.ndarray, resamples: int, seed: int) -> Iterator[np.
     for start in range(0, resamples, RESAMPLES_PER_CHUNK):
         size = min(RESAMPLES_PER_CHUNK, resamples - start)
         draws = generator.multinomial(count, np.full(count, 1 / count), size)
-        yield draws[:, blocks].astype(np.float64)
+        yield draws.astype(np.float64).take(blocks, axis=1)
 
 
 def percentile_interval(values: np.ndarray) -> tuple[float, float]:

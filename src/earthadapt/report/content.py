@@ -441,6 +441,10 @@ class Content:
     def metric_name(self, task: str) -> str:
         return METRIC_NAMES[self.metrics[task]]
 
+    def metric_phrase(self, task: str) -> str:
+        """Return the metric's name as it stands within a sentence."""
+        return self.metric_name(task).replace("Accuracy", "accuracy")
+
     def describe_splits(self) -> str:
         """Return the test splits in words, to follow "on"."""
         words = {
@@ -471,7 +475,8 @@ class Content:
         """Return a caption's sentences on the scores by region."""
         sentences = [
             f"{self.metric_name(task)} on {self.names.task(task)} in each region, by models that "
-            "did not learn from that region. A score of several regions pools their tiles."
+            "did not learn from that region. A score of several regions pools their tiles, and "
+            "says nothing of further regions."
         ]
         if self.metrics[task] in ("r2", "map"):
             sentences.append("It depends on a region's labels, so compare within a region only.")

@@ -57,7 +57,7 @@ def _draw_gains(content: Content, relative: bool) -> CaptionedFigure:
                 panel.plot(test["mean_gain"], below, marker="|", markersize=6, color=INK)
         style.label_rows(panel, rows)
         if split == content.splits[-1]:
-            metric = content.metric_name(task)
+            metric = content.metric_phrase(task)
             panel.set_xlabel("Relative gain (%)" if relative else f"Gain in {metric}")
     legend = style.encoder_entries(content, gains["encoder"].unique())
     if not relative:
@@ -113,14 +113,14 @@ def draw_cost(content: Content) -> CaptionedFigure:
     """Draw each adaptation method's mean gain against its running time."""
     records, looks = content.results.records, style.line_styles(content)
     lines = content.by_line(content.start_of)
-    metrics = list(dict.fromkeys(content.metric_name(run.task) for run in content.start_of))
+    metrics = list(dict.fromkeys(content.metric_phrase(run.task) for run in content.start_of))
     figure, axes = style.create_panels(
         len(metrics), len(content.splits), 0.6 + 1.8 * len(metrics), sharex=True, sharey="row"
     )
     for (row, column), panel in np.ndenumerate(axes):
         metric, split = metrics[row], content.splits[column]
         panel.axhline(0, color=INK, linewidth=0.7)
-        tasks = [task for task in content.tasks if content.metric_name(task) == metric]
+        tasks = [task for task in content.tasks if content.metric_phrase(task) == metric]
         for line, runs in lines.items():
             pairs = content.adapted_pairs(run for run in runs if run.task in tasks)
             pairs = [pair for pair in pairs if split in records[pair[0]].splits]
@@ -176,7 +176,7 @@ def draw_leave_one_out(content: Content) -> CaptionedFigure:
         style.label_rows(panel, labels)
         panel.ticklabel_format(axis="x", scilimits=(-3, 3))
         if split == content.splits[-1]:
-            panel.set_xlabel(f"Change in {content.metric_name(task)}", labelpad=11)
+            panel.set_xlabel(f"Change in {content.metric_phrase(task)}", labelpad=11)
     style.add_legend(figure, style.encoder_entries(content, encoders))
     return CaptionedFigure(
         figure,

@@ -39,15 +39,16 @@ def draw_regions(content: Content, task: str = "") -> CaptionedFigure:
     panels = lower.subplots(1 + bool(adapted), sharex=True, squeeze=False)[:, 0]
     scores = {line: [resampled.mean(lines[line], split, *part) for part in sets] for line in lines}
     _draw_columns(content, panels[0], task, scores)
-    encoders = "" if main == NO_ENCODER else f", with {names.group(main)}"
-    panels[0].set_title(style.wrap_name(f"Each region held out in turn{encoders}", 80), loc="left")
+    encoders = "" if main == NO_ENCODER else f" ({names.group(main)})"
+    title = f"Each region held out in turn{encoders}, with 95% intervals"
+    panels[0].set_title(style.wrap_name(title, 80), loc="left")
     panels[0].set_ylabel(content.metric_name(task))
     if adapted:
         gains = {line: [resampled.gain(adapted[line], split, *p) for p in sets] for line in adapted}
         _draw_columns(content, panels[1], task, gains)
         starts = dict.fromkeys(names.phrase(pairs[0][1].method) for pairs in adapted.values())
         panels[1].set_title(f"Paired gain over {join_words(list(starts), 'or')}", loc="left")
-        panels[1].set_ylabel(f"Gain in {content.metric_name(task)}")
+        panels[1].set_ylabel(f"Gain in {content.metric_phrase(task)}")
         panels[1].axhline(0, color=INK, linewidth=0.7)
 
     looks = style.line_styles(content)

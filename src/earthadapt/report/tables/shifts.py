@@ -66,7 +66,7 @@ def region_gains(content: Content, task: str = "") -> Table:
         ungrouped("Region", "Tiles") + gains,
         rows,
         1,
-        f"The paired gain in {content.metric_name(task)} on {content.names.task(task)} of each "
+        f"The paired gain in {content.metric_phrase(task)} on {content.names.task(task)} of each "
         f"method over the model that it adapts, by region. {content.describe_intervals(tested)} "
         + content.describe_seeds("as in the table of scores"),
     )
