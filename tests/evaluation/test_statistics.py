@@ -167,6 +167,7 @@ def test_an_interval_from_five_blocks_covers_the_truth_about_as_often_as_it_says
         record = Record("single_label", {"test": {"row": rows, **columns}}, {})
         data = Results({run: record}, {}, {"t": splits})
         mean = ResampledScores(data, Bootstrap(resamples=200)).mean([run], "test")
+        assert 0 <= mean.low < mean.high <= 1
         covered.append(mean.low <= 0.5 <= mean.high)
     assert 0.91 < np.mean(covered) < 0.99  # plain percentiles cover 0.83
 

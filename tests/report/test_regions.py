@@ -72,7 +72,7 @@ def test_each_region_and_each_pool_is_scored_on_its_own_tiles(tiny):
     assert shifts.region_gains(content).rows[2][2:] == [f"+{gain:.3f}", "\N{EN DASH}"]
     text = format_findings(compute_findings(content))
     assert "0.60 in the held-out regions" in text
-    assert "It gains in 3 of 3 regions" in text
+    assert "is a gain in 3 of 3." in text
     assert f"Outside the development regions, it is +{gain:.3f} (no interval)." in text
     drawn = draw_regions(content)
     assert drawn.figure.axes[2].lines[0].get_ydata()[2] == pytest.approx(gain)

@@ -5,7 +5,7 @@ tiles fill too few blocks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from math import nan
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.settings import Bootstrap, Run
 from earthadapt.tiles.splits import SPATIAL_CV
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 MIN_BLOCKS = 5  # fewer have so few distinct resamples that an interval would look too certain
 SUGGESTED_DEGREES = [step / 10**power for power in range(5) for step in (5, 2, 1)]
@@ -75,10 +76,12 @@ class ResampledScores:
         self._blocks = cache(results.blocks)
         self.of = cache(self._resample_run)
 
-    def mean(self, runs: Iterable[Run], split: str, *regions: str) -> Estimate:
-        """Return the mean score of the runs."""
+    def mean(self, runs: Sequence[Run], split: str, *regions: str) -> Estimate:
+        """Return the mean score of the runs. Its interval stays within what a score can be."""
         mean = estimate({run: self.of(run, split, *regions) for run in runs}, self.bootstrap)
-        return mean._replace(high=np.minimum(mean.high, 1))
+        kinds = (TASK_KINDS[self._results.records[run].task_kind] for run in runs)
+        least = -np.inf if any(kind.is_regression for kind in kinds) else 0
+        return mean._replace(low=np.maximum(mean.low, least), high=np.minimum(mean.high, 1))
 
     def gain(self, pairs: Iterable[tuple[Run, Run]], split: str, *regions: str) -> Estimate:
         """Return the mean gain of each pair's first run over its partners."""

@@ -416,6 +416,9 @@ class Content:
         partial = {pool: title for pool, title in pools.items() if 1 < len(pool) < len(regions)}
         return singles | partial | {(): "All regions"}
 
+    def region_tests(self, task: str) -> list[Tested]:
+        return [(task, self.region_split(task), *regions) for regions in self.region_sets(task)]
+
     def is_development(self, task: str, regions: tuple[str, ...]) -> bool:
         return set(regions or self.results.regions[task]) <= set(self.settings.options.development)
 

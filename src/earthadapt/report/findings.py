@@ -63,7 +63,8 @@ def _describe_limits(content: Content) -> Iterator[str]:
     if seeds.min() == 1:
         scope = "The study has" if seeds.max() == 1 else "Some methods have"
         yield f"{scope} one seed, so another may give other scores, intervals and verdicts."
-    yield content.describe_absent_intervals(content.test_sets)
+    by_region = [case for task in content.results.regions for case in content.region_tests(task)]
+    yield content.describe_absent_intervals([*content.test_sets, *by_region])
     if content.encoders and settings.of_kind("trees", "forest", "ridge", "assimilate"):
         yield f"{content.describe_fitting()} The table of label counts has the numbers."
     if settings.of_kind("assimilate") and not settings.of_kind("ridge"):
@@ -193,9 +194,9 @@ class _Overview:
         gains = [content.resampled.gain(pairs, split, name).value for name in regions]
         if defined := [gain for gain in gains if not isnan(gain)]:
             yield (
-                f"It gains in {sum(round(gain, 3) > 0 for gain in defined)} of {len(defined)} "
-                f"regions, where the change runs from {format_signed(min(defined))} to "
-                f"{format_signed(max(defined))}."
+                f"By region it runs from {format_signed(min(defined))} to "
+                f"{format_signed(max(defined))}, and is a gain in "
+                f"{sum(round(gain, 3) > 0 for gain in defined)} of {len(defined)}."
             )
         others = [name for name in regions if not content.is_development(task, (name,))]
         if 0 < len(others) < len(regions):

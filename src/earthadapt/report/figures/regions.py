@@ -34,13 +34,14 @@ def draw_regions(content: Content, task: str = "") -> CaptionedFigure:
     heights = [scores_height(content, [task]), PANEL_HEIGHT * (1 + bool(adapted)) + 0.8]
     width = max(PAGE_WIDTH, MIN_COLUMN_WIDTH * (len(sets) + 1))
     figure = Figure((width, sum(heights)), layout="constrained")
-    upper, lower = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=heights))
+    upper, lower = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
     draw_scores(content, upper.subplots(), [task])
     panels = lower.subplots(1 + bool(adapted), sharex=True, squeeze=False)[:, 0]
     scores = {line: [resampled.mean(lines[line], split, *part) for part in sets] for line in lines}
     _draw_columns(content, panels[0], task, scores)
     encoders = "" if main == NO_ENCODER else f" ({names.group(main)})"
-    title = f"Each region held out in turn{encoders}, with 95% intervals"
+    has_bars = any(map(resampled.has_interval, content.region_tests(task)))
+    title = f"Each region held out in turn{encoders}{', with 95% intervals' * has_bars}"
     panels[0].set_title(style.wrap_name(title, 80), loc="left")
     panels[0].set_ylabel(content.metric_name(task))
     if adapted:
@@ -59,7 +60,7 @@ def draw_regions(content: Content, task: str = "") -> CaptionedFigure:
     return CaptionedFigure(
         figure,
         f"Top: every method but the mean label. Below: {content.describe_regions(task)} "
-        + content.describe_intervals([(task, split, *regions) for regions in sets]),
+        + content.describe_intervals(content.region_tests(task)),
     )
 
 

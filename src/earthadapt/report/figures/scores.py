@@ -181,11 +181,12 @@ def _draw_lines(
     return figure
 
 
-@report_item(
-    "random_vs_geographic",
-    when=lambda settings: settings.hold_out or (settings.is_a_benchmark and not settings.shifts),
-    title="Scores of every method",
-)
+def _compares_splits(settings: ReportSettings) -> bool:
+    has_splits = settings.hold_out or (settings.is_a_benchmark and not settings.shifts)
+    return bool(has_splits) and settings.with_regions != list(settings.tasks)  # `regions` has it
+
+
+@report_item("random_vs_geographic", when=_compares_splits, title="Scores of every method")
 def draw_random_vs_geographic(content: Content) -> CaptionedFigure:
     """Draw the scores on both test splits, with a row for each method."""
     scores, encoders = content.at_top_budget, content.encoders

@@ -57,7 +57,9 @@ def label_counts(content: Content) -> Table:
     for task in content.tasks:
         for split in dict.fromkeys([content.home_split(task), content.target_split(task)]):
             by_budget = [content.count_labels(task, split, budget) for budget in content.budgets]
-            cells = [" / ".join(f"{n:,.0f}" for n in counts) for counts in np.transpose(by_budget)]
+            cells = [
+                " / ".join(map(format_measurement, counts)) for counts in np.transpose(by_budget)
+            ]
             rows.append([names.task(task), names.split(split), *cells])
     of_networks = [("Networks", "Training"), ("Networks", "Validation")]
     return Table(
@@ -137,8 +139,9 @@ def methods(content: Content, task: str) -> Table:
         else:
             errors = list(map(format_measurement, answer.errors(run)))
         name = content.names.run(run, in_a_sentence=False)
-        train, val, untested = content.count_labels(task, answer.split, run.budget)
-        learnt = f"{untested:.0f}" if run.encoder == NO_ENCODER else f"{train:.0f} + {val:.0f}"
+        counts = content.count_labels(task, answer.split, run.budget)
+        train, val, untested = (format_number(count, 0) for count in counts)
+        learnt = untested if run.encoder == NO_ENCODER else f"{train} + {val}"
         main, seeds = format_number(answer.score(run)), str(len(answer.seeds(run)))
         rows.append([name, main, *errors, seeds, learnt])
     titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]

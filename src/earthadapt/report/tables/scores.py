@@ -23,7 +23,8 @@ MIN_TILES_PER_GROUP = 20
 def scores(content: Content) -> Table:
     names, lines = content.names, content.lines(content.tasks).values()
     table = pd.DataFrame([run for runs in lines for run in runs]).merge(content.at_top_budget)
-    table["seeds"] = table.groupby(["method", "encoder"])["seed"].transform("nunique").astype(str)
+    counts = table.groupby(["method", "encoder", "task"])["seed"].transform("nunique")
+    table["seeds"] = counts.groupby([table["method"], table["encoder"]]).transform("min").map(str)
     return items.arrange_means(
         names.apply_to(table).assign(
             group=[f"{names.task(task)} ({content.metric_name(task)})" for task in table["task"]],

@@ -61,7 +61,7 @@ def region_gains(content: Content, task: str = "") -> Table:
             gain, low, high, _ = content.resampled.gain(pairs, split, *regions)
             rows[-1] += [items.format_signed(gain), items.format_interval(low, high)]
     gains = [(content.names.line(line), title) for line in lines for title in ("Gain", "Interval")]
-    tested = [(task, split, *regions) for regions in content.region_sets(task)]
+    tested = content.region_tests(task)
     return Table(
         ungrouped("Region", "Tiles") + gains,
         rows,
