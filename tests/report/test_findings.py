@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 from matplotlib.colors import to_hex
 
-from earthadapt.report.content import Names
 from earthadapt.report.figures import scores
 from earthadapt.report.figures.adaptation import draw_gains
 from earthadapt.report.figures.shifts import draw_gaps, draw_robustness
 from earthadapt.report.findings import compute_findings, format_findings
+from earthadapt.report.names import Names
 from earthadapt.report.tables.paper import claims_table
 from earthadapt.report.tables.scores import mean_ranks
 from earthadapt.report.tables.scores import scores as scores_table

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from earthadapt.evaluation.bootstrap import Estimate
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.answer import Answer
-from earthadapt.report.content import METHOD_NAMES, Content, Line, join_words
+from earthadapt.report.content import Content
 from earthadapt.report.items import format_number, format_signed
+from earthadapt.report.names import METHOD_NAMES, Line, join_words
 
 METRICS_IN_WORDS = {
     "r2": "the share of variance explained (R²)",

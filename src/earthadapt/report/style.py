@@ -22,7 +22,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from earthadapt.evaluation.settings import NO_ENCODER
-from earthadapt.report.content import Content, Line
+from earthadapt.report.content import Content
+from earthadapt.report.names import Line
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, TRAIN, TUNING, VAL
 
 INK = "#222222"

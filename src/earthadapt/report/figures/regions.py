@@ -10,9 +10,10 @@ from matplotlib.patches import Patch
 from earthadapt.evaluation.bootstrap import Estimate
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.report import style
-from earthadapt.report.content import Content, Line, join_words
+from earthadapt.report.content import Content
 from earthadapt.report.figures.scores import compared_lines, draw_scores, scores_height
 from earthadapt.report.items import report_item
+from earthadapt.report.names import Line, join_words
 from earthadapt.report.style import INK, PAGE_WIDTH, CaptionedFigure
 
 DEVELOPMENT_SHADE = "#FBF1DC"

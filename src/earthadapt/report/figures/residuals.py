@@ -20,8 +20,9 @@ from earthadapt.evaluation.metrics import mean_average_precision, mean_iou, scor
 from earthadapt.evaluation.records import Columns, Record
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report import style
-from earthadapt.report.content import Content, Line
+from earthadapt.report.content import Content
 from earthadapt.report.items import report_item
+from earthadapt.report.names import Line
 from earthadapt.report.style import INK, CaptionedFigure
 
 CLASS_GROUP_ENDS = (0, 0.4, 0.6, 0.8, 1)  # as shares of the classes, commonest first

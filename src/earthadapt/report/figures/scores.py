@@ -11,8 +11,9 @@ from matplotlib.ticker import NullLocator
 
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report import findings, style
-from earthadapt.report.content import Content, Line, select, summarise
+from earthadapt.report.content import Content, select, summarise
 from earthadapt.report.items import Subjects, format_number, report_item
+from earthadapt.report.names import Line
 from earthadapt.report.published_scores import PublishedScore, read_published_scores
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import GREY, INK, SPLIT_COLOURS, CaptionedFigure, Style

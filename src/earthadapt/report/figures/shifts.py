@@ -13,8 +13,9 @@ from earthadapt.evaluation.bootstrap import MIN_BLOCKS
 from earthadapt.evaluation.results import MIN_LINE_POINTS, REFITS, fit_line, line_band
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.report import style
-from earthadapt.report.content import METRIC_NAMES, Content, select
+from earthadapt.report.content import Content, select
 from earthadapt.report.items import format_number, report_item
+from earthadapt.report.names import METRIC_NAMES
 from earthadapt.report.settings import ReportSettings
 from earthadapt.report.style import GREY, INK, CaptionedFigure
 

@@ -11,8 +11,9 @@ import pandas as pd
 from earthadapt.evaluation.comparisons import ALPHA, CLAIMS, SCRATCH_MARGIN, power_warnings
 from earthadapt.methods.registry import FULL_BUDGET, METHOD_KINDS
 from earthadapt.report import items
-from earthadapt.report.content import Content, join_words, select
+from earthadapt.report.content import Content, select
 from earthadapt.report.items import Table, format_number, report_item
+from earthadapt.report.names import join_words
 from earthadapt.report.settings import ALL_TASKS, RANKED_METHOD, ReportSettings
 from earthadapt.runtime.locations import claims_file
 from earthadapt.tiles.splits import SPATIAL_CV
