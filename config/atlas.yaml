@@ -23,6 +23,7 @@ methods:
   ttt: {min_steps: 1}
   ttt_geo: {min_steps: 1}
   assimilate: {}
+  ridge: {budgets: [100]}  # its control
 
 budgets: [5, 50, 100]
 seeds: [41]

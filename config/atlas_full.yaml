@@ -13,7 +13,6 @@ encoders:
 
 # jt, ttt_geo and assimilate get every seed. The others would more than double the time.
 methods:
-  ridge: {}
   lp: &few {most_seeds: 1}
   ft: *few
   ttt: *few
@@ -36,6 +35,4 @@ report:
 comparisons:
   batching: {methods: [ttt_geo], baseline: ttt}
   variants: {methods: [ttt_input], baseline: jt}
-  control: {methods: [assimilate], baseline: ridge}
-  assimilate: {methods: [assimilate], baseline: jt}
   fusion: {methods: [fused], baseline: trees}

@@ -65,11 +65,10 @@ training:
   peak_rate: 3.0e-3
 
 comparisons:
-  assimilate: {methods: [assimilate], baseline: jt}
-  control: {methods: [assimilate], baseline: ridge}
   batching: {methods: [ttt_geo], baseline: ttt}
 
 bootstrap: {block_degrees: 1}
 
 report:
+  development: [Iberia, Britain and Ireland, Nordic and Baltic, South-east]
   names: {land_use: Land use, small_cnn: Small CNN, resnet18: ResNet-18}

@@ -62,9 +62,5 @@ methods:
 budgets: [100]
 seeds: [41, 42, 43]
 
-comparisons:
-  assimilate: {methods: [assimilate], baseline: jt}
-  control: {methods: [assimilate], baseline: ridge}
-
 report:
   names: {fuel_moisture: Live fuel moisture, cropland: Cropland, scratch: Small MLP, presto: Presto}

@@ -66,9 +66,8 @@ def _enum(names: Iterable[str | None]) -> Schema:
     return {"enum": list(names)}
 
 
-REGION = _any_of(
-    TEXT | {"title": "region"}, {"type": "array", "items": TEXT | {"title": "country"}}
-)
+COUNTRY = TEXT | {"title": "country name"}
+REGION = _any_of(TEXT | {"title": "region"}, {"type": "array", "items": COUNTRY})
 PERIOD = _one_or_list({"type": ["string", "integer"], "title": "year or day"}, maxItems=2)
 TIMELINE = _any_of(PATH, {"type": "array", "items": DAY})
 # What a file may write for the fields whose validators, and not their annotations, decide that.

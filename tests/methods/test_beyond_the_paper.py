@@ -9,9 +9,8 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earthadapt.evaluation.metrics import interquartile_mean, score_group
+from earthadapt.evaluation.metrics import score_group
 from earthadapt.evaluation.records import Record
-from earthadapt.evaluation.settings import Bootstrap
 from earthadapt.methods.interface import Context
 from earthadapt.report.content import Content
 from earthadapt.report.tables import scores
@@ -106,7 +105,7 @@ def test_every_method_reaches_the_report_without_reading_a_test_label(monkeypatc
     build(plan.report)
     content = Content.read(plan.report.settings["settings"], plan.report.input_paths)
     assert set(content.tests["method"]) == set(ADDED)
-    assert {"cost", "interquartile_means", "groups_height"} < {p.stem for p in plan.report.exports}
+    assert {"cost", "groups_height"} < {p.stem for p in plan.report.exports}
     table = scores.groups(content, "height")
     *groups, worst = (row[2:] for row in table.rows if row[0] == "Africa (held out)")
     splits = content.results.splits["height"]
@@ -153,14 +152,6 @@ def test_fused_does_without_a_modality_that_training_always_had(lost):
     labels, changed = TileStore(source).read_labels(rows), rows % 2 == 0
     np.testing.assert_allclose(gaps[~changed], complete[~changed], rtol=1e-6)
     assert np.mean((gaps - labels)[changed] ** 2) < 0.5 * labels[changed].var()
-
-
-def test_the_interquartile_mean_by_hand():
-    by_task = [np.array([-100.0, 1, 2, 3]), np.array([4.0, 5, 6, 100])]
-    assert interquartile_mean(by_task, Bootstrap())[0] == 3.5
-    # Resampling across tasks, and not within them, would give these a wide interval.
-    assert interquartile_mean([np.zeros(4), np.ones(4)], Bootstrap()) == (0.5, 0.5, 0.5)
-    assert np.isnan(interquartile_mean([np.zeros(1), np.ones(1)], Bootstrap())[1])
 
 
 @given(st.integers(0, 999))

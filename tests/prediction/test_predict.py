@@ -37,7 +37,7 @@ def centred(encoder, head, decoder, inputs, targets):
     predictions = head(encoder(inputs))
     return predictions - predictions.mean() + 1
 """
-ADDED = ["assimilate", "ttt_input", "fused", "forest"]
+ADDED = ["assimilate", "ttt_input", "fused", "forest", "ridge"]
 pytestmark = pytest.mark.xdist_group("predict")
 
 
@@ -153,7 +153,7 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ttt_geo", "own", "fused", "assimilate"])
+@pytest.mark.parametrize("method", ["ttt_geo", "own", "fused", "assimilate", "ridge"])
 def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch, method):
     expected, *_ = mapped("--method", method)
     monkeypatch.setattr(sliding, "MAX_CHUNK_SIZE", 8)

@@ -149,7 +149,7 @@ def test_a_geotiff_keeps_its_own_grid_and_takes_layers_on_it():
     assert np.allclose(store.read("east", rows)[:, 0, 0], expected, atol=1e-3)
     assert store.modalities["weather"].bands == ("rain",)
     assert np.array_equal(store.read("weather", rows)[:, 0], index["rain"])
-    assert plan.grid.methods == ["mean", "trees", "jt", "ttt_geo", "assimilate"]
+    assert plan.grid.methods == ["mean", "trees", "jt", "ttt_geo", "ridge", "assimilate"]
 
 
 def test_an_index_gives_numbers_positions_dates_and_a_country():

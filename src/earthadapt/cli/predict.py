@@ -69,8 +69,8 @@ def predict(
         str | None,
         typer.Argument(
             help="A file of points. For a study of chips: a folder, archive, index or one chip. "
-            "For a map: a boundary file, a continent, a country, or nothing, which maps where the layers "
-            "have data."
+            "For a map: a boundary file, a continent, a country, or nothing, which maps where "
+            "the layers have data."
         ),
     ] = None,
     config: Config = None,

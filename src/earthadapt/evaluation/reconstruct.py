@@ -29,7 +29,7 @@ def make_examples(job: Job, settings: Examples) -> None:
 
     maps = [name for name, modality in store.modalities.items() if modality.per_pixel]
     observed, reconstructed = {}, {}
-    for name in settings.modalities or maps[:MAX_MODALITIES]:
+    for name in [n for n in settings.modalities if n != LABEL] or maps[:MAX_MODALITIES]:
         truth, output = store.read(name, rows), outputs[name].cpu().numpy()
         if store.modalities[name].categorical:
             observed[name], reconstructed[name] = truth, output.argmax(axis=1)
@@ -41,7 +41,7 @@ def make_examples(job: Job, settings: Examples) -> None:
             observed[name] = truth[:, shown]
             reconstructed[name] = in_source_units[:, shown].astype(np.float32)
     modalities = [store.modalities[name] for name in observed]
-    if store.label.per_pixel:  # a record holds a whole tile's label and prediction, but no map
+    if store.label.per_pixel and settings.draws_label:  # a record holds no map
         modalities.append(store.label)
         observed[LABEL], reconstructed[LABEL] = store.read_labels(rows), predictions.cpu().numpy()
     ExampleTiles(rows, modalities, observed, reconstructed).write(job.output)

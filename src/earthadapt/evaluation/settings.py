@@ -76,11 +76,16 @@ class Examples(Settings):
     """The figure of example tiles and their reconstructions."""
 
     modalities: tuple[str, ...] = ()
-    """The per-pixel modalities to draw; by default the first three."""
+    """The per-pixel modalities to draw; by default the first three. A label that is a map is drawn
+    with its prediction by default, or if this names `label`."""
     bands: dict[str, Annotated[Names, Field(min_length=1, max_length=3)]] = {}
     """By modality, one to three bands to draw; by default its first three."""
     tiles_per_split: Annotated[int, Field(ge=1, le=8)] = 4
     """How many tiles to draw from each test split."""
+
+    @property
+    def draws_label(self) -> bool:
+        return not self.modalities or "label" in self.modalities
 
 
 class Roles(NamedTuple):

@@ -151,7 +151,11 @@ def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> P
     """Set `groups` and `regions` of points that are the table's rows. An empty cell gets -1."""
     if not settings.has_groups:
         return points
-    regions = _number_names(table.column(settings.regions, "regions")) if settings.regions else None
+    regions, names = None, []
+    if settings.regions:
+        column = table.column(settings.regions, "regions")
+        regions = _number_names(column)
+        names = list(cell_texts(column, {""}).groupby(regions).first().loc[0:])
     if settings.group == PLACE and settings.positions and not match_columns(PLACE, table.columns):
         coordinates = np.nan_to_num([points.lon, points.lat]).round(POSITION_DECIMALS)
         groups = np.unique(coordinates, axis=1, return_inverse=True)[1].ravel()
@@ -159,7 +163,7 @@ def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> P
         groups = _number_names(table.column(settings.group, "group"))
     else:
         groups = np.arange(len(points)) if regions is None else regions
-    return replace(points, groups=groups, regions=regions)
+    return replace(points, groups=groups, regions=regions, region_names=tuple(names))
 
 
 def _number_names(column: pd.Series) -> np.ndarray:

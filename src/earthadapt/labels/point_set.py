@@ -56,9 +56,13 @@ class Points:
     days: np.ndarray | None = None  # since 1970
     groups: np.ndarray | None = None  # numbered in the order of their names
     regions: np.ndarray | None = None  # likewise
+    region_names: tuple[str, ...] = ()  # by number; older files have none
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def region_name(self, number: int) -> str:
+        return self.region_names[number] if self.region_names else f"region {number + 1}"
 
     def entry(self, row: Index, outcome: str, cause: str, detail: str = "") -> LedgerEntry:
         """Return a ledger entry for the point at the index `row`."""
@@ -103,6 +107,7 @@ class Points:
         if not len(self):
             raise UserError(f"{origin}: no point is left: {summary}.")
         header = {name: getattr(self, name) for name in ("classes", "units", "scale", "ledger")}
+        header |= {"region_names": self.region_names} if self.region_names else {}
         write_archive(job.output, FORMAT, FORMAT_VERSION, header, self._arrays())
         job.log.note(summary)
 
@@ -115,6 +120,7 @@ class Points:
             units=header["units"],
             scale=header["scale"],
             ledger=tuple(LedgerEntry(*entry) for entry in header["ledger"]),
+            region_names=tuple(header.get("region_names", ())),
         )
 
 

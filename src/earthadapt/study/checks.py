@@ -40,7 +40,7 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
         if without == set(modalities):
             raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
     maps = [name for name, layer in layers.items() if layer.per_pixel]
-    shown = sorted(study.examples.modalities)
+    shown = sorted(set(study.examples.modalities) - {"label"})
     require_known("examples.modalities", "per-pixel modality", shown, maps)
     for name, bands in study.examples.bands.items():
         need = RequiredInput("bands", name, "continuous per-pixel", bands)

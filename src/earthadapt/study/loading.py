@@ -252,6 +252,8 @@ def _complete_comparisons(comparisons: dict[str, Any], methods: dict[str, Any]) 
         for name, entry in methods.items()
         if isinstance(entry, dict) and _is_added(str(entry.get("kind"))) and name not in compared
     }
+    if {"assimilate", "ridge"} <= methods.keys():
+        added["control"] = {"methods": ["assimilate"], "baseline": "ridge"}
     return added | comparisons
 
 

@@ -226,6 +226,8 @@ class Recipes:
     @_built_once
     def examples(self, run: Run) -> Artifact:
         """Return a few tiles with a run's reconstructions of them, for the report."""
+        kind = self._study.source_of(run.task).task_kind
+        has_maps = kind.per_pixel and self._study.examples.draws_label
         return Artifact(
             stages.EXAMPLES,
             run.slot,
@@ -234,6 +236,7 @@ class Recipes:
             inputs=self._data_inputs(run.task) | self._model_inputs(run),
             also_uses=self._encoder_builder(run),
             plugins=self._plugins(run),
+            corrections=("maps of the label are stored",) if has_maps else (),
             reuse_from=_reuse_glob("examples", run),
         )
 

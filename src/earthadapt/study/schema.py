@@ -198,7 +198,8 @@ class Study(Settings):
     comparisons: dict[Name, Comparison] = {}
     """Families of statistical tests, by name. The family `adaptation`, of `ttt` and `ttt_geo`
     against `jt`, is there by default. A plug-in or a method beyond the paper that no family names
-    is tested against its starting point, in a family of its own."""
+    is tested against its starting point, in a family of its own. The family `control` tests
+    `assimilate` against `ridge`, if the study has both."""
     bootstrap: Bootstrap = Bootstrap()
     """How the intervals in `tests.csv` are computed."""
     examples: Examples = Examples()
@@ -306,6 +307,11 @@ class Study(Settings):
         require_known("report.published_ranking", "split", ranking, TEST_SPLITS)
         for split, by_task in ranking.items():
             require_known(f"report.published_ranking.{split}", "task", by_task, [*tasks, ALL_TASKS])
+        if self.report.development:
+            plots = [self.source_of(task).points_file for task in self.tasks]
+            if not any(points and points.regions for points in plots):  # only a job knows theirs
+                regions = self.splits.in_turn
+                require_known("report.development", "region", self.report.development, regions)
         if NO_ENCODER in self.encoders:
             raise FieldError(f"encoders.{NO_ENCODER}", "baselines use this name. Rename it.")
 

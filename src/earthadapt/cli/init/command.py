@@ -98,7 +98,7 @@ def init(
         str | None,
         typer.Option(
             metavar="REGION",
-            help="Match the folds to a map of this region, given as for --hold-out.",
+            help="Match the folds to a map of this continent, country or polygon file.",
         ),
     ] = None,
     pixels: Annotated[
@@ -241,7 +241,7 @@ def init(
             # Adaptation and `assimilate` work from the layers that the encoder does not read.
             is_alone = len(source.get("modalities", ())) + has_chips == 1
             ttt = "ttt_geo" if tasks[0].reading.get("positions", True) else "ttt"
-            further = ["jt", ttt] if is_alone else ["jt", ttt, "assimilate"]
+            further = ["jt", ttt] if is_alone else ["jt", ttt, "assimilate", "ridge"]
             study["methods"] += ["ft"] if is_alone and has_chips else further
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:

@@ -125,7 +125,7 @@ def _label_texts(
 ) -> dict[str, list[str]]:
     """Return, by the title of their row, the tiles' labels and each run's recorded predictions."""
     summary, texts = content.summaries.get(runs[0].task), defaultdict(list)
-    if not summary or summary.label.per_pixel:
+    if not summary or (summary.label.per_pixel and summary.label.categorical):
         return {}
     label, runs = summary.label, [run for run in runs if run in content.results.records]
 
@@ -138,10 +138,16 @@ def _label_texts(
     for run, (split, tile) in product(runs, tested):
         columns = content.results.columns(run, split)
         index = np.flatnonzero(columns["row"] == tile).item()
+        if label.per_pixel:  # a record holds only sums over the pixels
+            error = np.sqrt(columns["squared_error"][index] / columns["count"][index])
+            values = {"mean label": columns["label_mean"][index], "RMSE": error}
+            cells = [(title, format_measurement(value)) for title, value in values.items()]
+        else:
+            cells = [(name, describe(columns[name][index])) for name in ("label", "prediction")]
+        (label_title, label_text), (title, text) = cells
         if run == runs[0]:
-            texts["label"].append(describe(columns["label"][index]))
-        title = f"prediction\n{wrap_name(content.names.encoder(run.encoder), 14)}"
-        texts[title].append(describe(columns["prediction"][index]))
+            texts[label_title].append(label_text)
+        texts[f"{title}\n{wrap_name(content.names.encoder(run.encoder), 14)}"].append(text)
     return texts
 
 
