@@ -360,6 +360,26 @@ def test_masks_become_labels_and_predictions_become_masks():
     assert "out_masks exists" in refusal("predict", "index.csv", *asking)
 
 
+def test_a_folder_is_a_class_whatever_its_name_and_no_image_is_overlooked():
+    for number, name in enumerate(3 * ["NA", "null", "-9999", "water"]):
+        write_chip(f"chips/{name}/{number}.png", ONES)
+    assert len(contents(initialised("chips"))[0].label.bands) == 4
+    study = Path("study.yaml")
+    assert "valid:" in study.read_text()
+    plan = Plan(load_grid({"study": str(study), "tasks": {"class": {"points": {"valid": None}}}}))
+    assert len(TileStore(build(tiles_of(plan)))) == 12
+    PIL.Image.new("RGB", (SIZE, SIZE)).save("chips/water/odd.bmp")
+    assert "odd.bmp: not a readable" in refusal("init", "chips")
+
+
+def test_init_takes_the_atlass_layers_by_name():
+    write_chips()[0].to_csv("index.csv", index=False)
+    plan = initialised(*INDEX, "--layer", "atlas:land_cover", "--layer", "z=atlas:elevation")
+    layers = plan.grid.study.sources["chips"].modalities
+    assert (layers["land_cover"].classes[0], layers["z"].units) == ("water", "m")
+    assert "Did you mean 'atlas:elevation'" in refusal("init", *INDEX, "--layer", "atlas:elevaton")
+
+
 def test_masks_of_a_quantity():
     index, pixels = write_chips()
     heights = pixels[:, :1] / np.float32(4)

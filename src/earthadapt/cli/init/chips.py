@@ -18,6 +18,7 @@ from earthadapt.sources.chips.files import describe_shape
 from earthadapt.sources.chips.importing import place_and_check
 from earthadapt.sources.chips.index import ChipIndex, split_named
 from earthadapt.sources.chips.settings import IMAGE, SPLIT, ChipPoints, ChipSettings, is_image
+from earthadapt.sources.rasters.settings import ATLAS_PREFIX
 
 UNLABELLED = 255  # the usual code for it in masks of a few classes
 MAX_CODE_BESIDE_IT = 100
@@ -58,6 +59,7 @@ def read_chips(
             plots = Plots(index.points(), index.table, value, settings)
         else:
             index = index_of(value, settings)
+            settings |= {"valid": list(index.reading.valid)} if index.reading.valid else {}
             plots = read_plots(file, value, settings, index.table)
         written = {name: setting for name, setting in plots.reading.items() if name != "merge"}
         if "folder" in written:
@@ -116,14 +118,14 @@ def draft_chips(
         logger.note("the files do not name their bands. Pretrained encoders need them in `bands`.")
     if index.reading.split:
         index.split_names(points.ids)  # refuses any that is not a split
-    drafts = []
+    of_atlas = [entry for entry in layers or () if entry.split("=")[-1].startswith(ATLAS_PREFIX)]
+    modalities = sources.draft_atlas_layers(of_atlas)
+    if files := [entry for entry in layers or () if entry not in of_atlas]:
+        draft = sources.draft_rasters(files, options, values, size, 1, folder)[0]
+        modalities |= draft["sources"]["local"]["modalities"]
+    place_and_check(settings, index, points, modalities)
     if columns:
-        drafts.append(sources.draft_columns(columns, options, index.table, index.reading, values))
-    if layers:
-        drafts.append(sources.draft_rasters(layers, options, values, size, 1, folder)[0])
-        names = next(iter(drafts[-1]["sources"].values()))["modalities"]
-        place_and_check(settings, index, points, names)
-    for draft in drafts:
-        (other,) = draft["sources"].values()
-        source.setdefault("modalities", {}).update(other["modalities"])
+        draft = sources.draft_columns(columns, options, index.table, index.reading, values)
+        modalities = draft["sources"][sources.TABLE_SOURCE]["modalities"] | modalities
+    source |= {"modalities": modalities} if modalities else {}
     return {"description": "from the chips.", "sources": {"chips": source}}

@@ -18,7 +18,7 @@ from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
 from earthadapt.sources.chips.settings import is_image
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
-from earthadapt.sources.rasters.settings import RasterSettings
+from earthadapt.sources.rasters.settings import ATLAS_PREFIX, RasterSettings
 from earthadapt.sources.table.settings import TableSettings
 from earthadapt.study.loading import find_study, is_path_setting, read_documents
 from earthadapt.tiles.settings import DEFAULT_FOLDS, RESERVED_NAMES, UTM, TileGrid
@@ -41,13 +41,29 @@ Draft = tuple[dict[str, Any], TileGrid, str | None]
 
 def draft_atlas(size: int | None) -> Draft:
     """Draft a source of the atlas's global layers."""
-    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), is_path_setting)
     changes = {"tile_size": size} if size else {}
-    shipped_grid = shipped.content["sources"]["atlas"]["grid"]
-    grid = validate_options(TileGrid, shipped_grid | changes, **RASTER_FLAGS)
+    grid = validate_options(TileGrid, _atlas_source()["grid"] | changes, **RASTER_FLAGS)
     source = {"grid": changes} if changes else {}
     description = "over the atlas: global layers at about 7 km a pixel."
     return {"extends": ATLAS, "description": description, "sources": {"atlas": source}}, grid, "rgb"
+
+
+def draft_atlas_layers(entries: list[str]) -> dict[str, Any]:
+    """Draft the modalities of --layer entries such as `atlas:elevation` or `z=atlas:elevation`."""
+    shipped = _atlas_source()["modalities"]
+    known = {layer["raster"]: layer for layer in reversed(shipped.values())}
+    known |= {ATLAS_PREFIX + name: layer for name, layer in shipped.items()}
+    layers = {}
+    for name, _, raster in (entry.rpartition("=") for entry in entries):
+        if raster not in known:
+            raise UserError(f"--layer: {unknown_name_message('layer', raster, known)}")
+        layers[name or raster.removeprefix(ATLAS_PREFIX)] = known[raster]
+    return layers
+
+
+def _atlas_source() -> dict[str, Any]:
+    (shipped,) = read_documents(find_study(ATLAS, Path(), "init"), is_path_setting)
+    return shipped.content["sources"]["atlas"]
 
 
 def draft_earth_engine(year: int, size: int | None) -> Draft:

@@ -20,7 +20,7 @@ from affine import Affine
 
 from earthadapt.keys.input_files import cached_by_file, input_files
 from earthadapt.keys.revisions import code_digest
-from earthadapt.labels.columns import first_failed_condition
+from earthadapt.labels.columns import class_names, first_failed_condition
 from earthadapt.labels.files import read_table
 from earthadapt.labels.ledger import DROPPED
 from earthadapt.labels.point_set import Points
@@ -77,6 +77,10 @@ class ChipIndex:
         if reading.value:
             labels = cell_texts(cells.column(reading.value, "value"), {""})
             is_used &= labels.to_numpy() != ""
+            if not reading.chips:  # a folder is never a missing label, even one called NA
+                odd = set(labels[class_names(labels, valid=reading.valid) == ""]) - {""}
+                valid = *reading.valid, *sorted(odd - set(reading.missing))
+                self.reading = reading.model_copy(update={"valid": valid})
         if not (is_used := is_used & (names.to_numpy() != "")).any():
             raise UserError(f"{file}: no row is left that has both a chip and a label.")
         self.names = self._locate(names[is_used])

@@ -23,12 +23,13 @@ from earthadapt.tiles.task_kinds import TaskKindName
 IMAGE = "image"
 CHIP, CLASS, SPLIT = "chip", "class", "split"  # the columns of a folder that is read as a table
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
+UNREAD_SUFFIXES = (".bmp", ".gif", ".jp2", ".webp")  # such a chip is refused, and not overlooked
 ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 FileOrFolder = Annotated[Path, AfterValidator(lambda p: p if p.is_dir() else existing_file(p))]
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES + UNREAD_SUFFIXES)
 
 
 def _read_modality_entry(entry: Any) -> Settings:
