@@ -65,6 +65,11 @@ def contents(plan):
     return store, names, store.read("image", rows), labels
 
 
+def write_ground(values):
+    """Write a layer with pixels of one degree, from 0 degrees east and 60 degrees north."""
+    write_chip("ground.tif", values, crs="EPSG:4326", transform=rasterio.Affine(1, 0, 0, 0, -1, 60))
+
+
 def read_pixels(path):
     return pixels_of(read_image(Path(path)), Path(path))
 
@@ -215,6 +220,9 @@ def test_chips_that_name_their_bands_are_matched_by_name():
     store, _, images, _ = contents(initialised("chips"))
     assert store.modalities["image"].bands == ("B4", "B3", "B2")
     assert np.array_equal(images[:3], pixels[::2])
+    points = {"file": "chips", "value": "class", "classes": True, "positions": False}
+    _, _, turned, _ = contents(write_chip_study(points, {"bands": ["B2", "B3", "B4"]}))
+    assert np.array_equal(turned, images[:, ::-1])
     write_chip(index["path"][0], pixels[0], None, ("B8", "B3", "B2"))
     assert "0.tif: it has the bands B2, B3, B8" in refusal("init", "chips")
 
@@ -260,6 +268,57 @@ def test_folders_that_name_no_class_are_refused(pattern):
     assert "do not name one class for each" in refusal("init", "chips")
 
 
+def test_a_class_above_the_others_is_refused_but_unlabelled_test_chips_are_not():
+    write_chips("chips/land/{label}/{number}.png", count=6)
+    for number in range(3):
+        write_chip(f"chips/water/{number}.png", ONES)
+    assert "do not name one class for each" in refusal("init", "chips")
+    Path("chips/land").rename("chips/train"), Path("chips/water").rename("chips/test")
+    assert initialised("chips").grid.study.source_of("class").class_names() == ("crop", "forest")
+
+
+def test_init_writes_a_study_elsewhere_with_columns_beside_a_layer():
+    index, _ = write_chips()
+    index["path"], index["soil"] = index["path"].str.removeprefix("chips/"), index.index % 3
+    index.rename(columns={"split": "part"}).to_csv("index.csv", index=False)
+    write_ground(np.ones((1, 60, 60), np.float32))
+    arguments = *INDEX, "--folder=chips", "--split=part", "--columns=*", "--categorical=soil"
+    assert "soil names columns too" in refusal("init", *arguments, "--layer=soil=atlas:elevation")
+    earthadapt("init", *arguments, "--layer=z=ground.tif", "--no-data=z=7", "--out=deep/study.yaml")
+    source = load_grid({"study": "deep/study.yaml"}).study.source_of("label")
+    assert source.points_file.folder.samefile("chips")
+    assert set(source.modalities) == {"image", "covariates", "soil", "z"}
+    assert source.modalities["soil"].categorical and 7 in source.modalities["z"].missing
+
+
+@pytest.mark.parametrize(
+    ("option", "classes"),
+    [("--classes", "0 1 2"), ("--missing=0", "1 2"), ("--valid=255", "0 1 2 255")],
+)
+def test_255_is_no_label_in_masks_unless_it_is_called_valid(option, classes):
+    index, _ = write_chips(count=6)
+    index["label"] = write_chip("mask.png", np.resize(np.uint8([0, 1, 2, 255]), (1, SIZE, SIZE)))
+    index.to_csv("index.csv", index=False)
+    source = initialised(*INDEX, option).grid.study.source_of("label")
+    assert " ".join(source.class_names()) == classes
+
+
+@pytest.mark.slow
+def test_the_studys_own_layer_may_leave_its_range_at_new_chips():
+    index, _ = write_chips()
+    index.assign(day=["", *19 * ["2021-06-30"]]).to_csv("index.csv", index=False)
+    ground = np.random.default_rng(0).random((1, 60, 60), np.float32)
+    ground[:, 20:] += 1000  # south of 40 degrees north
+    write_ground(ground)
+    build(initialised(*INDEX, "--layer=z=ground.tif", "--date=day", "--no-network").scores)
+    south = write_chip("south.tif", 50 * ONES, (4e5, 3e6))
+    asking = "--config", "study=study.yaml", "--method=trees", "--out=out.csv"
+    earthadapt("predict", south, *asking)
+    assert pd.read_csv("out.csv")["unfamiliar"].tolist() == [1]
+    assert "z: it runs from 1000" in refusal("predict", south, *asking, "--layer=z=ground.tif")
+    assert "some rows have no date" in refusal("predict", "index.csv", *asking, "--date=day")
+
+
 def test_a_link_to_nothing_is_named():
     write_chips(count=4)
     Path("chips/crop/9.tif").symlink_to("gone.tif")
@@ -268,8 +327,7 @@ def test_a_link_to_nothing_is_named():
 
 def test_init_adds_no_assimilate_for_one_raster():
     index, _ = write_chips()
-    ground = np.random.default_rng(0).random((1, 60, 60), np.float32)
-    write_chip("ground.tif", ground, crs="EPSG:4326", transform=rasterio.Affine(1, 0, 0, 0, -1, 60))
+    write_ground(np.random.default_rng(0).random((1, 60, 60), np.float32))
     index.assign(lon=10.5 + 2 * index.index, lat=10.5 + 9 * (index.index % 5)).to_csv("plots.csv")
     plan = initialised(
         "plots.csv", "--value=rain", "--layer=ground=ground.tif", "--size=2", "--network"

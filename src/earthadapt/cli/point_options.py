@@ -3,7 +3,7 @@
 The functions here turn them into validated settings, and blame a mistake on its flag.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
@@ -125,6 +125,14 @@ class LayerOptions(NamedTuple):
     def of(cls, categorical: list[str] | None, *others: list[str] | None) -> "LayerOptions":
         names = [name for entry in categorical or () for name in entry.split(",")]
         return cls(names, *(entries or [] for entries in others))
+
+    def divide(self, layers: Collection[str]) -> tuple["LayerOptions", "LayerOptions"]:
+        """Return the options that name one of these layers, and the others."""
+        named = {entry for entries in self for entry in entries if entry.split("=")[0] in layers}
+        return (
+            LayerOptions(*([entry for entry in entries if entry in named] for entries in self)),
+            LayerOptions(*([entry for entry in entries if entry not in named] for entries in self)),
+        )
 
     def add_fill_values(self, layers: dict[str, dict[str, Any]], noun: str) -> None:
         """Put --no-data and --valid-data into the layers' settings. Errors call a layer `noun`."""

@@ -155,7 +155,8 @@ def assign_groups(points: Points, table: LabelTable, settings: TablePoints) -> P
     if settings.regions:
         column = table.column(settings.regions, "regions")
         regions = _number_names(column)
-        names = list(cell_texts(column, {""}).groupby(regions).first().loc[0:])
+        first_spellings = cell_texts(column, {""}).groupby(regions).first()
+        names = list(first_spellings.drop(-1, errors="ignore"))
     if settings.group == PLACE and settings.positions and not match_columns(PLACE, table.columns):
         coordinates = np.nan_to_num([points.lon, points.lat]).round(POSITION_DECIMALS)
         groups = np.unique(coordinates, axis=1, return_inverse=True)[1].ravel()

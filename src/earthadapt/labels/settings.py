@@ -166,8 +166,8 @@ class TablePoints(Settings):
     """Over rasters, take each polygon as up to this many of the pixels whose centres it holds,
     drawn at random. They all lie in one fold. With 0, a polygon is one point."""
     positions: Annotated[bool, Field(exclude_if=bool)] = True
-    """`false` is for a source of kind `table` whose rows have no positions. `ttt_geo`, `hold_out`
-    and the map of residuals are then not available."""
+    """`false` is for a source of kind `table` or `chips` whose rows have no positions. `ttt_geo`,
+    `hold_out` and the map of residuals are then not available."""
 
     @property
     def has_groups(self) -> bool:

@@ -36,6 +36,8 @@ from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.chips.source import ChipSource
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
+from earthadapt.sources.rasters.settings import RasterLayer
+from earthadapt.sources.table.rows import RowExtractor
 from earthadapt.storage.manifests import verify_checksum
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import TRAIN, VAL, Splits
@@ -132,8 +134,17 @@ class Model:
     def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
         """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
         names = [n for n, files in self.replacements.items() if files and n not in self.as_given]
-        if extractor.bands:  # other extractors cannot cut at the plots, and are checked later
+        if not isinstance(extractor, RowExtractor):  # that one cannot cut at the plots
             self.schema.check_layers(extractor, names, points)
+
+    def check_new_rows(self, tiles: Tiles) -> None:
+        """Refuse new columns, chips or replaced layers whose values are out of range."""
+        names = {
+            name
+            for name, modality in self.source.modalities.items()
+            if name in self.replacements or not isinstance(modality, RasterLayer)
+        }
+        self.schema.check_ranges(tiles, sorted(names - set(self.as_given)))
 
     def predict(self, tiles: Tiles) -> np.ndarray:
         """Return predictions that are shaped like labels, in the tiles' order."""
@@ -188,12 +199,12 @@ class Model:
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."
         inside, outside = self.interval.coverage_inside, self.interval.coverage_outside
-        region = self.plan.grid.study.splits_of(self.run.task).hold_out
+        region = self.plan.grid.study.splits_of(self.run.task).hold_out_name
         covered = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
         held_out = (
             "outside it, coverage is unknown, as no region was held out"
             if isnan(outside)
-            else f"in {Path(str(region)).stem}, which was held out, {outside:.1%}"
+            else f"in {region}, which was held out, {outside:.1%}"
         )
         return (
             f"the {COVERAGE_PERCENT}% interval covered {covered} in the training region; "

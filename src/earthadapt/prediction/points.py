@@ -17,6 +17,7 @@ from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.locations import SCRATCH
 from earthadapt.runtime.text import escape_cell
 from earthadapt.sources.extraction import TileExtractor
+from earthadapt.sources.table.rows import RowExtractor
 from earthadapt.tiles.memory import point_pixels
 from earthadapt.tiles.settings import WGS84
 from earthadapt.tiles.store import TileStore
@@ -47,8 +48,8 @@ def predict_points(
             raise UserError(f"no point has a tile: {'; '.join(extractor.remarks())}.")
         store = TileStore(Path(folder, "tiles.nc"))
         all_tiles = Tiles(store, np.arange(len(rows)))
-        if not extractor.bands:  # a table or a chip brings new values for every modality
-            model.schema.check_ranges(all_tiles, set(model.source.modalities) - set(model.as_given))
+        if isinstance(extractor, RowExtractor):
+            model.check_new_rows(all_tiles)
         covered = model.coverage.at_points(all_tiles)
         if not covered.any():
             raise UserError(
@@ -56,7 +57,8 @@ def predict_points(
                 "positions, and give rasters that cover them with --layer."
             )
         usable = np.flatnonzero(covered if model.source.points_file else has_values(all_tiles))
-        tiles, predictions = all_tiles.part(usable), None
+        tiles = all_tiles.part(usable)
+        predictions = None
         if masks:
             with TemporaryDirectory(dir=masks.parent, prefix=".") as staging:
                 predictions = _write_masks(model, store, tiles, Path(staging, masks.name))
@@ -100,19 +102,22 @@ def _predict_at_pixels(model: Model, tiles: Tiles, pixels: np.ndarray) -> np.nda
 def _write_masks(model: Model, store: TileStore, tiles: Tiles, folder: Path) -> np.ndarray:
     """Write each chip's prediction as `<row>.tif`, and return the means, of (tiles, channels)."""
     means = np.empty((len(tiles), model.label.channels))
-    (systems, transforms), ids, size = store.grids(), store.ids(), store.tile_size
-    codes = np.array(model.label.bands if model.label.categorical else (), dtype=np.int32)
+    systems, transforms = store.grids()
+    ids, size = store.ids(), store.tile_size
     folder.mkdir()
     for indices, values in model.predictor.predict(tiles):
         means[indices] = values.mean(axis=(2, 3))
-        masks = codes[values.argmax(axis=1)] if len(codes) else values[:, 0].astype(np.float32)
+        if model.label.categorical:  # the classes are named by their codes in the training masks
+            masks = np.array(model.label.bands, dtype=np.int32)[values.argmax(axis=1)]
+        else:
+            masks = values[:, 0].astype(np.float32)
         for row, mask in zip(tiles.rows[indices], masks, strict=True):
-            crs = systems[row] or None
-            transform = Affine(*transforms[row]) if crs else None
-            layout = size, size, 1, crs, transform, mask.dtype
+            profile = {"width": size, "height": size, "count": 1, "dtype": mask.dtype}
+            if systems[row]:
+                profile |= {"crs": systems[row], "transform": Affine(*transforms[row])}
             with (
                 catch_warnings(action="ignore"),  # of a chip without a position
-                rasterio.open(folder / f"{ids[row]}.tif", "w", "GTiff", *layout) as file,
+                rasterio.open(folder / f"{ids[row]}.tif", "w", "GTiff", **profile) as file,
             ):
                 file.write(mask, 1)
     return means

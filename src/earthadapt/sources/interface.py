@@ -6,7 +6,7 @@ Every job plans the study again, so a source's module imports slow libraries ins
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 ASSUMED_CLASS_COUNT = 10  # for a class map whose classes are known only once tiles are cut
 DOWNLOAD_RECIPE = 1  # stands for the code in a download's key: raising it repeats every download
+OWN_SPLITS = ("train", "val", "random_test")  # of a data set, or of the user's chips
+OWN_SPLIT_SETTINGS = SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
 
 
 class DescribedModality(Protocol):
@@ -186,6 +188,11 @@ class Source(ABC, Generic[SettingsT, TaskT]):
         """Whether the report compares methods, rather than assessing a map of the user's points."""
         return not self.points_file
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its results give the positions and values of the user's own plots or chips."""
+        return not self.is_a_benchmark
+
     def read_points(self, settings: "TablePoints") -> tuple["Points", "LabelTable"]:
         """Return the points of the task's own file, or of one to predict at, and their table."""
         from earthadapt.labels.files import read_table
@@ -193,11 +200,6 @@ class Source(ABC, Generic[SettingsT, TaskT]):
 
         table = read_table(settings)
         return read_points(settings, table), table
-
-    @property
-    def is_private(self) -> bool:
-        """Whether its results give the positions and values of the user's own plots or chips."""
-        return not self.is_a_benchmark
 
     def ledger(self, tiles: Artifact) -> Artifact | None:
         """Return the recipe of the list of points that got no tile, if there are points."""
@@ -305,3 +307,17 @@ def download_recipe(
         extension=suffix if suffix[1:].isalnum() else ".bin",
         **unkeyed,
     )
+
+
+def published_file(name: str, url: str, sha256: str | None, **unkeyed: Any) -> Artifact:
+    """Return the download of one file of a published set of points, with its ending in `name`."""
+    file = Path(name)
+    remedy = "fetch the files yourself, check them, and name their folder under `points.folder`"
+    unkeyed["options"] = {"sha256": sha256, "remedy": remedy}
+    return download_recipe(file.stem, file.suffix, "fetch_url", {"url": url}, **unkeyed)
+
+
+def check_own_copy(task: str, folder: Path | None, names: Iterable[str]) -> None:
+    """Raise a FieldError if the task names a `points.folder` that lacks one of these files."""
+    if folder and (absent := [name for name in names if not (folder / name).is_file()]):
+        raise FieldError(f"tasks.{task}.points.folder", f"{folder} lacks {', '.join(absent)}.")

@@ -3,16 +3,21 @@
 Each decision that the files suggest is logged with what overrules it.
 """
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from earthadapt.cli.init import sources
 from earthadapt.cli.init.points import Plots, read_plots
 from earthadapt.cli.own_data import plain_number_settings
-from earthadapt.cli.point_options import LayerOptions, table_settings, validate_options
+from earthadapt.cli.point_options import (
+    LayerOptions,
+    parse_layers,
+    table_settings,
+    validate_options,
+)
 from earthadapt.labels.positions import has_positions
-from earthadapt.labels.table import cell_texts
+from earthadapt.labels.table import cell_texts, parse_codes
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.logs import logger
 from earthadapt.sources.chips.files import describe_shape
 from earthadapt.sources.chips.importing import place_and_check
@@ -21,7 +26,7 @@ from earthadapt.sources.chips.settings import IMAGE, SPLIT, ChipPoints, ChipSett
 from earthadapt.sources.rasters.settings import ATLAS_PREFIX
 
 UNLABELLED = 255  # the usual code for it in masks of a few classes
-MAX_CODE_BESIDE_IT = 100
+MAX_INFERRED_CLASSES = 100
 
 
 def read_chips(
@@ -30,14 +35,13 @@ def read_chips(
     reading: dict[str, Any],
     options: LayerOptions,
     takes_own_split: bool,
-    study_folder: Path,
 ) -> tuple[list[Plots], ChipIndex]:
     """Return the chips of each label column, and the index of the last."""
 
     def index_of(value: str, reading: dict[str, Any]) -> ChipIndex:
         return ChipIndex(cast(ChipPoints, table_settings(file, value, reading)))
 
-    reading = {"chips": None, "merge": "keep"} | reading
+    reading = {"chips": None} | reading
     if not reading["chips"]:
         reading["classes"] = True
     index = index_of(values[0], reading)
@@ -54,17 +58,14 @@ def read_chips(
     for value in values:
         settings = reading | plain_number_settings(value, options)
         if all(is_image(cell) for cell in cell_texts(index.cells.column(value, "value")) if cell):
-            settings = _mask_settings(index_of(value, settings | {"masks": True})) | settings
+            settings["masks"] = True
+            settings |= _mask_settings(index_of(value, settings))
             index = index_of(value, settings)
-            plots = Plots(index.points(), index.table, value, settings)
+            tasks.append(Plots(index.points(), index.table, value, settings))
         else:
             index = index_of(value, settings)
             settings |= {"valid": list(index.reading.valid)} if index.reading.valid else {}
-            plots = read_plots(file, value, settings, index.table)
-        written = {name: setting for name, setting in plots.reading.items() if name != "merge"}
-        if "folder" in written:
-            written["folder"] = sources.study_path(study_folder, Path(written["folder"]))
-        tasks.append(replace(plots, reading=written))
+            tasks.append(read_plots(file, value, settings, index.table))
     return tasks, index
 
 
@@ -78,36 +79,39 @@ def _has_splits(index: ChipIndex) -> bool:
 
 
 def _mask_settings(index: ChipIndex) -> dict[str, Any]:
-    """Return the settings of a column of masks, which hold classes if they have a few codes."""
-    value, codes = index.reading.value, list(index.survey.codes or ())
-    if not codes or "classes" in index.reading.model_fields_set:
-        return {"masks": True}
-    if len(codes) > MAX_CODE_BESIDE_IT:
+    """Return `classes` and `missing` for masks, which hold classes if they have a few codes."""
+    reading, value = index.reading, index.reading.value
+    codes = [code for code in index.survey.codes if code not in parse_codes(reading.missing)]
+    if not codes or ("classes" in reading.model_fields_set and not reading.classes):
+        return {}
+    if len(codes) > MAX_INFERRED_CLASSES and not reading.classes:
         logger.note(
             f"{value} has {len(codes)} values, taken as a quantity. --classes changes that."
         )
-        return {"masks": True}
+        return {}
+    settings: dict[str, Any] = {"classes": True}
+    stands_apart = len(codes) > 2 and codes[-1] == UNLABELLED and codes[-2] < MAX_INFERRED_CLASSES
+    if stands_apart and UNLABELLED not in parse_codes(reading.valid):
+        logger.note(f"{UNLABELLED} is taken to mean no label. --valid {UNLABELLED} changes that.")
+        settings["missing"] = [*reading.missing, codes.pop()]
     logger.note(
         f"{value} has masks of the classes {codes}. For a quantity, give --numbers {value}."
     )
-    settings: dict[str, Any] = {"masks": True, "classes": True}
-    if len(codes) > 2 and codes[-1] == UNLABELLED and codes[-2] < MAX_CODE_BESIDE_IT:
-        logger.note(f"{UNLABELLED} is taken to mean no label. The study has that under `missing`.")
-        settings["missing"] = [UNLABELLED]
     return settings
 
 
 def draft_chips(
     index: ChipIndex,
     tasks: list[Plots],
-    columns: list[str] | None,
-    layers: list[str] | None,
+    columns: list[str],
+    layers: list[str],
     options: LayerOptions,
     metres: float | None,
     folder: Path,
 ) -> dict[str, Any]:
     """Draft a source of chips, with the modalities of --columns and --layer."""
-    values, points = [plots.value for plots in tasks], tasks[-1].points
+    values = [plots.value for plots in tasks]
+    points = tasks[-1].points
     count, size, _ = shape = index.survey.shape
     bands = index.survey.bands or [f"band{number + 1}" for number in range(count)]
     source: dict[str, Any] = {"kind": "chips", "tile_size": size, "bands": list(bands)}
@@ -118,14 +122,21 @@ def draft_chips(
         logger.note("the files do not name their bands. Pretrained encoders need them in `bands`.")
     if index.reading.split:
         index.split_names(points.ids)  # refuses any that is not a split
-    of_atlas = [entry for entry in layers or () if entry.split("=")[-1].startswith(ATLAS_PREFIX)]
+    of_atlas = [entry for entry in layers if entry.split("=")[-1].startswith(ATLAS_PREFIX)]
+    files = [entry for entry in layers if entry not in of_atlas]
+    for_layers, for_columns = options.divide(parse_layers(files))
     modalities = sources.draft_atlas_layers(of_atlas)
-    if files := [entry for entry in layers or () if entry not in of_atlas]:
-        draft = sources.draft_rasters(files, options, values, size, 1, folder)[0]
+    if files:  # the draft's grid is not used, since each chip has its own
+        draft, _, _ = sources.draft_rasters(
+            files, for_layers if columns else options, values, size, metres=1, folder=folder
+        )
         modalities |= draft["sources"]["local"]["modalities"]
     place_and_check(settings, index, points, modalities)
     if columns:
-        draft = sources.draft_columns(columns, options, index.table, index.reading, values)
-        modalities = draft["sources"][sources.TABLE_SOURCE]["modalities"] | modalities
+        draft = sources.draft_columns(columns, for_columns, index.table, index.reading, values)
+        groups = draft["sources"][sources.TABLE_SOURCE]["modalities"]
+        if shared := groups.keys() & modalities.keys():
+            raise UserError(f"--layer: {min(shared)} names columns too. Give it another NAME=.")
+        modalities = groups | modalities
     source |= {"modalities": modalities} if modalities else {}
     return {"description": "from the chips.", "sources": {"chips": source}}

@@ -137,9 +137,12 @@ def init(
         raise UserError(f"{out} exists. Delete it, or name another file with --out.")
     if not file.exists():
         raise UserError(f"there is no file {file}. Check the path.")
-    has_chips = "chips" in reading or (file.is_dir() and not is_data(file))
-    has_chips |= not value and file.name.lower().endswith(ARCHIVE_ENDINGS)
-    if not (value := value or ([CLASS] if has_chips and "chips" not in reading else [])):
+    is_folder = file.is_dir() and not is_data(file)
+    is_archive = not value and file.name.lower().endswith(ARCHIVE_ENDINGS)  # else it holds labels
+    has_chips = is_folder or is_archive or "chips" in reading
+    if has_chips and "chips" not in reading:
+        value = value or [CLASS]
+    if not value:
         raise UserError("--value: name the column that holds the labels.")
     if not has_chips and {"folder", "split"} & reading.keys():
         raise UserError("--folder and --split are for an index of chips. Give --chips too.")
@@ -164,41 +167,41 @@ def init(
     if len({usable_name(name, "value").casefold() for name in value}) < len(value):
         raise UserError("--value: two of the columns would give their tasks one name.")
     options = LayerOptions.of(categorical, numbers, no_data, valid_data)
-    if has_chips:
-        from earthadapt.cli.init import chips
-
-        own_split = not (hold_out or map_area)
-        tasks, index = chips.read_chips(file, value, reading, options, own_split, out.parent)
-    else:
-        tasks, table = _read_tasks(file, value, reading, options, bool(columns))
+    folder = out.parent
     image: str | None
     if has_chips:
-        study = chips.draft_chips(index, tasks, columns, layer, options, resolution, out.parent)
+        from earthadapt.cli.init.chips import draft_chips, read_chips
+
+        takes_own_split = not (hold_out or map_area)
+        tasks, index = read_chips(file, value, reading, options, takes_own_split)
+        study = draft_chips(index, tasks, columns or [], layer or [], options, resolution, folder)
         grid, image = ROW_GRID, IMAGE
-    elif columns:
-        row_settings = table_settings(file, value[0], tasks[0].reading)
-        study = sources.draft_columns(columns, options, table, row_settings, value)
-        grid, image = ROW_GRID, TABLE_SOURCE
-    elif layer:
-        study, grid, image = draft_rasters(layer, options, value, size, resolution, out.parent)
-        tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
-        tasks = [plots.drop_uncovered(study["sources"]["local"], out.parent) for plots in tasks]
-    elif earth_engine:
-        study, grid, image = sources.draft_earth_engine(earth_engine, size)
     else:
-        study, grid, image = sources.draft_atlas(size)
-        sources.offer_columns(tasks[0].table, value)
-        tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
-    if not (has_chips or columns or layer or "lon" in reading):
-        for plots in tasks:
-            points.require_unswapped(plots.points)
+        tasks, table = _read_tasks(file, value, reading, options, bool(columns))
+        if columns:
+            row_settings = table_settings(file, value[0], tasks[0].reading)
+            study = sources.draft_columns(columns, options, table, row_settings, value)
+            grid, image = ROW_GRID, TABLE_SOURCE
+        elif layer:
+            study, grid, image = draft_rasters(layer, options, value, size, resolution, folder)
+            tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
+            tasks = [plots.drop_uncovered(study["sources"]["local"], folder) for plots in tasks]
+        elif earth_engine:
+            study, grid, image = sources.draft_earth_engine(earth_engine, size)
+        else:
+            study, grid, image = sources.draft_atlas(size)
+            sources.offer_columns(tasks[0].table, value)
+            tasks = [plots.sample_polygons(grid, pixels) for plots in tasks]
+        if not (columns or layer or "lon" in reading):
+            for plots in tasks:
+                points.require_unswapped(plots.points)
     if earth_engine and pixels:
         raise UserError("--pixels: polygons are sampled at the pixels of your own rasters only.")
     if network and not image:
         raise UserError("--network: it needs a continuous layer, and all are categorical.")
     count = min(len(set(plots.points.ids)) for plots in tasks)
     suits_a_network = has_chips or count >= PLOTS_FOR_A_NETWORK
-    has_network = image and (suits_a_network if network is None else network)
+    has_network = bool(image) and (suits_a_network if network is None else network)
     splits: dict[str, Any] = {}
     if "split" not in tasks[0].reading:
         splits["folds"] = min(plots.count_folds() for plots in tasks)
@@ -209,7 +212,7 @@ def init(
     fitted = grid
     for plots in () if columns or has_chips else tasks:
         may_refine = not (resolution or earth_engine or plots.reading.get("pixels"))
-        fitted = fit_grid(fitted, plots.points, settings, not size, may_refine, bool(has_network))
+        fitted = fit_grid(fitted, plots.points, settings, not size, may_refine, has_network)
     ((source_name, source),) = study["sources"].items()
     if changes := _grid_changes(grid, fitted):
         (source if earth_engine else source.setdefault("grid", {})).update(changes)
@@ -218,31 +221,23 @@ def init(
     study |= {
         "description": f"{', '.join(value)} in {file.name}, " + study.get("description", ""),
         "tasks": {
-            usable_name(name, "value"): {
+            usable_name(plots.value, "value"): {
                 "source": source_name,
-                "points": {"file": study_path(out.parent, file), "value": name}
-                | plots.study_settings(),
+                "points": plots.study_settings(folder),
             }
-            for name, plots in zip(value, tasks, strict=True)
+            for plots in tasks
         },
         "splits": splits
         | regions
-        | {name: study_path(out.parent, path) for name, path in files.items()},
+        | {name: study_path(folder, path) for name, path in files.items()},
         "methods": ["trees" if has_chips else "forest"],
         "budgets": [100],
         "seeds": [41],
     }
-    if has_network:
-        if columns and not has_chips:
-            study["encoders"] = {"mlp": {"kind": "mlp", "inputs": list(source["modalities"])}}
-            study["methods"] += ["ft"]
-        else:
-            study["encoders"] = {"cnn": {"kind": "cnn", "input": image}}
-            # Adaptation and `assimilate` work from the layers that the encoder does not read.
-            is_alone = len(source.get("modalities", ())) + has_chips == 1
-            ttt = "ttt_geo" if tasks[0].reading.get("positions", True) else "ttt"
-            further = ["jt", ttt] if is_alone else ["jt", ttt, "assimilate", "ridge"]
-            study["methods"] += ["ft"] if is_alone and has_chips else further
+    if image and has_network:
+        has_positions = tasks[0].reading.get("positions", True)
+        study["encoders"], methods = _draft_network(source, image, has_positions)
+        study["methods"] += methods
         study["training"] = NETWORK_TRAINING | {"batch_size": 16 if count < 1000 else 64}
     elif image and network is None:
         logger.note(f"with {count:,} plots, the study has no network. --network adds one.")
@@ -268,6 +263,22 @@ def _read_tasks(
         sheet = table if table.column_indices(name) else None  # else another sheet may have it
         tasks.append(read_plots(file, name, reading | plain_number_settings(name, options), sheet))
     return tasks, table
+
+
+def _draft_network(
+    source: dict[str, Any], image: str, has_positions: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the encoders for a drafted source, and the methods that use them."""
+    modalities = list(source.get("modalities", ()))
+    if source.get("kind") == "table":
+        return {"mlp": {"kind": "mlp", "inputs": modalities}}, ["ft"]
+    encoders = {"cnn": {"kind": "cnn", "input": image}}
+    if source.get("kind") == "chips" and not modalities:
+        return encoders, ["ft"]
+    methods = ["jt", "ttt_geo" if has_positions else "ttt"]
+    if modalities != [image]:  # `assimilate` needs a layer that the encoder does not read
+        methods += ["assimilate", "ridge"]
+    return encoders, methods
 
 
 def _grid_changes(grid: TileGrid, fitted: TileGrid) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from earthadapt.cli.init.sources import study_path
 from earthadapt.cli.own_data import MAX_LISTED_ROWS, infer_label_settings
 from earthadapt.cli.point_options import log_skipped_rows, table_settings
 from earthadapt.labels.ledger import summarise_ledger
@@ -45,13 +46,16 @@ class Plots:
     value: str
     reading: dict[str, Any]  # as the study will have it
 
-    def study_settings(self) -> dict[str, Any]:
-        """Return the settings of the points, with every decision about how the file is read."""
+    def study_settings(self, folder: Path) -> dict[str, Any]:
+        """Return `points` for a study in `folder`, with every decision on how the file is read."""
         from earthadapt.labels.description import describe_table
 
         settings = table_settings(self.table.path, self.value, self.reading)
         stated = {name: setting for name, setting in self.reading.items() if setting is not None}
-        return stated | describe_table(settings, self.table)
+        if "folder" in stated:
+            stated["folder"] = study_path(folder, Path(stated["folder"]))
+        file = {"file": study_path(folder, self.table.path), "value": self.value}
+        return file | stated | describe_table(settings, self.table)
 
     def sample_polygons(self, grid: TileGrid, pixels: int | None) -> "Plots":
         """Replace polygons by their pixels, if that is asked for or they mostly hold several."""
@@ -142,7 +146,8 @@ def read_plots(
             "cosine into two columns, and map those. If it is no angle, give "
             f"--numbers {shlex.quote(value)}."
         )
-    if "merge" not in reading and (merge_settings := _merge_settings(points, table, settings)):
+    may_merge = not {"merge", "chips"} & reading.keys()
+    if may_merge and (merge_settings := _merge_settings(points, table, settings)):
         reading |= merge_settings
         points = read_points(table_settings(file, value, reading), table)
     log_skipped_rows(file, len(points), points.ledger, MAX_LISTED_ROWS)

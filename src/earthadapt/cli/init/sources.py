@@ -16,7 +16,7 @@ from earthadapt.cli.point_options import LayerOptions, table_settings, validate_
 from earthadapt.labels.settings import POINT_ID, TablePoints
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.logs import logger
-from earthadapt.sources.chips.settings import is_image
+from earthadapt.sources.chips.settings import ChipPoints, is_image
 from earthadapt.sources.earth_engine.settings import PIXEL_METRES, EarthEngineSettings
 from earthadapt.sources.rasters.settings import ATLAS_PREFIX, RasterSettings
 from earthadapt.sources.table.settings import TableSettings
@@ -51,6 +51,7 @@ def draft_atlas(size: int | None) -> Draft:
 def draft_atlas_layers(entries: list[str]) -> dict[str, Any]:
     """Draft the modalities of --layer entries such as `atlas:elevation` or `z=atlas:elevation`."""
     shipped = _atlas_source()["modalities"]
+    # A layer goes by its raster, the first of several that share one, or by its modality's name.
     known = {layer["raster"]: layer for layer in reversed(shipped.values())}
     known |= {ATLAS_PREFIX + name: layer for name, layer in shipped.items()}
     layers = {}
@@ -287,6 +288,7 @@ def _reserved_columns(table: "LabelTable", settings: TablePoints, values: list[s
     from earthadapt.labels.positions import PositionReader
 
     used = [*values, settings.group, settings.regions, settings.date]
+    used += [settings.chips, settings.split] if isinstance(settings, ChipPoints) else []
     used += [str(column.name) for column in PositionReader(table, settings).columns]
     used += depth_columns(table, settings) if settings.depth else []
     return {table.columns[index] for name in used if name for index in table.column_indices(name)}

@@ -143,12 +143,12 @@ def _read_raster(path: Path, driver: str, is_mask: bool) -> Image:
         if raster.subdatasets:
             raise UserError(f"{path}: it has several pages. Save them as the bands of one image.")
         _check_shape(path, raster.count, *raster.shape)
-        values, meanings = raster.read(), tuple(meaning.name for meaning in raster.colorinterp)
+        values = raster.read()
+        meanings = tuple(meaning.name for meaning in raster.colorinterp)
         if meanings == ("palette",) and driver == "PNG" and not is_mask:
             palette = np.array(list(raster.colormap(1).values()), np.uint8)
-            return Image(
-                np.moveaxis(palette[values[0].clip(max=len(palette) - 1), :3], 2, 0), COLOURS[:3]
-            )
+            rgb = palette[values[0].clip(max=len(palette) - 1), :3]
+            return Image(np.moveaxis(rgb, 2, 0), COLOURS[:3])
         if driver == "PNG":
             return Image(values, meanings if set(meanings) <= set(COLOURS) else ())
         names = raster.descriptions
@@ -171,11 +171,11 @@ def _check_shape(path: Path, bands: int, height: int, width: int) -> None:
 
 
 def describe_shape(bands: int, height: int, width: int) -> str:
-    return f"{width} x {height} pixels and {bands} band{'s' * (bands != 1)}"
+    return f"{width} x {height} pixels and {bands} {'band' if bands == 1 else 'bands'}"
 
 
 def pixels_of(image: Image, path: Path, bands: Sequence[str] = ()) -> np.ndarray:
-    """Return float32 with NaN for no data. If the file names its bands, they are put as `bands`."""
+    """Return float32 with NaN for no data. Bands that the file names come in this order."""
     values = image.values
     if bands and image.bands:
         values = values[[image.bands.index(band) for band in bands]]
@@ -186,10 +186,11 @@ def pixels_of(image: Image, path: Path, bands: Sequence[str] = ()) -> np.ndarray
         is_missing |= values == image.no_data
     with np.errstate(over="ignore", invalid="ignore"):
         pixels = values.astype(np.float32)
-        is_lost = (
-            np.isinf(pixels) if values.dtype.kind == "f" else pixels.astype(values.dtype) != values
-        )
-    if (is_lost := is_lost & ~is_missing).any():
+        if values.dtype.kind == "f":
+            is_lost = np.isinf(pixels) & ~is_missing
+        else:
+            is_lost = (pixels.astype(values.dtype) != values) & ~is_missing
+    if is_lost.any():
         raise UserError(
             f"{path}: it holds {values[is_lost][0]}, which tiles cannot, since they are 32-bit "
             "floats. Scale the chips, or mark that value as their no-data value."

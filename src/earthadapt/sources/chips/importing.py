@@ -7,7 +7,6 @@ does the same with new ones.
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ from earthadapt.sources.chips.settings import CHIP, IMAGE, ChipPoints, ChipSetti
 from earthadapt.sources.chips.source import ChipFiles
 from earthadapt.sources.datasets.chips import SEED, place_chips
 from earthadapt.sources.extraction import UNLABELLED_TASK_KIND, ExtractionRequest
-from earthadapt.sources.rasters.extraction import open_trained_layers
+from earthadapt.sources.rasters.extraction import open_trained_layers, unknown_code_remarks
 from earthadapt.sources.rasters.lattice import tiles_around
 from earthadapt.sources.rasters.layers import Layer, make_batches, open_layers, source_bands_of
 from earthadapt.sources.table.rows import ColumnReader, RowExtractor, check_columns
@@ -67,16 +66,15 @@ def place_and_check(
     is_placed = index.reading.positions
     own = place_chips(index.footprints(points.ids) if is_placed else [None] * len(points), size)
     crs, transforms = np.array(own.crs, dtype=object), own.transforms
-    plain = np.flatnonzero(crs == "")
+    plain = np.flatnonzero(crs == "")  # the chips without a grid of their own
     if layers and len(plain) and not (is_placed and source.resolution):
         raise UserError(
             f"{index.root / index.names[points.ids[plain[0]]]}: it is no GeoTIFF, so the layer "
             f"{min(layers)} needs its position in the index, and the source's `resolution`."
         )
     if is_placed and len(plain):
-        grid = TileGrid(
-            crs=UTM, resolution=source.resolution or POINT_METRES / size, tile_size=size
-        )
+        metres = source.resolution or POINT_METRES / size
+        grid = TileGrid(crs=UTM, resolution=metres, tile_size=size)
         around = tiles_around(grid, points.lon[plain], points.lat[plain])
         crs[plain], transforms[plain] = around.crs, around.transforms
     return Placement(size, points.lon, points.lat, list(crs), transforms, points.days)
@@ -91,6 +89,7 @@ def write_training_chips(job: Job, source: ChipSettings, index: ChipIndex, point
     # Sorted, since the study's order is no part of the key.
     columns = [reader.describe(name, groups[name]) for name in sorted(groups)]
     values = {modality.name: reader.values(modality, groups[modality.name]) for modality in columns}
+    bands = source.bands if set(index.survey.bands) == set(source.bands) else index.survey.bands
     with ExitStack() as exit_stack:
         layers = open_layers(source.layers, job.inputs, None, exit_stack)
         for layer in layers.values():
@@ -99,11 +98,12 @@ def write_training_chips(job: Job, source: ChipSettings, index: ChipIndex, point
         modalities += [layer.modality for layer in layers.values()]
         kind, label = reading.task_kind, points.label(reading.task_kind)
         with open_store_writer(job.output, kind, placement, modalities, label) as store:
-            _fill_store(job, store, index, points, placement, values, layers, index.survey.bands)
+            _fill_store(job, store, index, points, placement, values, layers, bands)
             if reading.split:
                 _own_splits(index.split_names(points.ids), points).write(store.file)
     notes = [note for layer in layers.values() for note in layer.description.notes()]
-    notes += ["64-bit pixels are rounded to 32 bits, about 7 digits"] * index.survey.is_rounded
+    if index.survey.is_rounded:
+        notes.append("64-bit pixels are rounded to 32 bits, about 7 digits")
     for note in (*reader.remarks, *notes):
         job.log.note(note)
 
@@ -193,19 +193,19 @@ class ChipExtractor(RowExtractor):
         """Write a tile for each of the chips that `predict` has read `lon` and `lat` from."""
         assert isinstance(self._reading, ChipPoints)
         index = ChipIndex(self._reading)
-        points = replace(index.points(), days=days)
-        if len(points) != len(lon):
-            raise UserError(f"{self._reading.file}: some chips have no date. Give each one.")
+        points = self._with_days(index.points(), days)
         if self._groups and not self._reading.chips:
             raise UserError(
                 f"{self._reading.file}: the model learnt from columns too. Give an index that has "
                 f"them, or {' '.join(f'--without {name}' for name in self._groups)}."
             )
         placement = place_and_check(self._source, index, points, self._layers)
-        values, bands = self._read_columns(index.table, points), self._band_order(index)
+        values = self._read_columns(index.table, points)
+        bands = self._band_order(index)
         kind, modalities = UNLABELLED_TASK_KIND, list(self._trained.modalities.values())
         with open_store_writer(path, kind, placement, modalities, points.label(kind)) as store:
             _fill_store(self._job, store, index, points, placement, values, self._layers, bands)
+        self._remarks += unknown_code_remarks(self._layers)
         return np.arange(len(points))
 
     def _band_order(self, index: ChipIndex) -> Sequence[str]:

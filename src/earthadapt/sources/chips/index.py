@@ -43,6 +43,7 @@ SPLIT_WORDS = {
 MASK_FOLDER = re.compile(
     r"(?i)(.*[\W_])?(mask|label|annotation|target|gt|ground.?truth)s?([\W_]\D*)?"
 )
+MAX_STRAY_SHARE = 0.1  # of the images in a folder, which may lie deeper or higher than the rest
 POINTS_STAGE = "earthadapt.sources.chips.importing:make_points"  # its revision covers a survey
 WRITE_AN_INDEX = "give an index of the chips, with --chips and --value (in a study, points.chips)"
 
@@ -53,8 +54,8 @@ class Survey(NamedTuple):
     shape: Sequence[int]  # bands, y, x
     bands: Sequence[str]  # as the files name them, if they do
     grids: Sequence[Sequence]  # each chip's CRS and affine transform, or nothing
-    codes: Sequence[int] | None = None  # in the masks, if those hold a few whole numbers
-    is_rounded: bool = False
+    codes: Sequence[int]  # in the masks, if those hold a few whole numbers
+    is_rounded: bool  # whether some hold 64-bit floats
 
 
 class ChipIndex:
@@ -65,24 +66,29 @@ class ChipIndex:
     """
 
     def __init__(self, reading: ChipPoints, cells: LabelTable | None = None) -> None:
-        self.reading, file = reading, reading.file
+        self.reading = reading
+        file = reading.file
         is_container = file.is_dir() or files.is_archive(file)
         self.root = reading.folder or (file if is_container else file.parent)
         if reading.chips and is_container and file.suffix.lower() != ".zip":
             raise UserError(f"{file}: give the index's own file, and this as {option('folder')}.")
         self.cells = cells = cells or (read_table(reading) if reading.chips else _list(reading))
-        numbers = NumberParser(cells, reading.decimal, ())
-        is_used = first_failed_condition(cells, reading.where, numbers) == ""
         names = cell_texts(cells.column(reading.chips or CHIP, "chips"), {""})
+        failed = first_failed_condition(
+            cells, reading.where, NumberParser(cells, reading.decimal, ())
+        )
+        is_used = (names != "") & (failed == "")
+        labels = pd.Series("", names.index)
         if reading.value:
             labels = cell_texts(cells.column(reading.value, "value"), {""})
-            is_used &= labels.to_numpy() != ""
-            if not reading.chips:  # a folder is never a missing label, even one called NA
-                odd = set(labels[class_names(labels, valid=reading.valid) == ""]) - {""}
-                valid = *reading.valid, *sorted(odd - set(reading.missing))
-                self.reading = reading.model_copy(update={"valid": valid})
-        if not (is_used := is_used & (names.to_numpy() != "")).any():
+            is_used &= labels != ""
+        if not is_used.any():
             raise UserError(f"{file}: no row is left that has both a chip and a label.")
+        if reading.value and not reading.chips:
+            # A folder is a class even if its name is NA.
+            like_no_data = set(labels[class_names(labels, valid=reading.valid) == ""])
+            valid = *reading.valid, *sorted(like_no_data - {"", *reading.missing})
+            self.reading = reading.model_copy(update={"valid": valid})
         self.names = self._locate(names[is_used])
         self.masks = self._locate(labels[is_used]) if reading.masks else pd.Series()
         if len(repeated := self.names[self.names.duplicated()]):
@@ -93,7 +99,8 @@ class ChipIndex:
         if not self.reading.chips:
             return names
         names = names.str.replace("\\", "/").str.removeprefix("./")
-        if all(is_there := [(self.root / name).is_file() for name in names]):
+        is_there = [(self.root / name).is_file() for name in names]
+        if all(is_there):
             return names
         by_ending = defaultdict(list)
         for path in map(PurePosixPath, files.list_images(self.root)):
@@ -104,9 +111,8 @@ class ChipIndex:
         for (row, name), is_exact in zip(names.items(), is_there, strict=True):
             paths = [name] if is_exact or name in by_ending[name] else by_ending[name]
             if len(paths) != 1:
-                cause = (
-                    f"{name} may be {' or '.join(paths[:2])}" if paths else f"there is no {name}"
-                )
+                choices = " or ".join(paths[:2])
+                cause = f"{name} may be {choices}" if paths else f"there is no {name}"
                 remedy = f"Correct the row, or give the chips' folder with {option('folder')}."
                 raise self.cells.row_error(row, f"{cause} in {self.root}/. {remedy}")
             found += paths
@@ -130,12 +136,11 @@ class ChipIndex:
         return Survey(*json.loads(text))
 
     def _survey(self) -> Survey:
-        grids, kinds, is_rounded = [], {}, False
+        grids, shapes, band_names = [], {}, {}
         bands: tuple[str, ...] = ()
-        band_names = {}
-        codes: set[float] | None = set()
+        is_rounded = False
         with files.open_folder(self.root) as folder:
-            for row, name in self.names.items():
+            for name in self.names:
                 image = files.read_image(folder / name)
                 files.pixels_of(image, folder / name)  # refuses values that no tile can hold
                 if image.bands:
@@ -143,19 +148,13 @@ class ChipIndex:
                     band_names[name] = f"the bands {', '.join(sorted(image.bands))}"
                 is_rounded |= image.values.dtype == np.float64
                 depth = " of 8 bits" if image.values.dtype == np.uint8 else ""
-                kinds[name] = files.describe_shape(*image.values.shape) + depth
+                shapes[name] = files.describe_shape(*image.values.shape) + depth
                 place = image.footprint
                 grids.append([place.crs, *place.transform[:6]] if place else [])
-                if row in self.masks:
-                    mask = read_mask(folder / self.masks[row], image.values.shape[1])
-                    if codes is not None:
-                        codes.update(np.unique(mask[~np.isnan(mask)]).tolist())
-                        are_codes = len(codes) <= MAX_CLASSES and all(c % 1 == 0 for c in codes)
-                        codes = codes if are_codes else None
-            _require_alike(folder, kinds)
+            _require_alike(folder, shapes)
             _require_alike(folder, band_names)
-        found = None if codes is None else sorted(map(int, codes))
-        return Survey(image.values.shape, bands, grids, found, is_rounded)
+            codes = _mask_codes([folder / name for name in self.masks], image.values.shape[1])
+        return Survey(image.values.shape, bands, grids, codes, is_rounded)
 
     def footprints(self, rows: np.ndarray) -> list[Footprint | None]:
         """Return where the files of these rows say that they lie."""
@@ -179,9 +178,8 @@ class ChipIndex:
         """Return a point for each usable chip. Those of masks have no labels, but their classes."""
         reading = self.reading
         if reading.positions and not has_positions(self.table, reading):
-            name = next(
-                (n for n, g in zip(self.names, self.survey.grids, strict=True) if not g), ""
-            )
+            pairs = zip(self.names, self.survey.grids, strict=True)
+            name = next((name for name, grid in pairs if not grid), "")
             raise UserError(
                 f"{self.root / name}: it has no position. Give an index with columns of longitude "
                 "and latitude, or set points.positions to false."
@@ -193,7 +191,7 @@ class ChipIndex:
         points = replace(points.only(has_file), ledger=ledger)
         if not (reading.masks and reading.classes):
             return points
-        codes = np.setdiff1d(self.survey.codes or [], parse_codes(reading.missing)).astype(int)
+        codes = np.setdiff1d(self.survey.codes, parse_codes(reading.missing)).astype(int)
         if len(codes) < 2:
             raise UserError(
                 f"{reading.file}: masks of classes must hold from 2 to {MAX_CLASSES:,} whole "
@@ -214,7 +212,7 @@ class ChipIndex:
 
 
 def _require_alike(folder: Path, descriptions: dict[str, str]) -> None:
-    """Refuse the first chip whose description, which is given by its name, is not the commonest."""
+    """Refuse the first chip that differs from most. `descriptions` are by the chips' names."""
     for usual, count in Counter(descriptions.values()).most_common(1):
         if odd := [name for name, text in descriptions.items() if text != usual]:
             raise UserError(
@@ -222,6 +220,17 @@ def _require_alike(folder: Path, descriptions: dict[str, str]) -> None:
                 f"({count:,} of {len(descriptions):,}). Chips are never resized or converted: make "
                 "it like the others, or leave it out."
             )
+
+
+def _mask_codes(paths: Sequence[Path], size: int) -> list[int]:
+    """Check every mask, and return their values if those are a few whole numbers."""
+    values: set[float] = set()
+    for path in paths:
+        mask = read_mask(path, size)
+        if len(values) <= MAX_CLASSES:
+            values.update(np.unique(mask[~np.isnan(mask)]).tolist())
+    are_codes = len(values) <= MAX_CLASSES and all(value % 1 == 0 for value in values)
+    return sorted(map(int, values)) if are_codes else []
 
 
 def read_mask(path: Path, size: int, missing: Sequence[str] = ()) -> np.ndarray:
@@ -253,9 +262,9 @@ def _list(reading: ChipPoints) -> LabelTable:
     if not names:
         raise UserError(f"{path}: it holds no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
     cells = pd.DataFrame({CHIP: names}, range(1, len(names) + 1))
-    return LabelTable(
-        path, cells.join(_read_folders(path, cells[CHIP])) if reading.value else cells
-    )
+    if reading.value:
+        cells = cells.join(_read_folders(path, cells[CHIP]))
+    return LabelTable(path, cells)
 
 
 def _read_folders(root: Path, names: pd.Series) -> pd.DataFrame:
@@ -265,12 +274,15 @@ def _read_folders(root: Path, names: pd.Series) -> pd.DataFrame:
     """
     folders = names.str.split("/").str[:-1]
     depths = folders.str.len()
-    depth = int(depths.quantile(0.9, interpolation="lower"))
+    depth = int(depths.quantile(1 - MAX_STRAY_SHARE, interpolation="lower"))
     chips = folders[depths >= depth]
     levels = [chips.str[level] for level in range(depth) if chips.str[level].nunique() > 1]
     splits = [level for level in levels if all(map(split_named, level.unique()))]
     classes = [level for level in levels if not any(level is split for split in splits)]
-    if len(classes) != 1 or any(map(MASK_FOLDER.fullmatch, set(classes[0]))):
+    # Many images in higher folders are a class too, unless they are unlabelled ones beside `train`.
+    is_uneven = depths.between(1, depth - 1).mean() > MAX_STRAY_SHARE
+    loses_a_class = is_uneven and not any(map(split_named, chips.iloc[0]))
+    if len(classes) != 1 or loses_a_class or any(map(MASK_FOLDER.fullmatch, set(classes[0]))):
         raise UserError(
             f"{root}: the folders of chips such as {names[chips.index[-1]]} do not name one class "
             f"for each. Put each class in a folder of its own, or {WRITE_AN_INDEX}."

@@ -1,7 +1,8 @@
 """The recipes and checks of the source `chips`: a user's own chips, or those of EuroSAT."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,9 +18,16 @@ from earthadapt.sources.chips.settings import (
     ChipTask,
     PublishedChips,
 )
-from earthadapt.sources.interface import Source, TaskSettings, download_recipe
+from earthadapt.sources.interface import (
+    OWN_SPLIT_SETTINGS,
+    OWN_SPLITS,
+    Source,
+    TaskSettings,
+    check_own_copy,
+    published_file,
+)
 from earthadapt.sources.points import ledger_recipe
-from earthadapt.sources.rasters.source import check_layers, raster_inputs
+from earthadapt.sources.rasters.source import check_layers, check_timelines, raster_inputs
 from earthadapt.tiles.settings import SplitSettings
 
 if TYPE_CHECKING:
@@ -40,15 +48,15 @@ EUROSAT_CLASSES = (
     "AnnualCrop", "Forest", "HerbaceousVegetation", "Highway", "Industrial", "Pasture",
     "PermanentCrop", "Residential", "River", "SeaLake",
 )  # fmt: skip
-EUROSAT_TILES, EUROSAT_BYTES = 8998, 92_000_000
-REMEDY = "fetch the files yourself, check them, and name their folder under `points.folder`"
+EUROSAT_TILES = 8998
+EUROSAT_BYTES = 92_000_000
 
 
 @dataclass(frozen=True)
 class ChipFiles(FolderCopy):
     """The files that a task's chips and labels are read from, for their checksum."""
 
-    reading: ChipPoints | None = None
+    reading: ChipPoints = field(kw_only=True)
 
     @classmethod
     def of(cls, reading: ChipPoints) -> Self:
@@ -58,7 +66,6 @@ class ChipFiles(FolderCopy):
     def files(self) -> list[Path]:
         from earthadapt.sources.chips.index import ChipIndex
 
-        assert self.reading
         return ChipIndex(self.reading).files
 
 
@@ -84,12 +91,13 @@ class ChipSource(Source[ChipSettings, ChipTask]):
         return bool(self.points_file and self.points_file.date)
 
     def check_task(self) -> None:
-        if any(layer.timeline for layer in self.settings.layers.values()) and not self.has_dates():
-            message = "its source has a timeline, so it needs `points` with a `date` column."
-            raise FieldError(f"tasks.{self.name}", message)
+        check_timelines(self, self.settings.layers)
 
     def check_files(self) -> None:
         check_layers(self.settings.layers)
+
+    def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> None:
+        pass_checksums_to_jobs(self.settings.checksums.items())
 
     def read_points(self, settings: TablePoints) -> tuple["Points", "LabelTable"]:
         from earthadapt.sources.chips.index import ChipIndex
@@ -105,12 +113,14 @@ class ChipSource(Source[ChipSettings, ChipTask]):
         from earthadapt.sources.chips.index import ChipIndex
 
         assert isinstance(options, ChipPoints)
-        own, reading = self.task.points, options
+        own = self.task.points
+        reading: TablePoints = options
         if isinstance(own, ChipPoints) and own.chips and not holds_chips(options.file):
-            folder = options.folder or (own.folder if options.file.samefile(own.file) else None)
+            is_own_index = own.file.exists() and own.file.samefile(options.file)
+            folder = options.folder or (own.folder if is_own_index else None)
             inherited = {"chips": options.chips or own.chips, "folder": folder}
-            layout = dict(super().settings_for_new_points(options))
-            reading = options.model_copy(update=layout | inherited)
+            reading = super().settings_for_new_points(options).model_copy(update=inherited)
+        assert isinstance(reading, ChipPoints)
         is_placed = has_positions(ChipIndex(reading).table, reading)
         return reading.model_copy(update={"positions": is_placed})
 
@@ -135,7 +145,8 @@ class OwnChips(ChipSource):
         return self.points_file.masks  # the report on a user's points takes one label for each
 
     def tiles(self) -> Artifact:
-        module, reading = "earthadapt.sources.chips.importing", self.points_file
+        module = "earthadapt.sources.chips.importing"
+        reading = self.points_file
         chips = {"reading": reading, "checksum": self.settings.checksum_of(ChipFiles.of(reading))}
         points = Artifact(stages.POINTS, self.name, f"{module}:make_points", chips)
         return Artifact(
@@ -156,10 +167,10 @@ class OwnChips(ChipSource):
         for name in sorted(requested.model_fields_set - {"prescribed"}):
             if getattr(requested, name):
                 raise FieldError(f"splits.{name}", f"{self.name} has its own points.split.")
-        return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
+        return OWN_SPLIT_SETTINGS
 
     def predefined_split_names(self) -> tuple[str, ...]:
-        return ("train", "val", "random_test") if self.points_file.split else ()
+        return OWN_SPLITS if self.points_file.split else ()
 
     def has_positions(self) -> bool:
         return self.points_file.positions
@@ -172,15 +183,12 @@ class OwnChips(ChipSource):
             from earthadapt.sources.chips.index import ChipIndex
             from earthadapt.sources.table.rows import check_columns
 
-            index, reading = ChipIndex(self.points_file), self.points_file
-            points = index.points()
-            place_and_check(self.settings, index, points, self.settings.layers)
+            reading = self.points_file
+            index = ChipIndex(reading)
+            place_and_check(self.settings, index, index.points(), self.settings.layers)
             check_columns(self.settings.column_groups, reading, index.table)
             if not reading.masks:
                 check_label_file(reading, index.table)
-
-    def before_jobs(self, due: Sequence[Artifact], check_libraries: bool) -> None:
-        pass_checksums_to_jobs(self.settings.checksums.items())
 
 
 class EuroSat(ChipSource):
@@ -200,17 +208,10 @@ class EuroSat(ChipSource):
         )
 
     def _downloads(self) -> dict[str, Artifact]:
-        def download(name: str, url: str, **unkeyed: Any) -> Artifact:
-            file, credit = Path(f"eurosat_{name}"), self.task.credit
-            return download_recipe(
-                file.stem, file.suffix, "fetch_url", {"url": url}, licence=credit, **unkeyed
-            )
-
-        chips = download("chips.zip", EUROSAT_CHIPS, expected_bytes=EUROSAT_BYTES)
+        download = partial(published_file, licence=self.task.credit)
+        chips = download("eurosat_chips.zip", EUROSAT_CHIPS, None, expected_bytes=EUROSAT_BYTES)
         return {"chips.zip": chips} | {
-            name: download(
-                name, f"{EUROSAT_INDEX}/{name}", options={"sha256": sha256, "remedy": REMEDY}
-            )
+            name: download(f"eurosat_{name}", f"{EUROSAT_INDEX}/{name}", sha256)
             for name, sha256 in EUROSAT_CHECKSUMS.items()
         }
 
@@ -221,7 +222,4 @@ class EuroSat(ChipSource):
         return EUROSAT_TILES
 
     def check_selected(self, other_tasks: Sequence[str]) -> None:
-        folder = self.task.points.folder
-        if folder and (absent := [n for n in EUROSAT_CHECKSUMS if not (folder / n).is_file()]):
-            message = f"{folder} lacks {', '.join(absent)}."
-            raise FieldError(f"tasks.{self.name}.points.folder", message)
+        check_own_copy(self.name, self.task.points.folder, EUROSAT_CHECKSUMS)

@@ -18,6 +18,8 @@ from earthadapt.runtime.importing import require_library
 from earthadapt.runtime.settings import Names, as_list
 from earthadapt.sources.datasets.catalogue import DATA_SETS, DataSet
 from earthadapt.sources.interface import (
+    OWN_SPLIT_SETTINGS,
+    OWN_SPLITS,
     FixedModality,
     MissingFiles,
     Source,
@@ -27,7 +29,6 @@ from earthadapt.sources.interface import (
 from earthadapt.tiles.settings import MAX_TILE_SIZE, SplitSettings
 from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKindName
 
-SPLITS = ("train", "val", "random_test")
 READERS = {
     "bigearthnet": "earthadapt.sources.datasets.geobench:bigearthnet_chips",
     "deepglobe": "earthadapt.sources.datasets.torchgeo_readers:deepglobe_chips",
@@ -106,7 +107,7 @@ class DatasetTask(TaskSettings):
     Two more are for `ftw` alone. `by_country` shuffles each country's chips with EarthShift's
     seeds, and cuts them 70/10/20. `cut_train` drops the official test chips, and tests on 200 in
     612 of the training chips."""
-    only: Names = SPLITS
+    only: Names = OWN_SPLITS
     """The splits to import. `[random_test]` makes a test set, which cannot be trained on."""
     _data_set: DataSet = PrivateAttr()
     _schemes: ClassVar[tuple[str, ...]] = ("official", "all_test")
@@ -127,7 +128,7 @@ class DatasetTask(TaskSettings):
 
     @property
     def stored_splits(self) -> tuple[str, ...]:
-        available = ("random_test",) if self.splits == "all_test" else SPLITS
+        available = ("random_test",) if self.splits == "all_test" else OWN_SPLITS
         return tuple(name for name in available if name in self.only)
 
     @property
@@ -151,7 +152,7 @@ class DatasetTask(TaskSettings):
         if len(self.class_names) < min_classes:
             raise FieldError("classes", f"too few are left. Keep at least {min_classes}.")
         _require_known("splits", "scheme", (self.splits,), self._schemes)
-        _require_known("only", "split", self.only, SPLITS)
+        _require_known("only", "split", self.only, OWN_SPLITS)
         if not self.stored_splits:
             raise FieldError("only", "leaves no split to import. Name one, such as random_test.")
 
@@ -226,7 +227,7 @@ class DatasetSource(Source[DatasetSettings, DatasetTask]):
         )
 
     def splits(self, requested: SplitSettings) -> SplitSettings:
-        return SplitSettings(prescribed=True).model_copy(update={"hold_out": None})
+        return OWN_SPLIT_SETTINGS
 
     def predefined_split_names(self) -> tuple[str, ...]:
         return self.task.stored_splits

@@ -109,12 +109,15 @@ class RasterExtractor:
             f"{name} is missing on {n / self._count:.1%} of the tiles"
             for name, n in self._empty.items()
         )
-        unknown = (
-            f"{name} has codes that training did not see, taken as missing: {sorted(codes)[:20]}"
-            for name, layer in self._layers.items()
-            if (codes := layer.unknown_codes)
-        )
-        return [*absent, *unknown]
+        return [*absent, *unknown_code_remarks(self._layers)]
+
+
+def unknown_code_remarks(layers: Mapping[str, Layer]) -> list[str]:
+    return [
+        f"{name} has codes that training did not see, taken as missing: {sorted(codes)[:20]}"
+        for name, layer in layers.items()
+        if (codes := layer.unknown_codes)
+    ]
 
 
 def open_trained_layers(

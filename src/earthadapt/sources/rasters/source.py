@@ -63,10 +63,7 @@ class RasterSource(Source[RasterSettings, Any]):
         return bool(self.points_file and self.points_file.date)
 
     def check_task(self) -> None:
-        timed = any(layer.timeline for layer in self.settings.modalities.values())
-        if timed and not self.has_dates():
-            message = "its source has a timeline, so it needs `points` with a `date` column."
-            raise FieldError(f"tasks.{self.name}", message)
+        check_timelines(self, self.settings.modalities)
 
     def check_files(self) -> None:
         check_layers(self.settings.modalities)
@@ -164,6 +161,13 @@ class RastersAtPoints(RasterSource, PointSource[RasterSettings]):
         if self.task.points.kind in ("gedi", "iucn"):
             message = "this needs a source of kind earth_engine."
             raise FieldError(f"tasks.{self.name}.points.kind", message)
+
+
+def check_timelines(source: Source[Any, Any], layers: Mapping[str, ModalityLayer]) -> None:
+    """Refuse a task without dates, if one of these layers has a timeline."""
+    if any(layer.timeline for layer in layers.values()) and not source.has_dates():
+        message = "its source has a timeline, so it needs `points` with a `date` column."
+        raise FieldError(f"tasks.{source.name}", message)
 
 
 def check_layers(layers: Mapping[str, ModalityLayer]) -> None:

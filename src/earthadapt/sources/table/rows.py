@@ -165,7 +165,8 @@ class RowExtractor:
 
     grid = ROW_GRID
     bands = 0
-    is_remote = needs_dates = False
+    is_remote = False
+    needs_dates = False
 
     def __init__(
         self,
@@ -183,6 +184,12 @@ class RowExtractor:
         self._trained = request.trained
         self._plots = plots
         self._remarks: list[str] = []
+
+    def _with_days(self, points: Points, days: np.ndarray | None) -> Points:
+        """Return the file's points with the days that `predict` has read, which must be all."""
+        if days is not None and len(days) != len(points):
+            raise UserError(f"{self._reading.file}: some rows have no date. Give each one.")
+        return replace(points, days=days)
 
     def _read_columns(self, table: LabelTable, points: Points) -> dict[str, np.ndarray]:
         """Return the values of the modalities that are columns, but for those left out."""
@@ -246,9 +253,9 @@ class TableExtractor(RowExtractor):
     ) -> np.ndarray:
         """Write a tile for each row of the file that `predict` has read `lon` and `lat` from."""
         table = read_table(self._reading)
-        points = replace(read_points(self._reading, table), days=days)
-        assert len(points) == len(lon)
-        columns, values = self._read_columns(table, points), {}
+        points = self._with_days(read_points(self._reading, table), days)
+        columns = self._read_columns(table, points)
+        values = {}
         for name, modality in self._trained.modalities.items():
             bands = () if modality.categorical else (modality.channels,)
             values[modality] = columns.get(name, np.full((len(points), *bands), np.nan))

@@ -1,22 +1,20 @@
 """The recipes and checks of the source `table`: a user's file, or a published set of labels."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, missing_artifacts
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import FieldError
-from earthadapt.sources.interface import Source, TaskSettings, download_recipe
+from earthadapt.sources.interface import Source, TaskSettings, check_own_copy, published_file
 from earthadapt.sources.points import ledger_recipe
 from earthadapt.sources.table.settings import PublishedRows, TableSettings, TableTask
 from earthadapt.tiles.settings import SplitSettings
 
 if TYPE_CHECKING:
     from earthadapt.sources.extraction import ExtractionRequest, TileExtractor
-
-REMEDY = "fetch the files yourself, check them, and name their folder under `points.folder`"
 
 
 class TableSource(Source[TableSettings, TableTask]):
@@ -106,15 +104,9 @@ class PublishedTable(TableSource):
         data, folder = self._rows.data, self._rows.folder
         if folder:
             return {name: folder / f"{name}{data.suffix}" for name in data.checksums}
+        download = partial(published_file, licence=self.task.credit)
         return {
-            name: download_recipe(
-                f"{self._rows.kind}_{name}",
-                data.suffix,
-                "fetch_url",
-                {"url": data.url.format(name)},
-                options={"sha256": sha256, "remedy": REMEDY},
-                licence=self.task.credit,
-            )
+            name: download(f"{self._rows.kind}_{name}{data.suffix}", data.url.format(name), sha256)
             for name, sha256 in data.checksums.items()
         }
 
@@ -129,10 +121,10 @@ class PublishedTable(TableSource):
         return min(data.rows, limit * data.regions) if limit else data.rows
 
     def check_selected(self, other_tasks: Sequence[str]) -> None:
-        files = self._files().values()
-        if absent := [file for file in files if isinstance(file, Path) and not file.is_file()]:
-            message = f"{absent[0].parent} lacks {', '.join(file.name for file in absent)}."
-            raise FieldError(f"tasks.{self.name}.points.folder", message)
+        data = self._rows.data
+        check_own_copy(
+            self.name, self._rows.folder, (name + data.suffix for name in data.checksums)
+        )
 
     def check_files(self) -> None:
         """The files are read by jobs, since they may have to be fetched first."""
