@@ -53,6 +53,8 @@ def test_baselines_networks_and_assimilate_get_the_same_labels(tiny, budget):
 def test_the_refit_validates_within_its_budget(tiny):
     splits = Splits.read(build(splits_of(plan_of(splits={"folds": 3}))))
     assert set(splits.validation_rows(10)) <= set(splits.training_rows(10))
+    (lone,) = splits.training_rows(1)
+    assert splits.validation_rows(1).tolist() == [lone, lone]  # torchmetrics' R² refuses one value
 
 
 @pytest.mark.parametrize("task", ["height", "mean_height", "covers"])

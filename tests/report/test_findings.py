@@ -107,7 +107,8 @@ def test_the_fall_the_gains_the_best_and_the_baselines_are_described(tiny):
 def test_assimilation_stands_beside_its_control(tiny):
     content = study(methods={"assimilate": {}, "ridge": {}})
     gain = sentences(content)[2]
-    assert gain.endswith("0.50, beside its control with no network, ridge regression (0.55).")
+    assert gain.endswith("in Africa, beside its control with no network, ridge regression (0.55).")
+    assert "It scores 0.50 in" in gain
     assert "control" not in limits(content)
     methods = [row[0] for row in scores_table(content).rows]
     assert methods[methods.index("Assimilation") + 1] == "Ridge regression"

@@ -1,5 +1,6 @@
 """Scores by region, the answer on the user's own task over several seeds, and the examples."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,24 @@ def test_each_region_and_each_pool_is_scored_on_its_own_tiles(tiny):
 
     content_of(write_records(in_turn(splits={}, report={}), lambda run, split: 0.5))
     assert not Path("results/tiny/regions.csv").exists()
+
+
+def test_the_counts_follow_the_validation_tiles_that_networks_get(tiny):
+    content = with_chosen_scores(in_turn(splits={}, report={}, budgets=[30, 100]), lambda *_: 0.5)
+    val = len(content.results.splits["a"].rows["val"])
+    train, budgeted, baseline = content.count_labels("a", "random_test", 30)
+    assert budgeted < val
+    released = replace(content, settings=replace(content.settings, with_whole_validation=["a"]))
+    assert released.count_labels("a", "random_test", 30) == (train, val, baseline)
+    assert data.splits(content).rows[1][2] == f"{budgeted:.0f} / {val}"
+    assert data.splits(released).rows[1][2] == f"{val}"
+    assert "all validation tiles choose" in data.label_counts(released).caption
+
+
+def test_the_regions_of_a_table_exclude_others_in_turn(tiny):
+    write_rows()
+    with pytest.raises(UserError, match=r"splits\.hold_out: crop already holds out"):
+        write_table_study({"regions": "zone"}, splits={"hold_out": IN_TURN})
 
 
 def test_a_development_region_must_be_one_of_the_studys(tiny):

@@ -114,7 +114,8 @@ def _require_same_checkpoints(results: Results, pairs: Sequence[tuple[Run, Run]]
             raise UserError(
                 f"{results.paths[run]}: {run.method} and {baseline.method} were scored with "
                 "different weights, from two trainings of one checkpoint, so their difference is "
-                f"no gain. Delete these records and run again: {' '.join(stale)}"
+                "no gain. Delete these records, and those of any folds beside them, and run again: "
+                + " ".join(stale)
             )
 
 

@@ -24,7 +24,7 @@ MIN_PROBABILITY = 1e-4  # of a class that no training tile has, whose logit woul
 
 
 def predictor(settings: MethodSettings, context: Context) -> Predictor:
-    """Fit the regression to the training tiles, on the CPU."""
+    """Fit the regression to the training and validation tiles, on the CPU."""
     data, train = context.data, context.data.train
     link = link_of(data.task_kind)
     modalities = usable_modalities(train.modalities)
@@ -32,8 +32,10 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
     for parameter in decoder.parameters():
         torch.nn.init.zeros_(parameter)
     mean = torch.from_numpy(data.statistics[LABEL].mean).float()
-    if link != "identity":
-        mean = mean.logit(MIN_PROBABILITY) if link == "sigmoid" else (mean + MIN_PROBABILITY).log()
+    if link == "sigmoid":
+        mean = mean.logit(MIN_PROBABILITY)
+    elif link == "softmax":
+        mean = (mean + MIN_PROBABILITY).log()
     if data.label.per_pixel:
         mean = mean[:, None, None].expand(-1, train.tile_size, train.tile_size)
 

@@ -68,7 +68,8 @@ class Answer:
         return self.content.names.run(self.best)
 
     def seeds(self, run: Run) -> list[Run]:
-        return [other for other in self.content.settings.runs if other[:-1] == run[:-1]]
+        """Return the runs that differ from this one in nothing but their seed, itself included."""
+        return [r for r in self.content.settings.runs if r._replace(seed=run.seed) == run]
 
     def describe_best(self) -> str:
         count = len(self.seeds(self.best))
@@ -142,8 +143,9 @@ class Answer:
 
     def _compare_with_constant(self) -> str:
         """Compare with one value for all points, which is harder to beat than the folds' means."""
-        content, best = self.content, self.columns(self.best)[0]
-        labels, resampled = best["label"], content.resampled
+        resampled = self.content.resampled
+        best = self.columns(self.best)[0]
+        labels = best["label"]
         constant = best | {"prediction": np.broadcast_to(labels.mean(axis=0), labels.shape)}
         start = resampled.resample(constant, self.best, self.split)
         gains = {run: resampled.of(run, self.split) - start for run in self.seeds(self.best)}

@@ -19,16 +19,12 @@ from earthadapt.evaluation.bootstrap import MIN_BLOCKS, ResampledScores, Tested
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import NO_ENCODER, Run, paired_runs
+from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.report.names import METRIC_NAMES, Line, Names, join_words
 from earthadapt.report.settings import ReportSettings
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.locations import tests_file
-from earthadapt.tiles.splits import (
-    GEOGRAPHIC_TEST,
-    RANDOM_TEST,
-    SPATIAL_CV,
-    Splits,
-)
+from earthadapt.tiles.splits import GEOGRAPHIC_TEST, RANDOM_TEST, SPATIAL_CV, VAL, Splits
 from earthadapt.tiles.summary import Summary
 
 
@@ -53,8 +49,8 @@ class Content:
         )
         results = Results.read(settings.runs, inputs)
         known = [name for regions in results.regions.values() for name in regions]
-        for name in settings.options.development if settings.has_every_task else ():
-            if name not in known:
+        for name in settings.options.development:
+            if name not in known and settings.has_every_task:
                 message = unknown_name_message("region", name, known)
                 raise UserError(f"report.development: {message}")
         return cls(settings, results, tests, inputs)
@@ -175,7 +171,8 @@ class Content:
         lines = defaultdict(list)
         for run in runs:
             lines[self.line_of(run.method, run.encoder)].append(run)
-        encoders, places = list(self._first_of_group), {"assimilate": 1, "ridge": -1}
+        encoders = list(self._first_of_group)
+        places = {"assimilate": 1, "ridge": -1}  # last of its encoder, and first of the baselines
 
         def place(line: Line) -> tuple[int, int]:
             return encoders.index(line.encoder), places.get(self.settings.kinds[line.method], 0)
@@ -225,6 +222,10 @@ class Content:
         is_held_out = GEOGRAPHIC_TEST in self.results.splits[task].rows
         return GEOGRAPHIC_TEST if is_held_out else self.home_split(task)
 
+    def main_splits(self, task: str) -> list[str]:
+        """Return the task's `home_split`, and its `target_split` if that is another."""
+        return list(dict.fromkeys([self.home_split(task), self.target_split(task)]))
+
     def region_split(self, task: str) -> str:
         """Return the test split in which each of the task's regions is held out in turn."""
         return SPATIAL_CV if self.results.splits[task].regions is None else GEOGRAPHIC_TEST
@@ -232,20 +233,22 @@ class Content:
     def region_sets(self, task: str) -> dict[tuple[str, ...], str]:
         """Return the titles of each region, of the development ones and the others, and of all.
 
-        The keys are the regions that are pooled, where none stands for all.
+        A key holds the regions whose tiles are pooled. The empty one stands for all.
         """
-        regions, looked_at = self.results.regions[task], self.settings.options.development
-        development = tuple(name for name in regions if name in looked_at)
-        others = tuple(name for name in regions if name not in looked_at)
-        pools = {development: "Development regions", others: "Other regions"}
-        singles: dict[tuple[str, ...], str] = {(name,): name for name in development + others}
-        partial = {pool: title for pool, title in pools.items() if 1 < len(pool) < len(regions)}
-        return singles | partial | {(): "All regions"}
+        regions = self.results.regions[task]
+        development = tuple(name for name in regions if name in self.settings.options.development)
+        others = tuple(name for name in regions if name not in development)
+        titles: dict[tuple[str, ...], str] = {(name,): name for name in development + others}
+        for pool, title in ((development, "Development regions"), (others, "Other regions")):
+            if 1 < len(pool) < len(regions):
+                titles[pool] = title
+        return titles | {(): "All regions"}
 
     def region_tests(self, task: str) -> list[Tested]:
         return [(task, self.region_split(task), *regions) for regions in self.region_sets(task)]
 
     def is_development(self, task: str, regions: tuple[str, ...]) -> bool:
+        """Return whether a key of `region_sets` has only regions that settings were chosen on."""
         return set(regions or self.results.regions[task]) <= set(self.settings.options.development)
 
     def count_labels(self, task: str, split: str, budget: int) -> tuple[float, float, float]:
@@ -262,6 +265,8 @@ class Content:
         for part in parts:
             train, val = part.training_rows(budget), part.validation_rows(budget)
             baseline = np.union1d(train, val)
+            if task in self.settings.with_whole_validation:
+                val = part.rows[VAL]
             if split == SPATIAL_CV:
                 baseline = np.setdiff1d(whole.training_rows(budget), part.rows[SPATIAL_CV])
             counts.append((len(train), len(val), len(baseline)))
@@ -273,6 +278,9 @@ class Content:
     def metric_phrase(self, task: str) -> str:
         """Return the metric's name as it stands within a sentence."""
         return self.metric_name(task).replace("Accuracy", "accuracy")
+
+    def describe_metrics(self) -> str:
+        return join_words(list(dict.fromkeys(map(self.metric_phrase, self.tasks))), "or")
 
     def describe_splits(self) -> str:
         """Return the test splits in words, to follow "on"."""
@@ -295,10 +303,16 @@ class Content:
 
     def describe_fitting(self) -> str:
         others = "assimilation and the" if self.settings.of_kind("assimilate") else "the"
-        return (
+        text = (
             "A network is fitted to the training tiles and makes its choices on the validation "
             f"tiles, while {others} baselines are fitted to both."
         )
+        if self.settings.with_whole_validation and self.budgets[0] < FULL_BUDGET:
+            text += (
+                " On the released splits, all validation tiles choose a network's epoch, as in the "
+                "paper, and the baselines get only the budget's share of them."
+            )
+        return text
 
     def describe_regions(self, task: str) -> str:
         """Return a caption's sentences on the scores by region."""

@@ -142,8 +142,8 @@ class _Overview:
     def _adaptations(self, encoder: str) -> list[Line]:
         """Return a group's main adaptation methods and the user's own, or else any others."""
         paired = [line for line in self.lines if line.encoder == encoder and self._pairs(line)]
-        others = METHOD_NAMES.keys() - MAIN_ADAPTATIONS
-        return ([line for line in paired if line.method not in others] or paired)[:MAX_ADAPTATIONS]
+        minor = METHOD_NAMES.keys() - MAIN_ADAPTATIONS
+        return ([line for line in paired if line.method not in minor] or paired)[:MAX_ADAPTATIONS]
 
     def _pairs(self, line: Line) -> list[tuple[Run, Run]]:
         return self.content.adapted_pairs(self.lines[line])
@@ -152,7 +152,8 @@ class _Overview:
         content, names, runs = self.content, self.content.names, self.lines[line]
         home, target = (round(content.mean_score(runs, s), 2) for s in (self.home, self.target))
         scope = self._scope_if_unusual(runs)
-        opening = f"With {names.line(line, True)}{scope and f' ({scope})'}, the score"
+        note = f" ({scope})" if scope else ""
+        opening = f"With {names.line(line, True)}{note}, the score"
         at_home = f"{format_number(home, 2)} {names.on_split(self.home)}"
         if self.home == self.target:
             return f"{opening} is {at_home}."
@@ -182,8 +183,8 @@ class _Overview:
             sentences += self._describe_regions(pairs)
         if content.settings.kinds[line.method] == "assimilate":
             sentences += [
-                f"It scores {format_number(self._score(line), 2)}, beside its control with no "
-                f"network, {self._name_with_score(control)}."
+                f"It scores {format_number(self._score(line), 2)} {names.on_split(self.target)}, "
+                f"beside its control with no network, {self._name_with_score(control)}."
                 for control in self.lines
                 if content.settings.kinds[control.method] == "ridge"
             ]
@@ -195,8 +196,8 @@ class _Overview:
         gains = [content.resampled.gain(pairs, split, name).value for name in regions]
         if defined := [gain for gain in gains if not isnan(gain)]:
             yield (
-                f"By region it runs from {format_signed(min(defined))} to "
-                f"{format_signed(max(defined))}, and is a gain in "
+                "With each region held out in turn, the change runs from "
+                f"{format_signed(min(defined))} to {format_signed(max(defined))}, and is a gain in "
                 f"{sum(round(gain, 3) > 0 for gain in defined)} of {len(defined)}."
             )
         others = [name for name in regions if not content.is_development(task, (name,))]
@@ -214,11 +215,12 @@ class _Overview:
         rivals = product(self.lines[best], self.lines[second])
         pairs = [(a, b) for a, b in rivals if (a.task, a.seed) == (b.task, b.seed)]
         may_be_chance = self.content.resampled.gain(pairs, self.target).low <= 0 and not is_level
-        return (
+        sentence = (
             f"The best method {self.content.names.on_split(self.target)}{among} is "
             f"{self._name_with_score(best)}, {'level with' if is_level else 'followed by'} "
-            f"{self._name_with_score(second)}.{' That order may be chance.' * may_be_chance}"
+            f"{self._name_with_score(second)}."
         )
+        return f"{sentence} That order may be chance." if may_be_chance else sentence
 
     def _describe_baselines(self) -> str:
         """Give the scores of the baselines that are not the reference or among the best two."""

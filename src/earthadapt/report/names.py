@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from earthadapt.evaluation.settings import NO_ENCODER, Run
-from earthadapt.report.settings import SEVERAL_REGIONS, ReportSettings
+from earthadapt.report.settings import ReportSettings
+from earthadapt.tiles.settings import SEVERAL_REGIONS
 from earthadapt.tiles.splits import (
     GEOGRAPHIC_TEST,
     RANDOM_TEST,
@@ -52,10 +53,10 @@ METRIC_NAMES = {
 
 
 class Line(NamedTuple):
-    """A method on one of the `encoder_groups`, for which the group's first encoder stands."""
+    """A row or curve of the report: a method on one of the `encoder_groups`."""
 
     method: str
-    encoder: str
+    encoder: str  # the first of the group
 
 
 class Names:

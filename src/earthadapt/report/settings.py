@@ -19,7 +19,6 @@ from earthadapt.runtime.settings import Names, OptionalFile, Settings
 
 RANKED_METHOD = "ft"
 ALL_TASKS = "all"
-SEVERAL_REGIONS = "held-out regions"
 TEST_SPLITS = ("random_test", "geographic_test", "spatial_cv")
 MIN_COMPARED_ENCODERS = 3  # with fewer, a figure or table that compares them says nothing
 
@@ -85,14 +84,14 @@ class ReportSettings:
     description: str
     hold_out: str  # empty if there is none
     with_regions: list[str]  # the tasks whose regions are each held out in turn
-    has_every_task: bool  # of those that the study defines
+    has_every_task: bool  # whether all the tasks that the study defines are reported
     left_out: list[str]  # sentences on the methods that have nothing to read
     tasks: dict[str, str]  # with their descriptions
     credits: list[tuple[str, str]]
     # Each encoder's `twin_of`. It has all that the study defines, so that an encoder keeps its
     # colour in a slice of the grid.
     encoders: dict[str, str | None]
-    kinds: dict[str, str]  # of the methods
+    kinds: dict[str, str]  # each method's kind
     changes: dict[str, str]  # each method's settings that are not at their defaults, in words
     trained: list[str]  # the methods that train a network
     starting_points: dict[str, str]  # for each adaptation method, the method whose model it adapts
@@ -117,6 +116,7 @@ class ReportSettings:
     own_tasks: list[str]  # whose labels are from the user's file
     unplaced: list[str]  # the tasks without positions
     with_folds: list[str]  # the tasks under cross-validation
+    with_whole_validation: list[str]  # the tasks whose networks get all validation tiles
 
     @property
     def is_a_benchmark(self) -> bool:

@@ -78,6 +78,9 @@ def _check_splits(study: Study, task: str) -> None:
     if splits.map_area and (not splits.folds or (plots and plots.has_groups)):
         message = f"it lays out folds, so {task} needs splits.folds and no points.group or regions."
         raise FieldError("splits.map_area", message)
+    if plots and plots.regions and splits.in_turn:
+        message = f"{task} already holds out its points.regions in turn. Give one region, or none."
+        raise FieldError("splits.hold_out", message)
     if plots and plots.regions and not splits.folds:
         message = "each region is one fold. Set splits.folds to their number."
         raise FieldError(f"tasks.{task}.points.regions", message)

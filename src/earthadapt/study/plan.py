@@ -30,12 +30,13 @@ from earthadapt.methods.settings import (
     TrainedSettings,
     TttSettings,
 )
-from earthadapt.report.settings import SEVERAL_REGIONS, Ablation, ReportSettings
+from earthadapt.report.settings import Ablation, ReportSettings
 from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.settings import paths_in
 from earthadapt.study.grid import Grid
 from earthadapt.study.recipes import Recipes
+from earthadapt.tiles.settings import SEVERAL_REGIONS
 from earthadapt.tiles.shift_settings import SHIFT_KINDS
 
 LARGE_DOWNLOAD_BYTES = 10**9
@@ -192,18 +193,17 @@ class Plan(BasePlan):
         self._results |= usable({f"splits {task}": recipes.splits(task) for task in tasks})
         self._results |= usable({f"shifts {task}": recipes.shifts(task) for task in tasks})
         # Points name the regions, and the scores list a prediction for each of the user's own.
-        self._own_plots, self._with_regions = [], []
+        own = [task for task in tasks if not grid.study.source_of(task).is_a_benchmark]
+        with_points = []
         for task in tasks:
-            source, ledger = grid.study.source_of(task), recipes.ledger(task)
-            has_regions, is_own = _has_point_regions(grid, task), not source.is_a_benchmark
-            needed = ledger and (has_regions or is_own)
-            if needed and is_usable(ledger) and is_usable(points := recipes.points(task)):
+            ledger = recipes.ledger(task)
+            is_needed = ledger and (task in own or _has_point_regions(grid, task))
+            if is_needed and is_usable(ledger) and is_usable(points := recipes.points(task)):
                 self._results |= usable({f"points {task}": points, f"ledger {task}": ledger})
-                self._own_plots += [task] if is_own else []
-            if grid.study.splits_of(task).in_turn or (
-                has_regions and f"points {task}" in self._results
-            ):
-                self._with_regions.append(task)
+                with_points.append(task)
+        self._own_plots = [task for task in with_points if task in own]
+        by_points = [task for task in with_points if _has_point_regions(grid, task)]
+        self._with_regions = [t for t in tasks if t in by_points or grid.study.splits_of(t).in_turn]
         # Further inputs of the report.
         self._extras = usable({f"examples {run.slot}": recipes.examples(run) for run in examples})
         self._extras |= usable({f"summary {task}": recipes.summary(task) for task in tasks})
@@ -362,6 +362,7 @@ class Plan(BasePlan):
             own_tasks=own_tasks,
             unplaced=[task for task in tasks if not sources[task].has_positions()],
             with_folds=with_folds,
+            with_whole_validation=list(filter(study.has_whole_validation, tasks)),
         )
 
 

@@ -114,13 +114,11 @@ class Recipes:
         training = self._study.training_of(run.task, run.encoder, method)
         settings = {"encoder": encoder, "training": training} | method.training_options
         inputs = self._data_inputs(run.task, fold) | self.weights(run.encoder)
-        splits = self._study.splits_of(run.task)
-        if splits.folds:  # no tile is left to validate the refit on
+        if self._study.splits_of(run.task).folds:  # no tile is left to validate the refit on
             inputs |= self._fold_records(run, fold)
         corrections = encoder.corrections_in_bfloat16 if training.precision == "bfloat16" else ()
-        # On the released splits, all validation tiles choose the epoch, as in the paper.
-        as_published = splits.prescribed and self._study.source_of(run.task).predefined_budgets
-        if run.budget < FULL_BUDGET and not as_published:
+        whole_validation = self._study.has_whole_validation(run.task)
+        if run.budget < FULL_BUDGET and not whole_validation:
             corrections += (BUDGETED_VALIDATION,)
         million_parameters = encoder.millions_of_parameters() if kind.stores_encoder else 0.1
         return Artifact(
@@ -132,7 +130,7 @@ class Recipes:
             also_uses=self._encoder_builder(run),
             plugins=self._plugins(run),
             corrections=corrections,
-            options={"whole_validation": bool(as_published)},  # the key of the splits covers it
+            options={"whole_validation": whole_validation},  # the key of the splits covers it
             # A shift that cannot be made stops the study before training, and changes no model.
             unkeyed_inputs=self._shifts_input(run.task),
             workers=self._study.machine.workers,

@@ -223,6 +223,10 @@ class Study(Settings):
         """Return a task's split settings, which are the study's with its source's defaults."""
         return self.source_of(task).splits(self.splits)
 
+    def has_whole_validation(self, task: str) -> bool:
+        """Whether all validation tiles choose the epoch at any budget, as on the paper's splits."""
+        return self.splits_of(task).prescribed and bool(self.source_of(task).predefined_budgets)
+
     def with_test_tasks(self, tasks: Collection[str]) -> list[str]:
         """Return the tasks, and then those that their shifts test on."""
         others = (shift.test_on for task in tasks for shift in self.shifts_of(task).values())

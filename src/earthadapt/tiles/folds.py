@@ -92,9 +92,9 @@ def split_train_val(
 
 
 def median_over_folds(job: Job, *keys: str) -> int | None:
-    """Return the median of a value that the folds chose, or None unless this job is their refit.
+    """Return the median of a value that the folds chose, or None if the job reads no folds.
 
-    `keys` lead to the value in the provenance of each fold's record.
+    `keys` lead to the value in the provenance of each fold's record. Regions in turn are folds too.
     """
     choices = []
     for path in numbered_inputs(job.inputs, "fold"):

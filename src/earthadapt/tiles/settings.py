@@ -14,6 +14,7 @@ from earthadapt.runtime.settings import Settings, existing_file
 
 CONTINENTS = ("Africa", "Antarctica", "Asia", "Europe", "North America", "Oceania", "South America")
 COUNTRY_SEPARATOR = ", "  # a region of several countries is held as one text
+SEVERAL_REGIONS = "held-out regions"  # what the report calls them
 WGS84 = "EPSG:4326"
 UTM = "utm"  # each tile in the zone of its point
 LOCATION = "location"
@@ -82,10 +83,6 @@ def _country_names() -> dict[str, str]:
         for names in (feature["properties"] for feature in features)
         for name in (names["country"], *names["also"])
     }
-
-
-def _parts(region: str | Path) -> list[str] | list[Path]:
-    return region.split(COUNTRY_SEPARATOR) if isinstance(region, str) else [region]
 
 
 def _check_crs(text: str) -> str:
@@ -232,11 +229,11 @@ class SplitSettings(Settings):
             return " and ".join(self.hold_out.rsplit(COUNTRY_SEPARATOR, 1))
         if isinstance(self.hold_out, Path):
             return self.hold_out.stem
-        return "held-out regions" if self.hold_out else ""
+        return SEVERAL_REGIONS if self.hold_out else ""
 
     @property
     def fold_count(self) -> int:
-        """How many models a run fits beside its last one: one for each fold or region in turn."""
+        """How many models a run fits beside the final one: one for each fold or region in turn."""
         return self.folds or len(self.in_turn)
 
     def for_own_points(self) -> Self:
@@ -251,7 +248,8 @@ class SplitSettings(Settings):
             raise ValueError("train_percent and val_percent must add up to less than 100.")
         owners: dict[str | Path, str] = {}
         for key, region in self.regions.items():
-            for part in _parts(region):
+            parts = region.split(COUNTRY_SEPARATOR) if isinstance(region, str) else [region]
+            for part in parts:
                 if owners.setdefault(part, key) != key:
                     raise ValueError(f"{owners[part]}, {key} must each name another region.")
         if self.in_turn and self.folds:

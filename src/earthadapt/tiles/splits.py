@@ -74,7 +74,7 @@ class Splits:
 
     @property
     def tested_by_folds(self) -> str | None:
-        """The test split whose tiles the last model learns from, so that folds must predict it."""
+        """The test split that folds predict, since the final model learns from its tiles."""
         if self.regions is not None:
             return GEOGRAPHIC_TEST
         return None if self.folds is None else SPATIAL_CV
@@ -85,8 +85,10 @@ class Splits:
     def validation_rows(self, budget: int) -> np.ndarray:
         """Return the budget's share of the validation rows, which are labels like any other."""
         rows = self.rows[VAL]
-        if self.folds is not None and budget < max(ALL_BUDGETS):  # they are training rows too
-            return self.training_rows(budget)[: len(rows)]
+        if self.folds is not None and budget < max(ALL_BUDGETS):
+            # The refit validates on training rows. A lone one is repeated, or R² would fail.
+            rows = self.training_rows(budget)[: len(rows)]
+            return np.resize(rows, max(MIN_TILES, len(rows)))
         count = max(MIN_TILES, round(budget * len(rows) / 100))
         return rows[np.random.default_rng(0).permutation(len(rows)) < count]
 
@@ -103,9 +105,9 @@ class Splits:
         arrays = {"joins_at_budget": self.joins_at_budget, "lon": self.lon, "lat": self.lat}
         arrays |= {f"rows.{name}": rows for name, rows in self.rows.items()}
         arrays |= {f"moments.{name}": table for name, table in self.moments.items()}
-        folds = {} if self.folds is None else {"blocks": self.blocks, "folds": self.folds}
-        regions = {} if self.regions is None else {"regions": self.regions}
-        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays | folds | regions)
+        optional = {"blocks": self.blocks, "folds": self.folds, "regions": self.regions}
+        arrays |= {name: values for name, values in optional.items() if values is not None}
+        write_archive(path, FORMAT, FORMAT_VERSION, header, arrays)
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -140,8 +140,9 @@ def draw_cost(content: Content) -> CaptionedFigure:
     return CaptionedFigure(
         figure,
         "Gain over the model that each method starts from, against the median wall time of its "
-        "choices and of its test splits, without any folds. Tasks and encoders are pooled. Times "
-        "are those of the machines that made the records. "
+        "choices and of its test splits. With folds or regions in turn, only the final model is "
+        "timed, which takes over their choices. Tasks and encoders are pooled. Times are those of "
+        "the machines that made the records. "
         + content.describe_seeds("with the standard error of all runs"),
     )
 

@@ -75,11 +75,8 @@ def draw_examples(content: Content, task: str) -> CaptionedFigure:
 
     # Each test split gives as many tiles, or all that it has.
     sizes = [len(splits.rows[name]) for name in splits.test_splits]
-    counts = next(
-        counts
-        for most in range(1, len(first.rows) + 1)
-        if sum(counts := np.minimum(sizes, most)) == len(first.rows)
-    )
+    candidates = (np.minimum(sizes, most) for most in range(1, len(first.rows) + 1))
+    counts = next(counts for counts in candidates if counts.sum() == len(first.rows))
     tested = list(zip(np.repeat(splits.test_splits, counts), first.rows, strict=True))
     texts = _label_texts(content, list(by_run), tested)
     side = min(MAX_TILE_SIDE, (PAGE_WIDTH - 0.9) / len(first.rows))
@@ -101,15 +98,16 @@ def draw_examples(content: Content, task: str) -> CaptionedFigure:
         row[0].set_ylabel(title, color=colour, rotation=0, ha="right", va="center")
     titles = {SPATIAL_CV: "Training", RANDOM_TEST: "Random test", GEOGRAPHIC_TEST: names.region}
     for panel, (split, tile) in zip(axes[0], tested, strict=True):
-        in_turn = split == GEOGRAPHIC_TEST and splits.regions is not None and splits.regions[tile]
-        title = wrap_name(in_turn or titles.get(split) or names.split(split), 12)
+        title = titles.get(split) or names.split(split)
+        if split == GEOGRAPHIC_TEST and splits.regions is not None:
+            title = splits.regions[tile]
         position = _format_position(splits.lon[tile], splits.lat[tile])
-        panel.set_title(f"{title}\n{position}", fontsize=7, fontweight="normal")
+        panel.set_title(f"{wrap_name(title, 12)}\n{position}", fontsize=7, fontweight="normal")
     if legend:
         figure.legend(
             handles=legend, loc="outside lower center", ncols=4, frameon=False, fontsize=7
         )
-    refit = " The pictures are by the last model, which may have learnt from these tiles."
+    refit = " The pictures are by the final model, which may have learnt from these tiles."
     return CaptionedFigure(
         figure,
         f"Test tiles of {names.task(task)}, and what each encoder reconstructs and predicts after "
@@ -124,10 +122,11 @@ def _label_texts(
     content: Content, runs: list[Run], tested: list[tuple[str, int]]
 ) -> dict[str, list[str]]:
     """Return, by the title of their row, the tiles' labels and each run's recorded predictions."""
-    summary, texts = content.summaries.get(runs[0].task), defaultdict(list)
+    summary = content.summaries.get(runs[0].task)
     if not summary or (summary.label.per_pixel and summary.label.categorical):
         return {}
-    label, runs = summary.label, [run for run in runs if run in content.results.records]
+    label = summary.label
+    runs = [run for run in runs if run in content.results.records]
 
     def describe(values: np.ndarray) -> str:
         if label.categorical or label.channels > 1:
@@ -135,16 +134,16 @@ def _label_texts(
             return ", ".join(label.bands[index].replace("_", " ") for index in chosen) or "none"
         return format_measurement(to_label_units(values, label).item())
 
+    label_title, title = ("mean label", "RMSE") if label.per_pixel else ("label", "prediction")
+    texts = defaultdict(list)
     for run, (split, tile) in product(runs, tested):
         columns = content.results.columns(run, split)
         index = np.flatnonzero(columns["row"] == tile).item()
         if label.per_pixel:  # a record holds only sums over the pixels
             error = np.sqrt(columns["squared_error"][index] / columns["count"][index])
-            values = {"mean label": columns["label_mean"][index], "RMSE": error}
-            cells = [(title, format_measurement(value)) for title, value in values.items()]
+            label_text, text = map(format_measurement, (columns["label_mean"][index], error))
         else:
-            cells = [(name, describe(columns[name][index])) for name in ("label", "prediction")]
-        (label_title, label_text), (title, text) = cells
+            label_text, text = (describe(columns[name][index]) for name in ("label", "prediction"))
         if run == runs[0]:
             texts[label_title].append(label_text)
         texts[f"{title}\n{wrap_name(content.names.encoder(run.encoder), 14)}"].append(text)

@@ -32,17 +32,19 @@ def draw_regions(content: Content, task: str = "") -> CaptionedFigure:
     lines = {line: runs for line, runs in lines.items() if line.encoder in (main, NO_ENCODER)}
     adapted = {line: pairs for line in lines if (pairs := content.adapted_pairs(lines[line]))}
 
-    heights = [scores_height(content, [task]), PANEL_HEIGHT * (1 + bool(adapted)) + 0.8]
+    panel_count = 2 if adapted else 1
+    heights = [scores_height(content, [task]), PANEL_HEIGHT * panel_count + 0.8]
     width = max(PAGE_WIDTH, MIN_COLUMN_WIDTH * (len(sets) + 1))
     figure = Figure((width, sum(heights)), layout="constrained")
     upper, lower = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
     draw_scores(content, upper.subplots(), [task])
-    panels = lower.subplots(1 + bool(adapted), sharex=True, squeeze=False)[:, 0]
+    panels = lower.subplots(panel_count, sharex=True, squeeze=False)[:, 0]
     scores = {line: [resampled.mean(lines[line], split, *part) for part in sets] for line in lines}
     _draw_columns(content, panels[0], task, scores)
     encoders = "" if main == NO_ENCODER else f" ({names.group(main)})"
-    has_bars = any(map(resampled.has_interval, content.region_tests(task)))
-    title = f"Each region held out in turn{encoders}{', with 95% intervals' * has_bars}"
+    title = f"Each region held out in turn{encoders}"
+    if any(map(resampled.has_interval, content.region_tests(task))):
+        title += ", with 95% intervals"
     panels[0].set_title(style.wrap_name(title, 80), loc="left")
     panels[0].set_ylabel(content.metric_name(task))
     if adapted:
@@ -71,7 +73,8 @@ def _draw_columns(
     """Draw a column for each region and each pool of regions, with the lines side by side."""
     sets, looks = content.region_sets(task), style.line_styles(content)
     for offset, line in zip(style.dodge(len(estimates), 0.8), estimates, strict=True):
-        x, (value, low, high, _) = np.arange(len(sets)) + offset, np.transpose(estimates[line])
+        x = np.arange(len(sets)) + offset
+        value, low, high, _ = np.transpose(estimates[line])
         panel.vlines(x, low, high, looks[line]["color"], linewidth=0.9)
         panel.plot(x, value, linestyle="none", **looks[line])
     titles = [style.wrap_name(title, 10) for title in sets.values()]

@@ -40,9 +40,7 @@ def draw_summary(content: Content) -> CaptionedFigure:
     figure.set_layout_engine("constrained", h_pad=0.08)
     for panel, tasks in zip(axes[:, 0], groups, strict=True):
         draw_scores(content, panel, tasks)
-    tested = [
-        (task, split) for tasks in groups for task in tasks for split in _splits(content, task)
-    ]
+    tested = [(t, split) for tasks in groups for t in tasks for split in content.main_splits(t)]
     return CaptionedFigure(
         figure,
         f"Scores with {findings.describe_budget(content)}, as means over a panel's tasks and over "
@@ -51,13 +49,9 @@ def draw_summary(content: Content) -> CaptionedFigure:
     )
 
 
-def _splits(content: Content, task: str) -> list[str]:
-    return list(dict.fromkeys([content.home_split(task), content.target_split(task)]))
-
-
 def compared_lines(content: Content, tasks: list[str]) -> dict[Line, list[Run]]:
     """Return the lines that have every scored task, but for the mean label."""
-    lines = content.lines(tasks, *_splits(content, tasks[0]))
+    lines = content.lines(tasks, *content.main_splits(tasks[0]))
     scored = {run.task for runs in lines.values() for run in runs}
     return {
         line: runs
@@ -73,7 +67,8 @@ def scores_height(content: Content, tasks: list[str]) -> float:
 
 def draw_scores(content: Content, panel: Axes, tasks: list[str]) -> None:
     """Draw a row for each method under its encoder's name, with the numbers to the right."""
-    names, lines, splits = content.names, compared_lines(content, tasks), _splits(content, tasks[0])
+    names, splits = content.names, content.main_splits(tasks[0])
+    lines = compared_lines(content, tasks)
     rows: list[str | Line] = []
     for encoder, group in groupby(lines, lambda line: line.encoder):
         rows += [names.group(encoder), *group]

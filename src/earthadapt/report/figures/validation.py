@@ -150,11 +150,7 @@ def _tasks_with_importance(settings: ReportSettings) -> list[tuple[str]]:
     return [(task,) for task in settings.own_tasks if task in tasks]
 
 
-@report_item(
-    "importance",
-    for_each=_tasks_with_importance,
-    title="Importance of the layers",
-)
+@report_item("importance", for_each=_tasks_with_importance, title="Importance of the layers")
 def draw_importance(content: Content, task: str) -> CaptionedFigure:
     """Draw the permutation importance of each layer, and of the most important single bands."""
     forests = (run for run in content.settings.of_kind("forest") if run.task == task)

@@ -61,7 +61,7 @@ def steps(content: Content) -> Table:
         cells.assign(group="" if tasks_are_rows else cells["task"], column=cells["method"]),
         ["task", "encoder"] if tasks_are_rows else ["encoder"],
         "The number of adaptation steps that each run chose, for each seed in turn. Folds and "
-        "regions in turn choose their own, which are not shown.",
+        "regions in turn each choose their own. The final model takes their median, shown here.",
     )
 
 

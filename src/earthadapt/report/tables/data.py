@@ -27,12 +27,12 @@ def splits(content: Content) -> Table:
     for task, summary in content.summaries.items():
         task_splits = content.results.splits[task]
         for split, indices in task_splits.shown.items():
-            tiles = f"{len(indices):,}"
-            if split in (TRAIN, VAL):
-                rows_at = (
-                    task_splits.training_rows if split == TRAIN else task_splits.validation_rows
-                )
-                tiles = " / ".join(f"{len(rows_at(budget)):,}" for budget in content.budgets)
+            by_budget = [indices]
+            if split == TRAIN:
+                by_budget = list(map(task_splits.training_rows, content.budgets))
+            elif split == VAL and task not in content.settings.with_whole_validation:
+                by_budget = list(map(task_splits.validation_rows, content.budgets))
+            tiles = " / ".join(f"{len(part):,}" for part in by_budget)
             overlap = format_number(100 * summary.overlap.get(split, nan), 1)
             statistics = list(map(format_measurement, summary.labels_by_split[split]))
             if summary.label.categorical:
@@ -43,7 +43,7 @@ def splits(content: Content) -> Table:
         columns + [("Label", name) for name in STATISTICS],
         rows,
         2,
-        f"Tiles and labels of each split; training and validation tiles at "
+        "Tiles and labels of each split; where a budget limits a network's tiles, at "
         f"{_describe_budgets(content)}. Maps pool their labelled pixels, and a multi-label task "
         "counts the classes of a tile. A test tile is overlapping if it overlaps a tile that its "
         "network was trained on, and not if it only abuts one."
@@ -55,11 +55,10 @@ def splits(content: Content) -> Table:
 def label_counts(content: Content) -> Table:
     names, rows = content.names, []
     for task in content.tasks:
-        for split in dict.fromkeys([content.home_split(task), content.target_split(task)]):
+        for split in content.main_splits(task):
             by_budget = [content.count_labels(task, split, budget) for budget in content.budgets]
-            cells = [
-                " / ".join(map(format_measurement, counts)) for counts in np.transpose(by_budget)
-            ]
+            by_column = np.transpose(by_budget)
+            cells = [" / ".join(map(format_measurement, counts)) for counts in by_column]
             rows.append([names.task(task), names.split(split), *cells])
     of_networks = [("Networks", "Training"), ("Networks", "Validation")]
     return Table(
@@ -140,8 +139,8 @@ def methods(content: Content, task: str) -> Table:
             errors = list(map(format_measurement, answer.errors(run)))
         name = content.names.run(run, in_a_sentence=False)
         counts = content.count_labels(task, answer.split, run.budget)
-        train, val, untested = (format_number(count, 0) for count in counts)
-        learnt = untested if run.encoder == NO_ENCODER else f"{train} + {val}"
+        train, val, baseline = (format_number(count, 0) for count in counts)
+        learnt = baseline if run.encoder == NO_ENCODER else f"{train} + {val}"
         main, seeds = format_number(answer.score(run)), str(len(answer.seeds(run)))
         rows.append([name, main, *errors, seeds, learnt])
     titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]

@@ -37,7 +37,7 @@ def claims_table(content: Content) -> Table | None:
         scope = (
             "These claims are tested on the paper's tiles, with this study's tasks and encoders."
         )
-    metrics = join_words(list(dict.fromkeys(map(content.metric_phrase, content.tasks))), "or")
+    metrics = content.describe_metrics()
     caption = (
         f"{scope} An estimate is the difference in {metrics} in the claim's favour, as a mean over "
         "tasks and over all runs that the claim is about. A claim is supported if its whole "
@@ -122,10 +122,7 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
     yield "seeds", ", ".join(map(str, sorted(content.scores["seed"].unique())))
     yield "budgets", ", ".join(f"{budget}%" for budget in content.budgets)
     yield "top-budget", f"{content.budgets[-1]}%"
-    yield (
-        "metrics",
-        join_words(list(dict.fromkeys(map(content.metric_phrase, content.tasks))), "or"),
-    )
+    yield "metrics", content.describe_metrics()
     yield "intervals", content.describe_intervals()
     yield from _method_results(content)
     if settings.missing:
