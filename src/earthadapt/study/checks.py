@@ -85,7 +85,7 @@ def _check_splits(study: Study, task: str) -> None:
         message = "each region is one fold. Set splits.folds to their number."
         raise FieldError(f"tasks.{task}.points.regions", message)
     if plots and not plots.positions and source.has_positions():
-        message = "only a source of kind table does without them."
+        message = "only a source of kind table or chips does without them."
         raise FieldError(f"tasks.{task}.points.positions", message)
     if plots and not plots.positions and splits.regions:
         message = f"the rows of {task} have no positions. Name a column under points.regions."
