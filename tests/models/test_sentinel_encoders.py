@@ -316,7 +316,7 @@ def test_scale_maes_positions_keep_their_precision_in_bfloat16():
     assert (tokens[1] - tokens[0]).abs().max() < 0.05
     in_bfloat16 = Plan(load_grid({"study": "paper", "training": {"precision": "bfloat16"}}))
     corrected = {run.encoder for job, run in in_bfloat16.jobs_of_runs.items() if job.corrections}
-    assert corrected == {"ScaleMAE"}
+    assert corrected == {"ScaleMAE", "none"}  # the baselines have a correction of their own
     assert "corrections" not in record_of(plan, "jt").inputs["checkpoint"].recipe
 
 

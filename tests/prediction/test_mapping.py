@@ -281,4 +281,4 @@ def test_folds_come_from_a_column_and_a_network_on_request(tmp_path, monkeypatch
     farms = plots["farm"][~plots["on_no_data"]]
     assert folds.tolist() == farms.map({"farm 1": 0, "farm 2": 1, "farm 10": 2}).tolist()
     earthadapt("init", "plots.csv", "--value", "count", *LAYERS, "--network", "--out", "net.yaml")
-    assert "methods: [forest, jt, ttt_geo, assimilate]" in Path("net.yaml").read_text()
+    assert "methods: [forest, jt, ttt_geo, assimilate, ridge]" in Path("net.yaml").read_text()

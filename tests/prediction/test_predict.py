@@ -157,9 +157,12 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
 def test_chunks_change_no_value_and_an_interrupted_map_goes_on(plan, monkeypatch, method):
     expected, *_ = mapped("--method", method)
     monkeypatch.setattr(sliding, "MAX_CHUNK_SIZE", 8)
+    monkeypatch.setattr(sliding, "MAX_THREADED_CHUNK_PIXELS", 8)
     done, predict = [], sliding.SlidingWindow.predict
 
-    def interrupted(window, chunk, file):
+    def interrupted(window, chunk, file, *trial_side):
+        if trial_side:  # a baseline is timed on a part of a chunk
+            return predict(window, chunk, file, *trial_side)
         done.append(chunk)
         if len(done) == 2:
             raise KeyboardInterrupt

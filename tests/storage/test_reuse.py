@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import geopandas
@@ -12,6 +13,7 @@ import rasterio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from earthadapt.evaluation.records import Record
 from earthadapt.models.model import Checkpoint
 from earthadapt.storage.manifests import Manifest, digest_of_file, manifest_file
 from earthadapt.tiles.store import TileStore
@@ -173,10 +175,7 @@ def test_checkpoints_that_were_dropped_are_not_trained_again():
 
 
 def test_digests_are_of_values_and_not_of_bytes_or_provenance():
-    then, now = (
-        (tiles_of(plan), checkpoint_of(plan, "ft"), record_of(plan, "ft"))
-        for plan in (plan_then(), plan_of())
-    )
+    then, now = ((tiles_of(plan), checkpoint_of(plan, "ft")) for plan in (plan_then(), plan_of()))
     for first, artifact in zip(then, now, strict=True):
         first.path.rename(old := Path("old").with_suffix(artifact.suffix))
         build(artifact)
@@ -185,6 +184,10 @@ def test_digests_are_of_values_and_not_of_bytes_or_provenance():
             assert digest_of_file(old) == Checkpoint.read(old).digest
         else:
             assert digest_of_file(old) == Manifest.read(artifact.path).digest
+    path = build(record_of(plan_of(), "mean"))
+    record = Record.read(path)
+    replace(record, provenance=record.provenance | {"commit": "other"}).write(Path("other.npz"))
+    assert digest_of_file(Path("other.npz")) == Manifest.read(path).digest
 
 
 def test_a_stores_digest_changes_if_and_only_if_a_value_does():

@@ -168,7 +168,7 @@ def test_the_default_study():
 def test_the_default_study_is_a_part_of_atlas_and_shares_its_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     part, full = load_grid({}), load_grid({"study": "atlas"})
-    assert (len(part.runs), len(full.runs)) == (30, 52)
+    assert (len(part.runs), len(full.runs)) == (32, 54)
     assert Plan(part).data_files < Plan(full).data_files
     assert load_grid({"seeds": [41]}).runs == full.runs
     for first, second in ((part, full), (full, part)):
@@ -212,4 +212,4 @@ def test_most_seeds_takes_the_first_of_whatever_seeds_the_study_has():
 
 def test_a_study_without_jt_need_not_remove_the_default_assimilate():
     grid = load_grid({"methods": dict.fromkeys(["jt", "ttt", "ttt_geo"])})
-    assert grid.methods == ["mean", "trees", "lp", "ft"]
+    assert grid.methods == ["mean", "trees", "lp", "ft", "ridge"]

@@ -137,7 +137,7 @@ def _of_archive(path):
     arrays = [arrays[name] for name in sorted(arrays)]
     return [
         json.dumps(header),
-        *(str(array.tolist()) if array.dtype.names else array for array in arrays),
+        *(str(array.tolist()) if array.dtype.kind in "VU" else array for array in arrays),
     ]
 
 

@@ -49,7 +49,6 @@ def test_every_shift_is_scored_and_reported(tmp_path, monkeypatch):
         ({"shifts": {"sen1floods11_radar": {"rescale": False}}}, r"radar\.VV \(dB\) cannot be"),
         ({"shifts": {"denmark": {"test_on": "dfc2022"}}}, "Give both sources one tile_size"),
         ({"shifts": {"denmark": {"split": "train"}}}, "unknown split 'train'"),
-        ({"methods": {"ttt_geo": {"kind": "ttt_geo"}}}, "those of resisc45 have none"),
         ({"tasks": ["dfc2022"]}, "it has no training tiles"),
     ],
 )
@@ -57,6 +56,16 @@ def test_a_mistake_is_refused_without_the_data(tmp_path, monkeypatch, changes, m
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
         check_unfinished_runs(plan_of(study="earthshift", seeds=1, encoders=["CLIP"], **changes))
+
+
+def test_geographic_batches_are_left_out_of_tasks_without_positions(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    methods = {"ttt_geo": {"kind": "ttt_geo"}}
+    grid = plan_of(study="earthshift", seeds=1, encoders=["CLIP"], methods=methods).grid
+    tasks = {run.task for run in grid.runs if run.method == "ttt_geo"}
+    assert tasks
+    assert "resisc45" not in tasks
+    assert any("those of resisc45 have none" in reason for reason in grid.left_out)
 
 
 def test_an_unknown_wavelength_is_refused_before_any_job(tiny):

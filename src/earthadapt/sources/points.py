@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from earthadapt.keys import stages
-from earthadapt.keys.artifact import Artifact, missing_artifacts
+from earthadapt.keys.artifact import Artifact, Inputs, missing_artifacts
 from earthadapt.labels.settings import GediPoints, PointsOfAnyKind, TablePoints, WosisPoints
 from earthadapt.sources.interface import SettingsT, Source, TaskSettings, download_recipe
 from earthadapt.sources.release.settings import LABELS
@@ -72,7 +72,15 @@ class PointSource(Source[SettingsT, PointTask]):
         if points.pixels:
             settings["grid"] = grid
         function = "earthadapt.labels.reader:make_points"
-        return Artifact(stages.POINTS, self.name, function, settings, {"file": points.file})
+        return points_recipe(self.name, function, settings, {"file": points.file}, points)
+
+
+def points_recipe(
+    task: str, function: str, settings: Mapping[str, Any], inputs: Inputs, reading: TablePoints
+) -> Artifact:
+    """Return the recipe of the points of a table, which is read as `reading` says."""
+    corrections = ("the regions' names are stored",) if reading.regions else ()
+    return Artifact(stages.POINTS, task, function, settings, inputs, corrections=corrections)
 
 
 def ledger_recipe(tiles: Artifact, own_plots: bool) -> Artifact:

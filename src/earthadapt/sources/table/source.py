@@ -9,7 +9,7 @@ from earthadapt.keys.artifact import Artifact, Inputs, missing_artifacts
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import FieldError
 from earthadapt.sources.interface import Source, TaskSettings, check_own_copy, published_file
-from earthadapt.sources.points import ledger_recipe
+from earthadapt.sources.points import ledger_recipe, points_recipe
 from earthadapt.sources.table.settings import PublishedRows, TableSettings, TableTask
 from earthadapt.tiles.settings import SplitSettings
 
@@ -39,7 +39,7 @@ class TableSource(Source[TableSettings, TableTask]):
         reading = self.points_file
         function = "earthadapt.labels.reader:make_points"
         settings = {"settings": reading, "side": None}
-        points = Artifact(stages.POINTS, self.name, function, settings, {"file": reading.file})
+        points = points_recipe(self.name, function, settings, {"file": reading.file}, reading)
         return self._store("earthadapt.sources.table.rows:make_store", {"reading": reading}, points)
 
     def _store(self, function: str, settings: dict[str, Any], points: Artifact) -> Artifact:
@@ -97,7 +97,9 @@ class PublishedTable(TableSource):
     def tiles(self) -> Artifact:
         module = "earthadapt.sources.table.field_data"
         settings, files = {"rows": self._rows}, self._files()
-        points = Artifact(stages.POINTS, self.name, f"{module}:make_points", settings, files)
+        points = points_recipe(
+            self.name, f"{module}:make_points", settings, files, self.points_file
+        )
         return self._store(f"{module}:make_store", settings, points)
 
     def _files(self) -> Inputs:
