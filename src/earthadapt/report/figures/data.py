@@ -80,11 +80,10 @@ def draw_split_map(content: Content) -> CaptionedFigure:
     legend = [style.legend_entry(titles[name], marker="s", color=c) for name, c in colours.items()]
     style.add_legend(figure, legend, 6)
     has_folds = any(splits.folds is not None for splits in splits_of.values())
-    in_turn = "Each region is held out in turn, and its tiles are in the other splits too."
+    in_turn = "The regions that are held out in turn. Their tiles are in the other splits too."
     has_regions = any(splits.regions is not None for splits in splits_of.values())
     sentences = [
-        "The tiles of each split.",
-        in_turn if has_regions else "",
+        in_turn if has_regions else "The tiles of each split.",
         "The random test has no spatial buffer." if RANDOM_TEST in every_split else "",
         "No network learns from a tile that overlaps its test fold." if has_folds else "",
         f"Tiles in {'; '.join(counts)}. Outlines: Natural Earth.",
