@@ -130,6 +130,8 @@ def manuscript_results(content: Content) -> Iterator[tuple[str, object]]:
     for (method, split), scores in content.at_top_budget.groupby(["method", "split"])["value"]:
         yield f"score/{method}/{_split_key(split)}", format_number(scores.mean(), 2)
     fine_tuned = select(content.scores, method=RANKED_METHOD, budget=FULL_BUDGET)
+    if (count := fine_tuned["encoder"].nunique()) > 1:
+        yield "ranked-encoders", str(count)
     for split in content.splits:
         if order := encoder_order(fine_tuned, split, ALL_TASKS, settings.options.ties_by_name):
             yield f"best/{_split_key(split)}", names.encoder(order[0])
