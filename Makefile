@@ -13,7 +13,7 @@ PINS = sed '/Only the extras/q' envs/constraints.txt
 TORCH_PINS := ^(torch|torchvision)==
 CUDA_PINS := ^(nvidia|cuda|triton)
 
-.PHONY: study figures install install-torch install-others encoders agents manuscript
+.PHONY: study figures install install-torch install-others encoders loggers agents manuscript
 .PHONY: test test-quick test-slurm lint reference pictures benchmark
 
 study: $(VENV)/.installed
@@ -29,6 +29,8 @@ figures: $(VENV)/.installed
 install: $(VENV)/.installed
 
 encoders: $(VENV)/.installed-encoders
+
+loggers: $(VENV)/.installed-loggers
 
 agents: $(VENV)/.installed-agents
 
@@ -108,15 +110,11 @@ $(VENV)/.installed: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.installed-encoders: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
-	$(INSTALL) '.[encoders]'
-	touch $@ $(VENV)/.installed
-
-$(VENV)/.installed-agents: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
-	$(INSTALL) '.[agents]'
+$(VENV)/.installed-%: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
+	$(INSTALL) '.[$*]'
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-dev: PINS = cat envs/constraints.txt
 $(VENV)/.installed-dev: pyproject.toml envs/constraints.txt | $(VENV)/.pinned
-	$(INSTALL) '.[dev,encoders,agents]'
-	touch $@ $(VENV)/.installed $(VENV)/.installed-encoders $(VENV)/.installed-agents
+	$(INSTALL) '.[dev,encoders,loggers,agents]'
+	touch $@ $(VENV)/.installed $(addprefix $(VENV)/.installed-,encoders loggers agents)

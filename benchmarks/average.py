@@ -13,7 +13,7 @@ import pandas as pd
 from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import tile_columns
 from earthadapt.evaluation.settings import NO_ENCODER, Run
-from earthadapt.prediction.model import Model
+from earthadapt.prediction.runs import StudyModel
 from earthadapt.study.loading import load_grid
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, Splits
@@ -41,7 +41,7 @@ def main() -> None:
 
     @cache
     def predictions(run: Run) -> np.ndarray:
-        return Model(plan, run).predict(Tiles(*held_out(run.task)))
+        return StudyModel(plan, run).predict(Tiles(*held_out(run.task)))
 
     scores = []
     for run in (run for run in plan.records if run.method == "assimilate"):

@@ -29,7 +29,7 @@ from earthadapt.sources.table.settings import ColumnGroup, PublishedRows, TableT
 from earthadapt.study.schema import Machine, Study
 from earthadapt.tiles.settings import SplitSettings, TileGrid
 from earthadapt.tiles.shift_settings import Shift
-from earthadapt.training.settings import Training
+from earthadapt.training.settings import LoggerSettings, Training
 
 Model = type[Settings]
 
@@ -120,7 +120,14 @@ CHAPTERS = (
     Chapter("`bootstrap`", Bootstrap),
     Chapter("`examples`", Examples),
     Chapter("`report`", ReportOptions),
-    Chapter("`machine`", Machine, (Section("`machine.earth_engine`", Connection),)),
+    Chapter(
+        "`machine`",
+        Machine,
+        (
+            Section("`machine.logger`", LoggerSettings),
+            Section("`machine.earth_engine`", Connection),
+        ),
+    ),
     Chapter(
         "Studies of agents",
         AgentStudy,

@@ -1,11 +1,12 @@
 rule train:
-    """Train one run and keep its best epoch."""
+    """Train one run and keep its best epoch, or keep the best candidate of a sweep."""
     input:
         tiles=upstream(TILES, of=CHECKPOINT),
         splits=upstream(SPLITS, of=CHECKPOINT),
         shifts=upstream(SHIFTS, of=CHECKPOINT),
         weights=upstream(DOWNLOAD, of=CHECKPOINT),
         folds=upstream(RECORD, of=CHECKPOINT),
+        candidates=upstream(CHECKPOINT, of=CHECKPOINT),
     output:
         artifact=CHECKPOINT.pattern,
     log:

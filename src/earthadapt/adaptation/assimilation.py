@@ -15,7 +15,9 @@ ridge regression is fitted first, on how each pixel differs from its tile's mean
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import product
 from math import ceil
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,23 +83,54 @@ class Assimilation:
             raise ValueError("no tile of the batches has a label")
         covariates, pixels, logits, labels, regions = map(torch.cat, zip(*samples, strict=True))
         with torch.autocast("cpu", enabled=False):
-            self._pixel_ridge = None
+            self._pixel_ridge, self._pixel_std = None, torch.ones(0)
             if pixels.shape[2]:
                 variance = pixels.square().nanmean((0, 1)).nan_to_num(0)
                 self._pixel_std = (variance + MIN_STD**2).sqrt()
                 pixels = pixels.nan_to_num_(0).div_(self._pixel_std)
                 centred = pixels - pixels.mean(dim=1, keepdim=True)
-                self._pixel_ridge = _RegionRidge(centred, logits, labels, regions, link)
+                self._pixel_ridge = _RegionRidge.fit(centred, logits, labels, regions, link)
                 logits = logits + pixels @ self._pixel_ridge.weights().float()
-            self._design = _TileDesign(covariates)
+            self._design = _TileDesign.fit(covariates)
             design = self._design(covariates).float()[:, None]
-            self._tile_ridge = _RegionRidge(design, logits, labels, regions, link)
+            self._tile_ridge = _RegionRidge.fit(design, logits, labels, regions, link)
         self._tile_weights = self._tile_ridge.weights()
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Return all that has been fitted, as arrays by name."""
+        parts = {"design": self._design, "tile": self._tile_ridge, "pixel": self._pixel_ridge}
+        arrays = {
+            f"{name}.{field}": np.asarray(value)
+            for name, part in parts.items()
+            for field, value in (part._asdict() if part else {}).items()
+        }
+        names = np.array([modality.name for modality in self._modalities], dtype=str)
+        return arrays | {"modalities": names, "pixel_std": self._pixel_std.numpy()}
+
+    @classmethod
+    def from_arrays(cls, decoder: ModalityDecoder, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Return the correction that gave these arrays, for the same decoder."""
+
+        def tensors(name: str, fields: Iterable[str]) -> list[Tensor]:
+            return [torch.from_numpy(arrays[f"{name}.{field}"]) for field in fields]
+
+        self = cls.__new__(cls)
+        self._decoder = decoder
+        self._modalities = [m for m in decoder.modalities if m.name in arrays["modalities"]]
+        self._design = _TileDesign(*tensors("design", _TileDesign._fields))
+        self._tile_ridge = _RegionRidge(*tensors("tile", _RegionRidge._fields))
+        self._tile_weights = self._tile_ridge.weights()
+        self._pixel_std, self._pixel_ridge = torch.from_numpy(arrays["pixel_std"]), None
+        if "pixel.xtx" in arrays:
+            self._pixel_ridge = _RegionRidge(*tensors("pixel", _RegionRidge._fields))
+        return self
 
     @property
     def strength(self) -> float:
         """The factor on the correction, up to 1. It is 0 if none helped across the regions."""
-        return max(ridge.strength for ridge in (self._tile_ridge, self._pixel_ridge) if ridge)
+        return max(
+            float(ridge.strength) for ridge in (self._tile_ridge, self._pixel_ridge) if ridge
+        )
 
     @torch.no_grad()
     def __call__(self, features: Tensor, targets: Mapping[str, Tensor], outputs: Tensor) -> Tensor:
@@ -238,50 +271,59 @@ def _comparable_values(
     return (target == classes) + gaps, output.softmax(dim=1).add_(gaps)
 
 
-class _TileDesign:
+class _TileDesign(NamedTuple):
     """Turns (tiles, covariates), with NaN, into the design matrix of the tiles' regression.
 
     Its columns are the covariates' z-scores, a Gaussian kernel's features on some of the labelled
     tiles (the landmarks), and an intercept. It is fitted to the labelled tiles' covariates.
     """
 
-    def __init__(self, covariates: Tensor) -> None:
+    mean: Tensor
+    std: Tensor
+    low: Tensor  # of the labelled tiles' z-scores
+    high: Tensor
+    precision: Tensor
+    landmarks: Tensor = torch.empty(0)
+    bandwidth: Tensor = torch.empty(0)
+    whitening: Tensor = torch.empty(0)
+
+    @classmethod
+    def fit(cls, covariates: Tensor) -> Self:
         covariates = covariates.double()
         count, width = covariates.shape
-        self._mean = covariates.nanmean(dim=0).nan_to_num(0)
-        variance = (covariates - self._mean).square().nanmean(dim=0).nan_to_num(0)
-        self._std = (variance + MIN_STD**2).sqrt()
-        z = ((covariates - self._mean) / self._std).nan_to_num(0)
-        self._range = z.amin(dim=0), z.amax(dim=0)
+        mean = covariates.nanmean(dim=0).nan_to_num(0)
+        std = ((covariates - mean).square().nanmean(dim=0).nan_to_num(0) + MIN_STD**2).sqrt()
+        z = ((covariates - mean) / std).nan_to_num(0)
         covariance = z.T @ z / count + COVARIANCE_SHRINKAGE * torch.eye(width)
-        self._precision = torch.linalg.inv(covariance)
+        design = cls(mean, std, z.amin(dim=0), z.amax(dim=0), torch.linalg.inv(covariance))
         indices = torch.linspace(0, count - 1, min(MAX_LANDMARKS, count)).long()
-        self._landmarks = self._standardise(covariates[indices])
-        distances = torch.cdist(self._landmarks, self._landmarks).square()
-        self._bandwidth = distances.median().clamp(min=MIN_STD**2)
+        landmarks = design._standardise(covariates[indices])
+        distances = torch.cdist(landmarks, landmarks).square()
+        bandwidth = distances.median().clamp(min=MIN_STD**2)
         # With this, a ridge on the kernel's values is a kernel ridge regression (Nyström's method).
-        values, vectors = torch.linalg.eigh((-distances / self._bandwidth).exp())
-        self._whitening = KERNEL_WEIGHT * vectors / values.clamp(min=1e-6).sqrt()
+        values, vectors = torch.linalg.eigh((-distances / bandwidth).exp())
+        whitening = KERNEL_WEIGHT * vectors / values.clamp(min=1e-6).sqrt()
+        return design._replace(landmarks=landmarks, bandwidth=bandwidth, whitening=whitening)
 
     def __call__(self, covariates: Tensor) -> Tensor:
         z = self._standardise(covariates.double())
-        kernel = (-torch.cdist(z, self._landmarks).square() / self._bandwidth).exp()
-        return torch.cat([z, kernel @ self._whitening, torch.ones(len(z), 1)], dim=1)
+        kernel = (-torch.cdist(z, self.landmarks).square() / self.bandwidth).exp()
+        return torch.cat([z, kernel @ self.whitening, torch.ones(len(z), 1)], dim=1)
 
     def _standardise(self, covariates: Tensor) -> Tensor:
         """Return z-scores, clipped to the labelled range. NaN becomes its mean given the others."""
-        z = ((covariates - self._mean) / self._std).clamp(*self._range).nan_to_num(0)
+        z = ((covariates - self.mean) / self.std).clamp(self.low, self.high).nan_to_num(0)
         patterns, pattern_of_row = covariates.isnan().unique(dim=0, return_inverse=True)
         for number, missing in enumerate(patterns):
             if missing.any():
                 rows = (pattern_of_row == number).nonzero()[:, 0]
-                precision = self._precision[missing]
+                precision = self.precision[missing]
                 expected = torch.linalg.solve(precision[:, missing], -precision @ z[rows].T)
                 z[rows[:, None], missing] = expected.T
         return z
 
 
-class _RegionRidge:
+class _RegionRidge(NamedTuple):
     """A ridge regression of the errors in `logits`, tuned by leaving out one region at a time.
 
     `logits` and `labels` are (tiles, pixels, outputs), and `regions` is (tiles,). `design` is
@@ -289,11 +331,14 @@ class _RegionRidge:
     weights, and is 0 unless some choice lowers the squared error in most regions.
     """
 
-    strength: float
+    xtx: Tensor  # with the penalty
+    xty: Tensor  # times the strength
+    strength: Tensor
 
-    def __init__(
-        self, design: Tensor, logits: Tensor, labels: Tensor, regions: Tensor, link: str
-    ) -> None:
+    @classmethod
+    def fit(
+        cls, design: Tensor, logits: Tensor, labels: Tensor, regions: Tensor, link: str
+    ) -> Self:
         errors = _errors_in_logits(logits, labels, link)
         if design.shape[1] == 1:
             errors = errors.mean(dim=1, keepdim=True)
@@ -316,15 +361,14 @@ class _RegionRidge:
         helps_most = (ratios < 1).float().mean(dim=1) > 0.5
         means = torch.where(helps_most, ratios.mean(dim=1), 1).nan_to_num(1)
         best = choices[int(means.argmin())]
-        alpha, self.strength = best if means.min() < 1 else (RIDGE_ALPHAS[-1], 0)
-        self._xtx = xtx / count + alpha * identity
-        self._xty = self.strength * xty / count
+        alpha, strength = best if means.min() < 1 else (RIDGE_ALPHAS[-1], 0)
+        return cls(xtx / count + alpha * identity, strength * xty / count, torch.tensor(strength))
 
     def weights(self, present: Tensor | None = None) -> Tensor:
         """Return the weights, (features, outputs), fitted to the features in the mask `present`."""
-        mask = torch.ones(len(self._xtx), dtype=torch.bool) if present is None else present
-        weights = torch.zeros_like(self._xty)
-        weights[mask] = torch.linalg.solve(self._xtx[mask][:, mask], self._xty[mask])
+        mask = torch.ones(len(self.xtx), dtype=torch.bool) if present is None else present
+        weights = torch.zeros_like(self.xty)
+        weights[mask] = torch.linalg.solve(self.xtx[mask][:, mask], self.xty[mask])
         return weights
 
 

@@ -16,7 +16,8 @@ from pydantic import ValidationError
 from earthadapt.cli import own_data
 from earthadapt.cli.init.command import init
 from earthadapt.cli.options import Config, StrictCommand, confirm, load_any_plan, load_plan
-from earthadapt.cli.predict import map_part, predict
+from earthadapt.cli.predict import export, predict
+from earthadapt.cli.request import map_part
 from earthadapt.keys import revisions
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import lock_folder
@@ -46,7 +47,7 @@ app = typer.Typer(
 )
 
 command = partial(app.command, cls=StrictCommand)
-for function in (init, own_data.labels, own_data.tiles, own_data.inspect, predict):
+for function in (init, own_data.labels, own_data.tiles, own_data.inspect, predict, export):
     command()(function)
 
 

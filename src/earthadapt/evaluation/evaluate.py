@@ -2,10 +2,12 @@
 
 Under spatial cross-validation, each fold is such a job. A last one refits on all the tiles, and
 takes its cross-validated results from the folds' records. Regions in turn are folds too.
+A candidate of a sweep gets a record of the validation tiles alone.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from statistics import fmean
@@ -13,17 +15,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from earthadapt.evaluation.records import Columns, Record, ResidualBins, bin_width, tile_columns
+from earthadapt.evaluation.records import (
+    Columns,
+    Record,
+    ResidualBins,
+    bin_width,
+    concatenate,
+    tile_columns,
+)
+from earthadapt.evaluation.sweeps import best_candidate, validation_records, validation_scores
 from earthadapt.methods.interface import Context, Predictor
-from earthadapt.methods.settings import MethodSettings
+from earthadapt.methods.settings import AssimilationSettings, MethodSettings, PluginMethodSettings
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.importing import load
 from earthadapt.runtime.job import Job, Work, numbered_inputs
-from earthadapt.runtime.provenance import provenance
 from earthadapt.tiles.shifts import read_shifted_sets
-from earthadapt.tiles.splits import SPATIAL_CV, Splits
+from earthadapt.tiles.splits import SPATIAL_CV, VAL, Splits
 from earthadapt.tiles.store import LABEL, TileStore
-from earthadapt.tiles.subset import Statistics, Tiles, TrainingData, ViewedStore
+from earthadapt.tiles.subset import LabelledTiles, Statistics, Tiles, TrainingData, ViewedStore
 
 MAX_IMPORTANCE_TILES = 2000
 
@@ -44,12 +53,22 @@ def make_record(
     seed: int,
     authors_scores: bool = False,
     count_residuals: bool = False,
+    candidates: Mapping[str, MethodSettings] | None = None,
 ) -> None:
-    """Write the record of one run. `predictor` is the import path of the method's function."""
+    """Write the record of one run. `predictor` is the import path of the method's function.
+
+    With the `candidates` of a sweep, the best on validation takes the place of `method`.
+    """
     store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
     data = read_training_data(job.inputs, budget)
     is_refit = splits.folds is not None
     context = Context(job, data, seed, authors_scores, record_key=job.key if is_refit else "")
+    choice = {}
+    if candidates:
+        chosen = best_candidate(validation_scores(job.inputs))
+        method, choice = candidates[chosen], {"candidate": chosen}
+        context = replace(context, job=_with_folds_of(chosen, job, seed, is_refit))
+        job.log.info(f"validation chose {chosen}")
     fitted: Predictor = load(predictor)(method, context)
     folds = [Record.read(path) for path in numbered_inputs(job.inputs, "fold")]
     label_std = data.statistics[LABEL].std[0]
@@ -57,7 +76,7 @@ def make_record(
     columns, summaries = {}, {}
     for name, test in test_sets(job.inputs, store, splits, data.statistics).items():
         if test.by_folds and folds:
-            columns[name] = _concatenate([fold.splits[name] for fold in folds])
+            columns[name] = concatenate([fold.splits[name] for fold in folds])
             summaries[name] = _pool_summaries([fold.summaries[name] for fold in folds])
             continue
         residuals = ResidualBins(bin_width(label_std), count_residuals) if has_residuals else None
@@ -65,8 +84,36 @@ def make_record(
         summaries[name] = fitted.describe_split() | (residuals.summary() if residuals else {})
         if fitted.shuffled and name == SPATIAL_CV:
             summaries[name]["importance"] = _permutation_importance(fitted, store, test.rows)
-    notes = provenance(job, fitted.device) | fitted.notes
+    notes = fitted.provenance(job) | choice
     Record(store.task_kind, columns, notes, summaries).write(job.output)
+
+
+def _with_folds_of(candidate: str, job: Job, seed: int, is_refit: bool) -> Job:
+    """Return the job with the candidate's own folds, from which a refit takes its steps."""
+    inputs = {role: path for role, path in job.inputs.items() if not role.startswith("fold ")}
+    for run, paths in validation_records(job.inputs).items():
+        if is_refit and (run.method, run.seed) == (candidate, seed):
+            inputs |= {f"fold {number}": path for number, path in enumerate(paths)}
+    return replace(job, inputs=inputs)
+
+
+def make_validation_record(
+    job: Job, predictor: str, method: MethodSettings, budget: int, seed: int
+) -> None:
+    """Write a candidate's record of the validation tiles. It is not fitted to them, even where the
+    method that is tested will be."""
+    store, splits = TileStore(job.inputs["tiles"]), Splits.read(job.inputs["splits"])
+    data = TrainingData.of(store, splits, budget)
+    tested = TestSet(store, data.val.rows, by_folds=False)
+    if isinstance(method, AssimilationSettings | PluginMethodSettings):
+        # These may learn from `data.val`, so some of the training tiles stand in for it.
+        rows = data.train.rows
+        is_val = np.random.default_rng(0).permutation(len(rows)) < min(len(data.val), len(rows) / 2)
+        train, val = LabelledTiles(store, rows[~is_val]), LabelledTiles(store, rows[is_val])
+        data = replace(data, train=train, val=val)
+    fitted: Predictor = load(predictor)(method, Context(job, data, seed, is_scored=False))
+    columns = {VAL: _evaluate(job, fitted, VAL, tested, residuals=None, for_intervals=False)}
+    Record(store.task_kind, columns, fitted.provenance(job)).write(job.output)
 
 
 def read_training_data(inputs: Mapping[str, Path], budget: int) -> TrainingData:
@@ -123,7 +170,7 @@ def _evaluate(
         done += len(rows)
         job.finished(Work.TESTING, len(rows))
         job.progress(done, len(test.rows), f"{name} tile")
-    columns = _concatenate(batches)
+    columns = concatenate(batches)
     if not np.array_equal(columns["row"], test.rows):
         raise RuntimeError(f"the method did not predict each tile of {name} exactly once")
     if predictor.explain and test.store.label.channels == 1:
@@ -137,13 +184,6 @@ def _sample_errors(rows: np.ndarray, labels: np.ndarray, predictions: np.ndarray
     errors = (predictions - labels).reshape(len(rows), -1)
     pairs = zip(rows, errors, strict=True)
     return np.array([np.random.default_rng(row).choice(e[~np.isnan(e)]) for row, e in pairs])
-
-
-def _concatenate(parts: list[Columns]) -> Columns:
-    """Join the columns of batches or folds, sorted by the tiles' rows in the store."""
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    order = np.argsort(columns["row"])
-    return {name: values[order] for name, values in columns.items()}
 
 
 def _pool_summaries(folds: list[dict[str, Any]]) -> dict[str, Any]:

@@ -66,6 +66,13 @@ def tile_columns(labels: np.ndarray, predictions: np.ndarray) -> Columns:
     return (class_counts if labels.shape[1] > 1 else regression_sums)(labels, predictions)
 
 
+def concatenate(parts: list[Columns]) -> Columns:
+    """Join the columns of batches or folds, sorted by the tiles' rows in the store."""
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    order = np.argsort(columns["row"])
+    return {name: values[order] for name, values in columns.items()}
+
+
 def class_counts(labels: np.ndarray, predictions: np.ndarray) -> Columns:
     """Return the diagonal and both margins of each tile's confusion matrix: (tiles, classes)."""
     tiles, classes = labels.shape[:2]

@@ -17,14 +17,13 @@ import pandas as pd
 
 from earthadapt.evaluation.metrics import score, spatial_blocks, task_metrics
 from earthadapt.evaluation.records import Columns, Record
-from earthadapt.evaluation.settings import Gap, Run
+from earthadapt.evaluation.settings import SCORE_COLUMNS, Gap, Run
 from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
 from earthadapt.labels.point_set import Points
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.tiles.shifts import ShiftedSet, read_shifted_sets
 from earthadapt.tiles.splits import GEOGRAPHIC_TEST, MIN_TILES, RANDOM_TEST, SPATIAL_CV, Splits
 
-SCORE_COLUMNS = [*Run._fields, "split", "metric", "value"]
 MIN_LINE_POINTS = 3  # to fit a line through
 REFITS = 1000  # for the line's confidence band, as in EarthShift
 BAND_SEED = 42  # likewise

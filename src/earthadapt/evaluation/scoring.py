@@ -1,9 +1,11 @@
 """The job that writes a study's tables of results, from the records of all its runs.
 
 It writes scores.csv, tests.csv and claims.csv. A study with the user's own points also gets
-predictions.csv, one with regions regions.csv, and one with shifts robustness.csv.
+predictions.csv, one with regions regions.csv, one with shifts robustness.csv, and one with a sweep
+validation.csv. A dvc.yaml beside them lets DVC compare the main scores of two commits.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -15,11 +17,19 @@ from earthadapt.evaluation.comparisons import compare, judge_claims, power_warni
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles, Run
+from earthadapt.evaluation.sweeps import validation_scores
 from earthadapt.runtime import locations
 from earthadapt.runtime.job import Job
 from earthadapt.runtime.text import escape_cell
 from earthadapt.tiles.modality import LOGARITHM, StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV
+
+DVC_YAML = """\
+# Written by earthadapt, for `dvc metrics diff` and `dvc plots show`.
+metrics: [metrics.json]
+plots:
+  - metrics.csv: {{template: bar_horizontal, x: score, y: run, title: "{study}"}}
+"""
 
 
 def write_scores(
@@ -45,11 +55,13 @@ def write_scores(
         locations.regions_file(study): regions.assign(region=regions["region"].map(escape_cell)),
         locations.predictions_file(study): _predictions_table(results, own_tasks),
         locations.robustness_file(study): robustness(scores, gaps),
+        locations.validation_file(study): (validation := validation_scores(job.inputs)),
     }
     applies = {
         locations.regions_file(study): results.regions,
         locations.predictions_file(study): own_tasks,
         locations.robustness_file(study): gaps,
+        locations.validation_file(study): len(validation),
     }
     for destination, table in tables.items():
         if not applies.get(destination, True):
@@ -57,8 +69,21 @@ def write_scores(
             continue
         digits = "%.12g" if "lon" in table else "%.9g"
         table.to_csv(job.staged(destination), index=False, float_format=digits, lineterminator="\n")
+    _write_dvc_files(job, study, scores)
     for sentence in power_warnings(tests):
         job.log.info(sentence)
+
+
+def _write_dvc_files(job: Job, study: str, scores: pd.DataFrame) -> None:
+    """Write each task's main metric at the largest budget, as a mean over the seeds."""
+    is_main = scores["metric"] == scores.groupby("task")["metric"].transform("first")
+    main = scores[is_main & (scores["budget"] == scores["budget"].max())]
+    means = main.groupby(["task", "split", "encoder", "method", "metric"])["value"].mean()
+    means = means.dropna().round(4).set_axis(list(map(".".join, means.dropna().index)))
+    pipeline, metrics, plot = map(job.staged, locations.dvc_files(study))
+    pipeline.write_text(DVC_YAML.format(study=study), "utf-8")
+    metrics.write_text(json.dumps(means.to_dict(), indent=1) + "\n", "utf-8")
+    means.rename("score").to_csv(plot, index_label="run", lineterminator="\n")
 
 
 def to_label_units(values: np.ndarray, label: StoredModality) -> np.ndarray:

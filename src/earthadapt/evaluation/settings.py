@@ -13,6 +13,7 @@ from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, Settings
 
 NO_ENCODER = "none"
+VALIDATION_ROLE = "validation"  # begins the role of a sweep's record among a job's inputs
 
 
 class Run(NamedTuple):
@@ -28,6 +29,15 @@ class Run(NamedTuple):
     def slot(self) -> str:
         """The run's path among the records, without its key."""
         return f"{self.task}/{self.encoder}/{self.method}/budget{self.budget}-seed{self.seed}"
+
+    @classmethod
+    def from_slot(cls, slot: str) -> Self:
+        task, encoder, method, numbers = slot.split("/")
+        budget, seed = numbers.removeprefix("budget").split("-seed")
+        return cls(task, encoder, method, int(budget), int(seed))
+
+
+SCORE_COLUMNS = [*Run._fields, "split", "metric", "value"]
 
 
 def paired_runs(

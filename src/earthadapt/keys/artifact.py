@@ -51,6 +51,7 @@ class Artifact:
     options: Mapping[str, Any] = field(default_factory=dict)  # more arguments of `function`
     extension: str = ""  # of a download, with the dot
     workers: int = 0
+    logger: Any = None  # the study's `machine.logger`
     expected_bytes: int | None = None
     licence: str = ""  # shown before a download
     fold: int | None = None

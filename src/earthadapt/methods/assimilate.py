@@ -11,7 +11,7 @@ from torch import Tensor
 
 from earthadapt.adaptation.assimilation import Assimilation
 from earthadapt.methods.features import non_location_modalities
-from earthadapt.methods.interface import Context, Predictions, Predictor
+from earthadapt.methods.interface import Arrays, Context, Predictions, Predictor
 from earthadapt.methods.networks import Batch, TrainedModel
 from earthadapt.methods.plugin import LabelledData, labelled_data
 from earthadapt.methods.settings import AssimilationSettings
@@ -42,10 +42,16 @@ class Assimilate:
         )
         self.correct = Assimilation(decoder, batches, link, without=data.modalities.keys() - used)
 
-    @torch.no_grad()
     def predict(self, inputs: Batch, targets: Batch) -> Tensor:
-        features = self.encoder(inputs)
-        return self.head.from_logits(self.correct(features, targets, self.head.logits(features)))
+        return _predict(self.encoder, self.head, self.correct, inputs, targets)
+
+
+@torch.no_grad()
+def _predict(
+    encoder: Encoder, head: Head, correct: Assimilation, inputs: Batch, targets: Batch
+) -> Tensor:
+    features = encoder(inputs)
+    return head.from_logits(correct(features, targets, head.logits(features)))
 
 
 def link_of(task_kind: str) -> str:
@@ -63,13 +69,19 @@ def usable_modalities(modalities: Mapping[str, StoredModality]) -> list[StoredMo
 def predictor(settings: AssimilationSettings, context: Context) -> Predictor:
     """Fit the correction to the labelled tiles, and apply it to each batch."""
     trained = TrainedModel(context.job)
-    data = labelled_data(trained, context, settings.batch_size)
-    method = Assimilate(trained.encoder, trained.head, trained.decoder, data)
-    strength = method.correct.strength
-    context.job.log.info(f"leaving out regions chose a strength of {strength:g}")
+    encoder, head = trained.encoder, trained.head
+
+    def fit() -> Arrays:
+        data = labelled_data(trained, context, settings.batch_size)
+        correct = Assimilate(encoder, head, trained.decoder, data).correct
+        context.job.log.info(f"leaving out regions chose a strength of {correct.strength:g}")
+        return correct.to_arrays()
+
+    correct = Assimilation.from_arrays(trained.decoder, context.fit_once("assimilate", fit))
 
     def predict(tiles: Tiles) -> Predictions:
         for indices in tiles.batches(settings.batch_size):
-            yield indices, method.predict(*trained.load(tiles, indices)).cpu().numpy()
+            predictions = _predict(encoder, head, correct, *trained.load(tiles, indices))
+            yield indices, predictions.cpu().numpy()
 
-    return Predictor(predict, trained.device_name, trained.notes() | {"strength": strength})
+    return Predictor(predict, trained, {"strength": correct.strength})

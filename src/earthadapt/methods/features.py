@@ -13,13 +13,14 @@ import numpy as np
 from scipy.ndimage import uniform_filter
 
 from earthadapt.labels.columns import class_key
-from earthadapt.methods.interface import Context
+from earthadapt.methods.interface import Arrays, Context
 from earthadapt.tiles.memory import Patches, max_radius
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.splits import Moments, tile_moments
 from earthadapt.tiles.subset import Tiles, TrainingData
 
 PIXELS_PER_BATCH = 65_536
+MISSING_DISTANCE = 3  # a missing value is as far as three standard deviations
 # Of `summary_table`.
 LOCAL_MEAN_SIZE = 5  # pixels a side
 MAX_TREE_CLASSES = 64  # beyond this, a class map such as ecoregions amounts to a location
@@ -309,3 +310,28 @@ def _commonest_classes(tiles: Tiles, modality: StoredModality) -> np.ndarray:
         counts += np.bincount(values[values != MISSING_CLASS], minlength=modality.channels)
     commonest = np.argsort(-counts, kind="stable")[:MAX_FOREST_CLASSES]
     return np.sort(commonest[: max(1, np.count_nonzero(counts))])
+
+
+def fit_summary_scales(references: Tiles) -> Arrays:
+    """Return, for each modality, the means and scales with which `scaled_summaries` works."""
+    scales = {}
+    for modality in non_location_modalities(references.modalities):
+        summary = np.ma.masked_invalid(tile_summaries(references, modality))
+        scale = np.ones(summary.shape[1])  # class shares stay unscaled
+        if not modality.categorical:
+            std = summary.std(axis=0).filled(0)
+            varies = std > 1e-9 * np.abs(summary.filled(0)).max(axis=0)
+            # The root of the number of features gives each modality the same weight.
+            scale = np.where(varies, std, 1) * np.sqrt(summary.shape[1])
+        scales[modality.name] = np.array([summary.mean(axis=0).filled(0), scale])
+    return scales
+
+
+def scaled_summaries(scales: Arrays, tiles: Tiles) -> np.ndarray:
+    """Return (tiles, features): standardised summaries, then each modality's missing share."""
+    scaled, missing = [], []
+    for name, (mean, scale) in scales.items():
+        summary = tile_summaries(tiles, tiles.modalities[name])
+        scaled.append(np.nan_to_num((summary - mean) / scale))
+        missing.append(MISSING_DISTANCE * np.isnan(summary).mean(axis=1, keepdims=True))
+    return np.concatenate([*scaled, *missing], axis=1)

@@ -16,13 +16,14 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 from scipy.stats import rankdata
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestRegressor
 from sklearn.linear_model import Ridge
 
 # Private. The public `apply` needs a fitted estimator, and scikit-learn can keep one only as a
 # pickle, which runs code when read. So the nodes are stored as arrays, and trees rebuilt from them.
-from sklearn.tree._tree import Tree
+from sklearn.tree._tree import NODE_DTYPE, Tree
 
 from earthadapt.methods import features, interface
 from earthadapt.methods.features import Column, ForestFeatures, Samples, shape_like_labels
@@ -39,7 +40,6 @@ CV_TREES = 20
 MIN_CV_ROWS, MAX_CV_ROWS = 12, 6000
 WEIGHT_EXPONENT = 6  # a member with 1.2 times the best one's error gets a third of its weight
 ROWS_PER_CHUNK = 4096  # which stay in the processor's cache while all trees read them
-MISSING_DISTANCE = 3  # a missing value is as far as three standard deviations
 MIN_SHUFFLED_ROWS = 1000  # a smaller fold is shuffled several times
 MAX_SHUFFLED_BANDS = 40  # with more, only whole layers are shuffled
 
@@ -235,7 +235,7 @@ def _rebuild_trees(arrays: Arrays, name: str) -> list[tuple[Tree, np.ndarray]]:
     """Return each tree of a forest, which only finds a row's leaf, with its nodes' values."""
     ends = arrays[f"{name}.ends"]
     trees = []
-    for nodes in np.split(arrays[f"{name}.nodes"], ends):
+    for nodes in np.split(require_fields(arrays[f"{name}.nodes"], NODE_DTYPE), ends):
         tree = Tree(len(arrays[f"{name}.columns"]), np.ones(1, np.intp), 1)
         state = {"max_depth": 0, "node_count": len(nodes), "nodes": nodes}
         tree.__setstate__(state | {"values": np.zeros((len(nodes), 1, 1))})
@@ -259,7 +259,7 @@ def _weight_features(table: np.ndarray, moments: np.ndarray, importances: np.nda
     weighted[:-1] = (table.T - mean[:, None]) * (weights / std)[:, None]
     missing = np.isnan(weighted[:-1])
     weighted[:-1][missing] = 0
-    weighted[-1] = MISSING_DISTANCE * np.sqrt(weights**2 @ missing)
+    weighted[-1] = features.MISSING_DISTANCE * np.sqrt(weights**2 @ missing)
     return weighted.T
 
 

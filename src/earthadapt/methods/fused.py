@@ -19,11 +19,17 @@ from scipy.special import expit, logit
 
 from earthadapt.methods import features
 from earthadapt.methods.features import Samples, shape_like_labels
-from earthadapt.methods.interface import Context, Predictions, Predictor
+from earthadapt.methods.interface import (
+    Arrays,
+    Context,
+    Predictions,
+    Predictor,
+    prefix_arrays,
+    select_arrays,
+)
 from earthadapt.methods.networks import TrainedModel
 from earthadapt.methods.settings import FusedSettings
-from earthadapt.methods.trees import Model, fit_boosted_trees
-from earthadapt.tiles.folds import median_over_folds
+from earthadapt.methods.trees import Model, fit_boosted_trees, model_from_arrays
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
@@ -37,7 +43,7 @@ MIN_PROBABILITY = 1e-6
 def predictor(settings: FusedSettings, context: Context) -> Predictor:
     """Fit the trees, and choose the network's share. A refit takes the median of its folds'."""
     fusion = _Fusion(settings, context)
-    share: float | None = median_over_folds(context.job, "encoder_share")
+    share: float | None = context.earlier_choice("encoder_share")
     if share is None:
         share = fusion.choose_encoder_share()
 
@@ -45,8 +51,8 @@ def predictor(settings: FusedSettings, context: Context) -> Predictor:
         for indices in tiles.batches(fusion.batch_size):
             yield indices, fusion.predict(tiles, indices, [share])[0]
 
-    notes = fusion.trained.notes() | {"encoder_share": share}
-    return Predictor(predict, fusion.trained.device_name, notes)
+    notes = {"encoder_share": share}
+    return Predictor(predict, fusion.trained, notes, finish_fitting=lambda: fusion.with_blanks)
 
 
 class _Fusion:
@@ -59,20 +65,32 @@ class _Fusion:
         self._has_classes = not TASK_KINDS[context.data.task_kind].is_regression
         self.trained = TrainedModel(context.job)
         self.batch_size = min(settings.batch_size, features.tiles_per_batch(train))
-        batches, self._labels = features.training_samples(
-            context, self.batch_size, settings.pixels_per_tile
-        )
+        arrays = context.fit_once("fused", self._fit_two_sets)
+        self._rarely_missing = arrays["rarely_missing"].tolist()
+        self._plain = self._model(select_arrays(arrays, "plain"))
+        self._with_losses = self._model(select_arrays(arrays, "with_losses"))
+
+    @cached_property
+    def _training(self) -> tuple[list[Samples], dict[str, np.ndarray], np.ndarray]:
+        """The training rows in batches, each modality's table of them, and their labels."""
+        pixels = self._settings.pixels_per_tile
+        batches, labels = features.training_samples(self._context, self.batch_size, pixels)
         tables = [self._tables(samples) for samples in batches]
-        self._training = {name: np.vstack([t[name] for t in tables]) for name in tables[0]}
-        self._rarely_missing = [
+        return batches, {name: np.vstack([t[name] for t in tables]) for name in tables[0]}, labels
+
+    def _fit_two_sets(self) -> Arrays:
+        batches, tables, labels = self._training
+        rarely_missing = [
             name
-            for name, table in self._training.items()
+            for name, table in tables.items()
             if np.isnan(table).all(axis=1).mean() <= RARELY_MISSING
         ]
-        table = np.hstack(list(self._training.values()))
+        table = np.hstack(list(tables.values()))
         extras = np.vstack([self._run_network(samples)[1] for samples in batches])
-        self._plain = self._fit(table, self._labels)
-        self._with_losses = self._fit(np.hstack([table, extras]), self._labels, MAX_FEATURES)
+        plain = self._fit(table, labels)
+        with_losses = self._fit(np.hstack([table, extras]), labels, MAX_FEATURES)
+        arrays = prefix_arrays(plain, "plain") | prefix_arrays(with_losses, "with_losses")
+        return arrays | {"rarely_missing": np.array(rarely_missing, dtype=str)}
 
     def predict(self, tiles: Tiles, indices: np.ndarray, shares: Iterable[float]) -> list:
         """Return the predictions, shaped like labels, for each of the network's `shares`."""
@@ -88,7 +106,7 @@ class _Fusion:
             for name, values in tables.items()
         }
         if len(rows := np.flatnonzero(sum(lacks[name] for name in self._rarely_missing))):
-            trees[rows] = self._with_blanks(table[rows])
+            trees[rows] = self.with_blanks(table[rows])
         difference = self._to_logits(np.moveaxis(network, 1, -1).reshape(trees.shape)) - trees
         if lacks_input := [lacks[name] for name in self.trained.encoder.inputs if name in lacks]:
             difference[np.logical_and.reduce(lacks_input)] = 0  # the encoder saw nothing
@@ -106,18 +124,25 @@ class _Fusion:
         return float(shares[errors.argmin()])
 
     @cached_property
-    def _with_blanks(self) -> Model:
+    def with_blanks(self) -> Model:
         """The third set of trees, fitted to copies of the table in which modalities are blanked."""
         generator = np.random.default_rng(self._context.seed)
 
         def blank(table: np.ndarray) -> np.ndarray:
             return np.where(generator.random((len(table), 1)) < BLANKED_SHARE, np.nan, table)
 
-        copies = [[blank(t) for t in self._training.values()] for _ in range(BLANKED_COPIES)]
-        return self._fit(np.block(copies), np.tile(self._labels, (BLANKED_COPIES, 1)))
+        def fit() -> Arrays:
+            _, tables, labels = self._training
+            copies = [[blank(table) for table in tables.values()] for _ in range(BLANKED_COPIES)]
+            return self._fit(np.block(copies), np.tile(labels, (BLANKED_COPIES, 1)))
 
-    def _fit(self, table: np.ndarray, labels: np.ndarray, max_features: float = 1.0) -> Model:
-        model = fit_boosted_trees(table, labels, self._settings, self._context, max_features)
+        return self._model(self._context.fit_once("fused with blanks", fit))
+
+    def _fit(self, table: np.ndarray, labels: np.ndarray, max_features: float = 1.0) -> Arrays:
+        return fit_boosted_trees(table, labels, self._settings, self._context, max_features)
+
+    def _model(self, arrays: Arrays) -> Model:
+        model = model_from_arrays(arrays)
         return lambda rows: self._to_logits(model(rows))
 
     def _to_logits(self, values: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
         for indices in tiles.batches(BATCH_SIZE):
             yield indices, trained.predict(trained.load_inputs(tiles, indices))
 
-    return Predictor(predict, trained.device_name, trained.notes())
+    return Predictor(predict, trained, trained.notes_with_curve())
 
 
 def joint_predictor(settings: MethodSettings, context: Context) -> Predictor:
@@ -51,7 +52,7 @@ def joint_predictor(settings: MethodSettings, context: Context) -> Predictor:
         for indices in tiles.batches(BATCH_SIZE):
             yield indices, joint.predict_and_reconstruct(*joint.load(tiles, indices))
 
-    return Predictor(predict, joint.device_name, joint.notes(), joint.quality.take)
+    return Predictor(predict, joint, joint.notes_with_curve(), joint.quality.take)
 
 
 def adaptation_batches(tiles: Tiles, batching: str, size: int, seed: int) -> list[np.ndarray]:
@@ -100,6 +101,29 @@ class TrainedModel:
         notes = self.checkpoint.notes
         identity = {"digest": self.checkpoint.digest, "best_epoch": notes["best_epoch"]}
         return {"checkpoint": identity | notes["provenance"]}
+
+    def notes_with_curve(self) -> dict[str, Any]:
+        """Return `notes` with the learning curve's columns, so the report needs no checkpoint."""
+        rows, parts = self.checkpoint.notes["curve"], self.checkpoint.notes.get("loss_curves", {})
+        curve = {name: [row[name] for row in rows] for name in rows[0]}
+        parts = {name: losses for name, losses in parts.items() if len(losses) == len(rows)}
+        if "task_loss" in parts:
+            curve["task_loss"] = parts.pop("task_loss")
+        elif not self.checkpoint.part("decoder"):
+            curve["task_loss"] = curve["loss"]
+        if parts:
+            means = np.ma.masked_invalid(list(parts.values())).mean(axis=0).filled(np.nan)
+            curve["reconstruction_loss"] = means.tolist()
+        return {"checkpoint": self.notes()["checkpoint"] | {"curve": curve}}
+
+    def save(self, path: Path) -> None:
+        """Write a checkpoint that needs no other file: a linear probe's gains its encoder."""
+        encoder = {
+            f"encoder.{name}": t.cpu().clone() for name, t in self.encoder.state_dict().items()
+        }
+        notes = self.checkpoint.notes
+        notes = notes | {"provenance": notes["provenance"] | {"recipe": {}}}
+        Checkpoint(self.model.spec, encoder | {**self.checkpoint.tensors}, notes).write(path)
 
 
 class JointModel(TrainedModel):

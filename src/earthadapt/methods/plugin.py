@@ -25,7 +25,7 @@ from earthadapt.runtime.importing import METHOD_ARGUMENTS, load_plugin
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.folds import distribute_blocks
 from earthadapt.tiles.geography import unit_vectors
-from earthadapt.tiles.modality import StoredModality
+from earthadapt.tiles.modality import STAND_IN_SUFFIX, StoredModality
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
 from earthadapt.tiles.subset import LabelledTiles, Tiles
 
@@ -67,7 +67,9 @@ def predictor(settings: PluginMethodSettings, context: Context) -> Predictor:
                     values = predictions.detach().float().cpu().numpy().copy()
                 yield indices, values
 
-    return Predictor(predict, trained.device_name, trained.notes(), adapts_to=settings.batch_size)
+    read = (name for name in trained.encoder.inputs if not name.endswith(STAND_IN_SUFFIX))
+    reads = tuple(dict.fromkeys([*context.data.train.modalities, *read])) if is_class else ()
+    return Predictor(predict, trained, adapts_to=settings.batch_size, reads_training=reads)
 
 
 class LabelledBatch(NamedTuple):
@@ -109,9 +111,10 @@ class LabelledData(NamedTuple):
 def labelled_data(model: TrainedModel, context: Context, batch_size: int) -> LabelledData:
     """Return the training and validation tiles in batches, with a region for each tile."""
     data = context.data
-    train_regions, val_regions = np.split(
-        assign_regions(context, data.train, data.val), [len(data.train)]
+    fitted = context.fit_once(
+        "regions", lambda: {"of_tile": assign_regions(context, data.train, data.val)}
     )
+    train_regions, val_regions = np.split(fitted["of_tile"], [len(data.train)])
     train = LabelledBatches(model, data.train, train_regions, batch_size, context.job)
     val = LabelledBatches(model, data.val, val_regions, batch_size, context.job)
     return LabelledData(train, val, data.task_kind, data.train.modalities)

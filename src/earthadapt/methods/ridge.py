@@ -54,7 +54,10 @@ def predictor(settings: MethodSettings, context: Context) -> Predictor:
         for indices in train.batches(BATCH_SIZE):
             yield *load(train, indices), torch.from_numpy(train.labels(indices)), regions[indices]
 
-    correct = Assimilation(decoder, labelled_batches(), link)
+    arrays = context.fit_once(
+        "ridge", lambda: Assimilation(decoder, labelled_batches(), link).to_arrays()
+    )
+    correct = Assimilation.from_arrays(decoder, arrays)
 
     def predict(tiles: Tiles) -> Predictions:
         for indices in tiles.batches(BATCH_SIZE):

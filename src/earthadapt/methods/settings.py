@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from earthadapt.methods.sweep import read_sweep
 from earthadapt.runtime.errors import FieldError
 from earthadapt.runtime.settings import Names, PluginSettings, Settings, TrainingChanges, as_list
 
@@ -57,11 +58,16 @@ class MethodSettings(Settings):
     """Limit it to these of the study's seeds."""
     most_seeds: Annotated[PositiveInt | None, Field(exclude=True)] = None
     """Limit it to the first so many of its seeds."""
+    sweep: Annotated[dict[str, Any], AfterValidator(read_sweep), Field(exclude=True)] = {}
+    """Lists of values for its other settings, as in `{training: {peak_rate: [1.0e-4, 1.0e-3]}}`.
+    Every combination is run, up to 200. The best on the validation tiles is the one that is
+    tested."""
 
     @property
     def needs_positions(self) -> bool:
         """Whether the method batches neighbours, and so needs the tiles' positions."""
-        return self.kind == "ttt_geo" or vars(self).get("batching", "random") != "random"
+        batchings = self.sweep.get("batching", [vars(self).get("batching")])
+        return self.kind == "ttt_geo" or "geographic" in batchings
 
 
 class TrainedSettings(MethodSettings):

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 # Private, as are `_predictors` and `_baseline_prediction` below. scikit-learn's only public way to
 # keep a fitted model is a pickle, which runs code when read. So the nodes are stored as arrays.
+from sklearn.ensemble._hist_gradient_boosting.common import PREDICTOR_RECORD_DTYPE
 from sklearn.ensemble._hist_gradient_boosting.predictor import TreePredictor
 
 from earthadapt.methods import features
@@ -35,9 +37,9 @@ def predictor(settings: TreeSettings, context: Context) -> Predictor:
     def fit_training_tiles() -> Arrays:
         batches, labels = features.training_samples(context, batch_size, settings.pixels_per_tile)
         table = np.vstack([features.summary_table(modalities, samples) for samples in batches])
-        return _fit_arrays(table, labels, settings, context, max_features=1.0)
+        return fit_boosted_trees(table, labels, settings, context, max_features=1.0)
 
-    model = _model_from_arrays(context.cached_fit("trees", fit_training_tiles))
+    model = model_from_arrays(context.cached_fit("trees", fit_training_tiles))
 
     def predict(tiles: Tiles) -> Predictions:
         if not data.label.per_pixel:  # all at once, since each call of a tree has its cost
@@ -53,21 +55,15 @@ def predictor(settings: TreeSettings, context: Context) -> Predictor:
 
 
 def fit_boosted_trees(
-    table: np.ndarray, labels: np.ndarray, settings: TreeSettings, context: Context, share: float
-) -> Model:
-    """Fit (rows, features) to (rows, outputs). Each split sees this `share` of the features."""
-    return _model_from_arrays(_fit_arrays(table, labels, settings, context, max_features=share))
-
-
-def _fit_arrays(
     table: np.ndarray,
     labels: np.ndarray,
     settings: TreeSettings,
     context: Context,
     max_features: float,
 ) -> Arrays:
-    """Fit each output, and return the model as arrays.
+    """Fit (rows, features) to (rows, outputs). Each split sees a share of `max_features`.
 
+    The model is returned as arrays.
     `observed` masks the features that have a value. For each output, `starts` is its initial value
     and `is_logit` says whether it needs a sigmoid. `trees` has each tree's output and number of
     `nodes`.
@@ -103,12 +99,14 @@ def _fit_one(table: np.ndarray, labels: np.ndarray, model: Any) -> tuple[float, 
     return model._baseline_prediction.item(), [tree.nodes for (tree,) in model._predictors]
 
 
-def _model_from_arrays(arrays: Arrays) -> Model:
-    """Return the function that predicts with the arrays of `_fit_arrays`."""
+def model_from_arrays(arrays: Arrays) -> Model:
+    """Return the function that predicts with the arrays of `fit_boosted_trees`."""
     outputs, sizes = arrays["trees"].T
     # No feature is categorical, so these arguments of scikit-learn's are empty.
     bitsets, bitset_indices = np.zeros((0, 8), np.uint32), np.zeros(0, np.uint32)
-    by_tree = np.split(arrays["nodes"], np.cumsum(sizes))[:-1]
+    # By name, since an exported model may come from another version of scikit-learn.
+    all_nodes = require_fields(arrays["nodes"], PREDICTOR_RECORD_DTYPE) if len(sizes) else ()
+    by_tree = np.split(np.asarray(all_nodes), np.cumsum(sizes))[:-1]
     trees = [TreePredictor(nodes, bitsets, bitsets) for nodes in by_tree]
 
     def model(table: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.networks import Batch, JointModel, adaptation_batches
 from earthadapt.methods.settings import TttInputSettings, TttSettings
 from earthadapt.runtime.job import Work
-from earthadapt.tiles.folds import median_over_folds
 from earthadapt.tiles.subset import Tiles
 
 
@@ -63,7 +62,7 @@ def _build_predictor(
             job.progress(len(losses), len(batches), "validation batch")
         return choose_step_count(losses, settings.min_steps)
 
-    steps = median_over_folds(job, "steps")
+    steps = context.earlier_choice("steps")
     if steps is None:
         steps = validate_step_count()
         job.log.info(f"validation chose {steps} of {settings.max_steps} steps")
@@ -82,8 +81,8 @@ def _build_predictor(
 
     return Predictor(
         predict,
-        joint.device_name,
-        joint.notes() | {"steps": steps},
+        joint,
+        {"steps": steps},
         joint.quality.take,
         adapts_to=settings.batch_size if steps else 0,
         predict_after=predict_after,

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from earthadapt.models.decoder import ModalityDecoder, upsample
-from earthadapt.models.encoders.base import Encoder, Weights, weight_paths
+from earthadapt.models.encoders.base import Encoder, Weights, read_configs, weight_paths
 from earthadapt.models.encoders.loading import strip_prefix
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import ReconstructionTargets
@@ -166,6 +166,7 @@ def load_weights(
         statistics={m.name: Moments(np.zeros(m.channels), np.ones(m.channels)) for m in measured},
         standardise_labels=False,
         seed=0,
+        configs=read_configs(job),
     )
     TaskModel(spec, weight_paths(job))
     job.log.info("the weights load")

@@ -35,6 +35,7 @@ ENCODER_KINDS = {
     "mlp": _kind(MlpSettings, "small:build_mlp"),
     "presto": _kind(PrestoSettings, "presto:build"),
     "timm": _kind(TimmSettings, "timm_model:build"),
+    "huggingface": _kind(any_image.HuggingFaceSettings, "huggingface:build"),
     "convnextv2": _kind(sentinel.ConvNextSettings, "convnextv2:build_convnextv2"),
     "convnextv2_mm": _kind(sentinel.MultimodalConvNextSettings, "convnextv2:build_convnextv2_mm"),
     "scale_mae": _kind(sentinel.ScaleMaeSettings, "sentinel:build_scale_mae"),

@@ -1,6 +1,6 @@
 """The description of a model. A checkpoint stores it as JSON, beside the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ class ModelSpec:
     standardise_labels: bool
     seed: int
     head_norm: bool = True
+    configs: dict[str, Any] = field(default_factory=dict)  # the encoder's published JSON files
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {

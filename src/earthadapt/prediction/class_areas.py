@@ -37,7 +37,7 @@ class ReferenceSample(NamedTuple):
 
 def match_sample(points: Points, file: Path, model: Model) -> ReferenceSample:
     """Match the classes of --sample to the model's, and refuse a sample of its training plots."""
-    plots = model.data.train
+    plots = model.context.data.train
     shared = len(_locations(points.lon, points.lat) & _locations(plots.lon, plots.lat))
     if shared > MAX_SHARE_OF_TRAINING_PLOTS * len(points):
         raise UserError(

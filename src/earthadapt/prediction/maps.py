@@ -22,8 +22,6 @@ from rasterio.windows import Window
 from threadpoolctl import threadpool_limits
 
 from earthadapt.keys.code_hash import logic_hash, sha256_of_text
-from earthadapt.keys.input_files import checksum
-from earthadapt.keys.revisions import code_digest
 from earthadapt.labels.point_set import Points
 from earthadapt.prediction.class_areas import ReferenceSample, write_areas
 from earthadapt.prediction.map_files import open_cog, side_files, sidecar_path
@@ -67,11 +65,8 @@ class MapJob:
         classes = [f"{c.__module__}:{c.__name__}" for c in (type(window), type(window.extractor))]
         checksums = model.watch.checksums
         recipe = (
-            model.artifact.key,
-            checksum(model.artifact.path),  # a model can be trained again under its key
-            # An earlier run's key does not cover today's rasters and code.
+            model.identity,
             list(checksums.values()),
-            code_digest(*model.artifact.code),
             [logic_hash(name, UNRELATED_PACKAGES) for name in classes],
             (area.crs, area.transform[:6], area.span, window.chunk_size, area.outline.wkb_hex),
             window.water,
@@ -204,8 +199,8 @@ class MapJob:
             "task": model.run.task,
             "run": describe_run(model.run),
             "trust": model.describe_calibration(),
-            "study": model.plan.grid.study.name,
-            "record": model.artifact.key,
+            "study": model.study,
+            "record": model.context.notes["key"],
             "scale": model.label.encodes,
         }
         if model.label.categorical:

@@ -1,140 +1,201 @@
-"""A finished run as a `Model` that predicts new tiles, with intervals and a dissimilarity index.
+"""A fitted `Model` that predicts new tiles, with intervals and a dissimilarity index.
 
-`runs.load_model` makes one. `points` and `sliding` pass it tiles through `assess`, and turn the
-result into named outputs, in the label's own units, with `to_outputs`.
+`runs.StudyModel` is that of a study's finished run, and `export.ExportedModel` that of a file.
+`points` and `sliding` pass it tiles through `assess`, and turn the result into named outputs, in
+the label's own units, with `to_outputs`.
 """
 
-import shlex
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
-from math import ceil, isnan
+from math import isnan
 from pathlib import Path
 from timeit import repeat
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
-from earthadapt.evaluation.evaluate import read_training_data
-from earthadapt.evaluation.records import Record
+from earthadapt.evaluation.conformal import COVERAGE_PERCENT, Interval
 from earthadapt.evaluation.scoring import to_label_units
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.keys.artifact import Artifact
 from earthadapt.keys.input_files import InputWatch
-from earthadapt.keys.revisions import plugin_digests
+from earthadapt.keys.revisions import code_digest, plugin_digests
 from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import TablePoints
-from earthadapt.methods.features import non_location_modalities, tile_summaries
-from earthadapt.methods.interface import Context, Predictor
-from earthadapt.prediction.schema import InputSchema
+from earthadapt.methods.features import fit_summary_scales, scaled_summaries
+from earthadapt.methods.interface import Arrays, Context, Predictor
+from earthadapt.methods.registry import method_kind
+from earthadapt.methods.settings import MethodSettings
+from earthadapt.prediction import applicability
+from earthadapt.prediction.schema import InputSchema, describe_values
 from earthadapt.runtime import importing
-from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.job import Job, format_duration, numbered_inputs
+from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
 from earthadapt.sources.chips.source import ChipSource
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
+from earthadapt.sources.interface import Source
 from earthadapt.sources.rasters.settings import RasterLayer
 from earthadapt.sources.table.rows import RowExtractor
 from earthadapt.storage.manifests import verify_checksum
-from earthadapt.study.plan import Plan
-from earthadapt.tiles.splits import TRAIN, VAL, Splits
+from earthadapt.tiles.memory import ArrayStore
+from earthadapt.tiles.settings import COORDINATES
+from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.subset import Tiles, TrainingData
-from earthadapt.tiles.summary import Coverage
+from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.summary import MAX_SAMPLED_PLOTS, Coverage, bands_at_points
 
 UNFAMILIAR, CLASS = "unfamiliar", "class"  # two of the outputs' names
-FAMILIAR_QUANTILE = 0.95
-MISSING_DISTANCE = 3  # a missing modality counts as three standard deviations
-MAX_REFERENCE_TILES = 10_000
-DISTANCES_PER_BLOCK = 200_000
 TRIAL_TILES = 48
 ASSUMED_SECONDS_PER_REQUEST = 3
 
 log = Logger("predict")
 
 
-class Model:
-    """A finished run's predictor, with its training data and the layers that it will read.
+class Model(ABC):
+    """A fitted method, with the layers that it will read. A subclass sets the attributes below.
 
     `layers` gives other files for some layers, or no files to leave one out. The layers in
     `as_given` are not checked against training. `watch` notices an edit to any layer's files.
+    All that is learnt from the training tiles goes through `context.fit_once`.
     """
 
-    def __init__(
-        self, plan: Plan, run: Run, layers: Replacements | None = None, as_given: Sequence[str] = ()
-    ) -> None:
-        self.plan, self.run = plan, run
-        self.replacements, self.as_given = layers or {}, as_given
-        self.artifact = plan.records[run]
-        self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
-        inputs = self.artifact.input_paths
-        require_files(plan, [*inputs.values(), self.artifact.path])
-        self.job = Job.of_command("predict", inputs)
-        self.store, self._splits = TileStore(inputs["tiles"]), Splits.read(inputs["splits"])
-        self.label = self.store.label
-        self.source = plan.grid.study.source_of(run.task)
-        self.reads_chips = isinstance(self.source, ChipSource)
-        record = Record.read(self.artifact.path)
-        bounds = self.source.label_bounds
-        self.interval = calibrate_interval(record, self._splits, self.label, bounds)
-        self.is_baseline = run.encoder == NO_ENCODER
-        paths = self.tiles.input_paths
-        trained = {name: numbered_inputs(paths, name) for name in self.source.modalities}
-        files = chain.from_iterable({**trained, **self.replacements}.values())
-        self.watch = InputWatch(filter(is_data, files))
+    study: str
+    run: Run
+    method: MethodSettings
+    plugins: tuple[importing.Plugin, ...]
+    context: Context
+    store: TileStore | ArrayStore
+    interval: Interval | None
+    held_out: str  # the region in which the interval's coverage was measured
 
-    @cached_property
-    def data(self) -> TrainingData:
-        return read_training_data(self.job.inputs, self.run.budget)
+    def __init__(
+        self, layers: Replacements | None, as_given: Sequence[str], trained_files: Iterable[Path]
+    ) -> None:
+        self.replacements, self.as_given = layers or {}, as_given
+        self.job, self.label = self.context.job, self.store.label
+        self.is_baseline = self.run.encoder == NO_ENCODER
+        self.watch = InputWatch(filter(is_data, chain(trained_files, *self.replacements.values())))
+
+    @property
+    @abstractmethod
+    def source(self) -> Source[Any, Any]:
+        """What cuts new tiles, and reads a file of points."""
+
+    @property
+    @abstractmethod
+    def layer_files(self) -> Mapping[str, Path]:
+        """The files of the layers that no option replaces, as a tile job's inputs."""
+
+    @property
+    @abstractmethod
+    def input_paths(self) -> set[Path]:
+        """The files that the model consists of, which no output may replace."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> list[str]:
+        """Hashes of all that its predictions depend on, apart from the layers."""
+
+    @property
+    def downloads(self) -> Mapping[str, Artifact]:
+        """The layers that a command has to fetch before it cuts tiles."""
+        return {}
+
+    def require_files(self, paths: Sequence[Path]) -> None:
+        """Refuse layers' files that are damaged."""
+        for path in paths:
+            verify_checksum(path)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        """A copy of a network in Python shares its model, which holds open files."""
+        return self
+
+    @property
+    def reads_chips(self) -> bool:
+        return isinstance(self.source, ChipSource)
+
+    @property
+    def code_digest(self) -> str:
+        return code_digest((method_kind(self.method.kind).predictor,), self.plugins)
 
     @cached_property
     def predictor(self) -> Predictor:
-        """The predictor that evaluation used. Trees that were not cached are fitted again."""
-        for plugin in self.artifact.plugins:
+        """The predictor that evaluation used. What was neither cached nor exported is refitted."""
+        for plugin in self.plugins:
             importing.allow_plugin(plugin)
-        plugin_digests(self.artifact.plugins)  # reading them discards their outdated bytecode
-        settings = self.artifact.settings
-        context = Context(
-            self.job, self.data, self.run.seed, record_key=self.artifact.key, is_scored=False
+        plugin_digests(self.plugins)  # reading them discards their outdated bytecode
+        return importing.load(method_kind(self.method.kind).predictor)(self.method, self.context)
+
+    def features(self, tiles: Tiles) -> np.ndarray:
+        """Return (tiles, features), in which distance measures how unlike two tiles are."""
+        if self.predictor.explain:
+            return self.predictor.explain(tiles).features
+        scales = self.context.fit_once("summaries", lambda: fit_summary_scales(self._training[2]))
+        return scaled_summaries(scales, tiles)
+
+    def dissimilarity(self, features: np.ndarray) -> np.ndarray:
+        return applicability.dissimilarity(self._applicability, features)
+
+    @property
+    def _applicability(self) -> Arrays:
+        return self.context.fit_once(
+            "applicability", lambda: applicability.fit_applicability(*self._training, self.features)
         )
-        return importing.load(settings["predictor"])(settings["method"], context)
 
     @cached_property
-    def applicability(self) -> "AreaOfApplicability":
-        explain = self.predictor.explain
-        features = (lambda tiles: explain(tiles).features) if explain else None
-        return AreaOfApplicability(self.store, self._splits, features)
+    def _training(self) -> tuple[TileStore, Splits, Tiles]:
+        """A study's tiles and splits, and the references. An exported model never needs them."""
+        store, splits = TileStore(self.job.inputs["tiles"]), Splits.read(self.job.inputs["splits"])
+        return store, splits, applicability.reference_tiles(store, splits)
 
     @cached_property
     def coverage(self) -> Coverage:
         """The test of whether a location has enough layers to be predicted."""
-        left_out = [name for name, files in self.replacements.items() if not files]
-        return Coverage(self.data.train, left_out)
+        train = self.context.data.train
+        counts = self.context.fit_once(
+            "coverage", lambda: bands_at_points(train.subsample(MAX_SAMPLED_PLOTS))
+        )
+        return Coverage(train, [n for n, files in self.replacements.items() if not files], counts)
 
     @cached_property
     def schema(self) -> InputSchema:
-        return InputSchema(self.store, self.data.train)
+        train = self.context.data.train
+        values = self.context.fit_once("values", lambda: describe_values(train))
+        return InputSchema(train, values, self.store if isinstance(self.store, TileStore) else None)
 
     def preload(self) -> None:
         """Compute the cached properties that threads will share."""
-        _ = self.applicability, self.coverage
+        _ = self.predictor, self._applicability, self.coverage
+
+    def finish_fitting(self) -> None:
+        """Fit all that any prediction may need, so that `context.fitted` can replace the tiles."""
+        self.preload()
+        _ = self.schema, self.predictor.finish_fitting()
 
     def open_extractor(self, stack: ExitStack, points: TablePoints | None) -> TileExtractor:
         """Return the source's extractor for a file of `points`, or for a map if that is None."""
-        require = partial(require_files, self.plan)
-        inputs = self.tiles.input_paths
         request = ExtractionRequest(
-            self.job, self.store, inputs, self.replacements, require, stack, points, self.as_given
+            self.job,
+            self.store,
+            lambda name: self.schema.real_fill_values(name),
+            self.layer_files,
+            self.replacements,
+            self.require_files,
+            stack,
+            points,
+            self.as_given,
         )
         return self.source.make_extractor(request)
 
     def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
         """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
         names = [n for n, files in self.replacements.items() if files and n not in self.as_given]
-        if not isinstance(extractor, RowExtractor):  # that one cannot cut at the plots
+        if names and not isinstance(extractor, RowExtractor):  # that one cannot cut at the plots
             self.schema.check_layers(extractor, names, points)
 
     def check_new_rows(self, tiles: Tiles) -> None:
@@ -160,8 +221,8 @@ class Model:
             predictions, spread, features = self.predictor.explain(tiles)
         else:
             predictions = self.predict(tiles) if predictions is None else predictions
-            spread, features = np.ones(len(tiles)), self.applicability.features(tiles)
-        return np.vstack([predictions.T, spread, self.applicability.dissimilarity(features)])
+            spread, features = np.ones(len(tiles)), self.features(tiles)
+        return np.vstack([predictions.T, spread, self.dissimilarity(features)])
 
     @property
     def output_names(self) -> list[str]:
@@ -199,12 +260,11 @@ class Model:
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."
         inside, outside = self.interval.coverage_inside, self.interval.coverage_outside
-        region = self.plan.grid.study.splits_of(self.run.task).hold_out_name
         covered = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
         held_out = (
             "outside it, coverage is unknown, as no region was held out"
             if isnan(outside)
-            else f"in {region}, which was held out, {outside:.1%}"
+            else f"in {self.held_out}, which was held out, {outside:.1%}"
         )
         return (
             f"the {COVERAGE_PERCENT}% interval covered {covered} in the training region; "
@@ -213,8 +273,22 @@ class Model:
 
     @cached_property
     def trial_tiles(self) -> Tiles:
-        """A few training tiles, on which a prediction is timed."""
-        return self.data.train.part(np.arange(min(TRIAL_TILES, len(self.data.train))))
+        """A few made-up tiles like those of training, on which a prediction is timed."""
+        generator, store = np.random.default_rng(0), self.empty_store
+        arrays = {name: generator.random(TRIAL_TILES) for name in COORDINATES}
+        for name, modality in store.modalities.items():
+            shape = TRIAL_TILES, *store.shape_of(name)
+            arrays[name] = np.zeros(shape, dtype=int if modality.categorical else np.float32)
+            if moments := self.context.data.statistics.get(name):
+                bands_last = generator.normal(moments.mean, moments.std, (*shape[2:], *shape[:2]))
+                arrays[name] = np.moveaxis(bands_last, (-2, -1), (0, 1))
+        return Tiles(replace(store, arrays=arrays), np.arange(TRIAL_TILES))
+
+    @property
+    def empty_store(self) -> ArrayStore:
+        """A store with the model's modalities and no tiles, to `replace` the arrays of."""
+        store = self.store
+        return ArrayStore(store.task_kind, store.tile_size, store.modalities, store.label)
 
     def seconds_per_tile(self) -> float:
         return time_warm(lambda: self.predict(self.trial_tiles)) / len(self.trial_tiles)
@@ -243,82 +317,3 @@ class Cost(NamedTuple):
             f"{text}, and up to {self.requests:,} Earth Engine requests, which take "
             f"{format_duration(seconds)} more at an assumed {ASSUMED_SECONDS_PER_REQUEST} s each"
         )
-
-
-class AreaOfApplicability:
-    """Meyer and Pebesma's dissimilarity index: how far a tile is from the training tiles.
-
-    A tile is unfamiliar if it is further from every training tile than nearly all validation tiles
-    were from theirs. `features` maps tiles to (tiles, features), and defaults to their summaries.
-    """
-
-    def __init__(
-        self, store: TileStore, splits: Splits, features: Callable[[Tiles], np.ndarray] | None
-    ) -> None:
-        step = ceil(len(splits.rows[TRAIN]) / MAX_REFERENCE_TILES)
-        references = Tiles(store, splits.rows[TRAIN][::step])
-        self.features = features or _SummaryFeatures(references)
-        self._train = train = self.features(references)
-        if splits.folds is None:
-            distances = _nearest_distances(self.features(Tiles(store, splits.rows[VAL])), train)
-        else:
-            folds = splits.folds[::step]
-            distances = np.concatenate(
-                [_nearest_distances(train[folds == f], train[folds != f]) for f in np.unique(folds)]
-            )
-        self._threshold = np.quantile(distances, FAMILIAR_QUANTILE) + 1e-6
-
-    def dissimilarity(self, features: np.ndarray) -> np.ndarray:
-        """Return the scaled distance to the nearest training tile. Above 1, it is unfamiliar."""
-        return _nearest_distances(features, self._train) / self._threshold
-
-
-class _SummaryFeatures:
-    """Standardised summaries of each modality, for methods that have no features of their own."""
-
-    def __init__(self, references: Tiles) -> None:
-        self._modalities = non_location_modalities(references.modalities)
-        self._means, self._scales = [], []
-        for modality in self._modalities:
-            summary = tile_summaries(references, modality)
-            self._means.append(np.ma.masked_invalid(summary).mean(axis=0).filled(0))
-            if modality.categorical:  # class shares stay unscaled
-                self._scales.append(np.ones(summary.shape[1]))
-            else:
-                std = np.ma.masked_invalid(summary).std(axis=0).filled(0)
-                varies = std > 1e-9 * np.abs(np.nan_to_num(summary)).max(axis=0)
-                # The root of the number of features gives each modality the same weight.
-                self._scales.append(np.where(varies, std, 1) * np.sqrt(summary.shape[1]))
-
-    def __call__(self, tiles: Tiles) -> np.ndarray:
-        """Return (tiles, features): the summaries, then how much of each modality is missing."""
-        scaled, missing = [], []
-        for modality, mean, scale in zip(self._modalities, self._means, self._scales, strict=True):
-            summary = tile_summaries(tiles, modality)
-            scaled.append(np.nan_to_num((summary - mean) / scale))
-            missing.append(MISSING_DISTANCE * np.isnan(summary).mean(axis=1, keepdims=True))
-        return np.concatenate([*scaled, *missing], axis=1)
-
-
-def _nearest_distances(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """Return each query's distance to its nearest reference, which a matrix product finds."""
-    half_norms = (references**2).sum(axis=1) / 2
-    transposed = np.ascontiguousarray(references.T)
-    step = max(64, DISTANCES_PER_BLOCK // len(references))
-    nearest = np.empty(len(queries), dtype=int)
-    for start in range(0, len(queries), step):
-        closeness = queries[start : start + step] @ transposed
-        closeness -= half_norms
-        nearest[start : start + step] = closeness.argmax(axis=1)
-    differences = references[nearest] - queries
-    return np.sqrt(np.einsum("ij,ij->i", differences, differences), dtype=np.float64)
-
-
-def require_files(plan: Plan, paths: Sequence[Path]) -> None:
-    """Refuse artifacts that are missing or damaged, and say how to get them."""
-    if missing := [str(path) for path in paths if not path.exists()]:
-        targets = [] if plan.earlier_keys else missing  # only today's keys can be made
-        command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
-        raise UserError(f"{missing[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
-    for path in paths:
-        verify_checksum(path)

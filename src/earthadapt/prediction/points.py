@@ -123,9 +123,8 @@ def _write_masks(model: Model, store: TileStore, tiles: Tiles, folder: Path) -> 
     return means
 
 
-def write_table(predictions: pd.DataFrame, input_table: LabelTable, out: Path) -> None:
-    """Write the predictions, followed by the columns of the user's file."""
-    table = _append_input_columns(predictions, input_table)
+def write_table(table: pd.DataFrame, out: Path) -> None:
+    """Write a table of predictions as CSV or GeoParquet."""
     with atomic_write(out) as partial:
         if out.suffix.lower() == ".csv":
             columns = {
@@ -139,7 +138,7 @@ def write_table(predictions: pd.DataFrame, input_table: LabelTable, out: Path) -
             geopandas.GeoDataFrame(table, geometry=geometry).to_parquet(partial)
 
 
-def _append_input_columns(predictions: pd.DataFrame, table: LabelTable) -> pd.DataFrame:
+def append_input_columns(predictions: pd.DataFrame, table: LabelTable) -> pd.DataFrame:
     """Append the cells of the user's file. A name that is taken gets `_input` after it."""
     columns = dict(predictions.items())
     for name, cells in table.cells.loc[predictions["row"]].reset_index(drop=True).items():

@@ -1,4 +1,4 @@
-"""Choosing the run that predicts, and loading it as a `Model`.
+"""Choosing the run that predicts, and loading it as a `StudyModel`.
 
 After a study has been edited, its last finished run still predicts. That is right only while the
 label, the layers and the trees are those that its validation measured, so `load_model` checks them.
@@ -7,32 +7,39 @@ label, the layers and the trees are those that its validation measured, so `load
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from earthadapt.evaluation.evaluate import make_record
+from earthadapt.evaluation.conformal import calibrate_interval
+from earthadapt.evaluation.evaluate import make_record, read_training_data
 from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import Record
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, key_of, with_upstream
-from earthadapt.keys.input_files import cached_by_file
+from earthadapt.keys.input_files import cached_by_file, checksum
+from earthadapt.keys.revisions import code_digest
 from earthadapt.labels.point_set import Points
+from earthadapt.methods.interface import Context
 from earthadapt.methods.settings import ForestSettings, TreeSettings
-from earthadapt.prediction.model import Model, log, require_files
+from earthadapt.prediction.model import Model, log
 from earthadapt.runtime.errors import UserError, unknown_name_message
-from earthadapt.runtime.job import Job
+from earthadapt.runtime.job import Job, numbered_inputs
+from earthadapt.runtime.settings import PluginSettings, plugins_of
 from earthadapt.sources.extraction import Replacements
+from earthadapt.sources.interface import Source
 from earthadapt.storage.last_run import plan_with_results
 from earthadapt.storage.manifests import manifest_of, verify_checksum
 from earthadapt.study.plan import Plan
 from earthadapt.tiles.splits import SPATIAL_CV, Splits
+from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.task_kinds import TASK_KINDS
 
 BASELINE = "mean"
@@ -43,12 +50,80 @@ FORMAT_SETTINGS = (
 )  # fmt: skip
 
 
+class StudyModel(Model):
+    """The model of a finished run, which reads its study's artifacts."""
+
+    store: TileStore
+
+    def __init__(
+        self, plan: Plan, run: Run, layers: Replacements | None = None, as_given: Sequence[str] = ()
+    ) -> None:
+        study = plan.grid.study
+        self.plan, self.study, self.run = plan, study.name, run
+        self.artifact = plan.records[run]
+        self.tiles = cast(Artifact, self.artifact.inputs["tiles"])
+        inputs = self.artifact.input_paths
+        self.require_files([*inputs.values(), self.artifact.path])
+        self.store, record = TileStore(inputs["tiles"]), Record.read(self.artifact.path)
+        self.method = study.settings_of(record.provenance.get("candidate", run.method))
+        self.plugins = plugins_of(study.encoders.get(run.encoder))
+        self.plugins += (self.method.plugin,) if isinstance(self.method, PluginSettings) else ()
+        splits, bounds = Splits.read(inputs["splits"]), self.source.label_bounds
+        self.interval = calibrate_interval(record, splits, self.store.label, bounds)
+        self.held_out = study.splits_of(run.task).hold_out_name
+        self.context = Context(
+            Job.of_command("predict", inputs),
+            read_training_data(inputs, run.budget),
+            run.seed,
+            record_key=self.artifact.key,
+            is_scored=False,
+            notes=record.provenance,
+        )
+        kept = [name for name in self.source.modalities if name not in (layers or {})]
+        files = (file for name in kept for file in numbered_inputs(self.layer_files, name))
+        super().__init__(layers, as_given, files)
+
+    @cached_property
+    def source(self) -> Source[Any, Any]:
+        return self.plan.grid.study.source_of(self.run.task)
+
+    @property
+    def layer_files(self) -> Mapping[str, Path]:
+        return self.tiles.input_paths
+
+    @property
+    def input_paths(self) -> set[Path]:
+        return {artifact.path for artifact in self.plan.artifacts} | self.plan.named_paths
+
+    @property
+    def identity(self) -> list[str]:
+        # A model can be trained again under its key, and an earlier key lacks today's code.
+        return [self.artifact.key, checksum(self.artifact.path), code_digest(*self.artifact.code)]
+
+    def require_files(self, paths: Sequence[Path]) -> None:
+        require_files(self.plan, paths)
+
+
+def require_files(plan: Plan, paths: Sequence[Path]) -> None:
+    """Refuse artifacts that are missing or damaged, and say how to get them."""
+    if missing := [str(path) for path in paths if not path.exists()]:
+        targets = [] if plan.earlier_keys else missing  # only today's keys can be made
+        command = shlex.join(["earthadapt", "run", *targets, "--config", f"study={plan.grid.file}"])
+        raise UserError(f"{missing[0]} is missing. Fetch it with `dvc pull`, or make it: {command}")
+    for path in paths:
+        verify_checksum(path)
+
+
 def load_model(
-    current: Plan, filters: dict[str, Any], replacements: Replacements, as_given: Sequence[str]
-) -> Model:
+    current: Plan,
+    filters: dict[str, Any],
+    replacements: Replacements | None,
+    as_given: Sequence[str] = (),
+) -> StudyModel:
     """Return the model of the best finished run, among those with the fields in `filters`.
 
-    `filters` has a task, method, encoder and seed, any of which may be None.
+    `filters` has a task, method, encoder, seed and budget, any of which may be None. So are the
+    `replacements` if no layer is going to be read.
     """
     # The last finished run may have had another task, which is then not the one that is meant.
     if len(current.grid.tasks) == 1:
@@ -56,13 +131,14 @@ def load_model(
     plan, note = plan_with_results(current, filters)
     if note:
         log.note(note)
-    model = Model(plan, _choose_run(plan, filters), replacements, as_given)
+    model = StudyModel(plan, _choose_run(plan, filters), replacements, as_given)
     if note and not _has_same_label(model, current):
         raise UserError(
             f"{current.grid.file}: its label is no longer that of {model.run.task} in the last "
             "finished run, so that run cannot predict it. Run the study first."
         )
-    _require_same_layers(model)
+    if replacements is not None:
+        _require_same_layers(model)
     _require_same_trees(model)
     return model
 
@@ -77,8 +153,8 @@ def _choose_run(plan: Plan, filters: dict[str, Any]) -> Run:
     if not filters["task"] and len(plan.grid.tasks) > 1:
         raise UserError(f"the study has several tasks. Give --task: {', '.join(plan.grid.tasks)}.")
     task = filters["task"] or plan.grid.tasks[0]
-    task_runs = _filter_runs(plan.records, {"task": task})
-    runs = _filter_runs(task_runs, filters)
+    task_runs = filter_runs(plan.records, {"task": task})
+    runs = filter_runs(task_runs, filters)
     budget = max(run.budget for run in runs)
     runs = [run for run in runs if run.budget == budget]
     if not plan.grid.study.splits_of(task).folds:
@@ -118,12 +194,14 @@ def _choose_run(plan: Plan, filters: dict[str, Any]) -> Run:
     return best
 
 
-def _filter_runs(runs: Iterable[Run], filters: Mapping[str, Any]) -> list[Run]:
+def filter_runs(runs: Iterable[Run], filters: Mapping[str, Any], prefix: str = "--") -> list[Run]:
+    """Return the runs with these fields. An error names an unknown one, after `prefix`."""
     matching = list(runs)
     for field, value in filters.items():
         known = dict.fromkeys(getattr(run, field) for run in matching)
         if value is not None and value not in known:
-            raise UserError(f"--{field}: {unknown_name_message(field, value, map(str, known))}")
+            message = unknown_name_message(field, value, map(str, known))
+            raise UserError(f"{prefix}{field}: {message}")
         matching = [run for run in matching if value in (None, getattr(run, field))]
     return matching
 
@@ -152,7 +230,7 @@ def _best_constant_score(record: Record) -> float:
     return score(task_metrics(kind)[main_metric(kind)], columns | {"prediction": shares})
 
 
-def _has_same_label(model: Model, current: Plan) -> bool:
+def _has_same_label(model: StudyModel, current: Plan) -> bool:
     """Whether the model of an earlier run predicts the label that the study has now."""
     task, study = model.run.task, current.grid.study
     if task not in study.tasks:
@@ -192,7 +270,7 @@ def _labels_by_location(points: Points) -> dict[tuple[float, ...], set[object]]:
     return by_location
 
 
-def _require_same_layers(model: Model) -> None:
+def _require_same_layers(model: StudyModel) -> None:
     """Refuse layers that have changed since training, unless --layer or --without names them."""
     learnt, current = _learnt_inputs(model.tiles), _by_layer(model.tiles.recipe["inputs"])
     for name in model.source.modalities:
@@ -219,9 +297,9 @@ def _by_layer(inputs: Mapping[str, object]) -> dict[str, list[object]]:
     return layers
 
 
-def _require_same_trees(model: Model) -> None:
+def _require_same_trees(model: StudyModel) -> None:
     """Refuse a scikit-learn that fits other trees than those which the intervals come from."""
-    if not isinstance(model.artifact.settings["method"], TreeSettings | ForestSettings):
+    if not isinstance(model.method, TreeSettings | ForestSettings):
         return
     scored = model.artifact.inputs.get("fold 0", model.artifact)
     assert isinstance(scored, Artifact)

@@ -14,8 +14,10 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from earthadapt.labels.point_set import Points
+from earthadapt.methods.interface import Arrays
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.extraction import TileExtractor
+from earthadapt.tiles.quantities import FILL_VALUES
 from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 
@@ -28,43 +30,78 @@ MIN_TILES = 5  # fewer may all be unusual, and are refused only if they are far 
 FAR_OUT = 10  # widths of the range
 
 
-class InputSchema:
-    """The modalities of a model's tile store, and a sample of their values in training."""
+def describe_values(train: Tiles) -> Arrays:
+    """Return what the checks need of the training values, for each continuous modality.
 
-    def __init__(self, store: TileStore, train: Tiles) -> None:
-        self.modalities, self._store = store.modalities, store
-        values = sum(layer.channels for layer in self.modalities.values()) * store.tile_size**2
-        self._count = int(np.clip(SAMPLED_VALUES // values, MIN_SAMPLED_TILES, MAX_SAMPLED_TILES))
-        self._sample = train.subsample(self._count)
+    `range.NAME` is (bands, 5): the least and greatest value, the RANGE_QUANTILES, and a small
+    magnitude. `real.NAME` is (FILL_VALUES, bands), with NaN for those that did not occur.
+    """
+    sample, arrays = train.subsample(_sample_size(train)), {}
+    for name, modality in train.modalities.items():
+        if not modality.categorical:
+            arrays[f"range.{name}"] = np.array([_range_of(band) for band in _by_band(sample, name)])
+        if not (modality.categorical or modality.per_pixel):
+            bands = _by_band(train, name)
+            occurs = [np.isin(np.array(FILL_VALUES, "f4"), band) for band in bands]
+            arrays[f"real.{name}"] = np.where(occurs, FILL_VALUES, np.nan).T
+    return arrays
+
+
+def _sample_size(tiles: Tiles) -> int:
+    values = sum(layer.channels for layer in tiles.modalities.values()) * tiles.tile_size**2
+    return int(np.clip(SAMPLED_VALUES // values, MIN_SAMPLED_TILES, MAX_SAMPLED_TILES))
+
+
+def _range_of(values: np.ndarray) -> list[float]:
+    values = values[np.isfinite(values)]
+    if not values.any():
+        return [np.nan] * 5
+    small = np.quantile(np.abs(values[values != 0]), 0.05)
+    return [values.min(), values.max(), *np.quantile(values, RANGE_QUANTILES), small]
+
+
+class InputSchema:
+    """A model's modalities, with the `values` of `describe_values`.
+
+    `store` is the study's tile store. An exported model has none, and so no plots to compare at.
+    """
+
+    def __init__(self, train: Tiles, values: Arrays, store: TileStore | None) -> None:
+        self.modalities = train.modalities
+        self._train, self._values, self._store = train, values, store
+
+    def real_fill_values(self, name: str) -> np.ndarray:
+        return self._values.get(f"real.{name}", np.empty((0, 1)))
 
     def check_layers(self, extractor: TileExtractor, names: Sequence[str], points: Points) -> None:
         """Refuse new layers that are offset or scaled at the plots, or out of range at `points`."""
         if not (names := self._continuous(names)):
             return
-        plots = self._sample.subsample(CHECKED_TILES)
         step = max(1, len(points) // CHECKED_TILES)
         with TemporaryDirectory() as folder:
             at_plots, elsewhere = Path(folder, "plots.nc"), Path(folder, "places.nc")
-            rows = extractor.cut(plots.lon, plots.lat, at_plots, self._store.date[plots.rows])
-            new_plots = Tiles(TileStore(at_plots), rows)
-            unsettled = [n for n in names if not self._agrees_at_plots(n, plots, new_plots)]
+            if self._store:
+                plots = self._train.subsample(CHECKED_TILES)
+                rows = extractor.cut(plots.lon, plots.lat, at_plots, self._store.date[plots.rows])
+                new_plots = Tiles(TileStore(at_plots), rows)
+                names = [n for n in names if not self._agrees_at_plots(n, plots, new_plots)]
             days = None if points.days is None else points.days[::step]
             rows = extractor.cut(points.lon[::step], points.lat[::step], elsewhere, days)
-            self.check_ranges(Tiles(TileStore(elsewhere), rows), unsettled)
+            self.check_ranges(Tiles(TileStore(elsewhere), rows), names)
         extractor.clear_remarks()
 
     def check_ranges(self, tiles: Tiles, names: Collection[str]) -> None:
         """Refuse those of these modalities that lie almost wholly outside their training range."""
-        tiles = tiles.subsample(self._count)
+        tiles = tiles.subsample(_sample_size(tiles))
         for name in self._continuous(names):
-            pairs = zip(_by_band(self._sample, name), _by_band(tiles, name), strict=True)
+            pairs = zip(self._values[f"range.{name}"], _by_band(tiles, name), strict=True)
             for band, (old, new) in zip(self.modalities[name].bands, pairs, strict=True):
                 tile_count = np.isfinite(new).any(axis=1).sum()
-                old, new = old[np.isfinite(old)], new[np.isfinite(new)]
-                if len(old) and len(new) and _is_out_of_range(old, new, tile_count):
+                new = new[np.isfinite(new)]
+                if len(new) and _is_out_of_range(old[2], old[3], old[4], new, tile_count):
                     finding = (
                         f"it runs from {new.min():.4g} to {new.max():.4g}, and ran from "
-                        f"{old.min():.4g} to {old.max():.4g} in training"
+                        f"{old[0]:.4g} to {old[1]:.4g} in training"
                     )
                     raise _units_error(name, band, finding)
 
@@ -118,14 +155,14 @@ def _find_moved_band(old: np.ndarray, new: np.ndarray) -> tuple[int, int] | None
     return (actual[0], best[0]) if is_far_better else None
 
 
-def _is_out_of_range(old: np.ndarray, new: np.ndarray, tile_count: int) -> bool:
-    low, high = np.quantile(old, RANGE_QUANTILES)
-    if low == high:
+def _is_out_of_range(
+    low: float, high: float, small_value: float, new: np.ndarray, tile_count: int
+) -> bool:
+    if not low < high:
         return False
     margin = (high - low) * (0.05 if tile_count >= MIN_TILES else FAR_OUT)
     is_outside = np.mean((new < low - margin) | (new > high + margin)) > MAX_SHARE_OUTSIDE
     # Reflectances from 0 to 1 lie within a range from 0 to 10,000, and are not its values.
-    small_value = np.quantile(np.abs(old[old != 0]), 0.05)
     is_tiny = tile_count >= MIN_TILES and 0 < FAR_OUT * np.abs(new).max() < small_value
     return bool(is_outside or is_tiny)
 

@@ -134,7 +134,7 @@ class SlidingWindow:
         self, assessed: np.ndarray, mask: np.ndarray, batch: _ChunkTiles, grids: tuple[Any, Any]
     ) -> None:
         """Give each tile's map pixels the middle of its prediction, and mask water and gaps."""
-        tiles, applicability = batch.tiles, self.model.applicability
+        tiles = batch.tiles
         crs, transforms = grids
 
         def source_pixels(index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -150,7 +150,7 @@ class SlidingWindow:
         if not len(core):
             return
         values = self._blend(batch, usable) if self.halo else self.model.predict(tiles.part(core))
-        dissimilarities = applicability.dissimilarity(applicability.features(tiles.part(core)))
+        dissimilarities = self.model.dissimilarity(self.model.features(tiles.part(core)))
         for index, value, dissimilarity in zip(core.tolist(), values, dissimilarities, strict=True):
             (row, column), pixels = batch.offsets[index], source_pixels(index)
             assessed[:-2, row, :, column] = value[:, *pixels].mean(axis=(2, 4))
@@ -191,7 +191,7 @@ class SlidingWindow:
         return self.model.predict(tiles.part(near))[np.searchsorted(near, targets)]
 
     def seconds_per_tile(self, chunk: Chunk) -> float:
-        """Time a baseline in the middle of this chunk, and any other method on training tiles."""
+        """Time a baseline in the middle of this chunk, and any other method on made-up tiles."""
         if self.is_threaded:
             self.model.preload()
             tiles, side = self.tiles_in(chunk), max(1, self.chunk_size // 4)

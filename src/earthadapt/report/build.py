@@ -9,7 +9,7 @@ from earthadapt.report import writing
 from earthadapt.report.content import Content
 from earthadapt.report.figures import adaptation as adaptation_figures
 from earthadapt.report.figures import data as data_figures
-from earthadapt.report.figures import examples, regions, residuals, validation
+from earthadapt.report.figures import examples, regions, residuals, training, validation
 from earthadapt.report.figures import scores as score_figures
 from earthadapt.report.figures import shifts as shift_figures
 from earthadapt.report.findings import compute_findings, format_findings
@@ -43,6 +43,8 @@ FIGURES: tuple[ReportItem[CaptionedFigure], ...] = (
     residuals.draw_residual_boxes,
     adaptation_figures.draw_leave_one_out,
     score_figures.draw_published,
+    training.draw_sweep,
+    training.draw_learning_curves,
     data_figures.draw_labels,
     examples.draw_examples,
 )

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field
 
@@ -97,6 +97,7 @@ class ReportSettings:
     starting_points: dict[str, str]  # for each adaptation method, the method whose model it adapts
     ablations: dict[str, Ablation]
     step_choosers: list[str]  # the methods that choose their number of adaptation steps
+    sweeps: dict[str, dict[str, dict[str, Any]]]  # by method, each candidate's swept values
     runs: list[Run]  # those that are reported
     missing: list[Run]  # those of the grid that have not finished
     example_runs: list[Run]
@@ -187,7 +188,7 @@ class ReportSettings:
         return [run for run in self.runs if run.task in tasks and run.budget == FULL_BUDGET]
 
     @property
-    def swept_methods(self) -> list[str]:
+    def methods_with_budgets(self) -> list[str]:
         """The trained methods that have several budgets."""
         budgets = Counter(method for method, _ in {(run.method, run.budget) for run in self.runs})
         return [method for method in self.trained if budgets[method] > 1]

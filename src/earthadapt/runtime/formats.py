@@ -8,6 +8,7 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     import numpy as np
 
 SIGNATURE = "written by earthadapt"
+# zipfile raises a RuntimeError for a damaged flag, and NumPy a TokenError for a damaged header.
+ARCHIVE_ERRORS = (
+    OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error, RuntimeError, TokenError,
+)  # fmt: skip
 MARKED_WITHIN_BYTES = 65_536
 # By suffix, what marks an output that has no room for the signature or may lack it.
 OTHER_MARKS = {
@@ -36,9 +41,13 @@ def require_known_format(path: Path, what: str, version: int, newest: int) -> No
         )
 
 
+class UnreadableFile(UserError):
+    """A file is damaged, or is of another format."""
+
+
 def unreadable_error(path: Path, what: str, cause: object) -> UserError:
     """Return the error for an artifact that cannot be parsed."""
-    return UserError(
+    return UnreadableFile(
         f"{path}: not a readable {what} ({cause}). If the workflow made it, delete it. Then "
         "`dvc pull` restores it, or the next run makes it anew."
     )
@@ -66,7 +75,7 @@ def read_archive(
             arrays = dict(archive)
         header = json.loads(arrays.pop("header").item())
         stored_format, version = header.pop("format"), header.pop("format_version")
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+    except ARCHIVE_ERRORS as error:
         raise unreadable_error(path, what, error) from error
     if stored_format != what:
         raise unreadable_error(path, what, f"it is a {stored_format}")

@@ -59,13 +59,13 @@ def load(import_path: str) -> Any:
     return getattr(module, attribute) if attribute else module
 
 
-def require_library(library: str, field: str) -> None:
-    """Raise a FieldError unless this library of the `encoders` extra is installed."""
+def require_library(library: str, field: str, extra: str = "encoders") -> None:
+    """Raise a FieldError unless this library of one of the package's extras is installed."""
     if not find_spec(library):
         raise FieldError(
             field,
-            f"needs {library}. Run `make encoders` in a clone, or install earthadapt with its "
-            "`encoders` extra.",
+            f"needs {library}. Run `make {extra}` in a clone, or install earthadapt with its "
+            f"`{extra}` extra.",
         )
 
 

@@ -54,6 +54,7 @@ class Job:
     curves: Path
     recipe: Mapping[str, Any] = field(default_factory=dict)
     workers: int = 0
+    logger: Any = None  # the settings of TensorBoard or Weights & Biases
     started: float = field(default_factory=monotonic)
     _last_report: float = field(default_factory=monotonic)
 

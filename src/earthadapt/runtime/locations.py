@@ -43,6 +43,16 @@ def scores_file(study: str) -> Path:
     return RESULTS / study / "scores.csv"
 
 
+def validation_file(study: str) -> Path:
+    return RESULTS / study / "validation.csv"
+
+
+def dvc_files(study: str) -> tuple[Path, Path, Path]:
+    """Return the study's dvc.yaml, and the metrics and the plot's data that it names."""
+    folder = RESULTS / study
+    return folder / "dvc.yaml", folder / "metrics.json", folder / "metrics.csv"
+
+
 def tests_file(study: str) -> Path:
     return RESULTS / study / "tests.csv"
 

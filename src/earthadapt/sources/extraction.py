@@ -15,7 +15,7 @@ from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
-from earthadapt.tiles.memory import Cells, MemoryStore
+from earthadapt.tiles.memory import ArrayStore, Cells, MemoryStore
 from earthadapt.tiles.settings import Bounds, TileGrid
 from earthadapt.tiles.store import TileStore
 
@@ -32,7 +32,9 @@ class ExtractionRequest(NamedTuple):
     """What a source needs to build a `TileExtractor` for one trained model."""
 
     job: Job
-    trained: TileStore  # the store that the model was trained on
+    trained: TileStore | ArrayStore  # it describes the model's modalities
+    # By modality, (values, bands): those of FILL_VALUES that were real in training, or else NaN.
+    real_fill_values: Callable[[str], np.ndarray]
     inputs: Mapping[str, Path]  # of the job that made that store
     replacements: Replacements
     require_files: Callable[[Sequence[Path]], None]  # raises if any is missing or damaged

@@ -30,7 +30,7 @@ from earthadapt.storage.listing import cached_copy, listed_files
 FORMAT, FORMAT_VERSION = "manifest", 1
 SUFFIX = ".json"
 # These parts of provenance stay out of a digest. The rest, such as the chosen steps, are results.
-UNDIGESTED_FIELDS = ("key", "recipe", "commit", "versions", "device", "seconds")
+UNDIGESTED_FIELDS = ("key", "recipe", "commit", "versions", "device", "seconds", "curve")
 # A larger store checks each tile as it is read, and no job reads all of it for a checksum.
 LARGE_STORE_BYTES = 64_000_000
 ARTIFACT_PATH = re.compile(

@@ -34,11 +34,11 @@ def check_task(study: Study, task: str, encoders: Sequence[str], methods: Iterab
                 f"{source.tile_size}. Change tile_size.",
             )
     for name in methods:
-        method = study.methods[name]
-        without = set(method.without if isinstance(method, TttSettings) else ())
-        require_known(f"methods.{name}.without", "modality", sorted(without), modalities)
-        if without == set(modalities):
-            raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
+        for method in map(study.settings_of, (name, *study.candidates[name])):
+            without = set(method.without if isinstance(method, TttSettings) else ())
+            require_known(f"methods.{name}.without", "modality", sorted(without), modalities)
+            if without == set(modalities):
+                raise FieldError(f"methods.{name}.without", "leaves no modality to adapt to.")
     maps = [name for name, layer in layers.items() if layer.per_pixel]
     shown = sorted(set(study.examples.modalities) - {"label"})
     require_known("examples.modalities", "per-pixel modality", shown, maps)

@@ -106,7 +106,7 @@ class Grid:
 
     def starting_point(self, run: Run) -> Run | None:
         """Return the run whose checkpoint `run` predicts with: itself, another, or none."""
-        settings = self.study.methods[run.method]
+        settings = self.study.settings_of(run.method)
         if isinstance(settings, AdaptationSettings):
             return run._replace(method=settings.starts_from)
         return run if self.study.kind_of(run.method).train else None
@@ -161,13 +161,14 @@ class Grid:
         return ""
 
     def _check_size(self) -> None:
-        """Refuse a huge grid before its runs are listed. Each fold counts as a run."""
+        """Refuse a huge grid before its runs are listed. Each fold and candidate counts as one."""
         size = 0
         for task in self.tasks:
             fits = 1 + self.study.splits_of(task).fold_count
             for method in self.methods_of(task):
                 axes = self.encoders_of(method), self.budgets_of(method), self.seeds_of(method)
-                size += fits * prod(len(axis) for axis in axes)
+                candidates = self.study.candidates[method]
+                size += fits * prod(len(axis) for axis in axes) * max(1, len(candidates))
         if size > MAX_RUNS:
             message = f"the grid has {size:,} runs; the limit is {MAX_RUNS:,}. Split the study."
             raise FieldError("seeds", message)

@@ -30,6 +30,7 @@ from earthadapt.methods.settings import (
     TrainedSettings,
     TttSettings,
 )
+from earthadapt.methods.sweep import method_of
 from earthadapt.report.settings import Ablation, ReportSettings
 from earthadapt.runtime import locations
 from earthadapt.runtime.errors import UserError
@@ -192,6 +193,13 @@ class Plan(BasePlan):
         self._results = {f"record {run.slot}": self.records[run] for run in runs}
         self._results |= usable({f"splits {task}": recipes.splits(task) for task in tasks})
         self._results |= usable({f"shifts {task}": recipes.shifts(task) for task in tasks})
+        self._swept_runs = []
+        for run in runs:
+            if (validations := recipes.validations(run, None)) and all(
+                map(is_usable, validations.values())
+            ):
+                self._results |= usable(validations)
+                self._swept_runs.append(run)
         # Points name the regions, and the scores list a prediction for each of the user's own.
         own = [task for task in tasks if not grid.study.source_of(task).is_a_benchmark]
         with_points = []
@@ -212,11 +220,15 @@ class Plan(BasePlan):
         self._extras |= usable({f"fold {t} {n}": recipes.fold_splits(t, n) for t, n in folds})
         self.report_inputs = [*(self._results | self._extras).values()]
 
+    def summary_of(self, task: str) -> Artifact | None:
+        return self._extras.get(f"summary {task}")
+
     @cached_property
     def scores(self) -> Artifact:
         study, gaps = self.grid.study, self.report_settings.gaps
         files = [locations.scores_file(study.name), locations.tests_file(study.name)]
-        files += [locations.claims_file(study.name)]
+        files += [locations.claims_file(study.name), *locations.dvc_files(study.name)]
+        files += [locations.validation_file(study.name)] if self._swept_runs else []
         files += [locations.predictions_file(study.name)] if self._own_plots else []
         files += [locations.regions_file(study.name)] if self._with_regions else []
         files += [locations.robustness_file(study.name)] if gaps else []
@@ -259,14 +271,12 @@ class Plan(BasePlan):
 
     @cached_property
     def jobs_of_runs(self) -> dict[Artifact, Run]:
-        """Every checkpoint and record, those of folds too, with the run that it belongs to."""
+        """Every job that trains or evaluates, with its run. That of a candidate is its method's."""
         jobs = {}
-        for run, final in self.records.items():
-            of_folds = [artifact for artifact in final.upstream if artifact.stage is stages.RECORD]
-            for record in (final, *of_folds):
-                jobs[record] = run
-                if isinstance(checkpoint := record.inputs.get("checkpoint"), Artifact):
-                    jobs[checkpoint] = self.grid.starting_point(run) or run
+        for artifact in with_upstream(self.evaluations):
+            if artifact.stage in (stages.CHECKPOINT, stages.RECORD) and artifact.settings:
+                run = Run.from_slot(artifact.name)
+                jobs[artifact] = run._replace(method=method_of(run.method))
         return jobs
 
     @cached_property
@@ -285,8 +295,9 @@ class Plan(BasePlan):
     def temporary_checkpoints(self) -> list[Artifact]:
         return [
             artifact
-            for artifact, run in self.jobs_of_runs.items()
-            if artifact.stage is stages.CHECKPOINT and self.grid.drops_checkpoints_of(run.method)
+            for artifact in with_upstream(self.evaluations)
+            if artifact.stage is stages.CHECKPOINT
+            and self.grid.drops_checkpoints_of(Run.from_slot(artifact.name).method)
         ]
 
     @cached_property
@@ -336,6 +347,10 @@ class Plan(BasePlan):
                 if (unablated := study.unablated_method(name))
             },
             step_choosers=list(ttt_methods),
+            sweeps={
+                run.method: {n: c.values for n, c in study.candidates[run.method].items()}
+                for run in self._swept_runs
+            },
             runs=runs,
             missing=[run for run in self.grid.runs if run not in reported],
             example_runs=[run for run in self._examples if f"examples {run.slot}" in self._extras],
@@ -375,7 +390,9 @@ def _changed_settings(method: MethodSettings) -> str:
     """Return the settings that differ from their defaults, but for a plug-in's free options."""
     hidden: dict[str, Any] = {"kind": True, "options": True, "objective": {"options"}}
     changed = method.model_dump(mode="json", exclude_defaults=True, exclude=hidden)
-    return ", ".join(f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in changed.items())
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in changed.items()}
+    texts |= dict.fromkeys(method.sweep, "chosen on validation")
+    return ", ".join(f"{key}: {text}" for key, text in texts.items())
 
 
 def claim_roles(grid: Grid) -> Roles:

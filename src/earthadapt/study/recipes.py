@@ -3,15 +3,17 @@
 One run is the chain `tiles` -> `splits` -> `checkpoint` (training) -> `record` (evaluation). Each
 method returns an `Artifact` whose inputs are the artifacts before it. Nothing is computed here: a
 job later calls the artifact's function. Under cross-validation, the chain from `splits` on exists
-once for each fold, and once more with `fold=None` for the refit on all tiles.
+once for each fold, and once more with `fold=None` for the refit on all tiles. A method with a
+sweep has a checkpoint and a `validation` record for each candidate, and its own follow from those.
 """
 
 from collections.abc import Callable, Hashable
 from functools import wraps
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from earthadapt.evaluation.settings import Run
+from earthadapt.evaluation.settings import VALIDATION_ROLE, Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact, Inputs, with_upstream
 from earthadapt.methods.registry import FULL_BUDGET
@@ -108,9 +110,11 @@ class Recipes:
     @_built_once
     def checkpoint(self, run: Run, fold: int | None) -> Artifact:
         """Return the trained model of a run, which the `train` function of its method makes."""
-        encoder, method = self._study.encoders[run.encoder], self._study.methods[run.method]
+        encoder, method = self._study.encoders[run.encoder], self._study.settings_of(run.method)
         kind = self._study.kind_of(run.method)
         assert kind.train and isinstance(method, TrainedSettings)
+        if method.sweep:
+            return self._best_checkpoint(run, fold)
         training = self._study.training_of(run.task, run.encoder, method)
         settings = {"encoder": encoder, "training": training} | method.training_options
         inputs = self._data_inputs(run.task, fold) | self.weights(run.encoder)
@@ -134,9 +138,62 @@ class Recipes:
             # A shift that cannot be made stops the study before training, and changes no model.
             unkeyed_inputs=self._shifts_input(run.task),
             workers=self._study.machine.workers,
+            logger=self._study.machine.logger,
             expected_bytes=round(4e6 * million_parameters) if million_parameters else None,
             fold=fold,
             reuse_from=_reuse_glob("checkpoints", run),
+        )
+
+    def _best_checkpoint(self, run: Run, fold: int | None) -> Artifact:
+        candidates = {
+            f"checkpoint {name}": self.checkpoint(run._replace(method=name), fold)
+            for name in self._study.candidates[run.method]
+        }
+        return Artifact(
+            stages.CHECKPOINT,
+            run.slot,
+            "earthadapt.evaluation.sweeps:copy_best_checkpoint",
+            settings={},
+            inputs=candidates | self.validations(run, fold),
+            expected_bytes=next(iter(candidates.values())).expected_bytes,
+            fold=fold,
+        )
+
+    def validations(self, run: Run, fold: int | None) -> dict[str, Artifact]:
+        """Return the records that choose among a run's candidates: those of all its seeds.
+
+        The refit after cross-validation has no validation tiles, and takes those of the folds.
+        """
+        is_refit = fold is None and self._study.splits_of(run.task).folds
+        folds = self.folds(run.task) if is_refit else [fold]
+        names, seeds = self._study.candidates[run.method], self._grid.seeds_of(run.method)
+        # A method that others start from is also trained with their seeds, which do not choose.
+        seeds = seeds or [run.seed]
+        candidates = [run._replace(method=name, seed=seed) for name, seed in product(names, seeds)]
+        return {
+            f"{VALIDATION_ROLE} {candidate.slot} {number}": self.validation(candidate, number)
+            for candidate, number in product(candidates, folds)
+        }
+
+    @_built_once
+    def validation(self, run: Run, fold: int | None) -> Artifact:
+        """Return the results of a sweep's candidate on the validation tiles."""
+        predictor = self._study.kind_of(run.method).predictor
+        settings = {"predictor": predictor, "method": self._study.settings_of(run.method)}
+        trained_run = self._grid.starting_point(run)
+        inputs = self._data_inputs(run.task, fold)
+        if fold is not None:
+            inputs["whole splits"] = self.splits(run.task)
+        return Artifact(
+            stages.RECORD,
+            run.slot,
+            "earthadapt.evaluation.evaluate:make_validation_record",
+            settings=settings | {"budget": run.budget, "seed": run.seed},
+            inputs=inputs | (self._model_inputs(trained_run, fold) if trained_run else {}),
+            also_uses=(predictor, *(self._encoder_builder(run) if trained_run else ())),
+            plugins=self._plugins(run),
+            fold=fold,
+            reuse_from=_reuse_glob("records", run),
         )
 
     @_built_once
@@ -159,6 +216,9 @@ class Recipes:
             inputs |= self._model_inputs(trained_run, fold)
             if self._study.kind_of(trained_run.method).trains_decoder:
                 settings |= self._report_extras(run)
+        if candidates := self._study.candidates[run.method]:
+            settings["candidates"] = {name: swept.settings for name, swept in candidates.items()}
+            inputs |= self.validations(run, fold)
         corrections = []
         if not trained_run and not self._study.splits_of(run.task).folds:
             corrections.append("baselines learn from the validation tiles too")
@@ -263,7 +323,8 @@ class Recipes:
     def _fold_records(self, run: Run, fold: int | None) -> Inputs:
         """Return the folds' records for the refit, which takes its epoch and steps from them."""
         folds = self.folds(run.task) if fold is None else ()
-        return {f"fold {number}": self.record(run, number) for number in folds}
+        record = self.record if run.method in self._study.methods else self.validation
+        return {f"fold {number}": record(run, number) for number in folds}
 
     def _shifts_input(self, task: str) -> dict[str, Artifact]:
         return {"shifts": shifts} if (shifts := self.shifts(task)) else {}
@@ -293,7 +354,8 @@ class Recipes:
         return (encoder_kind(self._study.encoders[run.encoder].kind).build,)
 
     def _plugins(self, run: Run) -> tuple[Plugin, ...]:
-        return plugins_of(self._study.encoders.get(run.encoder), self._study.methods[run.method])
+        encoder = self._study.encoders.get(run.encoder)
+        return plugins_of(encoder, self._study.settings_of(run.method))
 
 
 def _reuse_glob(folder: str, run: Run) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PlainValidator,
     PositiveInt,
@@ -33,20 +34,28 @@ from earthadapt.methods.settings import (
     TrainedSettings,
     TttSettings,
 )
+from earthadapt.methods.sweep import Candidate, candidates_of, method_of
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.registry import ENCODER_KINDS, encoder_kind
 from earthadapt.report.settings import ALL_TASKS, TEST_SPLITS, ReportOptions
 from earthadapt.runtime.errors import FieldError, UserError, require_known, unknown_name_message
 from earthadapt.runtime.importing import is_import_path
 from earthadapt.runtime.locations import DATA, DOWNLOADS, SCRATCH
-from earthadapt.runtime.settings import Name, PluginSettings, Settings, as_mapping, first_error
+from earthadapt.runtime.settings import (
+    Name,
+    PluginSettings,
+    Settings,
+    as_mapping,
+    first_error,
+    prefix_field_errors,
+)
 from earthadapt.sources.earth_engine.connection import Connection
 from earthadapt.sources.interface import Source, SourceSettings, TaskSettings
 from earthadapt.sources.registry import SOURCE_KINDS
 from earthadapt.sources.release.settings import LABELS
 from earthadapt.tiles.settings import SplitSettings
 from earthadapt.tiles.shift_settings import Shift
-from earthadapt.training.settings import Training
+from earthadapt.training.settings import LoggerSettings, Training, read_logger
 
 RUNS_PER_GPU = 2
 
@@ -74,6 +83,9 @@ class Machine(Settings):
     """`drop` deletes the checkpoints of `ft` and `jt` once the run has scored them. `keep_joint`
     keeps those of `jt`, so that a new adaptation method needs no training. Another study's
     checkpoints are spared. `earthadapt prune` deletes those that were scored earlier."""
+    logger: Annotated[LoggerSettings | None, BeforeValidator(read_logger)] = None
+    """Where to send each epoch's losses and score: `tensorboard`, `wandb`, or the settings of
+    either. By default they go only to a CSV file under `logs/`."""
     earth_engine: Connection = Connection()
     """The connection to Earth Engine."""
 
@@ -217,7 +229,20 @@ class Study(Settings):
         return source_class(task, entry, settings, self.machine.earth_engine)
 
     def kind_of(self, method: str) -> MethodKind:
-        return method_kind(self.methods[method].kind)
+        return method_kind(self.settings_of(method).kind)
+
+    def settings_of(self, method: str) -> MethodSettings:
+        """Return the settings of a method, or of one of its sweep's candidates."""
+        return self.methods.get(method) or self.candidates[method_of(method)][method].settings
+
+    @cached_property
+    def candidates(self) -> dict[str, dict[str, Candidate]]:
+        """For each method, the candidates of its sweep by name. Most methods have none."""
+        candidates = {}
+        for name, method in self.methods.items():
+            with prefix_field_errors(f"methods.{name}.sweep"):
+                candidates[name] = candidates_of(name, method, method.sweep)
+        return candidates
 
     def splits_of(self, task: str) -> SplitSettings:
         """Return a task's split settings, which are the study's with its source's defaults."""
@@ -287,6 +312,7 @@ class Study(Settings):
     def _check_across_sections(self) -> Self:
         for task in self.tasks:
             self.source_of(task).check_task()
+        _ = self.candidates  # building them checks the sweeps
         self._check_references()
         self._check_training_changes()
         self._check_shifts()
@@ -331,6 +357,8 @@ class Study(Settings):
                 for name, method in self.methods.items():
                     if isinstance(method, TrainedSettings):
                         self._check_training(f"methods.{name}", changes | method.training)
+                        for _, swept in self.candidates[name].values():
+                            self._check_training(f"methods.{name}.sweep", changes | swept.training)
 
     def _check_training(self, owner: str, changes: dict[str, Any]) -> None:
         try:

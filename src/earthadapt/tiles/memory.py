@@ -2,6 +2,7 @@
 
 A map predicts a lattice of `Cells` whose tiles overlap, so a `MemoryStore` holds one window of each
 layer in place of the tiles. `Patches` give `forest` the same features from a window as from tiles.
+An `ArrayStore` holds whole tiles, from an exported model's file or from a Python caller.
 """
 
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from earthadapt.tiles import geography
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
 from earthadapt.tiles.settings import LOCATION
+from earthadapt.tiles.store import LABEL
+from earthadapt.tiles.task_kinds import TASK_KINDS, TaskKind
 from earthadapt.tiles.writer import Placement
 
 EDGE_TOLERANCE = 1e-3  # in pixels; a point this near to an edge counts as on it
@@ -196,3 +199,56 @@ class MemoryStore:
         is_complete = np.array_equal(indices, np.arange(np.prod(high - low + 1)))
         values = self.windows[name][None, :, top:bottom, left:right]
         return Patches(values, margin, cells.stride, None if is_complete else indices)
+
+
+@dataclass(frozen=True)
+class ArrayStore:
+    """A stand-in for a `TileStore`, with `arrays` shaped as its `read` returns them.
+
+    A modality or a coordinate that the arrays lack is missing.
+    """
+
+    task_kind: str
+    tile_size: int
+    modalities: dict[str, StoredModality]
+    label: StoredModality
+    source_bands: dict[str, list[str]] | None = None
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values()), ()))
+
+    @property
+    def kind(self) -> TaskKind:
+        return TASK_KINDS[self.task_kind]
+
+    @property
+    def lon(self) -> np.ndarray:
+        return self.arrays.get("lon", np.full(len(self), np.nan))
+
+    @property
+    def lat(self) -> np.ndarray:
+        return self.arrays.get("lat", np.full(len(self), np.nan))
+
+    def grids(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.full(len(self), "", dtype=object), np.zeros((len(self), 6))
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Return the shape of one tile's modality. A coordinate is one number."""
+        if not (modality := self.modalities.get(name)):
+            return ()
+        pixels = (self.tile_size,) * 2 if modality.per_pixel else ()
+        return pixels if modality.categorical else (modality.channels, *pixels)
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        shape = len(rows), *self.shape_of(name)
+        if name in self.modalities and self.modalities[name].categorical:
+            return self.arrays[name][rows] if name in self.arrays else np.full(shape, MISSING_CLASS)
+        return (
+            self.arrays[name][rows].astype("f4")
+            if name in self.arrays
+            else np.full(shape, np.nan, "f4")
+        )
+
+    def read_labels(self, rows: np.ndarray) -> np.ndarray:
+        return self.arrays[LABEL][rows]

@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from earthadapt.tiles.memory import MemoryStore, Patches, point_pixels
+from earthadapt.tiles.memory import ArrayStore, MemoryStore, Patches, point_pixels
 from earthadapt.tiles.modality import MISSING_CLASS, STAND_IN_SUFFIX, StoredModality, wavelength_of
 from earthadapt.tiles.shift_settings import StandIns
 from earthadapt.tiles.splits import SPATIAL_CV, VAL, Moments, Splits, pool_moments, read_moments
@@ -27,7 +27,9 @@ Statistics = Mapping[str, Moments]  # by modality
 class Tiles:
     """Some rows of a store, without their labels. Small variables are cached on the first read."""
 
-    def __init__(self, store: "TileStore | ViewedStore | MemoryStore", rows: np.ndarray) -> None:
+    def __init__(
+        self, store: "TileStore | ViewedStore | MemoryStore | ArrayStore", rows: np.ndarray
+    ) -> None:
         self.rows = rows
         self.modalities = store.modalities
         self.tile_size = store.tile_size
@@ -103,7 +105,7 @@ class Tiles:
 class LabelledTiles(Tiles):
     """Some rows of a store, with their labels."""
 
-    _store: "TileStore | ViewedStore"
+    _store: "TileStore | ViewedStore | ArrayStore"
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
         return self._cached(LABEL, self._store.read_labels, indices)

@@ -5,7 +5,7 @@ job `make_summary` writes a `Summary`, so that the report need not open the tile
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -51,18 +51,23 @@ def has_values(tiles: Tiles) -> np.ndarray:
 class Coverage:
     """Tells which locations have at least half of the layers, and of the bands, of a typical plot.
 
-    A per-tile modality counts as one band, and those named in `without` do not count.
+    `counts` are those of `bands_at_points` at the plots, and by default are taken from them. A
+    per-tile modality counts as one band, and those named in `without` do not count.
     """
 
-    def __init__(self, plots: Tiles, without: Collection[str] = ()) -> None:
+    def __init__(
+        self, plots: Tiles, without: Collection[str] = (), counts: Mapping[str, np.ndarray] = {}
+    ) -> None:
         self._modalities = [m for m in _measured_modalities(plots) if m.name not in without]
-        self._required = min_counts(self._count_at_points(plots.subsample(MAX_SAMPLED_PLOTS)))
+        counts = counts or bands_at_points(plots.subsample(MAX_SAMPLED_PLOTS))
+        self._required = min_counts(self._totals(counts, len(next(iter(counts.values()), ()))))
 
     def at_points(self, tiles: Tiles) -> np.ndarray:
         """Return whether the pixel under each tile's point is covered. A chip needs any value."""
         if tiles.are_chips:
             return has_values(tiles)
-        return np.all(self._count_at_points(tiles) >= self._required, axis=0)
+        counts = bands_at_points(tiles, self._modalities)
+        return np.all(self._totals(counts, len(tiles)) >= self._required, axis=0)
 
     def of_pixels(self, tiles: Tiles, index: int) -> np.ndarray:
         """Return whether each pixel of one tile is covered, of shape (y, x)."""
@@ -72,18 +77,27 @@ class Coverage:
             counts += [bands > 0, bands]
         return np.all(counts >= self._required, axis=0).reshape(tiles.tile_size, -1)
 
-    def _count_at_points(self, tiles: Tiles) -> np.ndarray:
+    def _totals(self, counts: Mapping[str, np.ndarray], tiles: int) -> np.ndarray:
         """Return how many layers, and how many bands, have a value, of shape (2, tiles)."""
-        counts = np.zeros((2, len(tiles)), dtype=int)
-        for indices in tiles.batches(tiles.patch_batch_size):
-            for modality in self._modalities:
-                if modality.per_pixel:
-                    patches = tiles.patches(modality.name, indices, 0)
-                    bands = patches.replace_values(patches.known).sums(0).sum(axis=0, dtype=int)
-                else:
-                    bands = _valid_mask(tiles, modality, indices).ravel().astype(int)
-                counts[:, indices] += [bands > 0, bands]
-        return counts
+        bands = np.reshape([counts[modality.name] for modality in self._modalities], (-1, tiles))
+        return np.array([(bands > 0).sum(axis=0), bands.sum(axis=0)])
+
+
+def bands_at_points(
+    tiles: Tiles, modalities: Sequence[StoredModality] | None = None
+) -> dict[str, np.ndarray]:
+    """Return, for each measured modality, how many bands have a value under each tile's point."""
+    modalities = _measured_modalities(tiles) if modalities is None else modalities
+    counts = {modality.name: np.zeros(len(tiles), dtype=int) for modality in modalities}
+    for indices in tiles.batches(tiles.patch_batch_size):
+        for modality in modalities:
+            if modality.per_pixel:
+                patches = tiles.patches(modality.name, indices, 0)
+                bands = patches.replace_values(patches.known).sums(0).sum(axis=0, dtype=int)
+            else:
+                bands = _valid_mask(tiles, modality, indices).ravel()
+            counts[modality.name][indices] = bands
+    return counts
 
 
 def min_counts(counts: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ has Lightning call `TrainingModule.training_step` (module.py) on every batch, an
 checkpoint.
 """
 
-import csv
 import logging
 import signal
 import sys
@@ -16,22 +15,21 @@ from math import ceil
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.models.device import device_name, prepare_device
-from earthadapt.models.encoders.base import weight_paths
+from earthadapt.models.encoders.base import read_configs, weight_paths
 from earthadapt.models.encoders.settings import EncoderSettings
 from earthadapt.models.inputs import Batch, ReconstructionTargets
 from earthadapt.models.model import Checkpoint, Reconstruction, TaskModel
 from earthadapt.models.spec import ModelSpec
 from earthadapt.runtime.errors import UserError
-from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.importing import OBJECTIVE_ARGUMENTS, load_plugin
-from earthadapt.runtime.job import Job, Work
+from earthadapt.runtime.job import Job
 from earthadapt.runtime.provenance import provenance
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.tiles.folds import median_over_folds
@@ -42,6 +40,7 @@ from earthadapt.tiles.store import LABEL, TileStore
 from earthadapt.tiles.subset import TrainingData
 from earthadapt.training.data import TileDataModule, TileDataset, workers_that_fit
 from earthadapt.training.module import Objective, StateSaver, TrainingModule, batch_fraction, encode
+from earthadapt.training.progress import ProgressLogger, open_logger
 from earthadapt.training.settings import Training
 
 
@@ -115,6 +114,7 @@ class TrainingRun:
             standardise_labels=training.standardise_labels,
             seed=seed,
             head_norm=training.head_norm,
+            configs=read_configs(job),
         )
         self.model = TaskModel(spec, weight_paths(job))
 
@@ -156,6 +156,7 @@ class TrainingRun:
         notes |= {
             "best_epoch": module.best_epoch,
             "curve": module.curve,
+            "loss_curves": module.loss_curves,
             "provenance": provenance(job, device_name(self.device)),
         }
         Checkpoint(spec, module.best_weights, notes).write(job.output)
@@ -179,7 +180,7 @@ class TrainingRun:
 
     def _run_trainer(self, module: TrainingModule, data: TileDataModule, saver: StateSaver) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), open_logger(self.job) as logger:
             # Lightning advises on loader workers, and itself makes deprecated torch calls.
             warnings.filterwarnings("ignore", module="lightning")
             warnings.filterwarnings("ignore", "No positive samples")  # such a class scores 0
@@ -190,10 +191,10 @@ class TrainingRun:
                 max_epochs=module.epochs_left,
                 num_sanity_val_steps=0,
                 # The saver comes first, because logging may fail after a SIGTERM.
-                callbacks=[saver, _ProgressLogger(self.job)],
+                callbacks=[saver, ProgressLogger(self.job)],
                 # Train in one process, whatever Slurm or MPI variables are set.
                 plugins=[LightningEnvironment()],
-                logger=False,
+                logger=logger or False,
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
@@ -224,6 +225,8 @@ class _JointTraining(_FineTuning):
     def loss(self, micro_batch: Batch, batch: Batch) -> Tensor:
         features = self.features(micro_batch)
         losses = self.decoder.losses(features, self.targets(micro_batch))
+        for name, by_tile in losses.items():
+            self.track(f"reconstruction_loss/{name}", by_tile)
         weight = self.reconstruction_weight * batch_fraction(self._count_losses, micro_batch, batch)
         task_loss = self.task_loss(features, micro_batch, batch)
         return task_loss + weight * mean_reconstruction_loss(losses)
@@ -272,28 +275,3 @@ class _PluginObjective(_FineTuning):
 def _fit_plugin(run: TrainingRun, plugin: PluginSettings, decoder: ModalityDecoder | None) -> None:
     all_inputs = [*run.model.spec.modalities, *run.model.encoder.inputs, *COORDINATES]
     run.fit(_PluginObjective(run, plugin, decoder), *run.datasets(all_inputs))
-
-
-class _ProgressLogger(Callback):
-    """Reports each batch and epoch to the job, and rewrites the CSV file of the learning curve."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    def on_train_batch_end(self, trainer: Any, module: Any, _: Any, batch: Any, *__: Any) -> None:
-        self.job.finished(Work.TRAINING, len(batch[LABEL]))
-
-    def on_validation_batch_end(
-        self, trainer: Any, module: Any, _: Any, batch: Any, *__: Any
-    ) -> None:
-        self.job.finished(Work.VALIDATION, len(batch[LABEL]))
-
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        last = module.curve[-1]
-        with atomic_write(self.job.curves) as partial, partial.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(last), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(module.curve)
-        self.job.finished(Work.END_OF_EPOCH, 1)
-        detail = f"loss {last['loss']:.4f}, {module.score_name} {last[module.score_name]:.3f}"
-        self.job.progress(module.epochs_done, module.last_epoch, "epoch", detail)

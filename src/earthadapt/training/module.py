@@ -5,7 +5,7 @@
 resumes at the next batch and reaches the same weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from math import ceil, cos, isfinite, pi
 from time import monotonic
@@ -43,6 +43,14 @@ class Objective(nn.Module):
 
     head: Head
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.loss_parts: dict[str, Tensor] = {}  # each a sum and a count, which `track` leaves
+
+    def track(self, name: str, losses: Tensor) -> None:
+        """Note a part of the loss, with a value for each tile, for the learning curve."""
+        self.loss_parts[name] = torch.stack([losses.detach().nansum(), losses.isfinite().sum()])
+
     def features(self, batch: Batch) -> Tensor:
         """Return the head's input, of shape (B, width, h, w)."""
         raise NotImplementedError
@@ -56,7 +64,9 @@ class Objective(nn.Module):
 
     def task_loss(self, features: Tensor, micro_batch: Batch, batch: Batch) -> Tensor:
         weight = batch_fraction(lambda tiles: tiles[LABEL].isfinite().sum(), micro_batch, batch)
-        return weight * self.head.loss(features, micro_batch[LABEL])
+        loss = self.head.loss(features, micro_batch[LABEL])
+        self.track("task_loss", loss.expand(len(features)))
+        return weight * loss
 
 
 def batch_fraction(
@@ -101,6 +111,9 @@ class TrainingModule(LightningModule):
         self.score_name, self.score = _validation_metric(spec)
         self.train_loss = MeanMetric(nan_strategy="disable")
         self.curve: list[dict[str, float]] = []  # one row for each finished epoch
+        self.loss_curves: dict[str, list[float]] = {}  # the parts of the loss, by epoch
+        self._loss_parts: dict[str, Tensor] = {}  # their sums and counts in the current epoch
+        self._maps = [m.name for m in (*spec.modalities.values(), spec.label) if m.per_pixel]
         self.best_epoch = 0  # epochs count from 1
         self.best_weights: dict[str, Tensor] = {}
         self.batches_done = 0  # in the current epoch
@@ -115,6 +128,15 @@ class TrainingModule(LightningModule):
     @property
     def epochs_left(self) -> int:
         return self.last_epoch - self.epochs_done
+
+    @property
+    def full_curve(self) -> list[dict[str, float]]:
+        """The rows of `curve`, with each part of the loss as a column."""
+        rows = [dict(row) for row in self.curve]
+        for name, losses in self.loss_curves.items():
+            for row, loss in zip(reversed(rows), reversed(losses), strict=False):
+                row[name] = loss
+        return rows
 
     @property
     def progress(self) -> str:
@@ -144,6 +166,8 @@ class TrainingModule(LightningModule):
             return
         step = self.epochs_done * self.steps_per_epoch + batch_idx
         self.adamw.param_groups[0]["lr"] = learning_rate(step, self.steps_per_epoch, self.settings)
+        if self.settings.augment:
+            batch = flip_and_turn(batch, self._maps, np.random.default_rng([self.seed, step]))
         loss = self._kernels.run(lambda: self._compute_gradients(batch))
         optimizer: Any = self.optimizers()  # Lightning's wrapper of `self.adamw`
         optimizer.step()
@@ -170,6 +194,8 @@ class TrainingModule(LightningModule):
         with _single_tile_batch_norm(self.objective) if is_single else nullcontext():
             loss = self.objective.loss(micro_batch, batch)
         self.manual_backward(loss)
+        for name, part in self.objective.loss_parts.items():
+            self._loss_parts[name] = part + self._loss_parts.get(name, 0 * part).to(part.device)
         return loss.detach()
 
     def validation_step(self, batch: Batch) -> None:
@@ -195,6 +221,9 @@ class TrainingModule(LightningModule):
         rate = self.adamw.param_groups[0]["lr"]
         epoch = self.epochs_done + 1
         self.curve.append({"epoch": epoch, "rate": rate, "loss": loss, self.score_name: score})
+        for name, (total, count) in self._loss_parts.items():
+            self.loss_curves.setdefault(name, []).append((total / count).item())
+        self._loss_parts = {}
         best = self.curve[self.best_epoch - 1][self.score_name] if self.best_epoch else -np.inf
         if isfinite(loss) and (score > best or self.keeps_last):
             self.best_epoch = epoch
@@ -212,6 +241,7 @@ class TrainingModule(LightningModule):
             "batches_done": self.batches_done,
             "generators": self._rng_states,
             "loss_so_far": dict(self.train_loss.metric_state),
+            "loss_parts": (self.loss_curves, self._loss_parts),
         }
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
@@ -222,8 +252,22 @@ class TrainingModule(LightningModule):
         # A state that release 0.1.0 saved lacks these entries.
         self.batches_done = state.get("batches_done", 0)
         self._rng_states = state.get("generators", {})
+        self.loss_curves, self._loss_parts = state.get("loss_parts", ({}, {}))
         for name, total in state.get("loss_so_far", {}).items():
             setattr(self.train_loss, name, total)
+
+
+def flip_and_turn(batch: Batch, names: Iterable[str], generator: np.random.Generator) -> Batch:
+    """Give each tile one of the square's eight symmetries, in all the named maps alike."""
+    draws = torch.from_numpy(generator.random((3, len(batch[LABEL]))) < 0.5)
+    changed = dict(batch)
+    for name in batch.keys() & set(names):
+        maps = batch[name]
+        across, down, diagonal = draws.to(maps.device).view(3, -1, *[1] * (maps.ndim - 1))
+        maps = torch.where(across, maps.flip(-1), maps)
+        maps = torch.where(down, maps.flip(-2), maps)
+        changed[name] = torch.where(diagonal, maps.mT, maps)
+    return changed
 
 
 def learning_rate(step: int, steps_per_epoch: int, training: Training) -> float:

@@ -1,7 +1,7 @@
 """The training job of `lp`, the linear probe: only the task head trains, on a frozen encoder.
 
-The features are computed once and cached in the job's scratch folder, if the disk has room. The
-checkpoint holds the head alone, and a fingerprint of the encoder.
+The features are computed once and cached in the job's scratch folder, if the disk has room and
+tiles are not augmented. The checkpoint holds the head alone, and a fingerprint of the encoder.
 """
 
 import shutil
@@ -43,13 +43,15 @@ def train_probe(
         (job.scratch / file).unlink(missing_ok=True)
     tile_bytes = _encode_tiles(run, run.data.train, np.arange(1)).nbytes
     size = tile_bytes * (len(run.data.train) + len(run.data.val))
-    if size <= MAX_DISK_FRACTION * shutil.disk_usage(job.scratch).free:
+    has_room = size <= MAX_DISK_FRACTION * shutil.disk_usage(job.scratch).free
+    if has_room and not training.augment:
         objective = Probing(run.model.head, itemgetter(FEATURES))
         datasets: list[TileDataset] = [_CachedFeatures(run, splits[file], file) for file in splits]
     else:
-        job.log.info(
-            f"features are computed in every epoch: scratch/ has no room for {size / 1e9:.1f} GB."
+        reason = (
+            "tiles are augmented" if has_room else f"scratch/ has no room for {size / 1e9:.1f} GB"
         )
+        job.log.info(f"features are computed in every epoch: {reason}.")
         objective = Probing(run.model.head, partial(_encode_batch, run))
         datasets = list(run.datasets())
     run.fit(objective, *datasets, frozen_encoder=fingerprint(frozen))

@@ -1,11 +1,11 @@
-"""The `training` section of a study. Planning imports it, so it must not import torch."""
+"""A study's `training` and `machine.logger`. Planning imports them, so they import no torch."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from earthadapt.runtime.errors import FieldError
-from earthadapt.runtime.settings import Settings
+from earthadapt.runtime.settings import Settings, Switch
 
 
 class Training(Settings):
@@ -39,6 +39,10 @@ class Training(Settings):
     """The epoch to test: the `best` by the main metric on the validation tiles, or the `last`."""
     head_norm: bool = True
     """`false` leaves LayerNorm out of a tile task's head."""
+    augment: Switch = False
+    """Flip each training tile and turn it by quarters, at random, with all its per-pixel modalities
+    and labels alike. Values are not changed, so a band of directions, such as aspect, no longer
+    agrees with the terrain. A linear probe then computes its features in every epoch."""
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -53,3 +57,19 @@ class Training(Settings):
         if self.floor_rate > self.peak_rate:
             raise FieldError("peak_rate", f"must be at least floor_rate ({self.floor_rate}).")
         return self
+
+
+class LoggerSettings(Settings):
+    """A logger of Lightning's, which needs the `loggers` extra. It changes no artifact's key."""
+
+    kind: Literal["tensorboard", "wandb"]
+    """TensorBoard, whose events go to `logs/checkpoints/`, or Weights & Biases."""
+    project: str = "earthadapt"
+    """For `wandb`: the project. The account is that of `wandb login`."""
+    offline: bool = False
+    """For `wandb`: only write under `logs/wandb/`, for `wandb sync` to upload later."""
+
+
+def read_logger(entry: Any) -> Any:
+    """Take a logger's bare name as its `kind`."""
+    return {"kind": entry} if isinstance(entry, str) else entry

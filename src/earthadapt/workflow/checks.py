@@ -108,7 +108,9 @@ def discard_incomplete_files(plan: Plan) -> None:
 
 
 def require_libraries(plan: Plan, outputs: set[Path]) -> None:
-    """Raise a `FieldError` if an encoder that is about to run needs a missing library."""
+    """Raise a `FieldError` if an encoder that is about to run, or the logger, lacks a library."""
+    if logger_settings := plan.grid.study.machine.logger:
+        require_library(logger_settings.kind, "machine.logger", extra="loggers")
     for run, record in plan.records.items():
         encoder = plan.grid.study.encoders.get(run.encoder)
         if encoder and {record.path, record.input_paths["checkpoint"]} & outputs:

@@ -41,10 +41,11 @@ def entry_errors(study: Study, runs: list[Run]) -> Iterator[tuple[str, str | Non
         if isinstance(resized := study.encoders.get(name), ResizedSettings):
             yield f"encoders.{name}", _check_wavelengths(resized, study.source_of(task))
     for name in sorted({run.method for run in runs}):
-        if isinstance(method := study.methods[name], PluginSettings):
-            yield f"methods.{name}", _check_plugin(method, METHOD_ARGUMENTS)
-        elif isinstance(method, FineTuningSettings) and method.objective:
-            yield f"methods.{name}.objective", _check_plugin(method.objective, OBJECTIVE_ARGUMENTS)
+        for method in map(study.settings_of, study.candidates[name] or [name]):
+            if isinstance(method, PluginSettings):
+                yield f"methods.{name}", _check_plugin(method, METHOD_ARGUMENTS)
+            elif isinstance(method, FineTuningSettings) and (objective := method.objective):
+                yield f"methods.{name}.objective", _check_plugin(objective, OBJECTIVE_ARGUMENTS)
 
 
 def _check_wavelengths(settings: ResizedSettings, source: Source[Any, Any]) -> str | None:
@@ -59,6 +60,8 @@ def _check_wavelengths(settings: ResizedSettings, source: Source[Any, Any]) -> s
 
 
 def _check_timm(settings: TimmSettings, tile_size: int) -> str | None:
+    if "/" in settings.model:
+        return f"model: {settings.model} is no model of timm. Give it `kind: huggingface`."
     request = {
         "model": settings.model,
         "stage": settings.stage,

@@ -88,6 +88,7 @@ def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]
         curves=LOGS / label / f"{artifact.key}.csv",
         recipe=redacted(artifact.recipe),
         workers=artifact.workers,
+        logger=artifact.logger,
     )
     try:
         with translate_disk_errors(scratch):

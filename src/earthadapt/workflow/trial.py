@@ -25,6 +25,7 @@ from earthadapt.evaluation.settings import Run
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import Artifact
 from earthadapt.methods.settings import TttSettings
+from earthadapt.models.encoders.settings import WEIGHT_ROLES
 from earthadapt.runtime import importing
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job, Work
@@ -94,8 +95,10 @@ class Trial:
             checkpoint = record.inputs.get("checkpoint")
             if isinstance(checkpoint, Artifact):
                 if checkpoint not in checkpoints:
-                    trained = Path(checkpoint.name).parent.name
-                    checkpoints[checkpoint] = self._try(checkpoint, trained, {})
+                    trained = Run.from_slot(checkpoint.name).method
+                    # Of a sweep, the first candidate stands for all.
+                    tried = checkpoint if checkpoint.settings else checkpoint.upstream[0]
+                    checkpoints[checkpoint] = self._try(tried, trained, {})
                 if output := checkpoints[checkpoint]:
                     self._try(record, run.method, {"checkpoint": output})
             else:
@@ -137,7 +140,7 @@ class Trial:
         train = BATCHES * (batch_size if is_training else DEFAULT_BATCH_SIZE)
         outcome.tested_tiles = batch_size if is_training else BATCHES * batch_size
         _write_small_splits(self._splits, train, outcome.tested_tiles, scratch / "splits.npz")
-        weights = {r: p for r, p in artifact.input_paths.items() if r in ("weights", "embeddings")}
+        weights = {role: p for role, p in artifact.input_paths.items() if role in WEIGHT_ROLES}
         for library in settings["encoder"].libraries if is_training else ():
             importing.require_library(library, "encoders")
         for plugin in artifact.plugins:
@@ -178,6 +181,8 @@ def read_outcomes(folder: Path) -> dict[tuple[str, str], Outcome]:
 def _shortened_settings(artifact: Artifact) -> tuple[dict[str, Any], int]:
     """Return the job's settings with few epochs or one step, and its batch size."""
     settings = dict(artifact.settings)
+    if candidates := settings.pop("candidates", None):
+        settings["method"] = next(iter(candidates.values()))
     if training := settings.get("training"):
         settings["training"] = training.model_copy(update={"epochs": EPOCHS})
         return settings, training.batch_size

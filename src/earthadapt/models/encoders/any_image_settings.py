@@ -1,11 +1,13 @@
-"""The settings of EarthShift's encoders, which resize tiles and take any bands.
+"""The settings of EarthShift's encoders and `huggingface`, which resize tiles and take any bands.
 
 Each names its published weights. Planning imports this module, so it must not import torch.
 """
 
-from typing import ClassVar, Literal, Self
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from earthadapt.models.encoders.sentinel_settings import (
     TERRAMIND_MILLIONS,
@@ -181,6 +183,41 @@ class VitSettings(ResizedSettings):
             "Apache 2.0",
             megabytes=346,
         )
+
+
+class HuggingFaceSettings(ResizedSettings):
+    """A vision model of the `transformers` library, by its name on Hugging Face. Its network takes
+    RGB, and its last hidden state is the feature map. No code of the repository is run. A local
+    `weights` file needs `config.json` and `preprocessor_config.json` beside it."""
+
+    libraries = ("transformers",)
+    stride = 1
+
+    model: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")]
+    """Its repository, such as `facebook/dinov2-small`, which must have one `model.safetensors`."""
+    size: PositiveInt = 224
+    """The side of a tile after resizing, in pixels. It is a multiple of the model's patch size."""
+    full_scale: PositiveFloat | None = None
+    """The input value of white, such as 255. With it, the model gets the pixels that its own image
+    processor would give. By default the bands are z-scored, and then spread as ImageNet's are."""
+
+    def published(self) -> PublishedWeights:
+        return PublishedWeights(self.model, "model.safetensors", "main")
+
+    def weight_files(self) -> Mapping[str, PublishedWeights | Path]:
+        published = self.published()._replace(revision=self.revision or "main")
+        names = {"config": "config.json", "preprocessor": "preprocessor_config.json"}
+        return {**super().weight_files()} | {
+            role: self.weights.with_name(name) if self.weights else published._replace(file=name)
+            for role, name in names.items()
+        }
+
+    @model_validator(mode="after")
+    def _check_local_files(self) -> Self:
+        for file in self.weight_files().values():
+            if isinstance(file, Path) and not file.is_file():
+                raise FieldError("weights", f"there is no {file.name} beside it.")
+        return self
 
 
 # In the three `_image` kinds, `size` is the resized tile's, so the network's size is `variant`.

@@ -4,6 +4,7 @@ Each kind of encoder has a function `build(settings, spec, weights) -> Encoder`.
 empty, the network starts at random: either the study says so, or a checkpoint is loaded next.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from math import isqrt
 from pathlib import Path
@@ -16,17 +17,30 @@ from torch.nn import functional
 
 from earthadapt.models.encoders.any_image_settings import ResizedSettings
 from earthadapt.models.encoders.band_matching import look_up_wavelengths, matching_weights
+from earthadapt.models.encoders.settings import WEIGHT_ROLES
 from earthadapt.models.inputs import Bands, Batch, register_constants, training_z_scores
 from earthadapt.models.spec import ModelSpec
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import Job
 from earthadapt.tiles.modality import stand_in_key
 
-Weights = Mapping[str, Path]  # the pretrained files, under `weights` and `embeddings`
+Weights = Mapping[str, Path]  # the pretrained files, by role
 
 
 def weight_paths(job: Job) -> Weights:
     """Return the pretrained files among a job's inputs."""
-    return {role: job.inputs[role] for role in ("weights", "embeddings") if role in job.inputs}
+    return {role: job.inputs[role] for role in WEIGHT_ROLES if role in job.inputs}
+
+
+def read_configs(job: Job) -> dict[str, Any]:
+    """Return the JSON files among a job's pretrained files. A checkpoint keeps them."""
+    configs: dict[str, Any] = {}
+    for role, path in weight_paths(job).items():
+        try:
+            configs |= {role: json.loads(path.read_bytes())} if path.suffix == ".json" else {}
+        except ValueError as error:
+            raise UserError(f"{path}: not readable as JSON ({error}).") from error
+    return configs
 
 
 class Encoder(nn.Module):

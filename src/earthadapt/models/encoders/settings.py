@@ -20,6 +20,7 @@ from earthadapt.runtime.settings import (
     TrainingChanges,
 )
 
+WEIGHT_ROLES = ("weights", "embeddings", "config", "preprocessor")  # of pretrained files
 PretrainingGroup = Literal["none", "unimodal", "multimodal"]
 # "any" accepts every modality. The empty form also accepts `lon`, `lat` and `date`.
 InputForm = Literal[
@@ -92,7 +93,7 @@ class EncoderSettings(Settings):
     @property
     def pretraining_group(self) -> PretrainingGroup | None:
         """The encoder's group in the paper's comparisons of pretraining, if it is in one."""
-        if not self.weight_files():
+        if "weights" not in self.weight_files():
             return "none"
         if self.twin_of:  # its weights count once, with all their inputs
             return None
@@ -199,9 +200,9 @@ class PretrainedSettings(ImageSettings):
     """Start from the published weights. `false` starts at random."""
     revision: Annotated[str | None, Field(exclude=True)] = None
     """Another commit of the weights' repository on Hugging Face. By default it is a pinned one, but
-    for `timm` it is `main`. A branch or tag is resolved to a commit at its first download, and
-    `results/weight_commits.txt` keeps that commit from then on. Weights from a plain URL take
-    none."""
+    for `timm` and `huggingface` it is `main`. A branch or tag is resolved to a commit at its first
+    download, and `results/weight_commits.txt` keeps that commit from then on. Weights from a plain
+    URL take none."""
     weights: OptionalFile = None
     """A local file in the makers' layout, in place of the download. One that does not fit the
     network is an error. `timm` takes only `.safetensors`, and DINOv3 takes Meta's `.pth` or timm's

@@ -104,7 +104,7 @@ def draw_scores(content: Content, panel: Axes, tasks: list[str]) -> None:
 @report_item(
     "budgets",
     when=lambda settings: settings.has_budgets,
-    for_each=lambda settings: [(method,) for method in settings.swept_methods] or [()],
+    for_each=lambda settings: [(method,) for method in settings.methods_with_budgets] or [()],
     title="Score by label budget",
 )
 def draw_budgets(content: Content, method: str | None = None) -> CaptionedFigure:
@@ -126,7 +126,7 @@ def draw_budgets(content: Content, method: str | None = None) -> CaptionedFigure
 
 
 def _methods_with_twins(settings: ReportSettings) -> list[Subjects]:
-    methods = settings.swept_methods or settings.trained
+    methods = settings.methods_with_budgets or settings.trained
     return [(method,) for method in methods if settings.twin_pairs(method)]
 
 
@@ -193,7 +193,7 @@ def draw_random_vs_geographic(content: Content) -> CaptionedFigure:
 
 @report_item(
     "gap",
-    for_each=lambda settings: [(method,) for method in settings.swept_methods],
+    for_each=lambda settings: [(method,) for method in settings.methods_with_budgets],
     title="Scores of every encoder",
 )
 def draw_encoders(content: Content, method: str) -> CaptionedFigure:

@@ -96,7 +96,7 @@ class ColumnReader:
     ) -> np.ndarray:
         """Return (rows, bands) of numbers, or (rows,) of class codes. What is missing is NaN.
 
-        `trained` are the numbers that a model learnt from. A fill value among them is real.
+        A fill value among the `trained` numbers, of shape (values, bands), is real.
         """
         if not group.categorical:
             columns = []
@@ -181,7 +181,7 @@ class RowExtractor:
             raise UserError(f"--without: {cause}")
         self._groups = {name: g for name, g in groups.items() if name not in request.replacements}
         self._reading = request.points_settings
-        self._trained = request.trained
+        self._trained, self._real_values = request.trained, request.real_fill_values
         self._plots = plots
         self._remarks: list[str] = []
 
@@ -196,9 +196,8 @@ class RowExtractor:
         self._check_same_columns(table)
         reader = ColumnReader(table, self._reading, points)
         self._remarks = reader.remarks
-        rows, modalities = np.arange(len(self._trained)), self._trained.modalities
         return {
-            name: reader.values(modalities[name], group, self._trained.read(name, rows))
+            name: reader.values(self._trained.modalities[name], group, self._real_values(name))
             for name, group in self._groups.items()
         }
 
