@@ -22,7 +22,7 @@ from earthadapt.tiles.store import TileStore
 from tests.support.chips import write_chip_study, write_chips
 from tests.support.commands import earthadapt, refusal
 from tests.support.plots import write_plots, write_study
-from tests.support.project import FIRST_FORMATS, REPOSITORY, Project
+from tests.support.project import FIRST_FORMATS, REPOSITORY, Project, first_block
 from tests.support.released import PLOTS, unpack
 from tests.support.tables import write_rows, write_table_study
 from tests.support.tiny import OTHER_TASKS, build, plan_of, read_raster, tiles_of, write_tiny_study
@@ -315,6 +315,14 @@ def test_model_files_of_format_1_predict_as_they_did(tmp_path, monkeypatch):
         then = pd.read_csv(file.with_suffix(".csv"))
         now = load_model(file).predict_points("new.csv", layers)
         np.testing.assert_allclose(now[then.columns].astype(float), then, 1e-4)
+
+
+def test_the_manuals_example(project, monkeypatch):
+    monkeypatch.chdir(project)
+    code, names = first_block("docs/loading.md", "python"), {}
+    exec(code.replace("atlas_quick", "plots.yaml").replace("population", "plots"), names)
+    assert not torch.allclose(names["density"], names["adapted_density"])
+    assert load_model("plots.model").run.method == "jt"
 
 
 def test_the_example_plots_the_published_default_study(tmp_path):
