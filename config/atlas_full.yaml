@@ -23,6 +23,10 @@ methods:
 budgets: [100]
 seeds: [41, 42, 43, 44, 45]  # with fewer, no corrected test of adaptation can reach 0.05
 
+local_labels:
+  counts: [10, 30, 100]
+  methods: [ft, trees]
+
 splits:
   tune_on: Oceania  # no model trains on it
 

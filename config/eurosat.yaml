@@ -54,6 +54,9 @@ methods:
   # As in the paper: batches of 8, and validation chooses from 1 to 5 steps of 0.01.
   ttt: {min_steps: 1}
   ttt_geo: {min_steps: 1}
+  ttt_smooth: {min_steps: 1}
+  jt_smooth: {kind: ttt_smooth, max_steps: 0}  # its control
+  tent: {}
   assimilate: {}
 
 budgets: [100]
@@ -66,9 +69,19 @@ training:
 
 comparisons:
   batching: {methods: [ttt_geo], baseline: ttt}
+  without_labels: {methods: [ttt_smooth, jt_smooth, tent], baseline: jt}
+  smoothing: {methods: [ttt_smooth], baseline: jt_smooth}
+
+local_labels:
+  counts: [10, 30, 100]
+  methods: [jt, assimilate, trees]
 
 bootstrap: {block_degrees: 1}
 
 report:
   development: [Iberia, Britain and Ireland, Nordic and Baltic, South-east]
-  names: {land_use: Land use, small_cnn: Small CNN, resnet18: ResNet-18}
+  names:
+    land_use: Land use
+    small_cnn: Small CNN
+    resnet18: ResNet-18
+    jt_smooth: Smoothing alone

@@ -62,5 +62,10 @@ methods:
 budgets: [100]
 seeds: [41, 42, 43]
 
+local_labels:
+  counts: [10, 30, 100]
+  methods: [jt, trees]
+  most_seeds: 1
+
 report:
   names: {fuel_moisture: Live fuel moisture, cropland: Cropland, scratch: Small MLP, presto: Presto}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from earthadapt.agents.study import agent, archives, gym_settings, record_settings
 from earthadapt.agents.study.schema import AgentStudy
-from earthadapt.evaluation.settings import Bootstrap, Comparison, Examples
+from earthadapt.evaluation.settings import Bootstrap, Comparison, Examples, LocalLabels
 from earthadapt.labels.settings import POINT_KINDS
 from earthadapt.methods.registry import METHOD_KINDS
 from earthadapt.methods.settings import MethodSettings, PluginMethodSettings
@@ -117,6 +117,7 @@ CHAPTERS = (
     Chapter("Plug-ins", PluginSettings),
     Chapter("`training`", Training),
     Chapter("`comparisons`", Comparison),
+    Chapter("`local_labels`", LocalLabels),
     Chapter("`bootstrap`", Bootstrap),
     Chapter("`examples`", Examples),
     Chapter("`report`", ReportOptions),

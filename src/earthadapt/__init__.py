@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from earthadapt.adaptation.assimilation import Assimilation
     from earthadapt.adaptation.batching import geographic_batches
+    from earthadapt.adaptation.local_labels import LocalCorrection
     from earthadapt.adaptation.ttt import adapted
     from earthadapt.api.model import load_model
     from earthadapt.api.study import load_study
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Assimilation",
+    "LocalCorrection",
     "Modality",
     "ModalityDecoder",
     "UserError",
@@ -27,6 +29,7 @@ __all__ = [
 # Imported on first use, so that the Snakefile and the light jobs never load torch.
 _HOMES = {
     "Assimilation": "earthadapt.adaptation.assimilation",
+    "LocalCorrection": "earthadapt.adaptation.local_labels",
     "Modality": "earthadapt.tiles.modality",
     "ModalityDecoder": "earthadapt.models.decoder",
     "adapted": "earthadapt.adaptation.ttt",

@@ -33,6 +33,29 @@ use rule evaluate as baseline with:
 ruleorder: baseline > evaluate
 
 
+rule few_shot:
+    """Correct one run by a few labels of each held-out region, and score it beside its controls."""
+    input:
+        tiles=upstream(TILES, of=FEW_SHOT),
+        splits=upstream(SPLITS, of=FEW_SHOT),
+        points=upstream(POINTS, of=FEW_SHOT),
+        record=upstream(RECORD, of=FEW_SHOT),
+        checkpoints=upstream(CHECKPOINT, of=FEW_SHOT),
+        weights=upstream(DOWNLOAD, of=FEW_SHOT),
+    output:
+        artifact=FEW_SHOT.pattern,
+    log:
+        FEW_SHOT.log,
+    priority: before_training
+    conda:
+        RUN.environment
+    threads: RUN.threads_of_a_run
+    params:
+        make=RUN.command_with_torch,
+    shell:
+        MAKE
+
+
 rule reconstruct:
     """Reconstruct a few test tiles for the report."""
     input:

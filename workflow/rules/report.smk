@@ -1,7 +1,7 @@
 rule score:
     """Compute scores.csv, tests.csv and the other tables under results/ from the records."""
     input:
-        records=upstream_of(SCORES, RECORD, EPISODES),
+        records=upstream_of(SCORES, RECORD, FEW_SHOT, EPISODES),
         splits=upstream_of(SCORES, SPLITS, SHIFTS),
         plots=upstream_of(SCORES, POINTS, LEDGER),
     output:
@@ -21,7 +21,7 @@ rule report:
     """Draw the figures, and write the tables and report.html."""
     input:
         scores=upstream_of(REPORT, SENTINEL),
-        records=upstream_of(REPORT, RECORD),
+        records=upstream_of(REPORT, RECORD, FEW_SHOT),
         splits=upstream_of(REPORT, SPLITS, SHIFTS),
         about_the_tiles=upstream_of(REPORT, SUMMARY, POINTS, LEDGER, EXAMPLES),
     output:

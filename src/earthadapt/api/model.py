@@ -36,8 +36,8 @@ def _absolute(file: File) -> str:
 # The options of `earthadapt predict`, each with what turns a Python value into the command's.
 OPTIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("without", "water", "as_given"), as_list),
-    **dict.fromkeys(("sample", "folder"), _absolute),
-    **dict.fromkeys(("resolution", "date", "sample_value"), str),
+    **dict.fromkeys(("sample", "folder", "local_labels"), _absolute),
+    **dict.fromkeys(("resolution", "date", "sample_value", "local_value"), str),
     "yes": bool,
 }
 
@@ -155,10 +155,8 @@ class FittedModel:
         `layers` gives rasters by name. `options` are the command's, such as `without` or `crs`.
         """
         with TemporaryDirectory() as folder:
-            if isinstance(points, pd.DataFrame):
-                points.rename(columns=str).to_parquet(file := Path(folder, "points.parquet"))
-                points = file
-            request = self._with_options(_absolute(points), layers, options)
+            file = _absolute(_as_file(points, Path(folder, "points.parquet")))
+            request = self._with_options(file, layers, options, Path(folder))
             with self._in_folder():
                 table = request.predict_points(None)
         assert table is not None  # it is no dry run
@@ -176,20 +174,23 @@ class FittedModel:
             raise UserError(f"{out}: end a map's name in .tif.")
         if area and Path(area).exists():
             area = Path(area).absolute()
-        request = self._with_options(str(area) if area else None, layers, options)
-        with self._in_folder():
-            request.write_map(path)
+        with TemporaryDirectory() as folder:
+            request = self._with_options(str(area) if area else None, layers, options, Path(folder))
+            with self._in_folder():
+                request.write_map(path)
         return path
 
     def export(self, out: File) -> Path:
         """Write the model as one file, as `earthadapt export` does, and return its path."""
-        request, path = self._with_options(None, {}, {}), Path(out).absolute()
+        request, path = self._with_options(None, {}, {}, Path()), Path(out).absolute()
         with self._in_folder():
             for remark in request.export(path):
                 logger.warning(remark)
         return path
 
-    def _with_options(self, places: str | None, layers: Layers, options: dict[str, Any]) -> Request:
+    def _with_options(
+        self, places: str | None, layers: Layers, options: dict[str, Any], scratch: Path
+    ) -> Request:
         if self._request is None:
             raise UserError("this is only the network of a method. Use the method's own model.")
         entries = [
@@ -197,6 +198,11 @@ class FittedModel:
             for name, files in (layers or {}).items()
             for file in ([files] if isinstance(files, str | PathLike) else files)
         ]
+        options = {
+            name: _as_file(value, scratch / f"{name}.parquet")
+            for name, value in options.items()
+            if value is not None
+        }
         reading = POSITION_OPTIONS | CHIP_OPTIONS
         for name in options.keys() - OPTIONS.keys() - reading.keys():
             raise UserError(unknown_name_message("option", name, [*OPTIONS, *reading]))
@@ -211,6 +217,14 @@ class FittedModel:
     def _in_folder(self) -> AbstractContextManager[None]:
         """A study's artifacts are named relative to the folder in which it ran."""
         return chdir(self._folder) if self._folder else nullcontext()
+
+
+def _as_file(value: Any, file: Path) -> Any:
+    """Return a DataFrame as this file, which commands can read, and any other value as it is."""
+    if not isinstance(value, pd.DataFrame):
+        return value
+    value.rename(columns=str).to_parquet(file)
+    return file
 
 
 def _as_array(values: Any) -> np.ndarray:

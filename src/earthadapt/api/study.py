@@ -11,6 +11,7 @@ import pandas as pd
 
 from earthadapt.api.model import FittedModel, open_model
 from earthadapt.cli.request import Request
+from earthadapt.evaluation.few_shot_scores import few_shot_details
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results
 from earthadapt.evaluation.scoring import to_label_units
@@ -90,6 +91,10 @@ class FinishedStudy:
     def validation(self) -> pd.DataFrame:
         """Return the rows of validation.csv: the scores of every sweep's candidates."""
         return validation_scores(self._inputs)
+
+    def few_shot(self) -> pd.DataFrame:
+        """Return the rows of few_shot_details.csv: the scores with a few local labels."""
+        return few_shot_details(self._inputs, self._plan.grid.study.report.development)
 
     def predictions(
         self,

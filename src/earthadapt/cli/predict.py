@@ -106,6 +106,23 @@ def predict(
             "name a column of days, and by default take the column that the plots had.",
         ),
     ] = None,
+    local_labels: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="From 3 to 2,000 labelled points or chips of the new region, by which the "
+            "predictions are corrected. Nothing is retrained. The options for reading a file "
+            "apply to it too, but for --sheet, --where and --header.",
+        ),
+    ] = None,
+    local_value: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The column of those labels. By default it is that of the study's plots, or else "
+            "the task's name.",
+        ),
+    ] = None,
     water: Annotated[
         list[str] | None, _map_option("NAME=CODE", "One more class of a layer to mask as water.")
     ] = None,
@@ -157,6 +174,8 @@ def predict(
     filters = {"task": task, "method": method, "encoder": encoder, "seed": seed}
     if model and (config or any(value is not None for value in filters.values())):
         raise UserError("--model: the file is one run. Leave out --config and the choice of a run.")
+    if local_value and not local_labels:
+        raise UserError("--local-value: it goes with --local-labels.")
     if plugin and not model:
         raise UserError("--plugin: it goes with --model. A study names its own plug-ins.")
     request = Request(
@@ -174,6 +193,8 @@ def predict(
         date=date,
         sample=str(sample) if sample else None,
         sample_value=sample_value,
+        local_labels=str(local_labels) if local_labels else None,
+        local_value=local_value,
         dry_run=dry_run,
         yes=yes,
     )

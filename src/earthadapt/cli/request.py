@@ -43,6 +43,9 @@ if TYPE_CHECKING:
 MAP_SUFFIXES = (".tif", ".tiff")
 MAX_REQUESTS_WITHOUT_ASKING = 1000
 BOUNDARY_OPTIONS = ("sheet", "where")  # with --sample, the other reading options are the sample's
+OWN_OPTIONS = (*BOUNDARY_OPTIONS, "header")  # the other reading options serve --local-labels too
+# What the plots' labels mean. Local labels are read in the same way.
+LABEL_SETTINGS = ("missing", "valid", "censored", "depth", "top", "bottom", "merge", "angles")
 NEEDS_A_DATE = (
     "a layer has a timeline. Give the day on which its steps begin, as in --date 2021-06-30"
 )
@@ -68,6 +71,8 @@ class Request:
     date: str | None = None
     sample: str | None = None
     sample_value: str | None = None
+    local_labels: str | None = None
+    local_value: str | None = None
     dry_run: bool = False
     yes: bool = False
 
@@ -98,7 +103,7 @@ class Request:
     def input_paths(self, model: "Model") -> set[Path]:
         """Return all that the command reads, or that the study names now or did in its last run."""
         named = set() if self.model_file else self.plan.named_paths
-        files = (Path(file or "") for file in (self.places, self.sample))
+        files = (Path(file or "") for file in (self.places, self.sample, self.local_labels))
         return {*files, *chain(*model.replacements.values()), *model.input_paths, *named}
 
     def export(self, out: Path) -> list[str]:
@@ -123,12 +128,14 @@ class Request:
         if masks and masks.exists():
             raise UserError(f"{masks} exists. Delete it, or name another file with --out.")
         with ExitStack() as open_files:
-            extractor = self.open_extractor(model, open_files, is_map=False)
-            points, table = self.read_points(model, extractor)
+            settings = self._point_settings(model, Path(self.places or ""), "", self.reading)
+            extractor = self.open_extractor(model, open_files, settings)
+            points, table = self.read_points(model, extractor, settings)
             log_skipped_rows(table.path, len(points), points.ledger, MAX_LISTED_ROWS)
             model.check_new_layers(extractor, points)
             if not self._should_proceed(model, at_points.estimate_cost(model, extractor, points)):
                 return None
+            self.correct(model)
             predictions = at_points.predict_points(model, extractor, points, masks)
             predictions = at_points.append_input_columns(predictions, table)
             if out:
@@ -141,7 +148,8 @@ class Request:
         model = self.load_model()
         _require_writable(out, model, self.input_paths(model))
         with ExitStack() as open_files:
-            extractor = self.open_extractor(model, open_files, is_map=True)
+            extractor = self.open_extractor(model, open_files, None)
+            self.correct(model)
             reference = self.read_sample(model, Path(self.sample)) if self.sample else None
             job = self.plan_map(model, extractor)
             model.check_new_layers(extractor, job.sample_points())
@@ -160,16 +168,18 @@ class Request:
             )
         return not self.dry_run
 
-    def open_extractor(self, model: "Model", stack: ExitStack, is_map: bool) -> "TileExtractor":
-        """Return the extractor that cuts new tiles as the model's training tiles were cut."""
+    def open_extractor(
+        self, model: "Model", stack: ExitStack, points: TablePoints | None
+    ) -> "TileExtractor":
+        """Return the extractor that cuts tiles as in training: at a file's points, or for a map."""
         if not model.reads_chips and point_options.CHIP_OPTIONS.keys() & self.reading:
             raise UserError("--chips and --folder are for a study of chips. Leave them out.")
         layers = model.source.modalities
-        if unknown := sorted(set(self.as_given) - set(layers)):
+        if unknown := sorted(set(self.as_given) - {*layers, "label"}):
             raise UserError(f"--as-given: {unknown_name_message('layer', unknown[0], layers)}")
         for artifact in reversed(missing_artifacts(model.downloads.values())):
             jobs.make(artifact)
-        extractor = model.open_extractor(stack, None if is_map else self._point_settings(model))
+        extractor = model.open_extractor(stack, points)
         if self.date and (extractor.is_remote or not model.source.has_dates()):
             raise UserError("--date: it is for rasters with a timeline, and this study has none.")
         return extractor
@@ -218,14 +228,13 @@ class Request:
         return match_sample(points, file, model)
 
     def read_points(
-        self, model: "Model", extractor: "TileExtractor"
+        self, model: "Model", extractor: "TileExtractor", settings: TablePoints
     ) -> tuple["Points", "LabelTable"]:
         """Return the points to predict at, with their days if needed, and their file's table."""
         import numpy as np
 
         from earthadapt.labels.table import match_columns
 
-        settings = self._point_settings(model)
         points, table = model.source.read_points(settings)
         if self._day is not None:
             return replace(points, days=np.full(len(points), self._day)), table
@@ -237,10 +246,42 @@ class Request:
         dated = settings.model_copy(update={"date": column})
         return model.source.read_points(dated) if column else (points, table)
 
-    def _point_settings(self, model: "Model") -> TablePoints:
-        reading = {"chips": None} | self.reading if model.reads_chips else self.reading
-        settings = table_settings(Path(self.places or ""), "", reading)
-        return model.source.settings_for_new_points(settings)
+    def _point_settings(
+        self, model: "Model", file: Path, value: str, reading: dict[str, Any]
+    ) -> TablePoints:
+        reading = {"chips": None} | reading if model.reads_chips else reading
+        return model.source.settings_for_new_points(table_settings(file, value, reading))
+
+    def correct(self, model: "Model") -> None:
+        """Give the model its correction by --local-labels, if there are any."""
+        from earthadapt.prediction.local_labels import fit_correction, label_array
+        from earthadapt.sources.chips.files import holds_chips
+
+        if not self.local_labels:
+            return
+        file, label, plots = Path(self.local_labels), model.label, model.source.points_file
+        if label.per_pixel:
+            raise UserError(f"--local-labels: {model.run.task} has a label for each pixel.")
+        reading = {name: value for name, value in self.reading.items() if name not in OWN_OPTIONS}
+        reading |= {name: getattr(plots, name) for name in LABEL_SETTINGS} if plots else {}
+        reading |= {"classes": label.categorical, "log": bool(label.encodes)}
+        if label.categorical:
+            reading["valid"] = label.bands
+        columns = [self.local_value or (plots.value if plots else model.run.task)]
+        if model.store.kind.has_several_classes:
+            columns = list(label.bands)
+        elif model.reads_chips and not self.local_value and holds_chips(file):
+            columns = ["class"]  # the folders' names
+        settings = [self._point_settings(model, file, column, reading) for column in columns]
+        with ExitStack() as open_files:
+            extractor = self.open_extractor(model, open_files, settings[0])
+            # Each label keeps its own day, if the file has the plots' column of days.
+            dated = replace(self, date=None) if _has_days(model, settings[0]) else self
+            points = [dated.read_points(model, extractor, own)[0] for own in settings]
+            log_skipped_rows(file, len(points[0]), points[0].ledger, MAX_LISTED_ROWS)
+            labels = label_array(points, file, model)
+            model.check_new_layers(extractor, points[0])
+            model.correction = fit_correction(model, extractor, points[0], labels, file)
 
     @property
     def _day(self) -> float | None:
@@ -249,6 +290,13 @@ class Request:
             return float((date.fromisoformat(self.date or "") - date(1970, 1, 1)).days)
         except ValueError:
             return None
+
+
+def _has_days(model: "Model", settings: TablePoints) -> bool:
+    from earthadapt.labels.table import match_columns
+
+    column = model.source.points_file.date if model.source.points_file else None
+    return bool(column and match_columns(column, model.source.read_points(settings)[1].columns))
 
 
 def _require_writable(out: Path, model: "Model", inputs: set[Path]) -> None:
@@ -292,7 +340,8 @@ def map_part(file: Path, part: int, parts: int) -> None:
     model = request.load_model()
     redact_output(request.input_paths(model))
     with ExitStack() as open_files:
-        extractor = request.open_extractor(model, open_files, is_map=True)
+        extractor = request.open_extractor(model, open_files, None)
+        request.correct(model)
         job = request.plan_map(model, extractor)
         if job.cache.folder != file.parent:
             raise UserError("the study, its inputs or the code changed after the map was begun.")

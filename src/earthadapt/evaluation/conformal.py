@@ -66,9 +66,12 @@ class Calibration(NamedTuple):
         centres = np.array([np.median(validated.predictions[mask]) for mask in masks])
         return cls(centres, np.array([half_width(scaled[mask]) for mask in masks]), offset, bounds)
 
+    def half_widths(self, predictions: np.ndarray, spreads: np.ndarray | float) -> np.ndarray:
+        return np.interp(predictions, self.centres, self.widths) * (spreads + self.offset)
+
     def around(self, predictions: np.ndarray, spreads: np.ndarray | float) -> np.ndarray:
         """Return the intervals' lower and upper ends, of shape (2, *predictions.shape)."""
-        width = np.interp(predictions, self.centres, self.widths) * (spreads + self.offset)
+        width = self.half_widths(predictions, spreads)
         # An interval always holds its prediction, even one beyond the bounds.
         low, high = np.fmin(self.bounds[0], predictions), np.fmax(self.bounds[1], predictions)
         return np.clip([predictions - width, predictions + width], low, high)

@@ -1,8 +1,9 @@
 """The job that writes a study's tables of results, from the records of all its runs.
 
 It writes scores.csv, tests.csv and claims.csv. A study with the user's own points also gets
-predictions.csv, one with regions regions.csv, one with shifts robustness.csv, and one with a sweep
-validation.csv. A dvc.yaml beside them lets DVC compare the main scores of two commits.
+predictions.csv, one with regions regions.csv, one with shifts robustness.csv, one with a sweep
+validation.csv, and one with `local_labels` few_shot.csv. A dvc.yaml beside them lets DVC compare
+the main scores of two commits.
 """
 
 import json
@@ -14,9 +15,10 @@ import pandas as pd
 
 from earthadapt.evaluation.bootstrap import ResampledScores
 from earthadapt.evaluation.comparisons import compare, judge_claims, power_warnings
+from earthadapt.evaluation.few_shot_scores import few_shot_details, few_shot_table
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results, robustness
-from earthadapt.evaluation.settings import Bootstrap, Comparison, Gap, Roles, Run
+from earthadapt.evaluation.settings import FEW_SHOT_ROLE, Bootstrap, Comparison, Gap, Roles, Run
 from earthadapt.evaluation.sweeps import validation_scores
 from earthadapt.runtime import locations
 from earthadapt.runtime.job import Job
@@ -41,6 +43,7 @@ def write_scores(
     gaps: Sequence[Gap],
     roles: Roles,
     own_tasks: Sequence[str],
+    development: Sequence[str],
 ) -> None:
     """Write the study's tables. An earlier run's table that no longer applies is deleted."""
     results = Results.read(runs, job.inputs)
@@ -48,7 +51,11 @@ def write_scores(
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
     scores, regions = results.scores(), results.scores_by_region()
     claims = judge_claims(runs, results.test_sets, roles, resampled)
+    details = few_shot_details(job.inputs, development)
+    few_shot_file, details_file = locations.few_shot_files(study)
     tables = {
+        few_shot_file: few_shot_table(details),
+        details_file: details.assign(region=details["region"].map(escape_cell)),
         locations.scores_file(study): scores,
         locations.tests_file(study): tests,
         locations.claims_file(study): claims,
@@ -58,6 +65,9 @@ def write_scores(
         locations.validation_file(study): (validation := validation_scores(job.inputs)),
     }
     applies = {
+        **dict.fromkeys(
+            (few_shot_file, details_file), any(r.startswith(FEW_SHOT_ROLE) for r in job.inputs)
+        ),
         locations.regions_file(study): results.regions,
         locations.predictions_file(study): own_tasks,
         locations.robustness_file(study): gaps,

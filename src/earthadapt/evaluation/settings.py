@@ -3,17 +3,19 @@
 `study` builds these while it plans, so this module imports nothing slow.
 """
 
-from collections.abc import Collection
-from typing import Annotated, NamedTuple, Self
+from collections.abc import Collection, Mapping
+from math import inf
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from earthadapt.methods.registry import FULL_BUDGET
 from earthadapt.runtime.errors import FieldError
-from earthadapt.runtime.settings import Names, Settings
+from earthadapt.runtime.settings import Names, Settings, as_list
 
 NO_ENCODER = "none"
-VALIDATION_ROLE = "validation"  # begins the role of a sweep's record among a job's inputs
+# These begin the roles of a sweep's records, and of few-shot scores, among a job's inputs.
+VALIDATION_ROLE, FEW_SHOT_ROLE = "validation", "few-shot"
 
 
 class Run(NamedTuple):
@@ -80,6 +82,34 @@ class Bootstrap(Settings):
     """How often the blocks are resampled."""
     seed: Annotated[int, Field(ge=0)] = 0
     """The seed of the resampling."""
+
+
+class LocalLabels(Settings):
+    """The measurement of what a few labels of each held-out region give. A list, as in
+    `local_labels: [10, 30, 100]`, stands for `counts`."""
+
+    counts: Annotated[
+        tuple[Annotated[int, Field(ge=3, le=2000)], ...],
+        AfterValidator(lambda counts: tuple(sorted(set(counts)))),
+        BeforeValidator(as_list),
+    ]
+    """The numbers of labels to try in each region, each at most half of its tiles. An empty list
+    turns the measurement off."""
+    draws: Annotated[int, Field(ge=2, le=1000)] = 10
+    """How often the labels are drawn, for each seed."""
+    methods: Names | None = None
+    """The methods to correct; by default all but `mean`. Each takes its largest budget."""
+    most_seeds: PositiveInt | None = None
+    """Limit it to the first so many of a network's seeds. A baseline takes only its first, since
+    its control is fitted again for every draw."""
+
+    def seed_count(self, run: Run) -> float:
+        return 1 if run.encoder == NO_ENCODER else self.most_seeds or inf
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_counts(cls, entry: Any) -> Any:
+        return entry if isinstance(entry, Mapping) else {"counts": entry}
 
 
 class Examples(Settings):

@@ -51,6 +51,7 @@ SHIFTS = Stage(DATA / "shifts", "{task}", ".npz")
 SUMMARY = Stage(DATA / "summaries", "{task}", ".npz")
 CHECKPOINT = Stage(DATA / "checkpoints", _RUN, ".safetensors")
 RECORD = Stage(DATA / "records", _RUN, ".npz")
+FEW_SHOT = Stage(DATA / "few_shot", _RUN, ".npz")
 EXAMPLES = Stage(DATA / "examples", _RUN, ".npz")
 ARCHIVE = Stage(DATA / "agents" / "archives", "{archive}", ".zip")
 ADAPTER = Stage(DATA / "agents" / "adapters", "{adapter}", ".safetensors")
@@ -61,6 +62,6 @@ LOADED = Stage(SCRATCH / "loaded", "{encoder}", ".ok")
 SENTINEL = Stage(SCRATCH / "stamps", "{study}/{part}", ".stamp")
 
 TRACKED = (
-    LAYER, POINTS, LEDGER, TILES, SPLITS, SHIFTS, SUMMARY, CHECKPOINT, RECORD, EXAMPLES,
-    ARCHIVE, ADAPTER, EPISODES,
+    LAYER, POINTS, LEDGER, TILES, SPLITS, SHIFTS, SUMMARY, CHECKPOINT, RECORD, FEW_SHOT,
+    EXAMPLES, ARCHIVE, ADAPTER, EPISODES,
 )  # fmt: skip

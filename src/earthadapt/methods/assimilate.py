@@ -34,7 +34,7 @@ class Assimilate:
         self, encoder: Encoder, head: Head, decoder: ModalityDecoder, data: LabelledData
     ) -> None:
         self.encoder, self.head = encoder, head
-        link = link_of(data.task_kind)
+        link = TASK_KINDS[data.task_kind].link
         used = {m.name for m in usable_modalities(data.modalities)} - set(encoder.inputs)
         batches = (
             (features := encoder(inputs), targets, head.logits(features), labels, regions)
@@ -52,13 +52,6 @@ def _predict(
 ) -> Tensor:
     features = encoder(inputs)
     return head.from_logits(correct(features, targets, head.logits(features)))
-
-
-def link_of(task_kind: str) -> str:
-    """Return the name of the function from a head's outputs to its predictions."""
-    kind = TASK_KINDS[task_kind]
-    class_link = "softmax" if kind.has_one_class else "sigmoid"
-    return "identity" if kind.is_regression else class_link
 
 
 def usable_modalities(modalities: Mapping[str, StoredModality]) -> list[StoredModality]:

@@ -110,6 +110,11 @@ class Predictor:
     finish_fitting: Callable[[], object] = dict
     reads_training: tuple[str, ...] = ()
 
+    def predict_all(self, tiles: Tiles) -> np.ndarray:
+        """Return predictions that are shaped like labels, in the tiles' order."""
+        indices, values = zip(*self.predict(tiles), strict=True)
+        return np.concatenate(values)[np.argsort(np.concatenate(indices))]
+
     def provenance(self, job: Job) -> dict[str, Any]:
         """Return what a record says of how it was made."""
         if not self.network:

@@ -96,6 +96,28 @@ class TrainedModel:
     def predict(self, inputs: Mapping[str, Tensor]) -> np.ndarray:
         return self.head.predict(self.encoder(inputs)).cpu().numpy()
 
+    @torch.no_grad()
+    def embed(self, tiles: Tiles) -> np.ndarray:
+        """Return (tiles, width): the mean of the encoder's features over each tile."""
+        batches = (self.load_inputs(tiles, indices) for indices in tiles.batches(BATCH_SIZE))
+        return torch.cat([self.encoder(batch).mean(dim=(2, 3)).cpu() for batch in batches]).numpy()
+
+    def predict_and_embed(
+        self, predictor: Predictor, tiles: Tiles
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `predictor`'s results and `embed`'s. One pass gives both, unless it adapts."""
+        if predictor.adapts_to:
+            return predictor.predict_all(tiles), self.embed(tiles)
+        pooled: list[np.ndarray] = []
+
+        def keep(encoder: Any, inputs: Any, features: Tensor) -> None:
+            pooled.append(features.mean(dim=(2, 3)).cpu().numpy())
+
+        with self.encoder.register_forward_hook(keep):
+            batches = [(*batch, pooled.pop()) for batch in predictor.predict(tiles)]
+        indices, predictions, embeddings = map(np.concatenate, zip(*batches, strict=True))
+        return predictions[np.argsort(indices)], embeddings[np.argsort(indices)]
+
     def notes(self) -> dict[str, Any]:
         """Return what a record's provenance says of the checkpoint."""
         notes = self.checkpoint.notes

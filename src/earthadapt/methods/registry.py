@@ -13,6 +13,8 @@ from earthadapt.methods.settings import (
     JointSettings,
     MethodSettings,
     PluginMethodSettings,
+    SmoothingSettings,
+    TentSettings,
     TrainedSettings,
     TreeSettings,
     TttInputSettings,
@@ -72,6 +74,10 @@ METHOD_KINDS = {
         AssimilationSettings, "earthadapt.methods.assimilate:predictor"
     ),
     "ttt_input": _beyond_the_paper(TttInputSettings, "earthadapt.methods.ttt:input_predictor"),
+    "ttt_smooth": _beyond_the_paper(
+        SmoothingSettings, "earthadapt.methods.ttt:smoothing_predictor"
+    ),
+    "tent": _beyond_the_paper(TentSettings, "earthadapt.methods.tent:predictor"),
     "fused": _beyond_the_paper(FusedSettings, "earthadapt.methods.fused:predictor"),
 }
 PLUGIN_METHOD = MethodKind(

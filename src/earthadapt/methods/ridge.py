@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from earthadapt.adaptation.assimilation import Assimilation, Labelled
-from earthadapt.methods.assimilate import link_of, usable_modalities
+from earthadapt.methods.assimilate import usable_modalities
 from earthadapt.methods.interface import Context, Predictions, Predictor
 from earthadapt.methods.plugin import assign_regions
 from earthadapt.methods.settings import MethodSettings
 from earthadapt.models.decoder import ModalityDecoder
 from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 BATCH_SIZE = 64
 MIN_PROBABILITY = 1e-4  # of a class that no training tile has, whose logit would be infinite
@@ -26,7 +27,7 @@ MIN_PROBABILITY = 1e-4  # of a class that no training tile has, whose logit woul
 def predictor(settings: MethodSettings, context: Context) -> Predictor:
     """Fit the regression to the training and validation tiles, on the CPU."""
     data, train = context.data, context.data.train
-    link = link_of(data.task_kind)
+    link = TASK_KINDS[data.task_kind].link
     modalities = usable_modalities(train.modalities)
     decoder = ModalityDecoder(1, modalities or list(train.modalities.values()), train.tile_size)
     for parameter in decoder.parameters():

@@ -67,7 +67,7 @@ class MethodSettings(Settings):
     def needs_positions(self) -> bool:
         """Whether the method batches neighbours, and so needs the tiles' positions."""
         batchings = self.sweep.get("batching", [vars(self).get("batching")])
-        return self.kind == "ttt_geo" or "geographic" in batchings
+        return self.kind in ("ttt_geo", "ttt_smooth") or "geographic" in batchings
 
 
 class TrainedSettings(MethodSettings):
@@ -117,8 +117,8 @@ class JointSettings(FineTuningSettings):
 
 class AdaptationSettings(MethodSettings):
     starts_from: Annotated[str, Field(exclude=True)] = "jt"
-    """The method whose checkpoint it starts from, which must be of kind `jt`. A plug-in may start
-    from any trained method."""
+    """The method whose checkpoint it starts from, which must be of kind `jt`. `tent` and a plug-in
+    may start from any trained method."""
     batch_size: PositiveInt = 8
     """Test tiles in one batch."""
 
@@ -151,6 +151,32 @@ class TttInputSettings(TttSettings):
     batching: Batching = "geographic"
     """How test tiles are put into batches: at `random`, or with their neighbours (`geographic`), by
     halving their area recursively in plain degrees."""
+
+
+class SmoothingSettings(TttSettings):
+    """`ttt_geo`, after which each tile's probabilities are drawn towards those of its neighbours on
+    the ground. It is for one class a tile, where classes cluster in space."""
+
+    max_steps: NonNegativeInt = 5
+    """The most steps that validation may choose. 0 gives its control: the smoothing of `jt`."""
+    neighbours: Annotated[int, Field(ge=1, le=48)] = 8
+    """How many of the nearest tiles count."""
+    pull: PositiveFloat = 3
+    """What the neighbours' mean probability of a class adds to its log-probability."""
+
+
+class TentSettings(AdaptationSettings):
+    """Tent (Wang et al., 2021), for tasks of classes: the normalisation layers take steps towards
+    confident predictions. It may start from any trained method."""
+
+    batch_size: PositiveInt = 64
+    """Test tiles in one batch, which are drawn at random."""
+    rate: PositiveFloat = 1e-3
+    """Adam's learning rate."""
+    steps: PositiveInt = 1
+    """The steps on each batch."""
+    episodic: bool = False
+    """Start each batch from the trained weights. By default the changes add up over a split."""
 
 
 class PluginMethodSettings(PluginSettings, AdaptationSettings):

@@ -66,6 +66,7 @@ class MapJob:
         checksums = model.watch.checksums
         recipe = (
             model.identity,
+            model.correction and model.correction.correct.leave_one_out.tolist(),
             list(checksums.values()),
             [logic_hash(name, UNRELATED_PACKAGES) for name in classes],
             (area.crs, area.transform[:6], area.span, window.chunk_size, area.outline.wkb_hex),
@@ -205,6 +206,8 @@ class MapJob:
         }
         if model.label.categorical:
             tags["classes"] = json.dumps(model.label.bands)
+        if model.correction:
+            tags["local_labels"] = str(model.correction.label_count)
         if day is not None:
             tags["date"] = str(np.datetime64(int(day), "D"))
         return tags

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from earthadapt.adaptation.local_labels import LocalCorrection
 from earthadapt.evaluation.conformal import COVERAGE_PERCENT, Interval
 from earthadapt.evaluation.scoring import to_label_units
 from earthadapt.evaluation.settings import NO_ENCODER, Run
@@ -33,6 +34,7 @@ from earthadapt.methods.settings import MethodSettings
 from earthadapt.prediction import applicability
 from earthadapt.prediction.schema import InputSchema, describe_values
 from earthadapt.runtime import importing
+from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.logs import Logger
 from earthadapt.runtime.settings import is_data
@@ -56,6 +58,14 @@ ASSUMED_SECONDS_PER_REQUEST = 3
 log = Logger("predict")
 
 
+class Correction(NamedTuple):
+    """What local labels do to a model's predictions."""
+
+    correct: LocalCorrection
+    widening: float  # of all intervals, at least 1
+    label_count: int
+
+
 class Model(ABC):
     """A fitted method, with the layers that it will read. A subclass sets the attributes below.
 
@@ -72,6 +82,7 @@ class Model(ABC):
     store: TileStore | ArrayStore
     interval: Interval | None
     held_out: str  # the region in which the interval's coverage was measured
+    correction: Correction | None = None  # which `assess` applies
 
     def __init__(
         self, layers: Replacements | None, as_given: Sequence[str], trained_files: Iterable[Path]
@@ -165,7 +176,7 @@ class Model(ABC):
     @cached_property
     def schema(self) -> InputSchema:
         train = self.context.data.train
-        values = self.context.fit_once("values", lambda: describe_values(train))
+        values = self.context.fit_once("values", lambda: describe_values(self.context.data))
         return InputSchema(train, values, self.store if isinstance(self.store, TileStore) else None)
 
     def preload(self) -> None:
@@ -209,20 +220,40 @@ class Model(ABC):
 
     def predict(self, tiles: Tiles) -> np.ndarray:
         """Return predictions that are shaped like labels, in the tiles' order."""
-        indices, values = zip(*self.predictor.predict(tiles), strict=True)
-        return np.concatenate(values)[np.argsort(np.concatenate(indices))]
+        return self.predictor.predict_all(tiles)
 
-    def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
-        """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity.
+    def describe(
+        self, tiles: Tiles, predictions: np.ndarray | None = None, with_embeddings: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """Return the predictions, their spread, and blocks of features: `features`, and any others.
 
         Give the (tiles, channels) `predictions` if they have been made already.
         """
         if self.predictor.explain:
             predictions, spread, features = self.predictor.explain(tiles)
-        else:
-            predictions = self.predict(tiles) if predictions is None else predictions
-            spread, features = np.ones(len(tiles)), self.features(tiles)
-        return np.vstack([predictions.T, spread, self.dissimilarity(features)])
+            return predictions, spread, [features]
+        blocks = [self.features(tiles)]
+        network = self.predictor.network if with_embeddings else None
+        if network and predictions is None:
+            predictions, embeddings = network.predict_and_embed(self.predictor, tiles)
+            blocks.append(embeddings)
+        elif network:
+            blocks.append(network.embed(tiles))
+        predictions = self.predict(tiles) if predictions is None else predictions
+        return predictions, np.ones(len(tiles)), blocks
+
+    def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
+        """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity."""
+        predictions, spread, blocks = self.describe(tiles, predictions, bool(self.correction))
+        if self.correction:
+            correct, widening, _ = self.correction
+            try:
+                predictions, left = correct.with_spread(predictions, blocks, tiles.lon, tiles.lat)
+            except ValueError as error:
+                raise UserError(f"--local-labels: {error}.") from error
+            offset = self.interval.calibration.offset if self.interval else 0
+            spread = (spread + offset) * left * widening - offset
+        return np.vstack([predictions.T, spread, self.dissimilarity(blocks[0])])
 
     @property
     def output_names(self) -> list[str]:
@@ -259,6 +290,11 @@ class Model(ABC):
             return "probabilities are not calibrated."
         if not self.interval:
             return "there is no interval, which takes splits.folds and at least 9 labelled tiles."
+        if self.correction:
+            return (
+                f"the {COVERAGE_PERCENT}% interval narrows near the local labels, and is scaled by "
+                f"{self.correction.widening:.2f} to cover them when each is left out."
+            )
         inside, outside = self.interval.coverage_inside, self.interval.coverage_outside
         covered = "too few labels to measure" if isnan(inside) else f"{inside:.1%} of the labels"
         held_out = (

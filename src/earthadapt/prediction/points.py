@@ -24,12 +24,27 @@ from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.summary import has_values
 
+STORE_NAME = "tiles.nc"
+
 
 def estimate_cost(model: Model, extractor: TileExtractor, points: Points) -> Cost:
     """Return the cost of these points, from a timed trial of predicting and of cutting tiles."""
     seconds = model.seconds_per_tile()
     seconds += extractor.seconds_per_tile(points.lon[:TRIAL_TILES], points.lat[:TRIAL_TILES])
     return Cost(len(points), 0, len(points) * seconds, extractor.requests(points.lon, points.lat))
+
+
+def cut_tiles(
+    model: Model, extractor: TileExtractor, points: Points, folder: Path
+) -> tuple[Tiles, np.ndarray]:
+    """Write a store in `folder`. Return its tiles, and the indices of the points that got one."""
+    rows = extractor.cut(points.lon, points.lat, folder / STORE_NAME, points.days)
+    if not len(rows):
+        raise UserError(f"no point has a tile: {'; '.join(extractor.remarks())}.")
+    tiles = Tiles(TileStore(folder / STORE_NAME), np.arange(len(rows)))
+    if isinstance(extractor, RowExtractor):
+        model.check_new_rows(tiles)
+    return tiles, rows
 
 
 def predict_points(
@@ -43,13 +58,8 @@ def predict_points(
     assessed = np.full((model.label.channels + 2, len(points)), np.nan)
     SCRATCH.mkdir(exist_ok=True)
     with TemporaryDirectory(dir=SCRATCH) as folder:
-        rows = extractor.cut(points.lon, points.lat, Path(folder, "tiles.nc"), points.days)
-        if not len(rows):
-            raise UserError(f"no point has a tile: {'; '.join(extractor.remarks())}.")
-        store = TileStore(Path(folder, "tiles.nc"))
-        all_tiles = Tiles(store, np.arange(len(rows)))
-        if isinstance(extractor, RowExtractor):
-            model.check_new_rows(all_tiles)
+        all_tiles, rows = cut_tiles(model, extractor, points, Path(folder))
+        store = TileStore(Path(folder, STORE_NAME))
         covered = model.coverage.at_points(all_tiles)
         if not covered.any():
             raise UserError(
@@ -64,7 +74,7 @@ def predict_points(
                 predictions = _write_masks(model, store, tiles, Path(staging, masks.name))
                 Path(staging, masks.name).rename(masks)
             log.info(f"each chip's pixels are in {masks}/, under the number of its row")
-        elif not model.predictor.explain:
+        elif not (model.predictor.explain or model.correction):
             pixels = np.zeros((len(rows), 2), dtype=int)
             if model.label.per_pixel:
                 lon, lat = points.lon[rows], points.lat[rows]

@@ -13,13 +13,16 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from earthadapt.evaluation.scoring import to_label_units
 from earthadapt.labels.point_set import Points
 from earthadapt.methods.interface import Arrays
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.extraction import TileExtractor
+from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.quantities import FILL_VALUES
-from earthadapt.tiles.store import TileStore
-from earthadapt.tiles.subset import Tiles
+from earthadapt.tiles.store import LABEL, TileStore
+from earthadapt.tiles.subset import Tiles, TrainingData
+from earthadapt.tiles.task_kinds import TASK_KINDS
 
 SAMPLED_VALUES = 4_000_000
 MIN_SAMPLED_TILES, MAX_SAMPLED_TILES = 50, 5000
@@ -30,12 +33,13 @@ MIN_TILES = 5  # fewer may all be unusual, and are refused only if they are far 
 FAR_OUT = 10  # widths of the range
 
 
-def describe_values(train: Tiles) -> Arrays:
-    """Return what the checks need of the training values, for each continuous modality.
+def describe_values(data: TrainingData) -> Arrays:
+    """Return what the checks need of the training values, for each continuous modality and label.
 
     `range.NAME` is (bands, 5): the least and greatest value, the RANGE_QUANTILES, and a small
     magnitude. `real.NAME` is (FILL_VALUES, bands), with NaN for those that did not occur.
     """
+    train = data.train
     sample, arrays = train.subsample(_sample_size(train)), {}
     for name, modality in train.modalities.items():
         if not modality.categorical:
@@ -44,6 +48,9 @@ def describe_values(train: Tiles) -> Arrays:
             bands = _by_band(train, name)
             occurs = [np.isin(np.array(FILL_VALUES, "f4"), band) for band in bands]
             arrays[f"real.{name}"] = np.where(occurs, FILL_VALUES, np.nan).T
+    if TASK_KINDS[data.task_kind].is_regression and not data.label.per_pixel:
+        labels = to_label_units(train.labels(np.arange(len(train))), data.label)
+        arrays[f"range.{LABEL}"] = np.array([_range_of(labels)])
     return arrays
 
 
@@ -94,16 +101,22 @@ class InputSchema:
         """Refuse those of these modalities that lie almost wholly outside their training range."""
         tiles = tiles.subsample(_sample_size(tiles))
         for name in self._continuous(names):
-            pairs = zip(self._values[f"range.{name}"], _by_band(tiles, name), strict=True)
-            for band, (old, new) in zip(self.modalities[name].bands, pairs, strict=True):
-                tile_count = np.isfinite(new).any(axis=1).sum()
-                new = new[np.isfinite(new)]
-                if len(new) and _is_out_of_range(old[2], old[3], old[4], new, tile_count):
-                    finding = (
-                        f"it runs from {new.min():.4g} to {new.max():.4g}, and ran from "
-                        f"{old[0]:.4g} to {old[1]:.4g} in training"
-                    )
-                    raise _units_error(name, band, finding)
+            self._check_bands(name, self.modalities[name].bands, _by_band(tiles, name))
+
+    def check_labels(self, labels: np.ndarray, label: StoredModality) -> None:
+        """Refuse a regression's new labels, (tiles, 1), if they lie almost wholly out of range."""
+        self._check_bands(LABEL, [LABEL], to_label_units(labels, label)[None])
+
+    def _check_bands(self, name: str, bands: Sequence[str], values: np.ndarray) -> None:
+        for band, old, new in zip(bands, self._values[f"range.{name}"], values, strict=True):
+            tile_count = np.isfinite(new).any(axis=1).sum()
+            new = new[np.isfinite(new)]
+            if len(new) and _is_out_of_range(old[2], old[3], old[4], new, tile_count):
+                finding = (
+                    f"it runs from {new.min():.4g} to {new.max():.4g}, and ran from "
+                    f"{old[0]:.4g} to {old[1]:.4g} in training"
+                )
+                raise _units_error(name, band, finding)
 
     def _agrees_at_plots(self, name: str, old_plots: Tiles, new_plots: Tiles) -> bool:
         """Whether a new layer follows the old one. A reordered, scaled or offset one is refused."""

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from earthadapt.evaluation.comparisons import power_warnings
-from earthadapt.report import writing
+from earthadapt.report import few_shot, writing
 from earthadapt.report.content import Content
 from earthadapt.report.figures import adaptation as adaptation_figures
 from earthadapt.report.figures import data as data_figures
@@ -25,6 +25,7 @@ from earthadapt.runtime.locations import ledger_file, macros_file, report_files,
 FIGURES: tuple[ReportItem[CaptionedFigure], ...] = (
     score_figures.draw_summary,
     regions.draw_regions,
+    few_shot.draw_few_shot,
     validation.draw_observed,
     validation.draw_confusion,
     validation.draw_importance,
@@ -54,6 +55,7 @@ TABLES: tuple[ReportItem[Table], ...] = (
     scores.scores,
     shifts.region_scores,
     shifts.region_gains,
+    few_shot.few_shot,
     data.label_counts,
     scores.tests,
     shifts.effective_robustness,

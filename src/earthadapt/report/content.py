@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from earthadapt.evaluation.bootstrap import MIN_BLOCKS, ResampledScores, Tested
+from earthadapt.evaluation.few_shot_scores import few_shot_details
 from earthadapt.evaluation.metrics import main_metric
 from earthadapt.evaluation.results import Results, robustness
 from earthadapt.evaluation.settings import NO_ENCODER, Run, paired_runs
@@ -70,6 +71,11 @@ class Content:
         """The statistics of each task's tiles."""
         tasks = self.settings.summarised
         return {task: Summary.read(self.inputs[f"summary {task}"]) for task in tasks}
+
+    @cached_property
+    def few_shot(self) -> pd.DataFrame:
+        """The rows of few_shot_details.csv."""
+        return few_shot_details(self.inputs, self.settings.options.development)
 
     @cached_property
     def metrics(self) -> dict[str, str]:

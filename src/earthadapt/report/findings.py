@@ -16,6 +16,7 @@ from earthadapt.evaluation.bootstrap import Estimate
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.report.answer import Answer
 from earthadapt.report.content import Content
+from earthadapt.report.few_shot import few_shot_sentences
 from earthadapt.report.items import format_number, format_signed
 from earthadapt.report.names import METHOD_NAMES, Line, join_words
 
@@ -25,8 +26,8 @@ METRICS_IN_WORDS = {
     "accuracy": "accuracy",
     "miou": "mean intersection over union",
 }
-MAIN_ADAPTATIONS = ("ttt", "ttt_geo", "assimilate")
-MAX_ADAPTATIONS = 4
+MAIN_ADAPTATIONS = ("ttt", "ttt_geo", "ttt_smooth", "tent", "assimilate")
+MAX_ADAPTATIONS = 6
 MAX_SHIFTS = 3
 
 
@@ -46,6 +47,10 @@ def compute_findings(content: Content) -> list[Finding]:
         title = "" if tasks == content.tasks else names.tasks(tasks)
         splits = content.home_split(tasks[0]), content.target_split(tasks[0])
         findings.append(Finding(title, _Overview(content, tasks, *splits).sentences()))
+    for task in content.tasks:
+        if sentences := few_shot_sentences(content, task):
+            subject = f" of {names.task(task)}" if len(content.tasks) > 1 else ""
+            findings.append(Finding(f"With a few local labels{subject}", sentences))
     limits = list(filter(None, _describe_limits(content)))
     return [*findings, Finding("Limits", limits)] if limits else findings
 

@@ -34,6 +34,8 @@ METHOD_NAMES = {
     ),
     "assimilate": ("Assimilation", "assimilation"),
     "ttt_input": ("Test-time training, input only", "test-time training on the input only"),
+    "ttt_smooth": ("Test-time training, then smoothing", "test-time training with smoothing"),
+    "tent": ("Tent", "Tent"),
     "fused": ("Fusion of trees and encoder", "the fusion of trees and encoder"),
 }
 SPLIT_NAMES = {

@@ -99,6 +99,7 @@ class ReportSettings:
     step_choosers: list[str]  # the methods that choose their number of adaptation steps
     sweeps: dict[str, dict[str, dict[str, Any]]]  # by method, each candidate's swept values
     runs: list[Run]  # those that are reported
+    few_shot_runs: list[Run]  # those that were corrected by local labels
     missing: list[Run]  # those of the grid that have not finished
     example_runs: list[Run]
     summarised: list[str]  # the tasks that have a `Summary`

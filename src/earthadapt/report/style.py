@@ -49,6 +49,7 @@ KIND_COLOURS = {
     "mean": "#BBBBBB", "trees": "#117733", "forest": "#999933", "ridge": "#CC79A7",
     "lp": "#56B4E9", "ft": "#0072B2", "jt": "#000000", "ttt": "#E69F00", "ttt_geo": "#D55E00",
     "assimilate": "#882255", "ttt_input": "#8C6D31", "fused": "#44AA99",
+    "ttt_smooth": "#332288", "tent": "#8C8C8C",
 }  # fmt: skip
 MAX_LARGE_MARKERS = 5
 MAX_WIDE_PANELS = 3

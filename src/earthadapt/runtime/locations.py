@@ -47,6 +47,10 @@ def validation_file(study: str) -> Path:
     return RESULTS / study / "validation.csv"
 
 
+def few_shot_files(study: str) -> tuple[Path, Path]:
+    return RESULTS / study / "few_shot.csv", RESULTS / study / "few_shot_details.csv"
+
+
 def dvc_files(study: str) -> tuple[Path, Path, Path]:
     """Return the study's dvc.yaml, and the metrics and the plot's data that it names."""
     folder = RESULTS / study

@@ -11,7 +11,12 @@ from typing import Any
 
 from earthadapt.evaluation.settings import NO_ENCODER, Run
 from earthadapt.methods.registry import FULL_BUDGET
-from earthadapt.methods.settings import AdaptationSettings, AssimilationSettings
+from earthadapt.methods.settings import (
+    AdaptationSettings,
+    AssimilationSettings,
+    SmoothingSettings,
+    TentSettings,
+)
 from earthadapt.runtime.errors import FieldError, require_known
 from earthadapt.runtime.settings import PluginSettings
 from earthadapt.study.checks import check_shifts, check_task
@@ -67,6 +72,7 @@ class Grid:
             raise FieldError("budgets", f"{note} Add a budget.")
         if not self.runs:
             raise FieldError("methods", self._note_on_tasks_and_seeds())
+        self.few_shot_runs = self._select_few_shot_runs()
 
     def notes(self) -> list[str]:
         """Return messages about methods that do not run, or are not reported, as one may expect."""
@@ -141,6 +147,27 @@ class Grid:
             if run.encoder in first or isinstance(self.study.encoders[run.encoder], PluginSettings)
         ]
 
+    def _select_few_shot_runs(self) -> list[Run]:
+        """Return the runs that `local_labels` corrects, and note the tasks that it cannot serve."""
+        study, settings = self.study, self.study.local_labels
+        if not (settings and settings.counts):
+            return []
+        tasks = [task for task in self.tasks if not study.source_of(task).task_kind.per_pixel]
+        tasks = [task for task in tasks if study.held_out_folds(task)]
+        self.left_out += [
+            f"local_labels leaves out {task}: it needs a held-out region, and one label a tile."
+            for task in self.tasks
+            if task not in tasks
+        ]
+        methods = settings.methods or [m for m in self.methods if study.methods[m].kind != "mean"]
+        return [
+            run
+            for run in self.runs
+            if run.task in tasks and run.method in methods
+            if run.budget == max(self.budgets_of(run.method))
+            if self.seeds_of(run.method).index(run.seed) < settings.seed_count(run)
+        ]
+
     def _reason_to_leave_out(self, task: str, encoder: str, method: str) -> str:
         """Return why a method has nothing to read in this task, or an empty text."""
         study, settings = self.study, self.study.methods[method]
@@ -151,6 +178,11 @@ class Grid:
                         f"{method} is left out of {task}: it batches tiles by place, and those of "
                         f"{tested} have none."
                     )
+        kind = study.source_of(task).task_kind
+        if isinstance(settings, TentSettings) and kind.is_regression:
+            return f"{method} is left out of {task}: it needs a task of classes."
+        if isinstance(settings, SmoothingSettings) and (kind.per_pixel or not kind.has_one_class):
+            return f"{method} is left out of {task}: it needs one class for each tile."
         if isinstance(settings, AssimilationSettings):
             layers = {m.name for m in study.source_of(task).expected_modalities() if not m.encodes}
             if layers <= {need.modality for need in study.encoders[encoder].needs()}:

@@ -14,7 +14,7 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any, Protocol
 
-from earthadapt.evaluation.settings import Roles, Run, paired_runs
+from earthadapt.evaluation.settings import FEW_SHOT_ROLE, Roles, Run, paired_runs
 from earthadapt.keys import stages
 from earthadapt.keys.artifact import (
     Artifact,
@@ -200,6 +200,9 @@ class Plan(BasePlan):
             ):
                 self._results |= usable(validations)
                 self._swept_runs.append(run)
+        few_shot = {run: recipes.few_shot(run) for run in grid.few_shot_runs if run in runs}
+        self._few_shot_runs = [run for run in few_shot if is_usable(few_shot[run])]
+        self._results |= usable({f"{FEW_SHOT_ROLE} {run.slot}": few_shot[run] for run in few_shot})
         # Points name the regions, and the scores list a prediction for each of the user's own.
         own = [task for task in tasks if not grid.study.source_of(task).is_a_benchmark]
         with_points = []
@@ -229,6 +232,7 @@ class Plan(BasePlan):
         files = [locations.scores_file(study.name), locations.tests_file(study.name)]
         files += [locations.claims_file(study.name), *locations.dvc_files(study.name)]
         files += [locations.validation_file(study.name)] if self._swept_runs else []
+        files += locations.few_shot_files(study.name) if self._few_shot_runs else []
         files += [locations.predictions_file(study.name)] if self._own_plots else []
         files += [locations.regions_file(study.name)] if self._with_regions else []
         files += [locations.robustness_file(study.name)] if gaps else []
@@ -244,6 +248,7 @@ class Plan(BasePlan):
                 "gaps": gaps,
                 "roles": claim_roles(self.grid),
                 "own_tasks": self._own_plots,
+                "development": study.report.development,
             },
             inputs=self._results,
             exports=tuple(files),
@@ -352,6 +357,7 @@ class Plan(BasePlan):
                 for run in self._swept_runs
             },
             runs=runs,
+            few_shot_runs=self._few_shot_runs,
             missing=[run for run in self.grid.runs if run not in reported],
             example_runs=[run for run in self._examples if f"examples {run.slot}" in self._extras],
             summarised=summarised,

@@ -238,6 +238,40 @@ class Recipes:
         )
 
     @_built_once
+    def few_shot(self, run: Run) -> Artifact:
+        """Return a run's scores in each held-out region, when it is corrected by a few labels."""
+        study, trained_run = self._study, self._grid.starting_point(run)
+        assert study.local_labels
+        folds, predictor = study.held_out_folds(run.task), study.kind_of(run.method).predictor
+        inputs = self._data_inputs(run.task) | {"record": self.record(run, None)}
+        if study.source_of(run.task).points_file:
+            inputs["points"] = self.points(run.task)
+        for fold in folds:
+            own = {"splits": self._data_inputs(run.task, fold)["splits"]}
+            own |= self._model_inputs(trained_run, fold) if trained_run else {}
+            inputs |= {f"{fold} {role}": source for role, source in own.items()}
+        methods = {name: swept.settings for name, swept in study.candidates[run.method].items()}
+        embedding = "earthadapt.methods.networks:predictor"
+        return Artifact(
+            stages.FEW_SHOT,
+            run.slot,
+            "earthadapt.evaluation.few_shot:make_few_shot",
+            settings={
+                "predictor": embedding if trained_run else predictor,
+                "methods": methods | {"": study.methods[run.method]},
+                "budget": run.budget,
+                "seed": run.seed,
+                "counts": study.local_labels.counts,
+                "draws": study.local_labels.draws,
+                "folds": folds,
+            },
+            inputs=inputs,
+            also_uses=(embedding, *self._encoder_builder(run)) if trained_run else (predictor,),
+            plugins=plugins_of(study.encoders.get(run.encoder)),
+            reuse_from=_reuse_glob("few_shot", run),
+        )
+
+    @_built_once
     def weights(self, encoder: str) -> Inputs:
         """Return an encoder's pretrained weights by role, as downloads or as the user's files."""
         files = self._study.encoders[encoder].weight_files()

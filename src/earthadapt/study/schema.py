@@ -23,14 +23,23 @@ from pydantic import (
     model_validator,
 )
 
-from earthadapt.evaluation.settings import NO_ENCODER, Bootstrap, Comparison, Examples, Gap
+from earthadapt.evaluation.settings import (
+    NO_ENCODER,
+    Bootstrap,
+    Comparison,
+    Examples,
+    Gap,
+    LocalLabels,
+)
 from earthadapt.keys.revisions import module_file
 from earthadapt.methods.registry import METHOD_KINDS, MethodKind, method_kind
 from earthadapt.methods.settings import (
     AdaptationSettings,
     Budgets,
     MethodSettings,
+    PluginMethodSettings,
     Seeds,
+    TentSettings,
     TrainedSettings,
     TttSettings,
 )
@@ -212,6 +221,8 @@ class Study(Settings):
     against `jt`, is there by default. A plug-in or a method beyond the paper that no family names
     is tested against its starting point, in a family of its own. The family `control` tests
     `assimilate` against `ridge`, if the study has both."""
+    local_labels: LocalLabels | None = None
+    """Measure the correction by a few labels in each held-out region, and write `few_shot.csv`."""
     bootstrap: Bootstrap = Bootstrap()
     """How the intervals in `tests.csv` are computed."""
     examples: Examples = Examples()
@@ -247,6 +258,13 @@ class Study(Settings):
     def splits_of(self, task: str) -> SplitSettings:
         """Return a task's split settings, which are the study's with its source's defaults."""
         return self.source_of(task).splits(self.splits)
+
+    def held_out_folds(self, task: str) -> list[int | None]:
+        """Return the folds that each test one region, or [None] if the final model tests one."""
+        splits, plots = self.splits_of(task), self.source_of(task).points_file
+        if splits.in_turn or (plots and plots.regions):
+            return list(range(splits.fold_count))
+        return [None] if splits.hold_out else []
 
     def has_whole_validation(self, task: str) -> bool:
         """Whether all validation tiles choose the epoch at any budget, as on the paper's splits."""
@@ -328,6 +346,9 @@ class Study(Settings):
         for name, method in self.methods.items():
             require_known(f"methods.{name}.encoders", "encoder", method.encoders, self.encoders)
             require_known(f"methods.{name}.tasks", "task", method.tasks, self.tasks)
+        if self.local_labels:  # it may be inherited, and name a built-in method that was removed
+            known = dict.fromkeys([*self.methods, *METHOD_KINDS])
+            require_known("local_labels.methods", "method", self.local_labels.methods, known)
         # A study that extends the paper's may drop a task, and still inherit its entries here.
         tasks = dict.fromkeys([*self.tasks, *LABELS])
         require_known("report.label_bins", "task", self.report.label_bins, tasks)
@@ -386,7 +407,7 @@ class Study(Settings):
         trained = [name for name, m in self.methods.items() if isinstance(m, TrainedSettings)]
         for name, method in self.methods.items():
             field = f"methods.{name}.starts_from"
-            if isinstance(method, AdaptationSettings) and isinstance(method, PluginSettings):
+            if isinstance(method, PluginMethodSettings | TentSettings):
                 require_known(field, "trained method", [method.starts_from], trained)
             elif isinstance(method, AdaptationSettings):
                 require_known(field, "jointly trained method", [method.starts_from], joint)

@@ -157,6 +157,12 @@ class TrainingData:
             data = replace(data, blocks=task_splits.blocks[indices])
         return replace(data, train=LabelledTiles(store, rows))
 
+    def with_train(self, train: LabelledTiles) -> Self:
+        """Return the data with other training tiles, which have no blocks, and their mean label."""
+        label_moments = pool_moments(read_moments(train.labels, np.arange(len(train))))
+        statistics = self.statistics | {LABEL: label_moments}
+        return replace(self, train=train, statistics=statistics, blocks=None)
+
 
 @dataclass(frozen=True)
 class BandView:

@@ -32,6 +32,11 @@ class TaskKind(NamedTuple):
         return self.has_one_class and self.per_pixel
 
     @property
+    def link(self) -> str:
+        """The name of the function from a head's outputs to its predictions."""
+        return "identity" if self.is_regression else "softmax" if self.has_one_class else "sigmoid"
+
+    @property
     def main_metric(self) -> str:
         return self.metrics[0]
 

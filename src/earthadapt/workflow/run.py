@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from ruamel.yaml import YAML
 
 from earthadapt.keys.artifact import Artifact, missing_artifacts, unique_by_path
-from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, LAYER, Stage
+from earthadapt.keys.stages import CHECKPOINT, EXAMPLES, FEW_SHOT, LAYER, Stage
 from earthadapt.runtime.errors import USER_ERROR_STATUS, UserError, translate_permission_errors
 from earthadapt.runtime.files import atomic_write, lock_folder
 from earthadapt.runtime.importing import load
@@ -200,7 +200,8 @@ class WorkflowRun:
         without_network = (
             artifact
             for artifact in keyed_by_code
-            if artifact.path in outputs and artifact.stage not in (CHECKPOINT, EXAMPLES, LAYER)
+            if artifact.path in outputs
+            and artifact.stage not in (CHECKPOINT, EXAMPLES, FEW_SHOT, LAYER)
             if "checkpoint" not in artifact.inputs
         )
         modules = [

@@ -94,6 +94,7 @@ def draw_sweep(content: Content, method: str) -> CaptionedFigure:
                 panel.plot(means.groupby(x_of).max(), **style.encoder_style(content, str(encoder)))
                 best = best_candidate(rows)
                 panel.plot(x_of[best], means[best], "o", ms=10, mfc="none", color=INK)
+            panel.margins(0.06, 0.15)
             panel.set(xlabel=key, ylabel=f"Validation {content.metric_phrase(task)}")
     encoders = [name for name in scores["encoder"].unique() if name != NO_ENCODER]
     ring = style.legend_entry("Chosen", marker="o", markersize=8, markerfacecolor="none")
