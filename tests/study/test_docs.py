@@ -22,6 +22,12 @@ def test_the_python_example():
     assert names["corrected"].shape == names["predictions"].shape
 
 
+def test_the_example_of_local_labels():
+    names = {}
+    exec(first_block("docs/local-labels.md", "python"), names)
+    assert names["corrected"].shape == (470,)
+
+
 def test_the_study_examples(tiny):
     for file in ("mosaic.vrt", "cover.tif", "rain.tif", "canopy.tif", "tyrol.gpkg", "plots.csv"):
         (tiny / file).write_text("<empty/>")
