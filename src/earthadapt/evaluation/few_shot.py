@@ -130,9 +130,16 @@ def make_few_shot(
         for draw in range(draws if possible else 0):
             generator = np.random.default_rng([seed, number, draw])
             pool, scored = draw_tiles(groups[rows], shapes[rows], max(possible), generator)
-            for column, count in enumerate(possible if len(scored) >= MIN_TILES else ()):
+            if len(scored) < MIN_TILES:
+                continue
+            # The same tiles are far for every count, so that their scores can be compared.
+            distances = _km_to_nearest(region.tiles, pool, scored)
+            is_far = distances >= np.quantile(distances, 1 - FAR_SHARE)
+            for column, count in enumerate(possible):
                 labelled = pool[:count]
-                is_far, far_km[number, draw, column] = _far_tiles(region.tiles, labelled, scored)
+                if is_far.any():
+                    distances = _km_to_nearest(region.tiles, labelled, scored[is_far])
+                    far_km[number, draw, column] = distances.min()
                 predictions = region.predict(labelled, columns["label"][labelled], scored)
                 for variant, values in enumerate(predictions.values()):
                     own = {"row": scored, "label": columns["label"][scored], "prediction": values}
@@ -207,11 +214,10 @@ def _groups_and_regions(
     return groups, np.full(len(store), "") if regions is None else regions
 
 
-def _far_tiles(tiles: Tiles, labelled: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return a mask of the scored tiles that are furthest from any label, and their least km."""
+def _km_to_nearest(tiles: Tiles, labelled: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Return each scored tile's distance to a labelled one, or NaN if any tile has no position."""
     vectors = unit_vectors(tiles.lon, tiles.lat)
     if not np.isfinite(vectors).all():
-        return np.zeros(len(scored), dtype=bool), np.nan
+        return np.full(len(scored), np.nan)
     chords = KDTree(vectors[labelled]).query(vectors[scored])[0]
-    least = np.quantile(chords, 1 - FAR_SHARE)
-    return chords >= least, float(2 * MEAN_RADIUS_KM * np.arcsin(least / 2))
+    return 2 * MEAN_RADIUS_KM * np.arcsin(chords / 2)
