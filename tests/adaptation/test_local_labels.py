@@ -112,3 +112,10 @@ def test_mistakes_are_named():
         fit(predictions, features)
     with pytest.raises(ValueError, match="labelled tiles' columns"):
         fit(predictions, features[:, :2], lon, lat)
+
+
+def test_its_results_are_those_of_its_revision(recording):
+    predictions, labels, features, lon, lat = region(0, count=30)
+    correct = LocalCorrection(predictions, labels, features, lon, lat)
+    stages = ["earthadapt.adaptation.local_labels"]
+    recording.check("few_shot", "LocalCorrection", stages, [correct.leave_one_out])

@@ -50,12 +50,14 @@ def test_no_scored_tile_overlaps_a_labelled_one_or_shares_its_group(seed, count)
 @pytest.mark.slow
 def test_the_tables_and_the_report(rows, blank_figures, recording):
     plan = study_with([5, 20, 500], report={"development": ["zone 1"]})
+    recording.check_artifacts("few_shot", *map(plan.recipes.few_shot, plan.grid.few_shot_runs))
     build(plan.report)
     table = pd.read_csv("results/table/few_shot.csv")
     assert ",".join(table) == "task,encoder,method,seed,split,labels,before,after,ci_low,ci_high"
     assert set(table["split"]) == {"spatial_cv", "spatial_cv_far"}
     assert (set(table["method"]), set(table["labels"])) == ({"trees", "jt"}, {5, 20})
     assert table.eval("before + 1 < after and ci_low < after < ci_high").all()
+    assert (table.groupby(["method", "split"])["before"].nunique() == 1).all()
     details = load_study("table.yaml").few_shot()
     main = details.query("variant == 'corrected' and split == 'spatial_cv' and labels == 20")
     by_region = main.groupby("region")["after"].mean()
@@ -64,7 +66,6 @@ def test_the_tables_and_the_report(rows, blank_figures, recording):
     assert set(details["variant"]) == {"corrected", "refitted", "labels_alone"}
     assert details.query("variant == 'refitted' and region == ''").eval("after > before").all()
     assert "Correcting boosted trees takes it from" in Path("results/table/summary.txt").read_text()
-    recording.check_artifacts("few_shot", *map(plan.recipes.few_shot, plan.grid.few_shot_runs))
 
 
 @pytest.mark.slow

@@ -50,7 +50,9 @@ def weights():
 
 @pytest.mark.slow
 def test_the_best_on_validation_is_the_one_tested(rows, blank_figures, recording):
-    plan = finished(seeds=[1, 2])
+    plan = write_table_study(methods=SWEPT, splits={"folds": 0}, seeds=[1, 2])
+    recording.check_artifacts("sweep", record_of(plan, "ttt"))
+    build(plan.scores)
     validation = pd.read_csv("results/table/validation.csv")
     scores = pd.read_csv("results/table/scores.csv")
     assert list(validation.columns) == list(scores.columns)
@@ -64,7 +66,6 @@ def test_the_best_on_validation_is_the_one_tested(rows, blank_figures, recording
     assert load_study("table.yaml").model(method="trees")._model.method.iterations == 30
     build(plan.report)
     assert Path("paper/table/figures/sweep_jt.png").exists()
-    recording.check_artifacts("sweep", record_of(plan, "ttt"))
 
     # The method is then the same as one that was given the winning values.
     trained = weights()

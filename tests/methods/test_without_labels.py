@@ -55,10 +55,10 @@ def test_in_a_study_and_on_a_map(tiny, recording):
     splits = {"folds": 0, "hold_out": "Africa"}
     write_study(tiny, {"value": "land use", "classes": True}, methods=METHODS, splits=splits)
     plan = plan_of(study="plots.yaml")
+    recording.check_artifacts("without_labels", *(record_of(plan, n) for n in ("tent", "control")))
     names = ["jt", *list(METHODS)[1:]]
     columns = {n: Record.read(build(record_of(plan, n))).splits["geographic_test"] for n in names}
     values = {name: own["prediction"] for name, own in columns.items()}
-    recording.check_artifacts("without_labels", *(record_of(plan, n) for n in ("tent", "control")))
 
     confidence = {name: own.max(axis=1).mean() for name, own in values.items()}
     assert confidence["tent"] > confidence["episodes"] > confidence["jt"]

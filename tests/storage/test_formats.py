@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from earthadapt.agents.archives.archive import Archive
 from earthadapt.agents.jsonl import read_episodes
+from earthadapt.evaluation.few_shot_scores import few_shot_details, few_shot_table
 from earthadapt.evaluation.metrics import main_metric, score, task_metrics
 from earthadapt.evaluation.records import ExampleTiles, Record, tile_columns
 from earthadapt.labels.point_set import Points
@@ -59,6 +60,14 @@ def test_a_checkpoint_gives_its_record_and_examples_from_its_store():
         "cover"
     ]
     np.testing.assert_array_equal(logits.argmax(dim=1), examples.reconstructed["cover"])
+
+
+def test_few_shot_scores_give_their_table():
+    role = "few-shot fuel_moisture/none/trees/budget100-seed41"
+    table = few_shot_table(few_shot_details({role: FIRST_FORMATS / "few_shot.npz"}, ()))
+    table = table.query("split == 'spatial_cv'")
+    assert table["labels"].tolist() == [10, 30, 100]
+    np.testing.assert_allclose(table["after"], [0.178634921, 0.190397943, 0.254585064])
 
 
 def test_an_imported_store_gives_its_splits_statistics_dates_and_summary():
