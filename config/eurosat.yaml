@@ -74,7 +74,7 @@ comparisons:
 
 local_labels:
   counts: [10, 30, 100]
-  methods: [jt, assimilate, trees]
+  methods: [jt, assimilate]  # refitting the trees for their control would take over half an hour
 
 bootstrap: {block_degrees: 1}
 
