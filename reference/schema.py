@@ -76,6 +76,7 @@ WRITTEN_AS: dict[tuple[Model, str], Schema] = {
     (Study, "tasks"): _defined_or_selected(_ref(TaskSettings)),
     (Study, "encoders"): _defined_or_selected(_ref("encoders")),
     (Study, "methods"): _defined_or_selected(_ref("methods")),
+    (Study, "local_labels"): _any_of(_one_or_list({"type": "integer"}), _ref("LocalLabels")),
     (AgentStudy, "agents"): _defined_or_selected(_ref("Agent")),
     (TaskSettings, "training"): _ref(Training),
     (EncoderSettings, "training"): _ref(Training),

@@ -92,7 +92,7 @@ def test_a_pixel_equals_the_point_at_its_centre_whatever_the_chunks(
 
 
 def test_a_map_has_the_layers_extent_and_intervals_that_vary_within_bounds(study, monkeypatch):
-    for method, fit in ((forest, "_fit"), (trees, "_fit_arrays")):
+    for method, fit in ((forest, "_fit"), (trees, "fit_boosted_trees")):
         monkeypatch.setattr(method, fit, None)  # their models are kept
     mapped(*COUNT, "--method", "trees", "--resolution", 100)
     bands, transform = mapped(*COUNT)

@@ -25,7 +25,7 @@ def test_the_python_example():
 def test_the_example_of_local_labels():
     names = {}
     exec(first_block("docs/local-labels.md", "python"), names)
-    assert names["corrected"].shape == (470,)
+    assert names["after"] < 0.8 * names["before"]
 
 
 def test_the_study_examples(tiny):

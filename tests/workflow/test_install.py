@@ -15,10 +15,14 @@ from tests.support.tiny import write_tiny_study
 def test_the_public_surface():
     assert earthadapt.__all__ == [
         "Assimilation",
+        "LocalCorrection",
         "Modality",
         "ModalityDecoder",
+        "UserError",
         "adapted",
         "geographic_batches",
+        "load_model",
+        "load_study",
     ]
     assert all(callable(getattr(earthadapt, name)) for name in earthadapt.__all__)
 

@@ -40,7 +40,7 @@ def test_one_command_gives_scores_figures_and_tracked_artifacts(finished):
     tests = finished.read("results/tiny/tests.csv").decode().splitlines()
     assert tests[0] == "family,task,split,method,baseline,n,mean_gain,p,p_holm,ci_low,ci_high"
     assert tests[2].startswith("adaptation,height,geographic_test,ttt_geo,jt,1,")
-    assert len(finished.files("paper/tiny/figures")) == 16
+    assert len(finished.files("paper/tiny/figures")) == 18
     assert len(finished.files()) == 11
     assert finished.tracked() == finished.files()
 

@@ -32,7 +32,7 @@ def draw_learning_curves(content: Content) -> CaptionedFigure:
     runs = _trained_runs(content.settings)
     curves = defaultdict(list)
     for run in runs:
-        if curve := content.results.records[run].provenance["checkpoint"].get("curve"):
+        if curve := content.results.records[run].provenance.get("checkpoint", {}).get("curve"):
             curves[run.task, run.encoder, run.method].append(pd.DataFrame(curve).set_index("epoch"))
     has_decoder = any("reconstruction_loss" in seeds[0] for seeds in curves.values())
     losses = {"task_loss": "Task loss"}
