@@ -158,10 +158,12 @@ def test_a_new_file_that_is_damaged_is_never_tracked_and_is_made_anew(released):
     assert verify_checksum(record.path) is None
 
 
-def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded):
+def test_a_repeated_run_is_no_damage_even_after_data_dvc_is_restored(upgraded, monkeypatch):
     snapshot()
     pointer, record = Path("data.dvc").read_text(), record_of(plan_of(), "mean")
     record.path.unlink()
+    # Otherwise a run that takes just as long would write the same bytes.
+    monkeypatch.setattr("earthadapt.runtime.provenance._commit", lambda: "a later commit")
     build(record)
     assert "2 files new or changed" in snapshot()
     Path("data.dvc").write_text(pointer)
