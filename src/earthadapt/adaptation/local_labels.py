@@ -3,7 +3,7 @@
 The model's errors at the labelled tiles are interpolated by a Gaussian process, in closed form:
 
 1. Probabilities are tempered, so that one label can overturn a confident mistake.
-2. Two tiles' errors are alike if their features, predictions or positions are (`_Term`).
+2. Two tiles' errors are alike if their features, predictions or positions are.
 3. The process is fitted with several amplitudes, from none to ten times the noise. They are
    averaged by how well each predicts the labels when those are left out in turn. So labels that
    say nothing of each other change little.
@@ -11,7 +11,6 @@ The model's errors at the labelled tiles are interpolated by a Gaussian process,
 Every scale comes from the labelled tiles, so a tile's result does not depend on the other new ones.
 """
 
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial.distance import pdist
 from scipy.special import softmax
 
+from earthadapt.adaptation.gaussian_process import Kernel, Term
 from earthadapt.runtime.errors import unknown_name_message
 from earthadapt.tiles.geography import unit_vectors
 
@@ -32,31 +32,28 @@ FEATURE_SCALE, POSITION_SCALE = 0.7, 0.35
 MAX_Z_SCORE = 4
 TEMPERATURE = 2
 MIN_SHARE_KEPT = 0.01  # of a tempered probability, so that no class becomes impossible
-VALUES_PER_BLOCK = 100_000  # of the kernel, which then stay in the processor's cache
 
 Features = Any  # an array of (tiles, features), or several such blocks
 
 
-class _Term(NamedTuple):
-    """One term of the kernel: Gaussian on features or predictions, and exponential on positions."""
+class _Scaler(NamedTuple):
+    """How the inputs of one of the kernel's terms are centred, and divided by its length scale."""
 
     reads: Literal["features", "predictions", "positions"]
-    weight: float
     centre: np.ndarray
     gain: np.ndarray  # 0 for a feature that does not vary among the labelled tiles
     length: float = 1
-    labelled: np.ndarray = np.empty(0)  # their `scale`d values
 
     @classmethod
-    def fit(cls, reads: Any, weight: float, values: np.ndarray) -> Self:
+    def fit(cls, reads: Any, values: np.ndarray) -> Self:
         known = np.ma.masked_invalid(values.astype(np.float64))
         centre, std = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
         inverse_std = np.divide(1, std, out=0 * std, where=std > 1e-6 * np.abs(centre))
-        term = cls(reads, weight, centre, inverse_std if reads == "features" else np.ones(len(std)))
-        distances = pdist(scaled := term.scale(values))
+        scaler = cls(reads, centre, inverse_std if reads == "features" else np.ones(len(std)))
+        distances = pdist(scaler.scale(values))
         median = float(np.median(distances[distances > 0])) if distances.any() else 1
         length = median * (POSITION_SCALE if reads == "positions" else FEATURE_SCALE)
-        return term._replace(length=length, labelled=scaled / length)
+        return scaler._replace(length=length)
 
     def scale(self, values: np.ndarray) -> np.ndarray:
         scaled = (values - self.centre) * self.gain
@@ -64,17 +61,6 @@ class _Term(NamedTuple):
             scaled[np.isnan(scaled)] = 0
             scaled.clip(-MAX_Z_SCORE, MAX_Z_SCORE, out=scaled)
         return scaled / self.length
-
-    def __call__(self, block: np.ndarray) -> np.ndarray:
-        """Return the term for each pair of a tile and a labelled one, as (tiles, labels)."""
-        scaled = self.scale(block)
-        exponent = scaled @ (2 * self.labelled.T)
-        exponent -= (self.labelled**2).sum(axis=1)
-        exponent -= (scaled**2).sum(axis=1, keepdims=True)
-        values = exponent.astype(np.float32)
-        if self.reads == "positions":
-            values = -np.sqrt(np.abs(values, out=values), out=values)
-        return np.float32(self.weight) * np.exp(values, out=values)
 
 
 class LocalCorrection:
@@ -108,7 +94,7 @@ class LocalCorrection:
         if len(labels) > MAX_LABELS:
             raise ValueError(f"there are {len(labels):,} labels, and the limit is {MAX_LABELS:,}")
         self._link = link
-        self._terms: list[_Term] = []
+        self._scalers: list[_Scaler] = []
         self.leave_one_out, self.leave_one_out_spread = predictions, np.ones(len(labels))
         if len(labels) < MIN_LABELS:
             return
@@ -118,8 +104,14 @@ class LocalCorrection:
         count = len(blocks) - 1 - self._has_positions
         roles = [("features", 1 / count) for _ in range(count)]
         roles += [("predictions", PREDICTION_WEIGHT), ("positions", POSITION_WEIGHT)]
-        self._terms = [_Term.fit(*role, block) for role, block in zip(roles, blocks, strict=False)]
-        kernel = np.vstack([block for _, block in self._kernel(blocks)]).astype(np.float64)
+        self._scalers = [_Scaler.fit(role[0], b) for role, b in zip(roles, blocks, strict=False)]
+        scaled = self._scale(blocks)
+        terms = [
+            Term(weight, values, is_exponential=reads == "positions")
+            for (reads, weight), values in zip(roles, scaled, strict=False)
+        ]
+        self._kernel = Kernel(terms, CONSTANT_WEIGHT)
+        kernel = self._kernel.matrix(scaled)
         corrections = self._fit(kernel, labels.reshape(tempered.shape) - tempered)
         self.leave_one_out = self._apply(tempered, corrections).reshape(predictions.shape)
 
@@ -164,14 +156,14 @@ class LocalCorrection:
         That share is a ratio of standard deviations. It is 1 for a tile unlike all labelled ones.
         """
         predictions = np.asarray(predictions, float)
-        if not (self._terms and len(predictions)):
+        if not (self._scalers and len(predictions)):
             return predictions, np.ones(len(predictions))
         tempered = self._temper(predictions)
         blocks = self._blocks(tempered, features, lon, lat)
-        if [block.shape[1] for block in blocks] != [len(term.centre) for term in self._terms]:
+        if [block.shape[1] for block in blocks] != [len(scaler.centre) for scaler in self._scalers]:
             raise ValueError("the predictions and features must have the labelled tiles' columns")
         corrections, explained = np.empty(tempered.shape), np.empty(len(tempered))
-        for rows, kernel in self._kernel(blocks):
+        for rows, kernel in self._kernel.blocks(self._scale(blocks)):
             corrections[rows] = kernel @ self._duals
             whitened = kernel @ self._whitening
             explained[rows] = np.einsum("ij,ij->i", whitened, whitened)
@@ -193,15 +185,8 @@ class LocalCorrection:
             raise ValueError("the labelled tiles have positions, so the new ones need them too")
         return [*blocks, tempered, unit_vectors(*positions)]
 
-    def _kernel(self, blocks: list[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield some rows at a time, with their kernel of shape (rows, labels)."""
-        step = max(64, VALUES_PER_BLOCK // len(self._terms[0].labelled))
-        for start in range(0, len(blocks[0]), step):
-            rows = slice(start, start + step)
-            kernel, *others = (term(b[rows]) for term, b in zip(self._terms, blocks, strict=True))
-            for values in (*others, CONSTANT_WEIGHT):
-                kernel += values
-            yield rows, kernel
+    def _scale(self, blocks: list[np.ndarray]) -> list[np.ndarray]:
+        return [scaler.scale(block) for scaler, block in zip(self._scalers, blocks, strict=True)]
 
     def _temper(self, predictions: np.ndarray, exponent: float = 1 / TEMPERATURE) -> np.ndarray:
         """Return (tiles, outputs), with the odds of probabilities raised to this power."""

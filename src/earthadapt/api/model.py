@@ -36,8 +36,9 @@ def _absolute(file: File) -> str:
 # The options of `earthadapt predict`, each with what turns a Python value into the command's.
 OPTIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("without", "water", "as_given"), as_list),
-    **dict.fromkeys(("sample", "folder", "local_labels"), _absolute),
-    **dict.fromkeys(("resolution", "date", "sample_value", "local_value"), str),
+    **dict.fromkeys(("sample", "zones", "folder", "local_labels"), _absolute),
+    **dict.fromkeys(("resolution", "date", "sample_value", "zone_name", "local_value"), str),
+    "draw_sample": int,
     "yes": bool,
 }
 

@@ -83,7 +83,8 @@ def predict(
         typer.Option(
             metavar="NAME=RASTER...",
             help="Other files for a layer, in the same units. Bands are matched by name. Class "
-            "codes that training did not see are no data.",
+            "codes that training did not see are no data. For a model of a table, these are "
+            "rasters with its columns, and NAME may list their bands in order, as in a,b,c.",
         ),
     ] = None,
     without: Annotated[
@@ -139,6 +140,30 @@ def predict(
         str | None,
         _map_option("COLUMN", "The sample's column of classes. By default, that of the plots."),
     ] = None,
+    draw_sample: Annotated[
+        int | None,
+        _map_option(
+            "COUNT",
+            "Draw about so many random points from the mapped classes, for you to label and give "
+            "to --sample. They go to <out>_sample.csv.",
+        ),
+    ] = None,
+    zones: Annotated[
+        Path | None,
+        _map_option(
+            "FILE",
+            "Up to 10,000 polygons. Each one's mean and total, with their 90% intervals, go to "
+            "<out>_zones.csv.",
+        ),
+    ] = None,
+    zone_name: Annotated[
+        str | None,
+        _map_option(
+            "COLUMN",
+            "The column that names the zones. Polygons with the same name are one zone. By "
+            "default each is its own.",
+        ),
+    ] = None,
     workflow_profile: Annotated[
         str | None,
         _map_option(
@@ -162,11 +187,14 @@ def predict(
     or the best single value for all plots.
     """
     is_map = out.suffix.lower() in MAP_SUFFIXES
-    is_for_points = places and not (resolution or sample or workflow_profile)
+    is_for_points = places and not (
+        resolution or sample or draw_sample or zones or workflow_profile
+    )
     if not (is_map or (out.suffix.lower() in TABLE_SUFFIXES and is_for_points)):
         raise UserError(
             f"{out}: for points, give their file and end --out in .csv or .parquet. For a map, "
-            "which alone takes --resolution, --sample and --workflow-profile, end it in .tif."
+            "which alone takes --resolution, --zones, --sample, --draw-sample and "
+            "--workflow-profile, end it in .tif."
         )
     if jobs < 1:
         raise UserError("--jobs: give 1 or more.")
@@ -193,6 +221,9 @@ def predict(
         date=date,
         sample=str(sample) if sample else None,
         sample_value=sample_value,
+        draw_sample=draw_sample,
+        zones=str(zones) if zones else None,
+        zone_name=zone_name,
         local_labels=str(local_labels) if local_labels else None,
         local_value=local_value,
         dry_run=dry_run,

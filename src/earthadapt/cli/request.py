@@ -36,12 +36,13 @@ if TYPE_CHECKING:
     from earthadapt.labels.point_set import Points
     from earthadapt.labels.table import LabelTable
     from earthadapt.prediction.class_areas import ReferenceSample
-    from earthadapt.prediction.maps import MapJob
+    from earthadapt.prediction.maps import Extras, MapJob
     from earthadapt.prediction.model import Cost, Model
     from earthadapt.sources.extraction import Replacements, TileExtractor
 
 MAP_SUFFIXES = (".tif", ".tiff")
 MAX_REQUESTS_WITHOUT_ASKING = 1000
+MAX_DRAWN_POINTS = 100_000
 BOUNDARY_OPTIONS = ("sheet", "where")  # with --sample, the other reading options are the sample's
 OWN_OPTIONS = (*BOUNDARY_OPTIONS, "header")  # the other reading options serve --local-labels too
 # What the plots' labels mean. Local labels are read in the same way.
@@ -71,6 +72,9 @@ class Request:
     date: str | None = None
     sample: str | None = None
     sample_value: str | None = None
+    draw_sample: int | None = None
+    zones: str | None = None
+    zone_name: str | None = None
     local_labels: str | None = None
     local_value: str | None = None
     dry_run: bool = False
@@ -103,7 +107,8 @@ class Request:
     def input_paths(self, model: "Model") -> set[Path]:
         """Return all that the command reads, or that the study names now or did in its last run."""
         named = set() if self.model_file else self.plan.named_paths
-        files = (Path(file or "") for file in (self.places, self.sample, self.local_labels))
+        given = self.places, self.sample, self.zones, self.local_labels
+        files = (Path(file or "") for file in given)
         return {*files, *chain(*model.replacements.values()), *model.input_paths, *named}
 
     def export(self, out: Path) -> list[str]:
@@ -140,23 +145,45 @@ class Request:
             predictions = at_points.append_input_columns(predictions, table)
             if out:
                 at_points.write_table(predictions, out)
-            _log_remarks(model, extractor)
+            for remark in (*extractor.remarks(), model.describe_calibration()):
+                log.info(remark)
         return predictions
 
     def write_map(self, out: Path, profile: Path | None = None, job_count: int = 1) -> None:
         """Write the map and its side files. With a workflow `profile`, jobs share the chunks."""
         model = self.load_model()
-        _require_writable(out, model, self.input_paths(model))
+        _require_writable(out, model, self.input_paths(model), bool(self.zones))
         with ExitStack() as open_files:
             extractor = self.open_extractor(model, open_files, None)
             self.correct(model)
-            reference = self.read_sample(model, Path(self.sample)) if self.sample else None
+            extras = self._read_extras(model, out)
             job = self.plan_map(model, extractor)
             model.check_new_layers(extractor, job.sample_points())
             if self._should_proceed(model, job.estimate_cost()):
                 parts = partial(_run_map_parts, self, job, profile, job_count) if profile else None
-                job.run(out, reference, parts)
-                _log_remarks(model, extractor)
+                job.run(out, extras, parts)
+                log.info(model.describe_calibration())
+
+    def _read_extras(self, model: "Model", out: Path) -> "Extras":
+        """Read and check --zones, --sample and --draw-sample, before time is spent on the map."""
+        from earthadapt.prediction.maps import Extras, require_new_sample
+        from earthadapt.prediction.zones import read_zones
+
+        if self.zone_name and not self.zones:
+            raise UserError("--zone-name: it goes with --zones.")
+        if self.zones and not is_data(Path(self.zones)):
+            raise UserError(f"--zones: there is no file {self.zones}. Check the path.")
+        if self.draw_sample is not None:
+            if not model.label.categorical:
+                raise UserError(f"--draw-sample: it is for classes, and {model.run.task} has none.")
+            if not 0 < self.draw_sample <= MAX_DRAWN_POINTS:
+                raise UserError(f"--draw-sample: give from 1 to {MAX_DRAWN_POINTS:,} points.")
+            require_new_sample(out)
+        return Extras(
+            read_zones(Path(self.zones), self.zone_name, model) if self.zones else None,
+            self.read_sample(model, Path(self.sample)) if self.sample else None,
+            self.draw_sample,
+        )
 
     def _should_proceed(self, model: "Model", cost: "Cost") -> bool:
         """Log the estimate, and ask before spending much of the user's Earth Engine quota."""
@@ -206,7 +233,8 @@ class Request:
         )
         water = find_water_codes(model.store.modalities, self.water)
         masked = f"masked by {', '.join(water)}" if water else "not masked: see --water"
-        log.info(f"water is {masked}")
+        if any(modality.per_pixel for modality in model.store.modalities.values()):
+            log.info(f"water is {masked}")
         return MapJob(SlidingWindow(model, extractor, area, water, self._day))
 
     def read_sample(self, model: "Model", file: Path) -> "ReferenceSample":
@@ -250,7 +278,10 @@ class Request:
         self, model: "Model", file: Path, value: str, reading: dict[str, Any]
     ) -> TablePoints:
         reading = {"chips": None} | reading if model.reads_chips else reading
-        return model.source.settings_for_new_points(table_settings(file, value, reading))
+        settings = model.source.settings_for_new_points(table_settings(file, value, reading))
+        # A table's rows may lack positions, but rasters are read at them.
+        reads_rasters = any(model.replacements.values()) and not model.reads_chips
+        return settings.model_copy(update={"positions": True}) if reads_rasters else settings
 
     def correct(self, model: "Model") -> None:
         """Give the model its correction by --local-labels, if there are any."""
@@ -299,13 +330,15 @@ def _has_days(model: "Model", settings: TablePoints) -> bool:
     return bool(column and match_columns(column, model.source.read_points(settings)[1].columns))
 
 
-def _require_writable(out: Path, model: "Model", inputs: set[Path]) -> None:
+def _require_writable(
+    out: Path, model: "Model", inputs: set[Path], has_zones: bool = False
+) -> None:
     """Refuse an output that may not or cannot be written, before hours are spent on it."""
     others = []
     if out.suffix.lower() in MAP_SUFFIXES:
         from earthadapt.prediction.map_files import side_files
 
-        others = side_files(out, model.label.categorical)
+        others = side_files(out, model.label.categorical, has_zones)
     for file in (out, *others):
         refuse_input_as_output(file, inputs)
     require_replaceable(others)
@@ -318,11 +351,6 @@ def _require_writable(out: Path, model: "Model", inputs: set[Path]) -> None:
     except UserError as error:
         raise UserError(str(error).replace(str(probe), str(out))) from error
     probe.unlink()
-
-
-def _log_remarks(model: "Model", extractor: "TileExtractor") -> None:
-    for remark in (*extractor.remarks(), model.describe_calibration()):
-        log.info(remark)
 
 
 def _run_map_parts(request: Request, job: "MapJob", profile: Path, count: int) -> None:

@@ -93,6 +93,7 @@ class Interval(NamedTuple):
     coverage_inside: float  # of each fold, when calibrated on the others
     coverage_outside: float  # of the held-out region
     calibration: Calibration
+    smearing: float | None = None  # for a label on a log scale; see `smearing_factor`
 
 
 def calibrate_interval(
@@ -117,7 +118,39 @@ def calibrate_interval(
     outside = calibration.covers(Errors.from_columns(held_out)).mean() if held_out else nan
     lower, upper = calibration.around(validated.predictions, validated.spreads)
     inside = cross_validate_coverage(validated, splits.folds, bounds).mean()
-    return Interval(float(np.mean(upper - lower) / 2), float(inside), float(outside), calibration)
+    smearing = smearing_factor(validated) if label and label.encodes == LOGARITHM else None
+    width = float(np.mean(upper - lower) / 2)
+    return Interval(width, float(inside), float(outside), calibration, smearing)
+
+
+def smearing_factor(validated: Errors) -> float:
+    """Return the ratio of 1 + the mean to 1 + the prediction, for a label on a log scale.
+
+    It is Duan's (1983) mean of the back-transformed errors, with each weighted by its prediction,
+    so that the validated means add up to the labels' total.
+    """
+    return float(np.average(10**validated.errors, weights=10**validated.predictions))
+
+
+def validated_outputs(
+    record: Record, split: str, folds: np.ndarray, interval: Interval
+) -> dict[str, np.ndarray]:
+    """Return each tile's `lower`, `upper` and any `mean` in a test split, on the modelled scale.
+
+    In cross-validation, they rest on the other folds' errors alone, and are NaN with too few.
+    """
+    validated, tested = (Errors.from_columns(record.splits[name]) for name in (SPATIAL_CV, split))
+    outputs = np.full((3, len(tested.errors)), nan)
+    groups = folds if split == SPATIAL_CV else np.full(len(tested.errors), -1)
+    for fold in np.unique(groups):
+        others, own = validated.select(folds != fold), tested.select(groups == fold)
+        calibration = Calibration.fit(others, interval.calibration.bounds)
+        if np.isfinite(calibration.widths).all():
+            outputs[:2, groups == fold] = calibration.around(own.predictions, own.spreads)
+        if interval.smearing:
+            outputs[2, groups == fold] = own.predictions + np.log10(smearing_factor(others))
+    names = ["lower", "upper", *(["mean"] if interval.smearing else [])]
+    return dict(zip(names, outputs, strict=False))
 
 
 def cross_validate_coverage(

@@ -67,6 +67,18 @@ def _average_precision(labels: np.ndarray, scores: np.ndarray, by_tile: np.ndarr
     return (hits * precision).sum(axis=0) / np.maximum(hits.sum(axis=0), 1)
 
 
+def area_under_roc(columns: Columns, weights: np.ndarray) -> np.ndarray:
+    """The AUC of two classes, in which a tie counts as half. NaN if only one class occurs."""
+    levels = np.unique(columns["prediction"][:, 1], return_inverse=True)[1]
+    first, second = (
+        np.array([np.bincount(levels, resample * is_member) for resample in weights])
+        for is_member in columns["label"].T
+    )
+    ordered = (second * (first.cumsum(axis=1) - first / 2)).sum(axis=1)
+    pairs = first.sum(axis=1) * second.sum(axis=1)
+    return ordered / np.where(pairs > 0, pairs, np.nan)
+
+
 def accuracy(columns: Columns, weights: np.ndarray) -> np.ndarray:
     hits, labelled, _ = _confusion(columns, weights)
     return hits.sum(axis=1) / labelled.sum(axis=1)
@@ -122,6 +134,13 @@ def task_metrics(task_kind: str) -> dict[str, Metric]:
         "f1_micro": multilabel_micro_f1,
     }
     return {name: by_name[name] for name in (*kind.metrics, *kind.errors)}
+
+
+def metrics_of(task_kind: str, columns: Columns) -> dict[str, Metric]:
+    """Return the `task_metrics`, and AUC if each of these tiles has one of two classes."""
+    has_two = "label" in columns and columns["label"].shape[1] == 2
+    is_binary = has_two and TASK_KINDS[task_kind].has_one_class
+    return task_metrics(task_kind) | ({"auc": area_under_roc} if is_binary else {})
 
 
 def main_metric(task_kind: str) -> str:

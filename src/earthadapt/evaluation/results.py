@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from earthadapt.evaluation.metrics import score, spatial_blocks, task_metrics
+from earthadapt.evaluation.metrics import metrics_of, score, spatial_blocks
 from earthadapt.evaluation.records import Columns, Record
 from earthadapt.evaluation.settings import SCORE_COLUMNS, Gap, Run
 from earthadapt.labels.ledger import DROPPED, FAILED, read_ledger
@@ -140,7 +140,7 @@ class Results:
 
     def _score_rows(self, run: Run, split: str, *regions: str) -> list[tuple]:
         columns = self.columns(run, split, *regions)
-        metrics = task_metrics(self.records[run].task_kind).items()
+        metrics = metrics_of(self.records[run].task_kind, columns).items()
         return [(*run, split, name, score(metric, columns), *regions) for name, metric in metrics]
 
 

@@ -15,6 +15,7 @@ import pandas as pd
 
 from earthadapt.evaluation.bootstrap import ResampledScores
 from earthadapt.evaluation.comparisons import compare, judge_claims, power_warnings
+from earthadapt.evaluation.conformal import calibrate_interval, validated_outputs
 from earthadapt.evaluation.few_shot_scores import few_shot_details, few_shot_table
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.results import Results, robustness
@@ -33,6 +34,8 @@ plots:
   - metrics.csv: {{template: bar_horizontal, x: score, y: run, title: "{study}"}}
 """
 
+Bounds = tuple[float, float] | None
+
 
 def write_scores(
     job: Job,
@@ -42,10 +45,13 @@ def write_scores(
     bootstrap: Bootstrap,
     gaps: Sequence[Gap],
     roles: Roles,
-    own_tasks: Sequence[str],
+    own_tasks: Mapping[str, Bounds],
     development: Sequence[str],
 ) -> None:
-    """Write the study's tables. An earlier run's table that no longer applies is deleted."""
+    """Write the study's tables. An earlier run's table that no longer applies is deleted.
+
+    `own_tasks` are those from the user's file, each with its label's stated bounds.
+    """
     results = Results.read(runs, job.inputs)
     resampled = ResampledScores(results, bootstrap)
     tests = compare(results, comparisons, resampled, partial(job.progress, unit="test"))
@@ -110,7 +116,7 @@ def observed_and_predicted(columns: Columns, label: StoredModality) -> list[np.n
     return [to_label_units(values[:, 0], label) for values in pair]
 
 
-def _predictions_table(results: Results, tasks: Sequence[str]) -> pd.DataFrame:
+def _predictions_table(results: Results, tasks: Mapping[str, Bounds]) -> pd.DataFrame:
     """Return the rows of predictions.csv: every tested point, by each method's largest budget."""
     by_budget = sorted(results.records, key=lambda run: run.budget)
     largest = set({run._replace(budget=0): run for run in by_budget}.values())
@@ -121,6 +127,7 @@ def _predictions_table(results: Results, tasks: Sequence[str]) -> pd.DataFrame:
             continue
         splits = results.splits[run.task]
         label = points[run.task].label(record.task_kind)
+        interval = calibrate_interval(record, splits, label, tasks[run.task])
         for split in splits.test_splits:
             rows = record.splits[split]["row"]
             names = {name: getattr(run, name) for name in ("task", "method", "encoder", "seed")}
@@ -135,6 +142,14 @@ def _predictions_table(results: Results, tasks: Sequence[str]) -> pd.DataFrame:
                 "observed": _as_text(observed, label, digits=6 if label.encodes else 7),
                 "predicted": _as_text(predicted, label, digits=7),
             }
+            if interval and splits.folds is not None:
+                for name, values in validated_outputs(
+                    record, split, splits.folds, interval
+                ).items():
+                    columns[name] = _as_text(to_label_units(values, label), label, digits=7)
+            if label.categorical:
+                probabilities = record.splits[split]["prediction"].T.astype(float).round(6)
+                columns |= {f"p({c})": p for c, p in zip(label.bands, probabilities, strict=True)}
             parts.append(pd.DataFrame(names | columns).astype({"fold": str}))
     return pd.concat(parts) if parts else pd.DataFrame()
 
@@ -144,4 +159,4 @@ def _as_text(values: np.ndarray, label: StoredModality, digits: int) -> list[str
     if label.categorical:
         names = [escape_cell(name) for name in label.bands]
         return [names[value] for value in values]
-    return [f"{value:.{digits}g}" for value in values]
+    return ["" if np.isnan(value) else f"{value:.{digits}g}" for value in values]

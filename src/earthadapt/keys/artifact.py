@@ -55,6 +55,8 @@ class Artifact:
     expected_bytes: int | None = None
     licence: str = ""  # shown before a download
     fold: int | None = None
+    # It is too quick for a job of its own, so the first job that needs it makes it.
+    is_inline: bool = False
     # The folders under data/, as a glob, where a job looks for finished work to reuse. It is
     # empty if the result depends on more than the digests of the inputs tell.
     reuse_from: str = ""
@@ -141,6 +143,13 @@ def with_keys(keys: Mapping[str, str]) -> Callable[[Artifact], Artifact]:
 def missing_artifacts(targets: Iterable[Artifact]) -> list[Artifact]:
     """Return the missing targets, and the missing artifacts that they need."""
     return unique_by_path(with_upstream(targets, lambda artifact: not artifact.path.exists()))
+
+
+def missing_inline(artifact: Artifact) -> list[Artifact]:
+    """Return the inline artifacts that this one's job has to make first."""
+    return with_upstream(
+        artifact.upstream, lambda source: source.is_inline and not source.path.exists()
+    )
 
 
 def with_upstream(

@@ -1,37 +1,25 @@
 """The feature tables of the tree methods, with a row for each tile or pixel (`Samples`).
 
 `summary_table` serves `trees` and `fused`: statistics of each modality over the whole tile.
-`ForestFeatures` serves `forest`: the pixel under a point, windows around it, and the tile's values.
-In both, a missing value is NaN.
+`forest` has its own table, in `forest_features`. In both, a missing value is NaN.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from earthadapt.labels.columns import class_key
 from earthadapt.methods.interface import Arrays, Context
-from earthadapt.tiles.memory import Patches, max_radius
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.splits import Moments, tile_moments
+from earthadapt.tiles.splits import tile_moments
 from earthadapt.tiles.subset import Tiles, TrainingData
 
 PIXELS_PER_BATCH = 65_536
 MISSING_DISTANCE = 3  # a missing value is as far as three standard deviations
-# Of `summary_table`.
 LOCAL_MEAN_SIZE = 5  # pixels a side
 MAX_TREE_CLASSES = 64  # beyond this, a class map such as ecoregions amounts to a location
-# Of `ForestFeatures`. Radii are in pixels around the one under the point.
-MEAN_RADII = (1, 4, 12)
-STD_RADII = (1, 4)
-SHARE_RADII = (4,)
-MAX_FOREST_CLASSES = 32  # of one layer; the commonest are kept
-MAX_COUNTED_TILES = 5000  # to find the commonest classes
-MIN_SERIES_BANDS = 4  # a per-tile modality with so many is also summarised across its bands
-VARIANCE_TOLERANCE = 1e-14  # relative to the squared mean; a smaller variance is rounding error
 
 _SUMMARY_CACHE: WeakKeyDictionary[Tiles, dict[str, np.ndarray]] = WeakKeyDictionary()
 
@@ -164,152 +152,6 @@ def _pixel_features(modality: StoredModality, values: np.ndarray) -> np.ndarray:
 def _divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     undefined = np.full(numerator.shape, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
-
-
-class Column(NamedTuple):
-    """What a column of `forest`'s table was computed from."""
-
-    modality: str
-    band: str  # empty for a class map, and for a summary across bands
-    is_local: bool  # it is the pixel's own value or the tile's, and not a window's
-    class_name: str = ""
-
-
-ColumnBlocks = Iterator[tuple[list[Column], np.ndarray]]  # columns, with values as (columns, rows)
-
-
-class ForestFeatures:
-    """The table of `forest`, from every modality but location, which would draw lines on a map.
-
-    A per-pixel modality gives its value under the point and, in square windows around it, means and
-    deviations or class shares. A per-tile one gives its values.
-
-    `fitted` is stored with the model, and holds:
-
-    - `classes.NAME`: the classes of a categorical modality that get columns;
-    - `series.NAME`: the means and deviations of a per-tile modality's bands;
-    - `order` and `scales`, which make the table independent of the bands' order and units.
-    """
-
-    def __init__(self, train: Tiles, fitted: Mapping[str, np.ndarray]) -> None:
-        self._modalities = [m for m in train.modalities.values() if m.encodes != "location"]
-        self._tile_size = train.tile_size
-        self.fitted = fitted
-
-    @classmethod
-    def fit(cls, train: Tiles, statistics: Mapping[str, Moments]) -> Self:
-        """Fit all but the `scales`, which `column_scales` computes from the table."""
-        sample = train.subsample(MAX_COUNTED_TILES)
-        fitted = {}
-        for name, modality in train.modalities.items():
-            if modality.categorical:
-                fitted[f"classes.{name}"] = _commonest_classes(sample, modality)
-            elif not (modality.per_pixel or modality.units) and name in statistics:
-                fitted[f"series.{name}"] = np.array([statistics[name].mean, statistics[name].std])
-        keys = [
-            (class_key(column.modality), class_key(column.band), class_key(column.class_name))
-            for column in cls(train, fitted).columns(train)
-        ]
-        fitted["order"] = np.array(sorted(range(len(keys)), key=lambda index: keys[index]))
-        return cls(train, fitted)
-
-    def columns(self, tiles: Tiles) -> list[Column]:
-        blocks = self._blocks(Samples(tiles, np.arange(1)))
-        return self._in_order([column for columns, _ in blocks for column in columns])
-
-    def table(self, samples: Samples) -> np.ndarray:
-        """Return (rows, columns). A tile's row describes the pixel under its point."""
-        columns = [column for _, values in self._blocks(samples) for column in values]
-        table = np.array(self._in_order(columns), dtype=np.float32).T
-        table *= self.fitted.get("scales", 1)
-        return table
-
-    def _in_order(self, columns: list) -> list:
-        return [columns[index] for index in self.fitted.get("order", range(len(columns)))]
-
-    def _blocks(self, samples: Samples) -> ColumnBlocks:
-        tiles, indices, pixels = samples
-        margin = max(self._limit_radii(MEAN_RADII), default=0)
-        for modality in self._modalities:
-            name = modality.name
-            if not modality.per_pixel:
-                values = tiles.read([name], indices)[name]
-                rows = values if pixels is None else values[samples.tile_of_row]
-                yield from self._tile_blocks(modality, rows)
-            elif pixels is None:
-                yield from self._window_blocks(modality, tiles.patches(name, indices, margin))
-            else:
-                values = tiles.read([name], indices)[name]
-                maps = values.reshape(len(indices), -1, self._tile_size, self._tile_size)
-                patches = Patches.from_all_pixels(maps, margin, pixels)
-                yield from self._window_blocks(modality, patches)
-
-    def _tile_blocks(self, modality: StoredModality, values: np.ndarray) -> ColumnBlocks:
-        name = modality.name
-        if modality.categorical:
-            classes = self.fitted[f"classes.{name}"]
-            columns = [Column(name, "", True, modality.bands[code]) for code in classes]
-            yield columns, np.where(values == MISSING_CLASS, np.nan, values == classes[:, None])
-            return
-        yield [Column(name, band, True) for band in modality.bands], values.T
-        if modality.channels >= MIN_SERIES_BANDS:
-            # Bands that are not known to share their units are summarised as z-scores.
-            mean, std = self.fitted.get(f"series.{name}", (0, 1))
-            summaries = summarise_bands((values.astype(np.float64) - mean) / std).T
-            yield [Column(name, "", True)] * len(summaries), summaries
-
-    def _window_blocks(self, modality: StoredModality, patches: Patches) -> ColumnBlocks:
-        name = modality.name
-        known = patches.replace_values(patches.known)
-        if modality.categorical:
-            classes = self.fitted[f"classes.{name}"]
-            one_hot = patches.replace_values(patches.values == classes[:, None, None])
-            for radius in (0, *self._limit_radii(SHARE_RADII)):
-                columns = [Column(name, "", radius == 0, modality.bands[code]) for code in classes]
-                yield columns, one_hot.sums(radius) / _count_known(known, radius)
-            return
-        yield [Column(name, band, True) for band in modality.bands], patches.sums(0)
-        columns = [Column(name, band, False) for band in modality.bands]
-        values = patches.replace_values(np.where(known.values, patches.values, np.float64(0)))
-        squares = patches.replace_values(values.values**2)
-        for radius in self._limit_radii(MEAN_RADII):
-            counts = _count_known(known, radius)
-            means = values.sums(radius) / counts
-            yield columns, means
-            if radius in self._limit_radii(STD_RADII):
-                variances = squares.sums(radius) / counts - means**2
-                is_constant = variances < VARIANCE_TOLERANCE * means**2
-                yield columns, np.sqrt(np.where(is_constant, 0, variances))
-
-    def _limit_radii(self, radii: tuple[int, ...]) -> list[int]:
-        """Shrink the radii to what fits in a tile, and drop repeats."""
-        return sorted({min(radius, max_radius(self._tile_size)) for radius in radii} - {0})
-
-
-def column_scales(table: np.ndarray) -> np.ndarray:
-    """Return the power of two that brings each column's largest value to about 1,000.
-
-    scikit-learn's trees take values within 1e-7 of each other as equal. A power of two is exact.
-    """
-    exponents = np.frexp(np.nan_to_num(np.fmax.reduce(np.abs(table), axis=0)))[1]
-    return np.ldexp(np.float32(1), (10 - exponents).clip(-100, 100))
-
-
-def _count_known(known: Patches, radius: int) -> np.ndarray | int:
-    """Return how many pixels of each window have a value, with NaN in place of 0."""
-    if known.values.all():
-        return (2 * radius + 1) ** 2
-    counts = known.sums(radius)
-    return np.where(counts > 0, counts, np.nan)
-
-
-def _commonest_classes(tiles: Tiles, modality: StoredModality) -> np.ndarray:
-    counts = np.zeros(modality.channels, dtype=int)
-    for indices in tiles.batches(tiles.patch_batch_size):
-        values = tiles.read([modality.name], indices)[modality.name]
-        counts += np.bincount(values[values != MISSING_CLASS], minlength=modality.channels)
-    commonest = np.argsort(-counts, kind="stable")[:MAX_FOREST_CLASSES]
-    return np.sort(commonest[: max(1, np.count_nonzero(counts))])
 
 
 def fit_summary_scales(references: Tiles) -> Arrays:

@@ -106,6 +106,7 @@ class Predictor:
     predict_after: Callable[[Tiles, np.ndarray, np.ndarray], np.ndarray] | None = None
     explain: Callable[[Tiles], Explained] | None = None
     shuffled: Callable[[Tiles], Iterable[Shuffled]] | None = None
+    reads_positions: bool = False  # it holds those of the training plots, and learns from near ones
     # For an export: fit what is otherwise fitted on demand, and keep these of the labelled tiles.
     finish_fitting: Callable[[], object] = dict
     reads_training: tuple[str, ...] = ()

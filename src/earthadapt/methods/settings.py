@@ -205,11 +205,13 @@ class TreeSettings(MethodSettings):
 
 
 class ForestSettings(MethodSettings):
-    """The mapper's baseline, without an encoder: two forests and a ridge regression on the pixel
-    under the point and its surroundings."""
+    """The mapper's baseline, without an encoder: two forests, a ridge regression and a Gaussian
+    process on the pixel under the point, its surroundings and its position."""
 
-    trees: Annotated[int, Field(ge=1, le=5000)] = 100
+    trees: Annotated[int, Field(ge=1, le=5000)] = 50
     """The trees in each of its two forests."""
+    position: bool = True
+    """Whether it learns from nearby plots. If so, an exported model holds their positions."""
     pixels_per_tile: PositiveInt = 48
     """For a pixel task, how many pixels of each tile are sampled to train on."""
 

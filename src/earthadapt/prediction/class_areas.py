@@ -1,9 +1,10 @@
 """The area of each class on a finished map and, given a probability sample, on the ground.
 
-`MapJob.run` calls `write_areas` last. The estimators are those of Olofsson et al. (2014).
+`draw_sample` draws such a sample, for the user to label. Its design and the estimators of
+`write_areas` are those of Olofsson et al. (2014).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +17,17 @@ from rasterio.windows import Window
 from earthadapt.labels.columns import class_key
 from earthadapt.labels.merging import POSITION_DECIMALS
 from earthadapt.labels.point_set import Points
-from earthadapt.prediction.map_files import areas_path
+from earthadapt.prediction.map_files import areas_path, sample_path
 from earthadapt.prediction.model import Model, log
 from earthadapt.runtime.errors import UserError, unknown_name_message
 from earthadapt.runtime.files import atomic_write
 from earthadapt.runtime.text import escape_cell
 from earthadapt.tiles import geography
+from earthadapt.tiles.store import LABEL
 
 Z_95 = 1.96
+MIN_STRATUM_SIZE = 2  # which an interval needs
+OVERSAMPLED = 1.5  # a class's share of the plots, over its share of the map
 MAX_SHARE_OF_TRAINING_PLOTS = 0.1  # by chance, a sample of pixels meets a few training pixels
 
 
@@ -58,8 +62,9 @@ def _locations(lon: np.ndarray, lat: np.ndarray) -> set[tuple[float, float]]:
     return set(zip(lon.round(POSITION_DECIMALS), lat.round(POSITION_DECIMALS), strict=True))
 
 
-def write_areas(geotiff: Path, names: Sequence[str], sample: ReferenceSample | None) -> None:
+def write_areas(geotiff: Path, model: Model, sample: ReferenceSample | None) -> None:
     """Write a CSV of each class's mapped area and, with a sample, its estimated true area."""
+    names = list(model.label.bands)
     if sample and sample.extra_classes:
         extra = ", ".join(sample.extra_classes)
         log.info(f"the sample has classes that the map lacks, which get rows too: {extra}")
@@ -81,8 +86,55 @@ def write_areas(geotiff: Path, names: Sequence[str], sample: ReferenceSample | N
             table = table.assign(**estimates)
             if np.isfinite(accuracy).all():
                 log.info(f"the map's overall accuracy is {accuracy[0]:.1%} ± {accuracy[1]:.1%}")
+        else:
+            table["note"] = _notes_on_balance(model, km2 / km2.sum())
     with atomic_write(areas_path(geotiff)) as partial:
         table.to_csv(partial, index=False, float_format="%.7g")
+
+
+def _notes_on_balance(model: Model, mapped_shares: np.ndarray) -> list[str]:
+    """Return a note for each class that is far commoner among the plots than on the map."""
+    log.info(
+        "the mapped areas are no estimates: a class that the plots hold too often, as a balanced "
+        "sample does a rare one, is mapped too large. See --draw-sample and --sample."
+    )
+    return [
+        f"{in_plots:.0%} of the plots but {mapped:.1%} of the map: such a sample inflates its area"
+        if in_plots > OVERSAMPLED * mapped > 0
+        else ""
+        for in_plots, mapped in zip(
+            model.context.data.statistics[LABEL].mean, mapped_shares, strict=True
+        )
+    ]
+
+
+def draw_sample(geotiff: Path, model: Model, count: int) -> None:
+    """Write a stratified random sample of the map's pixels, with an empty column for their classes.
+
+    The mapped classes are the strata. Half of the points are shared equally, and half by area. The
+    rows are shuffled and do not show the mapped class, which would sway whoever labels them.
+    """
+    generator, classes = np.random.default_rng(0), model.label.channels
+    with rasterio.open(geotiff) as raster:
+        pixels, km2 = _measure_classes(raster, classes)
+        shares = (km2 / km2.sum() + (pixels > 0) / np.count_nonzero(pixels)) / 2
+        sizes = np.diff(np.round(count * shares.cumsum()), prepend=0).astype(int)
+        sizes = np.maximum(sizes, MIN_STRATUM_SIZE)
+        drawn = pd.DataFrame()
+        for block in _class_blocks(raster):
+            # The least of these keys are a sample in which a pixel's chance follows its area.
+            keyed = block.assign(key=generator.exponential(1 / block["km2"]))
+            drawn = pd.concat([drawn, keyed], ignore_index=True)
+            drawn = drawn[drawn.groupby("class")["key"].rank("first") <= sizes[drawn["class"]]]
+        drawn = drawn.sample(frac=1, random_state=generator)
+        x, y = raster.transform @ (drawn[["column", "row"]].to_numpy().T + 0.5)
+        lon, lat = geography.transformer(raster.crs.to_wkt()).transform(x, y)
+    plots = model.source.points_file
+    table = pd.DataFrame({"lon": geography.wrap_longitude(lon), "lat": lat})
+    table[escape_cell(plots.value if plots else "class")] = ""
+    with atomic_write(file := sample_path(geotiff)) as partial:
+        table.to_csv(partial, index=False, float_format="%.8f")
+    log.info(f"{file} has {len(table):,} points. Fill in their classes, and give it to --sample")
 
 
 def olofsson_estimates(
@@ -114,19 +166,26 @@ def olofsson_estimates(
 def _measure_classes(raster: Any, class_count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each class's number of pixels, and its ground area in km²."""
     pixels, km2 = np.zeros(class_count, dtype=int), np.zeros(class_count)
+    for block in _class_blocks(raster):
+        pixels += np.bincount(block["class"], minlength=class_count)
+        km2 += np.bincount(block["class"], block["km2"], class_count)
+    return pixels, km2
+
+
+def _class_blocks(raster: Any) -> Iterator[pd.DataFrame]:
+    """Yield the `row`, `column`, `class` and `km2` of the mapped pixels, block by block."""
     for _, window in raster.block_windows(1):
         values = raster.read(1, window=window)
         rows, columns = np.nonzero(~np.isnan(values))
         if len(rows):
-            classes = values[rows, columns].astype(int)
             middle = window.col_off + columns.mean()
-            areas = _pixel_km2(raster, window.row_off + np.arange(window.height), middle)
-            pixels += np.bincount(classes, minlength=class_count)
-            km2 += np.bincount(classes, areas[rows], class_count)
-    return pixels, km2
+            areas = pixel_km2(raster, window.row_off + np.arange(window.height), middle)
+            place = {"row": window.row_off + rows, "column": window.col_off + columns}
+            classes = values[rows, columns].astype(int)
+            yield pd.DataFrame(place | {"class": classes, "km2": areas[rows]})
 
 
-def _pixel_km2(raster: Any, rows: np.ndarray, column: float) -> np.ndarray:
+def pixel_km2(raster: Any, rows: np.ndarray, column: float) -> np.ndarray:
     """Return the ground area of a pixel in each row, from its two midlines and their angle."""
     to_degrees = geography.transformer(raster.crs.to_wkt())
 

@@ -114,6 +114,11 @@ def _remarks(model: Model, parts: Mapping[str, Arrays]) -> list[str]:
             f"the file holds every training tile and its label{positions}, because "
             f"{model.run.method} is built from them."
         )
+    if model.predictor.reads_positions:
+        remarks.append(
+            f"the file gives away the plots' positions and labels, because {model.run.method} "
+            "learns from nearby plots. With `position: false`, it holds no positions."
+        )
     if model.plugins:
         options = " ".join(f"--plugin {plugin.import_path}" for plugin in model.plugins)
         remarks.append(f"the file holds no code. Send your plug-in too, to be named with {options}")
@@ -193,9 +198,9 @@ class ExportedModel(Model):
         self.plugins = tuple(Plugin(path, Path()) for path in sorted(paths))
         self.interval = None
         if header["interval"]:
-            width, inside, outside, (centres, widths, offset, bounds) = header["interval"]
+            width, inside, outside, (centres, widths, offset, bounds), *rest = header["interval"]
             calibration = Calibration(np.array(centres), np.array(widths), offset, tuple(bounds))
-            self.interval = Interval(width, inside, outside, calibration)
+            self.interval = Interval(width, inside, outside, calibration, *rest)
         inputs = {}
         if CHECKPOINT in arrays:
             inputs[CHECKPOINT] = Path(self._folder.name, CHECKPOINT)

@@ -10,6 +10,7 @@ import rasterio.shutil
 from rasterio.errors import RasterioError
 
 from earthadapt.runtime.files import atomic_write
+from earthadapt.runtime.formats import is_output
 
 GDAL_OPTIONS = {"bigtiff": "if_safer", "num_threads": "all_cpus"}
 DRAFT_OPTIONS = {"tiled": True, "interleave": "band", "compress": "zstd", "zstd_level": 1}
@@ -32,11 +33,22 @@ def areas_path(geotiff: Path) -> Path:
     return geotiff.with_name(f"{geotiff.stem}_areas.csv")
 
 
-def side_files(geotiff: Path, has_classes: bool) -> list[Path]:
+def zones_path(geotiff: Path) -> Path:
+    return geotiff.with_name(f"{geotiff.stem}_zones.csv")
+
+
+def sample_path(geotiff: Path) -> Path:
+    """Return the path of a drawn sample. The user fills it in, so it is never replaced."""
+    return geotiff.with_name(f"{geotiff.stem}_sample.csv")
+
+
+def side_files(geotiff: Path, has_classes: bool, has_zones: bool) -> list[Path]:
     """Return the files that are replaced or deleted when this map is written."""
     classes = classes_path(geotiff)
     class_files = [classes, sidecar_path(classes), areas_path(geotiff)] if has_classes else []
-    return [preview_path(geotiff), sidecar_path(geotiff), *class_files]
+    # An earlier map's table of zones goes with it. A file of the user's under that name stays.
+    zones = [zones_path(geotiff)] if has_zones or is_output(zones_path(geotiff)) else []
+    return [preview_path(geotiff), sidecar_path(geotiff), *class_files, *zones]
 
 
 @contextmanager

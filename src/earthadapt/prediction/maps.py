@@ -13,6 +13,7 @@ from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from time import perf_counter, time
+from typing import NamedTuple
 
 import numpy as np
 import rasterio
@@ -23,17 +24,31 @@ from threadpoolctl import threadpool_limits
 
 from earthadapt.keys.code_hash import logic_hash, sha256_of_text
 from earthadapt.labels.point_set import Points
-from earthadapt.prediction.class_areas import ReferenceSample, write_areas
-from earthadapt.prediction.map_files import open_cog, side_files, sidecar_path
+from earthadapt.prediction.class_areas import ReferenceSample, draw_sample, write_areas
+from earthadapt.prediction.map_files import (
+    open_cog,
+    preview_path,
+    sample_path,
+    side_files,
+    sidecar_path,
+    zones_path,
+)
 from earthadapt.prediction.model import UNFAMILIAR, Cost, log
 from earthadapt.prediction.preview import draw_preview, write_class_colours
-from earthadapt.prediction.runs import describe_run
+from earthadapt.prediction.runs import StudyModel, describe_run
 from earthadapt.prediction.sliding import Chunk, SlidingWindow
+from earthadapt.prediction.zones import Zones, write_zones
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.files import atomic_write, translate_disk_errors, write_text
-from earthadapt.runtime.formats import SIGNATURE, read_archive, require_replaceable, write_archive
+from earthadapt.runtime.formats import (
+    SIGNATURE,
+    is_output,
+    read_archive,
+    require_replaceable,
+    write_archive,
+)
 from earthadapt.runtime.job import format_duration
-from earthadapt.runtime.locations import SCRATCH
+from earthadapt.runtime.locations import SCRATCH, preview_file
 from earthadapt.sources.extraction import TilesFailed, unlabelled_points
 
 # These find a run and report on it. Editing them changes no value of a map.
@@ -45,6 +60,19 @@ CHUNK_CACHES = SCRATCH / "predictions"
 FORMAT, FORMAT_VERSION = "map chunk", 1
 DESTINATION = "out.txt"  # names the map that a cache's chunks are for
 ABANDONED_AFTER_DAYS = 30
+
+
+class Extras(NamedTuple):
+    """What the user has asked for beside the map."""
+
+    zones: Zones | None = None
+    sample: ReferenceSample | None = None
+    points_to_draw: int | None = None
+
+
+def require_new_sample(out: Path) -> None:
+    if (file := sample_path(out)).exists():
+        raise UserError(f"{file} exists, and may hold your labels. Move it, or give another --out.")
 
 
 class MapJob:
@@ -72,6 +100,7 @@ class MapJob:
             (area.crs, area.transform[:6], area.span, window.chunk_size, area.outline.wkb_hex),
             window.water,
             window.day,
+            sorted(model.as_given),
             {name: [checksums[f] for f in files] for name, files in model.replacements.items()},
         )
         return sha256_of_text(json.dumps(recipe, sort_keys=True))[:16]
@@ -102,25 +131,39 @@ class MapJob:
             seconds /= min(self._threads, len(pending))
         return Cost(tiles, sum(self.chunks.values()) - tiles, seconds, requests)
 
-    def run(
-        self, out: Path, sample: ReferenceSample | None, run_jobs: Callable[[], None] | None
-    ) -> None:
+    def run(self, out: Path, extras: Extras, run_jobs: Callable[[], None] | None) -> None:
         """Write the map and its side files. `run_jobs` has other processes fill the cache first."""
-        label = self.model.label
+        model, label = self.model, self.model.label
         with self.cache.locked_for(out):
             if run_jobs and self._pending(self.chunks):
                 run_jobs()
             self.predict_chunks(self.chunks)
-            self.model.watch.require_unchanged()
+            model.watch.require_unchanged()
             # The user may have saved a file under one of these names since the map was begun.
-            require_replaceable(side_files(out, label.categorical))
+            require_replaceable(side_files(out, label.categorical, bool(extras.zones)))
             with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
                 self._write_geotiff(out)
                 if label.categorical:
                     write_class_colours(out, label.bands, self.cache.folder)
-            draw_preview(out)
+            self._write_preview(out)
+            for remark in self._window.extractor.remarks():
+                log.info(remark)
+            if extras.zones:
+                write_zones(out, extras.zones, self._window)
         if label.categorical:
-            write_areas(out, label.bands, sample)
+            write_areas(out, model, extras.sample)
+        if extras.points_to_draw:
+            require_new_sample(out)
+            draw_sample(out, model, extras.points_to_draw)
+
+    def _write_preview(self, out: Path) -> None:
+        """Draw the preview, and leave a copy for the study's next report."""
+        model = self.model
+        plots = model.context.data.train if model.source.points_file else None
+        draw_preview(out, (plots.lon, plots.lat) if plots else None)
+        if isinstance(model, StudyModel) and not model.source.is_a_benchmark:
+            with atomic_write(preview_file(model.artifact.key)) as partial:
+                shutil.copyfile(preview_path(out), partial)
 
     def predict_chunks(self, chunks: Iterable[Chunk]) -> None:
         """Predict and cache those that are missing. A failed download stops no other chunk."""
@@ -191,6 +234,8 @@ class MapJob:
                     "boundary, and give rasters that cover it with --layer."
                 )
         sidecar_path(out).unlink(missing_ok=True)  # it would describe an earlier map
+        if is_output(zones_path(out)):  # and so would this
+            zones_path(out).unlink()
         log.info(f"{mapped:,} pixels, of which {unfamiliar / mapped:.1%} are unfamiliar ground")
 
     def _tags(self) -> dict[str, str]:

@@ -29,6 +29,7 @@ from earthadapt.labels.point_set import Points
 from earthadapt.labels.settings import TablePoints
 from earthadapt.methods.features import fit_summary_scales, scaled_summaries
 from earthadapt.methods.interface import Arrays, Context, Predictor
+from earthadapt.methods.kriging import MAX_EXACT_ROWS, fit_posterior, has_positions
 from earthadapt.methods.registry import method_kind
 from earthadapt.methods.settings import MethodSettings
 from earthadapt.prediction import applicability
@@ -42,8 +43,10 @@ from earthadapt.sources.chips.source import ChipSource
 from earthadapt.sources.extraction import ExtractionRequest, Replacements, TileExtractor
 from earthadapt.sources.interface import Source
 from earthadapt.sources.rasters.settings import RasterLayer
+from earthadapt.sources.table.rasters import ColumnRasters
 from earthadapt.sources.table.rows import RowExtractor
 from earthadapt.storage.manifests import verify_checksum
+from earthadapt.tiles.geography import unit_vectors
 from earthadapt.tiles.memory import ArrayStore
 from earthadapt.tiles.settings import COORDINATES
 from earthadapt.tiles.splits import Splits
@@ -51,7 +54,7 @@ from earthadapt.tiles.store import TileStore
 from earthadapt.tiles.subset import Tiles
 from earthadapt.tiles.summary import MAX_SAMPLED_PLOTS, Coverage, bands_at_points
 
-UNFAMILIAR, CLASS = "unfamiliar", "class"  # two of the outputs' names
+UNFAMILIAR, CLASS, MEAN = "unfamiliar", "class", "mean"  # three of the outputs' names
 TRIAL_TILES = 48
 ASSUMED_SECONDS_PER_REQUEST = 3
 
@@ -179,6 +182,20 @@ class Model(ABC):
         values = self.context.fit_once("values", lambda: describe_values(self.context.data))
         return InputSchema(train, values, self.store if isinstance(self.store, TileStore) else None)
 
+    def fit_plot_process(self) -> Arrays:
+        """Return the arrays of a `kriging.Posterior` of the plots, or none without positions."""
+
+        def fit() -> Arrays:
+            train = self.context.data.train
+            positions = unit_vectors(train.lon, train.lat)
+            if self.label.per_pixel or not (len(train) and has_positions(positions)):
+                return {}
+            indices = np.sort(np.random.default_rng(0).permutation(len(train))[:MAX_EXACT_ROWS])
+            labels = train.labels(indices)[:, 0].astype(np.float64)
+            return fit_posterior(self.features(train.part(indices)), positions[indices], labels)
+
+        return self.context.fit_once("plots", fit)
+
     def preload(self) -> None:
         """Compute the cached properties that threads will share."""
         _ = self.predictor, self._applicability, self.coverage
@@ -187,6 +204,9 @@ class Model(ABC):
         """Fit all that any prediction may need, so that `context.fitted` can replace the tiles."""
         self.preload()
         _ = self.schema, self.predictor.finish_fitting()
+        # No export gives away the plots' positions for the sake of zones alone.
+        if self.predictor.reads_positions and self.store.kind.is_regression:
+            self.fit_plot_process()
 
     def open_extractor(self, stack: ExitStack, points: TablePoints | None) -> TileExtractor:
         """Return the source's extractor for a file of `points`, or for a map if that is None."""
@@ -205,7 +225,9 @@ class Model(ABC):
 
     def check_new_layers(self, extractor: TileExtractor, points: Points) -> None:
         """Refuse replaced layers whose values, at the plots or at these points, do not fit."""
-        names = [n for n, files in self.replacements.items() if files and n not in self.as_given]
+        given = [name for name, files in self.replacements.items() if files]
+        given = list(extractor.groups) if isinstance(extractor, ColumnRasters) else given
+        names = [name for name in given if name not in self.as_given]
         if names and not isinstance(extractor, RowExtractor):  # that one cannot cut at the plots
             self.schema.check_layers(extractor, names, points)
 
@@ -244,6 +266,11 @@ class Model(ABC):
 
     def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
         """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity."""
+        if self.predictor.reads_positions and np.isnan(tiles.lon).any():
+            log.warning(
+                "the rows have no positions, so they are predicted as if far from every plot. The "
+                "validation had positions, and its scores and intervals are too hopeful for them."
+            )
         predictions, spread, blocks = self.describe(tiles, predictions, bool(self.correction))
         if self.correction:
             correct, widening, _ = self.correction
@@ -264,11 +291,13 @@ class Model(ABC):
             return [CLASS, "probability", *novelty, *probabilities]
         if self.store.kind.has_several_classes:
             return [*probabilities, *novelty]
-        return ["prediction", *(["lower", "upper"] if self.interval else []), *novelty]
+        ends = ["lower", "upper"] if self.interval else []
+        mean = [MEAN] if self.interval and self.interval.smearing else []
+        return ["prediction", *ends, *novelty, *mean]
 
     @property
     def output_units(self) -> list[str]:
-        with_units = ("prediction", "lower", "upper")
+        with_units = ("prediction", "lower", "upper", MEAN)
         return [self.label.units if name in with_units else "" for name in self.output_names]
 
     def to_outputs(self, assessed: np.ndarray) -> np.ndarray:
@@ -282,6 +311,8 @@ class Model(ABC):
                 bounds = self.interval.calibration.around(predictions[0], spread)
                 predictions = np.concatenate([predictions, bounds])
             bands = [*to_label_units(predictions, self.label), *novelty]
+            if self.interval and self.interval.smearing:
+                bands.append(self.interval.smearing * (1 + bands[0]) - 1)
         return np.where(np.isnan(assessed[0]), np.nan, bands)
 
     def describe_calibration(self) -> str:

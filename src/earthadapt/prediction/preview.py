@@ -18,17 +18,24 @@ import rasterio
 from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, Normalize, to_hex
 from matplotlib.ticker import LogLocator, StrMethodFormatter
+from pyproj import CRS
 
 from earthadapt.evaluation.conformal import COVERAGE_PERCENT
+from earthadapt.labels.columns import class_key
 from earthadapt.prediction.map_files import classes_path, open_cog, preview_path, sidecar_path
 from earthadapt.report.style import PAGE_WIDTH, add_legend, create_panels, legend_entry, paper_style
 from earthadapt.runtime.files import atomic_write, write_text
 from earthadapt.runtime.formats import SIGNATURE
+from earthadapt.tiles import geography
 
 MAX_PIXELS_PER_SIDE = 1200
 DPI = 200
 MAX_LEGEND_CLASSES = 20
 MAX_NAME_LENGTH = 30
+MIN_METRES_IN_KM = 1000  # a narrower map has its axes in metres
+NEGATION = re.compile(
+    r"(no|non|not|absent|absence|background|negative|stable)\b|non(?=crop|forest)|0$"
+)
 WIDE_RATIO = 0.55  # height over width; the panels of a flatter map stand below each other
 # Grey up to 1, and purple for unfamiliar ground, which no usual class has.
 DISSIMILARITY_COLOURS = LinearSegmentedColormap.from_list(
@@ -51,24 +58,26 @@ USUAL_COLOURS = {
 Panel = tuple[str, np.ndarray, str | None, dict[str, Any]]
 
 
-def draw_preview(geotiff: Path) -> None:
-    """Draw a PNG beside the map, of the prediction, its uncertainty and the dissimilarity."""
+def draw_preview(geotiff: Path, plots: tuple[np.ndarray, np.ndarray] | None = None) -> None:
+    """Draw a PNG beside the map, of the prediction, its uncertainty and the dissimilarity.
+
+    `plots` are the longitudes and latitudes of the training plots.
+    """
     with rasterio.open(geotiff) as raster:
         step = ceil(max(raster.shape) / MAX_PIXELS_PER_SIDE)
         shape = [max(1, side // step) for side in raster.shape]
         first, *others = raster.descriptions
-        names = [first, *{"lower", "upper", "probability", "dissimilarity"}.intersection(others)]
+        tags, units, crs = raster.tags(), raster.units[0], CRS(raster.crs)
+        classes = json.loads(tags.get("classes", "[]"))
+        certainty = f"p({_presence(classes)})" if len(classes) == 2 else "probability"
+        names = [first, *{"lower", "upper", certainty, "dissimilarity"}.intersection(others)]
         indexes = [raster.descriptions.index(name) + 1 for name in names]
         bands = dict(zip(names, raster.read(indexes, out_shape=(len(names), *shape)), strict=True))
         west, south, east, north = raster.bounds
-        tags, units = raster.tags(), raster.units[0]
-        crs = raster.crs
-    classes = json.loads(tags.get("classes", "[]"))
     contents = _panel_contents(bands, tags, classes, units or "")
-    extent = np.array([west, east, south, north]) / (1 if crs.is_geographic else 1000)
-    system = f" in {crs}" if len(str(crs)) <= MAX_NAME_LENGTH else ""
-    xlabel = "Longitude (°)" if crs.is_geographic else "x / 1000"
-    ylabel = "Latitude (°)" if crs.is_geographic else f"y / 1000{system}"
+    step_of_axes, xlabel, ylabel = _axis_labels(crs, east - west)
+    extent = np.array([west, east, south, north]) / step_of_axes
+    x, y = _plots_within(plots, crs, (west, south, east, north)) / step_of_axes
     with paper_style():
         ratio, count = shape[0] / shape[1], len(contents)
         if is_wide := ratio < WIDE_RATIO:
@@ -91,15 +100,53 @@ def draw_preview(geotiff: Path) -> None:
             panel.ticklabel_format(useOffset=False)
             panel.grid(False)
             panel.label_outer()
+        # On the last panel, the plots hide no prediction, and explain the dissimilarity.
+        size = np.clip(1500 / max(len(x), 1), 0.6, 5)
+        axes.flat[-1].scatter(x, y, size, "black", edgecolors="white", linewidths=size / 15)
+        axes.flat[-1].set(xlim=extent[:2], ylim=extent[2:])
         handles = [
             legend_entry(classes[code][:MAX_NAME_LENGTH], marker="s", color=colour)
             for code, colour in enumerate(_class_colours(classes))
             if code in bands[first]
         ]
-        add_legend(figure, handles[:MAX_LEGEND_CLASSES], 4)
+        dots = legend_entry("Training plots", marker=".", color="black")
+        add_legend(figure, handles[:MAX_LEGEND_CLASSES] + [dots] * bool(len(x)), 4)
         figure.suptitle(f"{tags['run']}\n{fill(tags['trust'], 100)}", fontsize=7.5)
         with atomic_write(preview_path(geotiff)) as partial:
             figure.savefig(partial, format="png", dpi=DPI, metadata={"Software": SIGNATURE})
+
+
+def _axis_labels(crs: CRS, width: float) -> tuple[float, str, str]:
+    """Return how many of the CRS's units make one of the axes', and the labels of x and y."""
+    if crs.is_geographic:
+        return 1, "Longitude (°)", "Latitude (°)"
+    metres = crs.axis_info[0].unit_conversion_factor
+    unit, name = (1000, "km") if width * metres > MIN_METRES_IN_KM else (1, "m")
+    system = f", {':'.join(code)}" if (code := crs.to_authority(min_confidence=100)) else ""
+    return unit / metres, f"Easting ({name})", f"Northing ({name}){system}"
+
+
+def _plots_within(
+    plots: tuple[np.ndarray, np.ndarray] | None, crs: CRS, bounds: Sequence[float]
+) -> np.ndarray:
+    """Return the x and y, of shape (2, plots), of those within the map's bounds."""
+    if plots is None:
+        return np.empty((2, 0))
+    west, south, east, north = bounds
+    lon, lat = (degrees.tolist() for degrees in plots)
+    x, y = np.array(geography.transformer_from_wgs84(crs.to_wkt()).transform(lon, lat))
+    x = geography.unwrap_longitude(x, (west + east) / 2) if crs.is_geographic else x
+    return np.array([x, y])[:, (west <= x) & (x <= east) & (south <= y) & (y <= north)]
+
+
+def _presence(classes: Sequence[str]) -> str:
+    """Return the one of two classes that is not named like an absence, or else the second."""
+    first, second = classes
+    return first if _is_negated(second) and not _is_negated(first) else second
+
+
+def _is_negated(name: str) -> bool:
+    return bool(NEGATION.match(class_key(name).replace("_", " ")))
 
 
 def _panel_contents(
@@ -112,8 +159,11 @@ def _panel_contents(
     if classes:
         cmap = ListedColormap(_class_colours(classes))
         contents.append((title, values, None, {"cmap": cmap, "vmin": -0.5, "vmax": cmap.N - 0.5}))
-        options = {"cmap": "cividis", "vmin": 1 / len(classes), "vmax": 1}
-        contents.append(("Probability", bands["probability"], "of the mapped class", options))
+        band, subject, least = "probability", "the mapped class", 1 / len(classes)
+        if len(classes) == 2:
+            band, subject, least = f"p({_presence(classes)})", _presence(classes), 0
+        options = {"cmap": "cividis", "vmin": least, "vmax": 1}
+        contents.append(("Probability", bands[band], f"of {subject[:MAX_NAME_LENGTH]}", options))
     else:
         contents.append((title, values, units, {"cmap": "viridis", "norm": _norm(values, is_log)}))
     if "lower" in bands:
@@ -160,9 +210,9 @@ def _class_colours(names: Sequence[str]) -> list[str]:
     others = cycle(strong[4:] + pale + strong[:4])  # the first four resemble usual colours
     colours = []
     for name in (name.casefold().replace("_", " ") for name in names):
-        is_negated = re.match(r"(no|non|not)\b|non(?=crop|forest)", name)
         matching = [words for words in unused if unused[words] and re.search(rf"\b({words})", name)]
-        colours.append(unused[matching[0]].pop(0) if matching and not is_negated else next(others))
+        is_usual = matching and not _is_negated(name)
+        colours.append(unused[matching[0]].pop(0) if is_usual else next(others))
     return colours
 
 

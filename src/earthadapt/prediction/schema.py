@@ -87,7 +87,7 @@ class InputSchema:
         step = max(1, len(points) // CHECKED_TILES)
         with TemporaryDirectory() as folder:
             at_plots, elsewhere = Path(folder, "plots.nc"), Path(folder, "places.nc")
-            if self._store:
+            if self._store and np.isfinite(self._train.lon).all():
                 plots = self._train.subsample(CHECKED_TILES)
                 rows = extractor.cut(plots.lon, plots.lat, at_plots, self._store.date[plots.rows])
                 new_plots = Tiles(TileStore(at_plots), rows)

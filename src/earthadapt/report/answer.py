@@ -11,6 +11,7 @@ import pandas as pd
 
 from earthadapt.evaluation.bootstrap import estimate
 from earthadapt.evaluation.conformal import COVERAGE_PERCENT, calibrate_interval
+from earthadapt.evaluation.metrics import Metric, area_under_roc, score
 from earthadapt.evaluation.records import Columns
 from earthadapt.evaluation.scoring import observed_and_predicted
 from earthadapt.evaluation.settings import Run
@@ -35,6 +36,10 @@ class Answer:
     @property
     def label(self) -> StoredModality:
         return self.content.summaries[self.task].label
+
+    @property
+    def is_binary(self) -> bool:
+        return self.label.categorical and self.label.channels == 2
 
     @property
     def splits(self) -> Splits:
@@ -88,6 +93,9 @@ class Answer:
     def score(self, run: Run, split: str = "") -> float:
         return self.content.mean_score(self.seeds(run), split or self.split)
 
+    def mean_of(self, metric: Metric, run: Run, split: str = "") -> float:
+        return float(np.mean([score(metric, columns) for columns in self.columns(run, split)]))
+
     def errors(self, run: Run, split: str = "") -> tuple[float, float]:
         """Return the mean absolute error and the RMSE, in the label's units."""
         errors = np.subtract(*self.pairs(run, split))
@@ -132,13 +140,15 @@ class Answer:
         return sentences
 
     def _describe_error(self, split: str) -> str:
-        score = self.score(self.best, split)
+        main = self.score(self.best, split)
         if self.label.categorical:
-            return f"gives {score:.0%} of the points their class"
+            auc = self.mean_of(area_under_roc, self.best, split) if self.is_binary else np.nan
+            ranking = "" if np.isnan(auc) else f", with an AUC of {format_number(auc, 2)}"
+            return f"gives {main:.0%} of the points their class{ranking}"
         errors = map(format_measurement, self.errors(self.best, split))
         mae, rmse = (f"{error} {self.label.units}".strip() for error in errors)
         scale = " on the log scale" if self.label.encodes else ""
-        explained = f"its R²{scale} is {format_number(score, 2)}"
+        explained = f"its R²{scale} is {format_number(main, 2)}"
         return f"is off by {mae} on average (RMSE {rmse}), and {explained}"
 
     def _compare_with_constant(self) -> str:

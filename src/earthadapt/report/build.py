@@ -26,6 +26,7 @@ FIGURES: tuple[ReportItem[CaptionedFigure], ...] = (
     score_figures.draw_summary,
     regions.draw_regions,
     few_shot.draw_few_shot,
+    validation.draw_map,
     validation.draw_observed,
     validation.draw_confusion,
     validation.draw_importance,

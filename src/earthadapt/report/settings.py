@@ -116,6 +116,7 @@ class ReportSettings:
     gaps: list[Gap]
     shifts: dict[str, str]  # those that the study names, with their descriptions
     own_tasks: list[str]  # whose labels are from the user's file
+    mapped: list[str]  # those of them that `predict` has made a map of
     unplaced: list[str]  # the tasks without positions
     with_folds: list[str]  # the tasks under cross-validation
     with_whole_validation: list[str]  # the tasks whose networks get all validation tiles

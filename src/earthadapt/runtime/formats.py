@@ -25,7 +25,7 @@ ARCHIVE_ERRORS = (
 MARKED_WITHIN_BYTES = 65_536
 # By suffix, what marks an output that has no room for the signature or may lack it.
 OTHER_MARKS = {
-    ".csv": (b"class,pixels,mapped_km2", b"row,lon,lat,"),
+    ".csv": (b"class,pixels,mapped_km2", b"row,lon,lat,", b"zone,area_km2,mean,mean_low"),
     ".nc": (b"task_kind",),
     ".tif": (b'<Item name="trust">',),
     ".tiff": (b'<Item name="trust">',),

@@ -107,6 +107,11 @@ def caption_file(study: str, figure: str) -> Path:
     return SCRATCH / "captions" / study / f"{figure}.rst"
 
 
+def preview_file(record_key: str) -> Path:
+    """Return where the report finds the preview of the latest map that a run has made."""
+    return SCRATCH / "previews" / f"{record_key}.png"
+
+
 def report_files(study: str, figures: Collection[str], tables: Iterable[str]) -> tuple[Path, ...]:
     """Return all the files that a report with these figures and tables consists of."""
     return (

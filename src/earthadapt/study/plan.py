@@ -247,7 +247,7 @@ class Plan(BasePlan):
                 "bootstrap": study.bootstrap,
                 "gaps": gaps,
                 "roles": claim_roles(self.grid),
-                "own_tasks": self._own_plots,
+                "own_tasks": {t: study.source_of(t).label_bounds for t in self._own_plots},
                 "development": study.report.development,
             },
             inputs=self._results,
@@ -261,6 +261,7 @@ class Plan(BasePlan):
         files = {"continents": locations.CONTINENT_OUTLINES, "template": locations.PAGE_TEMPLATE}
         if published_scores := self.grid.study.report.published_scores:
             files["published scores"] = published_scores
+        files |= {f"map {task}": preview for task, preview in self._previews.items()}
         return Artifact(
             stages.SENTINEL,
             f"{self.grid.study.name}/report",
@@ -269,6 +270,14 @@ class Plan(BasePlan):
             inputs={**self._results, **self._extras, "scores": self.scores, **files},
             exports=report_paths(self.report_settings),
         )
+
+    @cached_property
+    def _previews(self) -> dict[str, Path]:
+        """By task of the user's own, the preview of the latest map that one of its runs made."""
+        runs = (run for run in self._runs if run.task in self._own_plots)
+        files = {locations.preview_file(self.records[run].key): run.task for run in runs}
+        latest_last = sorted(filter(Path.exists, files), key=lambda file: file.stat().st_mtime)
+        return {files[file]: file for file in latest_last}
 
     @property
     def evaluations(self) -> list[Artifact]:
@@ -381,6 +390,7 @@ class Plan(BasePlan):
                 for name, shift in shifts.items()
             },
             own_tasks=own_tasks,
+            mapped=[task for task in own_tasks if task in self._previews],
             unplaced=[task for task in tasks if not sources[task].has_positions()],
             with_folds=with_folds,
             with_whole_validation=list(filter(study.has_whole_validation, tasks)),

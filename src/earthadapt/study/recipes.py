@@ -104,7 +104,14 @@ class Recipes:
             settings = {"name": name, "region": named, "seed": splits.seed}
             inputs["region"] = _region_file(region)
         return Artifact(
-            stages.SPLITS, task, function, settings, inputs, fold=fold, reuse_from="splits/*"
+            stages.SPLITS,
+            task,
+            function,
+            settings,
+            inputs,
+            fold=fold,
+            is_inline=True,
+            reuse_from="splits/*",
         )
 
     @_built_once
@@ -234,6 +241,7 @@ class Recipes:
             plugins=self._plugins(run),
             corrections=tuple(corrections),
             fold=fold,
+            is_inline=fold is not None and not trained_run,
             reuse_from=_reuse_glob("records", run),
         )
 

@@ -58,24 +58,47 @@ def read_region(
 
     `setting` is named in errors, `crs` overrides the file's own, and `choose` selects layers.
     """
-    remedy = "Give it with --crs" if setting == "boundary" else "Save the file with its CRS"
-    pieces = []
-    for layer in choose(_read_layers(path, encoding)).values():
-        shapes = layer.geometry.dropna().to_numpy()
-        if not (shapely.get_dimensions(shapes) == 2).any():
-            continue
-        could_be_degrees = (np.abs(shapely.total_bounds(shapes)) <= [360.01, 90.01] * 2).all()
-        layer_crs = crs or (layer.crs.to_wkt() if layer.crs else WGS84 if could_be_degrees else "")
-        if not (layer_crs and geography.is_earth_crs(layer_crs)):
-            raise UserError(f"{path}: {setting}: it has no CRS that lies on the Earth. {remedy}.")
-        try:
-            pieces.append(_polygons_to_wgs84(shapes, layer_crs))
-        except ValueError as error:
-            raise UserError(f"{path}: {setting}: {error}. Is that its CRS? {remedy}.") from error
-    region = shapely.union_all(pieces)
+    layers = choose(_read_layers(path, encoding)).values()
+    pieces = (_layer_to_wgs84(layer, path, setting, crs) for layer in layers)
+    region = shapely.union_all([shape for shapes in pieces for shape in shapes])
     if not region.area:
         raise NoPolygonError(f"{path}: {setting}: the file holds no polygon.")
     return region
+
+
+def read_polygons(path: Path, setting: str, limit: int) -> tuple[Any, np.ndarray]:
+    """Return the columns of a vector file's polygons as a DataFrame, and their shapes in WGS 84."""
+    layers = _read_layers(path, None)
+    polygons = {
+        n: layer[shapely.area(layer.geometry.to_numpy()) > 0] for n, layer in layers.items()
+    }
+    names = [name for name, layer in polygons.items() if len(layer)]
+    if len(names) != 1:
+        found = f"polygons in the layers {', '.join(names)}. Save one" if names else "no polygon"
+        raise UserError(f"{path}: {setting}: the file holds {found}.")
+    layer = polygons[names[0]]
+    if len(layer) > limit:
+        raise UserError(f"{path}: it has {len(layer):,} polygons, and the limit is {limit:,}.")
+    shapes = _layer_to_wgs84(layer, path, setting, None)
+    return layer.drop(columns=layer.geometry.name), np.array(shapes)
+
+
+def _layer_to_wgs84(
+    layer: Any, path: Path, setting: str, crs: str | None
+) -> list[shapely.Geometry]:
+    """Return each of a layer's polygonal shapes in WGS 84."""
+    remedy = "Give it with --crs" if setting == "boundary" else "Save the file with its CRS"
+    shapes = layer.geometry.dropna().to_numpy()
+    if not len(shapes := shapes[shapely.get_dimensions(shapes) == 2]):
+        return []
+    could_be_degrees = (np.abs(shapely.total_bounds(shapes)) <= [360.01, 90.01] * 2).all()
+    layer_crs = crs or (layer.crs.to_wkt() if layer.crs else WGS84 if could_be_degrees else "")
+    if not (layer_crs and geography.is_earth_crs(layer_crs)):
+        raise UserError(f"{path}: {setting}: it has no CRS that lies on the Earth. {remedy}.")
+    try:
+        return [_polygons_to_wgs84(shape, layer_crs) for shape in shapes]
+    except ValueError as error:
+        raise UserError(f"{path}: {setting}: {error}. Is that its CRS? {remedy}.") from error
 
 
 def read_outline(region: str | Path, setting: str) -> shapely.Geometry:

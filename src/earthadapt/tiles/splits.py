@@ -79,6 +79,13 @@ class Splits:
             return GEOGRAPHIC_TEST
         return None if self.folds is None else SPATIAL_CV
 
+    def folds_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Return these training rows' folds or regions, or their blocks if they share one fold."""
+        if self.folds is None or self.blocks is None:
+            return None if self.regions is None else self.regions[rows]
+        indices = np.searchsorted(self.rows[SPATIAL_CV], rows)
+        return (self.folds if np.ptp(self.folds[indices]) else self.blocks)[indices]
+
     def training_rows(self, budget: int) -> np.ndarray:
         return self.rows[TRAIN][self.joins_at_budget <= budget]
 

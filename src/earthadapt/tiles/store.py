@@ -117,6 +117,11 @@ class TileStore:
         return "chip" in self._file.variables and "chip" not in self.modalities
 
     @property
+    def holds_plots(self) -> bool:
+        """Whether a label describes a point of its tile, and not the whole tile."""
+        return "id" in self._file.variables and not self.holds_chips
+
+    @property
     def has_predefined_splits(self) -> bool:
         return "joins_at_budget" in self._file.variables
 

@@ -34,6 +34,7 @@ class Tiles:
         self.modalities = store.modalities
         self.tile_size = store.tile_size
         self.are_chips: bool = getattr(store, "holds_chips", False)
+        self.are_plots: bool = getattr(store, "holds_plots", False)
         self._store = store
         self._cache: dict[str, np.ndarray] = {}
 
@@ -120,7 +121,8 @@ class TrainingData:
     train: LabelledTiles
     val: LabelledTiles
     statistics: dict[str, Moments]
-    blocks: np.ndarray | None = None  # of the training tiles, in cross-validation
+    # The training tiles' folds or regions in the study, for a method's own cross-validation.
+    inner_folds: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -152,16 +154,14 @@ class TrainingData:
         if splits.folds is None:
             label_moments = pool_moments(read_moments(store.read_labels, rows))
             data = replace(data, statistics=data.statistics | {LABEL: label_moments})
-        if task_splits.blocks is not None:
-            indices = np.searchsorted(task_splits.rows[SPATIAL_CV], rows)
-            data = replace(data, blocks=task_splits.blocks[indices])
-        return replace(data, train=LabelledTiles(store, rows))
+        folds = task_splits.folds_of(rows)
+        return replace(data, train=LabelledTiles(store, rows), inner_folds=folds)
 
     def with_train(self, train: LabelledTiles) -> Self:
-        """Return the data with other training tiles, which have no blocks, and their mean label."""
+        """Return the data with other training tiles, which have no folds, and their mean label."""
         label_moments = pool_moments(read_moments(train.labels, np.arange(len(train))))
         statistics = self.statistics | {LABEL: label_moments}
-        return replace(self, train=train, statistics=statistics, blocks=None)
+        return replace(self, train=train, statistics=statistics, inner_folds=None)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def main() -> None:
 
 
 def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
-    """Make an artifact, unless it exists.
+    """Make an artifact, unless it exists, after the inline ones that it lacks.
 
     For a checkpoint that the study drops once it is scored, `last_readers` are the artifacts that
     read it.
@@ -64,6 +64,9 @@ def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
         # A job can outlive a killed Snakemake. Its successor then waits for it.
         with lock_of(artifact):
             if not all(path.exists() for path in (artifact.path, *artifact.exports)):
+                for source in artifact.upstream:
+                    if source.is_inline and not source.path.exists():
+                        make(source)
                 _attempt(artifact, scratch_of(artifact), last_readers)
             shutil.rmtree(scratch_of(artifact), ignore_errors=True)
 

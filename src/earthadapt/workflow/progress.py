@@ -21,7 +21,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from earthadapt.keys.artifact import Artifact
+from earthadapt.keys.artifact import Artifact, missing_inline
 from earthadapt.runtime.job import format_duration
 from earthadapt.runtime.locations import LOGS
 from earthadapt.storage.estimates import EtaEstimator
@@ -54,6 +54,7 @@ class ProgressDisplay(logging.Handler):
             for job in workflow.dag.needrun_jobs()
             if job.output
         }
+        self._parts = {job: _parts_of(artifact) for job, artifact in self._unfinished.items()}
         self._total = len(self._unfinished)
         self._succeeded = 0
         self._estimator = EtaEstimator(plan)
@@ -88,7 +89,8 @@ class ProgressDisplay(logging.Handler):
                 return
             self._succeeded += 1
             self._busy_seconds += seconds
-            self._estimator.note(artifact, seconds)
+            for part in self._parts[job]:
+                self._estimator.note(part, seconds / len(self._parts[job]))
 
     def stop(self, succeeded: bool) -> None:
         """Replace the display with one line."""
@@ -142,10 +144,7 @@ class ProgressDisplay(logging.Handler):
 
     def _seconds_left(self) -> float | None:
         """Return the time left, or None until more than half of the jobs have an estimate."""
-        expected = {
-            job: self._estimator.rough_seconds_of(artifact)
-            for job, artifact in self._unfinished.items()
-        }
+        expected = {job: self._seconds_of(self._parts[job]) for job in self._unfinished}
         if list(expected.values()).count(None) * 2 >= len(expected):
             return None
         now = monotonic()
@@ -153,6 +152,15 @@ class ProgressDisplay(logging.Handler):
         work = sum(max((seconds or 0) - spent.get(job, 0), 0) for job, seconds in expected.items())
         jobs_at_once = (self._busy_seconds + sum(spent.values())) / (now - self._start_time)
         return work / max(jobs_at_once, 1)
+
+    def _seconds_of(self, parts: list[Artifact]) -> float | None:
+        estimates = list(map(self._estimator.rough_seconds_of, parts))
+        return None if None in estimates else sum(filter(None, estimates))
+
+
+def _parts_of(artifact: Artifact) -> list[Artifact]:
+    """Return the artifact, and those of its folds that its job makes too."""
+    return [artifact, *(a for a in missing_inline(artifact) if a.stage is artifact.stage)]
 
 
 def _divert_standard_error() -> TextIO:

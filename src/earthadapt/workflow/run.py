@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from inspect import signature
 from math import ceil
 from pathlib import Path
@@ -126,7 +126,8 @@ class WorkflowRun:
 
     def results(self, wildcards: Any) -> list[str]:
         """The input function of the rule `all`: all that the report is made from."""
-        return [str(artifact.path) for artifact in self.plan.report_inputs]
+        inputs = self._without_inline(self.plan.report_inputs, are_awaited=True)
+        return [str(artifact.path) for artifact in inputs]
 
     def weight_checks(self, wildcards: Any) -> list[str]:
         return [str(check.path) for check in self.plan.weight_checks]
@@ -157,10 +158,30 @@ class WorkflowRun:
         # Otherwise remaking tiles that were not pulled would retrain all that follows them.
         finished = artifact.path.exists() and not artifact.exports and not forced
         by_stage: dict[Stage, list[str]] = defaultdict(list)
-        for source in unique_by_path([*artifact.upstream, *self.plan.checks_before(artifact)]):
+        sources = self._without_inline(artifact.upstream, are_awaited=bool(artifact.exports))
+        for source in unique_by_path([*sources, *self.plan.checks_before(artifact)]):
             paths = (source.path, *source.exports)
             by_stage[source.stage] += [str(path) for path in paths if not finished or path.exists()]
         return by_stage
+
+    def _without_inline(self, sources: list[Artifact], are_awaited: bool) -> Iterator[Artifact]:
+        """Yield the sources, but in place of each inline one what that is made from.
+
+        If they `are_awaited`, their reader cannot make them, so those stay that no other job makes.
+        A forced run keeps them all, since Snakemake makes again only what it knows of.
+        """
+        dag = self._workflow.dag_settings
+        is_forced = (dag.forceall or dag.forcerun) and not self._workflow.remote_exec
+        for source in sources:
+            is_hidden = source.is_inline and not is_forced
+            if is_hidden and not (are_awaited and source.path not in self._made_by_runs):
+                yield from self._without_inline(source.upstream, are_awaited)
+            else:
+                yield source
+
+    @cached_property
+    def _made_by_runs(self) -> set[Path]:
+        return {artifact.path for artifact in missing_artifacts(self.plan.evaluations)}
 
     def start(self) -> None:
         """Lock the folder, check what the jobs need, and start the display and the fork server."""

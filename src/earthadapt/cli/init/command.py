@@ -149,10 +149,10 @@ def init(
     if has_chips:
         if earth_engine or size or pixels:
             raise UserError("chips are tiles. Leave out --earth-engine, --size and --pixels.")
-    elif columns and (layer or earth_engine or size or resolution or pixels or map_area):
+    elif columns and (layer or earth_engine or size or resolution or pixels):
         raise UserError(
             "--columns: a row is all that the model sees, so leave out --layer, --earth-engine, "
-            "--size, --resolution, --pixels and --map-area."
+            "--size, --resolution and --pixels."
         )
     has_two_sources = layer and earth_engine
     resamples = resolution and not has_chips

@@ -26,7 +26,6 @@ from earthadapt.tiles.settings import DEFAULT_FOLDS, RESERVED_NAMES, UTM, TileGr
 if TYPE_CHECKING:
     from earthadapt.labels.description import ColumnRoles
     from earthadapt.labels.table import LabelTable
-    from earthadapt.sources.rasters.files import RasterFile
 
 
 ATLAS = "atlas_layers"
@@ -87,7 +86,7 @@ def draft_rasters(
     folder: Path,
 ) -> Draft:
     """Draft a source whose tiles take the first continuous layer's pixels, unless those vary."""
-    from earthadapt.sources.rasters.files import open_files
+    from earthadapt.sources.rasters.files import native_grid, open_files
 
     size = size or DEFAULT_TILE_SIZE
     grid: dict[str, Any] = {"crs": UTM, "resolution": metres or 1, "tile_size": size}
@@ -97,7 +96,7 @@ def draft_rasters(
     source = RasterSettings.model_validate({"grid": grid, "modalities": layers})
     with ExitStack() as exit_stack:
         files = open_files(source.modalities[name].local_files, name, name, exit_stack)
-    grid |= {} if metres else _native_grid(files)
+    grid |= {} if metres else native_grid(files)
     grid |= infer_utm_origin(layers, grid) if grid["crs"] == UTM else {}
     for layer in layers.values():
         moved = [study_path(folder, Path(path)) for path in layer["raster"]]
@@ -107,26 +106,6 @@ def draft_rasters(
         "sources": {"local": {"grid": grid, "modalities": layers}},
     }
     return study, validate_options(TileGrid, grid, **RASTER_FLAGS), image
-
-
-def _native_grid(files: list["RasterFile"]) -> dict[str, Any]:
-    """Return the grid of a layer's own pixels, or just their size if its files share none."""
-    from earthadapt.sources.rasters.files import BandStack
-    from earthadapt.tiles.geography import METRES_PER_EQUATORIAL_DEGREE
-
-    by_pixel = sorted(files, key=lambda file: abs(file.transform.determinant))
-    # Among bands the finest counts, and among the chips of a mosaic the usual one.
-    finest = by_pixel[0 if len(BandStack.of(files, None).parts) > 1 else len(files) // 2]
-    across, shear, _, tilt, down, _ = finest.transform[:6]
-    square = not (shear or tilt) and abs(across + down) < 1e-6 * across
-    if square and len({file.crs.to_wkt() for file in files}) == 1:
-        # A code that only resembles the CRS may have another datum.
-        code = finest.crs.to_epsg(confidence_threshold=100)
-        crs = f"EPSG:{code}" if code else finest.crs.to_wkt()
-        return {"crs": crs, "resolution": across, "bounds": finest.bounds.tolist()}
-    is_degrees = finest.crs.is_geographic
-    unit = METRES_PER_EQUATORIAL_DEGREE if is_degrees else finest.crs.linear_units_factor[1]
-    return {"resolution": float(f"{unit * abs(finest.transform.determinant) ** 0.5:.2g}")}
 
 
 def usable_name(text: str, fallback: str) -> str:

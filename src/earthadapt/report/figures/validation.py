@@ -1,4 +1,4 @@
-"""Figures on a task from the user's file: the best method's errors, and which layers matter."""
+"""Figures on a task from the user's file: its map, its errors, and which layers matter."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import CenteredNorm
+from matplotlib.image import imread
 from matplotlib.ticker import SymmetricalLogLocator
 
 from earthadapt.evaluation.evaluate import error_increases_by_fold
@@ -22,6 +23,18 @@ MAX_SHOWN_CLASSES = 20
 MAX_SHOWN_BANDS = 15
 MAX_CLASS_NAME_LENGTH = 22
 MAX_LAYER_NAME_LENGTH = 32
+
+
+@report_item("map", for_each=lambda settings: [(task,) for task in settings.mapped])
+def draw_map(content: Content, task: str) -> CaptionedFigure:
+    """Show the preview that `predict` drew beside its map."""
+    preview = imread(content.inputs[f"map {task}"])
+    height = style.PAGE_WIDTH * preview.shape[0] / preview.shape[1]
+    figure, ((panel,),) = style.create_panels(1, 1, height)
+    panel.imshow(preview)
+    panel.set_axis_off()
+    name = content.names.task(task)
+    return CaptionedFigure(figure, f"The latest map of {name} that earthadapt predict has made.")
 
 
 @report_item(

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from math import nan
-from statistics import fmean
 
 import numpy as np
 
-from earthadapt.evaluation.metrics import macro_f1, score
+from earthadapt.evaluation.metrics import area_under_roc, macro_f1
 from earthadapt.evaluation.settings import NO_ENCODER
 from earthadapt.labels.ledger import read_ledger
 from earthadapt.report import items
@@ -131,10 +130,11 @@ def ledger(content: Content) -> Table:
 def methods(content: Content, task: str) -> Table:
     """Tabulate each method's errors on the user's task. The page shows this under its answer."""
     answer = Answer(content, task)
+    metrics = {"Macro F1": macro_f1} | ({"AUC": area_under_roc} if answer.is_binary else {})
     rows = []
     for run in answer.runs:
         if answer.label.categorical:
-            errors = [format_number(fmean([score(macro_f1, c) for c in answer.columns(run)]))]
+            errors = [format_number(answer.mean_of(metric, run)) for metric in metrics.values()]
         else:
             errors = list(map(format_measurement, answer.errors(run)))
         name = content.names.run(run, in_a_sentence=False)
@@ -143,7 +143,7 @@ def methods(content: Content, task: str) -> Table:
         learnt = baseline if run.encoder == NO_ENCODER else f"{train} + {val}"
         main, seeds = format_number(answer.score(run)), str(len(answer.seeds(run)))
         rows.append([name, main, *errors, seeds, learnt])
-    titles = ["Macro F1"] if answer.label.categorical else ["Mean absolute error", "RMSE"]
+    titles = list(metrics) if answer.label.categorical else ["Mean absolute error", "RMSE"]
     units = f"Errors are in {answer.label.units or 'the units of the label'}"
     scale = ", and R² is on the log scale. " if answer.label.encodes else ". "
     return Table(

@@ -28,7 +28,7 @@ from earthadapt.sources.rasters.warping import VALUES_PER_READ, PixelWindow, are
 from earthadapt.tiles.geography import is_same_crs
 from earthadapt.tiles.memory import Cells, MemoryStore
 from earthadapt.tiles.modality import MISSING_CLASS, StoredModality
-from earthadapt.tiles.settings import LOCATION, WGS84, Bounds
+from earthadapt.tiles.settings import LOCATION, WGS84, Bounds, TileGrid
 from earthadapt.tiles.store import decode_values
 
 MAX_AREA_RATIO = 10  # a layer with more than this times the median area does not widen a map
@@ -39,17 +39,16 @@ class RasterExtractor:
 
     is_remote = False
 
-    def __init__(self, source: RasterSettings, request: ExtractionRequest) -> None:
-        if unknown := sorted(set(request.replacements) - set(source.modalities)):
-            cause = unknown_name_message("layer", unknown[0], source.modalities)
-            raise UserError(f"--layer: {cause}")
-        self.grid = source.grid
-        self._modalities = request.trained.modalities
-        self._layers = open_trained_layers(source.modalities, request)
-        if not self._layers:
-            raise UserError("--without: no layer is left to predict from.")
-        self.bands = sum(layer.raster.band_count for layer in self._layers.values())
-        self.needs_dates = any(source.modalities[name].timeline for name in self._layers)
+    def __init__(
+        self,
+        grid: TileGrid,
+        layers: Mapping[str, Layer],
+        modalities: dict[str, StoredModality],
+        needs_dates: bool,
+    ) -> None:
+        self.grid, self.needs_dates = grid, needs_dates
+        self._layers, self._modalities = layers, modalities
+        self.bands = sum(layer.raster.band_count for layer in layers.values())
         self._lock = Lock()  # GDAL's files serve one thread at a time
         self.clear_remarks()
 
@@ -67,9 +66,11 @@ class RasterExtractor:
 
     def cut_cells(self, cells: Cells, path: Path) -> tuple[MemoryStore, np.ndarray]:
         with self._lock:
-            store, empty = _read_cells(cells, self._layers, self._modalities)
-            self._empty += empty
-            self._count += len(store)
+            store, is_absent = _read_cells(cells, self._layers, self._modalities)
+            # Ground that most layers lack is not mapped, and does not count.
+            is_mapped = np.mean([is_absent[name] for name in self._layers], axis=0) <= 0.5
+            self._empty += Counter({n: int(mask[is_mapped].sum()) for n, mask in is_absent.items()})
+            self._count += int(is_mapped.sum())
         return store, np.arange(len(store))
 
     def cut_classes(self, cells: Cells, codes: Mapping[str, Sequence[int]]) -> MemoryStore | None:
@@ -112,6 +113,15 @@ class RasterExtractor:
         return [*absent, *unknown_code_remarks(self._layers)]
 
 
+def open_extractor(source: RasterSettings, request: ExtractionRequest) -> RasterExtractor:
+    if unknown := sorted(set(request.replacements) - set(source.modalities)):
+        raise UserError(f"--layer: {unknown_name_message('layer', unknown[0], source.modalities)}")
+    if not (layers := open_trained_layers(source.modalities, request)):
+        raise UserError("--without: no layer is left to predict from.")
+    needs_dates = any(source.modalities[name].timeline for name in layers)
+    return RasterExtractor(source.grid, layers, request.trained.modalities, needs_dates)
+
+
 def unknown_code_remarks(layers: Mapping[str, Layer]) -> list[str]:
     return [
         f"{name} has codes that training did not see, taken as missing: {sorted(codes)[:20]}"
@@ -144,15 +154,14 @@ def open_trained_layers(
 
 def _read_cells(
     cells: Cells, layers: Mapping[str, Layer], modalities: dict[str, StoredModality]
-) -> tuple[MemoryStore, Counter[str]]:
-    """Return a map chunk's tiles, and for each modality at how many cells it is missing."""
+) -> tuple[MemoryStore, dict[str, np.ndarray]]:
+    """Return a map chunk's tiles, and for each modality a mask of the cells that lack it."""
     # The tiles of a coarse map lie far apart, and are read one by one.
     tile_pixels = len(cells.indices) * cells.tile_size**2
     is_dense = prod(cells.window_shape) <= MAX_READ_OVERHEAD * tile_pixels
     offset, centre = cells.offset, cells.centre_pixel
     window = PixelWindow(cells.crs, cells.transform, offset, offset, *cells.window_shape)
-    windows, by_cell = {}, {}
-    empty: Counter[str] = Counter()
+    windows, by_cell, is_absent = {}, {}, {}
     for name, modality in modalities.items():
         if name == LOCATION:
             continue
@@ -169,8 +178,8 @@ def _read_cells(
             by_cell[name] = decode_values(modality, values)
             at_cells = by_cell[name][..., centre, centre] if modality.per_pixel else by_cell[name]
         absent = at_cells == MISSING_CLASS if modality.categorical else np.isnan(at_cells)
-        empty[name] = int(absent.reshape(len(absent), -1).all(axis=1).sum())
-    return MemoryStore(cells, modalities, windows, by_cell), +empty
+        is_absent[name] = absent.reshape(len(absent), -1).all(axis=1)
+    return MemoryStore(cells, modalities, windows, by_cell), is_absent
 
 
 def _read_tile_by_tile(layer: Layer | None, modality: StoredModality, cells: Cells) -> np.ndarray:

@@ -25,7 +25,12 @@ from rasterio.windows import Window
 from earthadapt.runtime.errors import UserError
 from earthadapt.runtime.text import ARCHIVES, archive_members, unpacked
 from earthadapt.sources.rasters import sentinel2
-from earthadapt.tiles.geography import is_earth_crs, is_same_crs, transformer
+from earthadapt.tiles.geography import (
+    METRES_PER_EQUATORIAL_DEGREE,
+    is_earth_crs,
+    is_same_crs,
+    transformer,
+)
 
 MAX_OPEN_FILES = 32
 # Many files write float32's least value, and round it to -3.4e38 in their tag.
@@ -321,6 +326,23 @@ class BandStack:
         firsts = [part[0] for part in self.parts]
         count = sum(file.band_count for file in firsts)
         return read_band_names(firsts) or [f"band{number}" for number in range(1, count + 1)]
+
+
+def native_grid(files: list[RasterFile]) -> dict[str, Any]:
+    """Return the grid of a layer's own pixels, or just their size if its files share none."""
+    by_pixel = sorted(files, key=lambda file: abs(file.transform.determinant))
+    # Among bands the finest counts, and among the chips of a mosaic the usual one.
+    finest = by_pixel[0 if len(BandStack.of(files, None).parts) > 1 else len(files) // 2]
+    across, shear, _, tilt, down, _ = finest.transform[:6]
+    square = not (shear or tilt) and abs(across + down) < 1e-6 * across
+    if square and len({file.crs.to_wkt() for file in files}) == 1:
+        # A code that only resembles the CRS may have another datum.
+        code = finest.crs.to_epsg(confidence_threshold=100)
+        crs = f"EPSG:{code}" if code else finest.crs.to_wkt()
+        return {"crs": crs, "resolution": across, "bounds": finest.bounds.tolist()}
+    is_degrees = finest.crs.is_geographic
+    unit = METRES_PER_EQUATORIAL_DEGREE if is_degrees else finest.crs.linear_units_factor[1]
+    return {"resolution": float(f"{unit * abs(finest.transform.determinant) ** 0.5:.2g}")}
 
 
 def read_band_names(files: Sequence[RasterFile]) -> list[str] | None:

@@ -80,9 +80,9 @@ class RasterSource(Source[RasterSettings, Any]):
         )
 
     def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
-        from earthadapt.sources.rasters.extraction import RasterExtractor
+        from earthadapt.sources.rasters.extraction import open_extractor
 
-        return RasterExtractor(self.settings, request)
+        return open_extractor(self.settings, request)
 
 
 class RastersOnGrid(RasterSource):

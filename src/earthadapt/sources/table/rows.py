@@ -30,8 +30,8 @@ from earthadapt.tiles.store import LABEL
 from earthadapt.tiles.writer import Placement, open_store_writer
 
 NO_MAP = (
-    "this study learnt from a table's columns or from chips, so it has no layers to map. Give more "
-    "of those, and end --out in .csv or .parquet."
+    "this study learnt from a table's columns or from chips, so it has no layers to map. Give a "
+    "table's columns as rasters with --layer. For rows or chips, end --out in .csv or .parquet."
 )
 
 
@@ -49,7 +49,7 @@ def write_training_rows(
     reader = ColumnReader(table, reading, points)
     modalities = [reader.describe(name, group) for name, group in source.modalities.items()]
     values = {m: reader.values(m, source.modalities[m.name]) for m in modalities}
-    _write_store(job.output, points, values, reading.task_kind)
+    write_store(job.output, points, values, reading.task_kind)
     for remark in reader.remarks:
         job.log.note(remark)
 
@@ -144,7 +144,7 @@ class ColumnReader:
         return np.where(matches_any(values, parse_codes(group.missing)), np.nan, values)
 
 
-def _write_store(
+def write_store(
     path: Path, points: Points, values: Mapping[StoredModality, np.ndarray], task_kind: str
 ) -> None:
     side = ROW_GRID.resolution
@@ -241,8 +241,6 @@ class TableExtractor(RowExtractor):
     def __init__(
         self, source: TableSettings, plots: TablePoints, request: ExtractionRequest
     ) -> None:
-        if any(request.replacements.values()):
-            raise UserError("--layer: this study reads a table's columns, and no rasters.")
         super().__init__(source.modalities, plots, request)
         if not self._groups:
             raise UserError("--without: no modality is left to predict from.")
@@ -258,5 +256,5 @@ class TableExtractor(RowExtractor):
         for name, modality in self._trained.modalities.items():
             bands = () if modality.categorical else (modality.channels,)
             values[modality] = columns.get(name, np.full((len(points), *bands), np.nan))
-        _write_store(path, points, values, UNLABELLED_TASK_KIND)
+        write_store(path, points, values, UNLABELLED_TASK_KIND)
         return np.arange(len(points))

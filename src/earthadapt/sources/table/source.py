@@ -79,8 +79,11 @@ class TableSource(Source[TableSettings, TableTask]):
         return reading.model_copy(update={"positions": is_placed})
 
     def make_extractor(self, request: "ExtractionRequest") -> "TileExtractor":
+        from earthadapt.sources.table.rasters import ColumnRasters
         from earthadapt.sources.table.rows import TableExtractor
 
+        if any(request.replacements.values()):
+            return ColumnRasters(self.settings.modalities, request)
         return TableExtractor(self.settings, self.points_file, request)
 
 
