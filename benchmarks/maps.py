@@ -1,14 +1,17 @@
 """A `forest` map with all its bands, against a script's random forest, each as a whole command.
 
-Run `python -m benchmarks.maps [--classes] [--large]`. The scene is made up: six bands, 4,000,000
-pixels and 1,000 plots. `--large` maps ten times the pixels too. It exits with 1 on a missed target.
+Run `python -m benchmarks.maps [--classes] [--large]`. The scenes are made up: six bands and 1,000
+plots, on 160,000 pixels and on 4,000,000. `--large` maps ten times the latter too. It exits with 1
+on a missed target.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
@@ -25,24 +28,27 @@ BANDS = 6
 PLOTS = 1000
 CRS = "EPSG:32633"
 TRANSFORM = from_origin(400_000, 5_000_000, 10, 10)
-MAX_RATIO_TO_SCRIPT = 2
+MAX_RATIO_TO_SCRIPT = {400: 2, SIDE: 1.5}  # by the side of the scene
+REPEATS = 3
 MAX_RATIO_AT_TEN_TIMES = 11
 MAX_BYTES = 2e9
 EARTHADAPT = sys.executable, "-m", "earthadapt"
 STUDY = "--config", "study=plots.yaml"
+PREDICT = *EARTHADAPT, "predict", *STUDY, "--method", "forest", "--out", "forest.tif"
+SCRIPT = sys.executable, map_script.__file__, "plots.csv", "value", "image.tif", "script.tif"
 
 
-def write_scene(path: str, copies: int) -> np.ndarray:
+def write_scene(path: str, copies: int, side: int = SIDE) -> np.ndarray:
     """Write `copies` of a random image below each other, and return one as (bands, y, x)."""
     generator = np.random.default_rng(0)
-    image = zoom(generator.normal(2000, 400, (BANDS, 50, 50)), (1, 40, 40), order=1)
+    image = zoom(generator.normal(2000, 400, (BANDS, side // 40, side // 40)), (1, 40, 40), order=1)
     image = (image + generator.normal(0, 100, image.shape)).clip(1).astype(np.uint16)
     layout = {"tiled": True, "compress": "deflate", "zlevel": 1}
     with rasterio.open(
-        path, "w", "GTiff", SIDE, copies * SIDE, BANDS, CRS, TRANSFORM, "uint16", **layout
+        path, "w", "GTiff", side, copies * side, BANDS, CRS, TRANSFORM, "uint16", **layout
     ) as raster:
-        for top in range(0, copies * SIDE, SIDE):
-            raster.write(image, window=((top, top + SIDE), (0, SIDE)))
+        for top in range(0, copies * side, side):
+            raster.write(image, window=((top, top + side), (0, side)))
     return image
 
 
@@ -51,7 +57,7 @@ def write_plots(
 ) -> None:
     """Write plots.csv, whose labels are a noisy function of the image's first three bands."""
     generator = np.random.default_rng(seed)
-    rows, columns = generator.integers(0, SIDE, (2, count))
+    rows, columns = generator.integers(0, image.shape[1], (2, count))
     red, green, infrared = image[:3, rows, columns].astype(float)
     value = 100 * infrared / (infrared + red) + green / 100 + generator.normal(0, 4, count)
     x, y = TRANSFORM @ (columns + 0.5, rows + 0.5)
@@ -62,11 +68,27 @@ def write_plots(
 def measure(*command: str) -> tuple[float, int]:
     """Return a command's seconds and its peak memory in bytes."""
     started = perf_counter()
-    with Path("log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    # Without cached bytecode, a short command would mostly compile its libraries.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    with (
+        Path("log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=env) as process,
+    ):
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(Path("log").read_text())
     return perf_counter() - started, usage.ru_maxrss * 1024
+
+
+def compare(side: int, has_classes: bool) -> tuple[float, float]:
+    """Train on a new scene in this folder. Return the median seconds of `forest` and the script."""
+    write_plots(write_scene("image.tif", 1, side), has_classes)
+    reading = "--value", "value", "--crs", CRS, "--layer", "image=image.tif"
+    measure(*EARTHADAPT, "init", "plots.csv", *reading)
+    measure(*EARTHADAPT, "run", "records", *STUDY)
+    pairs = [(measure(*PREDICT)[0], measure(*SCRIPT)[0]) for _ in range(REPEATS)]
+    forest, script = map(median, zip(*pairs, strict=True))
+    return forest, script
 
 
 def main() -> int:
@@ -74,37 +96,23 @@ def main() -> int:
     parser.add_argument("--classes", action="store_true", help="Map 7 classes, and not a number.")
     parser.add_argument("--large", action="store_true")
     options = parser.parse_args()
-    with TemporaryDirectory() as folder:
-        os.chdir(folder)
-        write_plots(write_scene("image.tif", 1), options.classes)
-        reading = "--value", "value", "--crs", CRS, "--layer", "image=image.tif"
-        measure(*EARTHADAPT, "init", "plots.csv", *reading)
-        measure(*EARTHADAPT, "run", "records", *STUDY)
-        script = (
-            sys.executable,
-            map_script.__file__,
-            "plots.csv",
-            "value",
-            "image.tif",
-            "script.tif",
-        )
-        predict = *EARTHADAPT, "predict", *STUDY, "--method", "forest", "--out", "forest.tif"
-        script_seconds, _ = measure(*script)
-        forest_seconds, memory = measure(*predict)
-        ratio = forest_seconds / script_seconds
-        print(
-            f"script: {script_seconds:.1f} s; forest: {forest_seconds:.1f} s, {memory / 1e9:.2f} GB"
-        )
-        print(f"{ratio:.2f} times the script's time (at most {MAX_RATIO_TO_SCRIPT})")
-        is_met = ratio <= MAX_RATIO_TO_SCRIPT
-        if options.large:
-            write_scene("large.tif", 10)
-            seconds, memory = measure(*predict, "--layer", "image=large.tif")
+    is_met = True
+    for side, limit in MAX_RATIO_TO_SCRIPT.items():
+        with TemporaryDirectory() as folder, chdir(folder):
+            forest, script = compare(side, options.classes)
             print(
-                f"ten times the pixels: {seconds / forest_seconds:.1f} times as long (at most "
-                f"{MAX_RATIO_AT_TEN_TIMES}), {memory / 1e9:.2f} GB (under {MAX_BYTES / 1e9:g})"
+                f"{side**2:,} pixels: forest {forest:.1f} s, script {script:.1f} s: "
+                f"{forest / script:.2f} times (at most {limit})"
             )
-            is_met &= seconds <= MAX_RATIO_AT_TEN_TIMES * forest_seconds and memory < MAX_BYTES
+            is_met &= forest <= limit * script
+            if options.large and side == SIDE:
+                write_scene("large.tif", 10)
+                seconds, memory = measure(*PREDICT, "--layer", "image=large.tif")
+                print(
+                    f"ten times the pixels: {seconds / forest:.1f} times as long (at most "
+                    f"{MAX_RATIO_AT_TEN_TIMES}), {memory / 1e9:.2f} GB (under {MAX_BYTES / 1e9:g})"
+                )
+                is_met &= seconds <= MAX_RATIO_AT_TEN_TIMES * forest and memory < MAX_BYTES
     return int(not is_met)
 
 

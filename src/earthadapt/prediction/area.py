@@ -20,7 +20,6 @@ from earthadapt.labels.columns import first_failed_condition
 from earthadapt.labels.delimited import select_sheets
 from earthadapt.labels.settings import TablePoints
 from earthadapt.labels.table import NumberParser
-from earthadapt.labels.vectors import table_from_frame
 from earthadapt.runtime.errors import UserError
 from earthadapt.sources.extraction import TileExtractor
 from earthadapt.tiles import geography
@@ -156,6 +155,8 @@ def read_boundary(name: str, settings: TablePoints | None) -> shapely.Geometry:
             raise UserError(f"there is no file {name}; {error}") from error
 
     def select(layers: Layers) -> Layers:
+        from earthadapt.labels.vectors import table_from_frame  # slow to import
+
         selected = {}
         for layer in select_sheets(settings.file, list(layers), settings):
             table = table_from_frame(settings.file, layers[layer])

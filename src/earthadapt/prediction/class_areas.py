@@ -98,12 +98,16 @@ def _notes_on_balance(model: Model, mapped_shares: np.ndarray) -> list[str]:
         "the mapped areas are no estimates: a class that the plots hold too often, as a balanced "
         "sample does a rare one, is mapped too large. See --draw-sample and --sample."
     )
+    plot_shares = model.context.data.statistics[LABEL].mean
+    # Any model maps too little of a class that is rare among the plots too.
+    is_balanced = plot_shares > np.maximum(OVERSAMPLED * mapped_shares, 0.5 / len(plot_shares))
     return [
-        f"{in_plots:.0%} of the plots but {mapped:.1%} of the map: such a sample inflates its area"
-        if in_plots > OVERSAMPLED * mapped > 0
+        f"{in_plots:.0%} of the plots but {mapped:.1%} of the map: if it was sampled more densely "
+        "than the other classes, this area is too large"
+        if is_flagged
         else ""
-        for in_plots, mapped in zip(
-            model.context.data.statistics[LABEL].mean, mapped_shares, strict=True
+        for in_plots, mapped, is_flagged in zip(
+            plot_shares, mapped_shares, is_balanced, strict=True
         )
     ]
 

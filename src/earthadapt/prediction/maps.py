@@ -269,7 +269,8 @@ class ChunkCache:
 
     def write(self, chunk: Chunk, values: np.ndarray) -> None:
         with atomic_write(self.file(chunk)) as partial:
-            write_archive(partial, FORMAT, FORMAT_VERSION, {}, {"values": values})
+            # Predictions hardly compress, and trying takes a twentieth of a map's time.
+            write_archive(partial, FORMAT, FORMAT_VERSION, {}, {"values": values}, compress=False)
 
     def read(self, chunk: Chunk) -> np.ndarray:
         return read_archive(self.file(chunk), FORMAT, FORMAT_VERSION)[1]["values"]

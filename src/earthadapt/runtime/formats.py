@@ -54,14 +54,20 @@ def unreadable_error(path: Path, what: str, cause: object) -> UserError:
 
 
 def write_archive(
-    path: Path, what: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+    path: Path,
+    what: str,
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    compress: bool = True,
 ) -> None:
     """Write arrays and a header as an .npz file. `what` names the format, such as "record"."""
     import numpy as np
 
     text = json.dumps({"format": what, "format_version": version, **header})
     with path.open("wb") as file:
-        np.savez_compressed(file, allow_pickle=False, header=np.bytes_(text), **arrays)
+        save = np.savez_compressed if compress else np.savez
+        save(file, allow_pickle=False, header=np.bytes_(text), **arrays)
 
 
 def read_archive(

@@ -49,6 +49,9 @@ def parse_config(entries: Sequence[str]) -> dict[str, Any]:
     if not entries:
         return {}
     _require_distinct_keys(entries)
+    # The usual entry can only be text, and Snakemake takes long to import.
+    if len(entries) == 1 and (match := re.fullmatch(r"study=([\w./-]+\.yaml)", entries[0])):
+        return {"study": match[1]}
     from snakemake.cli import parse_config as parse
 
     try:
