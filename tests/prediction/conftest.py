@@ -11,4 +11,4 @@ def with_preview():
 @pytest.fixture(autouse=True)
 def skip_preview(request, monkeypatch):
     if "with_preview" not in request.fixturenames:
-        monkeypatch.setattr(maps, "draw_preview", lambda geotiff: None)
+        monkeypatch.setattr(maps.MapJob, "_write_preview", lambda *_: None)
