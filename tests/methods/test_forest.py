@@ -156,9 +156,11 @@ def test_the_approximate_process_is_nearly_as_good_and_has_no_seams(monkeypatch)
     assert np.abs(np.diff(values)).max() < 0.005 * np.ptp(values)
 
 
-def test_the_ridge_path_equals_scikit_learns():
+@pytest.mark.parametrize("width", [4, 50])
+def test_the_ridge_path_equals_scikit_learns(width):
     generator = np.random.default_rng(0)
-    ranks, labels, gains = generator.random((30, 4)), generator.random((30, 2)), np.arange(1, 5)
+    ranks, labels = generator.random((30, width)), generator.random((30, 2))
+    gains = generator.uniform(1, 4, width)
     slopes, intercepts = ensemble._ridge_path(ranks, gains, labels)
     theirs = Ridge(30 * ensemble.PENALTIES[9]).fit(ranks * gains, labels).predict(ranks * gains)
     np.testing.assert_allclose(ranks @ slopes[9] + intercepts[9], theirs)

@@ -102,7 +102,7 @@ def test_a_maps_pixel_equals_the_point_at_its_centre_also_from_a_file(folder, me
     lon, lat = transform @ (columns + 0.5, rows + 0.5)
     pd.DataFrame({"lon": lon, "lat": lat}).to_csv("centres.csv", index=False)
     table, _ = at_points(STUDY, f"--method={method}", LOCAL, file="centres.csv")
-    np.testing.assert_allclose(values[:, rows, columns].T, table.iloc[:, 3:8], 1e-4)
+    np.testing.assert_allclose(values[:, rows, columns].T, table.iloc[:, 3:9], 1e-4)
     plain, _ = at_points(STUDY, f"--method={method}", file="centres.csv")
     assert not np.allclose(plain["prediction"], table["prediction"], 0.01)
 

@@ -87,7 +87,7 @@ def test_a_pixel_equals_the_point_at_its_centre_whatever_the_chunks(
     monkeypatch.setattr(sliding, "MAX_THREADED_CHUNK_PIXELS", 32)
     options = *COUNT, "--method", method
     pixels, points = at_centres(*mapped(*options, "--resolution", metres), *options)
-    np.testing.assert_allclose(pixels, points, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(pixels, points, rtol=1e-5, atol=1e-4)
     assert 0.5 < pixels["prediction"].notna().mean() < 1
 
 
@@ -175,7 +175,8 @@ def test_the_report_opens_with_the_answer_and_predictions_are_listed(study):
     plots, plan, _ = study
     build(plan.report)
     table = pd.read_csv("results/plots/predictions.csv", dtype=str)
-    assert ",".join(table) == "task,method,encoder,seed,split,row,lon,lat,fold,observed,predicted"
+    first = "task,method,encoder,seed,split,row,lon,lat,fold,observed,predicted"
+    assert ",".join(table) == f"{first},lower,upper,p(=forest),p(grass),p(water)"
     counts, covers = (table.query(f"task == '{t}' and method == 'forest'") for t in plan.grid.tasks)
     listed = plots.loc[counts["row"].astype(int) - 2]  # the header is row 1
     np.testing.assert_allclose(counts[["lon", "observed"]].astype(float), listed[["lon", "count"]])

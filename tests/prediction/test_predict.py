@@ -129,7 +129,7 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
     assert len(lon) > 20
     assert shapely.contains_xy(region.buffer(0.3), lon, lat).all()
     table, _ = at_points(lon, lat, "--method", "jt")
-    np.testing.assert_allclose(values[:, *pixels].T, table.iloc[:, 3:8], 1e-5)
+    np.testing.assert_allclose(values[:, *pixels].T, table.iloc[:, 3:9], 1e-5)
     with rasterio.open("map.tif") as raster:
         assert raster.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
         assert raster.units[0] == "g/kg"
@@ -139,6 +139,7 @@ def test_a_map_lies_on_its_inputs_pixels_and_equals_the_points_at_their_centres(
             "upper",
             "unfamiliar",
             "dissimilarity",
+            "mean",
         )
     assert Path("map.png").exists()
     assert f"{len(lon)} tiles to predict: about" in stderr

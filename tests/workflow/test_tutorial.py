@@ -14,7 +14,7 @@ import rasterio
 from earthadapt.study.loading import load_grid
 from tests.support.commands import earthadapt, refusal
 from tests.support.plots import write_plots
-from tests.support.project import REPOSITORY, Project
+from tests.support.project import REPOSITORY, Project, jobs_in
 from tests.support.tiny import write_raster
 
 
@@ -32,7 +32,13 @@ def test_from_a_csv_to_a_map(tiny):
     commands = re.findall(r"^earthadapt (.*)", (REPOSITORY / "docs/tutorial.md").read_text(), re.M)
     for arguments in map(shlex.split, commands):
         if arguments[0] == "run":
-            Project(tiny).tool("earthadapt", *arguments, "--cores=2")
+            jobs = jobs_in(Project(tiny).tool("earthadapt", *arguments, "--cores=2"))
+            assert (jobs["split"], jobs["baseline"]) == (
+                1,
+                3,
+            )  # the folds take no jobs of their own
+            forced = *arguments, "--dry-run", "--forcerun", "baseline"
+            assert jobs_in(Project(tiny).tool("earthadapt", *forced))["baseline"] == 9
         else:
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote

@@ -129,6 +129,7 @@ class FittedModel:
             return to_label_units(self._predict_tiles(tiles), self.label)
 
     def _predict_tiles(self, tiles: Tiles) -> np.ndarray:
+        self._model.warn_without_positions(tiles)
         return self._model.predict(tiles)
 
     def _check_shapes(self, batch: Mapping[str, Any], required: Collection[str]) -> int:

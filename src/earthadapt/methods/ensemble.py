@@ -129,9 +129,14 @@ def _ridge_path(
     """Return each penalty's slopes, (penalties, features, outputs), and intercepts."""
     centre = ranks.mean(axis=0, dtype=np.float64)
     inputs = (ranks - centre) * gains
-    values, vectors = eigh(inputs.T @ inputs)
+    centred = labels - labels.mean(axis=0)
+    if len(inputs) < len(gains):  # the dual form is smaller
+        values, of_rows = eigh(inputs @ inputs.T)
+        vectors, projected = inputs.T @ of_rows, of_rows.T @ centred
+    else:
+        values, vectors = eigh(inputs.T @ inputs)
+        projected = vectors.T @ (inputs.T @ centred)
     inverse = 1 / (values.clip(min=0) + len(ranks) * PENALTIES[:, None])
-    projected = vectors.T @ (inputs.T @ (labels - labels.mean(axis=0)))
     slopes = gains[:, None] * (vectors @ (inverse[..., None] * projected))
     return slopes, labels.mean(axis=0) - centre @ slopes
 

@@ -133,13 +133,13 @@ def fit_process(
 def _krige_residuals(positions: np.ndarray, residuals: np.ndarray) -> Arrays:
     """Return the distinct `places`, their `near_duals`, and the `radius` of their covariance."""
     places, place_of_row = np.unique(positions, axis=0, return_inverse=True)
-    if len(places) <= NEIGHBOURS:
+    if len(places) <= NEIGHBOURS or not residuals.any():
         return {}
     sums = np.column_stack([np.bincount(place_of_row, column) for column in residuals.T])
     residuals = sums / np.bincount(place_of_row)[:, None]
     tree = KDTree(places)
     sample = KDTree(places[np.random.default_rng(0).permutation(len(places))[:ANCHORS]])
-    radii = np.geomspace(1e-3, 1, 60) * np.median(tree.query(sample.data, k=[NEIGHBOURS])[0])
+    radii = np.geomspace(1e-7, 1, 140) * np.median(tree.query(sample.data, k=[NEIGHBOURS])[0])
     # In clusters a usual radius would hold far more pairs than memory does.
     is_affordable = sample.count_neighbors(tree, radii) <= NEIGHBOURS * sample.n
     radius = radii[max(0, is_affordable.sum() - 1)]

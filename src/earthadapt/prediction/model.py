@@ -264,13 +264,16 @@ class Model(ABC):
         predictions = self.predict(tiles) if predictions is None else predictions
         return predictions, np.ones(len(tiles)), blocks
 
-    def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
-        """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity."""
+    def warn_without_positions(self, tiles: Tiles) -> None:
         if self.predictor.reads_positions and np.isnan(tiles.lon).any():
             log.warning(
                 "the rows have no positions, so they are predicted as if far from every plot. The "
-                "validation had positions, and its scores and intervals are too hopeful for them."
+                "validation had positions, and its scores and intervals may be too good for them."
             )
+
+    def assess(self, tiles: Tiles, predictions: np.ndarray | None = None) -> np.ndarray:
+        """Return (channels + 2, tiles): the predictions, their spread, and the dissimilarity."""
+        self.warn_without_positions(tiles)
         predictions, spread, blocks = self.describe(tiles, predictions, bool(self.correction))
         if self.correction:
             correct, widening, _ = self.correction
