@@ -20,6 +20,7 @@ from earthadapt.tiles.memory import ArrayStore, Patches
 from earthadapt.tiles.modality import StoredModality
 from earthadapt.tiles.splits import Splits
 from earthadapt.tiles.subset import LabelledTiles, Tiles, TrainingData
+from earthadapt.workflow import jobs
 from tests.support.scenes import LAYERS, finished, write_scene
 from tests.support.tiny import OTHER_TASKS, build, plan_of, record_of
 
@@ -218,3 +219,17 @@ def test_it_sees_the_whole_tile_only_where_the_label_describes_that(tiny):
         data = read_training_data(record.input_paths, 100)
         seen[data.label.per_pixel] = "whole_tiles" in forest.ForestFeatures.fit(data).fitted
     assert seen == {True: False, False: True}
+
+
+@pytest.mark.slow
+def test_its_job_makes_the_folds_and_makes_them_again_with_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scene(40)
+    record = record_of(finished("--value", "count", *LAYERS)[0], "forest")
+    first, second = (record.inputs[f"fold {number}"] for number in (0, 1))
+    first.path.write_bytes(b"an earlier result")
+    for artifact in (record, second, second.inputs["splits"]):
+        artifact.path.unlink()
+    jobs.make(record)
+    sizes = [len(Record.read(a.path).splits["spatial_cv"]["row"]) for a in (record, first, second)]
+    assert sizes[0] == sizes[1] + sizes[2]

@@ -37,8 +37,6 @@ def test_from_a_csv_to_a_map(tiny):
                 1,
                 3,
             )  # the folds take no jobs of their own
-            forced = *arguments, "--dry-run", "--forcerun", "baseline"
-            assert jobs_in(Project(tiny).tool("earthadapt", *forced))["baseline"] == 9
         else:
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote

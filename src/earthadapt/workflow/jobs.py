@@ -33,7 +33,7 @@ from earthadapt.runtime.locations import DATA, LOGS, SCRATCH
 from earthadapt.runtime.logs import entry_point
 from earthadapt.runtime.provenance import redact_output, redacted
 from earthadapt.storage import reuse
-from earthadapt.storage.manifests import Manifest, digest_of_file, verify_checksum
+from earthadapt.storage.manifests import Manifest, digest_of_file, manifest_file, verify_checksum
 from earthadapt.workflow.planning import plan_study
 
 JOBS = SCRATCH / "jobs"
@@ -64,11 +64,19 @@ def make(artifact: Artifact, last_readers: Sequence[Artifact] = ()) -> None:
         # A job can outlive a killed Snakemake. Its successor then waits for it.
         with lock_of(artifact):
             if not all(path.exists() for path in (artifact.path, *artifact.exports)):
-                for source in artifact.upstream:
-                    if source.is_inline and not source.path.exists():
-                        make(source)
+                _make_inline_sources(artifact)
                 _attempt(artifact, scratch_of(artifact), last_readers)
             shutil.rmtree(scratch_of(artifact), ignore_errors=True)
+
+
+def _make_inline_sources(artifact: Artifact) -> None:
+    # A manifest without its file asks for the artifact to be made again, and so its folds too.
+    is_remade = manifest_file(artifact.path).exists()
+    for source in artifact.upstream:
+        if source.is_inline and is_remade and source.folder == artifact.folder:
+            source.path.unlink(missing_ok=True)
+        if source.is_inline and not source.path.exists():
+            make(source)
 
 
 def _attempt(artifact: Artifact, scratch: Path, last_readers: Sequence[Artifact]) -> None:

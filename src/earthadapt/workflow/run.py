@@ -168,20 +168,22 @@ class WorkflowRun:
         """Yield the sources, but in place of each inline one what that is made from.
 
         If they `are_awaited`, their reader cannot make them, so those stay that no other job makes.
-        A forced run keeps them all, since Snakemake makes again only what it knows of.
         """
-        dag = self._workflow.dag_settings
-        is_forced = (dag.forceall or dag.forcerun) and not self._workflow.remote_exec
         for source in sources:
-            is_hidden = source.is_inline and not is_forced
-            if is_hidden and not (are_awaited and source.path not in self._made_by_runs):
+            if source.is_inline and not (are_awaited and source.path in self._orphans):
                 yield from self._without_inline(source.upstream, are_awaited)
             else:
                 yield source
 
     @cached_property
-    def _made_by_runs(self) -> set[Path]:
-        return {artifact.path for artifact in missing_artifacts(self.plan.evaluations)}
+    def _orphans(self) -> set[Path]:
+        """The missing inline artifacts that only the report needs."""
+        inputs = self.plan.report_inputs
+        missing = {
+            source.path for source in inputs if source.is_inline and not source.path.exists()
+        }
+        others = (source for source in inputs if not source.is_inline)
+        return missing and missing - {artifact.path for artifact in missing_artifacts(others)}
 
     def start(self) -> None:
         """Lock the folder, check what the jobs need, and start the display and the fork server."""
