@@ -267,14 +267,18 @@ class Ensemble:
         return members, (local_variance + wide_variance) / 2
 
     def _predict_forest(self, name: str, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        centre = self._arrays["centre"]
-        totals = np.zeros((len(table), len(centre) + 1), dtype=np.float32)
+        centre, trees = self._arrays["centre"], self._trees[name]
+        inputs = np.ascontiguousarray(table[:, self._arrays[f"{name}.columns"]])
+        # Rows that follow a similar one take the branches that the processor expects.
+        order = np.lexsort([tree.apply(inputs) for tree, _ in trees[:2]])
+        means = np.empty((len(table), len(centre) + 1))
         for start in range(0, len(table), ROWS_PER_CHUNK):
-            rows = slice(start, start + ROWS_PER_CHUNK)
-            chunk = np.ascontiguousarray(table[rows, self._arrays[f"{name}.columns"]])
-            for tree, values in self._trees[name]:
-                totals[rows] += values.take(tree.apply(chunk), axis=0)
-        means = totals.astype(np.float64) / len(self._trees[name])
+            rows = order[start : start + ROWS_PER_CHUNK]
+            chunk, totals = inputs[rows], np.zeros((len(rows), len(centre) + 1), np.float32)
+            for tree, values in trees:
+                totals += values.take(tree.apply(chunk), axis=0)
+            means[rows] = totals
+        means /= len(trees)
         return means[:, :-1] + centre, (means[:, -1] - means[:, 0] ** 2).clip(min=0)
 
 
