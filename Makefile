@@ -76,6 +76,8 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.point_tiles
 	$(BIN)/python -m benchmarks.chips
 	$(BIN)/python -m benchmarks.maps
+	$(BIN)/python -m benchmarks.forest_growth
+	$(BIN)/python -m benchmarks.zones
 	$(BIN)/python -m benchmarks.local_labels
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.import_memory
