@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, redirect_stderr
 from functools import partial
 from io import StringIO
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -93,7 +94,7 @@ def main() -> int:
     parser.add_argument("--log", action="store_true")
     draw = partial(coverage_of_draw, is_log=parser.parse_args().log)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(max_tasks_per_child=50) as pool:
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         shares = np.mean(list(pool.map(draw, range(DRAWS))), axis=0)
     for (name, (first, last)), share in zip(ZONES.items(), shares, strict=True):
         print(f"{name}, {(last - first) ** 2:,} pixels: covered in {share:.1%} of {DRAWS} draws")

@@ -64,6 +64,7 @@ def project(tmp_path_factory):
     methods = {name: {} for name in ("lp", "ridge", "assimilate")}
     methods |= {name: {"kind": kind} for name, kind in OWN.items()}
     methods |= {"ft": None, "forest": {"trees": 10}, "trees": {"iterations": 10}}
+    methods |= {"unplaced": {"kind": "forest", "trees": 10, "position": False}}
     methods |= {"fused": {"iterations": 10}, "ttt_geo": {"min_steps": 2, "max_steps": 2}}
     write_study(
         folder,
@@ -181,6 +182,7 @@ def test_an_exported_model_predicts_the_same_with_no_study(project, elsewhere, m
             earthadapt("predict", *options, f"--out={out}", f"--method={method}", PLOTS)
     said = exported(project, method, elsewhere)
     assert ("with their positions" in said) == (method == "debiased")
+    assert ("gives away the plots' positions" in said) == (method == "forest")
     plugin = [f"--plugin={OWN[method]}"] if method in OWN else []
     shutil.copy(project / "shared_methods.py", elsewhere)
     for out, options in requests.items():
@@ -189,7 +191,7 @@ def test_an_exported_model_predicts_the_same_with_no_study(project, elsewhere, m
     np.testing.assert_array_equal(read_raster("a.tif"), read_raster(project / "a.tif"))
 
 
-@pytest.mark.parametrize("method", ["trees", "ridge", "jt", "assimilate", "fused"])
+@pytest.mark.parametrize("method", ["trees", "unplaced", "ridge", "jt", "assimilate", "fused"])
 def test_a_file_holds_no_position_and_no_path(project, elsewhere, method):
     exported(project, method, elsewhere)
     with chdir(project):

@@ -33,10 +33,7 @@ def test_from_a_csv_to_a_map(tiny):
     for arguments in map(shlex.split, commands):
         if arguments[0] == "run":
             jobs = jobs_in(Project(tiny).tool("earthadapt", *arguments, "--cores=2"))
-            assert (jobs["split"], jobs["baseline"]) == (
-                1,
-                3,
-            )  # the folds take no jobs of their own
+            assert (jobs["split"], jobs["baseline"]) == (1, 3)  # no job for each fold
         else:
             earthadapt(*arguments)
         if arguments[0] == "init":  # a quicker study than the one that it wrote
